@@ -1,0 +1,1 @@
+"""HTTP: one module per dialect, and what they share."""

@@ -1,0 +1,1 @@
+"""Runs the model: scheduling, the prompt cache, sampling and drafts."""

@@ -1,0 +1,48 @@
+"""The one exception type. Every failure makes a new object, so requests share nothing."""
+
+
+class HearthError(Exception):
+    """A failure whose message is fit for the user: it names the cause and, where there is one, the fix."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int = 400,
+        code: str = "invalid_request",
+        param: str | None = None,
+        retry_after: int | None = None,
+        overflow: tuple[int, int] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.code = code
+        self.param = param
+        self.retry_after = retry_after
+        # (prompt tokens, context length): each dialect's clients look for their own wording of these.
+        self.overflow = overflow
+
+
+def context_overflow(tokens: int, limit: int, *, at_least: bool = False) -> HearthError:
+    """`at_least` marks a count that stopped early because the prompt was plainly too long."""
+    return HearthError(
+        f"This model's maximum context length is {limit} tokens. However, your prompt has "
+        f"{'at least ' if at_least else ''}{tokens} tokens, and the answer needs room too. "
+        "Shorten it, or start hearthd with a larger --ctx or with --overflow trim.",
+        code="context_length_exceeded",
+        param="messages",
+        overflow=(tokens, limit),
+    )
+
+
+def unavailable(message: str, code: str, retry_after: int = 5) -> HearthError:
+    return HearthError(message, status=503, code=code, retry_after=retry_after)
+
+
+def internal_error() -> HearthError:
+    return HearthError(
+        "The server failed while handling this request. Its log has the details.",
+        status=500,
+        code="internal_error",
+    )
