@@ -1,0 +1,1 @@
+"""Set-up, packaging and documentation commands. The Makefile names them."""
