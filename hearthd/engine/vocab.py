@@ -1,7 +1,9 @@
 """A model's tokenizer. Safe to use from any thread while its model is open."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import llama_cpp
@@ -10,6 +12,13 @@ from hearthd.engine.native import Model, keeping_gil
 from hearthd.errors import HearthError
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+# llama.cpp is given this many characters at a time. On longer runs its regular expressions overflow the
+# stack, and its handling of special tokens and of unknown characters takes quadratic time.
+CHUNK = 4096
+_SEAM = 96  # Characters on either side of a cut that are checked to tokenize alike with and without it.
+_WORD_EDGE = re.compile(r"\b")
+_ANCHOR = "\x01"  # Merges with nothing, so it can soak up the space that some tokenizers put first.
 
 
 class Vocab:
@@ -24,7 +33,14 @@ class Vocab:
         is_end = keeping_gil(llama_cpp.llama_vocab_is_eog)
         tokens = range(self.size)
         self.end_tokens = frozenset(t for t in tokens if is_end(self.pointer, t))
-        self.control_tokens = frozenset(t for t in tokens if attributes(self.pointer, t) & _CONTROL)
+        kinds = [attributes(self.pointer, t) for t in tokens]
+        self.control_tokens = frozenset(t for t in tokens if kinds[t] & _CONTROL)
+        # llama.cpp finds these in any text, even when told to leave control tokens alone.
+        self.added_tokens = frozenset(t for t in tokens if kinds[t] & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        self.fim_prefix = self._optional(llama_cpp.llama_vocab_fim_pre(self.pointer))
+        self.fim_suffix = self._optional(llama_cpp.llama_vocab_fim_suf(self.pointer))
+        self.fim_middle = self._optional(llama_cpp.llama_vocab_fim_mid(self.pointer))
+        self.adds_space = self.detokenize(self._native("a", special=False)).startswith(" ")
 
     def _optional(self, token: int) -> int | None:
         return token if 0 <= token < self.size else None
@@ -50,6 +66,42 @@ class Vocab:
 
     def tokenize(self, text: str, *, special: bool, framed: bool = False) -> list[int]:
         """`special` reads control tokens in the text. `framed` adds the model's BOS and EOS."""
+        tokens = [token for chunk in self.chunks(text, special=special) for token in chunk]
+        if not framed:
+            return tokens
+        frame = self._native("", special=False, framed=True)
+        opening = int(frame[:1] == [self.bos])
+        return frame[:opening] + tokens + frame[opening:]
+
+    def chunks(self, text: str, *, special: bool, continued: bool = False) -> Iterator[list[int]]:
+        """The text's tokens, a stretch at a time. `continued` text follows other text: it gains no space."""
+        start = 0
+        while start < len(text):
+            end = self._cut(text, start + CHUNK, special)
+            tokenize = self._continued if start or continued else self._native
+            yield tokenize(text[start:end], special)
+            start = end
+
+    def _cut(self, text: str, end: int, special: bool) -> int:
+        """A place at or before `end` where cutting changes no token. A very long word may have none."""
+        if end >= len(text):
+            return len(text)
+        edges = [edge.start() for edge in _WORD_EDGE.finditer(text, end - 4 * _SEAM, end)]
+        for cut in islice(reversed(edges), 1, 13):  # The last edge may be only the end of the search.
+            left, right = text[cut - _SEAM : cut], text[cut : cut + _SEAM]
+            apart = self._native(left, special) + self._continued(right, special)
+            if apart == self._native(left + right, special):
+                return cut
+        return end
+
+    def _continued(self, text: str, special: bool) -> list[int]:
+        if self.adds_space:
+            anchor, tokens = self._native(_ANCHOR, special), self._native(_ANCHOR + text, special)
+            if tokens[: len(anchor)] == anchor:
+                return tokens[len(anchor) :]
+        return self._native(text, special)
+
+    def _native(self, text: str, special: bool, framed: bool = False) -> list[int]:
         data = text.encode()
         room = len(data) + 8
         while True:
