@@ -1,0 +1,84 @@
+"""What this process may use of the machine. `root` lets tests supply another /proc and /sys."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+
+def thread_count(root: Path = Path("/")) -> int:
+    """Physical cores within the affinity mask and cgroup limits.
+
+    llama.cpp's threads spin while they wait for each other, so one too many slows them all.
+    """
+    if sys.platform == "darwin":
+        performance_cores = _output("/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu")
+        return int(performance_cores or _output("/usr/sbin/sysctl", "-n", "hw.physicalcpu") or 1)
+    cpus = root / "sys/devices/system/cpu"
+    cores = {_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)}
+    limits = [len(cores)]
+    for group in _cgroups(root, "cpu"):
+        version_1 = _read(group / "cpu.cfs_quota_us") + " " + _read(group / "cpu.cfs_period_us")
+        if quota := re.fullmatch(r"(\d+) (\d+)", _read(group / "cpu.max") or version_1):
+            limits.append(int(quota[1]) // int(quota[2]))
+    return max(1, min(limits))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be taken without swapping, within cgroup limits. Caches count as free."""
+    if sys.platform == "darwin":
+        pages = re.findall(r"Pages (?:free|inactive|speculative): +(\d+)", _output("/usr/bin/vm_stat"))
+        return (sum(map(int, pages)) or os.sysconf("SC_PHYS_PAGES") // 2) * os.sysconf("SC_PAGE_SIZE")
+    free = _field(root / "proc/meminfo", "MemAvailable:") * 1024
+    # ZFS gives its cache back on demand, but the kernel reports it as used.
+    zfs = root / "proc/spl/kstat/zfs/arcstats"
+    free += max(0, _field(zfs, "size") - _field(zfs, "c_min"))
+    limits = [free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups(root, "memory"):
+        used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
+        stat = group / "memory.stat"
+        for cache in ("active_file", "inactive_file"):
+            used -= _field(stat, f"total_{cache}") or _field(stat, cache)
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if (limit := _read(group / name)).isdigit():
+                limits.append(int(limit) - max(0, used))
+    return max(0, min(limits))
+
+
+def cache_home() -> Path:
+    if service := os.environ.get("CACHE_DIRECTORY"):
+        return Path(service.split(":")[0])
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hearthd"
+
+
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """This process's cgroup folders and all their parents, as a limit on any of them applies.
+
+    A container may see its own group at the top of the mount, so some of these need not exist.
+    """
+    groups = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(path.lstrip("/"))
+            groups += [mount / folder for folder in (own, *own.parents)]
+    return groups
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _field(path: Path, name: str) -> int:
+    """The last number on the line that starts with `name`, or 0."""
+    found = re.search(rf"^{name}\s.*?(\d+)( kB)?$", _read(path), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()

@@ -1,0 +1,1 @@
+"""Turns what the user named with --model into a checked GGUF file on disk."""

@@ -1,0 +1,79 @@
+"""What the names of GGUF files say: shards, quantizations and side files."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from hearthd.errors import HearthError
+
+IMPORT_TYPES = ("Q8_0", "Q4_0", "F16")
+
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_QUANTIZATION = re.compile(
+    r"(?<![A-Z0-9])([IT]?Q\d(?:_(?:K|\d|NL|XXS|XS|S|M|L|XL))*|BF16|FP?16|FP?32|MXFP4|NVFP4)(?![A-Z0-9])"
+)
+# Vision projectors and draft heads. A whole model may have MTP in the middle of its name.
+_SIDE_FILE = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)[-_./]|[-_.]mtp\.gguf$", re.IGNORECASE)
+
+_CHAT_ORDER = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_K", "Q4_0", "IQ4_XS", "IQ4_NL", "MXFP4", "Q5_K_M", "Q5_K_S",
+               "Q6_K", "Q8_0", "F16", "BF16", "F32")  # fmt: skip
+# Embedding models are small, and their vectors are compared with ones made elsewhere.
+_EMBEDDING_ORDER = ("F16", "Q8_0", "BF16", "F32", "Q6_K", "Q5_K_M", "Q4_K_M")
+
+
+def shards(name: str) -> list[str]:
+    """Every file of the model that `name` is a part of, in order."""
+    if not (match := _SHARD.search(name)):
+        return [name]
+    count = int(match[1])
+    return [_SHARD.sub(f"-{n:05}-of-{count:05}", name) for n in range(1, count + 1)] or [name]
+
+
+def short_name(name: str) -> str:
+    return re.sub(r"(?i)\.gguf$", "", _SHARD.sub("", PurePosixPath(name).name))
+
+
+def quantization(name: str) -> str:
+    found = _QUANTIZATION.findall(name.upper())
+    return re.sub("^FP", "F", found[-1]) if found else ""
+
+
+def _models_among(names: Iterable[str]) -> list[str]:
+    """The first shard of each whole model, plainest name first."""
+    found = {
+        shards(name)[0]
+        for name in names
+        if name.lower().endswith(".gguf")
+        and not _SIDE_FILE.search(name)
+        and ("imatrix" not in name.lower() or quantization(name))
+    }
+    return sorted(found, key=lambda name: (len(name), name))
+
+
+def choose_file(listing: list[str], tag: str, *, embedding: bool, place: str) -> str | None:
+    """The GGUF that `tag` names, or else the best for a home server. None: convert the safetensors."""
+    models = _models_among(listing)
+    convertible = "config.json" in listing and any(name.endswith(".safetensors") for name in listing)
+    if not models and not convertible:
+        raise HearthError(
+            f"{place} holds neither a GGUF model nor safetensors with a config.json. Use a GGUF of the "
+            "model: on huggingface.co, its page lists them under Quantizations.",
+            code="model_not_found",
+        )
+    if models and not tag:
+        order = _EMBEDDING_ORDER if embedding else _CHAT_ORDER
+        return next((name for wanted in order for name in models if quantization(name) == wanted), models[0])
+    matches = [name for name in models if short_name(name).upper() == short_name(tag).upper()]
+    if wanted := quantization(tag):
+        alike = [name for name in models if quantization(name) == wanted]
+        # The tag may say more than the quantization, as UD-Q4_K_XL does.
+        matches += [name for name in alike if tag.upper() in name.upper()]
+        matches += alike if tag.upper().replace("FP", "F") == wanted.replace("FP", "F") else []
+    if matches:
+        return matches[0]
+    if convertible and (not tag or tag.upper() in IMPORT_TYPES):
+        return None
+    offered = {quantization(name) or short_name(name) for name in models}
+    offered.update(IMPORT_TYPES if convertible else ())
+    hint = " For another, use a GGUF of the model." if convertible else ""
+    raise HearthError(f"{place} has no {tag}. It offers {', '.join(sorted(offered))}.{hint}")

@@ -1,0 +1,88 @@
+"""Understands the many ways in which people name a model."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import parse_qs, unquote
+
+from hearthd.errors import HearthError
+
+_HUB = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/|hf://", re.IGNORECASE)
+_REPOSITORY = re.compile(
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(blob|resolve|tree|raw)/(?P<revision>[^/]+))?(/(?P<inside>.+))?"
+)
+_FORMS = "Name a GGUF file, a folder, or a hub repository as owner/name or owner/name:Q4_K_M."
+
+
+@dataclass(frozen=True)
+class Local:
+    path: Path
+    tag: str = ""
+
+
+@dataclass(frozen=True)
+class Remote:
+    repo: str
+    tag: str = ""
+    revision: str = "main"
+    inside: str = ""  # One file or folder of the repository.
+
+
+def parse(spec: str) -> Local | Remote:
+    """What exists on disk wins over a repository of the same name."""
+    spec = spec.strip().strip("\"'")
+    if not spec:
+        raise HearthError(f"The model's name is empty. {_FORMS}")
+    if path := _existing(spec):
+        return Local(path)
+    place, tag = _split_tag(spec)
+    if path := _existing(place):
+        return Local(path, tag)
+    if hub := _HUB.match(spec):
+        return _from_address(spec[hub.end() :])
+    if "://" in spec:
+        raise HearthError(f"hearthd downloads from huggingface.co only. Download {spec} and name the file.")
+    match = _REPOSITORY.fullmatch(place)
+    # owner/name/file.gguf is a file on the hub, unless it starts with a folder here: then it is a slip.
+    if (
+        not match
+        or match["repo"].lower().endswith(".gguf")
+        or (match["inside"] and _existing(place.split("/")[0]))
+    ):
+        raise HearthError(f"There is no file or folder {spec}. {_FORMS}")
+    return _remote(match, tag)
+
+
+def _existing(text: str) -> Path | None:
+    # Unlike Path's methods, these accept an unknown ~user and an overlong name.
+    text = os.path.expanduser(text.removeprefix("file://"))  # noqa: PTH111
+    try:
+        os.stat(text)  # noqa: PTH116
+    except PermissionError as error:
+        if text.startswith(("/", ".")):
+            raise HearthError(f"Cannot read {text}: {error.strerror}.") from error
+        return None
+    except (OSError, ValueError):
+        return None
+    return Path(text).absolute()
+
+
+def _split_tag(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(.+):([\w.-]*)", text)
+    place, tag = match.groups() if match else (text, "")
+    return place.rstrip("/"), "" if tag.lower() == "latest" else tag
+
+
+def _from_address(address: str) -> Remote:
+    path, _, query = address.partition("#")[0].partition("?")
+    place, tag = _split_tag(path)
+    if not (match := _REPOSITORY.fullmatch(place)) or place.startswith(("datasets/", "spaces/")):
+        raise HearthError(f"huggingface.co/{address} is not the address of a model. {_FORMS}")
+    # The hub's file viewer puts the chosen file in the query.
+    return _remote(match, tag, parse_qs(query).get("show_file_info", [""])[0])
+
+
+def _remote(match: re.Match[str], tag: str, viewed: str = "") -> Remote:
+    inside = viewed or unquote(match["inside"] or "")
+    return Remote(match["repo"], tag, unquote(match["revision"] or "main"), inside)
