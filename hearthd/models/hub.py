@@ -101,15 +101,19 @@ class _Repository:
         total = sum(self.sizes[name] for name in wanted)
         need_disk(self.home, total, f"Downloading {self.repo}")
         stage = f"Downloading {self.repo}" + (f" ({in_words(total)})" if total > 1e7 else "")
-        report, done = self.progress, 0
+        report, before, done = self.progress, 0, 0
 
         class Bar(tqdm):
+            """Draws nothing. A file may get two bars, for network and disk, so the further one counts."""
+
             def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(disable=True)
+                super().__init__(disable=True)  # type: ignore[no-untyped-call]
+                self.reached = before
 
             def update(self, n: float | None = 1) -> None:
                 nonlocal done
-                done += int(n or 0)
+                self.reached += int(n or 0)
+                done = max(done, self.reached)
                 report(stage, min(1.0, done / max(1, total)))
 
         report(stage, 0.0)
@@ -126,6 +130,7 @@ class _Repository:
                 if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
                     raise  # The disk's fault, not the hub's.
                 raise _explain(self.repo, error) from error
+            before += self.sizes[name]
 
     def _have(self, name: str) -> bool:
         path = self.folder / name
