@@ -1,0 +1,36 @@
+# ARGS goes to the command: make run ARGS="--port 9000"
+# CMAKE_ARGS goes to llama.cpp's build and is remembered: make run CMAKE_ARGS=-DGGML_CUDA=ON
+# An empty one goes back to the CPU build: make run CMAKE_ARGS=
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench soak dist docs setup setup-dev
+
+run: setup
+	@$(BIN)/python app.py $(ARGS)
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: setup-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup-dev
+	@$(BIN)/python -m bench $(ARGS)
+
+soak: setup-dev
+	@$(BIN)/python -m bench.soak $(ARGS)
+
+dist: setup-dev
+	$(BIN)/python -m scripts.dist $(ARGS)
+
+docs: setup
+	$(BIN)/python -m scripts.settings_doc $(ARGS)
+
+setup:
+	@$(PYTHON) -m scripts.setup
+
+setup-dev:
+	@$(PYTHON) -m scripts.setup --dev

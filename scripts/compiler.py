@@ -1,0 +1,79 @@
+"""Run a long native build: check for the tools, show progress, keep the log. Standard library only."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from scripts.native import SetupError
+
+INSTALL = {
+    "apt-get": ("sudo apt-get install", {"compiler": "build-essential", "venv": "python3-venv"}),
+    "dnf": ("sudo dnf install", {"compiler": "gcc-c++", "venv": "python3"}),
+    "pacman": ("sudo pacman -S", {"compiler": "base-devel", "venv": "python", "python3.11": "python"}),
+    "zypper": ("sudo zypper install", {"compiler": "gcc-c++", "venv": "python3", "python3.11": "python311"}),
+    "apk": ("sudo apk add", {"compiler": "build-base", "venv": "python3", "python3.11": "python3"}),
+    "brew": ("brew install", {"venv": "python", "python3.11": "python@3.11"}),
+}
+# Ninja prints "[12/91]" and Make prints "[ 13%]".
+PROGRESS = re.compile(r"\s*\[\s*(\d+)(?:/(\d+)|%)\]")
+
+
+def install_command(need: str) -> str:
+    if need == "compiler" and os.uname().sysname == "Darwin":
+        return "xcode-select --install"
+    for manager, (command, packages) in INSTALL.items():
+        if shutil.which(manager):
+            return f"{command} {packages.get(need, need)}"
+    return "your system's package manager"
+
+
+def require_compiler() -> None:
+    for variable, usual in (("CC", ["cc", "gcc", "clang"]), ("CXX", ["c++", "g++", "clang++"])):
+        names = os.environ.get(variable, "").split()[:1] or usual
+        if not any(shutil.which(name) for name in names):
+            raise SetupError(
+                f"llama.cpp needs a C and C++ compiler, and {names[0]} was not found. "
+                f"Install one with: {install_command('compiler')}"
+            )
+
+
+def job_count() -> int:
+    """One job a core, unless memory is short: a job can take a gigabyte."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    gigabytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 10**9
+    return max(1, min(cores, gigabytes))
+
+
+def run_build(command: list[str], log: Path, variables: dict[str, str] | None = None) -> None:
+    environment = {"CMAKE_BUILD_PARALLEL_LEVEL": str(job_count()), **os.environ, **(variables or {})}
+    # A terminal gets one line that counts up. A log file gets a line every tenth of the way.
+    step, end = (1, "\r") if sys.stderr.isatty() else (10, "\n")
+    started, shown = time.monotonic(), 0
+    build = subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    )
+    with build, log.open("w", buffering=1) as file:
+        for line in build.stdout or []:
+            file.write(line)
+            match = PROGRESS.match(line)
+            percent = 100 * int(match[1]) // max(1, int(match[2] or 100)) if match else 0
+            if percent // step > shown // step:
+                shown = percent
+                print(f"  {percent}% after {time.monotonic() - started:.0f} s", end=end, file=sys.stderr)
+    if shown and end == "\r":
+        print(file=sys.stderr)
+    if build.returncode:
+        raise SetupError(f"{first_error(log)}\nThe build failed. Its whole log is in {log}")
+
+
+def first_error(log: Path) -> str:
+    """The cause comes first: what follows is each outer tool reporting the same failure."""
+    lines = [line[:200] for line in log.read_text().splitlines()]
+    errors = [number for number, line in enumerate(lines) if re.search(r"(?i)\berror:|CMake Error", line)]
+    return "\n".join(lines[errors[0] :][:8] if errors else lines[-8:])

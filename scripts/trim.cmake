@@ -1,0 +1,2 @@
+# hearthd calls only libllama. Leaving out llama.cpp's common library halves the build.
+set(LLAMA_BUILD_COMMON OFF)

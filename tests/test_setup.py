@@ -1,0 +1,199 @@
+"""Set-up, with a stand-in for pip and the compiler, so that nothing is downloaded or compiled."""
+
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from scripts import compiler, native, setup
+from scripts.native import ROOT, SetupError
+
+CUDA = "-DGGML_CUDA=ON"
+# Stands in for a virtual environment's Python. Its wheels hold the flags that they were built with.
+FAKE_PYTHON = r"""#!/bin/sh
+here=$(dirname "$0")
+for last; do :; done
+case "$1 $3" in
+"-c "*) case "$2" in *llama*) cat "$here/version" ;; *) echo 1 ;; esac; exit ;;
+"-m wheel")
+    echo build >> "$here/calls"
+    case "$CMAKE_ARGS" in *BROKEN*) echo "CMake Error at x:"; echo "  no toolkit"; exit 1 ;; esac
+    for step in 1 2 3 4; do echo "  [$step/4] c++ file$step.cpp"; done
+    echo "$CMAKE_ARGS" > "$(dirname "$last")/binding.whl" ;;
+"-m install")
+    [ -e "$here/offline" ] && exit 1
+    basename "$last" >> "$here/calls"
+    case "$last" in *.whl) cp "$last" "$here/flags"; echo VERSION > "$here/version" ;; esac ;;
+esac
+"""
+
+
+class Checkout:
+    def __init__(self, folder):
+        self.bin = folder / ".venv" / "bin"
+        self.bin.mkdir(parents=True)
+        (self.bin / "python").write_text(FAKE_PYTHON.replace("VERSION", native.version()))
+        (self.bin / "python").chmod(0o755)
+        self.requirements = folder / "requirements.txt"
+        self.requirements.write_text("sanic\n")
+
+    def update(self):
+        """Returns what was built and installed."""
+        (self.bin / "calls").write_text("")
+        setup.update(self.bin.parent, [self.requirements])
+        return (self.bin / "calls").read_text().split()
+
+    def flags(self):
+        return shlex.split((self.bin / "flags").read_text())
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for name in ("CMAKE_ARGS", "CC", "CXX", "MAKEFLAGS"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return Checkout(tmp_path / "my checkout")
+
+
+@pytest.fixture
+def bare_debian(monkeypatch):
+    monkeypatch.setattr(compiler.shutil, "which", lambda name: name == "apt-get")
+    monkeypatch.setattr(compiler.os, "uname", lambda: os.uname_result(("Linux", "", "", "", "")))
+
+
+def test_the_first_run_builds_trimmed_with_progress_and_the_second_does_nothing(checkout, capsys):
+    assert checkout.update() == ["build", "binding.whl", "requirements.txt"]
+    include, *flags = checkout.flags()
+    assert "set(LLAMA_BUILD_COMMON OFF)" in Path(include.partition("_INCLUDE=")[2]).read_text()
+    assert flags == ["-DLLAVA_BUILD=OFF", "-DGGML_RPC=ON"]
+    said = capsys.readouterr().err
+    assert said.index("minutes") < said.index("25%") < said.index("100%")
+    assert checkout.update() == []
+    assert capsys.readouterr().err == ""
+
+
+def test_a_gpu_build_stays_until_the_flags_are_set_again(checkout, monkeypatch):
+    checkout.update()
+    monkeypatch.setenv("CMAKE_ARGS", CUDA)
+    assert checkout.update() == ["build", "binding.whl"]
+    monkeypatch.delenv("CMAKE_ARGS")
+    assert checkout.update() == []
+    assert checkout.flags()[-1] == CUDA
+    monkeypatch.setenv("CMAKE_ARGS", "")
+    assert checkout.update() == ["binding.whl"]
+    assert CUDA not in checkout.flags()
+
+
+def test_another_cpu_rebuilds_with_the_remembered_flags(checkout, monkeypatch):
+    monkeypatch.setenv("CMAKE_ARGS", CUDA)
+    checkout.update()
+    monkeypatch.delenv("CMAKE_ARGS")
+    monkeypatch.setattr(setup, "cpu_features", lambda: ["flags: sse2"])
+    assert checkout.update() == ["build", "binding.whl"]
+    assert checkout.flags()[-1] == CUDA
+
+
+def test_a_binding_that_the_user_installed_is_kept(checkout):
+    (checkout.bin / "version").write_text(native.version())
+    assert checkout.update() == ["requirements.txt"]
+    assert checkout.update() == []
+
+
+def test_replacing_the_users_older_binding_is_announced(checkout, capsys):
+    (checkout.bin / "version").write_text("0.1.0")
+    assert "build" in checkout.update()
+    assert "Replacing llama-cpp-python 0.1.0 with a CPU build" in capsys.readouterr().err
+
+
+def test_a_second_checkout_needs_no_compiler(checkout, tmp_path, monkeypatch):
+    checkout.update()
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert Checkout(tmp_path / "second").update() == ["binding.whl", "requirements.txt"]
+
+
+def test_a_failed_build_shows_its_cause_and_is_not_remembered(checkout, monkeypatch):
+    checkout.update()
+    monkeypatch.setenv("CMAKE_ARGS", "-DBROKEN=ON")
+    with pytest.raises(SetupError, match=r"(?s)no toolkit.*log is in .*build\.log"):
+        checkout.update()
+    monkeypatch.delenv("CMAKE_ARGS")
+    assert checkout.update() == []
+
+
+def test_changed_requirements_are_installed_even_after_a_failure(checkout):
+    checkout.update()
+    checkout.requirements.write_text("sanic\norjson\n")
+    (checkout.bin / "offline").touch()
+    with pytest.raises(SetupError, match="pip could not install"):
+        checkout.update()
+    (checkout.bin / "offline").unlink()
+    assert checkout.update() == ["requirements.txt"]
+
+
+def test_a_missing_compiler_is_named_with_its_fix(checkout, bare_debian):
+    with pytest.raises(SetupError, match=r"compiler.*sudo apt-get install build-essential"):
+        checkout.update()
+
+
+def test_a_missing_venv_module_is_named_with_its_fix(tmp_path, bare_debian, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ensurepip", None)
+    with pytest.raises(SetupError, match="sudo apt-get install python3-venv"):
+        setup.update(tmp_path / ".venv", [])
+
+
+def test_an_old_python_is_named_with_its_fix(bare_debian, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["setup"])
+    monkeypatch.setattr(setup, "update", lambda *_: pytest.fail("set-up went on"))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(sys, "version_info", (3, 9, 2))
+        setup.main()
+    assert "needs Python 3.11" in stop.value.code
+    assert "sudo apt-get install python3.11" in stop.value.code
+
+
+def test_set_up_needs_only_the_standard_library():
+    result = subprocess.run(
+        [sys.executable, "-S", "-m", "scripts.setup", "--help"], cwd=ROOT, capture_output=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_make_passes_its_arguments_on():
+    plan = subprocess.check_output(["make", "--dry-run", "run", "ARGS=--port 9000"], cwd=ROOT, text=True)
+    assert plan.index("-m scripts.setup") < plan.index(".venv/bin/python app.py --port 9000")
+
+
+@pytest.fixture
+def archive(tmp_path):
+    (tmp_path / "llama.h").write_text("the contract")
+    path = tmp_path / "index" / f"llama_cpp_python-{native.version()}.tar.gz"
+    path.parent.mkdir()
+    with tarfile.open(path, "w:gz") as tar:
+        tar.add(tmp_path / "llama.h", f"llama_cpp_python-{native.version()}/llama.h")
+    return path
+
+
+def test_the_source_tree_is_unpacked_once(archive, monkeypatch):
+    monkeypatch.setattr(native, "download_archive", lambda folder: archive)
+    tree = native.source_tree()
+    archive.unlink()
+    assert (native.source_tree() / "llama.h").read_text() == "the contract"
+    assert list(native.build_home().iterdir()) == [tree]
+
+
+def test_an_archive_with_another_hash_is_refused_and_leaves_nothing(archive, monkeypatch):
+    pytest.importorskip("pip")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(archive.parent))
+    with pytest.raises(SetupError, match=hashlib.sha256(archive.read_bytes()).hexdigest()):
+        native.source_tree()
+    assert list(native.build_home().iterdir()) == []
