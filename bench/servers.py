@@ -1,0 +1,240 @@
+"""Start, restart and stop each server: on loopback, with one model file, thread count and context length.
+
+Everything else is left at the server's own default, except where a comment gives the reason.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+from bench.client import Unmeasured
+from scripts import compiler, native
+
+CONTEXT = 8192
+TUNING = "-b 64 -ub 64 --spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12"
+BUILD_FLAGS = (
+    "-DCMAKE_BUILD_TYPE=Release -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF "
+    "-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF"
+)
+MODEL_NAME = "bench"
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@dataclass
+class Server:
+    """One server's process. `home` is its state, which a restart keeps."""
+
+    program: str
+    model: Path
+    threads: int
+    home: Path
+    port: int = field(default_factory=free_port)
+    key: str = field(default_factory=lambda: secrets.token_hex(16))
+    process: subprocess.Popen[bytes] | None = None
+    peak_bytes: int = 0
+
+    ready_path = "/health"
+    old_schema_format = False
+
+    def command(self) -> list[object]:
+        raise NotImplementedError
+
+    def variables(self) -> dict[str, str]:
+        return {}
+
+    def request_options(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def environment(self) -> dict[str, str]:
+        """The user's own settings for these servers must not tune them."""
+        settings = ("HEARTHD_", "LLAMA_ARG_", "LLAMA_API_KEY", "OLLAMA_", "CONFIG_FILE")
+        kept = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
+        return kept | self.variables()
+
+    def start(self) -> None:
+        log = self.home / "server.log"
+        with log.open("ab") as file:
+            command = [str(part) for part in self.command()]
+            self.process = subprocess.Popen(
+                command, env=self.environment(), stdin=subprocess.DEVNULL, stdout=file, stderr=file
+            )
+        deadline = time.monotonic() + 300
+        with httpx.Client(base_url=self.url, trust_env=False) as http:
+            while self.process.poll() is None and time.monotonic() < deadline:
+                with contextlib.suppress(httpx.HTTPError):
+                    if http.get(self.ready_path).status_code == 200:
+                        return
+                time.sleep(0.1)
+        raise Unmeasured(f"it did not start: {log.read_text(errors='replace')[-400:].strip()}")
+
+    def tree(self) -> list[psutil.Process]:
+        if self.process is None or self.process.poll() is not None:
+            return []
+        parent = psutil.Process(self.process.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def peak_megabytes(self) -> float:
+        """The most that its processes have held, the mapped model included, across restarts."""
+        self.peak_bytes = max(self.peak_bytes, sum(peak_resident(member) for member in self.tree()))
+        return self.peak_bytes / 1e6
+
+    def stop(self) -> None:
+        self.peak_megabytes()
+        if self.process and (members := self.tree()):
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(30)
+            for member in members:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+            self.process.wait()
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
+
+def peak_resident(process: psutil.Process) -> int:
+    """Linux keeps the exact peak, so nothing has to poll. Elsewhere this is the present size."""
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return int(process.memory_info().rss)
+    return 0
+
+
+class Hearthd(Server):
+    def command(self) -> list[object]:
+        return [
+            *(self.program, native.ROOT / "app.py", "--model", self.model, "--host", "127.0.0.1"),
+            *("--port", self.port, "--threads", self.threads, "--ctx", CONTEXT),
+            *("--state-dir", self.home / "state"),
+        ]
+
+    def variables(self) -> dict[str, str]:
+        return {"HEARTHD_API_KEY": self.key}
+
+
+class LlamaServer(Server):
+    def command(self) -> list[object]:
+        return [
+            *(self.program, "--model", self.model, "--host", "127.0.0.1", "--port", self.port),
+            *("--threads", self.threads, "--threads-batch", self.threads, "--ctx-size", CONTEXT),
+        ]
+
+
+class TunedLlamaServer(LlamaServer):
+    def command(self) -> list[object]:
+        return [*super().command(), *TUNING.split()]
+
+
+class Ollama(Server):
+    ready_path = "/api/version"
+
+    def command(self) -> list[object]:
+        return [self.program, "serve"]
+
+    def variables(self) -> dict[str, str]:
+        return {
+            "HOME": str(self.home),
+            "OLLAMA_MODELS": str(self.home / "models"),
+            "OLLAMA_HOST": f"127.0.0.1:{self.port}",
+            "OLLAMA_NO_CLOUD": "1",
+        }
+
+    def start(self) -> None:
+        super().start()
+        recipe = self.home / "Modelfile"
+        if recipe.exists():
+            return
+        # Its default repeat penalty would make greedy answers differ from the other servers'.
+        parameters = {"num_thread": self.threads, "num_ctx": CONTEXT, "repeat_penalty": 1.0}
+        lines = [f'FROM "{self.model}"', *(f"PARAMETER {name} {value}" for name, value in parameters.items())]
+        recipe.write_text("\n".join(lines) + "\n")
+        command = [self.program, "create", MODEL_NAME, "--file", str(recipe)]
+        result = subprocess.run(command, env=self.environment(), capture_output=True, text=True)
+        if result.returncode:
+            raise Unmeasured(f"it did not take the model: {result.stderr[-200:].strip()}")
+
+
+class PythonServer(Server):
+    ready_path = "/v1/models"
+    old_schema_format = True
+
+    def command(self) -> list[object]:
+        return [
+            *(self.program, "-m", "llama_cpp.server", "--model", self.model, "--n_ctx", CONTEXT),
+            *("--n_threads", self.threads, "--n_threads_batch", self.threads),
+            # By default a new request cuts the running answer short, which would leave nothing to time.
+            *("--interrupt_requests", "false"),
+        ]
+
+    def variables(self) -> dict[str, str]:
+        return {"HOST": "127.0.0.1", "PORT": str(self.port)}  # These outrank its flags.
+
+    def request_options(self) -> dict[str, Any]:
+        return {"repeat_penalty": 1.0}  # As for Ollama.
+
+
+KINDS: dict[str, type[Server]] = {
+    "hearthd": Hearthd,
+    "llama-server": LlamaServer,
+    "tuned": TunedLlamaServer,
+    "ollama": Ollama,
+    "python": PythonServer,
+}
+
+
+def build_llama_server() -> str:
+    """Built from the archive that hearthd's own library comes from, so that the kernels are equal."""
+    folder = native.build_home() / f"llama-server-{native.version()}"
+    program = folder / "bin" / "llama-server"
+    if not program.exists():
+        compiler.require_compiler()
+        if not shutil.which("cmake"):
+            command = compiler.install_command("cmake")
+            raise native.SetupError(f"building it needs cmake. Install that with: {command}")
+        print("Compiling llama-server, once. It takes about 10 minutes on two cores.", file=sys.stderr)
+        source, log = native.source_tree() / "vendor" / "llama.cpp", folder / "build.log"
+        folder.mkdir(exist_ok=True)
+        compiler.run_build(["cmake", "-S", str(source), "-B", str(folder), *BUILD_FLAGS.split()], log)
+        compiler.run_build(["cmake", "--build", str(folder), "--target", "llama-server"], log)
+    return str(program)
+
+
+def find_program(name: str, given: str | None) -> str:
+    """Raises SetupError, with the way to get it, when the server is absent."""
+    if given and not shutil.which(given):
+        raise native.SetupError(f"{given} is not a program.")
+    if name in ("llama-server", "tuned"):
+        return given or build_llama_server()
+    if name == "ollama":
+        if program := given or shutil.which("ollama"):
+            return program
+        raise native.SetupError("it is not on PATH. Install it (conda-forge has it), or give --ollama PATH.")
+    python = given or sys.executable
+    probe = [python, "-c", "import llama_cpp.server.app, uvicorn"]
+    if name == "python" and subprocess.run(probe, capture_output=True).returncode:
+        raise native.SetupError("give --python PATH, an interpreter that has llama-cpp-python[server].")
+    return python
