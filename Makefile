@@ -1,8 +1,9 @@
 # ARGS goes to the command: make run ARGS="--port 9000"
 # CMAKE_ARGS goes to llama.cpp's build and is remembered: make run CMAKE_ARGS=-DGGML_CUDA=ON
 # An empty one goes back to the CPU build: make run CMAKE_ARGS=
-PYTHON ?= python3
 BIN := .venv/bin
+# PYTHON is needed only once, and only where python3 is too old: make run PYTHON=python3.12
+PYTHON ?= $(shell test -x $(BIN)/python && echo $(BIN)/python || echo python3)
 
 .PHONY: run test lint bench soak dist docs setup setup-dev
 

@@ -37,8 +37,9 @@ def svg(results: Results) -> str:
     workloads = results.workloads()
     width, height = 2 * (PANEL_WIDTH + MARGIN), (len(workloads) + 1) // 2 * panel_height + MARGIN
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" role="img"'
-        f' font-family="system-ui, sans-serif" font-size="12" fill="{INK}">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" role="img"'
+        f' width="{width}" height="{height}" font-family="system-ui, sans-serif" font-size="12"'
+        f' fill="{INK}">',
         f"<title>{escape(results.setting['subject'])}</title>",
         f'<rect width="{width}" height="{height}" rx="8" fill="{PAPER}"/>',
     ]
