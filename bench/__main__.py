@@ -126,6 +126,8 @@ def take_turn(options: argparse.Namespace, name: str, program: str, number: int)
         finally:
             if server:
                 server.stop()
+        if server and any(sample.problem.startswith(("HTTP", "error")) for sample in samples):
+            say(f"  The end of its log:\n{server.log_tail(1500)}")
     return samples
 
 

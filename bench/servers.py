@@ -71,8 +71,7 @@ class Server:
         return kept | self.variables()
 
     def start(self) -> None:
-        log = self.home / "server.log"
-        with log.open("ab") as file:
+        with (self.home / "server.log").open("ab") as file:
             command = [str(part) for part in self.command()]
             self.process = subprocess.Popen(
                 command, env=self.environment(), stdin=subprocess.DEVNULL, stdout=file, stderr=file
@@ -84,7 +83,10 @@ class Server:
                     if http.get(self.ready_path).status_code == 200:
                         return
                 time.sleep(0.1)
-        raise Unmeasured(f"it did not start: {log.read_text(errors='replace')[-400:].strip()}")
+        raise Unmeasured(f"it did not start: {self.log_tail(400)}")
+
+    def log_tail(self, characters: int) -> str:
+        return (self.home / "server.log").read_text(errors="replace")[-characters:].strip()
 
     def tree(self) -> list[psutil.Process]:
         if self.process is None or self.process.poll() is not None:
