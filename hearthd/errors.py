@@ -23,6 +23,10 @@ class HearthError(Exception):
         # (prompt tokens, context length): each dialect's clients look for their own wording of these.
         self.overflow = overflow
 
+    def copy(self) -> "HearthError":
+        """For a failure that ends several requests."""
+        return HearthError(**vars(self))
+
 
 def context_overflow(tokens: int, limit: int, *, at_least: bool = False) -> HearthError:
     """`at_least` marks a count that stopped early because the prompt was plainly too long."""

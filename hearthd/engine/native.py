@@ -1,15 +1,16 @@
-"""Loads llama.cpp and owns a model's memory."""
+"""Loads llama.cpp and owns the memory of its models and contexts."""
 
 import ctypes
 import logging
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
+from hearthd.engine.backend import Feed
 from hearthd.errors import HearthError
 
 log = logging.getLogger("hearthd.llama")
@@ -94,4 +95,62 @@ class Model:
     def close(self) -> None:
         if self.pointer:
             llama_cpp.llama_model_free(self.pointer)
+            self.pointer = None
+
+
+_clear = keeping_gil(llama_cpp.llama_batch_ext_clear)
+_add_token = keeping_gil(llama_cpp.llama_batch_ext_add_token)
+_set_position = keeping_gil(llama_cpp.llama_batch_ext_set_pos)
+_set_output = keeping_gil(llama_cpp.llama_batch_ext_set_output_logits)
+
+
+class Context:
+    """A llama.cpp context and the batch that feeds it."""
+
+    def __init__(self, model: Model, params: Any) -> None:
+        self._errors = start()
+        self._errors.clear()
+        self.pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
+        if not self.pointer:
+            raise HearthError(
+                f"llama.cpp could not set up a context of {params.n_ctx} tokens: {'; '.join(self._errors)}. "
+                "If memory is short, lower --ctx, --parallel or --gpu-layers.",
+                status=500,
+            )
+        self._batch: Any = llama_cpp.llama_batch_ext_init(self.pointer)
+
+    def fill(self, feeds: Sequence[Feed]) -> list[range]:
+        """Returns, for each feed, the rows of the batch that will have output."""
+        batch, position = self._batch, llama_cpp.llama_pos()
+        pointer = ctypes.byref(position)
+        outputs = []
+        _clear(batch)
+        for feed in feeds:
+            row = -1
+            for offset, token in enumerate(feed.tokens):
+                row = _add_token(batch, feed.sequence, token)
+                if row < 0:
+                    raise HearthError(
+                        f"llama.cpp refused a token (error {row}).", status=500, code="model_error"
+                    )
+                position.value = feed.position + offset
+                _set_position(batch, row, pointer)
+            outputs.append(range(row + 1 - feed.outputs, row + 1))
+            for row in outputs[-1]:
+                _set_output(batch, row, True)
+        return outputs
+
+    def process(self, kind: int, *, tolerate: int = 0) -> int:
+        self._errors.clear()
+        status: int = llama_cpp.llama_process(self.pointer, kind, self._batch)
+        if status not in (0, tolerate):
+            cause = "; ".join(self._errors) or f"error {status}"
+            raise HearthError(f"llama.cpp could not run the model: {cause}", status=500, code="model_error")
+        llama_cpp.llama_synchronize(self.pointer)  # A GPU works on after the call, which would spoil timings.
+        return status
+
+    def close(self) -> None:
+        if self.pointer:
+            llama_cpp.llama_batch_ext_free(self._batch)
+            llama_cpp.llama_free(self.pointer)
             self.pointer = None

@@ -1,0 +1,143 @@
+"""Picks tokens with llama.cpp's samplers."""
+
+import ctypes
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from hearthd.engine.backend import Logits
+from hearthd.engine.native import Model, keeping_gil
+from hearthd.engine.sampling import BAN, Sampling
+from hearthd.engine.vocab import Vocab
+from hearthd.errors import HearthError
+
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])  # llama_token_data
+_apply = keeping_gil(llama_cpp.llama_sampler_apply)
+_accept = keeping_gil(llama_cpp.llama_sampler_accept)
+
+# Where a GGUF file keeps its makers' recommendations.
+_RECOMMENDED = (
+    ("temperature", "temp"),
+    ("top_k", "top_k"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("repeat_penalty", "penalty_repeat"),
+    ("repeat_last_n", "penalty_last_n"),
+)
+
+
+class Samplers:
+    """Makes a sampler for each answer. They share scratch space, so they must stay on one thread."""
+
+    def __init__(self, model: Model, vocab: Vocab, context: int) -> None:
+        self.vocab = vocab
+        self.context = context
+        self.ids = np.arange(vocab.size, dtype=np.int32)
+        self.candidates = np.zeros(vocab.size, _CANDIDATE)
+        self.pointer = self.candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
+        count = ctypes.c_int32()
+        suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab.pointer, ctypes.pointer(count))
+        self.suppressed = [t for at in range(count.value) if 0 <= (t := suppressed[at]) < vocab.size]
+        found = {name: model.metadata(f"general.sampling.{key}") for name, key in _RECOMMENDED}
+        try:
+            self._defaults = Sampling.model_validate({name: value for name, value in found.items() if value})
+        except ValueError:
+            self._defaults = Sampling()
+
+    def new(self, options: Sampling, prompt: Sequence[int]) -> "Chain":
+        chosen = {name: getattr(options, name) for name in options.model_fields_set}
+        return Chain(self, self._defaults.model_copy(update=chosen), prompt)
+
+
+class Chain:
+    def __init__(self, shared: Samplers, options: Sampling, prompt: Sequence[int]) -> None:
+        self._shared = shared
+        bias = dict.fromkeys(shared.suppressed, BAN) | options.logit_bias
+        if options.ignore_eos:
+            bias |= dict.fromkeys(shared.vocab.end_tokens, BAN)
+        shared.vocab.check(bias, "logit_bias")
+        self._biased = np.fromiter(bias.keys(), np.intp)
+        self._bias = np.fromiter(bias.values(), np.float32)
+        self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        for stage in (*self._penalties(options, prompt), *self._choosers(options)):
+            llama_cpp.llama_sampler_chain_add(self._chain, stage)
+
+    def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> int:
+        if not np.isfinite(logits.max()):
+            raise HearthError(
+                "The model computed numbers that are not finite. Its file may be damaged, or --kv-type too "
+                "coarse for it.",
+                status=500,
+                code="model_error",
+            )
+        if len(self._biased):
+            logits = logits.copy()
+            logits[self._biased] += self._bias
+        # Forbidden tokens are left out, not given low scores, so that no later stage can bring them back.
+        ids = self._shared.ids if allowed is None else np.flatnonzero(allowed)
+        if not len(ids):
+            raise HearthError("The constraints allow no token here. Loosen them.", code="invalid_constraint")
+        candidates = self._shared.candidates[: len(ids)]
+        candidates["id"] = ids
+        candidates["logit"] = logits if allowed is None else logits[ids]
+        choice = llama_cpp.llama_token_data_array(self._shared.pointer, len(ids), -1, False)
+        _apply(self._chain, ctypes.byref(choice))
+        return int(choice.data[choice.selected].id)
+
+    def accept(self, token: int) -> None:
+        _accept(self._chain, token)
+
+    def close(self) -> None:
+        llama_cpp.llama_sampler_free(self._chain)
+
+    def _penalties(self, options: Sampling, prompt: Sequence[int]) -> Iterator[Any]:
+        vocab, context = self._shared.vocab, self._shared.context
+
+        def window(size: int) -> int:
+            return context if size < 0 else min(size, context)
+
+        def primed(stage: Any, size: int) -> Any:
+            for token in prompt[-size:]:
+                _accept(stage, token)
+            return stage
+
+        if options.repeat_penalty != 1 and (size := window(options.repeat_last_n)):
+            stage = llama_cpp.llama_sampler_init_penalties(vocab.size, size, options.repeat_penalty, 0, 0)
+            yield primed(stage, size)
+        if options.frequency_penalty or options.presence_penalty:
+            # As in OpenAI's API, these count the whole answer and none of the prompt.
+            penalties = options.frequency_penalty, options.presence_penalty
+            yield llama_cpp.llama_sampler_init_penalties(vocab.size, context, 1.0, *penalties)
+        if options.dry_multiplier and (size := window(options.dry_penalty_last_n)):
+            breakers = [text.encode() for text in options.dry_sequence_breakers if text[0] != "\0"]
+            shape = options.dry_multiplier, options.dry_base, min(options.dry_allowed_length, context), size
+            texts = (ctypes.c_char_p * len(breakers))(*breakers)
+            yield primed(llama_cpp.llama_sampler_init_dry(vocab.pointer, *shape, texts, len(breakers)), size)
+
+    def _choosers(self, options: Sampling) -> Iterator[Any]:
+        # Below this the division overflows, and the outcome is the likeliest token anyway.
+        if options.temperature < 1e-4:
+            yield llama_cpp.llama_sampler_init_greedy()
+            return
+        # 2**32 - 1 would mean "random" to llama.cpp.
+        seed = secrets.randbits(31) if options.seed in (None, -1) else (options.seed or 0) % (2**32 - 1)
+        if options.mirostat:
+            target = options.mirostat_tau, options.mirostat_eta
+            yield llama_cpp.llama_sampler_init_temp(options.temperature)
+            if options.mirostat == 1:
+                yield llama_cpp.llama_sampler_init_mirostat(self._shared.vocab.size, seed, *target, 100)
+            else:
+                yield llama_cpp.llama_sampler_init_mirostat_v2(seed, *target)
+            return
+        # top_k goes first because the others sort what is left.
+        yield llama_cpp.llama_sampler_init_top_k(options.top_k)
+        yield llama_cpp.llama_sampler_init_typical(options.typical_p, 1)
+        yield llama_cpp.llama_sampler_init_top_p(options.top_p, 1)
+        yield llama_cpp.llama_sampler_init_min_p(options.min_p, 1)
+        yield llama_cpp.llama_sampler_init_xtc(options.xtc_probability, options.xtc_threshold, 1, seed)
+        yield llama_cpp.llama_sampler_init_temp(options.temperature)
+        yield llama_cpp.llama_sampler_init_dist(seed)

@@ -1,0 +1,44 @@
+"""Defaults that follow the model and the machine."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+_KV_BYTES = {"f32": 4.0, "f16": 2.0, "q8_0": 34 / 32, "q4_0": 18 / 32}
+_LONGEST_DEFAULT = 65536
+_SHORTEST_DEFAULT = 2048
+GIB = 1 << 30
+
+
+def model_value(metadata: dict[str, Any], key: str, default: Any = 0) -> Any:
+    return metadata.get(f"{metadata.get('general.architecture')}.{key}", default)
+
+
+def kv_bytes_per_token(metadata: dict[str, Any], kv_type: str) -> int:
+    """An upper bound: sliding-window layers are counted as if they kept every token."""
+
+    def over_layers(value: int | list[int]) -> list[int]:
+        return value if isinstance(value, list) else [value] * model_value(metadata, "block_count")
+
+    heads = model_value(metadata, "attention.head_count")
+    most_heads = max(over_layers(heads), default=0)
+    width = model_value(metadata, "embedding_length") // most_heads if most_heads else 0
+    widths = sum(model_value(metadata, f"attention.{part}_length", width) for part in ("key", "value"))
+    kv_heads = sum(over_layers(model_value(metadata, "attention.head_count_kv", heads)))
+    return int(kv_heads * widths * _KV_BYTES[kv_type])
+
+
+def default_context(metadata: dict[str, Any], kv_type: str, spare_memory: int) -> int:
+    """What the model was trained for, within half of the memory that its weights leave."""
+    trained = model_value(metadata, "context_length") or _SHORTEST_DEFAULT
+    affordable = spare_memory // 2 // max(1, kv_bytes_per_token(metadata, kv_type))
+    return int(min(trained, _LONGEST_DEFAULT, max(_SHORTEST_DEFAULT, affordable // 1024 * 1024)))
+
+
+def default_ram_cache(spare_memory: int) -> int:
+    return max(0, min(8 * GIB, spare_memory // 4))
+
+
+def default_disk_cache(folder: Path) -> int:
+    held = sum(path.stat().st_size for path in folder.glob("*.kv"))
+    return min(20 * GIB, (shutil.disk_usage(folder.parent).free + held) // 10)

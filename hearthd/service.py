@@ -1,0 +1,203 @@
+"""The model's life: found, loaded and served on one thread, which the app's listeners start and stop."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from hearthd import machine
+from hearthd.engine.engine import Engine, shutting_down
+from hearthd.engine.stats import Stats
+from hearthd.errors import HearthError, unavailable
+from hearthd.models.find import ModelFile, find_model
+from hearthd.options import Options
+
+if TYPE_CHECKING:
+    from hearthd.chat.chat import Chat
+    from hearthd.engine.embedder import Embedder
+    from hearthd.engine.scheduler import Scheduler
+    from hearthd.engine.vocab import Vocab
+
+log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 3.0
+_ABANDON_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Embedding:
+    file: ModelFile
+    embedder: Embedder
+
+
+@dataclass(frozen=True)
+class Ready:
+    """All that requests need once the model has loaded."""
+
+    file: ModelFile
+    metadata: dict[str, Any]
+    context: int
+    parallel: int
+    vocab: Vocab
+    chat: Chat
+    engine: Engine
+    embedding: Embedding | None
+    load_seconds: float
+    loaded_at: float  # Unix time
+
+
+class Service:
+    """`on_change` is called from the engine thread when loading moves on, ends or fails."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.stats = Stats()
+        self.stage = "starting"
+        self.fraction: float | None = None
+        self.ready: Ready | None = None
+        self.failure: str | None = None
+        self.stopping = False
+        # For rendering and tokenizing. Its own, so that it can be drained before the vocabulary is freed.
+        self.workers = ThreadPoolExecutor(4, "prompts")
+        self._resources = ExitStack()
+        self._reported_at = 0.0
+        self._on_change: Callable[[], None] = lambda: None
+        self._thread = threading.Thread(target=self._live, name="engine", daemon=True)
+
+    def start(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._thread.start()
+
+    def require_ready(self) -> Ready:
+        if self.stopping:
+            raise shutting_down()
+        if self.ready is None:
+            raise unavailable(f"The model is not ready yet ({self.status}). Try again shortly.", "loading")
+        return self.ready
+
+    @property
+    def status(self) -> str:
+        if self.ready:
+            return f"serving {self.ready.file.name}"
+        return self.stage if self.fraction is None else f"{self.stage}, {self.fraction:.0%}"
+
+    def stop(self) -> None:
+        """End every job. Returns at once."""
+        self.stopping = True
+        if self.ready:
+            self.ready.engine.stop()
+
+    def close(self) -> None:
+        """Wait for the prompt cache to reach the disk, then free the model."""
+        self.stop()
+        self.workers.shutdown(cancel_futures=True)
+        if self._thread.is_alive():
+            # A download that is stuck on the network cannot be told to stop.
+            self._thread.join(None if self.ready else _ABANDON_SECONDS)
+        if not self._thread.is_alive():
+            self._resources.close()
+
+    def _live(self) -> None:
+        try:
+            self.ready = self._load()
+            if self.stopping:
+                self.ready.engine.stop()
+            self._on_change()
+            self.ready.engine.serve()
+        except HearthError as error:
+            if not self.stopping:
+                self.failure = error.message
+        except BaseException as error:
+            log.exception("The engine stopped")
+            self.failure = f"the engine stopped: {error!r}"
+        if self.failure:
+            self._on_change()
+
+    def _load(self) -> Ready:
+        # Imported here so that the port opens, and other commands run, without waiting for llama.cpp.
+        from hearthd.chat.chat import Chat
+        from hearthd.engine.loader import Loader
+        from hearthd.engine.native import Model
+        from hearthd.engine.vocab import Vocab
+
+        started = time.monotonic()
+        options = self.options
+        template = self._custom_template()
+        file = self._find(options.model)
+        loader = Loader(options, file)
+
+        def load_model() -> Model:
+            def progress(fraction: float) -> bool:
+                if not (self.ready or self.stopping):
+                    self._note(f"loading {file.name}", fraction)
+                return not self.stopping
+
+            return loader.model(file.path, progress)
+
+        # Weights that come and go cannot lend their vocabulary to other threads.
+        lasting = Model.vocabulary_only(file.path) if options.idle_unload else load_model()
+        self._resources.callback(lasting.close)
+        vocab = Vocab(lasting)
+        template = template or lasting.metadata("tokenizer.chat_template")
+        chat = Chat(vocab, template, context=loader.context, max_output=options.max_tokens)
+
+        embedding = None
+        if options.embedding_model:
+            embedding_file = self._find(options.embedding_model, embedding=True)
+            embedding = Embedding(embedding_file, loader.embedder(embedding_file))
+            self._resources.callback(embedding.embedder.close)
+
+        def build(wake: Callable[[], None]) -> Scheduler:
+            model = load_model() if options.idle_unload else lasting
+            return loader.scheduler(loader.runner(model, owns_model=model is not lasting), self.stats, wake)
+
+        engine = Engine(build, options.idle_unload)
+        parallel = engine.load().backend.sequences
+        seconds = time.monotonic() - started
+        log.info(
+            "Loaded %s in %.1f s: context %d, parallel %d, threads %d, on %s",
+            *(file.name, seconds, loader.context, parallel, loader.threads),
+            ", ".join(device.name for device in loader.devices) or "the CPU",
+        )
+        return Ready(
+            file,
+            loader.metadata,
+            loader.context,
+            parallel,
+            vocab,
+            chat,
+            engine,
+            embedding,
+            seconds,
+            time.time(),
+        )
+
+    def _custom_template(self) -> str | None:
+        path = self.options.chat_template_file
+        try:
+            return path.read_text("utf-8-sig") if path else None
+        except (OSError, UnicodeError) as error:
+            raise HearthError(f"--chat-template-file: cannot read {path}: {error}") from error
+
+    def _find(self, spec: str | None, *, embedding: bool = False) -> ModelFile:
+        def progress(stage: str, fraction: float | None) -> None:
+            if self.stopping:
+                raise shutting_down()
+            self._note(stage, fraction)
+
+        cache, state = machine.cache_home(), self.options.state_dir
+        return find_model(spec, cache_dir=cache, state_dir=state, progress=progress, embedding=embedding)
+
+    def _note(self, stage: str, fraction: float | None) -> None:
+        due = stage != self.stage or time.monotonic() - self._reported_at > _REPORT_SECONDS
+        self.stage, self.fraction = stage, fraction
+        if due:
+            self._reported_at = time.monotonic()
+            log.info("%s%s", self.status[0].upper(), self.status[1:])
+            self._on_change()
