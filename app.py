@@ -1,0 +1,181 @@
+"""hearthd: a private language model server for one household. With no command, it serves."""
+
+import argparse
+import asyncio
+import contextlib
+import difflib
+import logging
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import NoReturn
+
+import orjson
+from sanic import Sanic
+
+import settings as config
+from auth import Gate
+from hearthd import __version__
+from hearthd.api import limits, routes, transport
+from hearthd.api.context import App, AppContext, Request
+from hearthd.api.cors import install_cors
+from hearthd.api.metrics import Metrics
+from hearthd.api.trust import Trust
+from hearthd.engine import disk
+from hearthd.errors import HearthError
+from hearthd.keys import commands as keys
+from hearthd.keys.ledger import Ledger
+from hearthd.keys.store import Store
+from hearthd.options import Options
+from hearthd.service import Service
+from settings import Settings
+
+log = logging.getLogger("hearthd")
+
+Command = Callable[[Settings, argparse.Namespace], None]
+
+
+def options_from(settings: Settings) -> Options:
+    return Options(**{field.name: getattr(settings, field.name) for field in fields(Options)})
+
+
+def create_app(settings: Settings) -> App:
+    service = Service(options_from(settings))
+    store = Store(settings.state_dir)
+    ledger = Ledger(store)
+    trust = Trust(settings.trust_network, settings.trust_host, settings.cors_origin)
+
+    context = AppContext(service=service, metrics=Metrics(service.stats), generations=set())
+    app: App = Sanic(
+        "hearthd",
+        ctx=context,
+        request_class=Request,  # type: ignore[arg-type]
+        dumps=orjson.dumps,
+        env_prefix=None,
+        configure_logging=False,
+    )
+    app.config.update(
+        REQUEST_MAX_SIZE=limits.BODY_BYTES,
+        REQUEST_MAX_HEADER_SIZE=limits.HEADER_BYTES,
+        REQUEST_TIMEOUT=limits.HEADER_SECONDS,
+        RESPONSE_TIMEOUT=math.inf,  # It measures silence, and a long answer that is not streamed is silent.
+        GRACEFUL_SHUTDOWN_TIMEOUT=5,
+    )
+    routes.add_routes(app)
+    install_cors(app, settings.cors_origin)
+    app.add_signal(Gate(store, ledger, settings.api_key, trust).check, "http.lifecycle.handle")
+
+    @app.after_server_start
+    async def start_engine(_: App) -> None:
+        loop = asyncio.get_running_loop()
+
+        def changed() -> None:
+            if service.failure and not service.stopping:
+                app.stop(terminate=False)
+
+        def on_change() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(changed)
+
+        service.start(on_change)
+
+    @app.before_server_stop
+    async def end_jobs(_: App) -> None:
+        service.stop()
+        await routes.drain(app)
+
+    @app.after_server_stop
+    async def free_model(_: App) -> None:
+        await asyncio.to_thread(service.close)
+        await ledger.close()
+
+    return app
+
+
+def serve(settings: Settings, _: argparse.Namespace) -> None:
+    tls = (
+        transport.tls_context(settings.tls_cert, settings.tls_key)
+        if settings.tls_cert and settings.tls_key
+        else None
+    )
+    app = create_app(settings)
+    sock = transport.listen(settings.host, settings.port)
+    url = transport.url_of(sock, tls=tls is not None)
+    log.info("hearthd %s is listening on %s", __version__, url)
+    store = Store(settings.state_dir)
+    if not settings.api_key and not store.all_keys():
+        print(keys.welcome(url, store.add("owner")), flush=True)
+    # A busy thread otherwise keeps the GIL from the engine for 5 ms at a time.
+    sys.setswitchinterval(0.001)
+    app.run(
+        sock=sock, ssl=tls, protocol=transport.Protocol, single_process=True, motd=False, access_log=False
+    )
+    if failure := app.ctx.service.failure:
+        raise HearthError(failure)
+
+
+def add_key(settings: Settings, args: argparse.Namespace) -> None:
+    url = transport.public_url(settings.host, settings.port, tls=settings.tls_cert is not None)
+    keys.add(Store(settings.state_dir), args, url)
+
+
+def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
+    freed = disk.clear(options_from(settings).prompt_cache_dir)
+    print(f"Cleared the prompt cache on disk: {freed / 2**20:.1f} MiB.")
+
+
+def on_store(action: Callable[[Store, argparse.Namespace], None]) -> Command:
+    return lambda settings, args: action(Store(settings.state_dir), args)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        unknown = message.removeprefix("unrecognized arguments: ").split()[0]
+        near = difflib.get_close_matches(unknown, map(config.flag_of, Settings.model_fields), 1)
+        self.exit(2, f"hearthd: {message}" + (f". Did you mean {near[0]}?\n" if near else "\n"))
+
+
+def build_parser() -> Parser:
+    parser = Parser(description=__doc__, usage="%(prog)s [settings] [command]", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"hearthd {__version__}")
+    parser.set_defaults(run=serve)
+    config.add_flags(parser)
+    top = parser.add_subparsers(title="commands", metavar="", prog=parser.prog)
+    key = top.add_parser("key", help="add, set, list or revoke API keys").add_subparsers(required=True)
+    cache = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)
+
+    def command(group: "argparse._SubParsersAction[Parser]", words: str, run: Command, text: str) -> Parser:
+        name, *arguments = words.split()
+        sub = group.add_parser(name, help=text, description=text, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        config.add_flags(sub, hidden=True)
+        if "NAME" in arguments:
+            sub.add_argument("name", metavar="NAME")
+        if "--json" in arguments:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    keys.add_limit_flags(command(key, "add NAME --json", add_key, "make a key and show it once"))
+    keys.add_limit_flags(command(key, "set NAME", on_store(keys.change), "change a key's limits"))
+    command(key, "list --json", on_store(keys.show_keys), "list the keys")
+    command(key, "revoke NAME", on_store(keys.revoke), "stop a key from working")
+    keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
+    command(cache, "clear", clear_cache, "delete the prompt cache on disk")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    try:
+        settings = config.load(vars(args), os.environ)
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+        log.setLevel(settings.log_level.upper())
+        args.run(settings, args)
+    except HearthError as error:
+        sys.exit(f"hearthd: {error.message}")
+
+
+if __name__ == "__main__":
+    main()

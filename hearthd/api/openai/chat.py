@@ -1,0 +1,182 @@
+"""POST /v1/chat/completions"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import AliasChoices, Field
+from sanic import HTTPResponse
+
+from hearthd.api import limits
+from hearthd.api.body import Body, read_object, validate
+from hearthd.api.context import Request
+from hearthd.api.fields import read_arguments, refuse_media
+from hearthd.api.generation import Choice, Delta, generate
+from hearthd.api.openai.common import Common, Json, envelope, stream_reply, whole_reply
+from hearthd.chat.pieces import CallArguments, CallStart, Piece, Reasoning, Text
+from hearthd.chat.request import Ask, Message, Tool, ToolCall
+from hearthd.engine.job import Token
+from hearthd.engine.vocab import Vocab
+from hearthd.errors import HearthError
+
+
+class Part(Body):
+    type: str = "text"
+    text: str = ""
+    refusal: str = ""
+
+
+def join_parts(content: str | Sequence[Part]) -> str:
+    if isinstance(content, str):
+        return content
+    for part in content:
+        if part.type not in ("text", "refusal", "input_text", "output_text"):
+            refuse_media(part.type)
+    return "\n".join(part.text or part.refusal for part in content)
+
+
+class _Invocation(Body):
+    name: str
+    arguments: str | Json = ""
+
+
+class Call(Body):
+    id: str = ""
+    function: _Invocation
+
+    def to_call(self) -> ToolCall:
+        return ToolCall(self.id, self.function.name, read_arguments(self.function.arguments))
+
+
+class _Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] = ""
+    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[Call] = Field(default_factory=list)
+    tool_call_id: str = ""
+    name: str = ""
+
+    def to_message(self) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        calls = tuple(call.to_call() for call in self.tool_calls)
+        return Message(role, join_parts(self.content), self.reasoning, calls, self.tool_call_id, self.name)
+
+
+class Function(Body):
+    name: str
+    description: str = ""
+    parameters: Json = Field(default_factory=dict)
+    strict: bool = False
+
+    def to_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class _Chat(Common):
+    messages: list[_Message] = Field(min_length=1, max_length=limits.MESSAGES)
+    prompt: str = ""
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=limits.LOGPROBS)
+    tools: list[FunctionTool] = Field(default_factory=list, max_length=limits.TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = Field(
+        None,
+        ge=-1,
+        validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "reasoning_budget"),
+    )
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    modalities: list[str] = Field(default_factory=list)
+
+    def to_ask(self, request: Request, data: Json) -> Ask:
+        if data.get("functions"):
+            raise HearthError("`functions` is not supported. Send `tools` instead.", param="functions")
+        if "audio" in self.modalities:
+            refuse_media("audio")
+        system = [Message("system", self.prompt)] if self.prompt else []
+        choice = self.tool_choice
+        return replace(
+            super().to_ask(request, data),
+            messages=(*system, *(message.to_message() for message in self.messages)),
+            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            tools=tuple(tool.function.to_tool() for tool in self.tools),
+            tool_choice=choice if isinstance(choice, str) else "required",
+            tool_name=None if isinstance(choice, str) else choice.function.name,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort,
+            thinking_budget=None if self.thinking_budget == -1 else self.thinking_budget,
+            template_kwargs=self.chat_template_kwargs,
+        )
+
+
+async def chat_completions(request: Request) -> HTTPResponse | None:
+    data = read_object(request)
+    body = validate(_Chat, data)
+    vocab = request.service.require_ready().vocab
+
+    def translate(update: Delta | Choice) -> Iterator[Json]:
+        if isinstance(update, Choice):
+            yield {"index": update.index, "delta": {}, "finish_reason": update.finish}
+            return
+        logprobs = _logprobs(vocab, [update.token] if update.token else [])
+        # A chunk for each piece, because some clients read only a chunk's first call.
+        for delta in [_delta(piece) for piece in update.pieces] or [{}]:
+            yield {"index": update.choice, "delta": delta, "logprobs": logprobs}
+            logprobs = None
+
+    async with generate(request, body.to_ask(request, data)) as generation:
+        if body.stream:
+            head = envelope(generation, "chatcmpl", "chat.completion.chunk")
+            opening = [
+                {"index": index, "delta": {"role": "assistant", "content": ""}} for index in range(body.n)
+            ]
+            await stream_reply(request, body, generation, head, opening, translate)
+            return None
+        choices = [_whole(vocab, choice) for choice in await generation.collect()]
+        return whole_reply(generation, envelope(generation, "chatcmpl", "chat.completion"), choices)
+
+
+def _delta(piece: Piece) -> Json:
+    match piece:
+        case Text():
+            return {"content": piece.text}
+        case Reasoning():
+            return {"reasoning_content": piece.text}
+        case CallStart():
+            return {"tool_calls": [{"index": piece.index, **_call(piece.id, piece.name, "")}]}
+        case CallArguments():
+            return {"tool_calls": [{"index": piece.index, "function": {"arguments": piece.text}}]}
+
+
+def _call(identity: str, name: str, arguments: str) -> Json:
+    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _whole(vocab: Vocab, choice: Choice) -> Json:
+    message: Json = {"role": "assistant", "content": choice.text}
+    if choice.reasoning:
+        message["reasoning_content"] = choice.reasoning
+    if choice.calls:
+        message["content"] = choice.text or None
+        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in choice.calls]
+    logprobs = _logprobs(vocab, choice.tokens)
+    return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish}
+
+
+def _logprobs(vocab: Vocab, tokens: Sequence[Token]) -> Json | None:
+    def entry(token: int, logprob: float | None) -> Json:
+        piece = vocab.piece(token)
+        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
+
+    content = [
+        {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.alternatives]}
+        for token in tokens
+        if token.id not in vocab.end_tokens
+    ]
+    return {"content": content} if content else None

@@ -1,0 +1,146 @@
+"""What chat completions and text completions share."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import Any, Literal
+
+from pydantic import Field
+from sanic import HTTPResponse
+
+from hearthd.api import limits
+from hearthd.api.body import Body
+from hearthd.api.context import Request
+from hearthd.api.fields import OutputLimit, Stops, read_sampling
+from hearthd.api.generation import Choice, Delta, Generation, Waiting, trims
+from hearthd.api.stream import Frames, comment, event, json_reply, write_stream
+from hearthd.chat.request import Ask
+from hearthd.errors import HearthError
+
+Json = dict[str, Any]
+
+
+def error_body(error: HearthError) -> Json:
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    body: Json = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    if error.overflow:
+        body["prompt_tokens"], body["context_length"] = error.overflow
+    return {"error": body}
+
+
+class _NamedSchema(Body):
+    definition: Json | None = Field(None, alias="schema")
+
+
+class Format(_NamedSchema):
+    """`response_format`, and the flatter `text.format` of the Responses API."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    def to_schema(self) -> Json | None:
+        schema = (self.json_schema or self).definition
+        if self.type == "json_schema" and schema is None:
+            raise HearthError("A json_schema format needs its `schema`.", param="response_format")
+        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+
+
+class _StreamOptions(Body):
+    include_usage: bool = False
+
+
+class Common(Body):
+    stream: bool = False
+    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
+    max_tokens: OutputLimit = None
+    max_completion_tokens: OutputLimit = None
+    n: int = Field(1, ge=1, le=limits.CHOICES)
+    stop: Stops = ()
+    response_format: Format | None = None
+    json_schema: Json | None = None  # llama-server's
+    grammar: str = ""
+    truncation: Literal["auto", "disabled"] | None = None
+
+    def to_ask(self, request: Request, data: Json) -> Ask:
+        return Ask(
+            trim=trims(request, self.truncation),
+            sampling=read_sampling(data),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            n=self.n,
+            stop=self.stop,
+            schema=self.response_format.to_schema() if self.response_format else self.json_schema,
+            grammar=self.grammar or None,
+        )
+
+
+def envelope(generation: Generation, prefix: str, kind: str) -> Json:
+    identity = f"{prefix}-{secrets.token_hex(12)}"
+    return {"id": identity, "object": kind, "created": int(time.time()), "model": generation.model}
+
+
+def whole_reply(generation: Generation, head: Json, choices: list[Json]) -> HTTPResponse:
+    return json_reply({**head, "choices": choices, "usage": _usage(generation), **_extras(generation)})
+
+
+async def stream_reply(
+    request: Request,
+    body: Common,
+    generation: Generation,
+    head: Json,
+    opening: Iterable[Json],
+    translate: Callable[[Delta | Choice], Iterable[Json]],
+) -> None:
+    def chunk(choice: Json, extras: Json) -> bytes:
+        # Some pages take a chunk without finish_reason for the end.
+        return event({**head, "choices": [{"logprobs": None, "finish_reason": None, **choice}], **extras})
+
+    async def frames() -> Frames:
+        for choice in opening:
+            yield chunk(choice, {})
+        async for update in generation.updates():
+            if isinstance(update, Waiting):
+                yield comment(asdict(update))
+                continue
+            last = isinstance(update, Choice) and all(choice.finish for choice in generation.choices)
+            for choice in translate(update):
+                yield chunk(choice, _extras(generation) if last else {})
+        if body.stream_options.include_usage:
+            yield event({**head, "choices": [], "usage": _usage(generation)})
+        yield b"data: [DONE]\n\n"
+
+    await write_stream(request, frames(), lambda error: event(error_body(error)))
+
+
+def _usage(generation: Generation) -> Json:
+    usage = generation.usage
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(choice.reasoning_tokens for choice in generation.choices)
+        },
+    }
+
+
+def _extras(generation: Generation) -> Json:
+    """Beyond OpenAI's fields. `timings` uses llama-server's names, which several apps display."""
+    usage, prepared = generation.usage, generation.prepared
+    later_tokens = usage.completion_tokens - len(generation.choices)
+    extras: Json = {
+        "timings": {
+            "queue_ms": round(usage.queue_seconds * 1000, 1),
+            "cache_n": usage.cached_tokens,
+            "prompt_n": usage.read_tokens,
+            "prompt_ms": round(usage.prompt_seconds * 1000, 1),
+            "predicted_n": usage.completion_tokens,
+            "predicted_ms": round(usage.answer_seconds * 1000, 1),
+            "predicted_per_second": round(max(0, later_tokens) / max(usage.answer_seconds, 1e-3), 2),
+        }
+    }
+    if prepared.dropped_messages or prepared.dropped_tokens:
+        extras["dropped"] = {"messages": prepared.dropped_messages, "tokens": prepared.dropped_tokens}
+    return extras

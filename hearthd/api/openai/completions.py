@@ -1,0 +1,104 @@
+"""POST /v1/completions"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field, StrictInt, field_validator
+from sanic import HTTPResponse
+
+from hearthd.api import limits
+from hearthd.api.body import read_object, validate
+from hearthd.api.context import Request
+from hearthd.api.generation import Choice, Delta, generate
+from hearthd.api.openai.common import Common, Json, envelope, stream_reply, whole_reply
+from hearthd.chat.pieces import Text
+from hearthd.chat.request import Ask
+from hearthd.engine.job import Token
+from hearthd.engine.vocab import Vocab
+from hearthd.errors import HearthError
+
+
+class _Completion(Common):
+    prompt: str | tuple[StrictInt, ...]
+    suffix: str = ""
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=limits.LOGPROBS)
+    best_of: int = 1
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _one_prompt(cls, value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], str | list):
+            if len(value) > 1:
+                raise ValueError(
+                    "send one prompt in each request; hearthd batches requests that run together"
+                )
+            return value[0]
+        return value
+
+    def to_ask(self, request: Request, data: Json) -> Ask:
+        if self.best_of > self.n:
+            raise HearthError("best_of is not supported. Ask for `n` choices and pick one.", param="best_of")
+        if self.echo and self.logprobs is not None:
+            raise HearthError("The prompt's logprobs are not available. Drop echo or logprobs.", param="echo")
+        ask = super().to_ask(request, data)
+        return replace(ask, prompt=self.prompt, suffix=self.suffix, logprobs=self.logprobs)
+
+
+async def completions(request: Request) -> HTTPResponse | None:
+    data = read_object(request)
+    body = validate(_Completion, data)
+    vocab = request.service.require_ready().vocab
+    offsets = [0] * body.n
+
+    def logprobs(index: int, tokens: Sequence[Token]) -> Json | None:
+        result, offsets[index] = _logprobs(vocab, tokens, offsets[index])
+        return result if tokens else None
+
+    def translate(update: Delta | Choice) -> Iterator[Json]:
+        if isinstance(update, Choice):
+            yield {"index": update.index, "text": "", "finish_reason": update.finish}
+        else:
+            text = "".join(piece.text for piece in update.pieces if isinstance(piece, Text))
+            tokens = [update.token] if update.token else []
+            yield {"index": update.choice, "text": text, "logprobs": logprobs(update.choice, tokens)}
+
+    async with generate(request, body.to_ask(request, data)) as generation:
+        head = envelope(generation, "cmpl", "text_completion")
+        echo = ""
+        if body.echo:
+            echo = body.prompt if isinstance(body.prompt, str) else vocab.detokenize(body.prompt)
+        if body.stream:
+            opening = [{"index": index, "text": echo} for index in range(body.n) if echo]
+            await stream_reply(request, body, generation, head, opening, translate)
+            return None
+        choices = [
+            {
+                "index": choice.index,
+                "text": echo + choice.text,
+                "logprobs": logprobs(choice.index, choice.tokens),
+                "finish_reason": choice.finish,
+            }
+            for choice in await generation.collect()
+        ]
+        return whole_reply(generation, head, choices)
+
+
+def _logprobs(vocab: Vocab, tokens: Sequence[Token], offset: int) -> tuple[Json, int]:
+    """Also returns the offset in the text at which the next token starts."""
+    result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    for token in tokens:
+        if token.id not in vocab.end_tokens:
+            text = vocab.piece(token.id).decode(errors="replace")
+            result["tokens"].append(text)
+            result["token_logprobs"].append(token.logprob)
+            result["top_logprobs"].append(
+                {
+                    vocab.piece(other).decode(errors="replace"): logprob
+                    for other, logprob in token.alternatives
+                }
+            )
+            result["text_offset"].append(offset)
+            offset += len(text)
+    return result, offset

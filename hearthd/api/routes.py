@@ -1,0 +1,59 @@
+"""Puts the dialects on the app, and answers every failure in the caller's own."""
+
+import asyncio
+from typing import Any
+
+from sanic import HTTPResponse
+
+from hearthd.api import status
+from hearthd.api.access_log import finish_reply
+from hearthd.api.context import App, Request
+from hearthd.api.errors import explain
+from hearthd.api.openai import common as openai
+from hearthd.api.openai.chat import chat_completions
+from hearthd.api.openai.completions import completions
+from hearthd.api.stream import json_reply
+from hearthd.errors import HearthError
+
+_DRAIN_SECONDS = 10
+
+
+def is_public(request: Request) -> bool:
+    """The only requests that need no key."""
+    if request.method in ("GET", "HEAD"):
+        return request.path in ("/", "/health")
+    return request.method == "OPTIONS"
+
+
+def add_routes(app: App) -> None:
+    status.add_routes(app)
+    for path, handler in (("/chat/completions", chat_completions), ("/completions", completions)):
+        app.add_route(handler, f"/v1{path}", ["POST"])
+        app.add_route(handler, path, ["POST"], name=f"bare_{handler.__name__}")
+    app.register_middleware(finish_reply, "response")
+    app.error_handler.add(Exception, _on_error)
+
+
+async def drain(app: App) -> None:
+    """Wait until the engine has ended every answer. Its current step may take a while on a large model."""
+    for _ in range(_DRAIN_SECONDS * 20):
+        if not app.ctx.generations:
+            break
+        await asyncio.sleep(0.05)
+
+
+def _error_body(request: Request, error: HearthError) -> dict[str, Any]:
+    return openai.error_body(error)
+
+
+def _on_error(request: Request, exception: Exception) -> HTTPResponse:
+    error = explain(exception)
+    if request.method == "OPTIONS" and error.status == 404:
+        return HTTPResponse(status=204)  # Or a browser would hide the 404 behind a CORS failure.
+    response = json_reply(_error_body(request, error), error.status)
+    response.headers.update(getattr(exception, "headers", {}))
+    if error.retry_after is not None:
+        response.headers["retry-after"] = str(error.retry_after)
+    if error.status == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    return response

@@ -1,0 +1,238 @@
+"""Every setting. A flag beats a HEARTHD_* variable, which beats the TOML file, which beats the default."""
+
+import argparse
+import difflib
+import ipaddress
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_origin
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from hearthd.errors import HearthError
+
+PREFIX = "HEARTHD_"
+T = TypeVar("T")
+
+
+def _items(value: Any) -> Any:
+    """A list may also be written as comma-separated text, or as JSON in a variable."""
+    if isinstance(value, str) and value.lstrip().startswith('["'):
+        value = json.loads(value)
+    entries = value if isinstance(value, list | tuple) else [value]
+    parts = [part for entry in entries for part in (entry.split(",") if isinstance(entry, str) else [entry])]
+    return [part.strip() if isinstance(part, str) else part for part in parts if str(part).strip()]
+
+
+def _size(value: Any) -> Any:
+    if not isinstance(value, str):
+        value = str(value)
+    if value.strip().lower() in ("0", "off", "false"):
+        return 0
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])i?b?", value.strip().lower())):
+        raise ValueError("give a size with its unit, like 512M or 4G, or 0 to turn it off")
+    return int(float(size[1]) * 1024 ** ("kmgt".index(size[2]) + 1))
+
+
+def _origin(text: str) -> str:
+    """As a browser would send it."""
+    if text in ("*", "null"):
+        return text
+    url = urlsplit(text.lower())
+    if not url.scheme or not url.netloc or url.path.strip("/") or "*" in url.netloc.removesuffix(":*"):
+        raise ValueError(f"{text!r} is not an origin like https://chat.example.org or http://localhost:*")
+    usual_port = {"http": ":80", "https": ":443"}.get(url.scheme, "")
+    return f"{url.scheme}://{url.netloc.removesuffix(usual_port).encode('idna').decode()}"
+
+
+def _endpoint(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+:\d{1,5}", text) or not 0 < int(text.rpartition(":")[2]) < 65536:
+        raise ValueError(f"{text!r} is not like HOST:PORT")
+    return text
+
+
+def _secret(text: str) -> str:
+    if not re.fullmatch(r"[ -~]+", text):
+        raise ValueError("it must be printable ASCII, which is all that a header can carry")
+    return text
+
+
+def _state_home() -> Path:
+    if service_dir := os.environ.get("STATE_DIRECTORY"):
+        return Path(service_dir.split(":")[0])
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "hearthd"
+
+
+def _unless(*words: str) -> BeforeValidator:
+    """Words that ask for the default."""
+    return BeforeValidator(lambda value: None if str(value).strip().lower() in words else value)
+
+
+Many = Annotated[tuple[T, ...], BeforeValidator(_items)]
+Choice = Annotated[T, BeforeValidator(lambda value: str(value).strip().lower())]
+Auto = Annotated[T | None, _unless("auto")]
+Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
+Size = Annotated[int, BeforeValidator(_size)]
+Network = Annotated[
+    ipaddress.IPv4Network | ipaddress.IPv6Network,
+    BeforeValidator(lambda text: ipaddress.ip_network(str(text), strict=False)),
+]
+
+
+def _setting(default: Any, description: str, shown: str | None = None, **limits: Any) -> Any:
+    """`shown` describes a default that depends on the machine."""
+    return Field(default, description=description, title=shown, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, allow_inf_nan=False)
+
+    model: str | None = _setting(
+        None,
+        "A GGUF file, a safetensors folder or a hub repository (owner/name, or owner/name:Q4_K_M)",
+        "Gemma 4 E2B, or else SmolLM2 360M",
+    )
+    embedding_model: str | None = _setting(None, "A second model, for embeddings; named like --model")
+    chat_template_file: Location | None = _setting(None, "A Jinja chat template", "the model's own")
+
+    host: str = _setting("0.0.0.0", "The address to listen on; :: adds IPv6", min_length=1)
+    port: int = _setting(8080, "The port to listen on; 0 picks a free one", ge=0, le=65535)
+    tls_cert: Location | None = _setting(None, "A PEM certificate chain, to serve HTTPS")
+    tls_key: Location | None = _setting(None, "That certificate's PEM key")
+    state_dir: Location = Field(
+        default_factory=_state_home,
+        description="Where keys, usage and the prompt cache are kept",
+        title="$XDG_STATE_HOME/hearthd",
+    )
+    api_key: Annotated[str, AfterValidator(_secret)] | None = _setting(
+        None,
+        "A key that is accepted beside the stored ones. Prefer the variable: `ps` shows flags",
+        repr=False,
+    )
+    cors_origin: Many[Annotated[str, AfterValidator(_origin)]] = _setting(
+        (), "A web origin that may call the server; * is any, and http://localhost:* any port"
+    )
+    trust_network: Many[Network] = _setting((), "A network (CIDR) whose apps need no key")
+    trust_host: Many[str] = _setting((), "A public DNS name by which those apps reach the server")
+
+    ctx: Auto[Annotated[int, Field(ge=64, le=1 << 24)]] = _setting(
+        None, "Tokens in the pool that all requests share", "the model's, up to 65536, within free memory"
+    )
+    parallel: Auto[Annotated[int, Field(ge=1, le=128)]] = _setting(
+        None, "Answers written at once", "8; 4 for sliding-window, recurrent and hybrid models"
+    )
+    threads: Auto[Annotated[int, Field(ge=1, le=512)]] = _setting(
+        None, "CPU threads", "the cores that affinity and cgroup limits allow"
+    )
+    batch: int = _setting(512, "The most tokens in one step", ge=16, le=16384)
+    gpu_layers: Annotated[Annotated[int, Field(ge=0, le=1 << 20)] | None, _unless("auto", "all", "-1")] = (
+        _setting(None, "Layers to put on the GPU or on workers", "all")
+    )
+    device: Many[str] = _setting((), "A device to use, as `doctor` names it, or none", "every GPU and worker")
+    tensor_split: Many[Annotated[float, Field(ge=0, le=1e9)]] = _setting(
+        (), "Each device's share of the layers, like 3,1", "by free memory", max_length=16
+    )
+    rpc: Many[Annotated[str, AfterValidator(_endpoint)]] = _setting(
+        (), "A worker (HOST:PORT) that takes some of the layers", max_length=15
+    )
+    mmap: bool = _setting(True, "Map the model file instead of reading it")
+    mlock: bool = _setting(False, "Keep the model from being swapped out")
+    kv_type: Choice[Literal["f16", "q8_0", "q4_0", "f32"]] = _setting(
+        "f16", "The pool's number format: f16, q8_0, q4_0 or f32. q8_0 halves its memory"
+    )
+
+    queue: int = _setting(64, "Answers that may wait for a place; more get 503", ge=0, le=10_000)
+    max_tokens: Annotated[int, Field(ge=1)] | None = _setting(
+        None, "A cap on every answer's length", "what the context has room for"
+    )
+    overflow: Choice[Literal["error", "trim"]] = _setting(
+        "error", "What a chat that outgrows the context gets: error (a 400) or trim (old turns are dropped)"
+    )
+    drafts: bool = _setting(True, "Guess ahead from the prompt and the answer so far")
+    cache_ram: Auto[Size] = _setting(
+        None, "The prompt cache's size in RAM, like 2G; 0 turns it off", "a quarter of free memory, up to 8G"
+    )
+    cache_disk: Auto[Size] = _setting(
+        None, "The prompt cache's size on disk; 0 turns it off", "a tenth of free space, up to 20G"
+    )
+    idle_unload: Annotated[Annotated[float, Field(gt=0, le=1e8)] | None, _unless("0", "off", "never")] = (
+        _setting(None, "Seconds without a request after which the model is freed", "never")
+    )
+    log_level: Choice[Literal["debug", "info", "warning", "error"]] = _setting(
+        "info", "debug, info, warning or error"
+    )
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def is_list(name: str) -> bool:
+    return get_origin(Settings.model_fields[name].annotation) is tuple
+
+
+def default_of(name: str) -> str:
+    field = Settings.model_fields[name]
+    if isinstance(field.default, bool):
+        return "on" if field.default else "off"
+    return field.title or ("none" if field.default in (None, ()) else str(field.default))
+
+
+def add_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> None:
+    def add(name: str, text: str, **details: Any) -> None:
+        shown = argparse.SUPPRESS if hidden and name not in ("config", "state_dir") else text
+        parser.add_argument(flag_of(name), default=argparse.SUPPRESS, help=shown, **details)
+
+    add("config", "A TOML file of settings", metavar="FILE")
+    for name, field in Settings.model_fields.items():
+        text = f"{field.description} ({'repeatable; ' if is_list(name) else ''}default: {default_of(name)})"
+        if field.annotation is bool:
+            add(name, text, action=argparse.BooleanOptionalAction)
+        else:
+            add(name, text, action="append" if is_list(name) else "store", metavar="X")
+
+
+def load(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
+    """`flags` may hold other commands' arguments too."""
+    config = flags.get("config") or environ.get(f"{PREFIX}CONFIG")
+    # Each setting's value, and the words to name it by as the user wrote it.
+    given: dict[str, tuple[Any, str]] = {}
+    if config:
+        for key, value in _read_toml(Path(config).expanduser()).items():
+            given[key.lower().replace("-", "_")] = value, f"{key} in {config}"
+    for variable, value in environ.items():
+        if variable.startswith(PREFIX) and variable != f"{PREFIX}CONFIG" and value.strip():
+            given[variable.removeprefix(PREFIX).lower()] = value, variable
+    given |= {name: (value, flag_of(name)) for name, value in flags.items() if name in Settings.model_fields}
+
+    for name, (_, source) in given.items():
+        if name not in Settings.model_fields:
+            near = difflib.get_close_matches(name, Settings.model_fields, 1)
+            hint = f"Did you mean {near[0]}?" if near else "`python app.py --help` lists them."
+            raise HearthError(f"{source} is not a setting. {hint}")
+    try:
+        settings = Settings.model_validate({name: value for name, (value, _) in given.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        raise HearthError(f"{given[str(problem['loc'][0])][1]}: {message}") from None
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise HearthError("--tls-cert and --tls-key go together. Give both.")
+    return settings
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise HearthError(f"--config: cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise HearthError(f"--config: {path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise HearthError(f"--config: {path} is not valid TOML: {error}") from error

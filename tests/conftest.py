@@ -1,0 +1,67 @@
+import itertools
+
+import pytest
+
+from hearthd.machine import cache_home
+from hearthd.models.find import find_model
+from tests.harness import SCRIPTED_APP, Server
+from tests.tiny_models import write_tiny
+
+ORIGIN = "https://chat.example.org"
+
+
+def _fetch(name, folder, **kind):
+    return find_model(name, cache_dir=cache_home(), state_dir=folder, progress=lambda *_: None, **kind).path
+
+
+@pytest.fixture(scope="session")
+def real_model(tmp_path_factory):
+    return _fetch("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session")
+def embedding_model(tmp_path_factory):
+    return _fetch("sentence-transformers/all-MiniLM-L6-v2", tmp_path_factory.mktemp("state"), embedding=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Random weights and one token per byte: thousands of tokens a second, and no sense."""
+    return write_tiny("attention", tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, real_model):
+    """SmolLM2 135M, shared by all tests. Leave it idle and unchanged."""
+    running = Server(tmp_path_factory.mktemp("server"), real_model, "--ctx", 2048, "--cors-origin", ORIGIN)
+    yield running
+    assert running.stop() == 0
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tmp_path_factory, tiny_model):
+    """Shared too, for tests that do not care what the model says."""
+    running = Server(tmp_path_factory.mktemp("tiny_server"), tiny_model, "--cors-origin", ORIGIN)
+    yield running
+    assert running.stop() == 0
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """start_server(model, *flags): a server of the test's own. The same `name` reuses the state folder."""
+    started = []
+    numbers = itertools.count()
+
+    def start(model, *flags, name=None, **options):
+        started.append(Server(tmp_path / (name or f"server{next(numbers)}"), model, *flags, **options))
+        return started[-1]
+
+    yield start
+    for running in started:
+        running.stop()
+
+
+@pytest.fixture
+def start_scripted(start_server, tiny_model):
+    """start_scripted(*flags): a server whose answers are set with `say`."""
+    return lambda *flags, **options: start_server(tiny_model, *flags, command=SCRIPTED_APP, **options)

@@ -1,0 +1,38 @@
+"""The real server, but each answer follows a script: for output that a tiny model cannot be made to give."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import app
+from hearthd.engine.sampler import Samplers
+
+
+class Scripted:
+    """Where a constraint forbids the script's next token, the real sampler picks."""
+
+    def __init__(self, real, vocab):
+        script = json.loads(Path(os.environ["SCRIPT_FILE"]).read_text())
+        if script["text"] is None:
+            raise SystemExit("the script killed the engine thread")
+        self.real, self.delay = real, script["delay"]
+        self.tokens = vocab.tokenize(script["text"], special=True)
+        self.end = vocab.eos
+
+    def sample(self, logits, allowed):
+        time.sleep(self.delay)
+        token = self.tokens[0] if self.tokens else self.end
+        return token if allowed is None or allowed[token] else self.real.sample(logits, allowed)
+
+    def accept(self, token):
+        del self.tokens[:1]
+
+    def close(self):
+        self.real.close()
+
+
+if __name__ == "__main__":
+    real_new = Samplers.new
+    Samplers.new = lambda self, options, prompt: Scripted(real_new(self, options, prompt), self.vocab)
+    app.main()
