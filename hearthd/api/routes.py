@@ -21,7 +21,7 @@ _DRAIN_SECONDS = 10
 def is_public(request: Request) -> bool:
     """The only requests that need no key."""
     if request.method in ("GET", "HEAD"):
-        return request.path in ("/", "/health")
+        return request.path in ("/", "/health") or request.path.startswith("/web/")
     return request.method == "OPTIONS"
 
 
