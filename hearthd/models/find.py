@@ -92,6 +92,8 @@ def _local(source: Local, store: Path, embedding: bool, progress: Progress) -> M
     except OSError as error:
         raise HearthError(f"Cannot read {error.filename}: {error.strerror}.") from error
     listing = [file.relative_to(path).as_posix() for file in files]
+    if not source.tag and len(several := names.different_models(listing)) > 1:
+        raise HearthError(f"{path} holds several models. Name one of them: {', '.join(several[:10])}.")
     if chosen := names.choose_file(listing, source.tag, embedding=embedding, place=str(path)):
         return _checked(path / chosen, names.short_name(chosen), embedding)
     inputs = stamp(file for file in files if file.suffix in (".safetensors", ".json", ".jinja"))

@@ -50,6 +50,13 @@ def _models_among(names: Iterable[str]) -> list[str]:
     return sorted(found, key=lambda name: (len(name), name))
 
 
+def different_models(listing: list[str]) -> list[str]:
+    """One file for each model, however many quantizations of it there are."""
+    files = _models_among(listing)
+    families = (_QUANTIZATION.sub("", short_name(name).upper()).removesuffix("UD-") for name in files)
+    return sorted(dict(zip(families, files, strict=True)).values())
+
+
 def choose_file(listing: list[str], tag: str, *, embedding: bool, place: str) -> str | None:
     """The GGUF that `tag` names, or else the best for a home server. None: convert the safetensors."""
     models = _models_among(listing)

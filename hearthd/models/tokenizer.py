@@ -103,11 +103,11 @@ def _write_byte_pairs(writer: gguf.GGUFWriter, tokenizer: Json) -> None:
                 splits.append("unknown")
     name = _SPLITTERS.get((tuple(splits), bool(tokenizer["model"].get("ignore_merges"))))
     normalizers = {step["type"] for step in _steps(tokenizer.get("normalizer"))}
+    # llama.cpp skips NFC, which changes nothing in text as keyboards produce it.
     if not name or steps[-1]["type"] != "ByteLevel" or normalizers - {"NFC"}:
         raise unsupported("this tokenizer, as it does not know its pre-tokenizer")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
-    writer.add_bool("tokenizer.ggml.normalizer.nfc", "NFC" in normalizers)
     writer.add_token_merges([" ".join(pair) for pair in _merges(tokenizer)])
 
 

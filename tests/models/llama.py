@@ -7,7 +7,7 @@ import numpy as np
 
 
 def load(path, **options):
-    options = {"n_ctx": 1024, "flash_attn": True} | options
+    options = {"n_ctx": 0, "flash_attn": True} | options
     return closing(llama_cpp.Llama(str(path), n_threads=1, n_threads_batch=1, verbose=False, **options))
 
 

@@ -1,0 +1,192 @@
+"""The real hub client against a stand-in hub."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hearthd import machine
+from hearthd.errors import HearthError
+from hearthd.models.find import DEFAULT, FALLBACK
+from tests.models.checkpoints import write_checkpoint
+from tests.models.stand_in_hub import Hub
+from tests.tiny_models import write_tiny
+
+START = """
+import sys
+from pathlib import Path
+from hearthd.models.find import find_model
+home = Path(sys.argv[2])
+find_model(sys.argv[1], cache_dir=home / "cache", state_dir=home / "state", progress=lambda *_: None)
+print(*sys.modules)
+"""
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = Hub()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    data = write_tiny("attention", tmp_path / "tiny.gguf").read_bytes()
+    server.repos = {repo: {"m-Q4_K_M.gguf": data} for repo in ("o/m-GGUF", DEFAULT, FALLBACK)}
+    yield server
+    server.closing.set()
+    server.shutdown()
+    server.server_close()
+
+
+def start(spec, home, before=""):
+    """find_model in a process of its own."""
+    command = [sys.executable, "-c", before + START, str(spec), str(home)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], text=True, **pipes)
+
+
+def leftovers(home):
+    return [path for pattern in ("*.incomplete", "*.partial") for path in home.rglob(pattern)]
+
+
+def test_only_the_chosen_shards_are_fetched_and_the_next_start_is_offline(hub, find, tmp_path, capfd):
+    write_tiny("attention", tmp_path / "m-Q8_0.gguf", tensors_per_shard=8)
+    shards = {f"Q8_0/{path.name}": path.read_bytes() for path in sorted(tmp_path.glob("m-Q8_0-*"))}
+    hub.repos["o/m-GGUF"] |= shards | {"mmproj-Q8_0.gguf": b"no"}
+    stages = []
+    model = find("o/m-GGUF:q8_0", lambda *stage: stages.append(stage))
+    assert hub.downloads == list(shards)
+    assert (model.name, model.size) == ("m", sum(map(len, shards.values())))
+    assert model.path.is_relative_to(tmp_path / "hf/hub/models--o--m-GGUF")
+    fractions = [fraction for stage, fraction in stages if stage == "Downloading o/m-GGUF"]
+    assert fractions == sorted(fractions) and fractions[-1] == 1 and len(set(fractions)) == 4
+    assert capfd.readouterr() == ("", "")
+
+    hub.requests.clear()
+    modules = start("o/m-GGUF:q8_0", tmp_path).communicate()[0].split()
+    assert "hearthd.models.find" in modules
+    assert not {"huggingface_hub", "gguf", "numpy"} & set(modules)
+    assert not hub.requests
+
+
+def test_a_pasted_address_and_a_damaged_cache(hub, find):
+    address = "https://huggingface.co/o/m-GGUF/blob/main/m-Q4_K_M.gguf"
+    model = find(address)
+    os.truncate(model.path, 9000)
+    assert find(address).size == model.size
+    assert hub.downloads == ["m-Q4_K_M.gguf"] * 2
+
+
+def test_safetensors_are_converted_and_the_hubs_cache_serves_in_an_outage(hub, find, tmp_path, caplog):
+    hub.add_folder("o/plain", write_checkpoint(tmp_path / "source", shards=2))
+    hub.repos["o/plain"] |= {"pytorch_model.bin": b"no", "consolidated.safetensors": b"no"}
+    model = find("o/plain")
+    assert model.path.parent == tmp_path / "cache/models"
+    assert sorted(hub.downloads) == sorted(path.name for path in (tmp_path / "source").iterdir())
+    hub.failure = (503, "")
+    assert find("o/plain:F16").size > model.size
+    assert "copy in the cache" in caplog.text
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, find, tmp_path):
+    hub.add_folder("o/other", write_checkpoint(tmp_path / "source", model_type="gemma3"))
+    with pytest.raises(HearthError, match="Use a GGUF"):
+        find("o/other")
+    assert "model.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("spec", "failure", "cause"),
+    [
+        ("o/absent", None, "refused o/absent .*spelling"),
+        ("o/m-GGUF", (403, "GatedRepo"), "gated.*HF_TOKEN"),
+        ("o/m-GGUF", (429, ""), r"Cannot reach the hub for o/m-GGUF \(HTTP 429"),
+    ],
+)
+def test_failures_name_their_cause(spec, failure, cause, hub, find):
+    hub.failure = failure
+    with pytest.raises(HearthError, match=cause):
+        find(spec)
+
+
+def test_a_repository_that_lacks_a_shard_or_outgrows_the_disk_is_not_fetched(hub, find):
+    hub.repos["o/half"] = {"m-00001-of-00002.gguf": b"GGUF"}
+    with pytest.raises(HearthError, match="lacks m-00002-of-00002"):
+        find("o/half")
+    hub.claimed_size = 10**18
+    with pytest.raises(HearthError, match="Free some space"):
+        find("o/m-GGUF")
+    assert not hub.downloads
+
+
+@pytest.mark.parametrize("cause", ["refused", "Memory is short"])
+def test_the_fallback_is_explained_and_remembered(cause, hub, find, tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(machine, "available_memory", lambda: 1 << (40 if cause == "refused" else 30))
+        if cause == "refused":
+            patch.delitem(hub.repos, DEFAULT)
+        model = find(None)
+    assert model.name == "SmolLM2-360M-Instruct"
+    assert cause in caplog.text and len(hub.downloads) == 1
+    assert json.loads((tmp_path / "state/default-model.json").read_text())["version"] == 1
+    hub.requests.clear()
+    assert find(None) == model
+    assert not hub.requests
+
+
+def test_an_outage_is_not_remembered(hub, find, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 1 << 40)
+    fallback = find(FALLBACK)
+    gone = Hub()
+    gone.server_close()
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_ENDPOINT", gone.url)
+        assert find(None) == fallback
+    assert not (tmp_path / "state/default-model.json").exists()
+    assert find(None).name == "gemma-4-E2B-it"
+
+
+def test_a_stalled_download_can_be_abandoned(hub, find, tmp_path):
+    def progress(*_):
+        if hub.stalled.is_set() and leftovers(tmp_path):
+            raise InterruptedError
+
+    others = psutil.Process().children()
+    hub.stalling.set()
+    with pytest.raises(InterruptedError):
+        find("o/m-GGUF", progress)
+    assert not leftovers(tmp_path)
+    assert psutil.Process().children() == others
+
+
+@pytest.mark.parametrize("whole_service", [False, True])
+def test_kill_9_during_a_download(whole_service, hub, find, tmp_path):
+    hub.stalling.set()
+    with start("o/m-GGUF", tmp_path) as server:
+        try:
+            assert hub.stalled.wait(60)
+            (child,) = psutil.Process(server.pid).children()
+            if whole_service:
+                child.kill()
+        finally:
+            server.kill()
+        server.communicate(timeout=20)  # The child shares the pipe, so this waits for it too.
+    assert bool(leftovers(tmp_path)) == whole_service
+    hub.stalling.clear()
+    assert find("o/m-GGUF").path.read_bytes() == hub.repos["o/m-GGUF"]["m-Q4_K_M.gguf"]
+    assert not leftovers(tmp_path)
+
+
+@pytest.mark.parametrize("during", ["download", "import"])
+def test_a_disk_that_fills_up(during, hub, find, tmp_path):
+    spec = "o/m-GGUF" if during == "download" else write_checkpoint(tmp_path / "source")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    assert "Check the free space" in start(spec, tmp_path, limit).communicate()[1]
+    assert not leftovers(tmp_path)
+    assert find(spec).size > 100_000
