@@ -64,7 +64,8 @@ class Prose:
         return f"{generator.randrange(10**5, 10**6)}: notes\n\n{text[: end + 1]}"
 
     def paste(self, label: str) -> Messages:
-        return chat("Summarize what you are given.", self.notes(label, 1300))
+        heading, _, text = self.notes(label, 1300).partition("\n\n")
+        return chat(f"{heading} for you to summarize.", text)
 
     def passage(self) -> str:
         return "\n\n".join(self.paragraphs[:2])

@@ -88,8 +88,8 @@ def test_any_url_gives_a_table_raw_samples_and_a_chart(peer, tmp_path, capsys):
     assert "One stream" in "".join(ElementTree.parse(picture).getroot().itertext())
     assert all(body["temperature"] == 0 for body in peer.requests)
     # The server is never restarted here, so a paste that came twice would be answered from its cache.
-    pastes = [text for body in peer.requests if len(text := body["messages"][-1]["content"]) > 5000]
-    assert len({paste[:6] for paste in pastes}) == len(pastes) == 4
+    pastes = [body["messages"] for body in peer.requests if len(body["messages"][-1]["content"]) > 5000]
+    assert len({paste[0]["content"][:6] for paste in pastes}) == len(pastes) == 4
     assert bench.main(["--from-json", str(raw)]) == 0
     assert capsys.readouterr().out == table
 
