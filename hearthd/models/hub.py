@@ -69,11 +69,11 @@ class _Repository:
         self.outage: HearthError | None = None
         self.home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repo, repo_type="model"))
         try:
-            info = huggingface_hub.model_info(
-                self.repo, revision=source.revision, files_metadata=True, timeout=20
-            )
-            self.folder = self.home / "snapshots" / str(info.sha)
-            self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            commit = str(huggingface_hub.model_info(self.repo, revision=source.revision, timeout=20).sha)
+            self.folder = self.home / "snapshots" / commit
+            # Mirrors leave the sizes out of model_info.
+            tree = huggingface_hub.list_repo_tree(self.repo, revision=commit, recursive=True)
+            self.sizes = {file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)}
         except Exception as error:  # The HTTP library's errors share no base with the hub's.
             self.outage = _explain(self.repo, error)
             self.folder = self._cached(source.revision)
@@ -134,7 +134,7 @@ class _Repository:
 
     def _have(self, name: str) -> bool:
         path = self.folder / name
-        return path.is_file() and self.sizes[name] in (0, path.stat().st_size)
+        return path.is_file() and path.stat().st_size == self.sizes[name]
 
     def _sweep(self) -> None:
         """Remove what killed downloads left. The library neither resumes nor deletes those files."""

@@ -1,4 +1,4 @@
-"""The two routes of the Hugging Face hub that downloads use, on loopback."""
+"""The three routes of the Hugging Face hub that downloads use, on loopback."""
 
 import hashlib
 import json
@@ -35,16 +35,18 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(self.path.partition("?")[0])
         hub.requests.append(path)
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/(.+)", path)
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(revision|tree)/.+", path)
         file = re.fullmatch(rf"/([^/]+/[^/]+)/resolve/{COMMIT}/(.+)", path)
         if hub.failure:
             self.reply(hub.failure[0], b"{}", {"X-Error-Code": hub.failure[1]})
         elif listing and listing[1] in hub.repos:
             files = [
-                {"rfilename": name, "size": hub.claimed_size or len(data)}
+                {"type": "file", "oid": COMMIT, "path": name, "size": hub.claimed_size or len(data)}
                 for name, data in hub.repos[listing[1]].items()
             ]
-            self.reply(200, json.dumps({"id": listing[1], "sha": COMMIT, "siblings": files}).encode(), {})
+            files.append({"type": "directory", "oid": COMMIT, "path": "Q8_0"})
+            answer = files if listing[2] == "tree" else {"id": listing[1], "sha": COMMIT}
+            self.reply(200, json.dumps(answer).encode(), {})
         elif file:
             data = hub.repos[file[1]][file[2]]
             hub.downloads += [file[2]] if self.command == "GET" else []
