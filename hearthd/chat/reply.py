@@ -1,50 +1,90 @@
-"""Turns one answer's tokens into pieces."""
+"""One answer as the engine sees it: tokens go in; masks, forced tokens and pieces come out."""
 
 import codecs
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from hearthd.chat.finder import Finder
-from hearthd.chat.pieces import Piece, Text
-from hearthd.engine.vocab import Vocab
+from hearthd.chat.pieces import Piece
+from hearthd.chat.plan import Plan
+from hearthd.chat.reader import Reader
+from hearthd.chat.steering import Mask
+from hearthd.errors import HearthError
 
 
 class Reply:
-    def __init__(self, vocab: Vocab, stops: Finder) -> None:
-        self.stop_string: str | None = None
-        self.called = False
-        self.reasoning_tokens = 0
-        self._vocab = vocab
-        self._stops = stops
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
-        self._pieces: list[Piece] = []
+        self._tail = b""
+        self._closed = False
+        self._reader = Reader(plan)
+        self._reading = self._reader.read()
+        self._complete = next(self._reading, True)
 
-    def allowed(self) -> NDArray[np.bool_] | None:
-        return None
+    @property
+    def stop_string(self) -> str | None:
+        return self._reader.output.stop_string
+
+    @property
+    def called(self) -> bool:
+        return self._reader.output.calls > 0
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens
+
+    def allowed(self) -> Mask | None:
+        mask = self._reader.steering.allowed()
+        if self._plan.bans and self._reader.in_text():
+            unbanned = self._plan.bans.allowed(self._tail)
+            mask = unbanned if mask is None else mask & unbanned
+        if mask is not None and not mask.any():
+            raise HearthError(
+                "No token can continue this answer within its constraint and banned strings. Loosen them.",
+                code="constraint_failed",
+            )
+        return mask
 
     def forced(self) -> Sequence[int]:
-        return ()
+        if self._closed or (self._plan.bans and self._reader.in_text()):
+            return ()
+        return self._reader.steering.forced()
 
     def take(self, token: int) -> bool:
-        if token in self._vocab.end_tokens:
-            self.close()
-            return True
-        if token not in self._vocab.control_tokens:
-            text = self._held + self._decoder.decode(self._vocab.piece(token))
-            at, self.stop_string = self._stops.find(text)
-            self._held = "" if self.stop_string else text[at:]
-            if at:
-                self._pieces.append(Text(text[:at]))
-        return self.stop_string is not None
+        if not (self._closed or self._complete or token in self._plan.ends):
+            self._reader.steering.take(token)
+            self._reader.feed.text += self._text(token)
+            self._complete = next(self._reading, True)
+            if not self._complete and not self.stop_string:
+                return False
+        self.close()
+        return True
+
+    def _text(self, token: int) -> str:
+        plan = self._plan
+        if token in plan.alphabet.stand_ins:
+            self._reader.feed.partial = False
+            return self._decoder.decode(b"", final=True) + plan.alphabet.stand_ins[token]
+        piece = plan.vocab.piece(token)
+        if token in plan.vocab.control_tokens:
+            marker = piece.decode(errors="replace")
+            if marker in plan.stops.strings and self._reader.steering.allowed() is None:
+                self.close()
+                self._reader.output.stop_string = marker
+            return ""
+        if plan.bans:
+            self._tail = plan.bans.extend(self._tail, piece)
+        text = self._decoder.decode(piece)
+        self._reader.feed.partial = bool(self._decoder.getstate()[0])
+        return text
 
     def drain(self) -> list[Piece]:
-        pieces, self._pieces = self._pieces, []
+        output = self._reader.output
+        pieces, output.pieces = output.pieces, []
         return pieces
 
     def close(self) -> None:
-        if self._held:
-            self._pieces.append(Text(self._held))
-        self._held = ""
+        """Release the text that was held back. Half a character is dropped."""
+        if not self._closed:
+            self._closed = True
+            self._reading.close()
+            self._reader.close()

@@ -73,6 +73,10 @@ class Shield:
             return encoded
         return self._encode((clean[start:end] for start, end in pairwise([0, *cuts, len(clean)])), limit)
 
+    def encode_raw(self, text: str, limit: int | None = None) -> Encoded:
+        """Tokenize text whose control tokens are meant as such."""
+        return self._encode([text], limit)
+
     def _cuts(self, text: str, clean: str) -> list[int]:
         """The places in `clean` where a mark lay inside a marker."""
         marks = list(accumulate(map(len, text.replace(_SPELT_MARK, MARK).split(MARK))))

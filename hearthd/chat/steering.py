@@ -1,0 +1,85 @@
+"""Limits which token may come next: the answer must stay on at least one of the open paths."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+
+
+class Path(Protocol):
+    def allow(self, mask: Mask) -> None:
+        """Set the flags of the tokens that stay on this path."""
+
+    def forced(self) -> Sequence[int]: ...
+
+    def take(self, token: int) -> bool:
+        """False if the token leaves the path."""
+
+    def can_end(self) -> bool:
+        """May the answer end here?"""
+
+    def done(self) -> bool:
+        """Has the path no further token?"""
+
+
+class Phrase:
+    """A path of fixed tokens, after which the answer goes on."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._left = tokens
+
+    def allow(self, mask: Mask) -> None:
+        mask[self._left[0]] = True
+
+    def forced(self) -> Sequence[int]:
+        return self._left
+
+    def take(self, token: int) -> bool:
+        expected, *self._left = self._left
+        return token == expected
+
+    def can_end(self) -> bool:
+        return False
+
+    def done(self) -> bool:
+        return not self._left
+
+
+class Steering:
+    def __init__(self, size: int, ends: frozenset[int]) -> None:
+        self.paths: dict[str, Path] = {}  # None open: any token may come.
+        self.must_go_on = False  # Keeps the end tokens away even with no path open.
+        self._size = size
+        self._ends = list(ends)
+
+    def allowed(self) -> Mask | None:
+        if not self.paths and not self.must_go_on:
+            return None
+        mask = np.full(self._size, not self.paths)
+        for path in self.paths.values():
+            path.allow(mask)
+        mask[self._ends] = any(path.can_end() for path in self.paths.values())
+        return mask
+
+    def forced(self) -> Sequence[int]:
+        if len(self.paths) != 1:
+            return ()
+        (path,) = self.paths.values()
+        return () if path.can_end() else path.forced()
+
+    def take(self, token: int) -> None:
+        if self.paths:
+            self.paths = {name: path for name, path in self.paths.items() if path.take(token)}
+            if not self.paths:
+                raise ValueError(f"token {token} was not allowed here")
+
+    def choice(self) -> str | None:
+        """The path that the answer has taken, once that is clear. The others are then closed."""
+        for name, path in self.paths.items():
+            if len(self.paths) == 1 or path.done():
+                self.paths = {name: path}
+                return name
+        return None

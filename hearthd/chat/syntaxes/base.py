@@ -1,0 +1,72 @@
+"""What every tool-call syntax provides."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from hearthd.chat import schemas
+from hearthd.chat.alphabet import Alphabet
+from hearthd.chat.feed import Feed, Reading
+from hearthd.chat.output import Output
+from hearthd.chat.schemas import Schema
+
+Tools = Mapping[str, Schema]  # By name, each with the schema that its calls are really held to.
+
+
+class Rules:
+    """A grammar in llguidance's Lark dialect, being written."""
+
+    def __init__(self, alphabet: Alphabet) -> None:
+        self.alphabet = alphabet
+        self.phrase = alphabet.lark  # May hold markers. Users' names go through `text` instead.
+        self._bodies: dict[str, str] = {}
+
+    @staticmethod
+    def text(text: str) -> str:
+        return json.dumps(text)
+
+    def rule(self, body: str = "") -> str:
+        """Add a rule and return its name. A recursive one is named first and defined later."""
+        name = f"r{len(self._bodies)}"
+        self._bodies[name] = body
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._bodies[name] = body
+
+    def terminal(self, body: str) -> str:
+        name = f"T{len(self._bodies)}"
+        self._bodies[name] = body
+        return name
+
+    def json(self, schema: Schema) -> str:
+        return self.rule(schemas.lark(schema))
+
+    def source(self, start: str) -> str:
+        return "\n".join(f"{name}: {body}" for name, body in {"start": start, **self._bodies}.items())
+
+
+class Syntax(ABC):
+    name: str
+    signature: str  # A regular expression for how a template of this family renders `probe(key="value")`.
+    markers: tuple[str, ...]  # These may be special tokens.
+    turn_markers: tuple[str, ...] = ()  # Those of them that an answer has even when there are no tools.
+    triggers: tuple[str, ...]  # Free text turns into a call at one of these.
+    bare = False  # A call has no marker, so it can only open the answer.
+    short_ids = False
+
+    @abstractmethod
+    def call(self, rules: Rules, name: str, schema: Schema) -> str:
+        """The grammar for one tool's part of a call."""
+
+    @abstractmethod
+    def calls(self, rules: Rules, call: str, parallel: bool) -> str:
+        """The grammar from the trigger to the end of the answer. `call` is the rule for any one tool."""
+
+    @abstractmethod
+    def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
+        """Parse calls from the trigger on, for ever. The grammar holds, so nothing needs checking."""
+
+    def new_id(self) -> str:
+        return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"

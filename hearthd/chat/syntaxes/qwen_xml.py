@@ -1,0 +1,140 @@
+"""`<function=NAME><parameter=KEY>VALUE</parameter></function>`: Qwen3-Coder, Qwen3.5, Nemotron 3.
+
+Strings are bare and the rest is JSON, so only the schema tells what a value's type is.
+"""
+
+import json
+import re
+from typing import Any
+
+import orjson
+
+from hearthd.chat.feed import Feed, Reading
+from hearthd.chat.grammars import Unsupported
+from hearthd.chat.output import Output
+from hearthd.chat.schemas import Schema
+from hearthd.chat.syntaxes import values
+from hearthd.chat.syntaxes.base import Rules, Syntax, Tools
+
+_END = "</parameter>"
+_INTEGER = "-?(0|[1-9][0-9]*)"
+_NUMBER = _INTEGER + r"(\.[0-9]+)?([eE][+-]?[0-9]+)?"
+_BRACKETS = {"array": "[", "object": "{"}
+
+
+class QwenXml(Syntax):
+    name = "qwen-xml"
+    signature = r"<tool_call>\s*<function=probe>\s*<parameter=key>\nvalue\n</parameter>"
+    markers = ("<tool_call>", "</tool_call>")
+    triggers = ("<tool_call>",)
+
+    def call(self, rules: Rules, name: str, schema: Schema) -> str:
+        options = [self._parameters(rules, branch, schema) for branch in values.branches(schema, schema)]
+        if not options or '"$ref": "#"' in json.dumps(schema):
+            raise Unsupported("its top level cannot be written in this model's call syntax")
+        head = rules.text(name + ">\n")
+        return f"{head} ({' | '.join(options)})"
+
+    def calls(self, rules: Rules, call: str, parallel: bool) -> str:
+        opener, closer = rules.phrase("<tool_call>\n<function="), rules.phrase("</function>\n</tool_call>")
+        one = rules.rule(f"{opener} {call} {closer}")
+        return rf'{one} ("\n" {one})*' if parallel else one
+
+    def _parameters(self, rules: Rules, schema: Schema, root: Schema) -> str:
+        values.refuse(schema, {"const"})
+        listed, required, others = values.members(schema)
+        parts = ['""']
+        for key, value in listed.items():
+            if ">\n" in key:
+                raise Unsupported("a parameter's name cannot be written in this model's call syntax")
+            part = rules.text(f"{key}>\n") + " " + _value(rules, value, root)
+            parts.append(f'("<parameter=" {part}){"" if key in required else "?"}')
+        if others is not False:
+            key = rules.terminal(rf'({values.other_key(listed)}) ">\n"')
+            parts.append(f'("<parameter=" {key} {_value(rules, others, root)})*')
+        return " ".join(parts)
+
+    def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
+        while True:
+            yield from feed.until("<function=")
+            name = yield from feed.before(">\n")
+            output.call(name)
+            output.arguments("{")
+            comma = ""
+            while (yield from feed.until("<parameter=", "</function>")) == "<parameter=":
+                key = yield from feed.before(">\n")
+                output.arguments(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
+                yield from _read_value(feed, output, _declared(tools[name], key))
+                comma = ", "
+            output.arguments("}")
+
+
+def _value(rules: Rules, schema: Any, root: Schema) -> str:
+    branches = values.branches(schema, root)
+    end = rules.text(f"\n{_END}\n")
+    texts = [f"({values.raw_string(branch)})" for branch in branches if branch["type"] == "string"]
+    rest = [branch for branch in branches if branch["type"] != "string"]
+    words = [rules.text(word) for branch in rest for word in values.words(branch)]
+    shared: Schema = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    if not texts:
+        return rules.rule(f"({' | '.join([rules.json({'anyOf': rest, **shared}), *words])}) {end}")
+    # One terminal takes the bare text and its end, so that the text cannot run on over the end.
+    text = f"({' | '.join(texts)}) & {values.without(_END)}"
+    if not rest and values.unbounded(branches[0]):
+        return rules.terminal(rf'({text}) "{_END}\n"')  # A model may leave out the newline.
+    if values.anything(branches):
+        return rules.terminal(f"({text}) {end}")
+    # Text that would be read as another of the value's types has to fit that type's schema.
+    numbers = [_number(branch) for branch in rest if branch["type"] in ("integer", "number")]
+    nested = [branch for branch in rest if branch["type"] in _BRACKETS]
+    lookalikes = [f"/{_NUMBER}/"] if numbers else []
+    lookalikes += [f'"{_BRACKETS[branch["type"]]}" {values.ANY_TEXT}' for branch in nested]
+    text += "".join(f" & ~({lookalike})" for lookalike in lookalikes)
+    bare = rules.terminal(f"({' | '.join([f'({text})', *words, *numbers])}) {end}")
+    return rules.rule(f"{bare} | {rules.json({'anyOf': nested, **shared})} {end}") if nested else bare
+
+
+def _number(branch: Schema) -> str:
+    if "const" in branch:
+        return f'"{branch["const"]}"'
+    if not values.unbounded(branch):
+        raise Unsupported(
+            "bounds on a number that may also be a string cannot be kept in this model's syntax"
+        )
+    return f"/{_INTEGER if branch['type'] == 'integer' else _NUMBER}/"
+
+
+def _declared(schema: Schema, key: str) -> list[Schema]:
+    """What a parameter may be."""
+    objects = [values.members(branch) for branch in values.branches(schema, schema)]
+    options = [listed.get(key, others) for listed, _, others in objects]
+    return [branch for option in options for branch in values.branches(option, schema)]
+
+
+def _read_value(feed: Feed, output: Output, branches: list[Schema]) -> Reading[None]:
+    end = f"\n{_END}"
+    kinds = {branch["type"] for branch in branches} - {"boolean", "null"}
+    if word := (
+        yield from feed.accept(*(word + end for branch in branches for word in values.words(branch)))
+    ):
+        word = word.removesuffix(end)
+        output.arguments(values.PYTHON_WORDS.get(word, word))
+    elif kinds == {"string"}:
+        output.arguments('"')
+        yield from feed.until(end, _END, sink=output.inside_string)
+        output.arguments('"')
+    elif "string" not in kinds:
+        yield from feed.until(end, sink=output.arguments)
+    else:
+        text = yield from feed.before(end)
+        output.arguments(text if _is_json(text, kinds) else json.dumps(text, ensure_ascii=False))
+
+
+def _is_json(text: str, kinds: set[str]) -> bool:
+    if not any(text.startswith(_BRACKETS[kind]) for kind in kinds & _BRACKETS.keys()):
+        return bool(kinds & {"integer", "number"} and re.fullmatch(_NUMBER, text))
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return False
+    return True
