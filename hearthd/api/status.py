@@ -7,7 +7,7 @@ from pydantic import Field
 from sanic import HTTPResponse
 
 from hearthd import __version__
-from hearthd.api import limits
+from hearthd.api import limits, page
 from hearthd.api.body import Body, read_object, validate
 from hearthd.api.context import App, Request
 from hearthd.api.generation import off_loop
@@ -15,6 +15,7 @@ from hearthd.api.stream import json_reply
 
 
 def add_routes(app: App) -> None:
+    page.add_routes(app)
     app.add_route(index, "/")
     app.add_route(health, "/health")
     app.add_route(metrics, "/metrics")
@@ -26,6 +27,8 @@ def add_routes(app: App) -> None:
 
 
 async def index(request: Request) -> HTTPResponse:
+    if page.is_wanted(request):
+        return page.index(request)
     routes = {
         f"{method} /{route.path}"
         for route in request.app.router.routes

@@ -1,0 +1,170 @@
+"""Markdown to HTML, in a child process.
+
+One slow regular expression in a thread would hold the GIL, and so stop the engine, and could not be
+interrupted. The child starts on first use and leaves when idle, so an idle server holds neither library.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from hearthd.errors import HearthError, unavailable
+
+_CPU_SECONDS = 1.0  # For each attempt: with highlighting, then without.
+_WAIT_SECONDS = 15
+_IDLE_SECONDS = 300
+_REPLY_BYTES = 4 << 20
+
+
+class Renderer:
+    """The server's side. Only the one thread touches the child, so a cancelled request cannot mix replies."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "markdown")
+        self._child: subprocess.Popen[bytes] | None = None
+        self._idle: asyncio.TimerHandle | None = None
+
+    async def render(self, text: str) -> bytes:
+        """The JSON of what `to_html` returns."""
+        loop = asyncio.get_running_loop()
+        if self._idle:
+            self._idle.cancel()
+        self._idle = loop.call_later(_IDLE_SECONDS, self._thread.submit, self._dismiss)
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS):
+                reply = await loop.run_in_executor(self._thread, self._exchange, text)
+        except (TimeoutError, OSError) as error:
+            raise unavailable("Markdown cannot be rendered now. Try again shortly.", "server_busy") from error
+        if reply == b"null\n":
+            raise HearthError("This Markdown is too complex. Show it as plain text.", code="too_complex")
+        return reply
+
+    async def close(self) -> None:
+        if self._idle:
+            self._idle.cancel()
+            await asyncio.wrap_future(self._thread.submit(self._dismiss))
+
+    def _exchange(self, text: str) -> bytes:
+        if self._child is None or self._child.poll() is not None:
+            self._dismiss()
+            command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
+            # The same import path finds hearthd in a checkout, an installation or a single file.
+            env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+        assert self._child.stdin and self._child.stdout
+        self._child.stdin.write(json.dumps(text).encode() + b"\n")
+        self._child.stdin.flush()
+        reply = self._child.stdout.readline()
+        if not reply.endswith(b"\n"):
+            self._dismiss()
+            raise BrokenPipeError
+        return reply
+
+    def _dismiss(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            with suppress(BrokenPipeError), child:  # Closes its pipes and waits for it.
+                child.kill()
+
+
+def to_html(text: str, *, colours: bool = True) -> dict[str, Any]:
+    """`settled` is the first `lines` lines, which no added text can change. `rest` is the others."""
+    parser = _parser(colours)
+    tokens = parser.parse(text)
+    for token in tokens:
+        if style := token.attrs.pop("style", None):  # The page's policy forbids inline styles.
+            token.attrs["class"] = style.removeprefix("text-").replace(":", "-")
+    # A block whose first line is still growing may yet join the one before: "2" becomes "2." in a list.
+    whole_lines = text.replace("\r\n", "\n").replace("\r", "\n").count("\n")
+    starts = [(at, token.map[0]) for at, token in enumerate(tokens) if token.level == 0 and token.map]
+    cut, lines = max((start for start in starts if start[1] < whole_lines), default=(0, 0))
+    settled, rest = (
+        parser.renderer.render(part, parser.options, {}) for part in (tokens[:cut], tokens[cut:])
+    )
+    return {"settled": settled, "lines": lines, "rest": rest}
+
+
+@lru_cache
+def _parser(colours: bool) -> Any:
+    from markdown_it import MarkdownIt
+
+    options = {"html": False, "breaks": True, "highlight": _highlight if colours else None}
+    # A reference lets a later line change an earlier block, and a small text become a huge one.
+    parser = MarkdownIt("js-default", options).disable("reference")
+    parser.add_render_rule("image", _image_as_link)
+    return parser
+
+
+def _image_as_link(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
+    """Loading an image would tell its host what the model chose to put in the address."""
+    from html import escape
+
+    address = tokens[at].attrs["src"]
+    label = renderer.renderInlineAsText(tokens[at].children, options, env) or address
+    return f'<a href="{escape(address)}">{escape(label)}</a>'
+
+
+def _highlight(code: str, language: str, _: str) -> str:
+    """An empty result leaves the code plain."""
+    import pygments
+
+    lexer = _lexer(language.lower()) if language else None
+    return str(pygments.highlight(code, lexer, _formatter())) if lexer else ""
+
+
+@lru_cache
+def _lexer(language: str) -> Any:
+    from pygments.lexers import get_lexer_by_name
+    from pygments.util import ClassNotFound
+
+    with suppress(ClassNotFound):
+        return get_lexer_by_name(language, stripnl=False)
+    return None
+
+
+@lru_cache
+def _formatter() -> Any:
+    from pygments.formatters.html import HtmlFormatter
+
+    return HtmlFormatter(nowrap=True, classprefix="t-")
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that no library swallows it."""
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise _OutOfTime
+
+
+def _within_limits(text: str) -> str:
+    for colours in (True, False):
+        # Any lexer of hundreds may fail on some input. Its message could quote the text, so it is not logged.
+        with suppress(_OutOfTime, Exception):
+            signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
+            try:
+                reply = json.dumps(to_html(text, colours=colours))
+            finally:
+                signal.setitimer(signal.ITIMER_PROF, 0)
+            if len(reply) <= _REPLY_BYTES:
+                return reply
+    return "null"
+
+
+def main() -> None:
+    """The child's side: a line of JSON out for each line in. It ends when its input closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal signals every process of the server.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGPROF, _interrupt)
+    to_html("```text\nImports happen here, outside the time limit.")
+    for line in sys.stdin.buffer:
+        signal.alarm(_WAIT_SECONDS)  # Ends the process, should some call never notice the interruption.
+        print(_within_limits(json.loads(line)), flush=True)
+        signal.alarm(0)

@@ -1,0 +1,33 @@
+// Finds out whether the server can be used, and says so until it can.
+
+import { Failure, notHearthd, request } from "./api.js";
+import { $, button } from "./dom.js";
+import { notify } from "./notices.js";
+import { openSettings } from "./settings-dialog.js";
+import { currentServer } from "./settings.js";
+
+export const connection = { ready: false, model: "", context: 0 };
+
+let latest = 0;
+let timer;
+
+export async function connect() {
+  const attempt = ++latest;
+  clearTimeout(timer);
+  let model, failure;
+  try {
+    // Keyless first: a key goes only to something that answers like hearthd.
+    if ((await (await request("/health")).json()).status !== "ok") throw notHearthd(currentServer());
+    [model] = (await (await request("/v1/models")).json()).data;
+  } catch (error) {
+    failure = error instanceof Failure ? error : notHearthd(currentServer());
+  }
+  if (attempt !== latest) return;
+  Object.assign(connection, { ready: !failure, model: model?.id ?? "", context: model?.context_length ?? 0 });
+  $("#model").textContent = connection.model;
+  const fix = failure?.code === "loading" ? null : button("Open settings", () => openSettings());
+  notify("connection", failure?.message, fix);
+  // Retrying a wrong key would only get this address throttled.
+  if (failure && failure.code !== "settings") timer = setTimeout(connect, failure.code === "loading" ? 1000 : 5000);
+  dispatchEvent(new Event("connection"));
+}
