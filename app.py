@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import NoReturn
 
 import orjson
@@ -28,6 +29,7 @@ from hearthd.errors import HearthError
 from hearthd.keys import commands as keys
 from hearthd.keys.ledger import Ledger
 from hearthd.keys.store import Store
+from hearthd.ops import admin, systemd
 from hearthd.options import Options
 from hearthd.service import Service
 from settings import Settings
@@ -39,6 +41,10 @@ Command = Callable[[Settings, argparse.Namespace], None]
 
 def options_from(settings: Settings) -> Options:
     return Options(**{field.name: getattr(settings, field.name) for field in fields(Options)})
+
+
+def tls_files(settings: Settings) -> tuple[Path, Path] | None:
+    return (settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
 
 
 def create_app(settings: Settings) -> App:
@@ -72,6 +78,7 @@ def create_app(settings: Settings) -> App:
         loop = asyncio.get_running_loop()
 
         def changed() -> None:
+            systemd.report(service)
             if service.failure and not service.stopping:
                 app.stop(terminate=False)
 
@@ -80,33 +87,34 @@ def create_app(settings: Settings) -> App:
                 loop.call_soon_threadsafe(changed)
 
         service.start(on_change)
+        app.add_task(systemd.feed_watchdog(service), name="watchdog")
 
     @app.before_server_stop
     async def end_jobs(_: App) -> None:
+        systemd.notify("STOPPING=1")
         service.stop()
         await routes.drain(app)
 
     @app.after_server_stop
     async def free_model(_: App) -> None:
-        await asyncio.to_thread(service.close)
+        await systemd.close(service)
         await ledger.close()
 
     return app
 
 
 def serve(settings: Settings, _: argparse.Namespace) -> None:
-    tls = (
-        transport.tls_context(settings.tls_cert, settings.tls_key)
-        if settings.tls_cert and settings.tls_key
-        else None
-    )
+    tls = transport.tls_context(*files) if (files := tls_files(settings)) else None
     app = create_app(settings)
     sock = transport.listen(settings.host, settings.port)
     url = transport.url_of(sock, tls=tls is not None)
     log.info("hearthd %s is listening on %s", __version__, url)
     store = Store(settings.state_dir)
     if not settings.api_key and not store.all_keys():
-        print(keys.welcome(url, store.add("owner")), flush=True)
+        if systemd.output_is_kept():
+            log.warning("There is no key yet. Make one with: %s key add NAME", admin.program())
+        else:
+            print(keys.welcome(url, store.add("owner")), flush=True)
     # A busy thread otherwise keeps the GIL from the engine for 5 ms at a time.
     sys.setswitchinterval(0.001)
     app.run(
@@ -118,16 +126,39 @@ def serve(settings: Settings, _: argparse.Namespace) -> None:
 
 def add_key(settings: Settings, args: argparse.Namespace) -> None:
     url = transport.public_url(settings.host, settings.port, tls=settings.tls_cert is not None)
+    admin.become_owner(settings.state_dir)
     keys.add(Store(settings.state_dir), args, url)
 
 
 def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
+    admin.become_owner(settings.state_dir)
     freed = disk.clear(options_from(settings).prompt_cache_dir)
     print(f"Cleared the prompt cache on disk: {freed / 2**20:.1f} MiB.")
 
 
 def on_store(action: Callable[[Store, argparse.Namespace], None]) -> Command:
-    return lambda settings, args: action(Store(settings.state_dir), args)
+    def run(settings: Settings, args: argparse.Namespace) -> None:
+        admin.become_owner(settings.state_dir)
+        action(Store(settings.state_dir), args)
+
+    return run
+
+
+def run_doctor(settings: Settings, _: argparse.Namespace) -> None:
+    from hearthd.ops import doctor
+
+    given = {name: getattr(settings, name) for name in sorted(settings.model_fields_set)}
+    if settings.api_key:
+        given["api_key"] = "(hidden)"
+    doctor.run(options_from(settings), settings.host, settings.port, tls_files(settings), given)
+
+
+def run_worker(settings: Settings, args: argparse.Namespace) -> None:
+    from hearthd.ops import worker
+
+    # Only flags count: a host in the environment or the file is the server's, which has keys to guard it.
+    host = settings.host if "host" in args else "127.0.0.1"
+    worker.run(options_from(settings), host, settings.port if "port" in args else worker.PORT)
 
 
 class Parser(argparse.ArgumentParser):
@@ -138,7 +169,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> Parser:
-    parser = Parser(description=__doc__, usage="%(prog)s [settings] [command]", allow_abbrev=False)
+    usage = "%(prog)s [settings] [command]"
+    parser = Parser(admin.program(), usage, __doc__, admin.install_hint(), allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"hearthd {__version__}")
     parser.set_defaults(run=serve)
     config.add_flags(parser)
@@ -163,6 +195,8 @@ def build_parser() -> Parser:
     command(key, "revoke NAME", on_store(keys.revoke), "stop a key from working")
     keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
     command(cache, "clear", clear_cache, "delete the prompt cache on disk")
+    command(top, "doctor", run_doctor, "check this machine and the settings")
+    command(top, "worker", run_worker, "hold layers for a server; takes --host, --port, --threads, --device")
     return parser
 
 
@@ -170,11 +204,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     try:
         settings = config.load(vars(args), os.environ)
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+        logging.basicConfig()
+        logging.root.handlers[0].setFormatter(systemd.log_formatter())
         log.setLevel(settings.log_level.upper())
         args.run(settings, args)
     except HearthError as error:
-        sys.exit(f"hearthd: {error.message}")
+        sys.exit(f"hearthd: {admin.reword(error.message)}")
 
 
 if __name__ == "__main__":

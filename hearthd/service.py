@@ -87,6 +87,10 @@ class Service:
             return f"serving {self.ready.file.name}"
         return self.stage if self.fraction is None else f"{self.stage}, {self.fraction:.0%}"
 
+    def is_alive(self, *, longest_step: float) -> bool:
+        since = self.ready.engine.busy_since if self.ready else None
+        return self._thread.is_alive() and (since is None or time.monotonic() - since < longest_step)
+
     def stop(self) -> None:
         """End every job. Returns at once."""
         self.stopping = True

@@ -1,6 +1,7 @@
 """The listening socket, and deadlines for clients that send slowly."""
 
 import asyncio
+import contextlib
 import errno
 import fcntl
 import os
@@ -21,8 +22,18 @@ _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 
 def listen(host: str, port: int) -> socket.socket:
     """The socket that systemd passed, or else a new one."""
-    if os.environ.get("LISTEN_PID") == str(os.getpid()) and os.environ.get("LISTEN_FDS", "0") != "0":
-        return socket.socket(fileno=_FIRST_INHERITED_FD)
+    count = os.environ.get("LISTEN_FDS", "0")
+    if os.environ.get("LISTEN_PID") != str(os.getpid()) or count == "0":
+        return bind(host, port)
+    with contextlib.suppress(OSError):
+        sock = socket.socket(fileno=_FIRST_INHERITED_FD)
+        # A second socket would take connections that nobody answers.
+        if count == "1" and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            return sock
+    raise HearthError("the socket unit must have exactly one ListenStream, and Accept=no.")
+
+
+def bind(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=512, dualstack_ipv6=host == "::")

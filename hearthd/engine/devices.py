@@ -27,27 +27,29 @@ class Device:
     free_memory: int
 
 
+def describe(pointer: int) -> Device:
+    handle = ctypes.c_void_p
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    memory = ggml("ggml_backend_dev_memory", None, handle, handle, handle)
+    memory(pointer, ctypes.byref(free), ctypes.byref(total))
+    name, description = (
+        ggml(f"ggml_backend_dev_{part}", ctypes.c_char_p, handle)(pointer).decode(errors="replace")
+        for part in ("name", "description")
+    )
+    kind = ggml("ggml_backend_dev_type", ctypes.c_int, handle)(pointer)
+    return Device(pointer, kind, name, description, free.value)
+
+
 def all_devices() -> list[Device]:
+    """This machine's. `rpc.py` finds the workers'."""
     native.start()
-    handle, size = ctypes.c_void_p, ctypes.c_size_t
-    found = []
-    for number in range(ggml("ggml_backend_dev_count", size)()):
-        pointer = ggml("ggml_backend_dev_get", handle, size)(number)
-        free, total = size(), size()
-        memory = ggml("ggml_backend_dev_memory", None, handle, handle, handle)
-        memory(pointer, ctypes.byref(free), ctypes.byref(total))
-        name, description = (
-            ggml(f"ggml_backend_dev_{part}", ctypes.c_char_p, handle)(pointer).decode(errors="replace")
-            for part in ("name", "description")
-        )
-        kind = ggml("ggml_backend_dev_type", ctypes.c_int, handle)(pointer)
-        found.append(Device(pointer, kind, name, description, free.value))
-    return found
+    device = ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
+    return [describe(device(number)) for number in range(ggml("ggml_backend_dev_count", ctypes.c_size_t)())]
 
 
-def choose_devices(names: Sequence[str]) -> list[Device]:
+def choose_devices(names: Sequence[str], present: Sequence[Device]) -> list[Device]:
     """The devices to offload to: those named, or else every GPU and worker."""
-    usable = [device for device in all_devices() if device.kind in (GPU, INTEGRATED_GPU)]
+    usable = [device for device in present if device.kind in (GPU, INTEGRATED_GPU)]
     if not names:
         # An integrated GPU would only slow a real one down.
         return [device for device in usable if device.kind == GPU] or usable
@@ -56,6 +58,6 @@ def choose_devices(names: Sequence[str]) -> list[Device]:
     for name in chosen:
         if name.lower() not in by_name:
             choices = ", ".join([*(device.name for device in usable), "none"])
-            hint = "" if usable else " A GPU needs a build for it: see CMAKE_ARGS in the README."
+            hint = "" if usable else " A GPU needs a build for it: see docs/deploy.md."
             raise HearthError(f"--device: there is no device {name!r}. Choose from: {choices}.{hint}")
     return [by_name[name.lower()] for name in chosen]

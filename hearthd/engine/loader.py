@@ -9,9 +9,9 @@ from typing import Any
 import llama_cpp
 
 from hearthd import machine
-from hearthd.engine import native, sizing
+from hearthd.engine import native, rpc, sizing
 from hearthd.engine.cache import PromptCache
-from hearthd.engine.devices import choose_devices
+from hearthd.engine.devices import all_devices, choose_devices
 from hearthd.engine.disk import Disk
 from hearthd.engine.embedder import Embedder
 from hearthd.engine.runner import Runner, Shape
@@ -24,6 +24,8 @@ from hearthd.options import Options
 
 log = logging.getLogger(__name__)
 
+_HEADROOM = 1.25  # Beside the weights, a worker holds their part of the context, and its own system.
+
 
 class Loader:
     """Sizes are settled once, so that a reload after an idle spell gives the same engine."""
@@ -32,13 +34,22 @@ class Loader:
         self._options = options
         self._file = file
         self.metadata = read_metadata(file.path)
-        self.devices = choose_devices(options.device) if options.gpu_layers != 0 else []
+        self.devices = []
+        if options.gpu_layers != 0:
+            # Workers come first, so that the last layers, and the logits, stay on this machine's GPU.
+            self.devices = choose_devices(options.device, rpc.worker_devices(options.rpc) + all_devices())
         self.threads = options.threads or machine.thread_count()
         self._check_placement()
         device_memory = sum(device.free_memory for device in self.devices)
         check_fits(file, gpu_memory=device_memory)
         memory = machine.available_memory()
         spare = (device_memory or memory) - file.size
+        self._layers = -1 if options.gpu_layers is None else options.gpu_layers
+        if options.rpc and options.gpu_layers is None and 0 < device_memory < _HEADROOM * file.size:
+            # The workers cannot hold it all, so this machine keeps a share in step with its memory.
+            blocks = sizing.model_value(self.metadata, "block_count")
+            self._layers = blocks * device_memory // (device_memory + memory)
+            spare = memory + device_memory - file.size
         self.context = options.ctx or sizing.default_context(self.metadata, options.kv_type, spare)
         pool = self.context * sizing.kv_bytes_per_token(self.metadata, options.kv_type)
         self._ram_cache = options.cache_ram
@@ -53,7 +64,7 @@ class Loader:
         split = (ctypes.c_float * llama_cpp.llama_max_devices())(*options.tensor_split)
         params.devices = ctypes.addressof(devices)
         params.tensor_split = split
-        params.n_gpu_layers = -1 if options.gpu_layers is None else options.gpu_layers
+        params.n_gpu_layers = self._layers
         params.load_mode = {
             (True, False): llama_cpp.LLAMA_LOAD_MODE_AUTO,
             (True, True): llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK,
@@ -99,6 +110,8 @@ class Loader:
                 f"--tensor-split has {len(options.tensor_split)} shares for {len(self.devices)} devices. "
                 "`python app.py doctor` lists the devices."
             )
+        if options.rpc and not self.devices:
+            log.warning("--rpc has no effect: --gpu-layers or --device keeps every layer on this machine")
         if options.gpu_layers and not self.devices:
             log.warning("--gpu-layers has no effect: there is no GPU, or this build has no support for it")
 

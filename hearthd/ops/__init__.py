@@ -1,0 +1,1 @@
+"""Running hearthd for years: systemd, the administrator's commands, and workers."""

@@ -1,0 +1,38 @@
+"""What the commands need to know about whoever runs them."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+
+def program() -> str:
+    """What this user types where a checkout's user types `python app.py`."""
+    if service := os.environ.get("INVOKED_AS"):
+        return service
+    name = Path(sys.argv[0]).name
+    if name == "hearthd":
+        return name
+    if not name.startswith("hearthd"):
+        return "python app.py"
+    return f"uv run {name}" if "UV" in os.environ else f"python {name}"
+
+
+def install_hint() -> str:
+    command = "python3 systemd/install.py" if program() == "python app.py" else f"{program()} install"
+    return f"`{command} --help` shows how to run hearthd as a systemd service."
+
+
+def reword(message: str) -> str:
+    """Messages are written for a checkout."""
+    return message.replace("`python app.py ", f"`{program()} ")
+
+
+def become_owner(state_dir: Path) -> None:
+    """Root acts as the folder's owner, so that it leaves no file there that the server cannot use."""
+    if os.geteuid() != 0 or not state_dir.is_dir() or (status := state_dir.stat()).st_uid == 0:
+        return
+    importlib.import_module("segno")  # `key add` needs it later, when root's own files may be out of reach.
+    os.setgroups([])
+    os.setgid(status.st_gid)
+    os.setuid(status.st_uid)

@@ -1,0 +1,98 @@
+"""Talks to systemd: state, deadlines, the watchdog and the journal. Without systemd it does nothing."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import sys
+from typing import TextIO
+
+from hearthd.service import Service
+
+log = logging.getLogger(__name__)
+
+_MORE_TIME = "EXTEND_TIMEOUT_USEC=300000000"  # Five minutes from now.
+_FLUSH_CHECK_SECONDS = 1.0
+_PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}  # As in syslog, where 3 is an error.
+
+
+def notify(*lines: str) -> None:
+    if not (address := os.environ.get("NOTIFY_SOCKET")):
+        return
+    # A line break in a model's name would start a message of its own.
+    message = "\n".join(line.replace("\n", " ") for line in lines).encode(errors="replace")
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.setblocking(False)
+            sock.sendto(message, "\0" + address[1:] if address.startswith("@") else address)
+    except OSError as error:
+        log.warning("Cannot notify systemd at %s: %s", address, error)
+
+
+def report(service: Service) -> None:
+    """Each report of progress moves the start's deadline, so a download may take as long as it needs."""
+    if service.failure:
+        notify(f"STATUS=failed: {service.failure}")
+    elif not service.stopping:
+        notify(f"STATUS={service.status}", "READY=1" if service.ready else _MORE_TIME)
+
+
+async def feed_watchdog(service: Service) -> None:
+    """This runs on the event loop, so it vouches for the loop too."""
+    period = int(os.environ.get("WATCHDOG_USEC") or 0) / 1e6
+    if not period or os.environ.get("WATCHDOG_PID", str(os.getpid())) != str(os.getpid()):
+        return
+    while True:
+        if service.is_alive(longest_step=period):
+            notify("WATCHDOG=1")
+        else:
+            log.error("The engine has not moved for %.0f s. If it stays so, systemd restarts hearthd", period)
+        await asyncio.sleep(period / 4)
+
+
+async def close(service: Service) -> None:
+    """Close the service. The stop's deadline moves only while the prompt cache is reaching the disk."""
+
+    def last_write() -> int:
+        with contextlib.suppress(OSError):
+            return service.options.prompt_cache_dir.stat().st_mtime_ns
+        return 0
+
+    seen = last_write()
+    closing = asyncio.create_task(asyncio.to_thread(service.close))
+    while not closing.done():
+        await asyncio.wait([closing], timeout=_FLUSH_CHECK_SECONDS)
+        if (written := last_write()) != seen:
+            seen = written
+            notify("STATUS=saving the prompt cache", _MORE_TIME)
+    closing.result()
+
+
+def output_is_kept() -> bool:
+    """Whether what is printed goes into a service's log, where a key must never be."""
+    if sys.stdout.isatty():
+        return False
+    return "NOTIFY_SOCKET" in os.environ or _is_journal(sys.stdout) or _is_journal(sys.stderr)
+
+
+def log_formatter() -> logging.Formatter:
+    if _is_journal(sys.stderr):
+        return _JournalFormatter()
+    return logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+
+
+class _JournalFormatter(logging.Formatter):
+    """The journal adds the time itself, and reads each line's priority from a prefix."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"<{_PRIORITIES.get(record.levelno, 3)}>"
+        return "\n".join(prefix + line for line in super().format(record).splitlines())
+
+
+def _is_journal(stream: TextIO) -> bool:
+    # The variable alone proves nothing: every program of a desktop session inherits it.
+    if not (journal := os.environ.get("JOURNAL_STREAM")):
+        return False
+    status = os.fstat(stream.fileno())
+    return journal == f"{status.st_dev}:{status.st_ino}"
