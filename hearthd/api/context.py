@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -18,13 +20,19 @@ from hearthd.service import Service
 
 if TYPE_CHECKING:
     from hearthd.api.generation import Generation
+    from hearthd.api.kobold import Desk
     from hearthd.api.metrics import Metrics
+    from hearthd.api.responses.store import Store
 
 
 class AppContext(SimpleNamespace):
     service: Service
     metrics: Metrics
     generations: set[Generation]  # Those in the engine now.
+    responses: Store
+    # These two are by owner.
+    kobold: defaultdict[str, Desk]
+    embedding_turns: defaultdict[str, asyncio.Lock]
 
 
 @dataclass(frozen=True)

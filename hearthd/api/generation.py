@@ -14,7 +14,7 @@ from hearthd.api.context import Request
 from hearthd.chat.pieces import CallArguments, CallStart, Piece, Reasoning, Text
 from hearthd.chat.request import Ask
 from hearthd.engine.job import Event, Finished, Job, Progress, Queued, Token, Usage
-from hearthd.errors import unavailable
+from hearthd.errors import HearthError, unavailable
 
 if TYPE_CHECKING:
     from hearthd.chat.chat import Prepared
@@ -93,6 +93,14 @@ async def generate(request: Request, ask: Ask) -> AsyncIterator[Generation]:
         yield generation
     finally:
         generation.cancel()
+
+
+async def count_tokens(request: Request, ask: Ask) -> int:
+    """The length of the prompt that `generate` would build, even if that would not fit."""
+    if sum(len(message.content) for message in ask.messages) > limits.TOKENIZE_CHARACTERS:
+        raise HearthError(f"At most {limits.TOKENIZE_CHARACTERS} characters are counted at once. Send less.")
+    chat = request.service.require_ready().chat
+    return await off_loop(request, lambda: chat.count(ask))
 
 
 def trims(request: Request, truncation: str | None) -> bool:

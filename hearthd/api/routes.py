@@ -5,13 +5,16 @@ from typing import Any
 
 from sanic import HTTPResponse
 
-from hearthd.api import status
+from hearthd.api import embeddings, kobold, status
 from hearthd.api.access_log import finish_reply
+from hearthd.api.anthropic import reply as anthropic
 from hearthd.api.context import App, Request
 from hearthd.api.errors import explain
+from hearthd.api.ollama import routes as ollama
 from hearthd.api.openai import common as openai
 from hearthd.api.openai.chat import chat_completions
 from hearthd.api.openai.completions import completions
+from hearthd.api.responses import routes as responses
 from hearthd.api.stream import json_reply
 from hearthd.errors import HearthError
 
@@ -26,7 +29,8 @@ def is_public(request: Request) -> bool:
 
 
 def add_routes(app: App) -> None:
-    status.add_routes(app)
+    for dialect in (status, responses, embeddings, anthropic, kobold, ollama):
+        dialect.add_routes(app)
     for path, handler in (("/chat/completions", chat_completions), ("/completions", completions)):
         app.add_route(handler, f"/v1{path}", ["POST"])
         app.add_route(handler, path, ["POST"], name=f"bare_{handler.__name__}")
@@ -43,6 +47,14 @@ async def drain(app: App) -> None:
 
 
 def _error_body(request: Request, error: HearthError) -> dict[str, Any]:
+    path = request.path
+    if path.startswith(("/api/v1/", "/api/extra/")):
+        return kobold.error_body(error)
+    if path.startswith("/api/"):
+        return ollama.error_body(error)
+    # Both SDKs ask for /v1/models, and only a header tells them apart.
+    if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
+        return anthropic.error_body(error)
     return openai.error_body(error)
 
 

@@ -10,42 +10,16 @@ from sanic import HTTPResponse
 from hearthd.api import limits
 from hearthd.api.body import Body, read_object, validate
 from hearthd.api.context import Request
-from hearthd.api.fields import read_arguments, refuse_media
+from hearthd.api.fields import Json
 from hearthd.api.generation import Choice, Delta, generate
-from hearthd.api.openai.common import Common, Json, envelope, stream_reply, whole_reply
+from hearthd.api.logprobs import described
+from hearthd.api.messages import Call, FunctionTool, Part, join_parts, refuse_media
+from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
 from hearthd.chat.pieces import CallArguments, CallStart, Piece, Reasoning, Text
-from hearthd.chat.request import Ask, Message, Tool, ToolCall
+from hearthd.chat.request import Ask, Message
 from hearthd.engine.job import Token
 from hearthd.engine.vocab import Vocab
 from hearthd.errors import HearthError
-
-
-class Part(Body):
-    type: str = "text"
-    text: str = ""
-    refusal: str = ""
-
-
-def join_parts(content: str | Sequence[Part]) -> str:
-    if isinstance(content, str):
-        return content
-    for part in content:
-        if part.type not in ("text", "refusal", "input_text", "output_text"):
-            refuse_media(part.type)
-    return "\n".join(part.text or part.refusal for part in content)
-
-
-class _Invocation(Body):
-    name: str
-    arguments: str | Json = ""
-
-
-class Call(Body):
-    id: str = ""
-    function: _Invocation
-
-    def to_call(self) -> ToolCall:
-        return ToolCall(self.id, self.function.name, read_arguments(self.function.arguments))
 
 
 class _Message(Body):
@@ -60,21 +34,6 @@ class _Message(Body):
         role = "system" if self.role == "developer" else self.role
         calls = tuple(call.to_call() for call in self.tool_calls)
         return Message(role, join_parts(self.content), self.reasoning, calls, self.tool_call_id, self.name)
-
-
-class Function(Body):
-    name: str
-    description: str = ""
-    parameters: Json = Field(default_factory=dict)
-    strict: bool = False
-
-    def to_tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
-
-
-class FunctionTool(Body):
-    type: Literal["function"] = "function"
-    function: Function
 
 
 class _Chat(Common):
@@ -170,13 +129,5 @@ def _whole(vocab: Vocab, choice: Choice) -> Json:
 
 
 def _logprobs(vocab: Vocab, tokens: Sequence[Token]) -> Json | None:
-    def entry(token: int, logprob: float | None) -> Json:
-        piece = vocab.piece(token)
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
-
-    content = [
-        {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.alternatives]}
-        for token in tokens
-        if token.id not in vocab.end_tokens
-    ]
+    content = described(vocab, tokens)
     return {"content": content} if content else None

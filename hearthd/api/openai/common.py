@@ -3,8 +3,8 @@
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
-from typing import Any, Literal
+from dataclasses import asdict, replace
+from typing import Literal
 
 from pydantic import Field
 from sanic import HTTPResponse
@@ -12,13 +12,11 @@ from sanic import HTTPResponse
 from hearthd.api import limits
 from hearthd.api.body import Body
 from hearthd.api.context import Request
-from hearthd.api.fields import OutputLimit, Stops, read_sampling
+from hearthd.api.fields import Controls, Format, Json
 from hearthd.api.generation import Choice, Delta, Generation, Waiting, trims
 from hearthd.api.stream import Frames, comment, event, json_reply, write_stream
 from hearthd.chat.request import Ask
 from hearthd.errors import HearthError
-
-Json = dict[str, Any]
 
 
 def error_body(error: HearthError) -> Json:
@@ -30,48 +28,24 @@ def error_body(error: HearthError) -> Json:
     return {"error": body}
 
 
-class _NamedSchema(Body):
-    definition: Json | None = Field(None, alias="schema")
-
-
-class Format(_NamedSchema):
-    """`response_format`, and the flatter `text.format` of the Responses API."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _NamedSchema | None = None
-
-    def to_schema(self) -> Json | None:
-        schema = (self.json_schema or self).definition
-        if self.type == "json_schema" and schema is None:
-            raise HearthError("A json_schema format needs its `schema`.", param="response_format")
-        return None if self.type == "text" else {"type": "object"} if schema is None else schema
-
-
 class _StreamOptions(Body):
     include_usage: bool = False
 
 
-class Common(Body):
+class Common(Controls):
     stream: bool = False
     stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
-    max_tokens: OutputLimit = None
-    max_completion_tokens: OutputLimit = None
     n: int = Field(1, ge=1, le=limits.CHOICES)
-    stop: Stops = ()
     response_format: Format | None = None
     json_schema: Json | None = None  # llama-server's
-    grammar: str = ""
     truncation: Literal["auto", "disabled"] | None = None
 
     def to_ask(self, request: Request, data: Json) -> Ask:
-        return Ask(
+        return replace(
+            self.steer(data),
             trim=trims(request, self.truncation),
-            sampling=read_sampling(data),
-            max_tokens=self.max_completion_tokens or self.max_tokens,
             n=self.n,
-            stop=self.stop,
             schema=self.response_format.to_schema() if self.response_format else self.json_schema,
-            grammar=self.grammar or None,
         )
 
 

@@ -10,8 +10,9 @@ from sanic import HTTPResponse
 from hearthd.api import limits
 from hearthd.api.body import read_object, validate
 from hearthd.api.context import Request
+from hearthd.api.fields import Json
 from hearthd.api.generation import Choice, Delta, generate
-from hearthd.api.openai.common import Common, Json, envelope, stream_reply, whole_reply
+from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
 from hearthd.chat.pieces import Text
 from hearthd.chat.request import Ask
 from hearthd.engine.job import Token
@@ -25,6 +26,7 @@ class _Completion(Common):
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=limits.LOGPROBS)
     best_of: int = 1
+    truncation_length: int | None = Field(None, ge=1)  # SillyTavern's context length.
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -43,6 +45,8 @@ class _Completion(Common):
         if self.echo and self.logprobs is not None:
             raise HearthError("The prompt's logprobs are not available. Drop echo or logprobs.", param="echo")
         ask = super().to_ask(request, data)
+        if self.truncation_length and self.truncation != "disabled":
+            ask = replace(ask, trim=True, max_context=self.truncation_length)
         return replace(ask, prompt=self.prompt, suffix=self.suffix, logprobs=self.logprobs)
 
 

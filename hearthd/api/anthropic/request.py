@@ -1,0 +1,144 @@
+"""Anthropic's request, as an Ask."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import Field
+
+from hearthd.api import limits
+from hearthd.api.body import Body, read_object, validate
+from hearthd.api.context import Request
+from hearthd.api.fields import Format, Json, OutputLimit, Stops, read_sampling
+from hearthd.api.generation import trims
+from hearthd.api.messages import Part, join_parts, refuse_media, skip_hosted
+from hearthd.chat.request import Ask, Message, Tool, ToolCall
+
+# Claude Code's first line changes between requests, which would make all that follows it miss the cache.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class _Source(Body):
+    type: str
+    data: str = ""
+
+
+class _Text(Part):
+    """A block that stands for text."""
+
+    source: _Source | str = ""
+    title: str = ""
+    tool_name: str = ""
+
+    def to_text(self) -> str:
+        if self.type == "document" and isinstance(self.source, _Source) and self.source.type == "text":
+            return f"{self.title}\n{self.source.data}" if self.title else self.source.data
+        if self.type == "tool_reference":
+            return self.tool_name
+        return self.text if self.type == "text" else refuse_media(self.type)
+
+
+class _Block(_Text):
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = Field(default_factory=dict)
+    tool_use_id: str = ""
+    content: str | list[_Text] = ""
+    is_error: bool = False
+
+    def to_result(self) -> Message:
+        content = self.content
+        text = content if isinstance(content, str) else "\n".join(block.to_text() for block in content)
+        return Message("tool", f"Error: {text}" if self.is_error else text, tool_call_id=self.tool_use_id)
+
+
+class _Message(Body):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[_Block] = ""
+
+    def to_messages(self) -> Iterator[Message]:
+        if isinstance(self.content, str):
+            yield Message(self.role, self.content)
+            return
+        texts, thoughts, calls, results = [], [], [], []
+        for block in self.content:
+            match self.role, block.type:
+                case "user", "tool_result":
+                    results.append(block.to_result())
+                case "assistant", "tool_use":
+                    calls.append(ToolCall(block.id, block.name, block.input))
+                case "assistant", "thinking" | "redacted_thinking":
+                    thoughts.append(block.thinking)
+                case _:
+                    texts.append(block.to_text())
+        yield from results
+        if texts or not results:
+            yield Message(self.role, "\n".join(texts), "\n".join(thoughts), tuple(calls))
+
+
+class _Tool(Body):
+    type: str = "custom"
+    name: str = ""
+    description: str = ""
+    input_schema: Json = Field(default_factory=dict)
+    strict: bool = False
+
+
+class _ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(Body):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "disabled"
+    budget_tokens: int | None = Field(None, ge=0)
+
+
+class _Output(Body):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class Messages(Body):
+    messages: list[_Message] = Field(min_length=1, max_length=limits.MESSAGES)
+    system: str | list[Part] = ""
+    stream: bool = False
+    max_tokens: OutputLimit = None
+    stop_sequences: Stops = ()
+    tools: list[_Tool] = Field(default_factory=list, max_length=limits.TOOLS)
+    tool_choice: _ToolChoice = Field(default_factory=_ToolChoice)
+    thinking: _Thinking = Field(default_factory=_Thinking)
+    output_config: _Output = Field(default_factory=_Output)
+    output_format: Format | None = None  # The older name of output_config.format.
+
+
+def read_messages(request: Request) -> tuple[Messages, Ask]:
+    data = read_object(request)
+    body = validate(Messages, data)
+    system = _BILLING.sub("", join_parts(body.system))
+    turns = [message for turn in body.messages for message in turn.to_messages()]
+    skip_hosted(tool.type for tool in body.tools if tool.type != "custom")
+    choice = body.tool_choice
+    shape = body.output_config.format or body.output_format
+    thinks = body.thinking.type != "disabled"
+    return body, Ask(
+        messages=(Message("system", system), *turns) if system else tuple(turns),
+        trim=trims(request, None),
+        sampling=read_sampling(data),
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences,
+        schema=shape.to_schema() if shape else None,
+        tools=tuple(
+            Tool(tool.name, tool.description, tool.input_schema, tool.strict)
+            for tool in body.tools
+            if tool.type == "custom"
+        ),
+        tool_choice=choice.type if choice.type in ("auto", "none") else "required",
+        tool_name=choice.name if choice.type == "tool" else None,
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        thinking=thinks,
+        reasoning_effort=body.output_config.effort if thinks else None,
+        thinking_budget=body.thinking.budget_tokens,
+    )

@@ -1,0 +1,224 @@
+"""KoboldAI's API, with KoboldCpp's extras."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from pydantic import Field
+from sanic import HTTPResponse
+
+from hearthd.api import limits
+from hearthd.api.body import Body, read_object, validate
+from hearthd.api.context import App, Request
+from hearthd.api.fields import Controls, Json
+from hearthd.api.generation import Choice, Delta, Generation, Waiting, generate, off_loop
+from hearthd.api.messages import refuse_media
+from hearthd.api.stream import Frames, event, json_reply, write_stream
+from hearthd.chat.pieces import Text
+from hearthd.engine.job import Usage
+from hearthd.errors import HearthError
+
+# Kobold Lite picks features by this number. 1.74 brings XTC; 1.88 would leave its placeholders to us.
+_KOBOLDCPP_VERSION = "1.74"
+_DEFAULT_LENGTH = 512
+
+
+@dataclass
+class Desk:
+    """One key's work, which only that key can check, abort or time."""
+
+    running: dict[Generation, str] = field(default_factory=dict)  # With the client's `genkey` for each.
+    finished: int = 0
+    last_usage: Usage = field(default_factory=Usage)
+    last_choice: Choice = field(default_factory=lambda: Choice(0))
+
+
+class _Keyed(Body):
+    genkey: str = ""
+
+
+class _Generate(Controls, _Keyed):
+    prompt: str
+    memory: str = ""
+    max_context_length: int | None = Field(None, ge=1)
+    trim_stop: bool = True
+    singleline: bool = False
+    n: Literal[1] = 1
+    images: list[Any] = Field(default_factory=list)
+    audio: list[Any] = Field(default_factory=list)
+
+    def kept_stop(self, choice: Choice) -> str:
+        return "" if self.trim_stop else choice.stop_string or ""
+
+
+class _Count(Body):
+    prompt: str = Field("", max_length=limits.TOKENIZE_CHARACTERS)
+    special: bool = True
+
+
+def add_routes(app: App) -> None:
+    app.ctx.kobold = defaultdict(Desk)
+    app.add_route(generate_whole, "/api/v1/generate", ["POST"])
+    app.add_route(generate_stream, "/api/extra/generate/stream", ["POST"])
+    app.add_route(check, "/api/extra/generate/check", ["GET", "POST"])
+    app.add_route(abort, "/api/extra/abort", ["POST"])
+    app.add_route(token_count, "/api/extra/tokencount", ["POST"])
+    app.add_route(performance, "/api/extra/perf")
+    app.add_route(model, "/api/v1/model")
+    app.add_route(max_length, "/api/v1/config/max_length")
+    app.add_route(context_length, "/api/v1/config/max_context_length")
+    app.add_route(context_length, "/api/extra/true_max_context_length", name="true_context_length")
+    app.add_route(api_version, "/api/v1/info/version")
+    app.add_route(extra_version, "/api/extra/version")
+    app.add_route(preloaded_story, "/api/extra/preloadstory")
+
+
+def error_body(error: HearthError) -> Json:
+    kind = {400: "bad_input", 401: "unauthorized", 503: "service_unavailable"}.get(error.status, error.code)
+    # When it streams, SillyTavern shows only `error.message`.
+    return {"detail": {"msg": error.message, "type": kind}, "error": {"message": error.message}}
+
+
+def _desk(request: Request) -> Desk:
+    return request.app.ctx.kobold[request.caller.owner]
+
+
+@contextlib.asynccontextmanager
+async def _generating(request: Request) -> AsyncIterator[tuple[_Generate, Generation]]:
+    data = read_object(request)
+    body = validate(_Generate, data)
+    if body.images or body.audio:
+        refuse_media("image" if body.images else "audio")
+    ask = replace(
+        body.steer(data),
+        prompt=body.prompt,
+        memory=body.memory,
+        trim=True,
+        max_context=body.max_context_length,
+        max_tokens=body.max_tokens or _DEFAULT_LENGTH,
+        stop=(*body.stop, "\n") if body.singleline else body.stop,
+    )
+    desk = _desk(request)
+    async with generate(request, ask) as generation:
+        desk.running[generation] = body.genkey
+        try:
+            yield body, generation
+        finally:
+            del desk.running[generation]
+        desk.finished += 1
+        desk.last_usage, desk.last_choice = generation.usage, generation.choices[0]
+
+
+def _ending(generation: Generation) -> Json:
+    usage = generation.usage
+    return {
+        "finish_reason": generation.choices[0].finish,
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+    }
+
+
+async def generate_whole(request: Request) -> HTTPResponse:
+    async with _generating(request) as (body, generation):
+        [choice] = await generation.collect()
+        return json_reply(
+            {"results": [{"text": choice.text + body.kept_stop(choice), **_ending(generation)}]}
+        )
+
+
+def _message(token: str = "", **fields: object) -> bytes:
+    """Kobold Lite needs the event's name and a token in every message, even in a heartbeat."""
+    return event({"token": token, "finish_reason": None, **fields}, "message")
+
+
+async def generate_stream(request: Request) -> None:
+    async def frames(body: _Generate, generation: Generation) -> Frames:
+        async for update in generation.updates():
+            if isinstance(update, Waiting):
+                yield _message(**asdict(update))
+            elif isinstance(update, Delta):
+                yield _message("".join(piece.text for piece in update.pieces if isinstance(piece, Text)))
+            elif stop := body.kept_stop(update):
+                yield _message(stop)
+        yield _message(**_ending(generation))
+
+    async with _generating(request) as (body, generation):
+        await write_stream(
+            request,
+            frames(body, generation),
+            lambda error: _message(finish_reason="error", **error_body(error)),
+        )
+
+
+def _meant(request: Request) -> list[Generation]:
+    """What the `genkey` names. Without one, the caller's work only if there can be no doubt which."""
+    genkey = validate(_Keyed, read_object(request) if request.body.strip() else {}).genkey
+    running = _desk(request).running
+    if not genkey and sum(other.owner == request.caller.owner for other in request.app.ctx.generations) > 1:
+        return []
+    return [generation for generation, key in running.items() if key == genkey]
+
+
+async def check(request: Request) -> HTTPResponse:
+    meant = _meant(request)
+    return json_reply({"results": [{"text": meant[-1].choices[0].text if meant else ""}]})
+
+
+async def abort(request: Request) -> HTTPResponse:
+    meant = _meant(request)
+    for generation in meant:
+        generation.cancel()
+    outcome = "true" if meant else "false"
+    return json_reply({"success": outcome, "done": outcome})
+
+
+async def token_count(request: Request) -> HTTPResponse:
+    body = validate(_Count, read_object(request))
+    vocab = request.service.require_ready().vocab
+    ids = await off_loop(request, lambda: vocab.tokenize(body.prompt, special=True, framed=body.special))
+    return json_reply({"value": len(ids), "ids": ids})
+
+
+async def performance(request: Request) -> HTTPResponse:
+    ready, desk, active = request.service.require_ready(), _desk(request), request.app.ctx.generations
+    usage, choice = desk.last_usage, desk.last_choice
+    return json_reply(
+        {
+            "last_process": round(1000 * usage.prompt_seconds / max(usage.read_tokens, 1), 3),
+            "last_eval": round(1000 * usage.answer_seconds / max(usage.completion_tokens, 1), 3),
+            "last_input_count": usage.prompt_tokens,
+            "last_token_count": usage.completion_tokens,
+            "stop_reason": {None: -1, "length": 0}.get(choice.finish, 2 if choice.stop_string else 1),
+            "total_gens": desk.finished,
+            "queue": sum(generation.waiting.queue_position > 0 for generation in active),
+            "idle": int(not active),
+            "uptime": round(time.time() - ready.loaded_at, 1),
+        }
+    )
+
+
+async def model(request: Request) -> HTTPResponse:
+    return json_reply({"result": request.service.require_ready().file.name})
+
+
+async def max_length(request: Request) -> HTTPResponse:
+    return json_reply({"value": min(request.service.options.max_tokens or _DEFAULT_LENGTH, _DEFAULT_LENGTH)})
+
+
+async def context_length(request: Request) -> HTTPResponse:
+    return json_reply({"value": request.service.require_ready().context})
+
+
+async def api_version(request: Request) -> HTTPResponse:
+    return json_reply({"result": "1.2.5"})
+
+
+async def extra_version(request: Request) -> HTTPResponse:
+    return json_reply({"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": True})
+
+
+async def preloaded_story(request: Request) -> HTTPResponse:
+    return json_reply({})

@@ -1,0 +1,59 @@
+"""Ollama's route table, and its two routes for embeddings."""
+
+from sanic import HTTPResponse
+
+from hearthd.api.body import Body, read_object, validate
+from hearthd.api.context import App, Request
+from hearthd.api.embeddings import Inputs, as_numbers, embed, require_embedding
+from hearthd.api.ollama import answers, models
+from hearthd.api.ollama.answers import error_body
+from hearthd.api.stream import json_reply
+
+__all__ = ["add_routes", "error_body"]
+
+
+class _Prompt(Body):
+    prompt: str = ""
+    truncate: bool = False
+
+
+def add_routes(app: App) -> None:
+    for path, handler, method in (
+        ("chat", answers.chat, "POST"),
+        ("generate", answers.generate_text, "POST"),
+        ("embed", embed_many, "POST"),
+        ("embeddings", embed_one, "POST"),
+        ("version", models.version, "GET"),
+        ("tags", models.tags, "GET"),
+        ("ps", models.running, "GET"),
+        ("show", models.show, "POST"),
+        ("pull", models.pull, "POST"),
+        ("push", models.manage, "POST"),
+        ("create", models.manage, "POST"),
+        ("copy", models.manage, "POST"),
+        ("delete", models.manage, "DELETE"),
+    ):
+        app.add_route(handler, f"/api/{path}", [method], name=f"ollama_{path}")
+
+
+async def embed_many(request: Request) -> HTTPResponse:
+    body = validate(Inputs, {"input": [], **read_object(request)})
+    model = models.tagged(require_embedding(request).file.name)
+    vectors, tokens = await embed(request, body)
+    return json_reply(
+        {
+            "model": model,
+            "embeddings": [as_numbers(vector) for vector in vectors],
+            "total_duration": answers.nanoseconds_so_far(request),
+            "load_duration": 0,
+            "prompt_eval_count": tokens,
+        }
+    )
+
+
+async def embed_one(request: Request) -> HTTPResponse:
+    body = validate(_Prompt, read_object(request))
+    vectors, _ = await embed(
+        request, Inputs(input=[body.prompt] if body.prompt else [], truncate=body.truncate)
+    )
+    return json_reply({"embedding": as_numbers(vectors[0]) if vectors else []})

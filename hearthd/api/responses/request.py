@@ -1,0 +1,138 @@
+"""A Responses request and the stored turns that it follows, as an Ask."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import BeforeValidator, Field
+
+from hearthd.api import limits
+from hearthd.api.body import Body, parse_json, validate
+from hearthd.api.context import Request
+from hearthd.api.fields import Format, Json, OutputLimit, read_sampling
+from hearthd.api.generation import trims
+from hearthd.api.messages import skip_hosted
+from hearthd.api.responses.items import Item, Named, Offer, to_messages
+from hearthd.chat.request import Ask, Message
+from hearthd.errors import HearthError
+
+_LACKING = (
+    ("background", "Wait for the response, or stream it."),
+    ("conversation", "Use previous_response_id."),
+    ("prompt", "Send the text as instructions."),
+    ("top_logprobs", "/v1/chat/completions reports logprobs."),
+)
+
+
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class _ToolChoice(Named):
+    type: Literal["function", "custom", "allowed_tools"]
+    mode: Literal["auto", "required"] = "required"
+    tools: list[Named] = Field(default_factory=list)
+
+
+class _Reasoning(Body):
+    effort: str | None = None
+
+
+class _Text(Body):
+    format: Format | None = None
+
+
+class _Input(Body):
+    input: list[Item] = Field(max_length=limits.MESSAGES)
+
+
+class Create(Body):
+    input: Annotated[list[Json], BeforeValidator(_as_items)] = Field(default_factory=list)
+    instructions: str = ""
+    previous_response_id: str = ""
+    stream: bool = False
+    store: bool = True
+    include: list[str] = Field(default_factory=list)
+    max_output_tokens: OutputLimit = None
+    truncation: Literal["auto", "disabled"] | None = None
+    tools: list[Offer] = Field(default_factory=list, max_length=limits.TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: _Reasoning = Field(default_factory=_Reasoning)
+    text: _Text = Field(default_factory=_Text)
+
+    def offers(self) -> list[Offer]:
+        return [offer for tool in self.tools for offer in tool.flattened()]
+
+    def to_ask(self, request: Request, data: Json) -> Ask:
+        """Also replaces the references in `input` by the stored items that they name."""
+        for name, instead in _LACKING:
+            if data.get(name):
+                raise HearthError(f"{name} is not supported. {instead}", param=name)
+        self.input = _resolved(request, self.input)
+        new = validate(_Input, {"input": self.input}).input
+        system = [Message("system", self.instructions)] if self.instructions else []
+        items = [*_history(request, self.previous_response_id or None), *new]
+        if not items and not system:
+            raise HearthError("input is empty. Send some text.", param="input")
+        choice = self.tool_choice
+        return Ask(
+            messages=(*system, *to_messages(items)),
+            trim=trims(request, self.truncation),
+            sampling=read_sampling(data),
+            max_tokens=self.max_output_tokens,
+            schema=self.text.format.to_schema() if self.text.format else None,
+            tools=tuple(offer.to_tool() for offer in self._usable()),
+            tool_choice=choice if isinstance(choice, str) else choice.mode,
+            tool_name=None if isinstance(choice, str) or choice.type == "allowed_tools" else choice.flat_name,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning.effort,
+        )
+
+    def _usable(self) -> list[Offer]:
+        offers, choice = self.offers(), self.tool_choice
+        if len(offers) > limits.TOOLS:
+            raise HearthError(f"There are more than {limits.TOOLS} tools. Send fewer.", param="tools")
+        skip_hosted(offer.type for offer in offers if offer.type not in ("function", "custom"))
+        offers = [offer for offer in offers if offer.type in ("function", "custom")]
+        if isinstance(choice, str) or choice.type != "allowed_tools":
+            return offers
+        allowed = {tool.flat_name for tool in choice.tools}
+        return [offer for offer in offers if offer.flat_name in allowed]
+
+
+def _history(request: Request, previous: str | None) -> list[Item]:
+    try:
+        turns = request.app.ctx.responses.chain(request.caller.owner, previous)
+    except HearthError as error:
+        code = "previous_response_not_found"
+        raise HearthError(error.message, code=code, param="previous_response_id") from None
+    # A short request must not buy more work than a long one could.
+    _check_size(sum(len(turn.items) for turn in turns))
+    joined = b",".join(filter(None, (turn.items[1:-1] for turn in turns)))
+    return validate(_Input, {"input": parse_json(b"[%b]" % joined, "The stored conversation")}).input
+
+
+def _resolved(request: Request, items: Sequence[Json]) -> list[Json]:
+    """An item's id is its kind, its response's id and its place there."""
+    resolved, size = [], 0
+    for item in items:
+        if item.get("type") == "item_reference" or item.keys() == {"id"}:
+            wanted = str(item.get("id"))
+            identity = "resp_" + wanted.partition("_")[2].partition("_")[0]
+            response = request.app.ctx.responses.get(request.caller.owner, identity).response
+            size += len(response)
+            _check_size(size)
+            found = [stored for stored in orjson.loads(response)["output"] if stored["id"] == wanted]
+            if not found:
+                raise HearthError("An item_reference names no stored item. Send the item itself.", status=404)
+            item = found[0]
+        resolved.append(item)
+    return resolved
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise HearthError(
+            f"The stored conversation is over {limits.BODY_BYTES >> 20} MiB. Start a new one.", status=413
+        )

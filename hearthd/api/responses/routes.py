@@ -1,0 +1,87 @@
+"""/v1/responses"""
+
+from dataclasses import asdict
+
+import orjson
+from sanic import HTTPResponse
+
+from hearthd.api import limits
+from hearthd.api.blocks import changes
+from hearthd.api.body import read_object, validate
+from hearthd.api.context import App, Request
+from hearthd.api.generation import Generation, Waiting, count_tokens, generate
+from hearthd.api.responses.reply import Response
+from hearthd.api.responses.request import Create
+from hearthd.api.responses.store import Store, Turn
+from hearthd.api.stream import SSE, Frames, json_reply, write_stream
+from hearthd.errors import HearthError
+
+
+def add_routes(app: App) -> None:
+    app.ctx.responses = Store(limits.STORED_RESPONSE_BYTES, limits.STORED_RESPONSES)
+    app.add_route(create_response, "/v1/responses", ["POST"])
+    app.add_route(create_response, "/responses", ["POST"], name="bare_responses")
+    app.add_route(count_response, "/v1/responses/input_tokens", ["POST"])
+    app.add_route(stored_response, "/v1/responses/<identity>", ["GET", "DELETE"])
+
+
+async def create_response(request: Request) -> HTTPResponse | None:
+    data = read_object(request)
+    body = validate(Create, data)
+    response = Response(request.service.require_ready().file.name, body, data)
+
+    def finish(generation: Generation) -> None:
+        response.finish(generation)
+        if body.store:
+            whole = response.as_json()
+            items = orjson.dumps([*body.input, *whole["output"]])
+            turn = Turn(body.previous_response_id or None, _compact(items), _compact(orjson.dumps(whole)))
+            request.app.ctx.responses.add(request.caller.owner, response.id, turn)
+
+    async def frames(generation: Generation) -> Frames:
+        yield response.report("created")
+        yield response.report()
+        async for change in changes(generation, response.blocks):
+            if isinstance(change, Waiting):
+                yield response.report(**asdict(change))  # Codex's idle timer does not count comments.
+            else:
+                for frame in response.events(change):
+                    yield frame
+        finish(generation)
+        yield response.report()
+
+    try:
+        async with generate(request, body.to_ask(request, data)) as generation:
+            if body.stream:
+                await write_stream(request, frames(generation), response.fail)
+                return None
+            async for _ in changes(generation, response.blocks):
+                pass
+            finish(generation)
+            return json_reply(response.as_json())
+    except HearthError as error:
+        # Codex makes room only when it reads of an overflow inside a stream. Others get the real status.
+        if error.overflow and body.stream and "codex" in request.headers.get("originator", "").lower():
+            return HTTPResponse(response.report("created") + response.fail(error), content_type=SSE)
+        raise
+
+
+def _compact(data: bytes) -> bytes:
+    """orjson's results can hold several times their length in spare room, which the store would not count."""
+    return bytes(memoryview(data))
+
+
+async def count_response(request: Request) -> HTTPResponse:
+    data = read_object(request)
+    tokens = await count_tokens(request, validate(Create, data).to_ask(request, data))
+    return json_reply({"object": "response.input_tokens", "input_tokens": tokens})
+
+
+async def stored_response(request: Request, identity: str) -> HTTPResponse:
+    store, owner = request.app.ctx.responses, request.caller.owner
+    if request.method == "DELETE":
+        store.delete(owner, identity)
+        return json_reply({"id": identity, "object": "response.deleted", "deleted": True})
+    if request.args.get("stream", "").lower() == "true":
+        raise HearthError("A stored response cannot be streamed again. Leave stream out.", param="stream")
+    return HTTPResponse(store.get(owner, identity).response, content_type="application/json")
