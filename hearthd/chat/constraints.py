@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from hearthd.chat import gbnf, limits, schemas
@@ -71,13 +72,24 @@ class Constraints:
         key = hashlib.sha256(json.dumps(source).encode()).digest()
         with self._lock:
             constraint = self._cache.get(key)
-        constraint = constraint or build()
+        constraint = constraint or self._on_a_deep_stack(build)
         with self._lock:
             self._cache[key] = constraint
             self._cache.move_to_end(key)
             if len(self._cache) > limits.CACHED_GRAMMARS:
                 self._cache.popitem(last=False)
         return constraint
+
+    def _on_a_deep_stack(self, build: Callable[[], Constraint]) -> Constraint:
+        """llguidance compiles by recursion, and overflowing an ordinary stack would end the process."""
+        with ThreadPoolExecutor(1, "grammar") as pool:
+            with self._lock:
+                usual = threading.stack_size(limits.COMPILE_STACK_BYTES)
+                try:
+                    building = pool.submit(build)
+                finally:
+                    threading.stack_size(usual)
+            return building.result()
 
     def _schema(self, schema: Schema) -> Constraint:
         return Constraint(self._compiler.compile(f"start: {schemas.lark(schemas.exact(schema))}"))

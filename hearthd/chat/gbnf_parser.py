@@ -66,7 +66,8 @@ class _Parser:
         self._source = source.removeprefix("\ufeff")
         self._markers = markers
         self._at = 0
-        self._used: set[str] = set()
+        self._repeats = 0
+        self._used: dict[str, int] = {}  # The depth of the deepest use of each rule.
 
     def rules(self) -> dict[str, Node]:
         rules = {}
@@ -79,8 +80,12 @@ class _Parser:
             if not self._take(r"[\r\n]|\Z"):
                 self._fail("the end of the line")
             self._space(newlines=True)
-        if missing := self._used - rules.keys():
+        if missing := self._used.keys() - rules.keys():
             raise Unsupported(f"the rule {min(missing)} is used but not defined")
+        if sum(self._used.values()) > limits.REFERENCE_DEPTH:
+            raise Unsupported("it has too many rules, or uses them from too deep")
+        if self._repeats > limits.GRAMMAR_REPEATS:
+            raise Unsupported(f"it has more than {limits.GRAMMAR_REPEATS} repetitions")
         return rules
 
     def _choice(self, depth: int) -> Node:
@@ -99,6 +104,7 @@ class _Parser:
             repeats = 0
             while bounds := self._bounds():
                 item = Repeat(item, *bounds)
+                self._repeats += 1
                 if (repeats := repeats + 1) > 2:
                     self._fail("something to repeat")
                 self._space(newlines=depth > 0)
@@ -122,7 +128,7 @@ class _Parser:
                 raise Unsupported(f"{token[2][:40]} is not a special token of this model")
             return Token(int(token[3] or self._markers[token[2]]), negated=bool(token[1]))
         if name := self._take(_NAME):
-            self._used.add(name[0])
+            self._used[name[0]] = max(self._used.get(name[0], 0), depth + 1)
             return Reference(name[0])
         return _ANY if self._take(r"\.") else None
 
@@ -147,8 +153,8 @@ class _Parser:
             return None
         least = int(braces[1])
         most = int(braces[3]) if braces[3] else None if braces[2] else least
-        if not least <= (least if most is None else most) <= limits.GRAMMAR_REPEATS:
-            raise Unsupported(f"the counts in {braces[0]} must rise, to {limits.GRAMMAR_REPEATS} at most")
+        if not least <= (least if most is None else most) <= limits.GRAMMAR_COUNT:
+            raise Unsupported(f"the counts in {braces[0]} must rise, to {limits.GRAMMAR_COUNT} at most")
         return least, most
 
     def _space(self, *, newlines: bool) -> None:

@@ -1,11 +1,15 @@
 """Compiles grammars with llguidance, within limits, and follows them."""
 
+import re
 import threading
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hearthd.chat import limits
 from hearthd.chat.alphabet import ordinary_tokens
@@ -18,38 +22,85 @@ if TYPE_CHECKING:
 
 Tokenize = Callable[[str], list[int]]
 
+_OPTIONS = '%llguidance {"no_forcing": true}\n'  # See Match.forced.
+
 
 class Unsupported(Exception):
     """A schema or grammar that cannot be enforced. The caller knows which field of the request to blame."""
 
 
+@dataclass(frozen=True)
+class _Words:
+    """A vocabulary, as grammars need it."""
+
+    tokenizer: "LLTokenizer"
+    tokenize: Tokenize
+    # The tokens with which any continuation can begin: one for each byte, and the special ones.
+    smallest: NDArray[np.int64]
+    byte_of: dict[int, bytes]
+
+
 class Match:
     """A path through a grammar."""
 
-    def __init__(self, matcher: "LLMatcher", tokenize: Tokenize) -> None:
+    def __init__(self, matcher: "LLMatcher", words: _Words) -> None:
         self._matcher = matcher
-        self._tokenize = tokenize
+        self._words = words
+        self._bits: NDArray[np.uint8] | None = None
 
     def allow(self, mask: Mask) -> None:
-        if self.done():
-            return
-        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
-        self._check()
-        mask |= np.unpackbits(bits, count=len(mask), bitorder="little").view(np.bool_)
+        if not self.done():
+            mask |= np.unpackbits(self._next(), count=len(mask), bitorder="little").view(np.bool_)
 
     def forced(self) -> Sequence[int]:
-        return self._matcher.compute_ff_tokens()
+        """Looks a bounded way ahead. llguidance's own search never returns from `root ::= "a" root`."""
+        words, here, text = self._words, self._next(), b""
+        only = self._only()
+        if only is not None and only not in words.byte_of:
+            return [only]
+        deadline = time.thread_time() + limits.FORCED_SECONDS
+        while only in words.byte_of and len(text) < limits.FORCED_BYTES and time.thread_time() < deadline:
+            text += words.byte_of[only]
+            self.take(only)
+            only = self._only()
+        if not text:
+            return []
+        # The text's end is left to the model if a longer token could start there.
+        settled = self.done() or (only is not None and only not in words.byte_of)
+        tokens = (
+            words.tokenizer.tokenize_bytes(text) if settled else words.tokenizer.tokenize_partial(text)[0]
+        )
+        self._matcher.rollback(len(text))
+        self._bits = here
+        return tokens[: self._matcher.validate_tokens(tokens)]
+
+    def _only(self) -> int | None:
+        if self.can_end():
+            return None
+        smallest = self._words.smallest
+        possible = smallest[(self._next()[smallest >> 3] >> (smallest & 7)) & 1 == 1]
+        return int(possible[0]) if len(possible) == 1 else None
+
+    def _next(self) -> NDArray[np.uint8]:
+        if self._bits is None:
+            began = time.thread_time()
+            self._bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
+            self._check()
+            if time.thread_time() - began > limits.MASK_SECONDS:  # Every other answer waits meanwhile.
+                raise _failure("choosing one token takes too long")
+        return self._bits
 
     def take(self, token: int) -> bool:
         return self.follows([token])
 
     def follows(self, tokens: list[int]) -> bool:
+        self._bits = None
         taken = self._matcher.try_consume_tokens(tokens)
         self._check()
         return taken == len(tokens)
 
     def ends_after(self, text: str) -> bool:
-        return self.follows(self._tokenize(text)) and self.can_end()
+        return self.follows(self._words.tokenize(text)) and self.can_end()
 
     def can_end(self) -> bool:
         return self._matcher.is_accepting()
@@ -59,22 +110,23 @@ class Match:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise HearthError(
-                f"The constraint could not be followed further: {_cause(self._matcher.get_error())}. "
-                "Simplify the schema or grammar.",
-                code="constraint_failed",
-            )
+            raise _failure(_cause(self._matcher.get_error()))
+
+
+def _failure(cause: str) -> HearthError:
+    message = f"The constraint cannot be followed: {cause}. Simplify the schema or grammar."
+    return HearthError(message, code="constraint_failed")
 
 
 class Grammar:
     """Never advanced itself: each answer gets a deep copy, so callers share no state."""
 
-    def __init__(self, matcher: "LLMatcher", tokenize: Tokenize) -> None:
+    def __init__(self, matcher: "LLMatcher", words: _Words) -> None:
         self._matcher = matcher
-        self._tokenize = tokenize
+        self._words = words
 
     def start(self) -> Match:
-        return Match(self._matcher.deep_copy(), self._tokenize)
+        return Match(self._matcher.deep_copy(), self._words)
 
 
 class _Tokenizer:
@@ -97,39 +149,45 @@ class Compiler:
         self._vocab = vocab
         self._special = special | vocab.control_tokens | vocab.end_tokens
         self._tokenize = partial(ordinary_tokens, vocab, self._special)
-        self._tokenizer: LLTokenizer | None = None
+        self._words: _Words | None = None
         self._lock = threading.Lock()
 
     def compile(self, lark: str) -> Grammar:
         from llguidance import LLMatcher
 
-        grammar = LLMatcher.grammar_from_lark(lark)
-        matcher = LLMatcher(self._loaded(), grammar, log_level=0, limits=_limits())
+        grammar = LLMatcher.grammar_from_lark(_OPTIONS + lark)
+        matcher = LLMatcher(self._loaded().tokenizer, grammar, log_level=0, limits=_limits())
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # Some faults show only now, and must be refused before a stream opens.
         if trial.is_error():
             raise Unsupported(_cause(trial.get_error()))
-        return Grammar(matcher, self._tokenize)
+        Match(trial, self._loaded()).forced()
+        return Grammar(matcher, self._loaded())
 
     def check(self, lark: str) -> None:
         """Far quicker than `compile`, and finds nearly all that it would."""
         from llguidance import LLMatcher
 
-        grammar = LLMatcher.grammar_from_lark(lark)
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, self._loaded(), limits=_limits())
+        grammar = LLMatcher.grammar_from_lark(_OPTIONS + lark)
+        tokenizer = self._loaded().tokenizer
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, tokenizer, limits=_limits())
         if failed:
             raise Unsupported(_cause(messages[0]))
 
-    def _loaded(self) -> "LLTokenizer":
+    def _loaded(self) -> _Words:
         """Built on first use: it takes a second or two and tens of megabytes."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
         with self._lock:
-            if self._tokenizer is None:
+            if self._words is None:
                 source = _Tokenizer(self._vocab, self._special, self._tokenize)
-                self._tokenizer = LLTokenizer(TokenizerWrapper(source))
+                tokenizer = LLTokenizer(TokenizerWrapper(source))
+                bytes_ = {piece: token for token, piece in enumerate(source.tokens) if len(piece) == 1}
+                byte_of = {token: piece for piece, token in bytes_.items() if piece != b"\xff"}
+                smallest = np.array([*byte_of, *self._special], dtype=np.int64)
+                self._words = _Words(tokenizer, self._tokenize, smallest, byte_of)
                 source.tokens.clear()  # llguidance has made its own copy.
-            return self._tokenizer
+            return self._words
 
 
 def _limits() -> "LLParserLimits":
@@ -139,6 +197,7 @@ def _limits() -> "LLParserLimits":
         initial_lexer_fuel=limits.COMPILE_FUEL,
         max_grammar_size=limits.GRAMMAR_SYMBOLS,
         step_lexer_fuel=limits.STEP_FUEL,
+        max_items_in_row=limits.ROW_ITEMS,
         step_max_items=limits.STEP_ITEMS,
         max_lexer_states=limits.LEXER_STATES,
         verbose_errors=False,
@@ -148,6 +207,7 @@ def _limits() -> "LLParserLimits":
 def _cause(error: str) -> str:
     """llguidance goes on to quote the grammar that was made from the user's, which would not help them."""
     first = error.strip().partition("\n")[0]
-    if first.startswith("at "):
-        first = first.partition(": ")[2]
-    return first.removeprefix("failed to compile JSON schema: ")[:300].rstrip(". ")
+    if "coerce_one_of" in first:  # Its advice names an option that clients cannot set.
+        return "the branches of a oneOf may overlap, so use anyOf"
+    first = re.sub(r"^(at )?\d+\(\d+\): ", "", first)
+    return first.removeprefix("failed to compile JSON schema: ")[:300].rstrip(".: ")

@@ -98,17 +98,19 @@ def _calls_as_text(message: Message) -> Message:
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Follow each call with its own result. Results are already in the order of their calls."""
     split: list[Message] = []
     later: list[ToolCall] = []
     for message in messages:
-        if message.role == "tool" and any(call.id == message.tool_call_id for call in later):
-            if split[-1].role == "tool" or split[-1].tool_calls[0].id != message.tool_call_id:
-                index = next(index for index, call in enumerate(later) if call.id == message.tool_call_id)
-                split.append(Message("assistant", tool_calls=(later.pop(index),)))
-        elif message.tool_calls:
-            later = list(message.tool_calls[1:])
+        while later and not (message.role == "tool" and _answers(message, split[-1])):
+            split.append(Message("assistant", tool_calls=(later.pop(0),)))
+        later += message.tool_calls[1:]
         split.append(replace(message, tool_calls=message.tool_calls[:1]))
-    return split
+    return split + [Message("assistant", tool_calls=(call,)) for call in later]
+
+
+def _answers(result: Message, turn: Message) -> bool:
+    return any(call.id == result.tool_call_id for call in turn.tool_calls)
 
 
 def place_system(messages: Sequence[Message], *, first: bool, late: bool) -> list[Message]:
@@ -135,18 +137,18 @@ def place_system(messages: Sequence[Message], *, first: bool, late: bool) -> lis
 def alternate(messages: Sequence[Message]) -> list[Message]:
     """Begin with the user and take turns, as the strictest templates demand."""
     turns: list[Message] = []
-    for role, group in groupby(messages, lambda message: message.role):
+    # Turns with calls are not merged with text: the same templates drop the text of such a turn.
+    for (role, calling), group in groupby(messages, lambda message: (message.role, bool(message.tool_calls))):
         run = list(group)
-        before = turns[-1].role if turns else "system"
-        if role == "assistant" and before == "system":
+        before = turns[-1] if turns else Message("system")
+        if role == "assistant" and before.role in ("system", "assistant") and not before.tool_calls:
             turns.append(Message("user"))
-        if role == "user" and turns and (before == "tool" or turns[-1].tool_calls):
-            turns.append(Message("assistant"))
-        if role == "tool":
+        if role == "user" and (before.role == "tool" or before.tool_calls):
+            turns.append(Message("assistant", " "))  # Ministral refuses an empty one.
+        if role == "tool" or calling:
             turns += run
         else:
-            calls = tuple(call for message in run for call in message.tool_calls)
-            turns.append(replace(run[-1], content=_joined(m.content for m in run), tool_calls=calls))
+            turns.append(replace(run[-1], content=_joined(message.content for message in run)))
     if not turns or turns[-1].role == "system":
         turns.append(Message("user"))
     return turns

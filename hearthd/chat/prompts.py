@@ -1,6 +1,8 @@
 """Turns a conversation into the tokens of its prompt."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,8 +77,11 @@ class Prompter:
 
     def _far_too_long(self, messages: Sequence[Message], limit: int) -> Encoded | None:
         """Spares the template a conversation whose text alone is far past the limit."""
-        text = "\n".join(message.content for message in messages)
-        if len(text) < limits.EXACT_COUNT_CHARACTERS and len(messages) < limit:
+        calls = [
+            json.dumps(c.arguments, ensure_ascii=False) for message in messages for c in message.tool_calls
+        ]
+        text = "\n".join([*(message.content for message in messages), *calls])
+        if len(text) < limits.EXACT_COUNT_CHARACTERS and len(messages) < limits.EXACT_COUNT_MESSAGES:
             return None
         floor = self._shield.encode_raw(text, limit)
         return floor if len(floor.tokens) >= 2 * limit or not floor.whole else None
@@ -101,10 +106,11 @@ class Prompter:
         if traits.syntax is syntaxes.GENERIC:
             messages = history.teach_tools(messages, self._described(tools))
             tools = ()
-        try:
-            return self._attempt(messages, tools, variables, strict=False)
-        except Refusal:
-            pass
+        # Llama 3 puts the tools in the first message and takes it for the user's, whoever wrote it.
+        opener = next((message.role for message in messages if message.role != "system"), None)
+        if not tools or opener == "user":
+            with suppress(Refusal):
+                return self._attempt(messages, tools, variables, strict=False)
         try:
             return self._attempt(messages, tools, variables, strict=True)
         except Refusal:

@@ -44,7 +44,7 @@ class Reader:
     def _think(self, block: Block) -> Reading[None]:
         yield from self._reasoning(block)
         if self._plan.constrained:
-            yield from self._constrained(None, gaps=("\n", "\n\n"))
+            yield from self._constrained(None, newlines=2)
         else:
             yield from self._free(None, fresh=True)
 
@@ -63,9 +63,10 @@ class Reader:
         yield from self.feed.skip("\n")
         yield from self.feed.until(block.closer, sink=self.output.reasoning)
 
-    def _constrained(self, block: Block | None, gaps: tuple[str, ...] = ()) -> Reading[None]:
-        """A call or a constrained answer, perhaps after a block of reasoning or one of the gaps."""
+    def _constrained(self, block: Block | None, newlines: int = 0) -> Reading[None]:
+        """A call or a constrained answer, perhaps after a block of reasoning or a few newlines."""
         plan = self._plan
+        gaps = ["\n" * count for count in range(1, newlines + 1)]
         paths: dict[str, Path] = {gap: self._phrase(gap) for gap in gaps}
         if block:
             paths["think"] = self._phrase(block.opener)
@@ -81,7 +82,7 @@ class Reader:
         elif block and choice == "think":
             yield from self._think(block)
         else:
-            yield from self._constrained(None)
+            yield from self._constrained(None, newlines - len(choice))
 
     def _answer(self) -> Reading[None]:
         assert self._plan.answer

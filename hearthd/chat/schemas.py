@@ -71,14 +71,33 @@ def _merges(node: Schema) -> bool:
     return combined > 1 or (isinstance(parts, list) and len(parts) > 1)
 
 
+def _inspect(value: Any, depth: int, base: int, references: dict[tuple[int, str], int]) -> None:
+    """Check patterns, and note each reference's depth. A reference can make any part of the JSON a schema."""
+    if isinstance(value, dict):
+        base = id(value) if isinstance(value.get("$id", value.get("id")), str) else base
+        if isinstance(target := value.get("$ref"), str):
+            references[base, target] = max(references.get((base, target), 0), depth + 1)
+        others = value.get("patternProperties")
+        for pattern in [value.get("pattern"), *(others if isinstance(others, dict) else ())]:
+            if isinstance(pattern, str) and len(pattern) > limits.PATTERN_CHARACTERS:
+                raise Unsupported(f"a pattern is longer than {limits.PATTERN_CHARACTERS} characters")
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        _inspect(item, depth + 1, base, references)
+
+
 def exact(schema: Schema) -> Schema:
     """A schema all of whose answers fit the given one."""
     text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
     if len(text.encode()) > limits.SCHEMA_BYTES:
         raise Unsupported(f"it is larger than {limits.SCHEMA_BYTES} bytes")
     nodes = _subschemas(schema)
-    if len({str(node["$ref"]) for node in nodes if "$ref" in node}) > limits.SCHEMA_REFERENCES:
-        raise Unsupported(f"it refers to more than {limits.SCHEMA_REFERENCES} definitions")
+    if len(nodes) > limits.SUBSCHEMAS:
+        raise Unsupported(f"it has more than {limits.SUBSCHEMAS} parts")
+    references: dict[tuple[int, str], int] = {}
+    _inspect(schema, 0, 0, references)
+    if sum(references.values()) > limits.REFERENCE_DEPTH:
+        raise Unsupported("it has too many definitions, or refers to them from too deep")
     tidy: Schema = _rewritten(schema, _tidy)
     return tidy if any(map(_merges, nodes)) else _rewritten(tidy, _close)
 

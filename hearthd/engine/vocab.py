@@ -102,7 +102,7 @@ class Vocab:
         return self._native(text, special)
 
     def _native(self, text: str, special: bool, framed: bool = False) -> list[int]:
-        data = text.encode()
+        data = text.encode(errors="replace")
         room = len(data) + 8
         while True:
             out = (llama_cpp.llama_token * room)()

@@ -29,7 +29,8 @@ OSS = "openai-gpt-oss-120b"
 
 # The archive has no vocabulary for Qwen3, Mistral or gpt-oss. "bytes" has their markers, typed as theirs are.
 _CONTROL = """<|im_start|> <|im_end|> [INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK] <|start|>
-<|channel|> <|message|> <|constrain|> <|end|> <|call|> <|return|> <|fim_prefix|> <|fim_suffix|> <|fim_middle|>"""
+<|channel|> <|message|> <|constrain|> <|end|> <|call|> <|return|>
+<|fim_prefix|> <|fim_suffix|> <|fim_middle|>"""
 _ADDED = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response> <table>"
 
 

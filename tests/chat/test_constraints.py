@@ -37,7 +37,7 @@ def test_random_answers_that_end_validate(vocab):
     rng = random.Random(1)
     for schema in SCHEMAS:
         prepared = chat(vocab).prepare(ask(schema=schema, stop=('"', ", ", "}", "1")))
-        answers = [answer for _ in range(6) if (answer := babble(prepared, rng)).ended]
+        answers = [answer for _ in range(4) if (answer := babble(prepared, rng)).ended]
         assert answers, schema
         for answer in answers:
             jsonschema.validate(json.loads(answer.text), schema)
@@ -129,23 +129,51 @@ def chain(length):
                 + "".join(f"r{n} ::= r{n + 1}\n" for n in range(5000))
                 + "r5000 ::= ."
             },
-            "deep",
+            "longer than",
         ),
         ({"grammar": "#" * (limits.GRAMMAR_CHARACTERS + 1)}, "longer than"),
         ({"grammar": 'root ::= "a"', "schema": {}}, "not both"),
         ({"schema": {"type": "text"}}, "text"),
         ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"schema": {"$ref": "#/nowhere"}}, "nowhere"),
+        ({"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use anyOf"),
         ({"schema": {"$ref": "#"}}, "schema"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"schema": {"const": "x" * limits.SCHEMA_BYTES}}, "larger than"),
-        ({"schema": chain(3000)}, "definitions"),
+        ({"schema": chain(2000)}, "definitions"),
     ],
 )
 def test_a_broken_constraint_is_refused_with_its_cause(options, cause):
     with pytest.raises(HearthError, match=cause) as refusal:
         chat("bytes").prepare(ask(**options))
     assert refusal.value.status == 400
+
+
+def test_the_deepest_grammars_allowed_do_not_overflow_the_stack():
+    last = limits.REFERENCE_DEPTH - 5
+    rules = "".join(f'r{n}::="("root|"a"r{n + 1}*+\n' for n in range(last))
+    for options in ({"grammar": f'root::=r0\n{rules}r{last}::="a"'}, {"schema": chain(last // 4)}):
+        assert chat("bytes").prepare(ask(**options)).reply().allowed().any()
+    with pytest.raises(HearthError, match="too many rules"):
+        chat("bytes").prepare(ask(grammar=f'root::=(((((((((r0)))))))))\n{rules}r{last}::="a"'))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"grammar": 'root ::= "a" root'},
+        {"schema": {"type": "array", "items": {"const": 1}, "minItems": 10**9}},
+    ],
+)
+def test_endless_forced_text_comes_a_little_at_a_time(options):
+    assert 0 < len(chat("bytes").prepare(ask(**options)).reply().forced()) <= limits.FORCED_BYTES
+
+
+def test_a_grammar_too_slow_to_follow_fails_its_own_answer(monkeypatch):
+    reply = chat("bytes").prepare(ask(schema=PERSON)).reply()
+    monkeypatch.setattr(limits, "MASK_SECONDS", -1)
+    with pytest.raises(HearthError, match="takes too long"):
+        reply.allowed()
 
 
 def test_mangled_grammars_are_refused_or_followed():

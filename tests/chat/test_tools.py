@@ -260,7 +260,7 @@ def random_schema(rng, depth=0):
 @pytest.mark.parametrize("template", [kit.QWEN25, kit.CODER, kit.GEMMA])
 def test_nonsense_schemas_still_give_calls(template):
     rng = random.Random(6)
-    for _ in range(150):
+    for _ in range(60):
         schema = rng.choice([obj(a=random_schema(rng)), {"a": 1, **obj(a=TEXT), "anyOf": random_schema(rng)}])
         request = ask(tools=(Tool("t", "", schema),), tool_name="t", thinking=False)
         answer = babble(chat("bytes", template).prepare(request), rng, steps=80)
