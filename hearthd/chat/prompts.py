@@ -80,11 +80,13 @@ class Prompter:
         calls = [
             json.dumps(c.arguments, ensure_ascii=False) for message in messages for c in message.tool_calls
         ]
-        text = "\n".join([*(message.content for message in messages), *calls])
+        # Two tokens between messages: every template puts more.
+        text = "\n: ".join([*(message.content for message in messages), *calls])
         if len(text) < limits.EXACT_COUNT_CHARACTERS and len(messages) < limits.EXACT_COUNT_MESSAGES:
             return None
-        floor = self._shield.encode_raw(text, limit)
-        return floor if len(floor.tokens) >= 2 * limit or not floor.whole else None
+        far = limit + limit // 4  # A template may write arguments in fewer tokens than JSON takes.
+        floor = self._shield.encode_raw(text, far)
+        return floor if len(floor.tokens) >= far else None
 
     def _marked(self, message: Message) -> Message:
         mark = self._shield.mark

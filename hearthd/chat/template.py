@@ -32,6 +32,10 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Clock(threading.local):
+    deadline = next_check = float("inf")
+
+
 class _Sandbox(SandboxedEnvironment):
     """Not the immutable sandbox: some templates append to lists, and they only ever get copies."""
 
@@ -39,16 +43,27 @@ class _Sandbox(SandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
         )
-        self.clock = threading.local()
+        self._clock = _Clock()
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # Every template's loops read attributes, which makes this the place to notice the time.
-        if time.monotonic() > getattr(self.clock, "deadline", float("inf")):
+    def start_clock(self) -> None:
+        self._clock.deadline = time.thread_time() + limits.RENDER_SECONDS
+        self._clock.next_check = 0.0
+
+    def _check_time(self) -> None:
+        """The limit is on processor time, so that a busy server refuses no more than an idle one."""
+        left = self._clock.deadline - time.thread_time()
+        if left < 0:
             raise HearthError(
                 f"The model's chat template took over {limits.RENDER_SECONDS:.0f} seconds on this "
                 "conversation. Send fewer messages.",
                 param="messages",
             )
+        self._clock.next_check = time.monotonic() + left
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Every template's loops read attributes, which makes this the place to notice the time.
+        if time.monotonic() > self._clock.next_check:
+            self._check_time()
         if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
             return getattr(obj, attribute)  # Skips checks that are most of a long chat's rendering time.
         return super().getattr(obj, attribute)
@@ -97,7 +112,7 @@ class Template:
             ) from None
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        self._sandbox.clock.deadline = time.monotonic() + limits.RENDER_SECONDS
+        self._sandbox.start_clock()
         try:
             return self._template.render({"add_generation_prompt": True, **variables, "messages": messages})
         except HearthError:
