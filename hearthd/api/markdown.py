@@ -113,7 +113,7 @@ def _image_as_link(renderer: Any, tokens: Any, at: int, options: Any, env: Any) 
 
 def _highlight(code: str, language: str, _: str) -> str:
     """An empty result leaves the code plain."""
-    import pygments
+    import pygments  # type: ignore[import-untyped]
 
     lexer = _lexer(language.lower()) if language else None
     return str(pygments.highlight(code, lexer, _formatter())) if lexer else ""
@@ -121,8 +121,8 @@ def _highlight(code: str, language: str, _: str) -> str:
 
 @lru_cache
 def _lexer(language: str) -> Any:
-    from pygments.lexers import get_lexer_by_name
-    from pygments.util import ClassNotFound
+    from pygments.lexers import get_lexer_by_name  # type: ignore[import-untyped]
+    from pygments.util import ClassNotFound  # type: ignore[import-untyped]
 
     with suppress(ClassNotFound):
         return get_lexer_by_name(language, stripnl=False)
@@ -131,7 +131,7 @@ def _lexer(language: str) -> Any:
 
 @lru_cache
 def _formatter() -> Any:
-    from pygments.formatters.html import HtmlFormatter
+    from pygments.formatters.html import HtmlFormatter  # type: ignore[import-untyped]
 
     return HtmlFormatter(nowrap=True, classprefix="t-")
 

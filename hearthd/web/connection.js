@@ -16,8 +16,8 @@ export async function connect() {
   clearTimeout(timer);
   let model, failure;
   try {
-    // Keyless first: a key goes only to something that answers like hearthd.
     if ((await (await request("/health")).json()).status !== "ok") throw notHearthd(currentServer());
+    if (attempt !== latest) return;
     [model] = (await (await request("/v1/models")).json()).data;
   } catch (error) {
     failure = error instanceof Failure ? error : notHearthd(currentServer());

@@ -13,6 +13,7 @@ import * as store from "./store.js";
 import { follow, showChat, showProgress } from "./transcript.js";
 
 const answers = new Map(); // Those being written in this tab, by chat id.
+const latest = new Map(); // The last answer begun in each, finished or not.
 let chat = new Chat();
 
 const actions = {
@@ -25,6 +26,7 @@ const actions = {
   async answer(parent, start) {
     const answer = new Answer(chat, parent, start);
     answers.set(chat.id, answer);
+    latest.set(chat.id, answer.message);
     history.replaceState(null, "", `#chat=${encodeURIComponent(chat.id)}`);
     show();
     follow();
@@ -56,12 +58,13 @@ async function navigate() {
   acceptLink();
   const { hash } = location;
   const id = new URLSearchParams(hash.slice(1)).get("chat");
+  showDraft(id ?? "new");
   const wanted = id && (answers.get(id)?.chat ?? new Chat(id));
   const found = wanted && (await wanted.refresh());
   if (location.hash !== hash) return;
   if (!found) history.replaceState(null, "", location.pathname + location.search);
   chat = found ? wanted : new Chat();
-  showDraft(found ? id : "new");
+  if (!found) showDraft("new");
   show();
   follow();
   if (!$("dialog[open]")) focusComposer();
@@ -77,16 +80,17 @@ async function refresh() {
 }
 
 // A closing page may not finish an IndexedDB write, so the latest text also waits in sessionStorage.
+// That includes answers that have ended: leaving can cut a stream just before the page is told.
 function saveUnfinished() {
-  const messages = [...answers.values()].map((answer) => answer.message);
-  remember("sessionStorage", "unfinished", messages);
-  messages.forEach(store.saveMessage);
+  remember("sessionStorage", "unfinished", [...latest.values()].filter((message) => !message.html));
+  for (const { message } of answers.values()) store.saveMessage(message);
 }
 
 async function restoreUnfinished() {
   for (const message of recall("sessionStorage", "unfinished") ?? []) {
     const stored = (await store.readChat(message.chat))?.messages.find(({ id }) => id === message.id);
-    if (!stored || stored.state === "writing") await store.saveMessage(message);
+    const length = ({ content, reasoning }) => content.length + reasoning.length;
+    if (!stored || length(stored) < length(message)) await store.saveMessage({ ...message, state: "writing" });
   }
   remember("sessionStorage", "unfinished", null);
 }

@@ -9,6 +9,8 @@ import { sanitize } from "./sanitize.js";
 const MARKUP = /[\n*_`~[\])<>|#\\&]|$/;
 const PATIENCE_MS = 1500; // Then text is shown raw, not held back for the server.
 
+const unixLines = (text) => text.replace(/\r\n?/g, "\n"); // As the server counts lines.
+
 const wholes = new WeakMap();
 let queue = Promise.resolve();
 
@@ -46,14 +48,15 @@ export class Markdown {
   #askedAt = 0;
   #asking = false;
   #failed = false;
-  #finished = null;
+  #finished = null; // The message, once it is no longer streaming here.
+  #shown = null; // The HTML that it was given.
 
   constructor() {
     this.#showRest([]);
   }
 
   stream(text) {
-    this.#text = text.replace(/\r\n?/g, "\n");
+    this.#text = unixLines(text);
     const pending = this.#text.slice(this.#rendered).trimEnd();
     const plain = this.#plainLength(pending);
     const waited = performance.now() - this.#askedAt;
@@ -67,18 +70,18 @@ export class Markdown {
   }
 
   async finish(message) {
-    if (this.#finished === message.content) return;
-    this.#finished = message.content;
-    let html = message.html;
-    if (!html && message.content) {
-      const text = message.content.replace(/\r\n?/g, "\n");
-      setText(this.#pending, text.slice(this.#rendered));
-      html = await renderWhole(message);
+    if (this.#shown && this.#finished.content === message.content) return;
+    this.#finished = message;
+    setText(this.#pending, unixLines(message.content).slice(this.#rendered).trimEnd());
+    const html = message.html || (message.content && (await renderWhole(message)));
+    if (this.#finished !== message || (html && html === this.#shown)) return;
+    this.#shown = html;
+    if (!html) {
+      if (!this.node.contains(this.#pending)) this.node.replaceChildren(el("p", { className: "plain" }, message.content));
+      return;
     }
-    if (this.#finished !== message.content) return;
-    if (!html) return void (this.#finished = null);
     // Keeping the blocks that are already right keeps the reader's selection.
-    const nodes = sanitize(html).filter((node) => node.localName);
+    const nodes = sanitize(html);
     const old = [...this.node.children];
     const same = nodes.findIndex((node, at) => !node.isEqualNode(old[at] ?? null));
     const keep = same < 0 ? nodes.length : same;
@@ -102,13 +105,12 @@ export class Markdown {
     const reply = await render(text);
     this.#asking = false;
     this.#failed = !reply;
-    if (!reply || this.#finished !== null) return;
+    if (!reply || this.#finished) return;
     const lines = text.split("\n");
     this.#rendered = this.#settled + text.length;
     this.#settled += lines.slice(0, reply.lines).reduce((sum, line) => sum + line.length + 1, 0);
-    const blocks = (html) => sanitize(html).filter((node) => node.localName);
-    this.#rest[0].before(...blocks(reply.settled));
-    this.#showRest(blocks(reply.rest));
+    this.#rest[0].before(...sanitize(reply.settled));
+    this.#showRest(sanitize(reply.rest));
     this.#inCode = this.#pending.parentNode.matches("pre code") && !/^\s*(```|~~~)/.test(lines.at(-1));
     this.stream(this.#text);
   }

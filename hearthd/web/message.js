@@ -65,7 +65,7 @@ export class QuestionView extends View {
     text.setAttribute("aria-label", "Your text");
     const submit = el("button", { className: "primary" }, "Submit");
     const form = el("form", {}, text, el("div", { className: "buttons" }, button("Cancel", close), submit));
-    form.onkeydown = (event) => event.key === "Escape" && !isComposing(event) ? close() : undefined;
+    form.addEventListener("keydown", (event) => event.key === "Escape" && !isComposing(event) && close());
     form.onsubmit = (event) => {
       event.preventDefault();
       if (text.value.trim() && this.actions.ask(text.value, message.parent)) close();

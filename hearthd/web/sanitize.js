@@ -10,10 +10,11 @@ const BARE_LINK = /(https?:\/\/[^\s<>"]*[^\s<>"'.,;:!?)\]])/;
 const asIs = { createHTML: (html) => html };
 const inert = window.trustedTypes?.createPolicy("inert", asIs) ?? asIs;
 
+// Gives the top-level blocks.
 export function sanitize(html) {
   const template = el("template"); // Nothing in one loads or runs.
   template.innerHTML = inert.createHTML(html);
-  return [...rebuild(template.content, el("div")).childNodes];
+  return [...rebuild(template.content, el("div")).children];
 }
 
 function rebuild(source, target) {

@@ -105,8 +105,8 @@ $("#menu").onclick = () => {
   if (narrow.matches) $("#sidebar a").focus();
 };
 $("#scrim").onclick = closeDrawer;
-$("#sidebar").onclick = ({ target }) => void (target.closest("a, #open-settings") && closeDrawer());
-$("#sidebar").onkeydown = ({ key }) => void (key === "Escape" && closeDrawer());
+$("#sidebar").addEventListener("click", ({ target }) => target.closest("a, #open-settings") && closeDrawer());
+$("#sidebar").addEventListener("keydown", ({ key }) => key === "Escape" && closeDrawer());
 search.oninput = () => showList();
 narrow.onchange = () => setOpen(!narrow.matches);
 setOpen(!narrow.matches);

@@ -50,6 +50,7 @@ function setFollowing(value) {
 export function follow() {
   setFollowing(true);
   scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
 }
 
 scroller.onscroll = () => {
@@ -70,7 +71,6 @@ log.onclick = ({ target }) => {
 const observer = new ResizeObserver(() => {
   if (following) follow();
   else if (scroller.scrollHeight - scroller.clientHeight - scroller.scrollTop < 2) setFollowing(true);
-  lastTop = scroller.scrollTop;
 });
 observer.observe(log);
 observer.observe(scroller);

@@ -1,0 +1,101 @@
+"""The main flows, in Chromium against SmolLM2."""
+
+import re
+
+from playwright.sync_api import expect
+
+from tests.harness import KEY, user
+from tests.web.tab import link
+
+QUESTION = "What is the capital of France?"
+STORY = "Write a very long story about a dragon."
+SOME_WORDS = re.compile(r"(\S+\s+){4}")
+
+
+def test_the_printed_link_gives_a_working_chat(real, open_tab):
+    tab = open_tab(link(real))
+    assert tab.page.url == f"{real.url}/"
+    expect(tab.page.locator("#model")).to_contain_text("SmolLM2")
+    tab.configure(temperature=0, length=12, system="Be brief.")
+    tab.box.fill(QUESTION)
+    tab.box.press("Enter")
+    tab.wait()
+    expect(tab.answers).to_contain_text("Paris")
+    expect(tab.log).to_contain_text(re.compile(r"\d+ tokens · [\d.]+ tokens/s"))
+    expect(tab.page.locator("#context")).to_contain_text(re.compile(r"\d+ of 2,048 tokens"))
+    [body] = tab.posted("/v1/chat/completions")
+    assert body["messages"] == [{"role": "system", "content": "Be brief."}, *user(QUESTION)]
+    assert (body["temperature"], body["max_tokens"]) == (0, 12)
+    assert all(request.url.startswith(real.url) and KEY not in request.url for request in tab.requests)
+
+
+def test_a_copy_on_another_origin_works_only_if_that_origin_is_listed(real, open_tab, static_host):
+    tab = open_tab(static_host.page("allowed"))
+    expect(tab.notices).to_contain_text("Enter your hearthd server’s URL")
+    tab.configure(server=f"{real.url}/v1/", key=KEY, temperature=0, length=12)
+    tab.ask(QUESTION)
+    expect(tab.answers).to_contain_text("Paris")
+    expect(tab.notices).to_be_empty()
+
+    tab.page.goto(f"{static_host.page('other')}#server={real.url}&key={KEY}")
+    tab.button("Connect").click()
+    fix = f"--cors-origin {static_host.origin('other')}"
+    expect(tab.notices).to_contain_text(fix)
+    tab.ask(QUESTION)
+    expect(tab.log.get_by_role("alert")).to_contain_text(fix)
+    assert not any(key for _, key in static_host.seen)
+
+
+def test_stop_frees_the_engine_for_whoever_is_queued(real, open_tab):
+    cancelled = real.metric("requests_total", outcome="cancelled")
+    tab = open_tab(link(real))
+    tab.configure(temperature=0)
+    tab.send(STORY)
+    expect(tab.answers).to_contain_text(SOME_WORDS)
+    story = tab.page.url
+    tab.new_chat()
+    tab.send(QUESTION)
+    expect(tab.log).to_contain_text("Waiting in the queue: number 1")
+
+    tab.page.goto(story)
+    expect(tab.questions).to_have_text(STORY)
+    tab.button("Stop").click()
+    expect(tab.log).to_contain_text("You stopped this answer.")
+    expect(tab.answers).to_contain_text(SOME_WORDS)
+    tab.chats.filter(has_text=QUESTION).click()
+    expect(tab.answers).to_contain_text("Paris")
+    assert real.metric("requests_total", outcome="cancelled") == cancelled + 1
+    tab.page.keyboard.press("Escape")
+    tab.wait()
+    real.wait_idle()
+
+
+def test_a_reload_keeps_the_draft_and_the_partial_answer_which_can_be_continued(real, open_tab):
+    tab = open_tab(link(real))
+    tab.configure(temperature=0)
+    tab.send(STORY)
+    tab.box.fill("half a thought")
+    expect(tab.answers).to_contain_text(SOME_WORDS)
+    partial = tab.answers.inner_text()
+    tab.page.reload()
+    expect(tab.answers).to_contain_text(partial)
+    expect(tab.box).to_have_value("half a thought")
+    real.wait_idle()
+
+    tab.configure(length=4)
+    tab.button("Continue").click()
+    expect(tab.log).to_contain_text("reached the output length")
+    last = tab.posted("/v1/chat/completions")[-1]["messages"][-1]
+    assert last["role"] == "assistant" and last["content"].startswith(partial)
+    expect(tab.answers).to_contain_text(partial)
+    assert len(tab.answers.inner_text()) > len(last["content"])
+    expect(tab.button("Previous version")).to_have_count(0)
+
+
+def test_a_long_prompt_shows_its_progress(real, open_tab):
+    tab = open_tab(link(real))
+    tab.send(" ".join(map(str, range(400))))
+    expect(tab.log).to_contain_text(re.compile(r"Reading the prompt: [1-9]\d* of \d{4} tokens"))
+    expect(tab.log.get_by_role("progressbar")).to_be_visible()
+    tab.button("Stop").click()
+    real.wait_idle()

@@ -1,0 +1,147 @@
+"""The page's files and POST /markdown, without a browser."""
+
+import re
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hearthd.api.markdown import to_html
+from hearthd.api.page import MARKDOWN_CHARACTERS
+from tests.harness import ROOT
+
+WEB = ROOT / "hearthd/web"
+BROWSER = {"accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
+
+
+def keyless(server, path, method="GET", **options):
+    return httpx.request(method, server.url + path, trust_env=False, **options)
+
+
+def render(server, text):
+    reply = server.http.post("/markdown", json={"text": text}).raise_for_status().json()
+    return reply["settled"] + reply["rest"]
+
+
+def renderers(server):
+    return psutil.Process(server.process.pid).children()
+
+
+def test_a_browser_gets_the_page_and_others_the_json(scripted):
+    page = keyless(scripted, "/", headers=BROWSER)
+    assert page.headers["content-type"] == "text/html; charset=utf-8"
+    assert "accept" in page.headers["vary"]
+    policy = page.headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'") and "frame-ancestors 'none'" in policy
+    assert "unsafe" not in policy
+    assert keyless(scripted, "/", "HEAD", headers=BROWSER).status_code == 200
+    for accept in ("*/*", "application/json", "text/html, image/gif, image/jpeg, *; q=.2, */*; q=.2"):
+        assert "POST /markdown" in keyless(scripted, "/", headers={"accept": accept}).json()["routes"]
+
+
+def test_files_are_revalidated_by_their_tags(scripted):
+    first = keyless(scripted, "/web/main.js")
+    assert first.content == (WEB / "main.js").read_bytes()
+    again = keyless(scripted, "/web/main.js", headers={"if-none-match": "W/" + first.headers["etag"]})
+    assert (again.status_code, again.content) == (304, b"")
+    other = keyless(scripted, "/web/page.css", headers={"if-none-match": first.headers["etag"]})
+    assert other.status_code == 200
+
+
+@pytest.mark.parametrize("name", ["missing.js", "index.html", "..%2Fservice.py", "a/main.js"])
+def test_nothing_else_is_served(scripted, name):
+    assert keyless(scripted, f"/web/{name}").status_code == 404
+
+
+def test_the_page_is_small_and_names_no_other_host():
+    files = list(WEB.iterdir())
+    assert sum(file.stat().st_size for file in files) < 100_000
+    hosts = {host for file in files for host in re.findall(r"https?://([\w.]+)", file.read_text())}
+    assert hosts == {"www.w3.org", "192.168.1.20"}  # SVG's namespace, and an example.
+
+
+def test_files_and_markdown_work_from_a_zip(tmp_path):
+    with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
+        for file in (ROOT / "hearthd").rglob("*"):
+            if "__pycache__" not in file.parts:
+                archive.write(file, file.relative_to(ROOT))
+    script = """
+import asyncio, sys
+sys.path.insert(0, "app.zip")
+from hearthd.api import page
+assert "app.zip" in page.__file__ and "main.js" in page._files()
+print(asyncio.run(page.Renderer().render("*zipped*")), "markdown_it" in sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert "<em>zipped</em>" in result.stdout and result.stdout.endswith("False\n"), result.stderr
+
+
+def test_markdown_needs_a_key_and_a_text_within_the_limit(scripted):
+    assert keyless(scripted, "/markdown", "POST", json={"text": "hi"}).status_code == 401
+    assert scripted.http.post("/markdown", json={"text": 3}).json()["error"]["param"] == "text"
+    assert scripted.http.post("/markdown", json={"text": "a" * (MARKDOWN_CHARACTERS + 1)}).status_code == 413
+    assert render(scripted, "") == ""
+    assert render(scripted, "a" * MARKDOWN_CHARACTERS) == f"<p>{'a' * MARKDOWN_CHARACTERS}</p>\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "html"),
+    [
+        ("<b>🦔</b>", "<p>&lt;b&gt;🦔&lt;/b&gt;</p>"),
+        ("[a](javascript:b)", "<p>[a](javascript:b)</p>"),
+        ('![a "b"](http://c.test/d)', '<a href="http://c.test/d">a &quot;b&quot;</a>'),
+        ("|a|\n|-:|\n|1|", '<td class="align-right">1</td>'),
+        ("```Python\nreturn", '<span class="t-k">return</span>'),
+        ('```"><b>\n<i>', '<code class="language-&quot;&gt;&lt;b&gt;">&lt;i&gt;'),
+        ("[1]: http://c.test", "<p>[1]: http://c.test</p>"),
+    ],
+)
+def test_rendering(scripted, text, html):
+    assert html in render(scripted, text)
+
+
+def test_a_lexer_that_would_not_end_leaves_the_code_plain(scripted):
+    # Java's lexer takes time that grows with the square of a run of words.
+    code = "a " * 49_000
+    assert render(scripted, f"```java\n{code}") == f'<pre><code class="language-java">{code}</code></pre>\n'
+    assert "t-k" in render(scripted, "```java\nreturn")
+
+
+def test_markdown_that_explodes_is_refused(scripted):
+    table = "|a" * 250 + "\n" + "|-" * 250 + "\n" + "b\n" * 250 + "\n"  # Each short row is filled with cells.
+    reply = scripted.http.post("/markdown", json={"text": table * 60})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (400, "too_complex")
+
+
+def test_one_renderer_serves_all_and_is_replaced_if_it_dies(scripted):
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda number: render(scripted, f"n{number}"), range(24)))
+    assert replies == [f"<p>n{number}</p>\n" for number in range(24)]
+    [child] = renderers(scripted)
+    child.kill()
+    scripted.http.post("/markdown", json={"text": "This one may meet the dying process."})
+    assert render(scripted, "again") == "<p>again</p>\n"
+    assert len(renderers(scripted)) == 1
+
+
+PIECES = ["\n", "\n", "\n\n", "word", "1", ". ", "- ", "  ", "```", "# ", "> ", "|a|", "|-|", "---", "=", "*"]
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
+def test_settled_blocks_never_change(text):
+    """Sending only the unsettled lines, at every length, ends in the same HTML as sending the whole."""
+    html, start = "", 0
+    for end in range(len(text) + 1):
+        part = text[start:end]
+        reply = to_html(part)
+        html += reply["settled"]
+        start += sum(len(line) + 1 for line in part.split("\n")[: reply["lines"]])
+    whole = to_html(text)
+    assert html + reply["rest"] == whole["settled"] + whole["rest"]
