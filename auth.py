@@ -77,7 +77,7 @@ class Gate:
         # Brackets cannot be in a stored key's name.
         self._fixed = [Key("(api-key)", hash_key(api_key))] if api_key else []
         self._keys = self._read_keys()
-        self._read_at = time.monotonic()
+        self._read_at = -math.inf  # The first start adds its key after this.
         self._reading = asyncio.Lock()
         self._wrong: OrderedDict[str, deque[float]] = OrderedDict()
 

@@ -204,17 +204,23 @@ def load(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     given: dict[str, tuple[Any, str]] = {}
     if config:
         for key, value in _read_toml(Path(config).expanduser()).items():
-            given[key.lower().replace("-", "_")] = value, f"{key} in {config}"
+            name = key.lower().replace("-", "_")
+            if name in given:
+                raise HearthError(f"{config} sets {name} twice. Keep one.")
+            given[name] = value, f"{key} in {config}"
     for variable, value in environ.items():
         if variable.startswith(PREFIX) and variable != f"{PREFIX}CONFIG" and value.strip():
             given[variable.removeprefix(PREFIX).lower()] = value, variable
     given |= {name: (value, flag_of(name)) for name, value in flags.items() if name in Settings.model_fields}
 
-    for name, (_, source) in given.items():
+    for name, (value, source) in given.items():
         if name not in Settings.model_fields:
             near = difflib.get_close_matches(name, Settings.model_fields, 1)
             hint = f"Did you mean {near[0]}?" if near else "`python app.py --help` lists them."
             raise HearthError(f"{source} is not a setting. {hint}")
+        # It would pass for 0 or 1.
+        if isinstance(value, bool) and Settings.model_fields[name].annotation is not bool:
+            raise HearthError(f"{source} takes a number or text, not true or false")
     try:
         settings = Settings.model_validate({name: value for name, (value, _) in given.items()})
     except ValidationError as error:

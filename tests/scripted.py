@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 import app
+from hearthd import service
+from hearthd.api import limits
 from hearthd.engine.sampler import Samplers
 
 
@@ -32,7 +34,16 @@ class Scripted:
         self.real.close()
 
 
+def load_forever(spec, *, progress, **_):
+    while True:
+        progress("downloading", 0.4)
+        time.sleep(0.05)
+
+
 if __name__ == "__main__":
     real_new = Samplers.new
     Samplers.new = lambda self, options, prompt: Scripted(real_new(self, options, prompt), self.vocab)
+    vars(limits).update(json.loads(os.environ.get("SCRIPT_LIMITS", "{}")))
+    if os.environ.get("SCRIPT_LOAD_FOREVER"):
+        service.find_model = load_forever
     app.main()

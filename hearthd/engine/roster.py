@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hearthd.engine.backend import Backend
 from hearthd.engine.cache import BLOCK
@@ -28,7 +28,7 @@ class Run:
     plan: Plan
     checkpoints: set[int]  # Positions at which to end a slice and save one.
     written_before: int
-    answering: bool = field(default=False, init=False)
+    answering: bool = False
 
     @property
     def pending(self) -> int:
@@ -122,7 +122,7 @@ class Roster:
             if run.job.owner == job.owner and not run.answering:
                 shared = common_prefix(wanted, run.job.tokens[:-1])
                 worthwhile = shared - plan.length >= _WORTH_SHARING or plan.length < shared == len(wanted)
-                if worthwhile and len(run.slot.tokens) < shared:
+                if worthwhile and max(len(run.slot.tokens), run.plan.length) < shared:
                     if self._backend.needs_checkpoints:
                         run.checkpoints.add(shared)
                     return True

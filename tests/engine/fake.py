@@ -1,0 +1,134 @@
+"""A backend with no model. It keeps real books of cells, and its output depends on every earlier token."""
+
+import pickle
+import zlib
+
+import numpy as np
+
+from hearthd.errors import HearthError
+
+VOCAB = 6
+END = 0
+
+
+def absorb(state, token):
+    return zlib.crc32(bytes([token]), state)
+
+
+def next_token(state):
+    return state % VOCAB
+
+
+def continuation(prompt, count):
+    state, tokens = 1, []
+    for token in prompt:
+        state = absorb(state, token)
+    for _ in range(count):
+        tokens.append(next_token(state))
+        state = absorb(state, tokens[-1])
+    return tokens
+
+
+class Cell:
+    def __init__(self, position, state):
+        self.position, self.state = position, state
+
+
+class Greedy:
+    def __init__(self, backend):
+        self.backend = backend
+        backend.open_samplers += 1
+
+    def sample(self, logits, allowed):
+        return int(logits.argmax())
+
+    def accept(self, token):
+        pass
+
+    def close(self):
+        self.backend.open_samplers -= 1
+
+
+class FakeBackend:
+    end_tokens = frozenset([END])
+
+    def __init__(self, *, cells=768, sequences=3, recurrent=False, batch=128):
+        self.cells, self.sequences, self.batch, self.outputs = cells, sequences, batch, sequences + 15
+        self.needs_checkpoints = recurrent
+        self.can_rewind = self.can_interrupt = not recurrent
+        self.held = [[] for _ in range(sequences)]
+        self.ends = [(0, 1)] * sequences  # (length, state): all that a recurrent layer remembers
+        self.open_samplers = self.computed = 0
+        self.interrupted = self.fail_next = False
+        self.batches = []
+
+    @property
+    def used(self):
+        return len({id(cell) for cells in self.held for cell in cells})
+
+    def run(self, feeds, interruptible_for):
+        if self.fail_next:
+            self.fail_next = False
+            raise HearthError("the step failed", status=500)
+        if interruptible_for and self.interrupted:
+            return None
+        assert 0 < sum(len(feed.tokens) for feed in feeds) <= self.batch
+        assert sum(feed.outputs for feed in feeds) <= self.outputs
+        self.batches.append([len(feed.tokens) for feed in feeds])
+        results = [self._feed(feed) for feed in feeds]
+        assert self.used <= self.cells
+        return results
+
+    def _feed(self, feed):
+        cells = self.held[feed.sequence]
+        assert feed.position == len(cells)
+        state = cells[-1].state if cells else 1
+        if self.needs_checkpoints:
+            assert self.ends[feed.sequence] == (len(cells), state)
+        rows = []
+        for token in feed.tokens:
+            state = absorb(state, token)
+            cells.append(Cell(len(cells), state))
+            rows.append(next_token(state))
+        self.ends[feed.sequence] = len(cells), state
+        self.computed += len(rows)
+        return [np.eye(VOCAB, dtype=np.float32)[token] for token in rows[len(rows) - feed.outputs :]]
+
+    def interrupt(self):
+        self.interrupted = True
+
+    def forget_interrupt(self):
+        self.interrupted = False
+
+    def sampler(self, options, prompt):
+        return Greedy(self)
+
+    def copy(self, source, target, length):
+        self.held[target], self.ends[target] = self.held[source][:length], self.ends[source]
+
+    def cut(self, sequence, length):
+        if not length:
+            self.ends[sequence] = 0, 1
+        assert self.can_rewind or self.ends[sequence][0] <= length
+        del self.held[sequence][length:]
+
+    def save_span(self, sequence, start, end):
+        assert end <= len(self.held[sequence])
+        return bytearray(pickle.dumps(self.held[sequence][start:end]))
+
+    def load_span(self, sequence, data):
+        cells = pickle.loads(data)
+        assert cells[0].position == len(self.held[sequence])
+        self.held[sequence] += cells
+        assert self.used <= self.cells
+        return True
+
+    def save_checkpoint(self, sequence):
+        return bytearray(pickle.dumps(self.ends[sequence]))
+
+    def load_checkpoint(self, sequence, data):
+        self.ends[sequence] = pickle.loads(data)
+        return True
+
+    def close(self):
+        pass

@@ -1,0 +1,107 @@
+import random
+import stat
+
+import pytest
+
+from hearthd.engine import disk
+from tests.engine.fake import FakeBackend, continuation
+from tests.engine.rig import Rig
+from tests.engine.test_scheduling import text
+
+
+def rig_on(folder, **options):
+    return Rig(FakeBackend(cells=2048, sequences=1), folder=folder, **options)
+
+
+def fill(folder, prompt):
+    rig = rig_on(folder)
+    rig.ask(prompt)
+    rig.close()
+
+
+def test_each_tier_serves_in_turn(tmp_path):
+    rig = rig_on(tmp_path)
+    rig.ask(text(1000))
+    rig.ask(text(1000))
+    rig.ask([0, 0])  # A side request takes the only slot.
+    rig.ask(text(1000))
+    rig.close()
+    assert rig.stats.reused_tokens == {"pool": 999, "ram": 999, "disk": 0}
+    rig = rig_on(tmp_path)
+    assert rig.ask(text(1000)).tokens == continuation(text(1000), 4)
+    assert rig.stats.reused_tokens == {"pool": 0, "ram": 0, "disk": 999}
+
+
+def test_a_turn_writes_only_its_new_blocks(tmp_path):
+    fill(tmp_path, text(1000))
+    before = {file.name: file.stat().st_ino for file in tmp_path.iterdir()}
+    fill(tmp_path, text(1000) + continuation(text(1000), 4) + text(50, 1))
+    after = {file.name: file.stat().st_ino for file in tmp_path.iterdir()}
+    assert (len(before), len(after), len(before.items() & after.items())) == (8, 9, 7)
+
+
+def test_files_are_private_and_can_be_cleared(tmp_path):
+    folder = tmp_path / "cache"
+    fill(folder, text(300))
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    rig = rig_on(folder)
+    assert disk.clear(folder) > 0
+    job = rig.ask(text(300))
+    assert (job.cached, job.tokens) == (0, continuation(text(300), 4))
+
+
+def test_another_model_does_not_read_the_files(tmp_path):
+    fill(tmp_path, text(300))
+    assert rig_on(tmp_path, identity="other").ask(text(300)).cached == 0
+
+
+def test_a_chat_loses_its_end_first_even_across_a_restart(tmp_path):
+    fill(tmp_path, text(1000))
+    smaller = sum(file.stat().st_size + 4096 for file in tmp_path.iterdir()) // 2
+    assert 256 <= rig_on(tmp_path, disk=smaller).ask(text(1000)).cached <= 512
+
+
+def test_an_entry_larger_than_the_budget_is_skipped(tmp_path):
+    rig = rig_on(tmp_path, ram=1000, disk=1000)
+    for seed in range(20):
+        rig.ask(text(200, seed))
+    rig.close()
+    assert (rig.cache.ram.used, list(tmp_path.iterdir())) == (0, [])
+
+
+def test_a_full_disk_costs_only_a_recomputation(tmp_path, caplog, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk.Path, "replace", full)
+        rig = rig_on(tmp_path, ram=0)
+        for prompt in (text(300), [0, 0]):
+            rig.ask(prompt)
+        rig.cache._disk.catch_up()
+        job = rig.ask(text(300))
+        rig.close()
+    assert (job.cached, job.tokens) == (0, continuation(text(300), 4))
+    assert list(tmp_path.iterdir()) == []
+    assert caplog.text.count("No space left") == 1
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_damage_to_a_file_reaches_the_model(tmp_path, seed):
+    rng = random.Random(seed)
+    fill(tmp_path, text(400))
+    victim, other = rng.sample(sorted(tmp_path.iterdir()), 2)
+    data = bytearray(victim.read_bytes())
+    at = rng.randrange(rng.choice([40, 600, len(data)])) % len(data)
+    flipped = data[:at] + bytes([data[at] ^ (1 << rng.randrange(8))]) + data[at + 1 :]
+    victim.write_bytes(
+        rng.choice([flipped, flipped, data[:at], data + b"x", rng.randbytes(at), other.read_bytes()])
+    )
+    (tmp_path / "left-by-a-kill.part").write_bytes(data[:at])
+    rig = rig_on(tmp_path)
+    job = rig.ask(text(400))
+    rig.close()
+    assert job.tokens == continuation(text(400), 4)
+    assert job.cached in (0, 128, 256, 384)
+    assert not list(tmp_path.glob("*.part"))
