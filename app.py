@@ -147,10 +147,13 @@ def on_store(action: Callable[[Store, argparse.Namespace], None]) -> Command:
 def run_doctor(settings: Settings, _: argparse.Namespace) -> None:
     from hearthd.ops import doctor
 
-    given = {name: getattr(settings, name) for name in sorted(settings.model_fields_set)}
+    shown = {name: f"{config.default_of(name)} (default)" for name in Settings.model_fields}
+    shown |= {
+        name: value for name, value in settings if name in settings.model_fields_set and value is not None
+    }
     if settings.api_key:
-        given["api_key"] = "(hidden)"
-    doctor.run(options_from(settings), settings.host, settings.port, tls_files(settings), given)
+        shown["api_key"] = "(hidden)"
+    doctor.run(options_from(settings), settings.host, settings.port, tls_files(settings), shown)
 
 
 def run_worker(settings: Settings, args: argparse.Namespace) -> None:

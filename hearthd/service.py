@@ -67,6 +67,7 @@ class Service:
         self.workers = ThreadPoolExecutor(4, "prompts")
         self._resources = ExitStack()
         self._reported_at = 0.0
+        self._load_moved_at: float | None = None  # While the engine is loading its model.
         self._on_change: Callable[[], None] = lambda: None
         self._thread = threading.Thread(target=self._live, name="engine", daemon=True)
 
@@ -88,7 +89,7 @@ class Service:
         return self.stage if self.fraction is None else f"{self.stage}, {self.fraction:.0%}"
 
     def is_alive(self, *, longest_step: float) -> bool:
-        since = self.ready.engine.busy_since if self.ready else None
+        since = (self._load_moved_at or self.ready.engine.busy_since) if self.ready else None
         return self._thread.is_alive() and (since is None or time.monotonic() - since < longest_step)
 
     def stop(self) -> None:
@@ -138,7 +139,9 @@ class Service:
 
         def load_model() -> Model:
             def progress(fraction: float) -> bool:
-                if not (self.ready or self.stopping):
+                if self.ready:
+                    self._load_moved_at = time.monotonic()
+                elif not self.stopping:
                     self._note(f"loading {file.name}", fraction)
                 return not self.stopping
 
@@ -158,8 +161,13 @@ class Service:
             self._resources.callback(embedding.embedder.close)
 
         def build(wake: Callable[[], None]) -> Scheduler:
-            model = load_model() if options.idle_unload else lasting
-            return loader.scheduler(loader.runner(model, owns_model=model is not lasting), self.stats, wake)
+            self._load_moved_at = time.monotonic()
+            try:
+                model = load_model() if options.idle_unload else lasting
+                runner = loader.runner(model, owns_model=model is not lasting)
+                return loader.scheduler(runner, self.stats, wake)
+            finally:
+                self._load_moved_at = None
 
         engine = Engine(build, options.idle_unload)
         parallel = engine.load().backend.sequences

@@ -151,13 +151,15 @@ def main() -> None:
     args = parser.parse_args()
     if args.purge and args.action == "install":
         parser.error("--purge goes with uninstall")
+    root = args.root.absolute()
+    os.chdir("/")  # `python -m pip` would import from the current folder, which others may write in.
     os.umask(0o022)
     try:
-        check_machine(args.root)
+        check_machine(root)
         if args.action == "install":
-            install(args.root, args)
+            install(root, args)
         else:
-            uninstall(args.root, purge=args.purge)
+            uninstall(root, purge=args.purge)
     except (SetupError, OSError) as error:
         sys.exit(f"hearthd: {error}")
     except KeyboardInterrupt:

@@ -71,7 +71,13 @@ class Loader:
             (False, True): llama_cpp.LLAMA_LOAD_MODE_MLOCK,
             (False, False): llama_cpp.LLAMA_LOAD_MODE_NONE,
         }[options.mmap, options.mlock]
-        return native.Model(path, params, progress)
+        try:
+            return native.Model(path, params, progress)
+        except HearthError as error:
+            if not options.rpc:
+                raise
+            hint = "Check that every worker is running and has room."
+            raise HearthError(f"{error.message}. {hint}", status=500) from error
 
     def runner(self, model: native.Model, *, owns_model: bool) -> Runner:
         options = self._options

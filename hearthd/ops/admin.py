@@ -29,8 +29,12 @@ def reword(message: str) -> str:
 
 
 def become_owner(state_dir: Path) -> None:
-    """Root acts as the folder's owner, so that it leaves no file there that the server cannot use."""
-    if os.geteuid() != 0 or not state_dir.is_dir() or (status := state_dir.stat()).st_uid == 0:
+    """Root acts as the state's owner, so that it leaves no file there that the server cannot use."""
+    if os.geteuid() != 0:
+        return
+    # In a container the server may be root, in a folder of someone else's. The database shows who it is.
+    status = next((path.stat() for path in (state_dir / "hearthd.db", state_dir) if path.exists()), None)
+    if status is None or status.st_uid == 0:
         return
     importlib.import_module("segno")  # `key add` needs it later, when root's own files may be out of reach.
     os.setgroups([])

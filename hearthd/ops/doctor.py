@@ -55,9 +55,8 @@ class _NotFetchedError(Exception):
 
 
 def run(
-    options: Options, host: str, port: int, tls: tuple[Path, Path] | None, given: Mapping[str, object]
+    options: Options, host: str, port: int, tls: tuple[Path, Path] | None, settings: Mapping[str, object]
 ) -> None:
-    """`given` holds the settings that are not defaults."""
     report = Report()
     log = logging.getLogger("hearthd")
     log.addHandler(report)
@@ -66,9 +65,8 @@ def run(
     with report.about("hearthd"):
         report.say(f"{__version__} on Python {platform.python_version()}, {platform.machine()}")
     with report.about("settings"):
-        for name, value in given.items():
+        for name, value in settings.items():
             report.say(f"{name} = {', '.join(map(str, value)) if isinstance(value, tuple) else value}")
-        report.say("the rest are at the defaults that --help shows" if given else "all are at their defaults")
     running = False
     with report.about("port"):
         running = _check_port(report, host, port, tls=tls is not None)
@@ -144,10 +142,9 @@ def _check_folder(report: Report, folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
     if not nearest.is_dir() or not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
         raise HearthError(f"Cannot write in {nearest}. Run as its owner, or choose another folder.")
-    if nearest == folder:
-        owner = folder.stat().st_uid
-        if strays := [path for path in folder.iterdir() if owner and path.lstat().st_uid != owner]:
-            raise HearthError(f"{strays[0]} belongs to another user. Run: sudo chown -R {owner} {folder}")
+    for path in (folder / name for name in ("hearthd.db", "prompt-cache", "models")):
+        if path.exists() and not os.access(path, os.R_OK | os.W_OK):
+            raise HearthError(f"{path} is another user's. Run: sudo chown -R {os.geteuid()} {folder}")
     if (free := shutil.disk_usage(nearest).free) < _LOW_DISK:
         report.say(f"{folder} has only {in_words(free)} free. Free some space.", "note")
     else:

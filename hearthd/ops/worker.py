@@ -12,6 +12,7 @@ from hearthd import machine
 from hearthd.api import transport
 from hearthd.engine import devices, native, rpc
 from hearthd.errors import HearthError
+from hearthd.ops import systemd
 from hearthd.options import Options
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ def run(options: Options, host: str, port: int) -> None:
     if thread.is_alive():
         names = ", ".join(device.name for device in lent)
         log.info("The worker is listening on %s:%d with %s, threads %d", host, port, names, threads)
+        systemd.notify("READY=1", f"STATUS=working on {host}:{port}")
     thread.join()
     raise HearthError(f"the worker stopped: {'; '.join(native.start()) or 'no reason was given'}")
 

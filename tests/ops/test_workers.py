@@ -1,0 +1,162 @@
+import contextlib
+import logging
+import re
+import signal
+import socket
+import struct
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import httpx
+import llama_cpp
+import pytest
+
+from app import options_from
+from hearthd import machine
+from hearthd.engine import rpc
+from hearthd.engine.loader import Loader
+from hearthd.errors import HearthError
+from hearthd.models.find import ModelFile
+from settings import Settings
+from tests.harness import APP, clean_environment, run_cli, wait_until
+from tests.ops.kit import free_port, running
+
+pytestmark = pytest.mark.skipif(not llama_cpp.llama_supports_rpc(), reason="this build has no RPC")
+
+
+@contextlib.contextmanager
+def worker(log):
+    # A host meant for the server must not move the worker.
+    env = clean_environment(HEARTHD_HOST="127.0.0.2")
+    with running(*APP, "worker", "--port", 0, "--threads", 1, log=log, env=env) as process:
+        address = wait_until(lambda: re.search(r"listening on (\S+)", log.read_text()))[1]
+        yield SimpleNamespace(process=process, address=address, log=log)
+
+
+@pytest.fixture(scope="module")
+def workers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    with worker(folder / "one") as one, worker(folder / "two") as two:
+        yield one, two
+
+
+def text_of(reply):
+    return reply.json()["choices"][0]["message"]["content"]
+
+
+def test_a_worker_stays_on_loopback_and_warns(workers):
+    assert workers[0].address.startswith("127.0.0.1:")
+    assert "no authentication" in workers[0].log.read_text()
+
+
+def test_two_workers_hold_the_layers_and_the_answer_is_right(workers, start_server, real_model):
+    flags = [flag for each in workers for flag in ("--rpc", each.address)]
+    server = start_server(real_model, *flags, "--ctx", 512, "--log-level", "debug")
+    for each in workers:
+        held = re.search(rf"\[{each.address}\] model buffer size = +([\d.]+) MiB", server.log)
+        assert float(held[1]) > 40
+    assert "Paris" in text_of(server.chat("What is the capital of France?", temperature=0, max_tokens=12))
+
+
+def test_pausing_and_the_disk_cache_work_through_workers(workers, start_server, tiny_model):
+    flags = ["--rpc", ",".join(each.address for each in workers), "--ctx", 512, "--kv-type", "f32"]
+    prompts = [letter * 100 for letter in "abc"]
+
+    def answer(prompt):
+        return server.chat(prompt, temperature=0, max_tokens=200, ignore_eos=True)
+
+    server = start_server(tiny_model, *flags, name="same")
+    with ThreadPoolExecutor(3) as pool:
+        crowded = [text_of(reply) for reply in pool.map(answer, prompts)]
+    assert server.metric("pauses_total") > 0
+    assert server.stop() == 0
+
+    server = start_server(tiny_model, *flags, name="same")
+    alone = [answer(prompt) for prompt in prompts]
+    assert all(reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64 for reply in alone)
+    assert [text_of(reply) for reply in alone] == crowded
+
+
+def test_layers_that_a_worker_has_no_room_for_stay_here(workers, real_model, tmp_path, monkeypatch, caplog):
+    size = real_model.stat().st_size
+    (device,) = rpc.worker_devices([workers[0].address])
+    monkeypatch.setattr(rpc, "worker_devices", lambda _: [replace(device, free_memory=size // 2)])
+    monkeypatch.setattr(machine, "available_memory", lambda: size // 2 * 2)
+    options = options_from(Settings(rpc=workers[0].address, state_dir=tmp_path))
+    with caplog.at_level(logging.DEBUG, "hearthd.llama"):
+        Loader(options, ModelFile("model", real_model, size, "")).model(real_model).close()
+    assert "offloaded 10/31 layers" in caplog.text  # A third of the memory is the worker's.
+
+
+def test_a_lost_worker_ends_the_server_with_the_cause(tmp_path, start_server, tiny_model):
+    with worker(tmp_path / "worker") as lost:
+        server = start_server(tiny_model, "--rpc", lost.address)
+        assert server.chat("Hello").status_code == 200
+        lost.process.send_signal(signal.SIGINT)
+        lost.process.wait(10)
+    with pytest.raises(httpx.TransportError):
+        server.chat("Hello again")
+    assert server.process.wait(30) == -signal.SIGABRT
+    assert "a worker was lost" in server.log
+
+
+def test_a_frozen_worker_starves_the_watchdog_during_a_reload(workers, start_server, tiny_model):
+    flags = ["--rpc", workers[0].address, "--idle-unload", 0.1]
+    server = start_server(tiny_model, *flags, env={"WATCHDOG_USEC": 400_000})
+    wait_until(lambda: not server.http.get("/health").json()["loaded"])
+    with ThreadPoolExecutor(1) as pool:
+        time.sleep(0.2)  # Unloading still needs the worker.
+        workers[0].process.send_signal(signal.SIGSTOP)
+        try:
+            reply = pool.submit(server.chat, "Hello")
+            wait_until(lambda: "has not moved" in server.log, 10)
+        finally:
+            workers[0].process.send_signal(signal.SIGCONT)
+        assert reply.result().status_code == 200
+
+
+def test_an_unreachable_worker_stops_the_start(tmp_path, tiny_model):
+    place = ["--host", "127.0.0.1", "--port", 0, "--state-dir", tmp_path]
+    result = run_cli(*place, "--model", tiny_model, "--rpc", f"127.0.0.1:{free_port()}")
+    assert result.returncode == 1
+    assert "--rpc: cannot reach 127.0.0.1" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (b"HTTP/1.1 400 Bad Request\r\n\r\n", "is not a worker"),
+        (b"", "is not a worker"),
+        (struct.pack("<Q4B24x", 28, 1, 0, 0, 0), "version mismatch"),
+    ],
+    ids=["web server", "hangs up", "old worker"],
+)
+def test_a_peer_that_is_no_usable_worker_is_named(reply, message):
+    def answer():
+        with contextlib.suppress(OSError):
+            for _ in range(2):
+                with peer.accept()[0] as connection:
+                    connection.recv(33, socket.MSG_WAITALL)
+                    connection.sendall(reply)
+
+    with socket.create_server(("127.0.0.1", 0)) as peer:
+        peer.settimeout(5)
+        threading.Thread(target=answer, daemon=True).start()
+        with pytest.raises(HearthError, match=message):
+            rpc.worker_devices([f"127.0.0.1:{peer.getsockname()[1]}"])
+
+
+def test_a_worker_listed_twice_is_an_error_and_not_a_hang(workers, monkeypatch):
+    monkeypatch.setattr(rpc, "_PATIENCE_SECONDS", 0.5)
+    address = workers[0].address
+    with pytest.raises(HearthError, match="listed twice"):
+        rpc.worker_devices([address, address.replace("127.0.0.1", "localhost")])
+
+
+def test_a_build_without_rpc_is_named(monkeypatch):
+    monkeypatch.setattr(llama_cpp, "llama_supports_rpc", lambda: False)
+    with pytest.raises(HearthError, match="-DGGML_RPC=ON"):
+        rpc.worker_devices([f"127.0.0.1:{free_port()}"])
