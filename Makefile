@@ -22,7 +22,8 @@ bench: setup-dev
 	@$(BIN)/python -m bench $(ARGS)
 
 soak: setup-dev
-	@$(BIN)/python -m bench.soak $(ARGS)
+	@$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m pytest tests/server/test_crashes.py
 
 dist: setup-dev
 	$(BIN)/python -m scripts.dist $(ARGS)

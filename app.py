@@ -166,9 +166,15 @@ def run_worker(settings: Settings, args: argparse.Namespace) -> None:
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        unknown = message.removeprefix("unrecognized arguments: ").split()[0]
-        near = difflib.get_close_matches(unknown, map(config.flag_of, Settings.model_fields), 1)
-        self.exit(2, f"hearthd: {message}" + (f". Did you mean {near[0]}?\n" if near else "\n"))
+        # A misspelt flag's value is taken for a command, and argparse would complain of that instead.
+        flags = [word.partition("=")[0] for word in sys.argv[1:] if word.startswith("--")]
+        unknown = [flag for flag in flags if flag not in self._option_string_actions]
+        if unknown and message.startswith(("unrecognized", "argument COMMAND")):
+            near = difflib.get_close_matches(unknown[-1], self._option_string_actions, 1)
+            message = f"{unknown[-1]} is not a flag. " + (
+                f"Did you mean {near[0]}?" if near else "See --help."
+            )
+        self.exit(2, f"hearthd: {message}\n")
 
 
 def build_parser() -> Parser:
@@ -177,7 +183,7 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"hearthd {__version__}")
     parser.set_defaults(run=serve)
     config.add_flags(parser)
-    top = parser.add_subparsers(title="commands", metavar="", prog=parser.prog)
+    top = parser.add_subparsers(title="commands", metavar="COMMAND", prog=parser.prog)
     key = top.add_parser("key", help="add, set, list or revoke API keys").add_subparsers(required=True)
     cache = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)
 

@@ -108,9 +108,7 @@ class Gate:
                 return Key(f"({request.ip})", f"address {request.ip}")
             note = f" The request is not trusted by its address, because {objection}."
         if offered:
-            raise self._refusal(
-                request, f"The API key is wrong. `python app.py key add NAME` makes one.{note}"
-            )
+            raise self._refusal(request, f"The API key is wrong. The owner makes keys with `key add`.{note}")
         message = f"An API key is needed. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.{note}"
         raise HearthError(message, status=401, code="missing_api_key")
 

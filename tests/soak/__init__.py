@@ -1,0 +1,1 @@
+"""`make soak`: a bounded, mixed load on a loopback server. docs/reliability.md gives the method."""
