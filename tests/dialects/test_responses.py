@@ -153,6 +153,18 @@ def test_stored_responses_are_private_and_can_be_deleted(scripted, other_key):
     assert post(scripted, previous_response_id=later.id).status_code == 400
 
 
+def test_a_short_request_cannot_name_a_huge_conversation(scripted):
+    scripted.say("y" * 1000)
+    reference = {"type": "item_reference", "id": create(scripted).output[0].id}
+    assert post(scripted, input=[reference] * 9000).status_code == 413
+
+    scripted.say("Hello.")
+    unread = [{"type": "web_search_call", "action": "x" * (5 << 20)}, *user("Hi")]
+    first = post(scripted, input=unread).json()["id"]
+    second = post(scripted, input=unread, previous_response_id=first).json()["id"]
+    assert post(scripted, previous_response_id=second).status_code == 413
+
+
 def test_hosted_tools_are_skipped_and_logged(scripted):
     response = create(scripted, tools=[WEATHER, {"type": "web_search"}])
     assert response.usage.input_tokens == count(scripted, "Hi", tools=[WEATHER])
@@ -178,11 +190,12 @@ def test_namespaces_and_custom_tools_come_back_as_they_were_offered(scripted, st
     assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", "a\nb")
 
 
-def test_only_codex_gets_an_overflow_inside_a_stream(scripted):
-    body = {"input": "x" * 3000, "stream": True}
-    assert post(scripted, **body).json()["error"]["code"] == "context_length_exceeded"
-    _, (name, data) = events(post(scripted, {"originator": "codex_exec"}, **body))
-    assert (name, data["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
+def test_an_overflow_has_the_marks_that_apps_look_for(scripted):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        create(scripted, "x" * 3000, stream=True)
+    assert refusal.value.code == "context_length_exceeded"  # Codex
+    assert "context_length_exceeded" in refusal.value.body["message"]  # LangChain
+    assert "This model's maximum context length is 2048 tokens" in str(refusal.value)  # LiteLLM
 
 
 def test_truncation_drops_old_turns(scripted):

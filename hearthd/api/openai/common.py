@@ -24,6 +24,7 @@ def error_body(error: HearthError) -> Json:
     kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
     body: Json = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
     if error.overflow:
+        body["message"] += f" ({error.code})"  # LangChain looks for the code here.
         body["prompt_tokens"], body["context_length"] = error.overflow
     return {"error": body}
 

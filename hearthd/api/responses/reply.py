@@ -69,7 +69,7 @@ class Response:
 
     def fail(self, error: HearthError) -> bytes:
         # Codex tries again unless it knows the code.
-        code = error.code if error.overflow else "invalid_prompt" if error.status < 500 else "server_error"
+        code = "invalid_prompt" if error.status < 500 else "server_error"
         self._fields.update(status="failed", error={"code": code, "message": error.message})
         return self.report()
 

@@ -1,5 +1,6 @@
 """A Responses request and the stored turns that it follows, as an Ask."""
 
+import functools
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -114,19 +115,21 @@ def _history(request: Request, previous: str | None) -> list[Item]:
 
 
 def _resolved(request: Request, items: Sequence[Json]) -> list[Json]:
-    """An item's id is its kind, its response's id and its place there."""
+    @functools.cache
+    def output_of(serial: str) -> dict[str, Json]:
+        turn = request.app.ctx.responses.get(request.caller.owner, f"resp_{serial}")
+        return {item["id"]: item for item in orjson.loads(turn.response)["output"]}
+
     resolved, size = [], 0
     for item in items:
         if item.get("type") == "item_reference" or item.keys() == {"id"}:
-            wanted = str(item.get("id"))
-            identity = "resp_" + wanted.partition("_")[2].partition("_")[0]
-            response = request.app.ctx.responses.get(request.caller.owner, identity).response
-            size += len(response)
-            _check_size(size)
-            found = [stored for stored in orjson.loads(response)["output"] if stored["id"] == wanted]
-            if not found:
+            wanted = str(item.get("id"))  # Its kind, its response's serial number and its place there.
+            stored = output_of(wanted.partition("_")[2].partition("_")[0]).get(wanted)
+            if stored is None:
                 raise HearthError("An item_reference names no stored item. Send the item itself.", status=404)
-            item = found[0]
+            size += len(orjson.dumps(stored))
+            _check_size(size)
+            item = stored
         resolved.append(item)
     return resolved
 

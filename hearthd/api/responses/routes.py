@@ -13,7 +13,7 @@ from hearthd.api.generation import Generation, Waiting, count_tokens, generate
 from hearthd.api.responses.reply import Response
 from hearthd.api.responses.request import Create
 from hearthd.api.responses.store import Store, Turn
-from hearthd.api.stream import SSE, Frames, json_reply, write_stream
+from hearthd.api.stream import Frames, json_reply, write_stream
 from hearthd.errors import HearthError
 
 
@@ -50,20 +50,14 @@ async def create_response(request: Request) -> HTTPResponse | None:
         finish(generation)
         yield response.report()
 
-    try:
-        async with generate(request, body.to_ask(request, data)) as generation:
-            if body.stream:
-                await write_stream(request, frames(generation), response.fail)
-                return None
-            async for _ in changes(generation, response.blocks):
-                pass
-            finish(generation)
-            return json_reply(response.as_json())
-    except HearthError as error:
-        # Codex makes room only when it reads of an overflow inside a stream. Others get the real status.
-        if error.overflow and body.stream and "codex" in request.headers.get("originator", "").lower():
-            return HTTPResponse(response.report("created") + response.fail(error), content_type=SSE)
-        raise
+    async with generate(request, body.to_ask(request, data)) as generation:
+        if body.stream:
+            await write_stream(request, frames(generation), response.fail)
+            return None
+        async for _ in changes(generation, response.blocks):
+            pass
+        finish(generation)
+        return json_reply(response.as_json())
 
 
 def _compact(data: bytes) -> bytes:
