@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -19,6 +20,13 @@ CHUNK = 4096
 _SEAM = 96  # Characters on either side of a cut that are checked to tokenize alike with and without it.
 _WORD_EDGE = re.compile(r"\b")
 _ANCHOR = "\x01"  # Merges with nothing, so it can soak up the space that some tokenizers put first.
+
+
+def _strips_accents(model: Model) -> bool:
+    """llama.cpp then decomposes each character to its first part alone, which loses most of a Hangul one."""
+    lowercase = model.metadata("tokenizer.ggml.normalizer.lowercase") or "true"
+    strips = model.metadata("tokenizer.ggml.normalizer.strip_accents") or lowercase
+    return model.metadata("tokenizer.ggml.model") == "bert" and strips == "true"
 
 
 class Vocab:
@@ -40,6 +48,7 @@ class Vocab:
         self.fim_prefix = self._optional(llama_cpp.llama_vocab_fim_pre(self.pointer))
         self.fim_suffix = self._optional(llama_cpp.llama_vocab_fim_suf(self.pointer))
         self.fim_middle = self._optional(llama_cpp.llama_vocab_fim_mid(self.pointer))
+        self._decomposes = _strips_accents(model)
         self.adds_space = self.detokenize(self._native("a", special=False)).startswith(" ")
 
     def _optional(self, token: int) -> int | None:
@@ -102,6 +111,8 @@ class Vocab:
         return self._native(text, special)
 
     def _native(self, text: str, special: bool, framed: bool = False) -> list[int]:
+        if self._decomposes:  # A chunk at a time, since a run of accents takes quadratic time.
+            text = unicodedata.normalize("NFD", text)
         data = text.encode(errors="replace")
         room = len(data) + 8
         while True:

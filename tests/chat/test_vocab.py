@@ -1,3 +1,4 @@
+import gguf
 import pytest
 
 from hearthd.engine.native import Model
@@ -29,3 +30,37 @@ def test_long_runs_are_tokenized_and_come_back_whole(name):
 def test_an_embedding_models_frame_is_kept():
     words = kit.vocab("bert-bge")
     assert words.tokenize("a cat", special=False, framed=True) == words._native("a cat", False, framed=True)
+
+
+def test_wordpiece_keeps_every_letter_of_a_hangul_syllable(embedding_model):
+    model = Model.vocabulary_only(embedding_model)
+    words = Vocab(model)
+    tokens = words.tokenize("한국 café", special=False)
+    assert words.detokenize(tokens).split() == ["\u1112\u1161\u11ab\u1100\u116e\u11a8", "cafe"]
+    assert words.tokenize("한국 café " * CHUNK, special=False) == tokens * CHUNK
+    model.close()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, "\u1100\u1161"),
+        ({"lowercase": False}, "\uac00"),
+        ({"strip_accents": False}, "\uac00"),
+        ({"lowercase": False, "strip_accents": True}, "\u1100\u1161"),
+    ],
+)
+def test_only_a_vocabulary_that_strips_accents_is_decomposed(tmp_path, flags, expected):
+    writer = gguf.GGUFWriter(tmp_path / "v.gguf", "bert")
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list([*(f"[{n}]" for n in range(104)), "\n", "▁\uac00", "▁\u1100", "\u1161"])
+    for name, value in flags.items():
+        writer.add_bool(f"tokenizer.ggml.normalizer.{name}", value)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    model = Model.vocabulary_only(tmp_path / "v.gguf")
+    words = Vocab(model)
+    assert words.detokenize(words.tokenize("\uac00", special=False)).strip() == expected
+    model.close()
+    assert kit.vocab("qwen2").detokenize(kit.vocab("qwen2").tokenize("\uac00", special=False)) == "\uac00"
