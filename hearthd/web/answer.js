@@ -1,15 +1,12 @@
 // One answer being written. It goes on while another chat is on show.
 
 import { Failure, events, lostConnection, request } from "./api.js";
-import { connection } from "./connection.js";
+import { connection, paintInterval } from "./connection.js";
 import { renderWhole } from "./markdown.js";
-import { currentServer, settings } from "./settings.js";
+import { settings } from "./settings.js";
 import { saveMessage } from "./store.js";
 
 const SAVE_MS = 4000;
-
-// A browser on the server's own machine pays for each frame with the model's cores.
-const paintInterval = () => (/^\w+:\/\/(localhost|127\.[\d.]+|\[::1\])([:/]|$)/.test(currentServer()) ? 200 : 70);
 
 export class Answer {
   #abort = new AbortController();
@@ -43,7 +40,11 @@ export class Answer {
     try {
       const response = await this.#open();
       message.dropped = Number(response.headers.get("x-dropped-messages"));
-      for await (const event of events(response)) this.#take(event);
+      for await (const event of events(response)) {
+        const waiting = !this.#pieces;
+        this.#take(event);
+        if (waiting) paint(); // The first word should not wait for the timer.
+      }
     } catch (error) {
       const failure = error instanceof Failure ? error : lostConnection();
       if (this.#abort.signal.aborted) message.state = "stopped";
@@ -108,7 +109,9 @@ export class Answer {
     this.#promptTokens = total;
     if (this.#pieces) return; // Only a heartbeat.
     this.progress = place ? null : done / (total || 1);
-    this.status = place ? `Waiting in the queue: number ${place}` : `Reading the prompt: ${done} of ${total} tokens`;
+    this.status = place
+      ? `Waiting in the queue: number ${place}`
+      : `Reading the prompt: ${done} of ${total} tokens`;
   }
 
   // A piece is nearly always one token. The server's own figures replace these at the end.

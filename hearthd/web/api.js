@@ -49,9 +49,15 @@ async function diagnose(server) {
   }
   if (location.protocol === "https:" && server.startsWith("http:")) {
     const fix = `Open ${server} itself, or give hearthd HTTPS with --tls-cert and --tls-key.`;
-    return new Failure(`This page is on HTTPS, and browsers block its calls to plain HTTP. ${fix}`, "settings");
+    return new Failure(
+      `This page is on HTTPS, and browsers block its calls to plain HTTP. ${fix}`,
+      "settings",
+    );
   }
-  return new Failure(`Cannot reach ${server}. Check that hearthd is running and that the URL is right.`, "network");
+  return new Failure(
+    `Cannot reach ${server}. Check that hearthd is running and that the URL is right.`,
+    "network",
+  );
 }
 
 async function refusal(response, server, key) {
@@ -64,7 +70,9 @@ async function refusal(response, server, key) {
     return new Failure(`${cause} ${fix}`, "settings");
   }
   if (code === "loading") {
-    const stage = [body.stage, body.progress && `${Math.round(body.progress * 100)}%`].filter(Boolean).join(", ");
+    const stage = [body.stage, body.progress && `${Math.round(body.progress * 100)}%`]
+      .filter(Boolean)
+      .join(", ");
     const text = `The model is still loading${stage && ` (${stage})`}. Keep this page open and it will carry on.`;
     return new Failure(text, code, wait);
   }
@@ -74,10 +82,14 @@ async function refusal(response, server, key) {
   }
   if (code === "context_length_exceeded" && limit) {
     const fix = "Shorten it, or start hearthd with a larger --ctx.";
-    return new Failure(`That is too long: ${tokens} tokens or more, where the model holds ${limit}. ${fix}`, code);
+    return new Failure(
+      `That is too long: ${tokens} tokens or more, where the model holds ${limit}. ${fix}`,
+      code,
+    );
   }
   if (message) return new Failure(String(message), code, wait);
-  if (response.status >= 500) return new Failure(`${server} is not answering. Check that hearthd is running.`, "network");
+  if (response.status >= 500)
+    return new Failure(`${server} is not answering. Check that hearthd is running.`, "network");
   return notHearthd(server);
 }
 

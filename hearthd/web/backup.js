@@ -9,7 +9,17 @@ const VERSION = 1;
 // Each field with its default, which also gives its type.
 const CHAT = { id: "", title: "Untitled", updated: 0, leaf: "" };
 const QUESTION = { id: "", role: "", content: "", created: 0 };
-const ANSWER = { ...QUESTION, reasoning: "", state: "done", error: "", tokens: 0, rate: 0, used: 0, context: 0, dropped: 0 };
+const ANSWER = {
+  ...QUESTION,
+  reasoning: "",
+  state: "done",
+  error: "",
+  tokens: 0,
+  rate: 0,
+  used: 0,
+  context: 0,
+  dropped: 0,
+};
 
 function pick(source, fields) {
   const valueOf = (name, usual) => (typeof source?.[name] === typeof usual ? source[name] : usual);
@@ -42,7 +52,10 @@ async function exportChats() {
 }
 
 async function importChats(file) {
-  const data = await file.text().then(JSON.parse).catch(() => null);
+  const data = await file
+    .text()
+    .then(JSON.parse)
+    .catch(() => null);
   if (data?.format === FORMAT && data.version > VERSION) {
     throw new Error("That file is from a newer version of this page. Update hearthd, then import it.");
   }
@@ -50,7 +63,8 @@ async function importChats(file) {
     throw new Error("That is not a hearthd export. Choose a file that the Export button made.");
   }
   const gained = await store.addChats(data.chats.map(clean));
-  if (gained === undefined) throw new Error("This browser could not save the chats. Make room and try again.");
+  if (gained === undefined)
+    throw new Error("This browser could not save the chats. Make room and try again.");
   dispatchEvent(new Event("chats"));
   return gained ? `Imported ${counted(gained)}.` : "Everything in that file is already here.";
 }

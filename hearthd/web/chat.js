@@ -4,7 +4,9 @@ import * as store from "./store.js";
 
 // crypto.randomUUID is missing over plain HTTP.
 const newId = () =>
-  Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+  Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join(
+    "",
+  );
 
 export class Chat {
   #messages = new Map();
@@ -55,7 +57,10 @@ export class Chat {
 
   add(parent, fields) {
     // Rising even if the clock is set back, so that a parent always sorts before its children.
-    const created = [...this.#messages.values()].reduce((time, old) => Math.max(time, old.created + 1), Date.now());
+    const created = [...this.#messages.values()].reduce(
+      (time, old) => Math.max(time, old.created + 1),
+      Date.now(),
+    );
     const message = { chat: this.id, id: newId(), parent, created, ...fields };
     if (!this.#messages.size) {
       this.title = [...message.content.trim().replace(/\s+/g, " ")].slice(0, 80).join("");
@@ -75,7 +80,7 @@ export class Chat {
   }
 
   #newestBelow(id) {
-    for (let child; (child = this.#children(id).at(-1)); ) id = child.id;
+    for (let child; (child = this.#children(id).at(-1));) id = child.id;
     return id;
   }
 }

@@ -8,6 +8,12 @@ import { currentServer } from "./settings.js";
 
 export const connection = { ready: false, model: "", context: 0 };
 
+// On a small machine that also runs the server, the model pays for each frame.
+export function paintInterval() {
+  const sameMachine = /^https?:\/\/(localhost|127\.[\d.]+|\[::1\])([:/]|$)/.test(currentServer());
+  return sameMachine && navigator.hardwareConcurrency <= 4 ? 400 : 80;
+}
+
 let latest = 0;
 let timer;
 
@@ -28,6 +34,7 @@ export async function connect() {
   const fix = failure?.code === "loading" ? null : button("Open settings", () => openSettings());
   notify("connection", failure?.message, fix);
   // Retrying a wrong key would only get this address throttled.
-  if (failure && failure.code !== "settings") timer = setTimeout(connect, failure.code === "loading" ? 1000 : 5000);
+  if (failure && failure.code !== "settings")
+    timer = setTimeout(connect, failure.code === "loading" ? 1000 : 5000);
   dispatchEvent(new Event("connection"));
 }

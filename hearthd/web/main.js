@@ -82,7 +82,11 @@ async function refresh() {
 // A closing page may not finish an IndexedDB write, so the latest text also waits in sessionStorage.
 // That includes answers that have ended: leaving can cut a stream just before the page is told.
 function saveUnfinished() {
-  remember("sessionStorage", "unfinished", [...latest.values()].filter((message) => !message.html));
+  remember(
+    "sessionStorage",
+    "unfinished",
+    [...latest.values()].filter((message) => !message.html),
+  );
   for (const { message } of answers.values()) store.saveMessage(message);
 }
 
@@ -90,7 +94,8 @@ async function restoreUnfinished() {
   for (const message of recall("sessionStorage", "unfinished") ?? []) {
     const stored = (await store.readChat(message.chat))?.messages.find(({ id }) => id === message.id);
     const length = ({ content, reasoning }) => content.length + reasoning.length;
-    if (!stored || length(stored) < length(message)) await store.saveMessage({ ...message, state: "writing" });
+    if (message.code === "network") message.state = "writing"; // It was the reload that cut it.
+    if (!stored || length(stored) < length(message)) await store.saveMessage(message);
   }
   remember("sessionStorage", "unfinished", null);
 }

@@ -2,7 +2,7 @@
 // and only the unfinished block goes to the server, when it has gained some markup.
 
 import { request } from "./api.js";
-import { connection } from "./connection.js";
+import { connection, paintInterval } from "./connection.js";
 import { el, setText } from "./dom.js";
 import { sanitize } from "./sanitize.js";
 
@@ -64,7 +64,8 @@ export class Markdown {
     setText(this.#pending, raw ? pending : pending.slice(0, plain));
 
     // Colours can wait longer than held-back text, and a long block is asked for less often.
-    const pause = (plain < pending.length ? 350 : 2000) + (this.#rendered - this.#settled) / 5;
+    const pause =
+      (plain < pending.length ? 1 : 4) * (200 + paintInterval()) + (this.#rendered - this.#settled) / 5;
     const wanted = plain < pending.length || pending.includes("\n");
     if (wanted && waited > pause && !this.#asking && !this.#failed) this.#ask();
   }
@@ -77,7 +78,8 @@ export class Markdown {
     if (this.#finished !== message || (html && html === this.#shown)) return;
     this.#shown = html;
     if (!html) {
-      if (!this.node.contains(this.#pending)) this.node.replaceChildren(el("p", { className: "plain" }, message.content));
+      if (!this.node.contains(this.#pending))
+        this.node.replaceChildren(el("p", { className: "plain" }, message.content));
       return;
     }
     // Keeping the blocks that are already right keeps the reader's selection.
@@ -94,7 +96,9 @@ export class Markdown {
     if (this.#inCode) return pending.search(/\s*(`|~)|$/);
     const line = this.#text.slice(this.#text.lastIndexOf("\n", this.#rendered - 1) + 1, this.#rendered);
     // A line without a word yet may be turning into a list item, a heading or a fence.
-    const undecided = this.#rendered ? !/\p{L}/u.test(line) || /^\s*(```|~~~)/.test(line) : !/^\p{L}/u.test(pending);
+    const undecided = this.#rendered
+      ? !/\p{L}/u.test(line) || /^\s*(```|~~~)/.test(line)
+      : !/^\p{L}/u.test(pending);
     return undecided ? 0 : pending.search(MARKUP);
   }
 

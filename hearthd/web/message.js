@@ -1,6 +1,16 @@
 // One message on the page, with its buttons. `actions` is what those buttons do.
 
-import { button, copyButton, el, fitHeight, icon, iconButton, isComposing, setText, submitOnEnter } from "./dom.js";
+import {
+  button,
+  copyButton,
+  el,
+  fitHeight,
+  icon,
+  iconButton,
+  isComposing,
+  setText,
+  submitOnEnter,
+} from "./dom.js";
 import { Markdown } from "./markdown.js";
 import { openSettings } from "./settings-dialog.js";
 
@@ -14,8 +24,14 @@ function versionSwitch(message, versions, actions) {
   if (versions.length < 2) return null;
   const at = versions.indexOf(message);
   const step = (name, label, other) =>
-    Object.assign(iconButton(name, label, () => actions.choose(other, label)), { disabled: !other });
-  const [back, next] = [step("left", "Previous version", versions[at - 1]), step("right", "Next version", versions[at + 1])];
+    Object.assign(
+      iconButton(name, label, () => actions.choose(other, label)),
+      { disabled: !other },
+    );
+  const [back, next] = [
+    step("left", "Previous version", versions[at - 1]),
+    step("right", "Next version", versions[at + 1]),
+  ];
   return el("span", { className: "versions" }, back, `${at + 1}/${versions.length}`, next);
 }
 

@@ -16,7 +16,11 @@ export function storageFailed(error) {
     error?.name === "VersionError"
       ? "These chats were saved by a newer version of this page. Reload, or update hearthd."
       : "This browser cannot save. Allow site data for this page, or delete old chats to make room.";
-  notify("storage", text, button("Dismiss", () => notify("storage")));
+  notify(
+    "storage",
+    text,
+    button("Dismiss", () => notify("storage")),
+  );
 }
 
 export function confirm(title, text, verb) {

@@ -51,6 +51,11 @@ function codeBlock(pre, language) {
   while (last.lastChild) last = last.lastChild;
   if (last.data?.endsWith("\n")) last.data = last.data.slice(0, -1);
   const label = el("span", {}, language.replace("language-", ""));
-  const bar = el("div", {}, label, copyButton("Copy code", () => pre.textContent));
+  const bar = el(
+    "div",
+    {},
+    label,
+    copyButton("Copy code", () => pre.textContent),
+  );
   return el("div", { className: "code" }, bar, pre);
 }

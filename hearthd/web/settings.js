@@ -45,7 +45,8 @@ export function parseServer(text) {
   if (!text) return HOME;
   try {
     const url = new URL(text.includes("://") ? text : `http://${text}`);
-    if (!/^https?:$/.test(url.protocol) || url.username || url.password || url.host.includes("%")) return null;
+    if (!/^https?:$/.test(url.protocol) || url.username || url.password || url.host.includes("%"))
+      return null;
     return url.origin + url.pathname.replace(/(\/v1)?(\/chat\/completions)?\/*$/, "");
   } catch {
     return null;

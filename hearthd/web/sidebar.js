@@ -45,25 +45,34 @@ export async function showList(id = currentId) {
     return at && heading === period(chats[at - 1].updated) ? row(chat) : [el("h2", {}, heading), row(chat)];
   });
   const nothing = el("p", {}, words.length ? "No chat matches." : "Your chats will appear here.");
+  const focused = $("#chats a:focus")?.hash;
   $("#chats").replaceChildren(...(rows.length ? rows : [nothing]));
+  if (focused) $(`#chats a[href="${focused}"]`)?.focus();
 }
 
 function row(chat) {
-  const link = el("a", { href: `#chat=${encodeURIComponent(chat.id)}`, title: chat.title, dir: "auto" }, chat.title);
+  const link = el(
+    "a",
+    { href: `#chat=${encodeURIComponent(chat.id)}`, title: chat.title, dir: "auto" },
+    chat.title,
+  );
   if (chat.id === currentId) link.setAttribute("aria-current", "page");
-  const tools = [iconButton("edit", "Rename", () => rename(chat, node)), iconButton("delete", "Delete", () => remove(chat))];
-  const node = el("div", { className: "chat" }, link, ...tools);
-  return node;
+  const tools = [
+    iconButton("edit", "Rename", () => rename(chat, link)),
+    iconButton("delete", "Delete", () => remove(chat)),
+  ];
+  return el("div", { className: "chat" }, link, ...tools);
 }
 
-function rename(chat, node) {
+function rename(chat, link) {
   const input = el("input", { value: chat.title, maxLength: 200 });
   input.setAttribute("aria-label", "Chat name");
   input.onkeydown = (event) => {
     if (isComposing(event) || !["Enter", "Escape"].includes(event.key)) return;
     event.stopPropagation();
+    event.preventDefault();
     if (event.key === "Escape") input.value = chat.title;
-    input.blur();
+    link.focus();
   };
   input.onblur = async () => {
     await store.changeChat(chat.id, { title: input.value.trim() || chat.title });
@@ -71,7 +80,7 @@ function rename(chat, node) {
     drawn = "";
     announce();
   };
-  node.replaceChildren(input);
+  link.before(input);
   input.focus();
   input.select();
 }

@@ -12,7 +12,8 @@ let lastTop = 0;
 
 export function showChat(chat, answer, actions) {
   const path = chat.path();
-  const viewOf = ({ id, role }) => views.get(id) ?? new (role === "user" ? QuestionView : AnswerView)(actions);
+  const viewOf = ({ id, role }) =>
+    views.get(id) ?? new (role === "user" ? QuestionView : AnswerView)(actions);
   const next = new Map(path.map((message) => [message.id, viewOf(message)]));
   for (const [id, view] of views) if (!next.has(id)) view.node.remove();
   views = next;
@@ -36,7 +37,8 @@ export function showProgress(answer) {
 }
 
 function showContext({ used = 0, context = 0 } = {}) {
-  const text = used && context ? `${used.toLocaleString()} of ${context.toLocaleString()} tokens of context` : "";
+  const text =
+    used && context ? `${used.toLocaleString()} of ${context.toLocaleString()} tokens of context` : "";
   if ($("#context span").textContent === text) return;
   setText($("#context span"), text);
   $("#context meter").value = text ? used / context : 0;

@@ -6,7 +6,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bench.page import launch
+from bench.page import FLAGS, find_chromium
 from tests.harness import ROOT, SCRIPTED_APP, Server
 from tests.web.tab import Tab
 
@@ -19,22 +19,27 @@ THINKING_TEMPLATE = (
 
 @pytest.fixture(scope="module")  # No wider: Playwright's event loop would break other tests' asyncio.run.
 def browser():
-    """Only names under .test resolve, to loopback. Like a LAN address, they are not secure contexts."""
+    """Names under .test lead to loopback but, like a LAN address, are not secure contexts."""
     expect.set_options(timeout=30_000)
-    names = "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    with sync_playwright() as playwright, launch(playwright, names) as running:
-        yield running
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)
+
+
+@pytest.fixture(scope="module")
+def blank_page(browser):
+    """Keeps one profile's window open for all tests, since a new one costs a second."""
+    return browser.new_context().new_page()
 
 
 @pytest.fixture
-def open_tab(browser):
-    """open_tab(url, **context options): a tab in a new profile, or in the same one as `beside`."""
-    contexts, errors = [], []
+def open_tab(browser, blank_page):
+    """open_tab(url): a tab. A test's tabs share their storage, unless given a profile's options."""
+    pages, errors, origins = [], [], set()
 
-    def open_(url=None, beside=None, **options):
-        if not beside:
-            contexts.append(browser.new_context(**options))
-        page = (beside.page.context if beside else contexts[-1]).new_page()
+    def open_(url=None, **options):
+        page = browser.new_page(**options) if options else blank_page.context.new_page()
+        pages.append(page)
+        page.on("framenavigated", lambda frame: origins.add("/".join(frame.url.split("/")[:3])))
         page.on("pageerror", lambda error: errors.append(error.stack))
         page.on("console", lambda line: "Content Security" in line.text and errors.append(line.text))
         tab = Tab(page, errors)
@@ -43,8 +48,11 @@ def open_tab(browser):
         return tab
 
     yield open_
-    for context in contexts:
-        context.close()
+    for page in pages:
+        page.close()
+    tools = blank_page.context.new_cdp_session(blank_page)
+    for origin in origins:
+        tools.send("Storage.clearDataForOrigin", {"origin": origin, "storageTypes": "all"})
     assert errors == []
 
 

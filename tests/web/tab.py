@@ -26,6 +26,7 @@ class Tab:
         return self.page.get_by_role("button", name=name, exact=True)
 
     def send(self, text):
+        self.page.bring_to_front()
         self.box.fill(text)
         self.button("Send").click()
 

@@ -118,7 +118,7 @@ def test_a_static_copy_distrusts_the_servers_html_and_keeps_its_policy(scripted,
 
 
 def test_reasoning_folds_away_and_is_not_sent_back(scripted, open_tab):
-    scripted.say("<think>Let me see" + "." * 60 + "</think>Four.", delay=0.01)
+    scripted.say("<think>Let me see" + "." * 60 + "</think>Four.", delay=0.015)
     tab = open_tab(link(scripted))
     tab.send("2+2?")
     expect(tab.log).to_contain_text("Thinking…")
@@ -167,7 +167,8 @@ def test_it_says_when_turns_are_left_out_and_when_one_cannot_fit(scripted, open_
 
 def test_it_follows_the_answer_until_the_reader_scrolls_up(scripted, open_tab):
     scripted.say("a\n\n" * 600, delay=0.012)
-    tab = open_tab(link(scripted), viewport={"width": 900, "height": 400})
+    tab = open_tab(link(scripted).replace("127.0.0.1", "hearth.test"))
+    tab.page.set_viewport_size({"width": 900, "height": 400})
     scroller = tab.page.locator("#scroller")
 
     def top():

@@ -35,6 +35,7 @@ def test_list_search_rename_delete_export_and_import(scripted, open_tab):
     tab.button("Rename").click()
     tab.page.keyboard.type("Supper\n")
     expect(tab.page).to_have_title("Supper · hearthd")
+    expect(tab.chats).to_be_focused()
     tab.page.get_by_role("searchbox").fill("")
     tab.button("Settings").click()
     with tab.page.expect_download() as download:
@@ -82,7 +83,7 @@ def test_two_tabs_do_not_overwrite_each_other(scripted, open_tab):
     scripted.say("Yes.")
     left = open_tab(link(scripted))
     left.ask("start")
-    right = open_tab(left.page.url, beside=left)
+    right = open_tab(left.page.url)
     expect(right.answers).to_have_text(["Yes."])
     right.box.fill("right's draft")
     left.ask("from the left")

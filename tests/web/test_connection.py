@@ -1,6 +1,7 @@
 """Keys, links, and the message for each way that the server can be out of reach."""
 
 import re
+import signal
 
 from playwright.sync_api import expect
 
@@ -102,12 +103,21 @@ def test_an_https_page_explains_why_it_cannot_call_http(scripted, open_tab):
 def test_a_dropped_connection_keeps_the_partial_answer(start_scripted, open_tab):
     server = start_scripted()
     server.say("Some *first* words " * 50, delay=0.02)
-    tab = open_tab(link(server))
+    tab = open_tab(locale="en")  # A profile of its own, whose clock can be moved.
+    tab.page.clock.install()
+    tab.page.goto(link(server))
     tab.send("hi")
     tab.box.fill("a draft")
     expect(tab.answers.locator("em").first).to_be_visible()
+    server.process.send_signal(signal.SIGSTOP)  # Silence, as when a phone leaves the network.
+    lost = tab.log.get_by_role("alert").filter(has_text="connection to the server was lost")
+    tab.until(lambda: tab.page.clock.fast_forward(5000) or lost.count())
+    server.process.send_signal(signal.SIGCONT)
+
+    tab.button("Continue").click()
+    expect(tab.log.locator("[aria-busy=true] em").first).to_be_visible()
     server.process.kill()
-    expect(tab.log.get_by_role("alert")).to_contain_text("connection to the server was lost")
+    expect(lost).to_be_visible()
     tab.button("Continue").click()
     expect(tab.log.get_by_role("alert")).to_contain_text(f"Cannot reach {server.url}")
     expect(tab.answers).to_contain_text("first")

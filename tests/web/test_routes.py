@@ -1,5 +1,7 @@
 """The page's files and POST /markdown, without a browser."""
 
+import asyncio
+import json
 import re
 import subprocess
 import sys
@@ -12,9 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hearthd.api.markdown import to_html
+from hearthd.api import markdown
 from hearthd.api.page import MARKDOWN_CHARACTERS
-from tests.harness import ROOT
+from tests.harness import ROOT, wait_until
 
 WEB = ROOT / "hearthd/web"
 BROWSER = {"accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
@@ -106,11 +108,20 @@ def test_rendering(scripted, text, html):
     assert html in render(scripted, text)
 
 
-def test_a_lexer_that_would_not_end_leaves_the_code_plain(scripted):
-    # Java's lexer takes time that grows with the square of a run of words.
-    code = "a " * 49_000
-    assert render(scripted, f"```java\n{code}") == f'<pre><code class="language-java">{code}</code></pre>\n'
-    assert "t-k" in render(scripted, "```java\nreturn")
+def test_a_lexer_that_would_not_end_leaves_the_code_plain():
+    script = """
+from pygments.lexers.python import PythonLexer
+from pygments.token import Name
+from hearthd.api import markdown
+PythonLexer.tokens["root"].insert(0, ("(a+)+b", Name))  # Exponential, inside one call into C.
+markdown.main()
+"""
+    texts = "".join(json.dumps(f"```python\n{code}") + "\n" for code in ("a" * 80, "return"))
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, cwd=ROOT, input=texts, capture_output=True, text=True, timeout=60)
+    stuck, after = (json.loads(line)["rest"] for line in result.stdout.splitlines())
+    assert stuck == f'<pre><code class="language-python">{"a" * 80}</code></pre>\n'
+    assert "t-k" in after
 
 
 def test_markdown_that_explodes_is_refused(scripted):
@@ -130,6 +141,19 @@ def test_one_renderer_serves_all_and_is_replaced_if_it_dies(scripted):
     assert len(renderers(scripted)) == 1
 
 
+def test_an_idle_renderer_leaves(monkeypatch):
+    monkeypatch.setattr(markdown, "_IDLE_SECONDS", 0.01)
+    others = set(psutil.Process().children())
+
+    async def use_and_wait():
+        renderer = markdown.Renderer()
+        for _ in range(2):
+            assert b"<p>hi</p>" in await renderer.render("hi")
+            await asyncio.to_thread(wait_until, lambda: set(psutil.Process().children()) <= others, 10)
+
+    asyncio.run(use_and_wait())
+
+
 PIECES = ["\n", "\n", "\n\n", "word", "1", ". ", "- ", "  ", "```", "# ", "> ", "|a|", "|-|", "---", "=", "*"]
 
 
@@ -140,8 +164,8 @@ def test_settled_blocks_never_change(text):
     html, start = "", 0
     for end in range(len(text) + 1):
         part = text[start:end]
-        reply = to_html(part)
+        reply = markdown.to_html(part)
         html += reply["settled"]
         start += sum(len(line) + 1 for line in part.split("\n")[: reply["lines"]])
-    whole = to_html(text)
+    whole = markdown.to_html(text)
     assert html + reply["rest"] == whole["settled"] + whole["rest"]
