@@ -54,10 +54,7 @@ export class Answer {
     clearInterval(painter);
     clearInterval(saver);
     saveMessage(message);
-    // Kept with the message, so that opening a chat needs no server.
-    if (message.content && message.state !== "failed") {
-      renderWhole(message).then((html) => html && saveMessage(Object.assign(message, { html })));
-    }
+    if (message.content) renderWhole(message); // Even if another chat is on show.
   }
 
   async #open() {

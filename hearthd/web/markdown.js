@@ -5,6 +5,7 @@ import { request } from "./api.js";
 import { connection, paintInterval } from "./connection.js";
 import { el, setText } from "./dom.js";
 import { sanitize } from "./sanitize.js";
+import { saveMessage } from "./store.js";
 
 const MARKUP = /[\n*_`~[\])<>|#\\&]|$/;
 const PATIENCE_MS = 1500; // Then text is shown raw, not held back for the server.
@@ -30,7 +31,11 @@ export function renderWhole(message) {
     queue = queue.then(async () => {
       const reply = await render(message.content);
       if (!reply && !connection.ready) wholes.delete(message);
-      return reply && reply.settled + reply.rest;
+      if (!reply) return null;
+      const html = reply.settled + reply.rest;
+      // Stored, so that opening the chat again needs no server. But another tab may still be writing it.
+      if (message.state !== "writing") saveMessage(Object.assign(message, { html }));
+      return html;
     });
     wholes.set(message, queue);
   }
