@@ -20,9 +20,6 @@ from hearthd.errors import HearthError
 
 log = logging.getLogger("hearthd.chat")
 
-# A schema is whatever JSON the client sent, so walking it can fail in all these ways.
-_FAULTS = (Unsupported, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
-
 
 @dataclass(frozen=True)
 class Constraint:
@@ -54,7 +51,7 @@ class Constraints:
                 return self._cached(["schema", schema], lambda: self._schema(schema)).grammar
             if grammar:
                 return self._cached(["grammar", grammar], lambda: self._gbnf(grammar)).grammar
-        except _FAULTS as error:
+        except schemas.FAULTS as error:
             what, param = ("grammar", "grammar") if grammar else ("JSON schema", "response_format")
             raise HearthError(f"The {what} cannot be enforced: {_cause(error)}.", param=param) from None
         return None
@@ -63,7 +60,7 @@ class Constraints:
         source = ["tools", parallel, [(tool.name, tool.parameters, tool.strict) for tool in tools]]
         try:
             return self._cached(source, lambda: self._tools(tools, parallel))
-        except _FAULTS as error:
+        except schemas.FAULTS as error:
             message = f"The tools' schemas cannot be enforced together: {_cause(error)}. Send fewer tools."
             raise HearthError(message, param="tools") from None
 
@@ -92,7 +89,8 @@ class Constraints:
             return building.result()
 
     def _schema(self, schema: Schema) -> Constraint:
-        return Constraint(self._compiler.compile(f"start: {schemas.lark(schemas.exact(schema))}"))
+        exact = schemas.exact(schema, self._compiler.check)
+        return Constraint(self._compiler.compile(f"start: {schemas.lark(exact)}"))
 
     def _gbnf(self, grammar: str) -> Constraint:
         return Constraint(self._compiler.compile(gbnf.to_lark(grammar, self._markers)))
@@ -110,7 +108,7 @@ class Constraints:
         """As much of the tool's schema as can be enforced. Agents send large, irregular ones."""
         try:
             return self._checked(tool.name, tool.parameters)
-        except _FAULTS as error:
+        except schemas.FAULTS as error:
             if tool.strict:
                 raise HearthError(
                     f"The schema of the strict tool {tool.name} cannot be enforced: {_cause(error)}. "
@@ -121,11 +119,11 @@ class Constraints:
         for schema in schemas.looser(tool.parameters):
             try:
                 return self._checked(tool.name, schema)
-            except _FAULTS:
+            except schemas.FAULTS:
                 continue
         return {"type": "object"}
 
     def _checked(self, name: str, parameters: Schema) -> Schema:
-        schema = schemas.exact(schemas.arguments(parameters))
+        schema = schemas.exact(schemas.arguments(parameters), self._compiler.check)
         self._compiler.check(self._lark({name: schema}, parallel=False))
         return schema

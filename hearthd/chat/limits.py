@@ -9,11 +9,14 @@ RENDER_SECONDS = 10.0  # Some templates take quadratic time in the number of mes
 SCHEMA_BYTES = 256 * 1024  # One schema, as compact JSON.
 SUBSCHEMAS = 5_000
 PATTERN_CHARACTERS = 2_000
+BARE_STRING_COUNT = 64  # maxLength of a string that ends at plain text. More would exhaust STEP_FUEL.
 # llguidance follows references on the C stack. This bounds the nesting that a schema or grammar can reach
 # that way: the sum, over all that is referred to, of the depth of the deepest reference to it.
 REFERENCE_DEPTH = 2_000
 COMPILE_STACK_BYTES = 256 * 1024 * 1024  # Address space only. Many times what that depth needs.
 TOOLS_BYTES = 2 * 1024 * 1024  # All the tools of a request.
+PERMUTED_MEMBERS = 6  # Any order with no repeats takes a rule for each subset of an object's properties.
+PERMUTED_RULES = 4_000  # None are spent on that past this size: llguidance has room for 65,000 symbols.
 GRAMMAR_CHARACTERS = 64 * 1024
 GRAMMAR_DEPTH = 24  # Nested brackets in GBNF.
 GRAMMAR_REPEATS = 4_000  # Uses of `?`, `*`, `+` and `{m,n}`.

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hearthd.chat import history, limits, syntaxes, thinking
+from hearthd.chat import history, limits, schemas, syntaxes, thinking
 from hearthd.chat.plan import Start
 from hearthd.chat.request import Ask, Message, Tool, ToolCall
 from hearthd.chat.shield import Encoded, Shield
-from hearthd.chat.syntaxes import harmony
+from hearthd.chat.syntaxes import gemma_prompt, harmony
 from hearthd.chat.template import Refusal, Template
 from hearthd.chat.traits import traits_of
 from hearthd.engine.vocab import Vocab
@@ -49,6 +49,7 @@ class Prompter:
         self._vocab = vocab
         self._shield = shield
         self.traits = traits_of(self._template)
+        self._is_gemma = self.traits.syntax.name == "gemma4"
         self.block = thinking.block_of(source)
 
     def budget(self, ask: Ask) -> int | None:
@@ -131,13 +132,20 @@ class Prompter:
             messages = history.one_call_a_turn(messages)
         if tools:
             variables = {**variables, "tools": self._described(tools)}
-        fields = [history.as_dict(one, always_reasoning=self.traits.always_reasoning) for one in messages]
-        return self._template.render(fields, variables)
+
+        def render(turns: Sequence[Message]) -> str:
+            fields = [history.as_dict(one, always_reasoning=self.traits.always_reasoning) for one in turns]
+            return self._template.render(fields, variables)
+
+        return gemma_prompt.render(messages, render) if self._is_gemma else render(messages)
 
     def _described(self, tools: Sequence[Tool]) -> list[dict[str, Any]]:
         described = []
         for tool in tools:
             parameters = tool.parameters or {"type": "object", "properties": {}}
+            if self._is_gemma:
+                with suppress(*schemas.FAULTS):
+                    parameters = gemma_prompt.declared(parameters)
             fields = {"name": tool.name, "description": tool.description, "parameters": parameters}
             function = {key: self._shield.mark(value) for key, value in fields.items()}
             described.append({"type": "function", "function": function})

@@ -110,8 +110,15 @@ class Reader:
         if plan.block is HARMONY:
             yield from feed.until(HARMONY.closer, sink=sink)
             return
-        while not self._call_begins((yield from feed.until(*triggers, sink=sink))):
-            sink(feed.read(1))
+        tags = (plan.block.opener, plan.block.closer) if plan.block and plan.block.anywhere else ()
+        while True:
+            found = yield from feed.until(*triggers, *tags, sink=sink)
+            if plan.block and found == plan.block.opener:
+                yield from self._reasoning(plan.block)
+            elif found not in tags:
+                if self._call_begins(found):
+                    break
+                sink(feed.read(1))
         yield from self._calls()
 
     def _text_before_calls(self, text: str) -> None:

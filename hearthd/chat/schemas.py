@@ -2,12 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from hearthd.chat import limits
 from hearthd.chat.grammars import Unsupported
 
 Schema = dict[str, Any]
+
+# A schema is whatever JSON the client sent, so walking it can fail in all these ways.
+FAULTS = (Unsupported, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 # Fixed separators leave the model no white space to wander in, and make more of its tokens forced.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -16,6 +20,11 @@ _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "additionalItems", "anyOf", "oneOf", "allOf")
 _COMBINERS = {"anyOf", "oneOf", "allOf", "$ref"}
 _SHAPE = {"type", "properties", "required", "items", "enum", "const", "anyOf", "$ref", "$defs", "definitions"}
+_SHAPE |= {"additionalProperties"}
+BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+BOUNDS |= {"minLength", "maxLength", "pattern", "minItems", "maxItems"}
+_RECORD = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_RECORD |= {"$schema", "title", "description"}
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 
 
@@ -46,10 +55,15 @@ def _subschemas(schema: Schema) -> list[Schema]:
 
 
 def _tidy(node: Schema) -> Schema:
-    """Drop what only annotates but would be refused, and a client's own llguidance options."""
+    """Drop what restricts nothing but would be refused, and a client's own llguidance options."""
     node.pop("x-guidance", None)
     if node.get("format") not in _FORMATS:
         node.pop("format", None)
+    if isinstance(node.get("anyOf"), list):  # zod writes `undefined` as a branch that nothing fits.
+        node["anyOf"] = [False if option == {"not": {}} else option for option in node["anyOf"]]
+    for key, idle in (("uniqueItems", False), ("propertyNames", {"type": "string"})):
+        if node.get(key) == idle:
+            del node[key]
     return {key: value for key, value in node.items() if value is not None or key == "const"}
 
 
@@ -86,8 +100,8 @@ def _inspect(value: Any, depth: int, base: int, references: dict[tuple[int, str]
         _inspect(item, depth + 1, base, references)
 
 
-def exact(schema: Schema) -> Schema:
-    """A schema all of whose answers fit the given one."""
+def exact(schema: Schema, check: Callable[[str], None]) -> Schema:
+    """A schema all of whose answers fit the given one. `check` refuses a grammar that does not compile."""
     text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
     if len(text.encode()) > limits.SCHEMA_BYTES:
         raise Unsupported(f"it is larger than {limits.SCHEMA_BYTES} bytes")
@@ -99,13 +113,22 @@ def exact(schema: Schema) -> Schema:
     if sum(references.values()) > limits.REFERENCE_DEPTH:
         raise Unsupported("it has too many definitions, or refers to them from too deep")
     tidy: Schema = _rewritten(schema, _tidy)
+    if any("oneOf" in node for node in nodes):
+        check(f"start: {lark(tidy)}")  # Closing objects would make branches that overlap look distinct.
     return tidy if any(map(_merges, nodes)) else _rewritten(tidy, _close)
 
 
-def _shape(node: Schema) -> Schema:
-    if "oneOf" in node:
-        node.setdefault("anyOf", node["oneOf"])
-    return {key: value for key, value in node.items() if key in _SHAPE}
+def _keeping(keywords: set[str], node: Schema) -> Schema:
+    parts = node.get("allOf")
+    if "oneOf" in node or (isinstance(parts, list) and len(parts) == 1):
+        node.setdefault("anyOf", node.get("oneOf", parts))
+    if "prefixItems" in node or isinstance(node.get("items"), list):
+        node.pop("items", None)  # A tuple's.
+    if "properties" in node:
+        node.pop("anyOf", None)  # Mostly "one of these is required". The properties matter more.
+    if "patternProperties" in node:
+        node.pop("additionalProperties", None)
+    return {key: value for key, value in node.items() if key in keywords}
 
 
 def arguments(schema: Schema) -> Schema:
@@ -116,9 +139,35 @@ def arguments(schema: Schema) -> Schema:
     return {**schema, "type": "object"}
 
 
+def is_record(schema: Schema) -> bool:
+    """Whether an object's listed properties, each taken alone, are all that there is to enforce."""
+    if schema.get("additionalProperties") is not False or not schema.keys() <= _RECORD:
+        return False
+    listed = schema.get("properties", {}).values()
+    copies = sum('"$ref"' in json.dumps(value) for value in listed)  # See `part`.
+    small = copies * len(json.dumps(schema)) <= limits.SCHEMA_BYTES
+    return small and all(isinstance(value, dict) for value in listed)
+
+
+def part(schema: Schema, root: Schema) -> Schema:
+    """A piece of `root` that stands alone. References may lead anywhere in it, as zod's do."""
+
+    def moved(node: Schema) -> Schema:
+        if str(node.get("$ref")).startswith("#"):
+            node["$ref"] = "#/$defs/root" + node["$ref"][1:]
+        return node
+
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    whole = {key: value for key, value in root.items() if key != "$id"}
+    alone: Schema = _rewritten({**schema, "$defs": {"root": whole}}, moved)
+    return alone
+
+
 def looser(schema: Schema) -> Iterator[Schema]:
-    """Ever less of a tool's schema: its types and structure, then only its parameters' names."""
-    yield _rewritten(schema, _shape)
+    """Ever less of a tool's schema: its structure with bounds, then without, then only its names."""
+    yield _rewritten(schema, partial(_keeping, _SHAPE | BOUNDS))
+    yield _rewritten(schema, partial(_keeping, _SHAPE))
     listed, required = schema.get("properties"), schema.get("required")
     if isinstance(listed, dict):
         needed = [name for name in listed if isinstance(required, list) and name in required]

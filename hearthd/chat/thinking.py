@@ -8,13 +8,14 @@ class Block:
     opener: str
     closer: str
     gap: str = ""  # What templates put between the closer and the answer.
+    anywhere: bool = False  # The tags are never quoted, so they count in the middle of an answer too.
 
 
 HARMONY = Block("<|channel|>analysis<|message|>", "<|end|>")
 
 BLOCKS = (
     HARMONY,
-    Block("<|channel>thought", "<channel|>"),
+    Block("<|channel>thought", "<channel|>", anywhere=True),
     Block("[THINK]", "[/THINK]"),
     Block("<seed:think>", "</seed:think>"),
     Block("<mm:think>", "</mm:think>"),

@@ -4,10 +4,12 @@ import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cache
 
-from hearthd.chat import schemas
+from hearthd.chat import limits, schemas
 from hearthd.chat.alphabet import Alphabet
 from hearthd.chat.feed import Feed, Reading
+from hearthd.chat.grammars import Unsupported
 from hearthd.chat.output import Output
 from hearthd.chat.schemas import Schema
 
@@ -42,6 +44,48 @@ class Rules:
 
     def json(self, schema: Schema) -> str:
         return self.rule(schemas.lark(schema))
+
+    def members(self, listed: dict[str, str], required: set[str], extra: str, comma: str) -> str:
+        """An object's members. Under one fixed order, a model would lose each optional one that it passed.
+
+        `extra` is a member that is not listed, if there may be any.
+        """
+        if not required <= listed.keys():
+            raise Unsupported("it requires a property that it forbids")
+        rule_of = {name: self.rule(body) for name, body in listed.items()}
+
+        @cache
+        def after(left: tuple[str, ...], lead: str) -> str:
+            options = ['""'] if required.isdisjoint(left) else []
+            for at, name in enumerate(left):
+                options.append(f"{lead} {rule_of[name]} {after(left[:at] + left[at + 1 :], comma)}")
+            return self.rule(" | ".join(options))
+
+        optional = [rule_of[name] for name in listed if name not in required]
+        affordable = len(listed) <= limits.PERMUTED_MEMBERS and len(self._bodies) < limits.PERMUTED_RULES
+        if optional and not extra and affordable:
+            return after(tuple(listed), "")
+        # The required ones keep their order, and the rest may come anywhere, even twice.
+        needed = [rule_of[name] for name in listed if name in required]
+        if not optional and not extra:
+            return f" {comma} ".join(needed) or '""'
+        loose = self.rule(" | ".join(filter(None, [*optional, extra])))
+        more = self.rule(f"({comma} {loose})*")
+        if not needed:
+            return f"({loose} {more})?"
+        return f"({loose} {comma})* " + f" {comma} ".join(f"{member} {more}" for member in needed)
+
+    def arguments(self, schema: Schema) -> str:
+        """A tool's arguments as JSON. llguidance alone would hold them to the schema's order."""
+        listed, required = schema.get("properties", {}), set(schema.get("required", ()))
+        if not schemas.is_record(schema) or not required < listed.keys():
+            return self.json(schema)
+        members = {}
+        for name, value in listed.items():
+            key = self.text(json.dumps(name, ensure_ascii=False) + ": ")
+            members[name] = f"{key} {self.json(schemas.part(value, schema))}"
+        body = self.members(members, required, "", comma='", "')
+        return self.rule(f'"{{" {body} "}}"')
 
     def source(self, start: str) -> str:
         return "\n".join(f"{name}: {body}" for name, body in {"start": start, **self._bodies}.items())

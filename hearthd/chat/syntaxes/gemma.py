@@ -11,25 +11,25 @@ from hearthd.chat.schemas import Schema
 from hearthd.chat.syntaxes import values
 from hearthd.chat.syntaxes.base import Rules, Syntax, Tools
 
-_OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _PUNCTUATION = {"{": "{", "}": "}", "[": "[", "]": "]", ",": ", ", ":": ": "}
 
 
 class Gemma4(Syntax):
     name = "gemma4"
     signature = r'<\|tool_call>call:probe\{key:<\|"\|>value'
-    markers = (_OPEN, _CLOSE, _QUOTE)
-    triggers = (_OPEN,)
+    markers = (OPEN, _CLOSE, _QUOTE)
+    triggers = (OPEN,)
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
         return f"{rules.text(name)} {_Writer(rules, schema).value(schema)}"
 
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
-        return f"({rules.phrase(_OPEN + 'call:')} {call} {rules.phrase(_CLOSE)}){'+' if parallel else ''}"
+        return f"({rules.phrase(OPEN + 'call:')} {call} {rules.phrase(_CLOSE)}){'+' if parallel else ''}"
 
     def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
         while True:
-            yield from feed.until(_OPEN + "call:")
+            yield from feed.until(OPEN + "call:")
             output.call((yield from feed.before("{")))
             output.arguments("{")
             depth = 1
@@ -71,16 +71,17 @@ class _Writer:
         if numbers := of("integer", "number"):
             options.append(self._rules.json({"anyOf": numbers}))
         if strings := of("string"):
-            options.append(self._string(" | ".join(f"({values.raw_string(one)})" for one in strings)))
+            options.append(self._string(strings))
         if not options:
             raise Unsupported("no value fits one of its parts")
         return " | ".join(options)
 
-    def _string(self, text: str) -> str:
+    def _string(self, branches: list[Schema]) -> str:
         quote = self._rules.phrase(_QUOTE)
         if self._rules.alphabet.is_token(_QUOTE):
-            return f"{quote} {self._rules.terminal(text)} {quote}"
-        return f"{quote} {self._rules.terminal(f'(({text}) & {values.without(_QUOTE)}) {quote}')}"
+            return f"{quote} {self._rules.terminal(values.raw_strings(branches))} {quote}"
+        text = values.raw_strings(branches, without=_QUOTE)
+        return f"{quote} {self._rules.terminal(f'({text}) {quote}')}"
 
     def _array(self, schema: Schema) -> str:
         values.refuse(schema, {"prefixItems", "const"})
@@ -94,18 +95,15 @@ class _Writer:
     def _object(self, schema: Schema) -> str:
         values.refuse(schema, {"const"})
         listed, required, others = values.members(schema)
-        # `first` is the members from here on when none came before, `rest` when a comma is due.
-        first = rest = '""'
-        if others is not False:
-            key = self._rules.terminal(f'({values.other_key(listed)}) ":"')
-            member = f"{key} {self.value(others)}"
-            rest = self._rules.rule(f'("," {member})*')
-            first = self._rules.rule(f"({member} {rest})?")
+        members = {}
         # The template sorts keys, so that is the order that the model knows.
-        for name in sorted(listed, key=str.lower, reverse=True):
+        for name in sorted(listed, key=str.lower):
             if re.search(r"[{}\[\],:<]", name):
                 raise Unsupported("a property's name cannot be written in this model's call syntax")
-            member = f"{self._rules.text(name + ':')} {self.value(listed[name])}"
-            first = self._rules.rule(f"{member} {rest}" + ("" if name in required else f" | {first}"))
-            rest = self._rules.rule(f'("," {member}){"" if name in required else "?"} {rest}')
-        return f'"{{" {first} "}}"'
+            members[name] = f"{self._rules.text(name + ':')} {self.value(listed[name])}"
+        extra = ""
+        if others is not False:
+            key = self._rules.terminal(f'({values.other_key(listed)}) ":"')
+            extra = f"{key} {self.value(others)}"
+        body = self._rules.members(members, required, extra, comma='","')
+        return f'"{{" {body} "}}"'

@@ -21,7 +21,7 @@ class Harmony(Syntax):
         address, channel = rules.text(f" to=functions.{name}"), rules.phrase(f"{_CHANNEL}commentary")
         kind = f'(" json" | " "? {rules.phrase(_CONSTRAIN)} "json")?'
         header = f"({address} {channel} | {channel} {address}) {kind}"
-        return f"{header} {rules.phrase(_MESSAGE)} {rules.json(schema)}"
+        return f"{header} {rules.phrase(_MESSAGE)} {rules.arguments(schema)}"
 
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
         return call

@@ -12,7 +12,7 @@ class NamedJson(Syntax):
     key = "arguments"
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
-        return rules.text(f'{name}", "{self.key}": ') + " " + rules.json(schema)
+        return rules.text(f'{name}", "{self.key}": ') + " " + rules.arguments(schema)
 
     def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
         while True:

@@ -34,7 +34,7 @@ class Mistral(Syntax):
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
         label = f"({rules.phrase(_ID)} {_MODEL_ID})?"
-        return f"{rules.text(name)} {label} {rules.phrase(_ARGUMENTS)} {rules.json(schema)}"
+        return f"{rules.text(name)} {label} {rules.phrase(_ARGUMENTS)} {rules.arguments(schema)}"
 
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
         return f"({rules.phrase(_CALLS)} {call}){'+' if parallel else ''}"

@@ -9,6 +9,7 @@ from typing import Any
 
 import orjson
 
+from hearthd.chat import schemas
 from hearthd.chat.feed import Feed, Reading
 from hearthd.chat.grammars import Unsupported
 from hearthd.chat.output import Output
@@ -30,7 +31,7 @@ class QwenXml(Syntax):
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
         options = [self._parameters(rules, branch, schema) for branch in values.branches(schema, schema)]
-        if not options or '"$ref": "#"' in json.dumps(schema):
+        if not options:
             raise Unsupported("its top level cannot be written in this model's call syntax")
         head = rules.text(name + ">\n")
         return f"{head} ({' | '.join(options)})"
@@ -43,16 +44,16 @@ class QwenXml(Syntax):
     def _parameters(self, rules: Rules, schema: Schema, root: Schema) -> str:
         values.refuse(schema, {"const"})
         listed, required, others = values.members(schema)
-        parts = ['""']
+        members = {}
         for key, value in listed.items():
             if ">\n" in key:
                 raise Unsupported("a parameter's name cannot be written in this model's call syntax")
-            part = rules.text(f"{key}>\n") + " " + _value(rules, value, root)
-            parts.append(f'("<parameter=" {part}){"" if key in required else "?"}')
+            members[key] = '"<parameter=" ' + rules.text(f"{key}>\n") + " " + _value(rules, value, root)
+        extra = ""
         if others is not False:
             key = rules.terminal(rf'({values.other_key(listed)}) ">\n"')
-            parts.append(f'("<parameter=" {key} {_value(rules, others, root)})*')
-        return " ".join(parts)
+            extra = f'"<parameter=" {key} {_value(rules, others, root)}'
+        return rules.members(members, required, extra, comma="")
 
     def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
         while True:
@@ -72,14 +73,14 @@ class QwenXml(Syntax):
 def _value(rules: Rules, schema: Any, root: Schema) -> str:
     branches = values.branches(schema, root)
     end = rules.text(f"\n{_END}\n")
-    texts = [f"({values.raw_string(branch)})" for branch in branches if branch["type"] == "string"]
+    texts = [branch for branch in branches if branch["type"] == "string"]
     rest = [branch for branch in branches if branch["type"] != "string"]
     words = [rules.text(word) for branch in rest for word in values.words(branch)]
-    shared: Schema = {key: root[key] for key in ("$defs", "definitions") if key in root}
     if not texts:
-        return rules.rule(f"({' | '.join([rules.json({'anyOf': rest, **shared}), *words])}) {end}")
+        value = rules.json(schemas.part({"anyOf": rest}, root))
+        return rules.rule(f"({' | '.join([value, *words])}) {end}")
     # One terminal takes the bare text and its end, so that the text cannot run on over the end.
-    text = f"({' | '.join(texts)}) & {values.without(_END)}"
+    text = values.raw_strings(texts, without=_END)
     if not rest and values.unbounded(branches[0]):
         return rules.terminal(rf'({text}) "{_END}\n"')  # A model may leave out the newline.
     if values.anything(branches):
@@ -91,7 +92,9 @@ def _value(rules: Rules, schema: Any, root: Schema) -> str:
     lookalikes += [f'"{_BRACKETS[branch["type"]]}" {values.ANY_TEXT}' for branch in nested]
     text += "".join(f" & ~({lookalike})" for lookalike in lookalikes)
     bare = rules.terminal(f"({' | '.join([f'({text})', *words, *numbers])}) {end}")
-    return rules.rule(f"{bare} | {rules.json({'anyOf': nested, **shared})} {end}") if nested else bare
+    if not nested:
+        return bare
+    return rules.rule(f"{bare} | {rules.json(schemas.part({'anyOf': nested}, root))} {end}")
 
 
 def _number(branch: Schema) -> str:

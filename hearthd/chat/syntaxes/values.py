@@ -1,11 +1,13 @@
 """Takes a JSON Schema apart for the syntaxes whose values are not JSON, which llguidance cannot do."""
 
 import json
+import re
 from typing import Any
 from urllib.parse import unquote
 
+from hearthd.chat import limits
 from hearthd.chat.grammars import Unsupported
-from hearthd.chat.schemas import Schema
+from hearthd.chat.schemas import BOUNDS, Schema
 
 # Templates write these into the history, so models write them too.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -13,10 +15,8 @@ ANY_TEXT = "/(?s:.*)/"
 
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_KINDS = ["string", "number", "boolean", "null", "array", "object"]
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_BOUNDS |= {"minLength", "maxLength", "pattern", "minItems", "maxItems"}
 _STRUCTURE = {"properties", "required", "additionalProperties", "items"}
-_UNENFORCED = {"not", "if", "oneOf", "dependencies", "dependentRequired", "dependentSchemas", "propertyNames"}
+_UNENFORCED = {"not", "if", "dependencies", "dependentRequired", "dependentSchemas", "propertyNames"}
 _UNENFORCED |= {"contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef"}
 _MOST_BRANCHES = 2000
 
@@ -28,10 +28,11 @@ def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
     if not isinstance(schema, dict) or depth > 8:
         raise Unsupported("a part of it is not a schema, or its references go round in a circle")
     refuse(schema, _UNENFORCED)
-    if combiners := schema.keys() & {"$ref", "anyOf", "allOf"}:
+    # schemas.exact has made sure that no value fits two branches of a oneOf.
+    if combiners := schema.keys() & {"$ref", "anyOf", "oneOf", "allOf"}:
         key = min(combiners)
-        refuse(schema, (_BOUNDS | _STRUCTURE | combiners | {"enum", "const"}) - {key}, beside=key)
-        parts = [_target(schema[key], root)] if key == "$ref" else schema[key]
+        refuse(schema, (BOUNDS | _STRUCTURE | combiners | {"enum", "const"}) - {key}, beside=key)
+        parts = [target(schema[key], root)] if key == "$ref" else schema[key]
         if key == "allOf" and len(parts) != 1:
             raise Unsupported("allOf is not supported in this model's call syntax")
         found = []
@@ -41,7 +42,7 @@ def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
                 raise Unsupported(f"a value has more than {_MOST_BRANCHES} alternatives")
         return [branch for branch in found if _fits(branch["type"], schema)]
     if "const" in schema or "enum" in schema:
-        refuse(schema, _BOUNDS | _STRUCTURE, beside="enum")
+        refuse(schema, BOUNDS | _STRUCTURE, beside="enum")
         values = [schema["const"]] if "const" in schema else schema["enum"]
         found = [{"type": _KINDS.get(type(value), "null"), "const": value} for value in values]
         return [branch for branch in found if _fits(branch["type"], schema)]
@@ -55,7 +56,7 @@ def refuse(schema: Schema, keywords: set[str], beside: str = "") -> None:
 
 
 def unbounded(branch: Schema) -> bool:
-    return not branch.keys() & (_BOUNDS | _STRUCTURE | {"const"})
+    return not branch.keys() & (BOUNDS | _STRUCTURE | {"const"})
 
 
 def anything(branches: list[Schema]) -> bool:
@@ -71,14 +72,16 @@ def _fits(kind: str, schema: Schema) -> bool:
     return kind in _kinds(schema) or (kind == "integer" and "number" in _kinds(schema))
 
 
-def _target(reference: str, root: Schema) -> Any:
+def target(reference: str, root: Schema) -> Any:
     head, *steps = unquote(reference).split("/")
-    target: Any = root
+    found: Any = root
     for step in steps:
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    if head != "#" or target is None:
+        if isinstance(found, list):
+            found = {str(at): item for at, item in enumerate(found)}
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    if head != "#" or found is None:
         raise Unsupported(f"the reference {reference} leads nowhere")
-    return target
+    return found
 
 
 def members(schema: Schema) -> tuple[dict[str, Any], set[str], Any]:
@@ -96,8 +99,19 @@ def other_key(listed: dict[str, Any]) -> str:
     return " & ~".join([r"/[A-Za-z0-9_$.\-]{1,64}/", *map(json.dumps, listed)])
 
 
-def raw_string(schema: Schema) -> str:
-    """A terminal for the text of a string, without quotes or escapes."""
+def raw_strings(branches: list[Schema], without: str = "") -> str:
+    """A terminal for the text of any of these strings. `without` is text that would end it."""
+    terminal = "(" + " | ".join(f"({_raw_string(branch)})" for branch in branches) + ")"
+    if not without:
+        return terminal
+    for branch in branches:
+        counts = map(int, re.findall(r"(\d+)\}", branch.get("pattern", "")))
+        if max([branch.get("maxLength", 0), *counts]) > limits.BARE_STRING_COUNT:
+            raise Unsupported(f"a length above {limits.BARE_STRING_COUNT} cannot be kept in this call syntax")
+    return f"{terminal} & ~({ANY_TEXT} {json.dumps(without)} {ANY_TEXT})"
+
+
+def _raw_string(schema: Schema) -> str:
     from llguidance import regex_to_lark
 
     if "const" in schema:
@@ -116,11 +130,6 @@ def raw_string(schema: Schema) -> str:
         )
         terminal += f" & /{before}(?:{regex_to_lark(core, 'dw')}){after}/"
     return terminal
-
-
-def without(text: str) -> str:
-    """Narrows a terminal to what does not hold the text."""
-    return f"~({ANY_TEXT} {json.dumps(text)} {ANY_TEXT})"
 
 
 def words(schema: Schema) -> list[str]:
