@@ -53,7 +53,7 @@ def create_app(settings: Settings) -> App:
     ledger = Ledger(store)
     trust = Trust(settings.trust_network, settings.trust_host, settings.cors_origin)
 
-    context = AppContext(service=service, metrics=Metrics(service.stats), generations=set())
+    context = AppContext(service=service, metrics=Metrics(service.stats), generations=set(), lanes={})
     app: App = Sanic(
         "hearthd",
         ctx=context,

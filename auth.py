@@ -20,6 +20,7 @@ from hearthd.keys.store import Key, Store, hash_key
 log = logging.getLogger("hearthd.auth")
 
 _FRESH_SECONDS = 1.0
+_PATIENCE_SECONDS = 0.25
 _MINUTE = 60.0
 _WRONG_KEYS_PER_MINUTE = 10
 _ADDRESSES_WATCHED = 4096
@@ -78,7 +79,7 @@ class Gate:
         self._fixed = [Key("(api-key)", hash_key(api_key))] if api_key else []
         self._keys = self._read_keys()
         self._read_at = -math.inf  # The first start adds its key after this.
-        self._reading = asyncio.Lock()
+        self._reading: asyncio.Task[None] | None = None
         self._wrong: OrderedDict[str, deque[float]] = OrderedDict()
 
     async def check(self, request: Request) -> None:
@@ -126,13 +127,20 @@ class Gate:
 
     async def _refresh(self) -> None:
         """The `key` commands run in another process. Reading on demand, not on a timer, keeps idling free."""
-        async with self._reading:
-            if time.monotonic() - self._read_at > _FRESH_SECONDS:
-                try:
-                    self._keys = await asyncio.to_thread(self._read_keys)
-                except HearthError as error:
-                    log.warning("Keeping the keys as they were: %s", error)
-                self._read_at = time.monotonic()
+        if self._reading is None and time.monotonic() - self._read_at > _FRESH_SECONDS:
+            self._reading = asyncio.create_task(self._reread())
+        if self._reading:
+            # A writer on a slow disk can hold the file for seconds. The keys in hand will do until then.
+            await asyncio.wait([self._reading], timeout=_PATIENCE_SECONDS)
+
+    async def _reread(self) -> None:
+        self._read_at = time.monotonic()
+        try:
+            self._keys = await asyncio.to_thread(self._read_keys)
+        except HearthError as error:
+            log.warning("Keeping the keys as they were: %s", error)
+        finally:
+            self._reading = None
 
     def _read_keys(self) -> dict[str, Key]:
         return {key.hash: key for key in [*self._fixed, *self._store.all_keys()]}

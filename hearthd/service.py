@@ -15,7 +15,7 @@ from hearthd import machine
 from hearthd.engine.engine import Engine, shutting_down
 from hearthd.engine.stats import Stats
 from hearthd.errors import HearthError, unavailable
-from hearthd.models.find import ModelFile, find_model
+from hearthd.models.find import ModelFile, check_unchanged, find_model
 from hearthd.options import Options
 
 if TYPE_CHECKING:
@@ -163,9 +163,17 @@ class Service:
         def build(wake: Callable[[], None]) -> Scheduler:
             self._load_moved_at = time.monotonic()
             try:
-                model = load_model() if options.idle_unload else lasting
-                runner = loader.runner(model, owns_model=model is not lasting)
-                return loader.scheduler(runner, self.stats, wake)
+                with ExitStack() as on_failure:
+                    model = lasting
+                    if options.idle_unload:
+                        model = load_model()
+                        on_failure.callback(model.close)
+                        check_unchanged(file)
+                    runner = loader.runner(model, owns_model=model is not lasting)
+                    on_failure.callback(runner.close)
+                    scheduler = loader.scheduler(runner, self.stats, wake)
+                    on_failure.pop_all()
+                    return scheduler
             finally:
                 self._load_moved_at = None
 

@@ -21,6 +21,7 @@ from hearthd.service import Service
 if TYPE_CHECKING:
     from hearthd.api.generation import Generation
     from hearthd.api.kobold import Desk
+    from hearthd.api.lanes import Lane
     from hearthd.api.metrics import Metrics
     from hearthd.api.responses.store import Store
 
@@ -29,6 +30,7 @@ class AppContext(SimpleNamespace):
     service: Service
     metrics: Metrics
     generations: set[Generation]  # Those in the engine now.
+    lanes: dict[str, Lane]  # By owner
     responses: Store
     # These two are by owner.
     kobold: defaultdict[str, Desk]

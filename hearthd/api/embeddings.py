@@ -16,7 +16,7 @@ from sanic import HTTPResponse
 from hearthd.api import limits
 from hearthd.api.body import Body, read_object, validate
 from hearthd.api.context import App, Request
-from hearthd.api.generation import off_loop
+from hearthd.api.lanes import off_loop
 from hearthd.api.stream import json_reply
 from hearthd.engine.job import Usage
 from hearthd.errors import HearthError

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal
 
 from hearthd.api import limits
 from hearthd.api.access_log import log_request
 from hearthd.api.context import Request
+from hearthd.api.errors import explain
+from hearthd.api.lanes import busy, off_loop
 from hearthd.chat.pieces import CallArguments, CallStart, Piece, Reasoning, Text
 from hearthd.chat.request import Ask
 from hearthd.engine.job import Event, Finished, Job, Progress, Queued, Token, Usage
-from hearthd.errors import HearthError, unavailable
+from hearthd.errors import HearthError
 
 if TYPE_CHECKING:
     from hearthd.chat.chat import Prepared
     from hearthd.service import Ready
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,12 +74,6 @@ class Choice:
 Update = Waiting | Delta | Choice
 
 
-async def off_loop(request: Request, work: Callable[[], T]) -> T:
-    """For work that uses the vocabulary."""
-    request.service.require_ready()
-    return await asyncio.get_running_loop().run_in_executor(request.service.workers, work)
-
-
 @contextlib.asynccontextmanager
 async def generate(request: Request, ask: Ask) -> AsyncIterator[Generation]:
     """Every refusal is raised on entry, before a stream opens. Leaving stops whatever still runs."""
@@ -113,7 +107,7 @@ def _check_queue(request: Request, ready: Ready) -> None:
     full = sum(len(other.choices) for other in active) >= ready.parallel + request.service.options.queue
     # One key's flood must not shut out a key that has nothing in the queue.
     if full and any(other.owner == request.caller.owner for other in active):
-        raise unavailable("The server is busy and its queue is full. Try again shortly.", "server_busy", 2)
+        raise busy()
 
 
 class Generation:
@@ -186,7 +180,10 @@ class Generation:
 
         def emit(event: Event) -> None:
             if isinstance(event, Finished) and not event.error:
-                reply.close()
+                try:
+                    reply.close()
+                except Exception as error:  # The last event must go out whatever happens.
+                    event = Finished("error", event.usage, explain(error))
             pieces = reply.drain()
             if pieces or not isinstance(event, Token) or event.logprob is not None:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.

@@ -14,7 +14,8 @@ from hearthd.api import limits
 from hearthd.api.body import Body, read_object, validate
 from hearthd.api.context import App, Request
 from hearthd.api.fields import Controls, Json
-from hearthd.api.generation import Choice, Delta, Generation, Waiting, generate, off_loop
+from hearthd.api.generation import Choice, Delta, Generation, Waiting, generate
+from hearthd.api.lanes import off_loop
 from hearthd.api.messages import refuse_media
 from hearthd.api.stream import Frames, event, json_reply, write_stream
 from hearthd.chat.pieces import Text

@@ -10,7 +10,7 @@ from hearthd import __version__
 from hearthd.api import limits, page
 from hearthd.api.body import Body, read_object, validate
 from hearthd.api.context import App, Request
-from hearthd.api.generation import off_loop
+from hearthd.api.lanes import off_loop
 from hearthd.api.stream import json_reply
 
 

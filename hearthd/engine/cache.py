@@ -10,7 +10,7 @@ import bisect
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Reversible
 from concurrent.futures import Future
 
 from hearthd.engine.disk import Address, Disk
@@ -33,12 +33,17 @@ class Tier:
         self.used = 0
         self.sizes: OrderedDict[Address, int] = OrderedDict()
 
-    def add(self, address: Address, size: int, evict: Callable[[Address], None]) -> bool:
+    def add(
+        self, address: Address, size: int, evict: Callable[[Address], None], keep: Container[Address] = ()
+    ) -> bool:
         size += _OVERHEAD
         if size > self.budget:
             return False
         while self.used + size > self.budget:
-            evict(next(iter(self.sizes)))
+            oldest = next(iter(self.sizes))
+            if oldest in keep:
+                return False
+            evict(oldest)
         self.sizes[address] = size
         self.used += size
         return True
@@ -108,12 +113,12 @@ class PromptCache:
         self, owner: str, tokens: array[int], save: Callable[[int, int], bytearray]
     ) -> Iterator[None]:
         """Save the blocks that are missing, pausing after each so that the caller can stop early."""
-        path = []
+        path: dict[Address, None] = {}  # An ordered set. A block must not push out one that it needs.
         for number, (parent, block) in enumerate(self._blocks(owner, tokens)):
             near = self._neighbours(parent, block)
             known = next((other for other in near if other.startswith(block)), None)
             address = Address(False, parent, known or block)
-            path.append(address)
+            path[address] = None
             if known:
                 self.touch([address])
                 continue
@@ -122,7 +127,9 @@ class PromptCache:
                 if block.startswith(other):
                     self.discard(Address(False, parent, other))
             start = number * BLOCK
-            self._add(address, save(start, start + len(block) // TOKEN_BYTES))
+            self._add(address, save(start, start + len(block) // TOKEN_BYTES), path)
+            if not self._holds(address):
+                break
             yield
         self.touch(path)
 
@@ -134,7 +141,7 @@ class PromptCache:
         else:
             self._add(address, save())
 
-    def touch(self, path: Sequence[Address]) -> None:
+    def touch(self, path: Reversible[Address]) -> None:
         # Backwards, so that a chat loses its end before its start, without which the rest is useless.
         for address in reversed(path):
             for tier in (self.ram, self.files):
@@ -145,9 +152,17 @@ class PromptCache:
         self._leave_ram(address)
         self._leave_disk(address)
 
+    def distrust_files(self, addresses: Iterable[Address]) -> None:
+        for address in addresses:
+            self._leave_disk(address)
+
+    def backlog(self) -> Future[None] | None:
+        """If too much awaits a slow disk: a future that resolves when it has caught up."""
+        return self._disk.caught_up() if self._disk and self._disk.behind else None
+
     def wait_for_disk(self) -> None:
-        if self._disk and self._disk.behind:
-            self._disk.catch_up()
+        if backlog := self.backlog():
+            backlog.result()
 
     def close(self) -> None:
         if self._disk:
@@ -172,18 +187,18 @@ class PromptCache:
     def _holds(self, address: Address) -> bool:
         return address in self._states or address in self.files.sizes
 
-    def _add(self, address: Address, state: bytearray) -> None:
-        if self.ram.add(address, len(state), self._leave_ram):
+    def _add(self, address: Address, state: bytearray, keep: Container[Address] = ()) -> None:
+        if self.ram.add(address, len(state), self._leave_ram, keep):
             self._states[address] = state
-        self._write(address, state)
+        self._write(address, state, keep)
         self._reindex(address)
 
-    def _write(self, address: Address, state: bytearray) -> None:
+    def _write(self, address: Address, state: bytearray, keep: Container[Address] = ()) -> None:
         disk = self._disk
         if (
             disk
             and not disk.behind
-            and self.files.add(address, address.file_size(len(state)), self._leave_disk)
+            and self.files.add(address, address.file_size(len(state)), self._leave_disk, keep)
         ):
             disk.write(address, state)
 

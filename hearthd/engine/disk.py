@@ -100,8 +100,8 @@ class Disk:
         """Whether so much awaits a slow disk that no more should be handed over."""
         return sum(map(len, list(self._backlog.values()))) > _MAX_BACKLOG
 
-    def catch_up(self) -> None:
-        self._writer.submit(lambda: None).result()
+    def caught_up(self) -> Future[None]:
+        return self._writer.submit(lambda: None)
 
     def write(self, address: Address, state: bytearray) -> None:
         self._backlog[address] = state

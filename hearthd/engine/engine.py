@@ -83,8 +83,9 @@ class Engine:
             while not self._stopping:
                 self._receive(wait=not busy)
                 self.busy_since = time.monotonic()
+                chore_done = self._do_chore()
                 busy = self._scheduler is not None and self._scheduler.step()
-                busy = self._do_chore(busy) or busy
+                busy = busy or chore_done or bool(self._chores)
         except BaseException:
             if self._scheduler:
                 self._scheduler.fail_all(internal_error())
@@ -131,9 +132,10 @@ class Engine:
         elif message and self._scheduler:
             self._scheduler.finish(message.job, "cancelled")
 
-    def _do_chore(self, busy: bool) -> bool:
+    def _do_chore(self) -> bool:
         """Chores get at most half of the time while jobs want it."""
         started = time.monotonic()
+        busy = self._scheduler is not None and not self._scheduler.idle
         if not self._chores or (busy and started < self._next_chore_at):
             return False
         chore = self._chores.popleft()

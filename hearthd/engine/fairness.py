@@ -7,6 +7,7 @@ from hearthd.engine.job import Job
 
 # A job is overtaken by later ones until the engine has done this many times its size in other work.
 _PATIENCE = 4
+_MOST_CREDIT = 128  # Tokens
 
 _TILE = 64  # The CPU's fast attention kernel starts at this many rows.
 _SMALLEST_SLICE = 8
@@ -14,7 +15,7 @@ _SHARED_SECONDS = 0.25  # A step's length while someone else waits for it.
 _ALONE_SECONDS = 0.5
 _INTERRUPTIBLE_SECONDS = 2.0
 _TILE_SECONDS = 2.0  # A whole tile is worth waiting this long for.
-_WARY_SECONDS = 5.0
+_WARY_SECONDS = 1.0
 _ANSWER_SHARE = 0.25
 
 
@@ -27,15 +28,14 @@ class Turns:
         self._clock = 0
 
     def join(self, job: Job) -> None:
-        # Time spent away earns no credit beyond going next.
-        least = min((self._served[other.owner] for other in self._arrived), default=None)
-        if least is None:
-            self._served.clear()
-        self._served[job.owner] = max(self._served.get(job.owner, 0), (least or 0) - 1)
+        # An owner who was away goes next, with neither credit nor debt.
+        self._served.setdefault(job.owner, min(self._served.values(), default=1) - 1)
         self._arrived[job] = self._clock
 
     def leave(self, job: Job) -> None:
         del self._arrived[job]
+        if all(other.owner != job.owner for other in self._arrived):
+            del self._served[job.owner]
 
     def charge(self, work: Iterable[tuple[Job, int]]) -> None:
         most = 0
@@ -43,6 +43,9 @@ class Turns:
             self._served[job.owner] += tokens
             most = max(most, tokens)
         self._clock += most
+        # Or a slow answer would fall far behind a paste, and its owner's next prompt could block everyone.
+        floor = max(self._served.values()) - _MOST_CREDIT
+        self._served = {owner: max(served, floor) for owner, served in self._served.items()}
 
     def rank(self, job: Job, computed: int) -> tuple[bool, int, int]:
         """Lower goes first."""
@@ -93,5 +96,4 @@ class Pace:
 
     def interrupted(self, lost_seconds: float) -> None:
         """Keep slices short for a while, so that a run of newcomers cannot undo a prompt again and again."""
-        if lost_seconds > _SHARED_SECONDS / 4:
-            self._wary_until = time.monotonic() + _WARY_SECONDS
+        self._wary_until = time.monotonic() + _WARY_SECONDS + 3 * lost_seconds

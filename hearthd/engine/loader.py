@@ -82,7 +82,9 @@ class Loader:
     def runner(self, model: native.Model, *, owns_model: bool) -> Runner:
         options = self._options
         parallel = options.parallel or (4 if _has_state_per_sequence(model.pointer) else 8)
-        # Every running answer needs a row of each batch.
+        # Every running answer needs a row of each batch, and a batch cannot exceed the context.
+        if 2 * parallel > self.context:
+            raise HearthError(f"--parallel {parallel} needs a --ctx of at least {2 * parallel}.")
         shape = Shape(self.context, parallel, max(options.batch, 2 * parallel), self.threads, options.kv_type)
         return Runner(model, shape, on_cpu=not self.devices, owns_model=owns_model)
 

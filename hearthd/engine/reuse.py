@@ -44,6 +44,7 @@ class Reuse:
         self._pool = pool
         self._cache = cache
         self._wake = wake
+        self.keeps_work = cache.enabled
 
     def plan(self, job: Job) -> Plan:
         wanted = job.tokens[:-1]  # The last token must run again to give logits.
@@ -87,6 +88,8 @@ class Reuse:
         state = read.result()
         if state is None or not load(slot.id, state):
             self._cache.discard(address)
+            # Files go missing together. Any still listed would not be written again.
+            self._cache.distrust_files(plan.entries)
             return False
         self._cache.touch([address])
         plan.tiers[tier] += min(len(tokens), plan.length - len(slot.tokens)) if tokens else 0

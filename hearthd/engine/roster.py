@@ -139,16 +139,17 @@ class Roster:
         return len(self.running) < self._backend.sequences and needed <= self._pool.room - promised
 
     def _must_give_way(self, job: Job) -> list[Run]:
-        rank = self.rank(job)
-        return [
-            run
-            for run in self.in_order()
-            if rank < self.rank(run.job)
-            and (
-                run.job.background > job.background
-                or run.job.usage.completion_tokens - run.written_before >= _TURN_TOKENS
-            )
-        ]
+        rank, unread = self.rank(job), len(job.tokens) - self._known[job]
+
+        def must(run: Run) -> bool:
+            if run.job.background > job.background:
+                return True
+            if run.answering:
+                return run.job.usage.completion_tokens - run.written_before >= _TURN_TOKENS
+            # With nowhere to keep what it has read, a long prompt could be set back for ever.
+            return self._reuse.keeps_work and run.slot.whole and run.pending > 2 * unread + _TURN_TOKENS
+
+        return [run for run in self.in_order() if rank < self.rank(run.job) and must(run)]
 
     def _start(self, job: Job, plan: Plan) -> None:
         slot = self._pool.acquire(job.owner, plan.source, plan.shared)

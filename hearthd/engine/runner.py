@@ -148,6 +148,7 @@ class Runner:
         return self._load(sequence, data, _END_ONLY)
 
     def close(self) -> None:
+        self._samplers.close()
         self._context.close()
         if self._model:
             self._model.close()

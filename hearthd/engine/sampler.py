@@ -18,6 +18,7 @@ from hearthd.errors import HearthError
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])  # llama_token_data
 _apply = keeping_gil(llama_cpp.llama_sampler_apply)
 _accept = keeping_gil(llama_cpp.llama_sampler_accept)
+_FEW_CANDIDATES = 1000
 
 # Where a GGUF file keeps its makers' recommendations.
 _RECOMMENDED = (
@@ -36,6 +37,8 @@ class Samplers:
     def __init__(self, model: Model, vocab: Vocab, context: int) -> None:
         self.vocab = vocab
         self.context = context
+        self._dry: Any = None
+        self._dry_options: object = None
         self.ids = np.arange(vocab.size, dtype=np.int32)
         self.candidates = np.zeros(vocab.size, _CANDIDATE)
         self.pointer = self.candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
@@ -52,6 +55,21 @@ class Samplers:
         chosen = {name: getattr(options, name) for name in options.model_fields_set}
         return Chain(self, self._defaults.model_copy(update=chosen), prompt)
 
+    def dry(self, shape: tuple[float, float, int, int], breakers: tuple[str, ...]) -> Any:
+        """Setting DRY up scans the vocabulary once for each breaker, so the latest is kept and cloned."""
+        if self._dry_options != (shape, breakers):
+            self.close()
+            texts = [text.encode() for text in breakers if text[0] != "\0"]
+            array = (ctypes.c_char_p * len(texts))(*texts)
+            self._dry = llama_cpp.llama_sampler_init_dry(self.vocab.pointer, *shape, array, len(texts))
+            self._dry_options = shape, breakers
+        return llama_cpp.llama_sampler_clone(self._dry)
+
+    def close(self) -> None:
+        if self._dry:
+            llama_cpp.llama_sampler_free(self._dry)
+        self._dry = self._dry_options = None
+
 
 class Chain:
     def __init__(self, shared: Samplers, options: Sampling, prompt: Sequence[int]) -> None:
@@ -62,6 +80,9 @@ class Chain:
         shared.vocab.check(bias, "logit_bias")
         self._biased = np.fromiter(bias.keys(), np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
+        # Sorting the whole vocabulary takes long enough to let other threads run meanwhile.
+        narrow = 0 < options.top_k < _FEW_CANDIDATES and not options.mirostat
+        self._apply = _apply if narrow else llama_cpp.llama_sampler_apply
         self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
         for stage in (*self._penalties(options, prompt), *self._choosers(options)):
             llama_cpp.llama_sampler_chain_add(self._chain, stage)
@@ -85,7 +106,7 @@ class Chain:
         candidates["id"] = ids
         candidates["logit"] = logits if allowed is None else logits[ids]
         choice = llama_cpp.llama_token_data_array(self._shared.pointer, len(ids), -1, False)
-        _apply(self._chain, ctypes.byref(choice))
+        self._apply(self._chain, ctypes.byref(choice))
         return int(choice.data[choice.selected].id)
 
     def accept(self, token: int) -> None:
@@ -113,10 +134,8 @@ class Chain:
             penalties = options.frequency_penalty, options.presence_penalty
             yield llama_cpp.llama_sampler_init_penalties(vocab.size, context, 1.0, *penalties)
         if options.dry_multiplier and (size := window(options.dry_penalty_last_n)):
-            breakers = [text.encode() for text in options.dry_sequence_breakers if text[0] != "\0"]
             shape = options.dry_multiplier, options.dry_base, min(options.dry_allowed_length, context), size
-            texts = (ctypes.c_char_p * len(breakers))(*breakers)
-            yield primed(llama_cpp.llama_sampler_init_dry(vocab.pointer, *shape, texts, len(breakers)), size)
+            yield primed(self._shared.dry(shape, options.dry_sequence_breakers), size)
 
     def _choosers(self, options: Sampling) -> Iterator[Any]:
         # Below this the division overflows, and the outcome is the likeliest token anyway.

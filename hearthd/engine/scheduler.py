@@ -44,7 +44,7 @@ class Share:
 
 
 class Scheduler:
-    """For the engine thread only. `wake` is called from others when a read from disk is ready."""
+    """For the engine thread only. `wake` is called from others when the disk has done something."""
 
     def __init__(
         self, backend: Backend, cache: PromptCache, stats: Stats, wake: Callable[[], None], *, drafts: bool
@@ -52,6 +52,7 @@ class Scheduler:
         self.backend = backend
         self._cache = cache
         self._stats = stats
+        self._wake = wake
         self._drafts = drafts and backend.can_rewind
         self._turns = Turns()
         self._pace = Pace(backend.batch, backend.can_interrupt)
@@ -224,9 +225,11 @@ class Scheduler:
 
     def _save_a_block(self) -> bool:
         """Saving waits for a quiet moment, or for an eviction, so that it delays nobody."""
+        if backlog := self._cache.backlog():
+            backlog.add_done_callback(lambda _: self._wake())
+            return False
         self._saving = self._saving or self.pool.save_idle()
         for _ in self._saving:
-            self._cache.wait_for_disk()
             return True
         self._saving = None
         return False

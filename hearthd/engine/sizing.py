@@ -15,7 +15,7 @@ def model_value(metadata: dict[str, Any], key: str, default: Any = 0) -> Any:
 
 
 def kv_bytes_per_token(metadata: dict[str, Any], kv_type: str) -> int:
-    """An upper bound: sliding-window layers are counted as if they kept every token."""
+    """Of the layers that keep every token. Where the file does not say which those are, all are counted."""
 
     def over_layers(value: int | list[int]) -> list[int]:
         return value if isinstance(value, list) else [value] * model_value(metadata, "block_count")
@@ -24,7 +24,12 @@ def kv_bytes_per_token(metadata: dict[str, Any], kv_type: str) -> int:
     most_heads = max(over_layers(heads), default=0)
     width = model_value(metadata, "embedding_length") // most_heads if most_heads else 0
     widths = sum(model_value(metadata, f"attention.{part}_length", width) for part in ("key", "value"))
-    kv_heads = sum(over_layers(model_value(metadata, "attention.head_count_kv", heads)))
+    layers = over_layers(model_value(metadata, "attention.head_count_kv", heads))
+    layers = layers[: len(layers) - model_value(metadata, "attention.shared_kv_layers")]
+    slides = model_value(metadata, "attention.sliding_window_pattern")
+    if isinstance(slides, list):
+        layers = [count for count, sliding in zip(layers, slides, strict=False) if not sliding]
+    kv_heads = sum(layers) / (model_value(metadata, "full_attention_interval") or 1)
     return int(kv_heads * widths * _KV_BYTES[kv_type])
 
 

@@ -45,6 +45,12 @@ def find_model(
     return _local(source, store, embedding, progress)
 
 
+def check_unchanged(model: ModelFile) -> None:
+    """New weights must not meet the old ones' vocabulary, template and cached state."""
+    if _checked(model.path, model.name, embedding=False) != model:
+        raise HearthError(f"The file of {model.name} has changed. Restart hearthd to serve the new one.")
+
+
 def check_fits(model: ModelFile, *, gpu_memory: int) -> None:
     memory = machine.available_memory()
     if model.size > memory + gpu_memory:

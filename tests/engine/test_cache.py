@@ -1,5 +1,6 @@
 import random
 import stat
+import threading
 
 import pytest
 
@@ -51,6 +52,31 @@ def test_files_are_private_and_can_be_cleared(tmp_path):
     assert (job.cached, job.tokens) == (0, continuation(text(300), 4))
 
 
+def test_one_recomputation_heals_a_cleared_cache(tmp_path):
+    fill(tmp_path, text(1000))
+    rig = rig_on(tmp_path, ram=0)
+    disk.clear(tmp_path)
+    assert [rig.ask(prompt).cached for prompt in (text(1000), [0, 0], text(1000))] == [0, 0, 999]
+
+
+def test_a_chat_larger_than_the_budget_keeps_its_start():
+    rig = rig_on(None, ram=30_000)
+    rig.ask(text(2000))
+    rig.ask([0, 0])
+    assert rig.ask(text(2000)).cached >= 256
+
+
+def test_a_slow_disk_does_not_hold_up_the_engine(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "_MAX_BACKLOG", 0)
+    rig, stuck = rig_on(tmp_path), threading.Event()
+    rig.cache._disk._writer.submit(stuck.wait, 20)
+    assert rig.ask(text(1000)).endings
+    assert not list(tmp_path.iterdir())
+    stuck.set()
+    rig.close()
+    assert rig_on(tmp_path).ask(text(1000)).cached == 999
+
+
 def test_another_model_does_not_read_the_files(tmp_path):
     fill(tmp_path, text(300))
     assert rig_on(tmp_path, identity="other").ask(text(300)).cached == 0
@@ -79,7 +105,7 @@ def test_a_full_disk_costs_only_a_recomputation(tmp_path, caplog, monkeypatch):
         rig = rig_on(tmp_path, ram=0)
         for prompt in (text(300), [0, 0]):
             rig.ask(prompt)
-        rig.cache._disk.catch_up()
+        rig.cache._disk.caught_up().result()
         job = rig.ask(text(300))
         rig.close()
     assert (job.cached, job.tokens) == (0, continuation(text(300), 4))

@@ -11,12 +11,14 @@ from hearthd.engine.backend import Feed
 from hearthd.engine.native import Model
 from hearthd.engine.runner import Runner, Shape
 from hearthd.engine.sampling import Sampling
+from tests.engine.architectures import write_architecture
 from tests.engine.rig import Rig
 from tests.tiny_models import write_tiny
 
 # Of the logits' standard deviation. Batch shape alone moves them a little.
 TOLERANCE = 0.001
 KINDS = ["attention", "sliding", "recurrent", "hybrid"]
+ARCHITECTURES = ["gemma4", "qwen35"]  # The default model's, and a common hybrid.
 
 
 class Recording(Runner):
@@ -38,14 +40,15 @@ class Recording(Runner):
         return chain
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=KINDS + ARCHITECTURES)
 def kind(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
 def model(kind, tmp_path_factory):
-    path = write_tiny(kind, tmp_path_factory.mktemp(kind) / "model.gguf")
+    write = write_tiny if kind in KINDS else write_architecture
+    path = write(kind, tmp_path_factory.mktemp(kind) / "model.gguf")
     loaded = Model(path, llama_cpp.llama_model_default_params())
     yield loaded
     loaded.close()
@@ -95,7 +98,7 @@ def assert_as_cold(model, rig, watched):
 def test_the_kind_is_detected(kind, new_rig):
     runner = new_rig().backend
     assert runner.needs_checkpoints == (kind != "attention")
-    assert runner.can_rewind == (kind in ("attention", "sliding"))
+    assert runner.can_rewind == (kind in ("attention", "sliding", "gemma4"))
 
 
 @pytest.mark.parametrize("back", [25, 150])

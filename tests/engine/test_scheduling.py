@@ -54,6 +54,31 @@ def test_a_short_question_overtakes_a_paste_that_fills_the_pool(owner):
     assert paste.tokens == continuation(text(2040), 4)
 
 
+@pytest.mark.parametrize("owner", ["a", "b"])
+def test_long_prompts_cannot_hold_every_slot(owner):
+    rig = roomy(sequences=2)
+    pastes = [rig.submit(text(3000, seed), 1) for seed in (1, 2)]
+    rig.step(2)
+    question = rig.submit(text(20), 1, owner)
+    rig.step()
+    assert question.endings
+    rig.settle()
+    assert [paste.tokens for paste in pastes] == [continuation(text(3000, seed), 1) for seed in (1, 2)]
+    assert rig.backend.computed <= 6020
+
+
+@pytest.mark.parametrize("still_answering", [False, True])
+def test_an_earlier_paste_is_not_held_against_a_key(still_answering):
+    rig = roomy(sequences=4)
+    rig.submit(text(10), 1000, "reader")
+    earlier = rig.submit(text(3000, 1), 500 if still_answering else 1, "b")
+    rig.until(lambda: earlier.tokens)
+    paste = rig.submit(text(3000, 2), 1, "a")
+    question = rig.submit(text(20, 3), 1, "b")
+    rig.until(lambda: question.endings)
+    assert paste.job.usage.read_tokens < 400
+
+
 def test_a_running_answer_gets_a_token_in_every_step_of_a_paste():
     rig = roomy()
     stream = rig.submit(text(10), 500)

@@ -5,6 +5,8 @@ import sqlite3
 import stat
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import pytest
@@ -127,6 +129,24 @@ def test_wrong_keys_are_throttled_but_a_valid_one_still_works(start_server, tiny
     statuses = [server.chat("hi", {"authorization": f"Bearer {guess}"}).status_code for guess in range(12)]
     assert statuses == [401] * 10 + [429] * 2
     assert server.chat("hi").status_code == 200
+
+
+def test_one_keys_large_texts_do_not_queue_another_behind_them(start_server, tiny_model):
+    server = start_server(tiny_model)
+    other = server.add_key("other")
+    with ThreadPoolExecutor(16) as pool:
+        body = {"content": "some words " * 20_000}
+        flood = [pool.submit(server.http.post, "/tokenize", json=body) for _ in range(16)]
+        wait_until(lambda: any(request.done() for request in flood))
+        assert server.chat("hi", other, max_tokens=1).status_code == 200
+        assert sum(request.done() for request in flood) < 12
+
+
+def test_a_locked_database_does_not_stop_requests(tiny_server):
+    with closing(sqlite3.connect(tiny_server.state_dir / "hearthd.db")) as db:
+        db.execute("BEGIN EXCLUSIVE")
+        time.sleep(1.05)
+        assert tiny_server.http.get("/v1/models", timeout=8).status_code == 200
 
 
 def test_key_add_shows_a_link_and_a_qr_code(tmp_path):

@@ -50,6 +50,12 @@ def test_a_failed_load_exits_with_its_cause(tmp_path, tiny_model):
     assert "Traceback" not in result.stderr
 
 
+def test_more_places_than_the_context_has_room_for(tmp_path, tiny_model):
+    place = "--host", "127.0.0.1", "--port", 0, "--state-dir", tmp_path
+    result = run_cli("--model", tiny_model, "--ctx", 64, "--parallel", 128, *place)
+    assert result.stderr.endswith("needs a --ctx of at least 256.\n")
+
+
 def test_a_port_in_use_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = run_cli("--host", "127.0.0.1", "--port", taken.getsockname()[1], "--state-dir", tmp_path)
@@ -157,6 +163,16 @@ def test_idle_unload_frees_the_model_and_keeps_the_disk_cache(start_server, tiny
     again = server.chat("remember " * 50, temperature=0)
     assert again.json()["choices"] == first.json()["choices"]
     assert cached(again) > 450
+
+
+def test_a_model_replaced_while_unloaded_is_refused_and_freed(start_server, tmp_path):
+    model = write_tiny("attention", tmp_path / "model.gguf")
+    server = start_server(model, "--idle-unload", 0.1)
+    wait_until(lambda: not server.http.get("/health").json()["loaded"])
+    write_tiny("attention", tmp_path / "new.gguf", seed=1).replace(model)
+    refused = server.chat("hi")
+    assert (refused.status_code, "Restart" in refused.text) == (503, True)
+    assert not any(model.name in m.path for m in psutil.Process(server.process.pid).memory_maps())
 
 
 def test_idling_wakes_no_thread_but_the_event_loop(start_server, tiny_model):

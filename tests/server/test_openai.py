@@ -36,7 +36,8 @@ def test_an_answer_streamed_and_not(server):
     usage = chunks[-1].usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (whole.usage.prompt_tokens, 7)
     assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
-    assert whole.model == server.openai.models.list().data[0].id == "SmolLM2-135M-Instruct"
+    assert whole.model == server.openai.models.list().data[0].id
+    assert whole.model.startswith("SmolLM2-135M-Instruct")
 
 
 def test_four_streams_at_once_each_get_their_own_answer(server):

@@ -18,7 +18,7 @@ from tests.soak.client import Client, Tally
 CLIENTS = 32
 MOST_REQUESTS = 50_000
 # Small, so that the pool and both caches fill early and the rest of the run is spent evicting.
-FLAGS = ["--threads", "auto", "--ctx", 1024, "--queue", 20, "--cache-ram", "64M", "--cache-disk", "128M"]
+FLAGS = ["--threads", "auto", "--ctx", 512, "--queue", 20, "--cache-ram", "64M", "--cache-disk", "128M"]
 FLAGS += ["--embedding-model", "sentence-transformers/all-MiniLM-L6-v2"]
 KEYS = {
     "one": [],

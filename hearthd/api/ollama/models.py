@@ -9,7 +9,7 @@ from sanic import HTTPResponse
 from hearthd.api.body import Body, read_object, validate
 from hearthd.api.context import Request
 from hearthd.api.fields import Json
-from hearthd.api.generation import off_loop
+from hearthd.api.lanes import off_loop
 from hearthd.api.stream import NDJSON, json_reply, line
 from hearthd.errors import HearthError
 from hearthd.models.find import ModelFile
