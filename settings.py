@@ -131,7 +131,7 @@ class Settings(BaseModel):
     )
     batch: int = _setting(512, "The most tokens in one step", ge=16, le=16384)
     gpu_layers: Annotated[Annotated[int, Field(ge=0, le=1 << 20)] | None, _unless("auto", "all", "-1")] = (
-        _setting(None, "Layers to put on the GPU or on workers", "all")
+        _setting(None, "Layers to put on the GPU or on workers", "all, unless workers lack the room")
     )
     device: Many[str] = _setting((), "A device to use, as `doctor` names it, or none", "every GPU and worker")
     tensor_split: Many[Annotated[float, Field(ge=0, le=1e9)]] = _setting(

@@ -23,7 +23,8 @@ cors_origin = ["https://chat.example.org"]
 
 For a list, repeat the flag or separate the values with commas. A switch is turned off with `--no-mmap`,
 `HEARTHD_MMAP=false` or `mmap = false`. Relative paths start at the working directory. A setting that is
-misspelt or out of range stops the start with one line that names it.
+misspelt or out of range stops the start with one line that names it. `worker` takes its host and port
+from flags alone.
 
 | Flag | Meaning | Default |
 |---|---|---|

@@ -72,6 +72,7 @@ class Choice:
 
 
 Update = Waiting | Delta | Choice
+_Message = tuple[int, Event, list[Piece]]  # A choice's index, its event, and the text that came with it.
 
 
 @contextlib.asynccontextmanager
@@ -116,7 +117,7 @@ class Generation:
         self._engine = ready.engine
         self._loop = asyncio.get_running_loop()
         # Unbounded, so the engine never waits for a client. It cannot outgrow max_tokens.
-        self._inbox: asyncio.Queue[tuple[int, Event, list[Piece]]] = asyncio.Queue()
+        self._inbox: asyncio.Queue[_Message | None] = asyncio.Queue()
         self._ended: list[Finished] = []
         self._replies = [prepared.reply() for _ in range(ask.n)]
         self.owner = request.caller.owner
@@ -129,6 +130,8 @@ class Generation:
         self._jobs = [self._job(ask, index) for index in range(ask.n)]
 
         self._settle = request.caller.admit()
+        self._heard_at = self._loop.time()
+        self._heartbeat = self._loop.call_later(limits.HEARTBEAT_SECONDS, self._beat)
         request.ctx.logged = True
         request.app.ctx.generations.add(self)
         if prepared.dropped_tokens or prepared.dropped_messages:
@@ -146,12 +149,11 @@ class Generation:
     async def updates(self) -> AsyncIterator[Update]:
         """Ends when every choice has, or raises the engine's error."""
         while not all(choice.finish for choice in self.choices):
-            try:
-                async with asyncio.timeout(limits.HEARTBEAT_SECONDS):
-                    index, event, pieces = await self._inbox.get()
-            except TimeoutError:
+            message = await self._inbox.get()
+            if message is None:
                 yield self.waiting
                 continue
+            index, event, pieces = message
             choice = self.choices[index]
             for piece in pieces:
                 choice.add(piece)
@@ -177,6 +179,7 @@ class Generation:
 
     def _job(self, ask: Ask, index: int) -> Job:
         reply = self._replies[index]
+        unsent: list[_Message] = []
 
         def emit(event: Event) -> None:
             if isinstance(event, Finished) and not event.error:
@@ -186,20 +189,38 @@ class Generation:
                     event = Finished("error", event.usage, explain(error))
             pieces = reply.drain()
             if pieces or not isinstance(event, Token) or event.logprob is not None:
+                unsent.append((index, event, pieces))
+            if not isinstance(event, Token):
+                flush()
+
+        def flush() -> None:
+            if unsent:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    self._loop.call_soon_threadsafe(self._receive, index, event, pieces)
+                    self._loop.call_soon_threadsafe(self._receive, unsent.copy())
+                unsent.clear()
 
         sampling = ask.sampling
         if index and sampling.seed is not None and sampling.seed != -1:
             sampling = sampling.model_copy(update={"seed": abs(sampling.seed) + index})
         prepared, background = self.prepared, self._request.caller.background
         return Job(
-            self.owner, prepared.tokens, prepared.max_tokens, sampling, reply, emit, ask.logprobs, background
+            self.owner,
+            prepared.tokens,
+            prepared.max_tokens,
+            sampling,
+            reply,
+            emit,
+            ask.logprobs,
+            background,
+            flush,
         )
 
-    def _receive(self, index: int, event: Event, pieces: list[Piece]) -> None:
+    def _receive(self, messages: list[_Message]) -> None:
         """Runs even when the client has gone, so that cancelled work is counted too."""
-        self._inbox.put_nowait((index, event, pieces))
+        for message in messages:
+            self._inbox.put_nowait(message)
+        index, event, _ = messages[-1]  # Those before it are tokens.
+        self._heard_at = self._loop.time()
         if isinstance(event, Progress) and not (index or self._ended):
             self.usage.cached_tokens = self._jobs[0].usage.cached_tokens
         if isinstance(event, Finished):
@@ -207,7 +228,15 @@ class Generation:
             if len(self._ended) == len(self._jobs):
                 self._close_books()
 
+    def _beat(self) -> None:
+        """One timer for the whole answer. A timeout on each event would cost more than the event."""
+        wait = self._heard_at + limits.HEARTBEAT_SECONDS - self._loop.time()
+        if wait <= 0:
+            self._inbox.put_nowait(None)
+        self._heartbeat = self._loop.call_later(wait if wait > 0 else limits.HEARTBEAT_SECONDS, self._beat)
+
     def _close_books(self) -> None:
+        self._heartbeat.cancel()
         # The choices share one prompt: it counts once, as the choice that computed it saw it.
         first = max((ended.usage for ended in self._ended), key=lambda usage: usage.read_tokens)
         self.usage = replace(

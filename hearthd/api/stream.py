@@ -42,13 +42,17 @@ async def write_stream(
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     response = await request.respond(headers=headers, content_type=content_type)
     assert response is not None
+    transport = cast(asyncio.Transport, request.transport)
 
     async def send(frame: bytes, *, last: bool = False) -> None:
+        if not transport.get_write_buffer_size():  # It cannot block, so it needs no timer.
+            await response.send(frame, end_stream=last)
+            return
         try:
             async with asyncio.timeout(limits.SEND_SECONDS):
                 await response.send(frame, end_stream=last)
         except TimeoutError:
-            cast(asyncio.Transport, request.transport).abort()
+            transport.abort()
             raise asyncio.CancelledError from None
 
     try:

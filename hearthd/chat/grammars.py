@@ -1,14 +1,13 @@
 """Compiles grammars with llguidance, within limits, and follows them."""
 
 import re
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from hearthd.chat import limits
@@ -16,9 +15,6 @@ from hearthd.chat.alphabet import ordinary_tokens
 from hearthd.chat.steering import Mask
 from hearthd.engine.vocab import Vocab
 from hearthd.errors import HearthError
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 Tokenize = Callable[[str], list[int]]
 
@@ -33,7 +29,7 @@ class Unsupported(Exception):
 class _Words:
     """A vocabulary, as grammars need it."""
 
-    tokenizer: "LLTokenizer"
+    tokenizer: LLTokenizer
     tokenize: Tokenize
     # The tokens with which any continuation can begin: one for each byte, and the special ones.
     smallest: NDArray[np.int64]
@@ -43,7 +39,7 @@ class _Words:
 class Match:
     """A path through a grammar."""
 
-    def __init__(self, matcher: "LLMatcher", words: _Words) -> None:
+    def __init__(self, matcher: LLMatcher, words: _Words) -> None:
         self._matcher = matcher
         self._words = words
         self._bits: NDArray[np.uint8] | None = None
@@ -52,7 +48,7 @@ class Match:
         if not self.done():
             mask |= np.unpackbits(self._next(), count=len(mask), bitorder="little").view(np.bool_)
 
-    def forced(self) -> Sequence[int]:
+    def forced(self, *, guess_end: bool = False) -> Sequence[int]:
         """Looks a bounded way ahead. llguidance's own search never returns from `root ::= "a" root`."""
         words, here, text = self._words, self._next(), b""
         only = self._only()
@@ -66,7 +62,7 @@ class Match:
         if not text:
             return []
         # The text's end is left to the model if a longer token could start there.
-        settled = self.done() or (only is not None and only not in words.byte_of)
+        settled = guess_end or self.done() or (only is not None and only not in words.byte_of)
         tokens = (
             words.tokenizer.tokenize_bytes(text) if settled else words.tokenizer.tokenize_partial(text)[0]
         )
@@ -121,7 +117,7 @@ def _failure(cause: str) -> HearthError:
 class Grammar:
     """Never advanced itself: each answer gets a deep copy, so callers share no state."""
 
-    def __init__(self, matcher: "LLMatcher", words: _Words) -> None:
+    def __init__(self, matcher: LLMatcher, words: _Words) -> None:
         self._matcher = matcher
         self._words = words
 
@@ -149,50 +145,38 @@ class Compiler:
         self._vocab = vocab
         self._special = special | vocab.control_tokens | vocab.end_tokens
         self._tokenize = partial(ordinary_tokens, vocab, self._special)
-        self._words: _Words | None = None
-        self._lock = threading.Lock()
+        self._words = self._index()
 
     def compile(self, lark: str) -> Grammar:
-        from llguidance import LLMatcher
-
         grammar = LLMatcher.grammar_from_lark(_OPTIONS + lark)
-        matcher = LLMatcher(self._loaded().tokenizer, grammar, log_level=0, limits=_limits())
+        matcher = LLMatcher(self._words.tokenizer, grammar, log_level=0, limits=_limits())
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # Some faults show only now, and must be refused before a stream opens.
         if trial.is_error():
             raise Unsupported(_cause(trial.get_error()))
-        Match(trial, self._loaded()).forced()
-        return Grammar(matcher, self._loaded())
+        Match(trial, self._words).forced()
+        return Grammar(matcher, self._words)
 
     def check(self, lark: str) -> None:
         """Far quicker than `compile`, and finds nearly all that it would."""
-        from llguidance import LLMatcher
-
         grammar = LLMatcher.grammar_from_lark(_OPTIONS + lark)
-        tokenizer = self._loaded().tokenizer
+        tokenizer = self._words.tokenizer
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, tokenizer, limits=_limits())
         if failed:
             raise Unsupported(_cause(messages[0]))
 
-    def _loaded(self) -> _Words:
-        """Built on first use: it takes a second or two and tens of megabytes."""
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        with self._lock:
-            if self._words is None:
-                source = _Tokenizer(self._vocab, self._special, self._tokenize)
-                tokenizer = LLTokenizer(TokenizerWrapper(source))
-                bytes_ = {piece: token for token, piece in enumerate(source.tokens) if len(piece) == 1}
-                byte_of = {token: piece for piece, token in bytes_.items() if piece != b"\xff"}
-                smallest = np.array([*byte_of, *self._special], dtype=np.int64)
-                self._words = _Words(tokenizer, self._tokenize, smallest, byte_of)
-                source.tokens.clear()  # llguidance has made its own copy.
-            return self._words
+    def _index(self) -> _Words:
+        """Built while the model loads, so that the first tool call does not wait a second or two for it."""
+        source = _Tokenizer(self._vocab, self._special, self._tokenize)
+        tokenizer = LLTokenizer(TokenizerWrapper(source))
+        bytes_ = {piece: token for token, piece in enumerate(source.tokens) if len(piece) == 1}
+        byte_of = {token: piece for piece, token in bytes_.items() if piece != b"\xff"}
+        smallest = np.array([*byte_of, *self._special], dtype=np.int64)
+        source.tokens.clear()  # llguidance has made its own copy.
+        return _Words(tokenizer, self._tokenize, smallest, byte_of)
 
 
-def _limits() -> "LLParserLimits":
-    from llguidance import LLParserLimits
-
+def _limits() -> LLParserLimits:
     return LLParserLimits(
         initial_lexer_fuel=limits.COMPILE_FUEL,
         max_grammar_size=limits.GRAMMAR_SYMBOLS,

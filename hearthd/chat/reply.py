@@ -49,6 +49,10 @@ class Reply:
             return ()
         return self._reader.steering.forced()
 
+    def likely(self) -> Sequence[int] | None:
+        steering = self._reader.steering
+        return steering.forced(guess_end=True) if len(steering.paths) == 1 else None
+
     def take(self, token: int) -> bool:
         if not (self._closed or self._complete or token in self._plan.ends):
             self._reader.steering.take(token)

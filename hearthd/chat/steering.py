@@ -13,7 +13,8 @@ class Path(Protocol):
     def allow(self, mask: Mask) -> None:
         """Set the flags of the tokens that stay on this path."""
 
-    def forced(self) -> Sequence[int]: ...
+    def forced(self, *, guess_end: bool = False) -> Sequence[int]:
+        """`guess_end` adds the likeliest tokens for the end of the forced text, which others could cover."""
 
     def take(self, token: int) -> bool:
         """False if the token leaves the path."""
@@ -34,7 +35,7 @@ class Phrase:
     def allow(self, mask: Mask) -> None:
         mask[self._left[0]] = True
 
-    def forced(self) -> Sequence[int]:
+    def forced(self, *, guess_end: bool = False) -> Sequence[int]:
         return self._left
 
     def take(self, token: int) -> bool:
@@ -64,11 +65,11 @@ class Steering:
         mask[self._ends] = any(path.can_end() for path in self.paths.values())
         return mask
 
-    def forced(self) -> Sequence[int]:
+    def forced(self, *, guess_end: bool = False) -> Sequence[int]:
         if len(self.paths) != 1:
             return ()
         (path,) = self.paths.values()
-        return () if path.can_end() else path.forced()
+        return () if path.can_end() else path.forced(guess_end=guess_end)
 
     def take(self, token: int) -> None:
         if self.paths:

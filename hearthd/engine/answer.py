@@ -22,11 +22,27 @@ class Answer:
     def __init__(self, job: Job, sampler: Sampler) -> None:
         self._job = job
         self.sampler = sampler
-        self.drafter = Drafter()
+        self._drafter = Drafter()
+        self._guessed = False
         self.ended: Reason | None = None
+
+    def draft(self, limit: int, *, crowded: bool) -> array[int]:
+        job = self._job
+        limit = min(limit, job.max_tokens - job.usage.completion_tokens - 1)
+        likely = job.guide.likely()
+        self._guessed = not likely and job.usage.completion_tokens > 0
+        if self._guessed:
+            return self._drafter.propose(job.tokens, limit, crowded=crowded, extracting=likely is not None)
+        return array("i", (likely or ())[: max(0, limit)])
 
     def advance(self, rows: Sequence[Logits], draft: array[int]) -> int:
         """Sample for as long as the draft proves right. Returns how many of its tokens stand."""
+        accepted = self._verify(rows, draft)
+        if draft and self._guessed:
+            self._drafter.learn(len(draft), accepted)
+        return accepted
+
+    def _verify(self, rows: Sequence[Logits], draft: array[int]) -> int:
         job = self._job
         start = len(job.tokens)
         job.answered_at = job.answered_at or time.monotonic()

@@ -24,8 +24,12 @@ class Drafter:
         self._misses = 0
         self._rest = 0
 
-    def propose(self, tokens: array[int], limit: int, *, crowded: bool) -> array[int]:
-        """A wrong token costs about a third of a step, and in a crowded batch it costs everyone."""
+    def propose(self, tokens: array[int], limit: int, *, crowded: bool, extracting: bool) -> array[int]:
+        """A wrong token costs about a third of a step, and in a crowded batch it costs everyone.
+
+        An answer that is `extracting` fills in a schema. Its values are mostly the prompt's own words, and
+        too short for a long match, so one token is evidence enough.
+        """
         self._text += tokens[len(self._text) // TOKEN_BYTES :].tobytes()
         self._rest -= 1
         if limit < 1 or self._rest >= 0:
@@ -36,6 +40,8 @@ class Drafter:
             width = width if self._misses else max(width, _PROVEN_WIDTH)
         elif not crowded:
             start = self._after(_WEAK_MATCH)
+            if extracting and not start:
+                start, width = self._after(1), min(width, _WEAK_MATCH)
         return tokens[start : start + min(width, limit)] if start else array("i")
 
     def learn(self, proposed: int, accepted: int) -> None:

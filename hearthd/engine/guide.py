@@ -16,5 +16,8 @@ class Guide(Protocol):
     def forced(self) -> Sequence[int]:
         """Tokens that must come next. The engine may feed them through `take` without sampling."""
 
+    def likely(self) -> Sequence[int] | None:
+        """Tokens that will probably come next, to be checked like any draft. None while unconstrained."""
+
     def take(self, token: int) -> bool:
         """Record the next token of the answer, end tokens included. True ends the answer."""

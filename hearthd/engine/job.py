@@ -69,6 +69,8 @@ class Job:
     emit: Callable[[Event], None]  # Called on the engine thread; must not block.
     logprobs: int | None = None
     background: bool = False
+    # Follows a step's tokens, so that a reader need not wake, and take the GIL, until the step is over.
+    flush: Callable[[], None] = lambda: None
 
     # The rest belongs to the engine.
     tokens: array[int] = field(init=False)  # The prompt, then the answer so far.

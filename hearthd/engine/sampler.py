@@ -1,6 +1,7 @@
 """Picks tokens with llama.cpp's samplers."""
 
 import ctypes
+import math
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 _apply = keeping_gil(llama_cpp.llama_sampler_apply)
 _accept = keeping_gil(llama_cpp.llama_sampler_accept)
 _FEW_CANDIDATES = 1000
+_GROUP = 32
+_COLD = 1e-4  # Dividing by less could overflow, and would pick the likeliest token anyway.
 
 # Where a GGUF file keeps its makers' recommendations.
 _RECOMMENDED = (
@@ -80,34 +83,55 @@ class Chain:
         shared.vocab.check(bias, "logit_bias")
         self._biased = np.fromiter(bias.keys(), np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
+        penalties = list(self._penalties(options, prompt))
+        kept = 1 if options.temperature < _COLD else 0 if options.mirostat else max(0, options.top_k)
+        # How many of the best tokens can matter. 0 is all: a penalty may reorder them.
+        self._needed = 0 if penalties else kept
         # Sorting the whole vocabulary takes long enough to let other threads run meanwhile.
-        narrow = 0 < options.top_k < _FEW_CANDIDATES and not options.mirostat
-        self._apply = _apply if narrow else llama_cpp.llama_sampler_apply
+        self._apply = _apply if 0 < kept < _FEW_CANDIDATES else llama_cpp.llama_sampler_apply
         self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
-        for stage in (*self._penalties(options, prompt), *self._choosers(options)):
+        for stage in (*penalties, *self._choosers(options)):
             llama_cpp.llama_sampler_chain_add(self._chain, stage)
 
     def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> int:
-        if not np.isfinite(logits.max()):
+        if len(self._biased):
+            logits = logits.copy()
+            logits[self._biased] += self._bias
+        best = int(logits.argmax())  # The first NaN, if there is one.
+        if not math.isfinite(logits[best]):
             raise HearthError(
                 "The model computed numbers that are not finite. Its file may be damaged, or --kv-type too "
                 "coarse for it.",
                 status=500,
                 code="model_error",
             )
-        if len(self._biased):
-            logits = logits.copy()
-            logits[self._biased] += self._bias
-        # Forbidden tokens are left out, not given low scores, so that no later stage can bring them back.
-        ids = self._shared.ids if allowed is None else np.flatnonzero(allowed)
+        if self._needed == 1 and (allowed is None or allowed[best]):
+            return best
+        ids = self._candidates(logits, allowed)
         if not len(ids):
             raise HearthError("The constraints allow no token here. Loosen them.", code="invalid_constraint")
         candidates = self._shared.candidates[: len(ids)]
         candidates["id"] = ids
-        candidates["logit"] = logits if allowed is None else logits[ids]
+        candidates["logit"] = logits if len(ids) == len(logits) else logits[ids]
         choice = llama_cpp.llama_token_data_array(self._shared.pointer, len(ids), -1, False)
         self._apply(self._chain, ctypes.byref(choice))
         return int(choice.data[choice.selected].id)
+
+    def _candidates(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> NDArray[Any]:
+        """Forbidden tokens are left out, not given low scores, so that no later stage can bring them back.
+
+        So are tokens that top_k is sure to cut, since handing over a whole vocabulary is most of the cost.
+        """
+        groups = len(logits) // _GROUP
+        if not 0 < self._needed <= groups:
+            return self._shared.ids if allowed is None else np.flatnonzero(allowed)
+        if allowed is not None:
+            logits = np.where(allowed, logits, -np.inf)
+        # At least k tokens reach the k-th highest of the groups' maxima, and hardly more.
+        maxima = logits[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0)
+        maxima.partition(-self._needed)
+        near: NDArray[np.bool_] = logits >= maxima[-self._needed]
+        return (near if allowed is None else near & allowed).nonzero()[0]
 
     def accept(self, token: int) -> None:
         _accept(self._chain, token)
@@ -138,8 +162,7 @@ class Chain:
             yield primed(self._shared.dry(shape, options.dry_sequence_breakers), size)
 
     def _choosers(self, options: Sampling) -> Iterator[Any]:
-        # Below this the division overflows, and the outcome is the likeliest token anyway.
-        if options.temperature < 1e-4:
+        if options.temperature < _COLD:
             yield llama_cpp.llama_sampler_init_greedy()
             return
         # 2**32 - 1 would mean "random" to llama.cpp.

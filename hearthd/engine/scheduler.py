@@ -82,11 +82,13 @@ class Scheduler:
         else:
             started = time.perf_counter()
             self._saving = None
-            self.roster.admit()
+            if self.roster.waiting:
+                self.roster.admit()
             moved = self.roster.restore()
+            present = len(self.roster.running)
             if shares := self._schedule():
                 self._run(shares)
-                moved = True
+            moved = moved or bool(shares) or len(self.roster.running) != present
             self._stats.step_seconds += time.perf_counter() - started
         self._publish()
         return moved
@@ -114,10 +116,9 @@ class Scheduler:
             if not ready or room > 0 or (room == 0 and answers):
                 break
             self.roster.pause(runs[-1])
-        room -= sum(share.count for share in prompts)
-        if self._drafts and not prompts:
-            self._add_drafts(answers, room)
         shares = answers + prompts
+        if self._drafts and (not prompts or len(shares) == 1):
+            self._add_drafts(shares, room - sum(share.count for share in prompts))
         self.pool.make_room(sum(share.count + len(share.draft) for share in shares))
         return shares
 
@@ -149,16 +150,21 @@ class Scheduler:
             budget = min(budget - count, max(small, 2 * count))
         return shares
 
-    def _add_drafts(self, shares: Sequence[Share], room: int) -> None:
+    def _add_drafts(self, shares: list[Share], room: int) -> None:
         rows = sum(share.count for share in shares)
-        spare = min(room, WIDEST + 1 - rows, self.backend.batch - rows, self.backend.outputs - len(shares))
-        for share in shares:
-            job = share.run.job
-            if share.complete:
-                limit = min(spare, job.max_tokens - job.usage.completion_tokens - 1)
-                drafter = self._answers[job].drafter
-                share.draft = drafter.propose(job.tokens, limit, crowded=len(shares) >= _CROWD)
+        spare = min(room, WIDEST + 1 - len(shares), self.backend.batch - rows)
+        for share in [share for share in shares if share.complete]:
+            try:
+                share.draft = self._answer(share.run.job).draft(spare, crowded=len(shares) >= _CROWD)
                 spare -= len(share.draft)
+            except Exception as error:
+                shares.remove(share)
+                self._fail(share.run, error)
+
+    def _answer(self, job: Job) -> Answer:
+        if job not in self._answers:
+            self._answers[job] = Answer(job, self.backend.sampler(job.sampling, job.prompt))
+        return self._answers[job]
 
     def _run(self, shares: Sequence[Share]) -> None:
         feeds = [share.feed() for share in shares]
@@ -185,11 +191,10 @@ class Scheduler:
             share.run.slot.tokens.extend(feed.tokens)
             try:
                 self._deliver(share, feed, logits)
-            except HearthError as error:
+            except Exception as error:
                 self._fail(share.run, error)
-            except Exception:
-                log.exception("An answer failed")
-                self._fail(share.run, internal_error())
+        for share in shares:
+            share.run.job.flush()
 
     def _deliver(self, share: Share, feed: Feed, logits: Sequence[Logits]) -> None:
         run, job, usage = share.run, share.run.job, share.run.job.usage
@@ -205,21 +210,21 @@ class Scheduler:
         if not logits:
             return
         run.answering = True
-        if job not in self._answers:
-            self._answers[job] = Answer(job, self.backend.sampler(job.sampling, job.prompt))
-        answer = self._answers[job]
+        answer = self._answer(job)
         before = usage.completion_tokens
         accepted = answer.advance(logits, share.draft)
         self._stats.completion_tokens += usage.completion_tokens - before
         if share.draft:
             self.pool.cut(run.slot, done + accepted)
-            answer.drafter.learn(len(share.draft), accepted)
             self._stats.drafted_tokens += len(share.draft)
             self._stats.accepted_draft_tokens += accepted
         if answer.ended:
             self.finish(job, answer.ended)
 
-    def _fail(self, run: Run, error: HearthError) -> None:
+    def _fail(self, run: Run, error: Exception) -> None:
+        if not isinstance(error, HearthError):
+            log.error("An answer failed", exc_info=error)
+            error = internal_error()
         self.pool.cut(run.slot, 0)  # Its state cannot be trusted.
         self.finish(run.job, "error", error)
 

@@ -22,6 +22,9 @@ class Free:
     def forced(self):
         return ()
 
+    def likely(self):
+        return None
+
     def take(self, token):
         return False
 

@@ -192,3 +192,16 @@ def test_drafts_do_not_change_what_is_sampled(new_rig, temperature):
         assert 0 < stats.accepted_draft_tokens < stats.drafted_tokens
     else:
         assert stats.drafted_tokens == 0
+
+
+@pytest.mark.parametrize("kind", ["attention"], scope="module")
+@pytest.mark.parametrize("spread", [0.5, 5, 50])
+@pytest.mark.parametrize("temperature", [0, 1, 20])
+def test_cutting_candidates_early_changes_no_sample(new_rig, spread, temperature):
+    runner, rng = new_rig().backend, np.random.default_rng(0)
+    options = Sampling(temperature=temperature, seed=1, min_p=0, top_p=1, top_k=5)
+    quick, full = runner.sampler(options, [1]), runner.sampler(options, [1])
+    full._needed = 0
+    for allowed in [None, rng.random(runner.vocab.size) < 0.3, np.arange(runner.vocab.size) < 3] * 50:
+        logits = rng.normal(0, spread, runner.vocab.size).astype(np.float32)
+        assert quick.sample(logits, allowed) == full.sample(logits, allowed)

@@ -192,6 +192,22 @@ def test_forced_tokens_go_through_in_one_batch():
     assert rig.backend.batches == [[10], [6], [1]]
 
 
+@pytest.mark.parametrize("right", [0, 2, 3])
+def test_a_guides_guess_saves_steps_but_cannot_change_the_answer(right):
+    answer = continuation(text(10), 5)
+
+    class Guessing(Free):
+        guesses = iter([answer[:right] + [(token + 1) % VOCAB for token in answer[right:3]]])
+
+        def likely(self):
+            return next(self.guesses, None)
+
+    rig = Rig(FakeBackend())
+    assert rig.ask(text(10), 5, guide=Guessing()).tokens == answer
+    assert rig.backend.batches[0] == [13]
+    assert len(rig.backend.batches) <= 5 - right
+
+
 @pytest.mark.parametrize(
     ("tokens_per_second", "alone", "shared"), [(10, 20, 20), (140, 256, 64), (5000, 2048, 1216)]
 )
