@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -16,13 +17,14 @@ from sanic import HTTPResponse
 from hearthd.api import limits
 from hearthd.api.body import Body, read_object, validate
 from hearthd.api.context import App, Request
-from hearthd.api.lanes import off_loop
+from hearthd.api.lanes import busy, off_loop
 from hearthd.api.stream import json_reply
 from hearthd.engine.job import Usage
 from hearthd.errors import HearthError
 from hearthd.service import Embedding
 
 _CHARACTERS_A_TOKEN = 32  # Far more than text ever has. What lies past this is never tokenized.
+_LARGEST_AT_ONCE = 8  # For one key. Smaller requests count in proportion: indexers send hundreds together.
 
 Vector = NDArray[np.float32]
 
@@ -48,6 +50,7 @@ class _Embeddings(Inputs):
 
 def add_routes(app: App) -> None:
     app.ctx.embedding_turns = defaultdict(asyncio.Lock)
+    app.ctx.embedding_shares = defaultdict(list)  # By owner: each request's size, where 1 is the largest.
     app.add_route(create_embeddings, "/v1/embeddings", ["POST"])
     app.add_route(create_embeddings, "/embeddings", ["POST"], name="bare_embeddings")
 
@@ -72,9 +75,14 @@ async def embed(request: Request, body: Inputs) -> tuple[list[Vector], int]:
         raise HearthError(message, param="dimensions")
     # A key has one piece of work in line at a time, so that chats and other keys get their turns.
     turn = request.app.ctx.embedding_turns[request.caller.owner]
+    shares: list[float] = request.app.ctx.embedding_shares[request.caller.owner]
+    share = max(len(body.input) / limits.EMBEDDING_INPUTS, len(request.body) / limits.BODY_BYTES)
+    if sum(shares) + share > _LARGEST_AT_ONCE:
+        raise busy()
     usage = Usage()
     vectors: list[Vector] = []
     settle = request.caller.admit()
+    shares.append(share)
     try:
         async with turn:
             inputs = await off_loop(request, lambda: _tokenize(embedding, body.input, body.truncate))
@@ -85,16 +93,17 @@ async def embed(request: Request, body: Inputs) -> tuple[list[Vector], int]:
             rows = rows[:, : body.dimensions]
             vectors.extend(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12))
     finally:
+        shares.remove(share)
         settle(usage)
     return vectors, usage.read_tokens
 
 
-def _tokenize(embedding: Embedding, texts: Sequence[str], truncate: bool) -> list[list[int]]:
+def _tokenize(embedding: Embedding, texts: Sequence[str], truncate: bool) -> list[Sequence[int]]:
     vocab, limit = embedding.embedder.vocab, embedding.embedder.limit
     frame = vocab.tokenize("", special=False, framed=True)
     closing = frame[1:] if frame[:1] == [vocab.bos] else frame
     longest = limit * _CHARACTERS_A_TOKEN
-    inputs = []
+    inputs: list[Sequence[int]] = []
     for index, text in enumerate(texts):
         tokens = vocab.tokenize(text[:longest], special=False, framed=True)
         if not tokens:
@@ -107,7 +116,8 @@ def _tokenize(embedding: Embedding, texts: Sequence[str], truncate: bool) -> lis
                 code="context_length_exceeded",
                 param="input",
             )
-        inputs.append(tokens if len(tokens) <= limit else tokens[: limit - len(closing)] + closing)
+        kept = tokens if len(tokens) <= limit else tokens[: limit - len(closing)] + closing
+        inputs.append(array("i", kept))  # A ninth of a list's size, and it may wait for minutes.
     return inputs
 
 

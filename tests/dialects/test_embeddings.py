@@ -1,5 +1,7 @@
 import json
+import select
 import socket
+from contextlib import ExitStack
 
 import httpx
 import numpy as np
@@ -77,6 +79,26 @@ def test_a_missing_model_names_its_flag(tiny_server, route):
     assert response.status_code == 400 and "--embedding-model" in response.text
 
 
+def begin(server, key, texts):
+    """A connection whose request is left to run."""
+    body = json.dumps({"input": texts})
+    lines = ["POST /v1/embeddings HTTP/1.1", f"authorization: {key['authorization']}"]
+    lines += [f"content-length: {len(body)}", "", body]
+    url = httpx.URL(server.url)
+    connection = socket.create_connection((url.host, url.port))
+    connection.sendall("\r\n".join(lines).encode())
+    return connection
+
+
+def test_one_key_cannot_pile_up_work_without_end(scripted, other_key):
+    with ExitStack() as stack:
+        connections = [stack.enter_context(begin(scripted, other_key, ["Hi"] * 2048)) for _ in range(9)]
+        [refused], _, _ = select.select(connections, [], [], 60)
+        assert refused.recv(12) == b"HTTP/1.1 503"
+        assert len(embed(scripted, "Hi")) == 1
+    wait_until(lambda: scripted.http.post("/api/embed", json={"input": "Hi"}, headers=other_key).is_success)
+
+
 def test_others_get_turns_and_a_disconnect_stops_the_work(scripted):
     key = scripted.add_key("indexer", "--max-parallel", 1)
 
@@ -87,12 +109,7 @@ def test_others_get_turns_and_a_disconnect_stops_the_work(scripted):
         rows = json.loads(scripted.cli("usage", "--json").stdout)
         return sum(row["prompt_tokens"] for row in rows if row["name"] == "indexer")
 
-    body = json.dumps({"input": ["word " * 98] * 2000})  # Minutes of work.
-    lines = ["POST /v1/embeddings HTTP/1.1", f"authorization: {key['authorization']}"]
-    lines += [f"content-length: {len(body)}", "", body]
-    url = httpx.URL(scripted.url)
-    with socket.create_connection((url.host, url.port)) as connection:
-        connection.sendall("\r\n".join(lines).encode())
+    with begin(scripted, key, ["word " * 98] * 2000):  # Minutes of work.
         for _ in range(3):
             assert scripted.chat("Hi").status_code == 200
             assert len(embed(scripted, "Hi")) == 1
