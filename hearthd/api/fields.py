@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from hearthd.api import limits
 from hearthd.api.body import Body, parse_json, validate
@@ -102,6 +102,13 @@ class Controls(Body):
     grammar: str = Field("", validation_alias=AliasChoices("grammar", "grammar_string"))
     grammar_retain_state: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blanks(cls, data: Json) -> Json:
+        """Or a blank field would hide the one that a client filled in under another name."""
+        names = ("stop", "stop_sequence", "grammar")
+        return {name: value for name, value in data.items() if name not in names or value not in ("", [])}
+
     def steer(self, data: Json) -> Ask:
         if self.grammar and self.grammar_retain_state:
             raise HearthError(
@@ -131,7 +138,7 @@ def read_sampling(data: Mapping[str, Any]) -> Sampling:
     sampling = validate(Sampling, values, names)
 
     changes: Json = {}
-    if names.get("seed") and not 0 < (sampling.seed or 0) < 0xFFFFFFFF:
+    if "seed" in names and ((sampling.seed or 0) <= 0 or sampling.seed == 0xFFFFFFFF):
         changes["seed"] = None  # Kobold's ways to say "random".
     if sampling.dry_penalty_last_n == 0:
         changes["dry_penalty_last_n"] = -1  # SillyTavern's default. It must not undo dry_multiplier.

@@ -55,6 +55,21 @@ def test_refusals_come_before_the_stream(scripted, route):
     assert "route" in refusal(route, post(f"{route}/no/such", json={}), 404)
 
 
+@each_route
+def test_null_means_absent(scripted, route):
+    names = "stop stop_sequence stop_sequences seed temperature max_tokens max_output_tokens num_predict"
+    nulls = dict.fromkeys(f"{names} system instructions tools tool_choice format text thinking".split())
+    response = scripted.http.post(route, json={**nulls, "options": nulls, **streamed(route)})
+    assert response.status_code == 200, response.text
+    assert "error" not in response.text.replace('"error":null', "")
+
+
+@pytest.mark.parametrize("kind", ["text", "json_object"])
+def test_a_format_without_a_schema_does_not_hide_json_schema(scripted, kind):
+    response = scripted.chat("Hi", response_format={"type": kind}, json_schema={"const": 7}, max_tokens=9)
+    assert response.json()["choices"][0]["message"]["content"].strip() == "7"
+
+
 def test_a_keys_limit(scripted):
     key = scripted.add_key("slow", "--requests-per-minute", 1)
     assert scripted.http.post("/v1/embeddings", json={"input": "Hi"}, headers=key).status_code == 200

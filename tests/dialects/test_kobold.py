@@ -56,7 +56,7 @@ def test_bans_change_a_real_answer(server, route):
         {"custom_token_bans": f"7, {paris}"},
     ):
         assert " Paris" not in text(**favoured, **ban)
-    assert text(grammar_string='root ::= "x"') == "x"
+    assert text(grammar="", grammar_string='root ::= "x"') == "x"
 
 
 def test_memory_goes_first_and_survives_trimming(tiny_server):
@@ -89,6 +89,7 @@ def test_seeds(tiny_server):
         ({"dry_sequence_breakers": '["a", ""]'}, {"dry_sequence_breakers": ("a",)}),
         ({"dry_penalty_last_n": 0}, {"dry_penalty_last_n": -1}),
         ({"seed": 0}, {"seed": 0}),
+        ({"sampler_seed": 2**40}, {"seed": 2**40}),
         ({"logit_bias": [[1, 2]], "custom_token_bans": [3]}, {"logit_bias": {1: 2, 3: BAN}}),
         ({"temperature": 2, "min_p": 0.5, "sampler_order": [5, 6, 2]}, {"temperature": 2, "min_p": 0.25}),
         ({"temperature": 2, "min_p": 0.5, "sampler_order": [6, 2, 5]}, {"temperature": 2, "min_p": 0.5}),
@@ -113,7 +114,7 @@ def test_what_cannot_be_done_is_refused_by_its_name(scripted, field):
     [
         ({}, "one\ntwo 🦔", "stop", 1),
         ({"max_length": 2}, "on", "length", 0),
-        ({"stop_sequence": ["tw"]}, "one\n", "stop", 2),
+        ({"stop": [], "stop_sequence": ["tw"]}, "one\n", "stop", 2),
         ({"stop_sequence": ["tw"], "trim_stop": False}, "one\ntw", "stop", 2),
         ({"singleline": True}, "one", "stop", 2),
     ],

@@ -42,7 +42,7 @@ def test_a_format_is_enforced(server):
 @both_ways
 def test_logprobs(server, stream):
     fields = {"prompt": "One, two,", "raw": True, "options": {"num_predict": 3, "temperature": 0}}
-    parts = call(server, "generate", stream, logprobs=True, top_logprobs=2, **fields)
+    parts = call(server, "generate", stream, logprobs=stream or None, top_logprobs=2, **fields)
     entries = [entry for part in parts for entry in part.logprobs or []]
     assert "".join(entry.token for entry in entries) == "".join(part.response for part in parts)
     assert [len(entry.top_logprobs) for entry in entries] == [2, 2, 2]

@@ -113,7 +113,8 @@ def test_every_way_to_replay_an_answer_makes_the_same_prompt(scripted):
     assert count(scripted, results, previous_response_id=first["id"]) == expected
     sealed = {"type": "reasoning", "summary": [], "encrypted_content": thought["encrypted_content"]}
     references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
-    for output in (first["output"], [sealed, text, *calls], references):
+    untyped = [reference | {"type": None} for reference in references]
+    for output in (first["output"], [sealed, text, *calls], references, untyped):
         assert count(scripted, [*user("Hi"), *output, *results]) == expected
 
 
@@ -204,8 +205,16 @@ def test_truncation_drops_old_turns(scripted):
     assert response.headers["x-dropped-messages"] == "2"
 
 
-@pytest.mark.parametrize("field", [{"background": True}, {"conversation": "c"}, {"prompt": {"id": "p"}}])
-def test_what_needs_openais_storage_is_refused(scripted, field):
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"background": True},
+        {"conversation": "c"},
+        {"prompt": {"id": "p"}},
+        {"include": ["message.output_text.logprobs"]},
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_its_name(scripted, field):
     assert [post(scripted, **field).json()["error"]["param"]] == [*field]
 
 

@@ -55,7 +55,7 @@ class _Common(Body):
             sampling=read_sampling(data.get("options", {})),
             max_tokens=options.num_predict if options.num_predict > 0 else None,
             stop=options.stop,
-            logprobs=self.top_logprobs if self.logprobs else None,
+            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
             schema={"type": "object"} if self.format == "json" else self.format or None,
             thinking=None if self.think is None else bool(self.think),
             reasoning_effort=self.think if isinstance(self.think, str) else None,

@@ -42,11 +42,14 @@ class Common(Controls):
     truncation: Literal["auto", "disabled"] | None = None
 
     def to_ask(self, request: Request, data: Json) -> Ask:
+        schema = self.response_format.to_schema() if self.response_format else None
+        if self.json_schema is not None and schema in (None, {"type": "object"}):
+            schema = self.json_schema  # It says more than a format that has no schema of its own.
         return replace(
             self.steer(data),
             trim=trims(request, self.truncation),
             n=self.n,
-            schema=self.response_format.to_schema() if self.response_format else self.json_schema,
+            schema=schema,
         )
 
 

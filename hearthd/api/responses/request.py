@@ -8,7 +8,7 @@ import orjson
 from pydantic import BeforeValidator, Field
 
 from hearthd.api import limits
-from hearthd.api.body import Body, parse_json, validate
+from hearthd.api.body import Body, parse_json, validate, without_nulls
 from hearthd.api.context import Request
 from hearthd.api.fields import Format, Json, OutputLimit, read_sampling
 from hearthd.api.generation import trims
@@ -70,6 +70,8 @@ class Create(Body):
         for name, instead in _LACKING:
             if data.get(name):
                 raise HearthError(f"{name} is not supported. {instead}", param=name)
+        if "message.output_text.logprobs" in self.include:
+            raise HearthError("Only /v1/chat/completions reports logprobs. Ask there.", param="include")
         self.input = _resolved(request, self.input)
         new = validate(_Input, {"input": self.input}).input
         system = [Message("system", self.instructions)] if self.instructions else []
@@ -122,7 +124,7 @@ def _resolved(request: Request, items: Sequence[Json]) -> list[Json]:
 
     resolved, size = [], 0
     for item in items:
-        if item.get("type") == "item_reference" or item.keys() == {"id"}:
+        if item.get("type") == "item_reference" or without_nulls(item).keys() == {"id"}:
             wanted = str(item.get("id"))  # Its kind, its response's serial number and its place there.
             stored = output_of(wanted.partition("_")[2].partition("_")[0]).get(wanted)
             if stored is None:
