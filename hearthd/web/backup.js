@@ -30,20 +30,32 @@ function clean(source) {
   const damaged = new Error("That file is damaged, so nothing was imported. Export it again.");
   const chat = pick(source, CHAT);
   if (!chat.id || !Array.isArray(source.messages)) throw damaged;
-  const earlier = new Set([null]); // A parent comes first, which rules out loops.
+  const earlier = new Map([[null, -1]]); // A parent comes first, which rules out loops.
   chat.messages = source.messages.map((raw) => {
     const message = { ...pick(raw, raw?.role === "user" ? QUESTION : ANSWER), parent: raw?.parent ?? null };
     const known = ["user", "assistant"].includes(message.role) && typeof raw.content === "string";
     if (!known || !message.id || earlier.has(message.id) || !earlier.has(message.parent)) throw damaged;
-    earlier.add(message.id);
+    // Stored messages are sorted by time, so a child must be later than its parent.
+    message.created = Math.max(message.created, earlier.get(message.parent) + 1);
+    earlier.set(message.id, message.created);
     return message;
   });
   return chat;
 }
 
+// A message that could not be saved leaves its children without a parent. That must not block a backup.
+function mended(chat) {
+  const earlier = new Set();
+  for (const message of chat.messages) {
+    if (!earlier.has(message.parent)) message.parent = null;
+    earlier.add(message.id);
+  }
+  return chat;
+}
+
 async function exportChats() {
   const stored = await Promise.all((await store.listChats()).map(({ id }) => store.readChat(id)));
-  const chats = stored.filter(Boolean).map(clean);
+  const chats = stored.filter(Boolean).map(mended).map(clean);
   const text = JSON.stringify({ format: FORMAT, version: VERSION, chats }, null, 1);
   const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
   el("a", { href, download: `${FORMAT}-${new Date().toISOString().slice(0, 10)}.json` }).click();

@@ -73,7 +73,17 @@ def test_bad_files_import_nothing_and_no_file_brings_its_own_html(scripted, open
     import_file(tab, export(answer | {"parent": "a"}), "damaged")
     import_file(tab, export(answer, version=2), "newer version")
     import_file(tab, export(None), "damaged")
-    import_file(tab, export(answer), "Imported 2 chats.")
+    question = {"id": "z", "role": "user", "content": "no time, and an id that sorts last"}
+    import_file(tab, export(question, answer | {"parent": "z"}), "Imported 2 chats.")
+
+    # Neither that nor a message whose parent was never saved may spoil the next export.
+    orphan = answer | {"chat": "good", "parent": "unsaved", "created": 5}
+    tab.page.evaluate("(message) => import('/web/store.js').then((s) => s.saveMessage(message))", orphan)
+    with tab.page.expect_download() as download:
+        tab.button("Export").click()
+    chats = json.loads(download.value.path().read_bytes())["chats"]
+    parents = [[(message["id"], message["parent"]) for message in chat["messages"]] for chat in chats]
+    assert parents == [[("z", None), ("a", "z")], [("q", None), ("a", None)]]
     tab.button("Cancel").click()
     tab.chats.filter(has_text="Other").click()
     expect(tab.answers.locator("em")).to_have_text("true")
