@@ -8,6 +8,7 @@ import os
 import socket
 import ssl
 from pathlib import Path
+from typing import cast
 
 from sanic.http.constants import Stage
 from sanic.server.protocols.http_protocol import HttpProtocol
@@ -87,6 +88,8 @@ async def receive_body(request: Request) -> None:
             request.close_afterwards()
             message = f"The request's body took more than {limits.BODY_SECONDS} seconds to arrive."
             raise HearthError(message, status=408, code="timeout") from None
+        # Sanic stops reading when a large body fills its buffer, and would never see the client leave.
+        cast(asyncio.Transport, request.transport).resume_reading()
 
 
 class Protocol(HttpProtocol):

@@ -7,6 +7,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from hashlib import sha256
 
 import httpx
 import pytest
@@ -153,6 +154,35 @@ def test_key_add_shows_a_link_and_a_qr_code(tmp_path):
     output = run_cli("key", "add", "phone", "--state-dir", tmp_path, "--host", "10.1.2.3").stdout
     assert re.search(r"http://10\.1\.2\.3:8080/#key=hd-\w{48}\n", output)
     assert output.count("█") > 200
+
+
+def test_a_database_of_format_1_opens_whole(start_server, tiny_model, tmp_path):
+    """Written out in full, so that it stays format 1 whatever the store comes to do."""
+    (tmp_path / "home/state").mkdir(parents=True)
+    with closing(sqlite3.connect(tmp_path / "home/state/hearthd.db")) as db:
+        db.executescript(f"""
+            CREATE TABLE keys (name TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, created REAL NOT NULL,
+                expires REAL, requests_per_minute INTEGER, tokens_per_day INTEGER, max_parallel INTEGER,
+                background INTEGER NOT NULL, revoked INTEGER NOT NULL);
+            CREATE TABLE usage (name TEXT NOT NULL, day TEXT NOT NULL, requests INTEGER NOT NULL,
+                prompt_tokens INTEGER NOT NULL, cached_tokens INTEGER NOT NULL,
+                completion_tokens INTEGER NOT NULL, PRIMARY KEY (day, name));
+            INSERT INTO keys VALUES ('old', '{sha256(b"hd-old").hexdigest()}', 1e9, NULL, 5, 600, 2, 1, 0);
+            INSERT INTO usage VALUES ('old', '2026-01-02', 1, 20, 3, 4);
+            PRAGMA user_version = 1;""")
+    server = start_server(tiny_model, name="home")
+    (key,) = json.loads(server.cli("key", "list", "--json").stdout)
+    limits = {"requests_per_minute": 5, "tokens_per_day": 600, "max_parallel": 2, "background": True}
+    assert limits.items() <= key.items()
+    assert [*json.loads(server.cli("usage", "--json").stdout)[0].values()] == [
+        "old",
+        "2026-01-02",
+        1,
+        20,
+        3,
+        4,
+    ]
+    assert server.chat("hi", {"authorization": "Bearer hd-old"}).status_code == 200
 
 
 def test_a_newer_database_is_left_alone(tmp_path):

@@ -80,11 +80,11 @@ def send(server, **fields):
     return sock
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_stops_an_answer_and_a_queued_request(start_scripted, stream):
+@pytest.mark.parametrize(("stream", "padding"), [(False, 0), (True, 0), (False, 100_000)])
+def test_a_disconnect_stops_an_answer_and_a_queued_request(start_scripted, stream, padding):
     server = start_scripted("--parallel", 1, "--queue", 1)
     server.say("x" * 3000, delay=0.05)
-    with send(server, stream=stream):
+    with send(server, stream=stream, padding="x" * padding):
         wait_until(lambda: server.metric("completion_tokens_total"))
         with send(server, stream=stream, messages=user("never read")):
             wait_until(lambda: server.metric("waiting") == 1)

@@ -90,14 +90,13 @@ def test_a_trailing_assistant_message_is_continued(server):
     assert reply.choices[0].message.content.startswith(" Paris")
 
 
-def test_seeds_and_choices(server):
+def test_seeds_and_choices(tiny_server):
     def texts(seed):
-        reply = ask(server, user("Name an animal."), temperature=2, seed=seed, n=3, max_tokens=6)
+        reply = ask(tiny_server, user("Name an animal."), temperature=2, seed=seed, n=3, max_tokens=6)
         assert [choice.index for choice in reply.choices] == [0, 1, 2]
         assert reply.usage.prompt_tokens < 50
         return [choice.message.content for choice in reply.choices]
 
-    texts(1)  # From here on the cache is in the same state.
     assert texts(7) == texts(7) != texts(100)
     assert len(set(texts(7))) > 1
 
