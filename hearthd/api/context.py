@@ -32,9 +32,10 @@ class AppContext(SimpleNamespace):
     generations: set[Generation]  # Those in the engine now.
     lanes: dict[str, Lane]  # By owner
     responses: Store
-    # These two are by owner.
+    # These are by owner.
     kobold: defaultdict[str, Desk]
     embedding_turns: defaultdict[str, asyncio.Lock]
+    embedding_shares: defaultdict[str, list[float]]
 
 
 @dataclass(frozen=True)

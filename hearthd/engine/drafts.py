@@ -14,6 +14,7 @@ WIDEST = 15
 _STRONG_MATCH = 8
 _WEAK_MATCH = 3
 _PROVEN_WIDTH = 7
+_VALUE_WIDTH = 2
 _LONGEST_REST = 32
 
 
@@ -41,7 +42,7 @@ class Drafter:
         elif not crowded:
             start = self._after(_WEAK_MATCH)
             if extracting and not start:
-                start, width = self._after(1), min(width, _WEAK_MATCH)
+                start, width = self._after(1), min(width, _VALUE_WIDTH)
         return tokens[start : start + min(width, limit)] if start else array("i")
 
     def learn(self, proposed: int, accepted: int) -> None:

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_QUIET_SECONDS = 0.25
+
 
 @dataclass(frozen=True)
 class _Cancel:
@@ -84,8 +86,7 @@ class Engine:
                 self._receive(wait=not busy)
                 self.busy_since = time.monotonic()
                 chore_done = self._do_chore()
-                busy = self._scheduler is not None and self._scheduler.step()
-                busy = busy or chore_done or bool(self._chores)
+                busy = self._step() or chore_done or bool(self._chores)
         except BaseException:
             if self._scheduler:
                 self._scheduler.fail_all(internal_error())
@@ -94,6 +95,17 @@ class Engine:
             self._stopped = True
             self._refuse_the_rest()
         self._unload()
+
+    def _step(self) -> bool:
+        if self._scheduler is None:
+            return False
+        had_jobs = not self._scheduler.idle
+        moved = self._scheduler.step()
+        if had_jobs and self._scheduler.idle and not self._chores:
+            # An agent's next request comes at once, and saving the cache would take cores from it.
+            with contextlib.suppress(queue.Empty):
+                self._handle(self._inbox.get(timeout=_QUIET_SECONDS))
+        return moved
 
     def _send(self, message: Job | _Chore | None) -> None:
         self._inbox.put(message)

@@ -11,7 +11,7 @@ _MOST_CREDIT = 128  # Tokens
 
 _TILE = 64  # The CPU's fast attention kernel starts at this many rows.
 _SMALLEST_SLICE = 8
-_SHARED_SECONDS = 0.25  # A step's length while someone else waits for it.
+_SHARED_SECONDS = 0.2  # A step's length while someone else waits for it.
 _ALONE_SECONDS = 0.5
 _INTERRUPTIBLE_SECONDS = 2.0
 _TILE_SECONDS = 2.0  # A whole tile is worth waiting this long for.
@@ -72,6 +72,12 @@ class Pace:
         tokens = int(seconds / self._token_seconds) // _TILE * _TILE
         least = max(_SMALLEST_SLICE, min(_TILE, int(_TILE_SECONDS / self._token_seconds)))
         return min(self._batch, max(least, tokens))
+
+    @staticmethod
+    def first_slice(budget: int, pending: int, other_rows: int) -> int:
+        """Leaves whole tiles. The odd tokens need the slow kernel, which is slowest at a prompt's end."""
+        tile = _TILE - other_rows
+        return budget if not _TILE // 2 <= tile <= budget else budget - (budget - pending) % tile
 
     def interruptible_for(self, tokens: int) -> float:
         """An interrupted step is lost, so one that is short or nearly done is left to finish."""

@@ -141,8 +141,9 @@ class Scheduler:
         shares: list[Share] = []
         for run in runs:
             done = len(run.slot.tokens)
-            count = min(run.pending, budget, *(place - done for place in run.checkpoints))
             long = run.pending > budget
+            most = Pace.first_slice(budget, run.pending, taken) if done == run.plan.length else budget
+            count = min([most if long else run.pending, *(place - done for place in run.checkpoints)])
             # A first token that is about to come is not held up by a slice of something long.
             if count < 1 or (long and (shares or (answers and self._pace.answers_turn))):
                 break

@@ -90,6 +90,16 @@ def test_a_running_answer_gets_a_token_in_every_step_of_a_paste():
         assert len(stream.tokens) == before + 1
 
 
+def test_a_prompts_odd_tokens_go_first(monkeypatch):
+    monkeypatch.setattr(Pace, "slice", lambda *_, **__: 64)
+    rig = roomy()
+    rig.submit(text(10), 500)
+    rig.step()
+    paste = rig.submit(text(200, 1))
+    rig.until(lambda: paste.tokens)
+    assert [batch[1] for batch in rig.backend.batches if len(batch) == 2] == [11, 63, 63, 63]
+
+
 def test_a_key_with_a_backlog_does_not_keep_another_waiting():
     rig = roomy(sequences=1)
     backlog = [rig.submit(text(50, seed), 20, "agent") for seed in range(10)]
@@ -209,7 +219,7 @@ def test_a_guides_guess_saves_steps_but_cannot_change_the_answer(right):
 
 
 @pytest.mark.parametrize(
-    ("tokens_per_second", "alone", "shared"), [(10, 20, 20), (140, 256, 64), (5000, 2048, 1216)]
+    ("tokens_per_second", "alone", "shared"), [(10, 20, 20), (140, 256, 64), (5000, 2048, 960)]
 )
 def test_slices_follow_measured_speed(tokens_per_second, alone, shared):
     pace = Pace(2048, can_interrupt=True)
