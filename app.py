@@ -7,6 +7,7 @@ import difflib
 import logging
 import math
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -217,8 +218,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         logging.root.handlers[0].setFormatter(systemd.log_formatter())
         log.setLevel(settings.log_level.upper())
         args.run(settings, args)
+        print(end="", flush=True)
     except HearthError as error:
         sys.exit(f"hearthd: {admin.reword(error.message)}")
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python flushes once more at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from tests.conftest import ORIGIN
-from tests.harness import KEY, run_cli, user, wait_until
+from tests.harness import APP, KEY, clean_environment, run_cli, user, wait_until
 
 ENDLESS = {"messages": user("go"), "stream": True}
 
@@ -154,6 +154,17 @@ def test_key_add_shows_a_link_and_a_qr_code(tmp_path):
     output = run_cli("key", "add", "phone", "--state-dir", tmp_path, "--host", "10.1.2.3").stdout
     assert re.search(r"http://10\.1\.2\.3:8080/#key=hd-\w{48}\n", output)
     assert output.count("█") > 200
+
+
+@pytest.mark.parametrize("unbuffered", [1, None])
+def test_a_command_ends_quietly_when_its_reader_has_left(tmp_path, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*APP, "key", "add", "phone", "--state-dir", tmp_path]
+    with os.fdopen(writer, "wb") as pipe:
+        environment = clean_environment(PYTHONUNBUFFERED=unbuffered)
+        result = subprocess.run(command, env=environment, stdout=pipe, stderr=subprocess.PIPE, timeout=60)
+    assert (result.returncode, result.stderr) == (141, b"")
 
 
 def test_a_database_of_format_1_opens_whole(start_server, tiny_model, tmp_path):
