@@ -19,10 +19,10 @@ _MOST_FORCED = 32  # In one go, so that a long literal cannot crowd the batch.
 class Answer:
     """Outlives pauses, so that a resumed job samples exactly as if it had never stopped."""
 
-    def __init__(self, job: Job, sampler: Sampler) -> None:
+    def __init__(self, job: Job, sampler: Sampler, drafter: Drafter) -> None:
         self._job = job
         self.sampler = sampler
-        self._drafter = Drafter()
+        self._drafter = drafter
         self._guessed = False
         self.ended: Reason | None = None
 

@@ -42,6 +42,7 @@ class Backend(Protocol):
     sequences: int
     batch: int
     outputs: int  # The most rows of logits in one run.
+    narrowest_batch: int  # The fewest tokens that are quicker in one run than in a run each.
     end_tokens: frozenset[int]
     needs_checkpoints: bool
     can_rewind: bool  # Whether `cut` can take back tokens of the latest run.

@@ -19,7 +19,10 @@ _LONGEST_REST = 32
 
 
 class Drafter:
-    def __init__(self) -> None:
+    """`wide_only` is for machines where a short draft takes longer than it can save."""
+
+    def __init__(self, *, wide_only: bool) -> None:
+        self._wide_only = wide_only
         self._text = bytearray()
         self._width = 1
         self._misses = 0
@@ -38,8 +41,8 @@ class Drafter:
         width = self._width
         start = self._after(_STRONG_MATCH)
         if start:
-            width = width if self._misses else max(width, _PROVEN_WIDTH)
-        elif not crowded:
+            width = width if self._misses and not self._wide_only else max(width, _PROVEN_WIDTH)
+        elif not (crowded or self._wide_only):
             start = self._after(_WEAK_MATCH)
             if extracting and not start:
                 start, width = self._after(1), min(width, _VALUE_WIDTH)

@@ -13,6 +13,7 @@ import numpy as np
 from hearthd.engine import native
 from hearthd.engine.backend import Feed, Logits
 from hearthd.engine.drafts import WIDEST
+from hearthd.engine.probe import narrowest_batch
 from hearthd.engine.sampler import Chain, Samplers
 from hearthd.engine.sampling import Sampling
 from hearthd.engine.vocab import Vocab
@@ -70,6 +71,7 @@ class Runner:
         self._no_checkpoint = self.save_checkpoint(self._scratch)
         self._probe()
         self.can_interrupt = on_cpu and self.can_rewind
+        self.narrowest_batch = narrowest_batch(self._seconds_for, self.batch) if on_cpu else 2
 
     def _probe(self) -> None:
         """Learn the model's kind from how it behaves, which also warms it up."""
@@ -80,6 +82,13 @@ class Runner:
         self._separable = self._save(0, _WHOLE).endswith(checkpoint[_STATE_HEADER:])
         self.can_rewind: bool = _remove(self._memory, 0, 1, -1)
         self.cut(0, 0)
+
+    def _seconds_for(self, rows: int) -> float:
+        started = time.perf_counter()
+        self.run([Feed(0, 0, [0] * rows, rows)], 0.0)
+        seconds = time.perf_counter() - started
+        self.cut(0, 0)
+        return seconds
 
     def run(self, feeds: Sequence[Feed], interruptible_for: float) -> list[list[Logits]] | None:
         rows = self._context.fill(feeds)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from hearthd.engine.answer import Answer
 from hearthd.engine.backend import Backend, Feed, Logits
 from hearthd.engine.cache import PromptCache
-from hearthd.engine.drafts import WIDEST
+from hearthd.engine.drafts import WIDEST, Drafter
 from hearthd.engine.fairness import Pace, Turns
 from hearthd.engine.job import Job, Progress, Reason
 from hearthd.engine.pool import Pool
@@ -86,8 +86,9 @@ class Scheduler:
                 self.roster.admit()
             moved = self.roster.restore()
             present = len(self.roster.running)
-            if shares := self._schedule():
-                self._run(shares)
+            shares = self._schedule()
+            for batch in self._batches(shares):
+                self._run(batch)
             moved = moved or bool(shares) or len(self.roster.running) != present
             self._stats.step_seconds += time.perf_counter() - started
         self._publish()
@@ -162,9 +163,17 @@ class Scheduler:
                 shares.remove(share)
                 self._fail(share.run, error)
 
+    def _batches(self, shares: list[Share]) -> list[list[Share]]:
+        """One batch, unless it is so narrow that a run for each token is quicker. Then drafts are moot."""
+        rows = sum(share.count + len(share.draft) for share in shares)
+        if rows < self.backend.narrowest_batch and all(share.run.answering for share in shares):
+            return [[Share(share.run, 1)] for share in shares]
+        return [shares]
+
     def _answer(self, job: Job) -> Answer:
         if job not in self._answers:
-            self._answers[job] = Answer(job, self.backend.sampler(job.sampling, job.prompt))
+            drafter = Drafter(wide_only=self.backend.narrowest_batch > 2)
+            self._answers[job] = Answer(job, self.backend.sampler(job.sampling, job.prompt), drafter)
         return self._answers[job]
 
     def _run(self, shares: Sequence[Share]) -> None:

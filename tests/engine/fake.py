@@ -52,8 +52,9 @@ class Greedy:
 class FakeBackend:
     end_tokens = frozenset([END])
 
-    def __init__(self, *, cells=768, sequences=3, recurrent=False, batch=128):
+    def __init__(self, *, cells=768, sequences=3, recurrent=False, batch=128, narrowest_batch=2):
         self.cells, self.sequences, self.batch, self.outputs = cells, sequences, batch, sequences + 15
+        self.narrowest_batch = narrowest_batch
         self.needs_checkpoints = recurrent
         self.can_rewind = self.can_interrupt = not recurrent
         self.held = [[] for _ in range(sequences)]

@@ -26,6 +26,7 @@ class Recording(Runner):
 
     def __init__(self, model, context=2048, parallel=3):
         super().__init__(model, Shape(context, parallel, 128, 1, "f32"), on_cpu=True)
+        self.narrowest_batch = 2  # Not timed, so that a busy machine cannot change what is tested.
         self.last = {}
 
     def sampler(self, options, prompt):

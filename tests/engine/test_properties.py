@@ -17,6 +17,7 @@ class Household:
         self.rng = rng = random.Random(seed)
         self.folder = folder
         self.shape = {"cells": CELLS, "sequences": rng.randint(1, 4), "recurrent": rng.random() < 0.5}
+        self.shape["narrowest_batch"] = (2, 2, 4)[seed % 3]
         self.budgets = {"ram": rng.choice([0, 30_000, 1 << 24]), "disk": rng.choice([0, 40_000, 1 << 24])}
         self.rig = self.new_rig()
         self.jobs = []

@@ -1,9 +1,12 @@
 import random
+from array import array
 
 import pytest
 
+from hearthd.engine.drafts import Drafter
 from hearthd.engine.fairness import Pace
 from hearthd.engine.job import Queued
+from hearthd.engine.probe import narrowest_batch
 from tests.engine.fake import VOCAB, FakeBackend, continuation
 from tests.engine.rig import Free, Rig
 
@@ -200,6 +203,32 @@ def test_forced_tokens_go_through_in_one_batch():
     assert job.tokens[1:6] == [1, 2, 3, 4, 5]
     assert job.tokens[6:] == continuation(text(10) + job.tokens[:6], 2)
     assert rig.backend.batches == [[10], [6], [1]]
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [([10, 10, 13], 2), ([10, 30, 50, 50, 13], 2), ([10, 10, 19, 19, 19, 22], 3), ([10, 10] + [99] * 6, 4)],
+)
+def test_the_narrowest_batch_is_found_despite_noise(times, expected):
+    runs = iter(times)
+    assert narrowest_batch(lambda _: next(runs), 512) == expected
+    assert not list(runs)
+
+
+@pytest.mark.parametrize(("answers", "batch"), [(2, [1]), (3, [1, 1, 1])])
+def test_answers_take_turns_where_a_narrow_batch_is_slow(answers, batch):
+    rig = roomy(narrowest_batch=3)
+    jobs = [rig.submit(text(10, seed), 20) for seed in range(answers)]
+    rig.step(5)
+    assert [job.tokens for job in jobs] == [continuation(text(10, seed), 5) for seed in range(answers)]
+    assert rig.backend.batches[-1] == batch
+
+
+@pytest.mark.parametrize(("matched", "wide_only", "width"), [(3, False, 1), (3, True, 0), (8, True, 7)])
+def test_short_drafts_are_left_out_where_a_narrow_batch_is_slow(matched, wide_only, width):
+    tokens = array("i", [*range(20), *range(matched)])
+    draft = Drafter(wide_only=wide_only).propose(tokens, 15, crowded=False, extracting=False)
+    assert list(draft) == list(range(matched, matched + width))
 
 
 @pytest.mark.parametrize("right", [0, 2, 3])
