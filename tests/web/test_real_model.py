@@ -76,7 +76,7 @@ def test_a_reload_keeps_the_draft_and_the_partial_answer_which_can_be_continued(
     tab.send(STORY)
     tab.box.fill("half a thought")
     expect(tab.answers).to_contain_text(SOME_WORDS)
-    partial = tab.answers.inner_text()
+    partial = tab.answers.inner_text().splitlines()[0]  # A quick machine has begun a second paragraph.
     tab.page.reload()
     expect(tab.answers).to_contain_text(partial)
     expect(tab.box).to_have_value("half a thought")
