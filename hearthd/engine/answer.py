@@ -46,16 +46,16 @@ class Answer:
         job = self._job
         start = len(job.tokens)
         job.answered_at = job.answered_at or time.monotonic()
-        row = 0
+        if not job.usage.completion_tokens:
+            self._force()  # The model might spell a fixed opening in other tokens than the draft's.
         while True:
-            self._sample(rows[row])
-            self._force()
             new = job.tokens[start:]
             if self.ended or new != draft[: len(new)]:
                 # The last token stays unfed, as always, so the sequence can go on from it.
                 pairs = zip(new[:-1], draft, strict=False)
                 return next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(new) - 1, len(draft)))
-            row = len(new)
+            self._sample(rows[len(new)])
+            self._force()
 
     def _sample(self, logits: Logits) -> None:
         token = self.sampler.sample(logits, self._job.guide.allowed())

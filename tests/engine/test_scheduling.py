@@ -205,6 +205,24 @@ def test_forced_tokens_go_through_in_one_batch():
     assert rig.backend.batches == [[10], [6], [1]]
 
 
+@pytest.mark.parametrize(("drafts", "batches"), [(True, [[13]]), (False, [[10], [3]])])
+def test_a_forced_opening_rides_with_the_prompt(drafts, batches):
+    class Opening(Free):
+        left = (1, 2, 3)
+
+        def forced(self):
+            return self.left
+
+        likely = forced
+
+        def take(self, token):
+            self.left = self.left[1:]
+
+    rig = Rig(FakeBackend(), drafts=drafts)
+    assert rig.ask(text(10), 4, guide=Opening()).tokens == [1, 2, 3, *continuation([*text(10), 1, 2, 3], 1)]
+    assert rig.backend.batches == batches
+
+
 @pytest.mark.parametrize(
     ("times", "expected"),
     [([10, 10, 13], 2), ([10, 30, 50, 50, 13], 2), ([10, 10, 19, 19, 19, 22], 3), ([10, 10] + [99] * 6, 4)],
