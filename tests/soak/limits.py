@@ -61,7 +61,7 @@ def cost(server, path, content):
     (folder / "clear_refs").write_text("5")
     before, started = peak(), time.monotonic()
     status = server.http.post(path, content=content).status_code
-    return time.monotonic() - started, peak() - before, status
+    return time.monotonic() - started, max(0, peak() - before), status
 
 
 def longest_pause(server, meanwhile):
