@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from hearthd.engine.cache import PromptCache
 from hearthd.engine.drafts import WIDEST, Drafter
 from hearthd.engine.fairness import Pace, Turns
 from hearthd.engine.job import Job, Progress, Reason
+from hearthd.engine.outbox import Outbox
 from hearthd.engine.pool import Pool
 from hearthd.engine.reuse import Reuse
 from hearthd.engine.roster import Roster, Run
@@ -55,6 +57,7 @@ class Scheduler:
         self._wake = wake
         self._drafts = drafts and backend.can_rewind
         self._turns = Turns()
+        self._outbox = Outbox()
         self._pace = Pace(backend.batch, backend.can_interrupt)
         self.pool = Pool(backend, cache)
         self.roster = Roster(backend, self.pool, Reuse(backend, self.pool, cache, wake), self._turns, stats)
@@ -78,6 +81,7 @@ class Scheduler:
     def step(self) -> bool:
         """Returns False when there is nothing to do until a message arrives."""
         if self.idle:
+            self._outbox.send()
             moved = self._save_a_block()
         else:
             started = time.perf_counter()
@@ -89,6 +93,8 @@ class Scheduler:
             shares = self._schedule()
             for batch in self._batches(shares):
                 self._run(batch)
+            if not shares:
+                self._outbox.send()
             moved = moved or bool(shares) or len(self.roster.running) != present
             self._stats.step_seconds += time.perf_counter() - started
         self._publish()
@@ -181,6 +187,8 @@ class Scheduler:
         rows = sum(len(feed.tokens) for feed in feeds)
         answers = any(share.run.answering for share in shares)
         prompts = [share for share in shares if not share.run.answering]
+        if prompts:
+            self._outbox.send()  # The run may be long.
         started = time.perf_counter()
         try:
             results = self.backend.run(feeds, 0.0 if answers else self._pace.interruptible_for(rows))
@@ -203,8 +211,8 @@ class Scheduler:
                 self._deliver(share, feed, logits)
             except Exception as error:
                 self._fail(share.run, error)
-        for share in shares:
-            share.run.job.flush()
+        # A first token is never held.
+        self._outbox.add((share.run.job for share in shares), math.inf if prompts else seconds)
 
     def _deliver(self, share: Share, feed: Feed, logits: Sequence[Logits]) -> None:
         run, job, usage = share.run, share.run.job, share.run.job.usage

@@ -93,6 +93,17 @@ def test_a_running_answer_gets_a_token_in_every_step_of_a_paste():
         assert len(stream.tokens) == before + 1
 
 
+@pytest.mark.parametrize(("hold", "expected"), [(0, [1, 2, 3, 4, 5]), (1000, [1, 4, 5])])
+def test_quick_tokens_are_gathered_but_never_the_first_or_across_a_paste(monkeypatch, hold, expected):
+    monkeypatch.setattr("hearthd.engine.outbox._HOLD_SECONDS", hold)
+    rig, sent = roomy(), []
+    stream = rig.submit(text(10), 500, flush=lambda: sent.append(len(stream.tokens)))
+    rig.step(4)
+    rig.submit(text(20, 1))
+    rig.step()
+    assert sent == expected
+
+
 def test_a_prompts_odd_tokens_go_first(monkeypatch):
     monkeypatch.setattr(Pace, "slice", lambda *_, **__: 64)
     rig = roomy()
