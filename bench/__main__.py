@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import os
 import platform
@@ -15,26 +16,28 @@ from typing import Any
 
 import psutil
 
-from bench import chart, report, servers
+from bench import chart, depth, models, report, servers
 from bench.client import Answer, Client, Unmeasured, connect
+from bench.depth import DEPTH
+from bench.models import find_file
 from bench.prompts import Prose
 from bench.report import ROWS, Results, Sample
 from bench.scaling import SCALING
 from bench.workloads import WORKLOADS, Trial
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models.find import find_model
 from scripts import native
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("--model", help=f"as for hearthd (default {DEFAULT_MODEL}); with --url, the name to ask for")
+    add(
+        "--model",
+        help=f"as for hearthd (default {models.DEFAULT}), or {models.LARGE}; with --url, the name to ask for",
+    )
     add("--servers", help=f"some of {','.join(servers.KINDS)} (default all)")
-    add("--only", help=f"some of {','.join(WORKLOADS)} (default all)")
+    add("--only", help=f"some of {','.join(WORKLOADS | DEPTH)} (default all)")
     add("--scaling", action="store_true", help="instead, hearthd alone at 10x clients and cache entries")
     add("--rounds", type=int, default=3, help="default 3")
     add("--threads", type=int, default=machine.thread_count(), help="default: what hearthd would choose")
@@ -64,7 +67,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for output in filter(None, (options.json, options.chart)):
         if not output.parent.is_dir():
             parser.error(f"there is no folder {output.parent} to write {output.name} in")
-    options.only = list(SCALING) if options.scaling else chosen(options.only, list(WORKLOADS))
+    options.only = list(SCALING) if options.scaling else chosen(options.only, list(WORKLOADS | DEPTH))
     options.servers = ["hearthd"] if options.scaling else chosen(options.servers, list(servers.KINDS))
     return options
 
@@ -107,13 +110,18 @@ async def measure(options: argparse.Namespace, samples: list[Sample], server: se
                 say(f"  {sample.workload}: {report.amount(sample.value, row.unit)}")
 
 
-def take_turn(options: argparse.Namespace, name: str, program: str, number: int) -> list[Sample]:
+def take_turn(
+    options: argparse.Namespace, name: str, program: str, number: int, workloads: list[str]
+) -> list[Sample]:
     """Each turn gets a new process and empty state, and runs while no other server does."""
     say(f"Round {number} of {options.rounds}: {report.label(name)}")
-    samples = [Sample(name, workload, number) for workload in options.only]
+    samples = [Sample(name, workload, number) for workload in workloads]
+    context = depth.CONTEXT if workloads[0] in DEPTH else servers.CONTEXT
     with tempfile.TemporaryDirectory(prefix="hearthd-bench-") as home:
         server = (
-            None if options.url else servers.KINDS[name](program, options.file, options.threads, Path(home))
+            None
+            if options.url
+            else servers.KINDS[name](program, options.file, options.threads, Path(home), context)
         )
         try:
             if server:
@@ -132,7 +140,7 @@ def take_turn(options: argparse.Namespace, name: str, program: str, number: int)
 
 
 def find_programs(options: argparse.Namespace, results: Results) -> dict[str, str]:
-    paths = {"llama-server": options.llama_server, "tuned": options.llama_server}
+    paths = dict.fromkeys(report.PEERS, options.llama_server)
     paths |= {"ollama": options.ollama, "python": options.python}
     programs = {}
     for name in options.servers:
@@ -144,34 +152,23 @@ def find_programs(options: argparse.Namespace, results: Results) -> dict[str, st
     return programs
 
 
-def find_file(model: str) -> Path:
-    say(f"Finding {model}. The first time, that downloads it.")
-    with tempfile.TemporaryDirectory() as state:
-        found = find_model(
-            model,
-            cache_dir=machine.cache_home(),
-            state_dir=Path(state),
-            progress=lambda stage, fraction: None,
-        )
-    return found.path.absolute()
-
-
 def run(options: argparse.Namespace) -> Results:
     results = Results({"rounds": options.rounds, "seed": options.seed, "hardware": hardware()})
     if options.url:
         results.setting["subject"] = f"{options.url} (the hardware is the client's)"
         programs = {"url": ""}
     else:
-        options.file = find_file(options.model or DEFAULT_MODEL)
+        options.file = find_file(options.model or models.DEFAULT)
         results.setting["subject"] = (
-            f"{options.file.name}, threads {options.threads}, context {servers.CONTEXT}, "
-            f"llama-cpp-python {native.version()}"
+            f"{options.file.name}, threads {options.threads}, llama-cpp-python {native.version()}"
         )
         programs = find_programs(options, results)
     order = list(programs)
+    # Long chats get processes of their own, because their larger context would distort the memory figures.
+    groups = [[name for name in options.only if (name in DEPTH) == deep] for deep in (False, True)]
     for number in range(1, options.rounds + 1):
-        for name in order:
-            results.samples += take_turn(options, name, programs[name], number)
+        for workloads, name in itertools.product(filter(None, groups), order):
+            results.samples += take_turn(options, name, programs[name], number, workloads)
             if options.json:  # After every turn, so that an interrupted run leaves what it had.
                 options.json.write_text(json.dumps(asdict(results), indent=1) + "\n")
         order = order[1:] + order[:1]  # No server is always first, on the coolest machine.

@@ -31,6 +31,15 @@ QUESTIONS_ON_NOTES = (
     "What might cost money soon?",
     "Where does the writer live?",
 )
+# About 40 tokens each, with the template's.
+FOLLOW_UPS = (
+    "Thank you. Before we go on, could you remind me which of the jobs in my notes have to be done before "
+    "the winter, and which can safely wait?",
+    "That helps. Now suppose that I have only one free afternoon this month, and very little money to spare. "
+    "Where would you begin, and why there?",
+    "One more thing, please. My sister is coming to stay next week with her two children. Is there anything "
+    "in the house that I should see to first?",
+)
 FORM = chat("Reply in JSON.", "Maria Okafor, 34, is a married nurse who lives in Leeds, England.")
 FORM_FIELDS = {
     "name": "string",
@@ -66,6 +75,18 @@ class Prose:
     def paste(self, label: str) -> Messages:
         heading, _, text = self.notes(label, 1300).partition("\n\n")
         return chat(f"{heading} for you to summarize.", text)
+
+    def long_chat(self, label: str, tokens: int, question: str) -> Messages:
+        """Turns in which notes are pasted and acknowledged, and then a question on another subject."""
+        turns = 8
+        heading, _, _ = self.notes(label, 0).partition("\n\n")
+        messages = [{"role": "system", "content": f"{heading} will follow. Keep them in mind."}]
+        for turn in range(turns):
+            messages.append({"role": "user", "content": self.notes(f"{label} {turn}", tokens // turns)})
+            messages.append(
+                {"role": "assistant", "content": "I have read those notes. What would you like next?"}
+            )
+        return [*messages, {"role": "user", "content": f"Now forget the notes. {question}"}]
 
     def passage(self) -> str:
         return "\n\n".join(self.paragraphs[:2])

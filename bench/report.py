@@ -5,11 +5,19 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from bench.depth import DEPTH
 from bench.scaling import SCALING
-from bench.workloads import LEVEL, WORKLOADS, Workload
+from bench.workloads import WORKLOADS, Workload
 
-ROWS = WORKLOADS | SCALING
-LABELS = {"tuned": "llama-server, tuned", "ollama": "Ollama", "python": "llama_cpp.server", "url": "Server"}
+ROWS = WORKLOADS | DEPTH | SCALING
+LABELS = {
+    "fa-off": "llama-server, -fa off",
+    "tuned": "llama-server, tuned",
+    "ollama": "Ollama",
+    "python": "llama_cpp.server",
+    "url": "Server",
+}
+PEERS = {"llama-server": "default", "fa-off": "-fa off", "tuned": "tuned"}
 
 
 @dataclass
@@ -60,21 +68,12 @@ def amount(value: float, unit: str) -> str:
     return f"{value:.{digits}f} {unit}"
 
 
-def comparison(row: Workload, ours: float | None, theirs: float | None, target: float | None) -> str:
+def comparison(row: Workload, ours: float | None, theirs: float | None) -> str:
     if not ours or not theirs:
-        return "" if target is None else "not measured"
+        return "not measured"
     if row.unit == "MB":
-        text = f"{ours - theirs:+.0f} MB"
-        if target is None:
-            return text
-        met, goal = ours - theirs <= target, f"{target:+g} MB"
-    else:
-        ratio = ours / theirs if row.unit == "tokens/s" else theirs / ours
-        text = f"{ratio:.2f}x"
-        if target is None:
-            return text
-        met, goal = ratio >= target, f"{target:g}x"
-    return f"{text} ({goal}: {'met' if met else '**missed**'})"
+        return f"{ours - theirs:+.0f} MB"
+    return f"{ours / theirs if row.unit == 'tokens/s' else theirs / ours:.2f}x"
 
 
 def cell(results: Results, server: str, workload: str) -> str:
@@ -87,22 +86,26 @@ def cell(results: Results, server: str, workload: str) -> str:
 
 def table(results: Results) -> list[str]:
     servers = results.servers()
-    peers = [peer for peer in ("llama-server", "tuned") if peer in servers and "hearthd" in servers]
-    heads = [f"Against {'tuned' if peer == 'tuned' else 'default'} (target)" for peer in peers]
+    peers = [peer for peer in PEERS if peer in servers and "hearthd" in servers]
+    heads = [f"Against {PEERS[peer]}" for peer in peers]
     rows = [["Workload", *map(label, servers), *heads], ["---"] + ["---:"] * (len(servers) + len(peers))]
     for name in results.workloads():
         row, ours = ROWS[name], results.median("hearthd", name)
-        targets = {"llama-server": row.against_default, "tuned": row.against_tuned}
-        verdicts = [comparison(row, ours, results.median(peer, name), targets[peer]) for peer in peers]
+        verdicts = [comparison(row, ours, results.median(peer, name)) for peer in peers]
         rows.append([row.title, *(cell(results, server, name) for server in servers), *verdicts])
     return [f"| {' | '.join(row)} |" for row in rows]
 
 
 def notes(results: Results) -> list[str]:
     lines = []
-    if "hearthd" in results.servers() and {"llama-server", "tuned"} & set(results.servers()):
-        lines.append(f"A ratio above 1 favours hearthd. A target of {LEVEL}x means level, within noise.")
-    for name, what in (("cold", "The cold prompt"), ("shared", "A request with the shared prefix")):
+    if "hearthd" in results.servers() and PEERS.keys() & results.servers():
+        lines.append("A ratio above 1 favours hearthd.")
+    sized = {
+        "cold": "The cold prompt",
+        "shared": "A request with the shared prefix",
+        "deep-cold": "The long chat",
+    }
+    for name, what in sized.items():
         counts = {server: results.tokens(server, name, "prompt_tokens") for server in results.servers()}
         if known := [f"{count:.0f} on {label(server)}" for server, count in counts.items() if count]:
             lines.append(f"{what}, in tokens: {'; '.join(known)}.")

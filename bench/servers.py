@@ -43,6 +43,7 @@ class Server:
     model: Path
     threads: int
     home: Path
+    context: int = CONTEXT
     port: int = field(default_factory=free_port)
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     process: subprocess.Popen[bytes] | None = None
@@ -130,7 +131,7 @@ class Hearthd(Server):
     def command(self) -> list[object]:
         return [
             *(self.program, native.ROOT / "app.py", "--model", self.model, "--host", "127.0.0.1"),
-            *("--port", self.port, "--threads", self.threads, "--ctx", CONTEXT),
+            *("--port", self.port, "--threads", self.threads, "--ctx", self.context),
             *("--state-dir", self.home / "state"),
         ]
 
@@ -142,13 +143,20 @@ class LlamaServer(Server):
     def command(self) -> list[object]:
         return [
             *(self.program, "--model", self.model, "--host", "127.0.0.1", "--port", self.port),
-            *("--threads", self.threads, "--threads-batch", self.threads, "--ctx-size", CONTEXT),
+            *("--threads", self.threads, "--threads-batch", self.threads, "--ctx-size", self.context),
         ]
 
 
 class TunedLlamaServer(LlamaServer):
     def command(self) -> list[object]:
         return [*super().command(), *TUNING.split()]
+
+
+class LlamaServerWithoutFlashAttention(LlamaServer):
+    """Its best setting deep in a chat on a CPU."""
+
+    def command(self) -> list[object]:
+        return [*super().command(), "-fa", "off"]
 
 
 class Ollama(Server):
@@ -171,7 +179,7 @@ class Ollama(Server):
         if recipe.exists():
             return
         # Its default repeat penalty would make greedy answers differ from the other servers'.
-        parameters = {"num_thread": self.threads, "num_ctx": CONTEXT, "repeat_penalty": 1.0}
+        parameters = {"num_thread": self.threads, "num_ctx": self.context, "repeat_penalty": 1.0}
         lines = [f'FROM "{self.model}"', *(f"PARAMETER {name} {value}" for name, value in parameters.items())]
         recipe.write_text("\n".join(lines) + "\n")
         command = [self.program, "create", MODEL_NAME, "--file", str(recipe)]
@@ -186,7 +194,7 @@ class PythonServer(Server):
 
     def command(self) -> list[object]:
         return [
-            *(self.program, "-m", "llama_cpp.server", "--model", self.model, "--n_ctx", CONTEXT),
+            *(self.program, "-m", "llama_cpp.server", "--model", self.model, "--n_ctx", self.context),
             *("--n_threads", self.threads, "--n_threads_batch", self.threads),
             # By default a new request cuts the running answer short, which would leave nothing to time.
             *("--interrupt_requests", "false"),
@@ -202,6 +210,7 @@ class PythonServer(Server):
 KINDS: dict[str, type[Server]] = {
     "hearthd": Hearthd,
     "llama-server": LlamaServer,
+    "fa-off": LlamaServerWithoutFlashAttention,
     "tuned": TunedLlamaServer,
     "ollama": Ollama,
     "python": PythonServer,
@@ -229,7 +238,7 @@ def find_program(name: str, given: str | None) -> str:
     """Raises SetupError, with the way to get it, when the server is absent."""
     if given and not shutil.which(given):
         raise native.SetupError(f"{given} is not a program.")
-    if name in ("llama-server", "tuned"):
+    if issubclass(KINDS[name], LlamaServer):
         return given or build_llama_server()
     if name == "ollama":
         if program := given or shutil.which("ollama"):

@@ -5,7 +5,7 @@ import contextlib
 import json
 import statistics
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from bench import prompts
@@ -13,7 +13,6 @@ from bench.client import Answer, Client, Unmeasured
 from bench.prompts import Messages, Prose, chat
 from bench.servers import Server
 
-LEVEL = 0.95  # "Level" allows this much for noise.
 MOST_REPEATED = 0.2
 LEAST_COPIED = 0.8
 
@@ -28,6 +27,7 @@ class Trial:
     prose: Prose
     server: Server | None = None
     cold_prompt_sent: bool = False
+    long_chats: dict[int, tuple[Messages, Answer]] = field(default_factory=dict)
 
     def own_server(self) -> Server:
         if self.server is None:
@@ -164,27 +164,23 @@ async def after_restart(trial: Trial) -> Figure:
 
 @dataclass(frozen=True)
 class Workload:
-    """Targets are how many times better hearthd should be; for memory, how many MB more it may use."""
-
     title: str
     unit: str
     run: Callable[[Trial], Awaitable[Figure]]
-    against_default: float | None = None
-    against_tuned: float | None = None
 
 
 # In the order in which they run. The restart is late, so that the rest meet a server that has been in use.
 WORKLOADS = {
     "loaded": Workload("Memory after one short answer", "MB", peak_memory),
-    "one": Workload("One stream", "tokens/s", one_stream, 0.97),
-    "four": Workload("Four streams, in total", "tokens/s", four_streams, 0.97),
-    "copy": Workload("An answer that repeats its prompt", "tokens/s", copied_text, 2, LEVEL),
-    "schema": Workload("A six-field schema answer: time to finish", "s", schema_answer, 2),
-    "chats": Workload("Returning to six chats: first token", "s", six_chats, LEVEL, LEVEL),
-    "shared": Workload("Four requests sharing 700 tokens: time to finish", "s", shared_prefix, 2.5, 2.5),
-    "question": Workload("A short question behind a paste: first token", "s", short_question, 6, LEVEL),
-    "pause": Workload("A running stream during a paste: longest pause", "s", longest_pause, 6, LEVEL),
-    "cold": Workload("A cold 1,300-token prompt: first token", "s", cold_prompt, 0.95),
-    "restart": Workload("That prompt after a restart: first token", "s", after_restart, 20, 20),
-    "memory": Workload("Peak memory", "MB", peak_memory, 120),
+    "one": Workload("One stream", "tokens/s", one_stream),
+    "four": Workload("Four streams, in total", "tokens/s", four_streams),
+    "copy": Workload("An answer that repeats its prompt", "tokens/s", copied_text),
+    "schema": Workload("A six-field schema answer: time to finish", "s", schema_answer),
+    "chats": Workload("Returning to six chats: first token", "s", six_chats),
+    "shared": Workload("Four requests sharing 700 tokens: time to finish", "s", shared_prefix),
+    "question": Workload("A short question behind a paste: first token", "s", short_question),
+    "pause": Workload("A running stream during a paste: longest pause", "s", longest_pause),
+    "cold": Workload("A cold 1,300-token prompt: first token", "s", cold_prompt),
+    "restart": Workload("That prompt after a restart: first token", "s", after_restart),
+    "memory": Workload("Peak memory", "MB", peak_memory),
 }

@@ -68,7 +68,7 @@ def peer():
 def run_workload(peer, name):
     async def run():
         async with connect(peer.url, "secret") as http:
-            return await workloads.WORKLOADS[name].run(workloads.Trial(Client(http, "m"), PROSE))
+            return await report.ROWS[name].run(workloads.Trial(Client(http, "m"), PROSE))
 
     return asyncio.run(run())
 
@@ -94,6 +94,18 @@ def test_any_url_gives_a_table_raw_samples_and_a_chart(peer, tmp_path, capsys):
     assert capsys.readouterr().out == table
 
 
+def test_a_long_chat_is_read_once_and_then_only_extended(peer, capsys):
+    peer.script = lambda body: events(" ".join(f"word{number}" for number in range(40)))
+    only = "deep-cold,deep-one,deep-turn,deep-four"
+    assert bench.main(["--url", peer.url, "--key", "secret", "--rounds", "1", "--only", only]) == 0
+    assert "not measured" not in capsys.readouterr().out
+    _, cold, writing, *turns = [body["messages"] for body in peer.requests[:6]]
+    assert 17_000 < sum(len(message["content"]) for message in cold) < 19_500
+    assert writing == cold == turns[0][:-2]
+    assert turns[2][:-2] == turns[1]
+    assert len({body["messages"][0]["content"] for body in peer.requests[-4:]}) == 4
+
+
 def test_a_refused_key_is_reported_and_fails(peer, capsys):
     assert bench.main(["--url", peer.url, "--key", "wrong", "--rounds", "1", "--only", "one"]) == 1
     assert "HTTP 401" in capsys.readouterr().out
@@ -111,6 +123,7 @@ def test_only_text_is_timed_and_tokens_come_from_usage(peer):
     [
         ("one", events("and then it rained " * 30), "repeated itself"),
         ("four", events("Yes."), "too short"),
+        ("deep-one", events(STORY), "quoted its chat"),
         ("copy", events(STORY), "not a copy"),
         ("copy", events("The boiler was serviced on a wet morning in October. " * 9), "not a copy"),
         ("schema", events('{"name": "x"}'), "six fields"),
@@ -156,9 +169,9 @@ def test_the_report_takes_medians_and_judges_each_unit_the_right_way_round():
         results.samples += [Sample("hearthd", name, 1, value) for value in ours]
         results.samples += [Sample("llama-server", name, 1, default), Sample("tuned", name, 1, tuned)]
     text = report.markdown(results)
-    assert "| 40.0 tokens/s | 50.0 tokens/s | 20.0 tokens/s | 0.80x (0.97x: **missed**) | 2.00x |" in text
-    assert "| 9.00x (6x: met) | 0.50x (0.95x: **missed**) |" in text
-    assert "| +121 MB (+120 MB: **missed**) | -100 MB |" in text
+    assert "| 40.0 tokens/s | 50.0 tokens/s | 20.0 tokens/s | 0.80x | 2.00x |" in text
+    assert "| 9.00x | 0.50x |" in text
+    assert "| +121 MB | -100 MB |" in text
     assert "| 1.00 s | - | 3.00 s | not measured | 3.00x |" in text
     bars = ElementTree.fromstring(chart.svg(results)).findall("{*}rect[@height='12']")
     assert [int(bar.get("width")) for bar in bars[:3]] == [144, 180, 72]
@@ -169,7 +182,7 @@ def test_servers_take_turns_and_an_absent_one_is_skipped(monkeypatch, capsys):
     monkeypatch.setattr(bench, "find_file", Path)
     monkeypatch.setattr(bench, "take_turn", lambda options, name, *_: turns.append(name) or [])
     absent = ["--ollama", "/no/such/ollama", "--llama-server", sys.executable]
-    bench.main(["--servers", "hearthd,tuned,ollama", *absent])
+    bench.main(["--servers", "hearthd,tuned,ollama", "--only", "one", *absent])
     assert turns == ["hearthd", "tuned", "tuned", "hearthd", "hearthd", "tuned"]
     assert "Ollama was skipped: /no/such/ollama is not a program" in capsys.readouterr().out
 

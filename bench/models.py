@@ -1,0 +1,45 @@
+"""The file that every server gets."""
+
+import ctypes
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from hearthd import machine
+from hearthd.errors import HearthError
+from hearthd.models.find import find_model
+from scripts import native
+
+DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
+
+
+def find_file(model: str) -> Path:
+    print(f"Finding {model}. The first time, that downloads it.", file=sys.stderr)
+    if model == LARGE:
+        return _quantized(model.removesuffix(":Q4_K_M"))
+    return _find(model)
+
+
+def _find(model: str) -> Path:
+    with tempfile.TemporaryDirectory() as state:
+        cache = machine.cache_home()
+        return find_model(
+            model, cache_dir=cache, state_dir=Path(state), progress=lambda *_: None
+        ).path.absolute()
+
+
+def _quantized(repository: str) -> Path:
+    """hearthd's importer makes no K-quants, so llama.cpp's quantizer does."""
+    target = native.build_home() / f"{repository.partition('/')[2]}-Q4_K_M.gguf"
+    if not target.exists():
+        import llama_cpp
+
+        source, partial = _find(f"{repository}:F16"), target.with_suffix(".partial")
+        params = llama_cpp.llama_model_quantize_default_params()
+        params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+        if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(partial), ctypes.pointer(params)):
+            raise HearthError(f"llama.cpp could not quantize {source}: see its message above.")
+        partial.replace(target)
+    return target
