@@ -1,6 +1,9 @@
 """What this process may use of the machine. `root` lets tests supply another /proc and /sys."""
 
+from __future__ import annotations
+
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -44,6 +47,12 @@ def available_memory(root: Path = Path("/")) -> int:
             if (limit := _read(group / name)).isdigit():
                 limits.append(int(limit) - max(0, used))
     return max(0, min(limits))
+
+
+def cpu_features() -> list[str]:
+    """Code that is compiled for one CPU can die of an illegal instruction on another with other features."""
+    lines = _read(Path("/proc/cpuinfo")).splitlines() or [platform.processor()]
+    return sorted({line for line in lines if line.startswith(("flags", "Features", "isa"))} or lines[:1])
 
 
 def cache_home() -> Path:

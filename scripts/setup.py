@@ -17,6 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from hearthd import machine
 from scripts import compiler, native
 from scripts.native import ROOT, SetupError
 
@@ -32,17 +33,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def cpu_features() -> list[str]:
-    """The build uses -march=native, so a wheel from another CPU could die of an illegal instruction."""
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else [platform.processor()]
-    return sorted({line for line in lines if line.startswith(("flags", "Features", "isa"))} or lines[:1])
-
-
 def wheel_folder(cmake_args: str) -> Path:
     """pip's own wheel cache ignores CMAKE_ARGS, so it would hand a CPU build to someone asking for CUDA."""
     recipe = [line for line in TRIM.read_text().splitlines() if not line.startswith("#")]
-    system = (sys.platform, platform.machine(), platform.libc_ver(), cpu_features())
+    system = (sys.platform, platform.machine(), platform.libc_ver(), machine.cpu_features())
     key = digest(recipe, FLAGS, cmake_args.split(), system)
     return native.build_home() / f"wheel-{native.version()}-{key}"
 
@@ -109,6 +103,11 @@ def update_binding(python: Path, state: dict[str, str]) -> None:
     state.update(cmake_args=cmake_args, wheel=wanted)
 
 
+def build_kernels(python: Path, code: Path) -> None:
+    """Takes seconds, and only after a change. If it fails it says why, and hearthd runs without them."""
+    subprocess.run([python, "-B", "-m", "hearthd.engine.kernels.build"], cwd=code)
+
+
 def update(venv: Path, requirements: list[Path]) -> None:
     python, record = venv / "bin" / "python", venv / "hearthd-setup.json"
     state: dict[str, str] = json.loads(record.read_text()) if record.exists() else {}
@@ -124,6 +123,7 @@ def update(venv: Path, requirements: list[Path]) -> None:
                 say(f"Installing the packages in {name}. It takes about a minute.")
                 install(python, "-r", file)
                 state[name] = key
+        build_kernels(python, requirements[0].parent)
     finally:
         draft = record.with_suffix(f".{os.getpid()}")
         draft.write_text(json.dumps(state))

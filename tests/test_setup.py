@@ -97,7 +97,7 @@ def test_another_cpu_rebuilds_with_the_remembered_flags(checkout, monkeypatch):
     monkeypatch.setenv("CMAKE_ARGS", CUDA)
     checkout.update()
     monkeypatch.delenv("CMAKE_ARGS")
-    monkeypatch.setattr(setup, "cpu_features", lambda: ["flags: sse2"])
+    monkeypatch.setattr(setup.machine, "cpu_features", lambda: ["flags: sse2"])
     assert checkout.update() == ["build", "binding.whl"]
     assert checkout.flags()[-1] == CUDA
 

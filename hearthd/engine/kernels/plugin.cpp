@@ -1,0 +1,78 @@
+// Plugs the kernels into an unpatched llama.cpp. Its CPU backend offers every operation to a list of
+// "extra buffer types" first, and runs its own kernel if they all decline.
+//
+// That interface is private (ggml/src/ggml-cpu/traits.h), so the types below mirror its layout.
+// That is why build.py accepts only one version of llama-cpp-python.
+#include "attention.h"
+#include "matmul.h"
+
+struct ggml_backend_buffer_type {
+    void *functions[8], *device, *context;
+};
+struct ComputeParams {
+    int thread, threads;
+    size_t work_bytes;
+    void *work, *pool;
+};
+struct Kernel {
+    virtual ~Kernel() = default;
+    virtual bool work_size(int threads, const Tensor *op, size_t &bytes) = 0;
+    virtual bool compute_forward(ComputeParams *params, Tensor *op) = 0;
+};
+struct Extension {
+    virtual ~Extension() = default;
+    virtual bool holds_weights_for(void *device, const Tensor *op) = 0;
+    virtual Kernel *kernel_for(const Tensor *op) = 0;
+};
+std::vector<ggml_backend_buffer_type *> &ggml_backend_cpu_get_extra_buffer_types();
+extern "C" {
+void ggml_barrier(void *pool);
+const char *ggml_backend_buffer_name(void *buffer);
+void *ggml_backend_cpu_reg();
+void *ggml_backend_reg_get_proc_address(void *registry, const char *name);
+}
+
+namespace {
+
+template <auto shared_bytes, auto compute> struct KernelOf : Kernel {
+    bool work_size(int, const Tensor *op, size_t &bytes) override { return bytes = shared_bytes(op), true; }
+    bool compute_forward(ComputeParams *p, Tensor *op) override {
+        compute(op, Thread{p->thread, p->threads, p->work, p->pool, ggml_barrier});
+        return true;
+    }
+};
+
+struct Hearthd : Extension {
+    bool holds_weights_for(void *, const Tensor *) override { return false; }
+    Kernel *kernel_for(const Tensor *op) override {
+        static KernelOf<attention::shared_bytes, attention::compute> attend;
+        if (attention::supports(op)) return &attend;
+#if LANES > 4
+        static KernelOf<matmul::shared_bytes, matmul::compute> multiply;
+        // A hint in the second parameter asks for another algorithm.
+        if (op->op == Tensor::MUL_MAT && !op->op_params[1]) {
+            const Tensor *w = op->src[0];
+            if (matmul::supports(op, w->extra && w->buffer && !strcmp(ggml_backend_buffer_name(w->buffer), "CPU_REPACK"))) return &multiply;
+        }
+#endif
+        return nullptr;
+    }
+};
+
+}  // namespace
+
+// Not while a graph is running.
+extern "C" __attribute__((visibility("default"))) void hearthd_use_kernels(bool wanted) {
+    static Hearthd extension;
+    static ggml_backend_buffer_type entry = {{}, nullptr, static_cast<Extension *>(&extension)};
+    // The model loader keeps a copy of the list, made on this first call. It must not offer our entry for weights.
+    void *copy = ggml_backend_reg_get_proc_address(ggml_backend_cpu_reg(), "ggml_backend_dev_get_extra_bufts");
+    ((void *(*)(void *device))copy)(nullptr);
+    auto &list = ggml_backend_cpu_get_extra_buffer_types();
+    list.erase(std::remove(list.begin(), list.end(), &entry), list.end());
+    if (wanted) list.insert(list.begin(), &entry);  // First, or the repacked weights' own kernel would be asked before ours.
+}
+
+extern "C" __attribute__((visibility("default"))) const char *hearthd_instruction_set() {
+    return LANES == 16 ? "AVX-512" : LANES == 8 ? "AVX2" : "NEON";
+}

@@ -1,0 +1,109 @@
+// Vectors for AVX-512, AVX2 and NEON. The compiler's vector extension supplies the arithmetic, so only
+// conversions and shuffles are written for each instruction set.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+// GCC 12 warns about its own AVX-512 headers.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#ifdef __AVX512VNNI__  // The few CPUs that have AVX-512 without it use the AVX2 code.
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#define LANES 4
+#else
+#error "this CPU has neither AVX2 nor NEON"
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+constexpr int REGISTERS = LANES == 8 ? 16 : 32;
+
+template <class T> INLINE T load(const void *from) {
+    T value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+INLINE void prefetch(const char *at) { __builtin_prefetch(at, 0, 2); }
+INLINE Floats splat(float x) { return x - Floats{}; }
+// Keeps a vector in a register. GCC would otherwise load it again for each use, and loads would limit the speed.
+INLINE Floats held(Floats x) {
+#if LANES > 4
+    asm("" : "+v"(x));
+#endif
+    return x;
+}
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// fold(a, b) adds neighbouring lanes: a's sums fill the first half of the result, and b's the second.
+#if LANES == 16
+constexpr Ints EVEN = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+INLINE Floats evens(Floats a, Floats b) { return _mm512_permutex2var_ps(a, (__m512i)EVEN, b); }
+INLINE Floats odds(Floats a, Floats b) { return _mm512_permutex2var_ps(a, (__m512i)(EVEN + 1), b); }
+INLINE Floats fold(Floats a, Floats b) { return evens(a, b) + odds(a, b); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+INLINE Ints load_bytes(const void *from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
+INLINE float load_half(const void *from) { return _cvtsh_ss(load<uint16_t>(from)); }
+#elif LANES == 8
+INLINE Floats in_order(Floats x) { return (Floats)_mm256_permute4x64_pd((__m256d)x, 0xD8); }
+INLINE Floats evens(Floats a, Floats b) { return in_order(_mm256_shuffle_ps(a, b, 0x88)); }
+INLINE Floats odds(Floats a, Floats b) { return in_order(_mm256_shuffle_ps(a, b, 0xDD)); }
+INLINE Floats fold(Floats a, Floats b) { return in_order(_mm256_hadd_ps(a, b)); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE Ints load_bytes(const void *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)); }
+INLINE float load_half(const void *from) { return _cvtsh_ss(load<uint16_t>(from)); }
+#else
+INLINE Floats fold(Floats a, Floats b) { return vpaddq_f32(a, b); }
+INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+INLINE Ints load_bytes(const void *from) { return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))); }
+INLINE float load_half(const void *from) { return load<__fp16>(from); }
+#endif
+
+#if LANES == 4
+INLINE float largest(Floats x) { return vmaxvq_f32(x); }
+#else
+INLINE float largest(Floats x) {
+    for (int left = LANES; left > 1; left /= 2) x = larger(evens(x, x), odds(x, x));
+    return x[0];
+}
+#endif
+INLINE float total(Floats x) {
+    for (int left = LANES; left > 1; left /= 2) x = fold(x, x);
+    return x[0];
+}
+
+// Adding this to a float rounds it to an integer, which is then in the sum's low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// 2 to the power of x <= 0, within 3e-7. Under 2^-60 it gives zero, which keeps slow denormals out of sums.
+INLINE Floats power_of_two(Floats x) {
+    const Floats rounded = x + ROUNDER, f = x - (rounded - ROUNDER);
+    const Floats power =
+        1.f + f * (0.69314697f + f * (0.24022220f + f * (0.05550733f + f * (0.00967151f + f * 0.00132647f))));
+    using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+    return (Floats)((Ints)((Bits)power + ((Bits)rounded << 23)) & ~(x < -60.f));
+}
+
+// Calls f with `count`, which is 1 to MOST, as a compile-time constant, so that its loops unroll into registers.
+template <int MOST, class F> INLINE void with_constant(int count, F f) {
+    if constexpr (MOST > 1)
+        if (count < MOST) return with_constant<MOST - 1>(count, f);
+    f(std::integral_constant<int, MOST>{});
+}

@@ -1,0 +1,101 @@
+"""The kernels against float64, on each instruction set that this machine can run or emulate."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hearthd import machine
+from hearthd.engine import native
+from hearthd.engine.kernels import build
+from scripts.native import source_tree
+from tests.kernels.cases import attention_case, product_case
+
+CASES = int(os.environ.get("TEST_KERNEL_CASES", "60"))
+SANITIZE = ("-O1", "-fsanitize=address")
+AVX2 = ("-mavx2", "-mfma", "-mf16c")
+# For each: the CPU feature that it needs, its compiler and flags, and what runs it.
+TARGETS = {
+    "native": ("", ("c++", "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"), ()),
+    "avx512-asan": ("avx512_vnni", ("c++", *AVX2, "-mavx512bw", "-mavx512vl", "-mavx512vnni", *SANITIZE), ()),
+    "avx2-asan": ("avx2", ("c++", *AVX2, *SANITIZE), ()),
+    "neon": ("", ("aarch64-linux-gnu-g++", "-static"), ("qemu-aarch64",)),
+}
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def driver(target, tmp_path_factory):
+    feature, (compiler, *flags), emulator = TARGETS[target]
+    if feature not in " ".join(machine.cpu_features()):
+        pytest.skip(f"this CPU lacks {feature}")
+    if not all(map(shutil.which, (compiler, *emulator))):
+        assert not os.environ.get("CI")
+        pytest.skip("install g++-aarch64-linux-gnu and qemu-user to test NEON")
+    program, source = tmp_path_factory.mktemp(target) / "driver", Path(__file__).with_name("driver.cpp")
+    options = [*build.FLAGS, "-Werror", "-std=c++20", "-pthread", *flags, f"-I{build.SOURCES}"]
+    subprocess.run([compiler, *options, source, "-o", program], check=True)
+    native.start()
+    return [*emulator, program]
+
+
+def assert_exact(driver, cases):
+    output = subprocess.run(
+        driver, input=b"".join(case.request for case in cases), stdout=subprocess.PIPE, check=True
+    )
+    results = np.frombuffer(output.stdout, np.float32)
+    assert len(results) == sum(case.expected.size for case in cases)
+    for case in cases:
+        result, results = np.split(results, [case.expected.size])
+        error = np.abs(result - case.expected.ravel()).max()
+        assert error <= 3e-5 * max(1, np.abs(case.expected).max()), case.about
+
+
+def test_attention(target, driver):
+    largest = 2_000_000 if target == "neon" else 40_000_000  # Emulation is slow.
+    assert_exact(driver, [attention_case(seed, largest) for seed in range(CASES)])
+
+
+def test_matrix_products(target, driver):
+    if target == "neon" or platform.machine() != "x86_64":
+        pytest.skip("on Arm, llama.cpp's own products are used")
+    assert_exact(driver, [product_case(seed) for seed in range(CASES)])
+
+
+def test_the_mirrored_structures_match_llama_cpps_own(tmp_path):
+    def same(ours, theirs, fields):
+        return [f"offsetof(ours::{ours}, {a}) == offsetof({theirs}, {b})" for a, b in fields]
+
+    plugin = (build.SOURCES / "plugin.cpp").read_text()
+    mirrors = plugin[plugin.index("struct ggml_backend_buffer_type") : plugin.index("struct Kernel")]
+    members = ["type", "buffer", "ne", "nb", "op", "op_params", "src", "data", "extra"]
+    claims = [
+        *same("Tensor", "ggml_tensor", zip(members, members, strict=True)),
+        *same(
+            "ComputeParams",
+            "ggml_compute_params",
+            [("threads", "nth"), ("work", "wdata"), ("pool", "threadpool")],
+        ),
+        *same("ggml_backend_buffer_type", "ggml_backend_buffer_type", [("context", "context")]),
+        *(f"+ours::Tensor::{name} == +GGML_TYPE_{name}" for name in ("F32", "F16", "Q8_0", "Q4_K", "Q6_K")),
+        *(f"+ours::Tensor::{name} == +GGML_OP_{name}" for name in ("MUL_MAT", "FLASH_ATTN_EXT")),
+    ]
+    lines = ['#include "traits.h"', "#include <cstddef>", "#include <cstdint>", "namespace ours {"]
+    lines += ['#include "tensor.h"', mirrors, "}", *(f"static_assert({claim});" for claim in claims)]
+    (tmp_path / "layout.cpp").write_text("\n".join(lines))
+    ggml = source_tree() / "vendor/llama.cpp/ggml"
+    includes = [
+        f"-I{folder}" for folder in (build.SOURCES, ggml / "include", ggml / "src", ggml / "src/ggml-cpu")
+    ]
+    result = subprocess.run(
+        ["c++", "-fsyntax-only", *includes, tmp_path / "layout.cpp"], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stderr) == (0, "")
