@@ -145,6 +145,7 @@ class Settings(BaseModel):
     kv_type: Choice[Literal["f16", "q8_0", "q4_0", "f32"]] = _setting(
         "f16", "The pool's number format: f16, q8_0, q4_0 or f32. q8_0 halves its memory"
     )
+    kernels: bool = _setting(True, "Use hearthd's own CPU kernels, which are faster than llama.cpp's")
 
     queue: int = _setting(64, "Answers that may wait for a place; more get 503", ge=0, le=10_000)
     max_tokens: Annotated[int, Field(ge=1)] | None = _setting(

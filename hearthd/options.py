@@ -24,6 +24,7 @@ class Options:
     mmap: bool
     mlock: bool
     kv_type: str
+    kernels: bool
     queue: int
     max_tokens: int | None
     overflow: str

@@ -136,6 +136,8 @@ class Service:
         template = self._custom_template()
         file = self._find(options.model)
         loader = Loader(options, file)
+        self._note("preparing the kernels", None)
+        kernels = loader.kernels
 
         def load_model() -> Model:
             def progress(fraction: float) -> bool:
@@ -181,9 +183,10 @@ class Service:
         parallel = engine.load().backend.sequences
         seconds = time.monotonic() - started
         log.info(
-            "Loaded %s in %.1f s: context %d, parallel %d, threads %d, on %s",
+            "Loaded %s in %.1f s: context %d, parallel %d, threads %d, on %s, with %s CPU kernels",
             *(file.name, seconds, loader.context, parallel, loader.threads),
             ", ".join(device.name for device in loader.devices) or "the CPU",
+            kernels,
         )
         return Ready(
             file,

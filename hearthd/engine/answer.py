@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,30 +19,25 @@ _MOST_FORCED = 32  # In one go, so that a long literal cannot crowd the batch.
 class Answer:
     """Outlives pauses, so that a resumed job samples exactly as if it had never stopped."""
 
-    def __init__(self, job: Job, sampler: Sampler, drafter: Drafter) -> None:
+    def __init__(self, job: Job, sampler: Sampler) -> None:
         self._job = job
         self.sampler = sampler
-        self._drafter = drafter
-        self._guessed = False
+        self._drafter = Drafter()
         self.ended: Reason | None = None
 
-    def draft(self, limit: int, *, crowded: bool) -> array[int]:
+    def draft(self, limit: int, slowdown: Callable[[int], float], sequences: int) -> array[int]:
         job = self._job
         limit = min(limit, job.max_tokens - job.usage.completion_tokens - 1)
         likely = job.guide.likely()
-        self._guessed = not likely and job.usage.completion_tokens > 0
-        if self._guessed:
-            return self._drafter.propose(job.tokens, limit, crowded=crowded, extracting=likely is not None)
+        if not likely and job.usage.completion_tokens:
+            extracting = likely is not None
+            return self._drafter.propose(
+                job.tokens, limit, slowdown, sequences=sequences, extracting=extracting
+            )
         return array("i", (likely or ())[: max(0, limit)])
 
     def advance(self, rows: Sequence[Logits], draft: array[int]) -> int:
         """Sample for as long as the draft proves right. Returns how many of its tokens stand."""
-        accepted = self._verify(rows, draft)
-        if draft and self._guessed:
-            self._drafter.learn(len(draft), accepted)
-        return accepted
-
-    def _verify(self, rows: Sequence[Logits], draft: array[int]) -> int:
         job = self._job
         start = len(job.tokens)
         job.answered_at = job.answered_at or time.monotonic()

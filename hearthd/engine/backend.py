@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from hearthd.engine.costs import StepCosts
 from hearthd.engine.sampling import Sampling
 
 Logits = NDArray[np.float32]
@@ -42,7 +43,9 @@ class Backend(Protocol):
     sequences: int
     batch: int
     outputs: int  # The most rows of logits in one run.
-    narrowest_batch: int  # The fewest tokens that are quicker in one run than in a run each.
+    costs: StepCosts
+    narrowest_slice: int  # Under this many rows, attention changes to a much slower kernel.
+    on_cpu: bool
     end_tokens: frozenset[int]
     needs_checkpoints: bool
     can_rewind: bool  # Whether `cut` can take back tokens of the latest run.

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from hearthd.engine.cache import PromptCache
 from hearthd.engine.devices import all_devices, choose_devices
 from hearthd.engine.disk import Disk
 from hearthd.engine.embedder import Embedder
+from hearthd.engine.kernels import plugin
 from hearthd.engine.runner import Runner, Shape
 from hearthd.engine.scheduler import Scheduler
 from hearthd.engine.stats import Stats
@@ -57,6 +59,11 @@ class Loader:
             self._ram_cache = sizing.default_ram_cache(memory if self.devices else spare - pool)
         self._check_context(pool, memory + device_memory - file.size)
 
+    @cached_property
+    def kernels(self) -> str:
+        """The name of the CPU kernels in use. The first call installs hearthd's."""
+        return plugin.install() if self._options.kernels else plugin.STOCK
+
     def model(self, path: Path, progress: Callable[[float], bool] = lambda _: True) -> native.Model:
         options = self._options
         params = llama_cpp.llama_model_default_params()
@@ -85,7 +92,14 @@ class Loader:
         # Every running answer needs a row of each batch, and a batch cannot exceed the context.
         if 2 * parallel > self.context:
             raise HearthError(f"--parallel {parallel} needs a --ctx of at least {2 * parallel}.")
-        shape = Shape(self.context, parallel, max(options.batch, 2 * parallel), self.threads, options.kv_type)
+        shape = Shape(
+            self.context,
+            parallel,
+            max(options.batch, 2 * parallel),
+            self.threads,
+            options.kv_type,
+            self._has_own_attention(),
+        )
         return Runner(model, shape, on_cpu=not self.devices, owns_model=owns_model)
 
     def scheduler(self, runner: Runner, stats: Stats, wake: Callable[[], None]) -> Scheduler:
@@ -106,6 +120,12 @@ class Loader:
 
     def embedder(self, file: ModelFile) -> Embedder:
         return Embedder(self.model(file.path), self.threads)
+
+    def _has_own_attention(self) -> bool:
+        """As Op::supported in kernels/attention.h decides. F32 is converted to F16 before it gets there."""
+        alibi = sizing.model_value(self.metadata, "attention.max_alibi_bias")
+        odd_heads = sizing.model_value(self.metadata, "attention.key_length") % 16
+        return self.kernels != plugin.STOCK and self._options.kv_type != "q4_0" and not (alibi or odd_heads)
 
     def _is_stretched(self) -> bool:
         original = sizing.model_value(self.metadata, "rope.scaling.original_context_length")

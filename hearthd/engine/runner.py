@@ -12,8 +12,8 @@ import numpy as np
 
 from hearthd.engine import native
 from hearthd.engine.backend import Feed, Logits
+from hearthd.engine.costs import StepCosts
 from hearthd.engine.drafts import WIDEST
-from hearthd.engine.probe import narrowest_batch
 from hearthd.engine.sampler import Chain, Samplers
 from hearthd.engine.sampling import Sampling
 from hearthd.engine.vocab import Vocab
@@ -22,6 +22,7 @@ from hearthd.errors import HearthError
 _WHOLE = 0
 _END_ONLY = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _ABORTED = 2
+_STOCK_ATTENTION_TILE = 64
 _STATE_HEADER = 8  # Bytes: a magic number and the sequence.
 
 _get_logits = native.keeping_gil(llama_cpp.llama_get_logits_ith)
@@ -36,6 +37,7 @@ class Shape:
     batch: int
     threads: int
     kv_type: str = "f16"
+    own_attention: bool = False  # Whether hearthd's kernel takes it.
 
 
 class Runner:
@@ -71,7 +73,9 @@ class Runner:
         self._no_checkpoint = self.save_checkpoint(self._scratch)
         self._probe()
         self.can_interrupt = on_cpu and self.can_rewind
-        self.narrowest_batch = narrowest_batch(self._seconds_for, self.batch) if on_cpu else 2
+        self.on_cpu = on_cpu
+        self.costs = StepCosts.measure(self._seconds_for)
+        self.narrowest_slice = 1 if shape.own_attention else _STOCK_ATTENTION_TILE
 
     def _probe(self) -> None:
         """Learn the model's kind from how it behaves, which also warms it up."""

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from hearthd.engine.answer import Answer
 from hearthd.engine.backend import Backend, Feed, Logits
 from hearthd.engine.cache import PromptCache
-from hearthd.engine.drafts import WIDEST, Drafter
-from hearthd.engine.fairness import Pace, Turns
+from hearthd.engine.drafts import WIDEST
+from hearthd.engine.fairness import Turns
 from hearthd.engine.job import Job, Progress, Reason
 from hearthd.engine.outbox import Outbox
+from hearthd.engine.pace import Pace
 from hearthd.engine.pool import Pool
 from hearthd.engine.reuse import Reuse
 from hearthd.engine.roster import Roster, Run
@@ -23,8 +24,6 @@ from hearthd.engine.stats import Stats
 from hearthd.errors import HearthError, internal_error
 
 log = logging.getLogger(__name__)
-
-_CROWD = 3
 
 
 @dataclass(slots=True)
@@ -58,7 +57,7 @@ class Scheduler:
         self._drafts = drafts and backend.can_rewind
         self._turns = Turns()
         self._outbox = Outbox()
-        self._pace = Pace(backend.batch, backend.can_interrupt)
+        self._pace = Pace(backend)
         self.pool = Pool(backend, cache)
         self.roster = Roster(backend, self.pool, Reuse(backend, self.pool, cache, wake), self._turns, stats)
         self._answers: dict[Job, Answer] = {}
@@ -91,9 +90,9 @@ class Scheduler:
             moved = self.roster.restore()
             present = len(self.roster.running)
             shares = self._schedule()
-            for batch in self._batches(shares):
-                self._run(batch)
-            if not shares:
+            if shares:
+                self._run(shares)
+            else:
                 self._outbox.send()
             moved = moved or bool(shares) or len(self.roster.running) != present
             self._stats.step_seconds += time.perf_counter() - started
@@ -149,8 +148,7 @@ class Scheduler:
         for run in runs:
             done = len(run.slot.tokens)
             long = run.pending > budget
-            most = Pace.first_slice(budget, run.pending, taken) if done == run.plan.length else budget
-            count = min([most if long else run.pending, *(place - done for place in run.checkpoints)])
+            count = min([budget, run.pending, *(place - done for place in run.checkpoints)])
             # A first token that is about to come is not held up by a slice of something long.
             if count < 1 or (long and (shares or (answers and self._pace.answers_turn))):
                 break
@@ -161,25 +159,22 @@ class Scheduler:
     def _add_drafts(self, shares: list[Share], room: int) -> None:
         rows = sum(share.count for share in shares)
         spare = min(room, WIDEST + 1 - len(shares), self.backend.batch - rows)
+
+        def slowdown(more: int) -> float:
+            return self.backend.costs.seconds(rows + more) / self.backend.costs.seconds(rows)
+
         for share in [share for share in shares if share.complete]:
             try:
-                share.draft = self._answer(share.run.job).draft(spare, crowded=len(shares) >= _CROWD)
+                share.draft = self._answer(share.run.job).draft(spare, slowdown, len(shares))
+                rows += len(share.draft)
                 spare -= len(share.draft)
             except Exception as error:
                 shares.remove(share)
                 self._fail(share.run, error)
 
-    def _batches(self, shares: list[Share]) -> list[list[Share]]:
-        """One batch, unless it is so narrow that a run for each token is quicker. Then drafts are moot."""
-        rows = sum(share.count + len(share.draft) for share in shares)
-        if rows < self.backend.narrowest_batch and all(share.run.answering for share in shares):
-            return [[Share(share.run, 1)] for share in shares]
-        return [shares]
-
     def _answer(self, job: Job) -> Answer:
         if job not in self._answers:
-            drafter = Drafter(wide_only=self.backend.narrowest_batch > 2)
-            self._answers[job] = Answer(job, self.backend.sampler(job.sampling, job.prompt), drafter)
+            self._answers[job] = Answer(job, self.backend.sampler(job.sampling, job.prompt))
         return self._answers[job]
 
     def _run(self, shares: Sequence[Share]) -> None:
@@ -204,7 +199,7 @@ class Scheduler:
             return
         held_up = answers and any(not share.complete for share in prompts)
         self._pace.ran(rows, seconds, prompts=bool(prompts), held_up_answers=held_up)
-        self._turns.charge((share.run.job, share.count) for share in shares)
+        self._turns.charge([(share.run.job, share.count) for share in shares])
         for share, feed, logits in zip(shares, feeds, results, strict=True):
             share.run.slot.tokens.extend(feed.tokens)
             try:

@@ -1,4 +1,4 @@
-"""The `doctor` command: would the server start, and run well? It downloads and changes nothing."""
+"""The `doctor` command: would the server start, and run well? It downloads nothing."""
 
 import contextlib
 import http.client
@@ -83,6 +83,8 @@ def run(
         _check_cpu(report, options.threads)
         usable = True
     if usable:
+        with report.about("kernels"):
+            _check_kernels(report, wanted=options.kernels)
         usable = False
         with report.about("devices"):
             _check_devices(report, options, running=running)
@@ -169,6 +171,15 @@ def _check_cpu(report: Report, threads: int | None) -> None:
         report.say(f"--threads {threads} on {cores} cores will be slow. Leave it out.", "note")
     else:
         report.say(f"{threads or cores} of {cores} cores")
+
+
+def _check_kernels(report: Report, *, wanted: bool) -> None:
+    from hearthd.engine.kernels import plugin
+
+    if not wanted:
+        report.say(f"{plugin.STOCK}, because --no-kernels is set. hearthd's are faster.", "note")
+    elif (name := plugin.install()) != plugin.STOCK:  # Otherwise its warning has become a note.
+        report.say(name)
 
 
 def _check_devices(report: Report, options: Options, *, running: bool) -> None:

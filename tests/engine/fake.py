@@ -5,10 +5,13 @@ import zlib
 
 import numpy as np
 
+from hearthd.engine.costs import StepCosts
 from hearthd.errors import HearthError
 
 VOCAB = 6
 END = 0
+USUAL_COSTS = StepCosts((0.010, 0.012, 0.016, 0.028))
+SLOW_WHEN_NARROW = StepCosts((0.010, 0.025, 0.030, 0.036))  # As llama.cpp's Q8_0 kernels are on Zen 5.
 
 
 def absorb(state, token):
@@ -52,9 +55,9 @@ class Greedy:
 class FakeBackend:
     end_tokens = frozenset([END])
 
-    def __init__(self, *, cells=768, sequences=3, recurrent=False, batch=128, narrowest_batch=2):
+    def __init__(self, *, cells=768, sequences=3, recurrent=False, batch=128, costs=USUAL_COSTS):
         self.cells, self.sequences, self.batch, self.outputs = cells, sequences, batch, sequences + 15
-        self.narrowest_batch = narrowest_batch
+        self.costs, self.narrowest_slice, self.on_cpu = costs, 1, True
         self.needs_checkpoints = recurrent
         self.can_rewind = self.can_interrupt = not recurrent
         self.held = [[] for _ in range(sequences)]

@@ -12,6 +12,7 @@ from hearthd.engine.native import Model
 from hearthd.engine.runner import Runner, Shape
 from hearthd.engine.sampling import Sampling
 from tests.engine.architectures import write_architecture
+from tests.engine.fake import USUAL_COSTS
 from tests.engine.rig import Rig
 from tests.tiny_models import write_tiny
 
@@ -26,7 +27,7 @@ class Recording(Runner):
 
     def __init__(self, model, context=2048, parallel=3):
         super().__init__(model, Shape(context, parallel, 128, 1, "f32"), on_cpu=True)
-        self.narrowest_batch = 2  # Not timed, so that a busy machine cannot change what is tested.
+        self.costs = USUAL_COSTS  # Not timed, so that a busy machine cannot change what is tested.
         self.last = {}
 
     def sampler(self, options, prompt):
@@ -154,7 +155,8 @@ def test_forks_of_a_long_prefix_do_not_exhaust_the_window(model, new_rig):
     system = turn(rig, "system", 900, 0)
     jobs = [rig.submit(system + turn(rig, "user", 30, seed), 150) for seed in range(1, 7)]
     rig.settle()
-    assert sum(job.cached >= len(system) - 1 for job in jobs) == 5
+    # A job does not wait for the last few tokens that it has in common with another.
+    assert sum(job.cached > len(system) - 32 for job in jobs) == 5
     for job in jobs:
         assert_as_cold(model, rig, job)
 

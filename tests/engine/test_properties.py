@@ -6,7 +6,7 @@ import random
 import pytest
 
 from hearthd.engine.tokens import common_prefix
-from tests.engine.fake import VOCAB, FakeBackend, continuation
+from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, VOCAB, FakeBackend, continuation
 from tests.engine.rig import Rig
 
 CELLS = 768
@@ -17,7 +17,7 @@ class Household:
         self.rng = rng = random.Random(seed)
         self.folder = folder
         self.shape = {"cells": CELLS, "sequences": rng.randint(1, 4), "recurrent": rng.random() < 0.5}
-        self.shape["narrowest_batch"] = (2, 2, 4)[seed % 3]
+        self.shape["costs"] = USUAL_COSTS if seed % 3 else SLOW_WHEN_NARROW
         self.budgets = {"ram": rng.choice([0, 30_000, 1 << 24]), "disk": rng.choice([0, 40_000, 1 << 24])}
         self.rig = self.new_rig()
         self.jobs = []

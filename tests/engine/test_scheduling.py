@@ -1,12 +1,8 @@
 import random
-from array import array
 
 import pytest
 
-from hearthd.engine.drafts import Drafter
-from hearthd.engine.fairness import Pace
 from hearthd.engine.job import Queued
-from hearthd.engine.probe import narrowest_batch
 from tests.engine.fake import VOCAB, FakeBackend, continuation
 from tests.engine.rig import Free, Rig
 
@@ -102,16 +98,6 @@ def test_quick_tokens_are_gathered_but_never_the_first_or_across_a_paste(monkeyp
     rig.submit(text(20, 1))
     rig.step()
     assert sent == expected
-
-
-def test_a_prompts_odd_tokens_go_first(monkeypatch):
-    monkeypatch.setattr(Pace, "slice", lambda *_, **__: 64)
-    rig = roomy()
-    rig.submit(text(10), 500)
-    rig.step()
-    paste = rig.submit(text(200, 1))
-    rig.until(lambda: paste.tokens)
-    assert [batch[1] for batch in rig.backend.batches if len(batch) == 2] == [11, 63, 63, 63]
 
 
 def test_a_key_with_a_backlog_does_not_keep_another_waiting():
@@ -234,32 +220,6 @@ def test_a_forced_opening_rides_with_the_prompt(drafts, batches):
     assert rig.backend.batches == batches
 
 
-@pytest.mark.parametrize(
-    ("times", "expected"),
-    [([10, 10, 13], 2), ([10, 30, 50, 50, 13], 2), ([10, 10, 19, 19, 19, 22], 3), ([10, 10] + [99] * 6, 4)],
-)
-def test_the_narrowest_batch_is_found_despite_noise(times, expected):
-    runs = iter(times)
-    assert narrowest_batch(lambda _: next(runs), 512) == expected
-    assert not list(runs)
-
-
-@pytest.mark.parametrize(("answers", "batch"), [(2, [1]), (3, [1, 1, 1])])
-def test_answers_take_turns_where_a_narrow_batch_is_slow(answers, batch):
-    rig = roomy(narrowest_batch=3)
-    jobs = [rig.submit(text(10, seed), 20) for seed in range(answers)]
-    rig.step(5)
-    assert [job.tokens for job in jobs] == [continuation(text(10, seed), 5) for seed in range(answers)]
-    assert rig.backend.batches[-1] == batch
-
-
-@pytest.mark.parametrize(("matched", "wide_only", "width"), [(3, False, 1), (3, True, 0), (8, True, 7)])
-def test_short_drafts_are_left_out_where_a_narrow_batch_is_slow(matched, wide_only, width):
-    tokens = array("i", [*range(20), *range(matched)])
-    draft = Drafter(wide_only=wide_only).propose(tokens, 15, crowded=False, extracting=False)
-    assert list(draft) == list(range(matched, matched + width))
-
-
 @pytest.mark.parametrize("right", [0, 2, 3])
 def test_a_guides_guess_saves_steps_but_cannot_change_the_answer(right):
     answer = continuation(text(10), 5)
@@ -274,12 +234,3 @@ def test_a_guides_guess_saves_steps_but_cannot_change_the_answer(right):
     assert rig.ask(text(10), 5, guide=Guessing()).tokens == answer
     assert rig.backend.batches[0] == [13]
     assert len(rig.backend.batches) <= 5 - right
-
-
-@pytest.mark.parametrize(
-    ("tokens_per_second", "alone", "shared"), [(10, 20, 20), (140, 256, 64), (5000, 2048, 960)]
-)
-def test_slices_follow_measured_speed(tokens_per_second, alone, shared):
-    pace = Pace(2048, can_interrupt=True)
-    pace.ran(64, 64 / tokens_per_second, prompts=True, held_up_answers=False)
-    assert (pace.slice(shared=False), pace.slice(shared=True)) == (alone, shared)

@@ -1,0 +1,101 @@
+"""Slices and drafts follow what steps cost. The costs are given, so nothing here is timed."""
+
+from array import array
+
+import pytest
+
+from hearthd.engine.costs import StepCosts
+from hearthd.engine.drafts import WIDEST, Drafter
+from hearthd.engine.pace import Pace
+from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, FakeBackend
+
+FLAT = StepCosts((0.01,) * 4)  # A GPU.
+LINEAR = StepCosts((0.01, 0.02, 0.04, 0.08))  # No gain from a batch.
+
+
+def settled_pace(slowness, **traits):
+    costs = StepCosts(tuple(slowness * seconds for seconds in USUAL_COSTS.measured))
+    backend = FakeBackend(batch=512, costs=costs)
+    vars(backend).update(traits)
+    pace = Pace(backend)
+    for _ in range(30):
+        rows = pace.slice(shared=True)
+        penalty = 4 if rows < backend.narrowest_slice else 1
+        pace.ran(rows, penalty * costs.seconds(rows), prompts=True, held_up_answers=False)
+    return pace
+
+
+def test_costs_are_measured_through_noise():
+    tries = iter([0.03, 0.012, 0.05, 0.028, 0.010, 0.09, 0.016, 0.04])
+    costs = StepCosts.measure(lambda _: next(tries))
+    assert costs == USUAL_COSTS
+    assert [round(1000 * costs.seconds(rows), 1) for rows in (1, 3, 8, 15)] == [10, 14, 28, 46]
+
+
+def test_a_slow_model_is_timed_once():
+    tries = iter([0.9, 0.6, 0.8, 1.5])
+    assert StepCosts.measure(lambda _: next(tries)).measured == (0.6, 0.6, 0.8, 1.5)
+
+
+@pytest.mark.parametrize(("slowness", "rows"), [(0.01, 512), (1, 64), (10, 16), (1000, 16)])
+def test_shared_slices_follow_speed_down_to_an_efficient_width(slowness, rows):
+    assert settled_pace(slowness).slice(shared=True) == rows
+
+
+@pytest.mark.parametrize("slowness", [1, 10, 1000])
+def test_a_slow_machine_never_narrows_into_the_slow_attention_kernel(slowness):
+    pace = settled_pace(slowness, narrowest_slice=64)
+    assert pace.slice(shared=True) == 64 <= pace.slice(shared=False)
+
+
+@pytest.mark.parametrize("slowness", [1, 30])
+@pytest.mark.parametrize("traits", [{}, {"can_interrupt": False, "on_cpu": False}])
+def test_a_lone_prompt_is_read_in_whole_batches_as_llama_server_reads_it(slowness, traits):
+    assert settled_pace(slowness, **traits).slice(shared=False) == 512
+
+
+def test_a_lone_slice_that_cannot_be_interrupted_is_short_but_efficient():
+    rows = settled_pace(30, can_interrupt=False).slice(shared=False)
+    assert rows == 96
+    assert USUAL_COSTS.seconds(rows) / rows < 1.03 * USUAL_COSTS.seconds(512) / 512
+
+
+def propose(drafter, tokens, costs=USUAL_COSTS, sequences=1):
+    def slowdown(more):
+        return costs.seconds(sequences + more) / costs.seconds(sequences)
+
+    return list(drafter.propose(array("i", tokens), WIDEST, slowdown, sequences=sequences, extracting=False))
+
+
+@pytest.mark.parametrize(
+    ("matched", "costs", "sequences", "width"),
+    [
+        (3, USUAL_COSTS, 1, 1),
+        (3, USUAL_COSTS, 4, 0),
+        (3, SLOW_WHEN_NARROW, 1, 0),
+        (8, SLOW_WHEN_NARROW, 1, 7),
+        (8, USUAL_COSTS, 1, 3),
+        (8, FLAT, 1, 15),
+        (8, LINEAR, 1, 0),
+        (2, FLAT, 1, 0),
+    ],
+)
+def test_a_draft_is_as_wide_as_pays(matched, costs, sequences, width):
+    draft = propose(Drafter(), [*range(40), *range(matched)], costs, sequences)
+    assert draft == list(range(matched, matched + width))
+
+
+def test_drafts_stop_while_they_fail_and_return_when_the_answer_quotes():
+    drafter, tokens = Drafter(), list(range(200))
+    for miss in range(8):
+        tokens += [10 * miss, 10 * miss + 1, 10 * miss + 2]
+        draft = propose(drafter, tokens)
+        tokens.append(1000 + miss)
+    assert not draft
+    tokens += range(100, 103)
+    for _ in range(12):
+        draft = propose(drafter, tokens)
+        tokens += range(tokens[-1] + 1, tokens[-1] + 2 + len(draft))
+        if len(draft) == WIDEST:
+            return
+    pytest.fail("the draft never grew")
