@@ -18,11 +18,13 @@ import httpx
 from playwright.sync_api import Page, Playwright, sync_playwright
 
 from bench import servers
-from bench.__main__ import DEFAULT_MODEL, find_file, hardware, say
+from bench.__main__ import hardware, say
 from bench.client import Unmeasured
+from bench.models import find_file
 from hearthd import machine
 from hearthd.errors import HearthError
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The faster the model, the more the page has to draw.
 PROMPT = "Explain in detail how to sort a list in Python, with a numbered list of steps and code examples."
 QUIET_SECONDS = 0.7  # Before each answer, for the browser to fall idle.
 
