@@ -100,8 +100,7 @@ async def embed(request: Request, body: Inputs) -> tuple[list[Vector], int]:
 
 def _tokenize(embedding: Embedding, texts: Sequence[str], truncate: bool) -> list[Sequence[int]]:
     vocab, limit = embedding.embedder.vocab, embedding.embedder.limit
-    frame = vocab.tokenize("", special=False, framed=True)
-    closing = frame[1:] if frame[:1] == [vocab.bos] else frame
+    closing = vocab.closing
     longest = limit * _CHARACTERS_A_TOKEN
     inputs: list[Sequence[int]] = []
     for index, text in enumerate(texts):

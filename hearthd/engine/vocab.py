@@ -49,10 +49,17 @@ class Vocab:
         self.fim_suffix = self._optional(llama_cpp.llama_vocab_fim_suf(self.pointer))
         self.fim_middle = self._optional(llama_cpp.llama_vocab_fim_mid(self.pointer))
         self._decomposes = _strips_accents(model)
+        self.opening, self.closing = self._frame()
         self.adds_space = self.detokenize(self._native("a", special=False)).startswith(" ")
 
     def _optional(self, token: int) -> int | None:
         return token if 0 <= token < self.size else None
+
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """What llama.cpp puts before and after a text. The ids alone do not tell: BOS may equal EOS."""
+        bare, framed = self._native("a", special=False), self._native("a", special=False, framed=True)
+        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
 
     def check(self, tokens: Iterable[int], param: str) -> None:
         """Refuse ids from outside, which would end the process in C."""
@@ -76,11 +83,7 @@ class Vocab:
     def tokenize(self, text: str, *, special: bool, framed: bool = False) -> list[int]:
         """`special` reads control tokens in the text. `framed` adds the model's BOS and EOS."""
         tokens = [token for chunk in self.chunks(text, special=special) for token in chunk]
-        if not framed:
-            return tokens
-        frame = self._native("", special=False, framed=True)
-        opening = int(frame[:1] == [self.bos])
-        return frame[:opening] + tokens + frame[opening:]
+        return [*self.opening, *tokens, *self.closing] if framed else tokens
 
     def chunks(self, text: str, *, special: bool, continued: bool = False) -> Iterator[list[int]]:
         """The text's tokens, a stretch at a time. `continued` text follows other text: it gains no space."""

@@ -4,6 +4,7 @@ import pytest
 from hearthd.engine.native import Model
 from hearthd.engine.vocab import CHUNK, Vocab
 from tests.chat import kit
+from tests.tiny_models import IM_END, _vocabulary
 
 
 @pytest.mark.parametrize("name", ["qwen2", "llama-spm", "phi-3", "gemma-4"])
@@ -30,6 +31,23 @@ def test_long_runs_are_tokenized_and_come_back_whole(name):
 def test_an_embedding_models_frame_is_kept():
     words = kit.vocab("bert-bge")
     assert words.tokenize("a cat", special=False, framed=True) == words._native("a cat", False, framed=True)
+
+
+@pytest.mark.parametrize(("bos", "eos"), [(False, True), (True, False), (True, True), (False, False)])
+def test_the_frame_is_llama_cpps_even_when_bos_equals_eos(tmp_path, bos, eos):
+    """Qwen3-Embedding adds only EOS, and pools the last token."""
+    writer = gguf.GGUFWriter(tmp_path / "v.gguf", "llama")
+    _vocabulary(writer, None, bos=IM_END, add_bos=bos)
+    writer.add_add_eos_token(eos)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    model = Model.vocabulary_only(tmp_path / "v.gguf")
+    assert (
+        Vocab(model).tokenize("hi", special=False, framed=True)
+        == [IM_END] * bos + [104, 105] + [IM_END] * eos
+    )
+    model.close()
 
 
 def test_wordpiece_keeps_every_letter_of_a_hangul_syllable(embedding_model):
