@@ -10,7 +10,7 @@ from hearthd.models.header import read_metadata
 from scripts import settings_doc
 from tests.engine.architectures import write_architecture
 from tests.harness import run_cli
-from tests.tiny_models import HEAD
+from tests.tiny_models import TOY
 
 TOML = 'port = 1\nctx = 512\nthreads = 3\ncors-origin = ["https://a.test"]\n'
 
@@ -91,7 +91,7 @@ def test_the_default_context_follows_free_memory(spare_gib, context):
 @pytest.mark.parametrize("architecture", ["gemma4", "qwen35"])
 def test_only_layers_that_keep_every_token_count_towards_the_context(tmp_path, architecture):
     metadata = read_metadata(write_architecture(architecture, tmp_path / "model.gguf"))
-    assert sizing.kv_bytes_per_token(metadata, "f16") == 2 * HEAD * 2  # One layer's key and value
+    assert sizing.kv_bytes_per_token(metadata, "f16") == 2 * TOY.head * 2  # One layer's key and value
 
 
 def test_the_settings_page_is_up_to_date():

@@ -41,6 +41,9 @@ class Backend(Protocol):
 
     cells: int
     sequences: int
+    # Each sequence needs cells of its own for this many of its latest tokens, even where it shares them.
+    # 0 if there is no sliding window, or its own pool has room for every sequence.
+    window: int
     batch: int
     outputs: int  # The most rows of logits in one run.
     costs: StepCosts
@@ -62,7 +65,7 @@ class Backend(Protocol):
     def sampler(self, options: Sampling, prompt: Sequence[int]) -> Sampler: ...
 
     def copy(self, source: int, target: int, length: int) -> None:
-        """Make `target` share the first tokens of `source`. It gets the checkpoint of the source's end."""
+        """Make `target` share the first tokens of `source`. Short of its end, a checkpoint is needed too."""
 
     def cut(self, sequence: int, length: int) -> None: ...
 

@@ -36,9 +36,14 @@ class Pool:
     def used(self, *, busy_only: bool = False) -> int:
         slots = [slot for slot in self.slots if slot.tokens and (slot.busy or not busy_only)]
         return sum(
-            len(slot.tokens) - max((self._shared[slot.id][other.id] for other in slots[:at]), default=0)
+            len(slot.tokens)
+            - self.saved_by_sharing(max((self._shared[slot.id][other.id] for other in slots[:at]), default=0))
             for at, slot in enumerate(slots)
         )
+
+    def saved_by_sharing(self, tokens: int) -> int:
+        """The cells that a copy of this many tokens does not need. It does need a window of its own."""
+        return max(0, tokens - self._backend.window)
 
     @property
     def room(self) -> int:
@@ -50,10 +55,10 @@ class Pool:
             return len(slot.tokens)
         return max((self._shared[slot.id][other.id] for other in self.slots if other.busy), default=0)
 
-    def make_room(self, cells: int) -> bool:
+    def make_room(self, cells: int, keep: Slot | None = None) -> bool:
         """Evict idle slots, oldest first, until `cells` are free."""
         while self._backend.cells - self.used() < cells:
-            idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
+            idle = [slot for slot in self.slots if slot.tokens and not slot.busy and slot is not keep]
             if not idle:
                 return False
             self._evict(min(idle, key=lambda slot: slot.last_used))
@@ -66,10 +71,12 @@ class Pool:
         else:
             idle = [slot for slot in self.slots if not slot.busy]
             slot = min(idle, key=lambda slot: (slot is source, bool(slot.tokens), slot.last_used))
+            if slot is not source:
+                self._evict(slot)
+            if source and not self.make_room(length - self.saved_by_sharing(length), keep=source):
+                slot = source  # There is no room for a second window, so the source gives way to its copy.
             if slot is source:
                 self._save(slot)
-            else:
-                self._evict(slot)
             if source:
                 self._copy(source, slot, length)
         slot.owner, slot.busy = owner, True
@@ -115,6 +122,7 @@ class Pool:
         self.cut(slot, 0)
 
     def _copy(self, source: Slot, target: Slot, length: int) -> None:
+        assert not target.busy
         self._backend.copy(source.id, target.id, length)
         target.tokens = source.tokens[:length]
         shared = [min(length, cells) for cells in self._shared[source.id]]

@@ -135,7 +135,7 @@ class Roster:
         rank = self.rank(job)
         promised = sum(run.pending for run in self.running.values() if self.rank(run.job) <= rank)
         # The spare block lets answers grow a while before anyone has to pause.
-        needed = len(job.tokens) - shared + BLOCK
+        needed = len(job.tokens) - self._pool.saved_by_sharing(shared) + BLOCK
         return len(self.running) < self._backend.sequences and needed <= self._pool.room - promised
 
     def _must_give_way(self, job: Job) -> list[Run]:

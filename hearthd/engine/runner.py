@@ -60,6 +60,9 @@ class Runner:
             )
         self.cells: int = llama_cpp.llama_n_ctx(self._pointer)
         self.batch: int = llama_cpp.llama_n_ubatch(self._pointer)
+        # llama.cpp gives the sliding layers a window for each sequence, but never more cells than the context.
+        window: int = llama_cpp.llama_model_n_swa(model.pointer)
+        self.window = window if window * shape.parallel + self.batch > self.cells else 0
         self._samplers = Samplers(model, self.vocab, shape.context)
 
         # llama.cpp asks a callback after each of a step's thousand operations whether to stop. One in
@@ -122,8 +125,8 @@ class Runner:
         return self._samplers.new(options, prompt)
 
     def copy(self, source: int, target: int, length: int) -> None:
-        checkpoint = self.save_checkpoint(source) if self.needs_checkpoints else None
         _share(self._memory, source, self._scratch, 0, length)
+        checkpoint = self.save_checkpoint(self._scratch) if self.needs_checkpoints else None
         self.cut(target, 0)
         self._move_scratch(target)
         # llama.cpp never recycles a sliding window's cells while two sequences share them, and the window's

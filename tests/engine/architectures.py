@@ -5,19 +5,19 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.tiny_models import CHATML, HEAD, HEADS, VOCAB_SIZE, WIDTH, WINDOW, _vocabulary, _Weights
+from tests.tiny_models import CHATML, TOY, VOCAB_SIZE, WIDTH, _vocabulary, _Weights
 
-PER_LAYER, STATE = 8, 16
+PER_LAYER = 8
 
 
-def write_architecture(arch, path):
-    writer, weights = gguf.GGUFWriter(path, arch), _Weights(0)
-    writer.add_context_length(4096)
+def write_architecture(arch, path, geometry=TOY):
+    writer, weights = gguf.GGUFWriter(path, arch), _Weights(0, geometry)
+    writer.add_context_length(geometry.context)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(WIDTH)
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_head_count(HEADS)
-    writer.add_head_count_kv(1)
+    writer.add_head_count(geometry.heads)
+    writer.add_head_count_kv(geometry.kv_heads)
     _vocabulary(writer, CHATML)
     base = weights.model("sliding" if arch == "gemma4" else "attention")
     tensors = {name: values for name, values in base.items() if not name.startswith("blk.")}
@@ -36,25 +36,32 @@ def write_architecture(arch, path):
 
 
 def _gemma4(writer, weights, tensors):
-    slides = [True, False, True, False]  # The last two read the first two's keys and values.
+    geometry = weights.geometry
+    slides = [not geometry.is_global(layer) for layer in range(max(4, geometry.layers))]
+    own_kv = max(2, len(slides) * 3 // 7)  # Later layers read these ones' keys and values.
+    global_head = geometry.head * (1 if geometry is TOY else 2)
     writer.add_array("gemma4.attention.sliding_window_pattern", slides)
     for key, value in {
-        "attention.sliding_window": WINDOW,
-        "attention.shared_kv_layers": 2,
-        "attention.key_length_swa": HEAD,
-        "attention.value_length_swa": HEAD,
+        "attention.sliding_window": geometry.window,
+        "attention.shared_kv_layers": len(slides) - own_kv,
+        "attention.key_length": global_head,
+        "attention.value_length": global_head,
+        "rope.dimension_count_swa": geometry.head,
+        "attention.key_length_swa": geometry.head,
+        "attention.value_length_swa": geometry.head,
         "embedding_length_per_layer_input": PER_LAYER,
     }.items():
         writer.add_uint32(f"gemma4.{key}", value)
-    tensors["rope_freqs.weight"] = np.ones(HEAD // 2)
+    tensors["rope_freqs.weight"] = np.ones(global_head // 2)
     tensors["per_layer_token_embd.weight"] = weights.matrix(VOCAB_SIZE, PER_LAYER * len(slides))
     tensors["per_layer_model_proj.weight"] = weights.reader(PER_LAYER * len(slides))
     tensors["per_layer_proj_norm.weight"] = np.ones(PER_LAYER)
     layers = []
     for number in range(len(slides)):
-        parts = weights.attention("sliding") | weights.feed_forward()
-        parts["attn_q_norm.weight"] = parts["attn_q_norm.weight"] / np.sqrt(HEAD)  # It does not scale.
-        if number >= 2:
+        head = geometry.head if slides[number] else global_head
+        parts = weights.attention("sliding", head) | weights.feed_forward()
+        parts["attn_q_norm.weight"] = parts["attn_q_norm.weight"] / np.sqrt(head)  # It does not scale.
+        if number >= own_kv:
             del parts["attn_k.weight"], parts["attn_v.weight"], parts["attn_k_norm.weight"]
         parts["inp_gate.weight"] = weights.reader(PER_LAYER)
         parts["proj.weight"] = weights.adder(PER_LAYER)
@@ -64,30 +71,38 @@ def _gemma4(writer, weights, tensors):
 
 
 def _qwen35(writer, weights):
+    geometry, state = weights.geometry, weights.geometry.state
     writer.add_array("qwen35.rope.dimension_sections", [3, 3, 2, 0])
     for key, value in {
         "rope.dimension_count": 16,
         "ssm.conv_kernel": 4,
-        "ssm.inner_size": 2 * STATE,
-        "ssm.state_size": STATE,
+        "ssm.inner_size": 2 * state,
+        "ssm.state_size": state,
         "ssm.time_step_rank": 2,
         "ssm.group_count": 1,
-        "full_attention_interval": 2,
+        "full_attention_interval": geometry.period,
+        "attention.key_length": geometry.head,
+        "attention.value_length": geometry.head,
     }.items():
         writer.add_uint32(f"qwen35.{key}", value)
     delta = {
-        "attn_qkv.weight": weights.reader(4 * STATE),
-        "attn_gate.weight": weights.reader(2 * STATE),
-        "ssm_conv1d.weight": weights.matrix(4 * STATE, 4),
+        "attn_qkv.weight": weights.reader(4 * state),
+        "attn_gate.weight": weights.reader(2 * state),
+        "ssm_conv1d.weight": weights.matrix(4 * state, 4),
         "ssm_dt.bias": np.full(2, -2.0),
         "ssm_a": np.array([-0.02, -0.5]),
         "ssm_beta.weight": weights.reader(2),
         "ssm_alpha.weight": weights.reader(2),
-        "ssm_norm.weight": np.ones(STATE),
-        "ssm_out.weight": weights.adder(2 * STATE),
+        "ssm_norm.weight": np.ones(state),
+        "ssm_out.weight": weights.adder(2 * state),
     }
-    attention = weights.attention("hybrid") | {"attn_q.weight": weights.reader(2 * HEADS * HEAD)}
-    layers = [delta | weights.feed_forward(), attention | weights.feed_forward()]
+    attention = weights.attention("hybrid") | {
+        "attn_q.weight": weights.reader(2 * geometry.heads * geometry.head)
+    }
+    layers = [
+        (attention if geometry.is_global(layer) else delta) | weights.feed_forward()
+        for layer in range(geometry.layers)
+    ]
     for parts in layers:
         parts["post_attention_norm.weight"] = parts.pop("ffn_norm.weight")
     return layers

@@ -55,10 +55,11 @@ class Greedy:
 class FakeBackend:
     end_tokens = frozenset([END])
 
-    def __init__(self, *, cells=768, sequences=3, recurrent=False, batch=128, costs=USUAL_COSTS):
+    def __init__(self, *, cells=768, sequences=3, recurrent=False, window=0, batch=128, costs=USUAL_COSTS):
         self.cells, self.sequences, self.batch, self.outputs = cells, sequences, batch, sequences + 15
         self.costs, self.narrowest_slice, self.on_cpu = costs, 1, True
-        self.needs_checkpoints = recurrent
+        self.window = window
+        self.needs_checkpoints = recurrent or window > 0
         self.can_rewind = self.can_interrupt = not recurrent
         self.held = [[] for _ in range(sequences)]
         self.ends = [(0, 1)] * sequences  # (length, state): all that a recurrent layer remembers
@@ -70,6 +71,11 @@ class FakeBackend:
     def used(self):
         return len({id(cell) for cells in self.held for cell in cells})
 
+    def check_room(self, new_rows=0):
+        """The sliding layers have a pool of the same size, in which no cell is shared."""
+        assert self.used <= self.cells
+        assert sum(min(length, self.window) for length, _ in self.ends) + new_rows <= self.cells
+
     def run(self, feeds, interruptible_for):
         if self.fail_next:
             self.fail_next = False
@@ -79,8 +85,9 @@ class FakeBackend:
         assert 0 < sum(len(feed.tokens) for feed in feeds) <= self.batch
         assert sum(feed.outputs for feed in feeds) <= self.outputs
         self.batches.append([len(feed.tokens) for feed in feeds])
+        self.check_room(sum(self.batches[-1]))
         results = [self._feed(feed) for feed in feeds]
-        assert self.used <= self.cells
+        self.check_room()
         return results
 
     def _feed(self, feed):
@@ -108,13 +115,20 @@ class FakeBackend:
         return Greedy(self)
 
     def copy(self, source, target, length):
-        self.held[target], self.ends[target] = self.held[source][:length], self.ends[source]
+        end = self.ends[source]
+        if self.window and length < end[0]:
+            end = length, None  # What is left of the window is no use without a checkpoint.
+        self.held[target], self.ends[target] = self.held[source][:length], end
+        self.check_room()
 
     def cut(self, sequence, length):
         if not length:
             self.ends[sequence] = 0, 1
         assert self.can_rewind or self.ends[sequence][0] <= length
         del self.held[sequence][length:]
+        if self.window and self.ends[sequence][0] > length:
+            assert self.ends[sequence][0] - length <= 15  # Only a draft can be taken back.
+            self.ends[sequence] = length, self.held[sequence][-1].state
 
     def save_span(self, sequence, start, end):
         assert end <= len(self.held[sequence])
@@ -124,7 +138,7 @@ class FakeBackend:
         cells = pickle.loads(data)
         assert cells[0].position == len(self.held[sequence])
         self.held[sequence] += cells
-        assert self.used <= self.cells
+        self.check_room()
         return True
 
     def save_checkpoint(self, sequence):
@@ -132,6 +146,7 @@ class FakeBackend:
 
     def load_checkpoint(self, sequence, data):
         self.ends[sequence] = pickle.loads(data)
+        self.check_room()
         return True
 
     def close(self):

@@ -18,6 +18,8 @@ class Household:
         self.folder = folder
         self.shape = {"cells": CELLS, "sequences": rng.randint(1, 4), "recurrent": rng.random() < 0.5}
         self.shape["costs"] = USUAL_COSTS if seed % 3 else SLOW_WHEN_NARROW
+        if seed % 2:
+            self.shape |= {"recurrent": False, "window": rng.choice([64, 256, 512])}
         self.budgets = {"ram": rng.choice([0, 30_000, 1 << 24]), "disk": rng.choice([0, 40_000, 1 << 24])}
         self.rig = self.new_rig()
         self.jobs = []
@@ -77,7 +79,8 @@ class Household:
         return {watched for watched in self.jobs if not watched.endings}
 
     def check_books(self):
-        assert self.rig.scheduler.pool.used() == self.rig.backend.used
+        backend = self.rig.backend
+        assert 0 <= self.rig.scheduler.pool.used() - backend.used <= backend.window * (backend.sequences - 1)
         for tier in (self.rig.cache.ram, self.rig.cache.files):
             assert sum(tier.sizes.values()) == tier.used <= tier.budget
 
@@ -93,7 +96,7 @@ class Household:
         assert watched.cached <= max(shared, default=0)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_HISTORIES", "40"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_HISTORIES", "80"))))
 def test_every_request_ends_once_with_its_own_tokens_and_leaks_nothing(seed, tmp_path):
     home = Household(seed, tmp_path)
     actions = [home.submit, home.step, home.cancel, home.pause, home.evict, home.interrupt]
