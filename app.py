@@ -20,19 +20,21 @@ from sanic import Sanic
 import settings as config
 from auth import Gate
 from hearthd import __version__
-from hearthd.api import limits, routes, transport
-from hearthd.api.context import App, AppContext, Request
-from hearthd.api.cors import install_cors
-from hearthd.api.metrics import Metrics
-from hearthd.api.trust import Trust
-from hearthd.engine import disk
+from hearthd.api import routes
+from hearthd.cli import invocation
+from hearthd.cli import keys as keys
 from hearthd.errors import HearthError
-from hearthd.keys import commands as keys
-from hearthd.keys.ledger import Ledger
-from hearthd.keys.store import Store
-from hearthd.ops import admin, systemd
+from hearthd.http import limits, transport
+from hearthd.http.context import App, AppContext, Request
+from hearthd.http.cors import install_cors
+from hearthd.http.trust import Trust
+from hearthd.ops import systemd
+from hearthd.ops.metrics import Metrics
 from hearthd.options import Options
+from hearthd.runtime.engine.cache import disk
 from hearthd.service import Service
+from hearthd.store.keys import Store
+from hearthd.store.ledger import Ledger
 from settings import Settings
 
 log = logging.getLogger("hearthd")
@@ -113,7 +115,7 @@ def serve(settings: Settings, _: argparse.Namespace) -> None:
     store = Store(settings.state_dir)
     if not settings.api_key and not store.all_keys():
         if systemd.output_is_kept():
-            log.warning("There is no key yet. Make one with: %s key add NAME", admin.program())
+            log.warning("There is no key yet. Make one with: %s key add NAME", invocation.program())
         else:
             print(keys.welcome(url, store.add("owner")), flush=True)
     # A busy thread otherwise keeps the GIL from the engine for 5 ms at a time.
@@ -127,26 +129,26 @@ def serve(settings: Settings, _: argparse.Namespace) -> None:
 
 def add_key(settings: Settings, args: argparse.Namespace) -> None:
     url = transport.public_url(settings.host, settings.port, tls=settings.tls_cert is not None)
-    admin.become_owner(settings.state_dir)
+    invocation.become_owner(settings.state_dir)
     keys.add(Store(settings.state_dir), args, url)
 
 
 def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
-    admin.become_owner(settings.state_dir)
+    invocation.become_owner(settings.state_dir)
     freed = disk.clear(options_from(settings).prompt_cache_dir)
     print(f"Cleared the prompt cache on disk: {freed / 2**20:.1f} MiB.")
 
 
 def on_store(action: Callable[[Store, argparse.Namespace], None]) -> Command:
     def run(settings: Settings, args: argparse.Namespace) -> None:
-        admin.become_owner(settings.state_dir)
+        invocation.become_owner(settings.state_dir)
         action(Store(settings.state_dir), args)
 
     return run
 
 
 def run_doctor(settings: Settings, _: argparse.Namespace) -> None:
-    from hearthd.ops import doctor
+    from hearthd.cli import doctor
 
     shown = {name: f"{config.default_of(name)} (default)" for name in Settings.model_fields}
     shown |= {
@@ -158,7 +160,7 @@ def run_doctor(settings: Settings, _: argparse.Namespace) -> None:
 
 
 def run_worker(settings: Settings, args: argparse.Namespace) -> None:
-    from hearthd.ops import worker
+    from hearthd.cli import worker
 
     # Only flags count: a host in the environment or the file is the server's, which has keys to guard it.
     host = settings.host if "host" in args else "127.0.0.1"
@@ -180,7 +182,7 @@ class Parser(argparse.ArgumentParser):
 
 def build_parser() -> Parser:
     usage = "%(prog)s [settings] [command]"
-    parser = Parser(admin.program(), usage, __doc__, admin.install_hint(), allow_abbrev=False)
+    parser = Parser(invocation.program(), usage, __doc__, invocation.install_hint(), allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"hearthd {__version__}")
     parser.set_defaults(run=serve)
     config.add_flags(parser)
@@ -220,7 +222,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         args.run(settings, args)
         print(end="", flush=True)
     except HearthError as error:
-        sys.exit(f"hearthd: {admin.reword(error.message)}")
+        sys.exit(f"hearthd: {invocation.reword(error.message)}")
     except BrokenPipeError:
         # The reader has left, as `head` does. Python flushes once more at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

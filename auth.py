@@ -8,14 +8,14 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, timedelta
 
-from hearthd.api.context import Caller, Request
 from hearthd.api.routes import is_public
-from hearthd.api.transport import receive_body
-from hearthd.api.trust import Trust
-from hearthd.engine.job import Usage
 from hearthd.errors import HearthError
-from hearthd.keys.ledger import Ledger
-from hearthd.keys.store import Key, Store, hash_key
+from hearthd.http.context import Caller, Request
+from hearthd.http.transport import receive_body
+from hearthd.http.trust import Trust
+from hearthd.runtime.engine.job import Usage
+from hearthd.store.keys import Key, Store, hash_key
+from hearthd.store.ledger import Ledger
 
 log = logging.getLogger("hearthd.auth")
 

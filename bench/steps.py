@@ -10,9 +10,9 @@ import llama_cpp
 
 from bench import shapes
 from hearthd import machine
-from hearthd.engine import native
-from hearthd.engine.backend import Feed
-from hearthd.engine.kernels.plugin import Kernels
+from hearthd.runtime.engine.backend import Feed
+from hearthd.runtime.llama import native
+from hearthd.runtime.llama.kernels.plugin import Kernels
 
 _BATCH = 512
 _SECONDS_PER_CELL = 1.0

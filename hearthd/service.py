@@ -12,17 +12,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hearthd import machine
-from hearthd.engine.engine import Engine, shutting_down
-from hearthd.engine.stats import Stats
 from hearthd.errors import HearthError, unavailable
 from hearthd.models.find import ModelFile, check_unchanged, find_model
 from hearthd.options import Options
+from hearthd.runtime.engine.engine import Engine, shutting_down
+from hearthd.stats import Stats
 
 if TYPE_CHECKING:
-    from hearthd.chat.chat import Chat
-    from hearthd.engine.embedder import Embedder
-    from hearthd.engine.scheduler import Scheduler
-    from hearthd.engine.vocab import Vocab
+    from hearthd.runtime.chat import Chat
+    from hearthd.runtime.engine.scheduler import Scheduler
+    from hearthd.runtime.llama.embedder import Embedder
+    from hearthd.runtime.llama.vocab import Vocab
 
 log = logging.getLogger(__name__)
 
@@ -126,10 +126,10 @@ class Service:
 
     def _load(self) -> Ready:
         # Imported here so that the port opens, and other commands run, without waiting for llama.cpp.
-        from hearthd.chat.chat import Chat
-        from hearthd.engine.loader import Loader
-        from hearthd.engine.native import Model
-        from hearthd.engine.vocab import Vocab
+        from hearthd.runtime.chat import Chat
+        from hearthd.runtime.llama.native import Model
+        from hearthd.runtime.llama.vocab import Vocab
+        from hearthd.runtime.loader import Loader
 
         started = time.monotonic()
         options = self.options

@@ -105,7 +105,7 @@ def update_binding(python: Path, state: dict[str, str]) -> None:
 
 def build_kernels(python: Path, code: Path) -> None:
     """Takes seconds, and only after a change. If it fails it says why, and hearthd runs without them."""
-    subprocess.run([python, "-B", "-m", "hearthd.engine.kernels.build"], cwd=code)
+    subprocess.run([python, "-B", "-m", "hearthd.runtime.llama.kernels.build"], cwd=code)
 
 
 def update(venv: Path, requirements: list[Path]) -> None:

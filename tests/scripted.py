@@ -7,8 +7,8 @@ from pathlib import Path
 
 import app
 from hearthd import service
-from hearthd.api import limits
-from hearthd.engine.sampler import Samplers
+from hearthd.http import limits
+from hearthd.runtime.llama.sampler import Samplers
 
 
 class Scripted:

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import settings
-from hearthd.engine import sizing
 from hearthd.errors import HearthError
 from hearthd.models.header import read_metadata
+from hearthd.runtime.llama import sizing
 from scripts import settings_doc
 from tests.engine.architectures import write_architecture
 from tests.harness import run_cli

@@ -1,1 +1,1 @@
-"""HTTP: one module per dialect, and what they share."""
+"""The routes: one Blueprint for each dialect."""

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 from sanic import HTTPResponse
 
-from hearthd.api import limits
-from hearthd.api.body import Body, read_object, validate
-from hearthd.api.context import App, Request
-from hearthd.api.lanes import busy, off_loop
-from hearthd.api.stream import json_reply
-from hearthd.engine.job import Usage
 from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import App, Request
+from hearthd.http.key_limiter import busy, off_loop
+from hearthd.http.stream import json_reply
+from hearthd.runtime.engine.job import Usage
 from hearthd.service import Embedding
 
 _CHARACTERS_A_TOKEN = 32  # Far more than text ever has. What lies past this is never tokenized.

@@ -10,17 +10,17 @@ from typing import Any, Literal
 from pydantic import Field
 from sanic import HTTPResponse
 
-from hearthd.api import limits
-from hearthd.api.body import Body, read_object, validate
-from hearthd.api.context import App, Request
-from hearthd.api.fields import Controls, Json
-from hearthd.api.generation import Choice, Delta, Generation, Waiting, generate
-from hearthd.api.lanes import off_loop
-from hearthd.api.messages import refuse_media
-from hearthd.api.stream import Frames, event, json_reply, write_stream
-from hearthd.chat.pieces import Text
-from hearthd.engine.job import Usage
+from hearthd.api.common.fields import Controls, Json
+from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, generate
+from hearthd.api.common.messages import refuse_media
 from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import App, Request
+from hearthd.http.key_limiter import off_loop
+from hearthd.http.stream import Frames, event, json_reply, write_stream
+from hearthd.protocol import Text
+from hearthd.runtime.engine.job import Usage
 
 # Kobold Lite picks features by this number. 1.74 brings XTC; 1.88 would leave its placeholders to us.
 _KOBOLDCPP_VERSION = "1.74"

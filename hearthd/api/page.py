@@ -7,10 +7,10 @@ from importlib import resources
 
 from sanic import HTTPResponse, NotFound
 
-from hearthd.api.body import Body, read_object, validate
-from hearthd.api.context import App, Request
 from hearthd.api.markdown import Renderer
 from hearthd.errors import HearthError
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import App, Request
 
 MARKDOWN_CHARACTERS = 100_000
 

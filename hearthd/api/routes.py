@@ -6,17 +6,17 @@ from typing import Any
 from sanic import HTTPResponse
 
 from hearthd.api import embeddings, kobold, status
-from hearthd.api.access_log import finish_reply
 from hearthd.api.anthropic import reply as anthropic
-from hearthd.api.context import App, Request
-from hearthd.api.errors import explain
 from hearthd.api.ollama import routes as ollama
 from hearthd.api.openai import common as openai
 from hearthd.api.openai.chat import chat_completions
 from hearthd.api.openai.completions import completions
 from hearthd.api.responses import routes as responses
-from hearthd.api.stream import json_reply
 from hearthd.errors import HearthError
+from hearthd.http.access_log import finish_reply
+from hearthd.http.context import App, Request
+from hearthd.http.errors import explain
+from hearthd.http.stream import json_reply
 
 _DRAIN_SECONDS = 10
 

@@ -7,11 +7,12 @@ from pydantic import Field
 from sanic import HTTPResponse
 
 from hearthd import __version__
-from hearthd.api import limits, page
-from hearthd.api.body import Body, read_object, validate
-from hearthd.api.context import App, Request
-from hearthd.api.lanes import off_loop
-from hearthd.api.stream import json_reply
+from hearthd.api import page
+from hearthd.http import limits
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import App, Request
+from hearthd.http.key_limiter import off_loop
+from hearthd.http.stream import json_reply
 
 
 def add_routes(app: App) -> None:

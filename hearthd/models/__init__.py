@@ -1,1 +1,1 @@
-"""Turns what the user named with --model into a checked GGUF file on disk."""
+"""Finds model files, and runs each model in a child process."""

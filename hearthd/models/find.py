@@ -8,7 +8,8 @@ from pathlib import Path
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models import names, worker
+from hearthd.models import names
+from hearthd.models.fetch import prepare
 from hearthd.models.files import Progress, digest, in_words, read_note, stamp, write_note
 from hearthd.models.header import read_metadata
 from hearthd.models.source import Local, Remote, parse
@@ -41,7 +42,7 @@ def find_model(
         return _default(store, state_dir / "default-model.json", progress)
     source = parse(DEFAULT_EMBEDDING if spec is None else spec)
     if isinstance(source, Remote):
-        return _prepared(worker.Job(source, store, embedding), progress)
+        return _prepared(prepare.Job(source, store, embedding), progress)
     return _local(source, store, embedding, progress)
 
 
@@ -64,14 +65,14 @@ def check_fits(model: ModelFile, *, gpu_memory: int) -> None:
 
 
 def _default(store: Path, choice: Path, progress: Progress) -> ModelFile:
-    fallback = worker.Job(Remote(FALLBACK), store)
+    fallback = prepare.Job(Remote(FALLBACK), store)
     undo = f"Choose another with --model, or delete {choice} to try {DEFAULT} again."
     if reason := read_note(choice, _CHOICE_VERSION).get("reason"):
         log.warning("Using the small model %s, as before. The reason was: %s %s", FALLBACK, reason, undo)
         return _prepared(fallback, progress)
     try:
         room = max(0, machine.available_memory() - _HEADROOM)
-        return _prepared(worker.Job(Remote(DEFAULT), store, room=room), progress)
+        return _prepared(prepare.Job(Remote(DEFAULT), store, room=room), progress)
     except HearthError as error:
         if error.code in ("model_not_found", "model_too_big"):
             log.warning("%s Using the small model %s instead. %s", error.message, FALLBACK, undo)
@@ -103,20 +104,20 @@ def _local(source: Local, store: Path, embedding: bool, progress: Progress) -> M
     if chosen := names.choose_file(listing, source.tag, embedding=embedding, place=str(path)):
         return _checked(path / chosen, names.short_name(chosen), embedding)
     inputs = stamp(file for file in files if file.suffix in (".safetensors", ".json", ".jinja"))
-    return _prepared(worker.Job(Local(path.resolve(), source.tag), store, embedding, inputs), progress)
+    return _prepared(prepare.Job(Local(path.resolve(), source.tag), store, embedding, inputs), progress)
 
 
-def _prepared(job: worker.Job, progress: Progress) -> ModelFile:
+def _prepared(job: prepare.Job, progress: Progress) -> ModelFile:
     """The file that `job` made last time if it is still sound, or else a new one."""
     name = re.sub(r"(?i)[-_.]gguf$", "", job.name)
     note = job.store / f"{job.name}-{digest(job.source, job.embedding)}.json"
-    known = read_note(note, worker.VERSION)
+    known = read_note(note, prepare.VERSION)
     if known.get("inputs") == job.inputs:
         with suppress(HearthError):
             return _checked(Path(str(known.get("file"))), name, job.embedding)
-    path = worker.run(job, progress)
+    path = prepare.run(job, progress)
     model = _checked(path, name, job.embedding)
-    _remember(note, worker.VERSION, inputs=job.inputs, file=str(path))
+    _remember(note, prepare.VERSION, inputs=job.inputs, file=str(path))
     return model
 
 

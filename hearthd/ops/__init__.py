@@ -1,1 +1,1 @@
-"""Running hearthd for years: systemd, the administrator's commands, and workers."""
+"""What a service needs: systemd and metrics."""

@@ -9,11 +9,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from hearthd.chat.chat import Chat
-from hearthd.chat.pieces import CallArguments, CallStart, Reasoning, Text
-from hearthd.chat.request import Ask, Message
-from hearthd.engine.native import Model
-from hearthd.engine.vocab import Vocab
+from hearthd.protocol import Ask, CallArguments, CallStart, Message, Reasoning, Text
+from hearthd.runtime.chat import Chat
+from hearthd.runtime.llama.native import Model
+from hearthd.runtime.llama.vocab import Vocab
 from scripts.native import source_tree
 
 QWEN25 = "Qwen-Qwen2.5-7B-Instruct"

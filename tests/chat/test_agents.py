@@ -5,8 +5,8 @@ import random
 import jsonschema
 import pytest
 
-from hearthd.chat.request import Message, Tool, ToolCall
 from hearthd.errors import HearthError
+from hearthd.protocol import Message, Tool, ToolCall
 from tests.chat import kit
 from tests.chat.kit import accepts, ask, assistant, babble, chat, prompt_text, say, system, user
 

@@ -4,9 +4,9 @@ import random
 import jsonschema
 import pytest
 
-from hearthd.chat import limits
-from hearthd.chat.request import Ask
 from hearthd.errors import HearthError
+from hearthd.protocol import Ask
+from hearthd.runtime import limits
 from tests.chat import kit
 from tests.chat.kit import accepts, ask, babble, chat, say
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from hearthd.chat import limits
-from hearthd.chat.chat import Chat
-from hearthd.chat.request import Ask, Message, Tool, ToolCall
 from hearthd.errors import HearthError
+from hearthd.protocol import Ask, Message, Tool, ToolCall
+from hearthd.runtime import limits
+from hearthd.runtime.chat import Chat
 from tests.chat import kit
 from tests.chat.kit import ask, assistant, chat, prompt_text, system, user, vocab
 

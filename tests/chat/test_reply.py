@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from hearthd.chat.request import Ask
 from hearthd.errors import HearthError
+from hearthd.protocol import Ask
 from tests.chat import kit
 from tests.chat.kit import Answer, accepts, ask, assistant, babble, chat, prompt_text, say, user, vocab
 

@@ -5,9 +5,8 @@ import random
 import jsonschema
 import pytest
 
-from hearthd.chat.pieces import CallArguments, CallStart
-from hearthd.chat.request import Message, Tool, ToolCall
 from hearthd.errors import HearthError
+from hearthd.protocol import CallArguments, CallStart, Message, Tool, ToolCall
 from tests.chat import kit
 from tests.chat.kit import Answer, accepts, ask, assistant, babble, chat, prompt_text, say, user
 

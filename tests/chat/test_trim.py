@@ -2,8 +2,8 @@ from itertools import pairwise
 
 import pytest
 
-from hearthd.chat.request import Ask, Message, ToolCall
 from hearthd.errors import HearthError
+from hearthd.protocol import Ask, Message, ToolCall
 from tests.chat import kit
 from tests.chat.kit import ask, assistant, chat, prompt_text, system, user
 

@@ -1,8 +1,8 @@
 import gguf
 import pytest
 
-from hearthd.engine.native import Model
-from hearthd.engine.vocab import CHUNK, Vocab
+from hearthd.runtime.llama.native import Model
+from hearthd.runtime.llama.vocab import CHUNK, Vocab
 from tests.chat import kit
 from tests.tiny_models import IM_END, _vocabulary
 

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hearthd.api.fields import read_sampling
-from hearthd.engine.sampling import BAN
+from hearthd.api.common.fields import read_sampling
+from hearthd.protocol import BAN
 from tests.dialects.kit import events
 from tests.harness import wait_until
 

@@ -5,8 +5,8 @@ import zlib
 
 import numpy as np
 
-from hearthd.engine.costs import StepCosts
 from hearthd.errors import HearthError
+from hearthd.runtime.engine.costs import StepCosts
 
 VOCAB = 6
 END = 0

@@ -2,13 +2,13 @@
 
 import threading
 
-from hearthd.engine.cache import PromptCache
-from hearthd.engine.disk import Disk
-from hearthd.engine.engine import shutting_down
-from hearthd.engine.job import Finished, Job, Token
-from hearthd.engine.sampling import Sampling
-from hearthd.engine.scheduler import Scheduler
-from hearthd.engine.stats import Stats
+from hearthd.protocol import Sampling
+from hearthd.runtime.engine.cache.disk import Disk
+from hearthd.runtime.engine.cache.tiers import PromptCache
+from hearthd.runtime.engine.engine import shutting_down
+from hearthd.runtime.engine.job import Finished, Job, Token
+from hearthd.runtime.engine.scheduler import Scheduler
+from hearthd.stats import Stats
 
 GREEDY = Sampling(temperature=0)
 

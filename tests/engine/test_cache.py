@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from hearthd.engine import disk
+from hearthd.runtime.engine.cache import disk
 from tests.engine.fake import FakeBackend, continuation
 from tests.engine.rig import Rig
 from tests.engine.test_scheduling import text

@@ -7,10 +7,10 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from hearthd.engine.backend import Feed
-from hearthd.engine.native import Model
-from hearthd.engine.runner import Runner, Shape
-from hearthd.engine.sampling import Sampling
+from hearthd.protocol import Sampling
+from hearthd.runtime.engine.backend import Feed
+from hearthd.runtime.llama.native import Model
+from hearthd.runtime.llama.runner import Runner, Shape
 from tests.engine.architectures import write_architecture
 from tests.engine.fake import USUAL_COSTS
 from tests.engine.rig import Rig

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hearthd.engine.tokens import common_prefix
+from hearthd.runtime.engine.tokens import common_prefix
 from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, VOCAB, FakeBackend, continuation
 from tests.engine.rig import Rig
 

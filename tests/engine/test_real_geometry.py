@@ -5,9 +5,9 @@ from dataclasses import replace
 import llama_cpp
 import pytest
 
-from hearthd.engine.kernels.plugin import Kernels
-from hearthd.engine.native import Model
-from hearthd.engine.runner import Runner, Shape
+from hearthd.runtime.llama.kernels.plugin import Kernels
+from hearthd.runtime.llama.native import Model
+from hearthd.runtime.llama.runner import Runner, Shape
 from tests.engine.architectures import write_architecture
 from tests.engine.rig import Rig
 from tests.engine.test_model_kinds import ARCHITECTURES, KINDS, Recording, ask, cold_logits, distance, turn

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from hearthd.engine.job import Queued
+from hearthd.runtime.engine.job import Queued
 from tests.engine.fake import VOCAB, FakeBackend, continuation
 from tests.engine.rig import Free, Rig
 
@@ -91,7 +91,7 @@ def test_a_running_answer_gets_a_token_in_every_step_of_a_paste():
 
 @pytest.mark.parametrize(("hold", "expected"), [(0, [1, 2, 3, 4, 5]), (1000, [1, 4, 5])])
 def test_quick_tokens_are_gathered_but_never_the_first_or_across_a_paste(monkeypatch, hold, expected):
-    monkeypatch.setattr("hearthd.engine.outbox._HOLD_SECONDS", hold)
+    monkeypatch.setattr("hearthd.runtime.engine.coalescer._HOLD_SECONDS", hold)
     rig, sent = roomy(), []
     stream = rig.submit(text(10), 500, flush=lambda: sent.append(len(stream.tokens)))
     rig.step(4)

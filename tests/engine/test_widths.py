@@ -4,9 +4,9 @@ from array import array
 
 import pytest
 
-from hearthd.engine.costs import StepCosts
-from hearthd.engine.drafts import WIDEST, Drafter
-from hearthd.engine.pace import Pace
+from hearthd.runtime.engine.costs import StepCosts
+from hearthd.runtime.engine.drafts import WIDEST, Drafter
+from hearthd.runtime.engine.prefill import Pace
 from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, FakeBackend
 
 FLAT = StepCosts((0.01,) * 4)  # A GPU.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from hearthd.engine.kernels.graph import F16, F32, I32, Q4_K, Q6_K, Q8_0, Graph, encode
+from hearthd.runtime.llama.kernels.graph import F16, F32, I32, Q4_K, Q6_K, Q8_0, Graph, encode
 
 MUL_MAT, FLASH_ATTN_EXT = 28, 71
 ABSENT = bytes(80)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from hearthd import machine
-from hearthd.engine import native
-from hearthd.engine.kernels import build
+from hearthd.runtime.llama import native
+from hearthd.runtime.llama.kernels import build
 from scripts.native import source_tree
 from tests.kernels.cases import attention_case, product_case
 

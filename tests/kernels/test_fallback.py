@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from hearthd.engine.kernels import build, plugin
+from hearthd.runtime.llama.kernels import build, plugin
 from tests.harness import run_cli
 
 

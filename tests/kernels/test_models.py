@@ -9,10 +9,10 @@ import pytest
 
 from bench.models import find_file
 from bench.prompts import Prose
-from hearthd.engine import native
-from hearthd.engine.backend import Feed
-from hearthd.engine.kernels.plugin import Kernels
-from hearthd.engine.vocab import Vocab
+from hearthd.runtime.engine.backend import Feed
+from hearthd.runtime.llama import native
+from hearthd.runtime.llama.kernels.plugin import Kernels
+from hearthd.runtime.llama.vocab import Vocab
 
 MODEL, QUANTIZATION = os.environ.get("TEST_KERNEL_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0").split(
     ":"

@@ -12,7 +12,7 @@ import pytest
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models import convert as importer
+from hearthd.models.convert import importer as importer
 from hearthd.models.find import find_model
 from hearthd.models.header import read_metadata
 from tests.models import checkpoints

@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
+from hearthd.cli.doctor import compare_features
 from hearthd.errors import HearthError
-from hearthd.ops.doctor import compare_features
 from tests.harness import run_cli
 
 

@@ -16,10 +16,10 @@ import pytest
 
 from app import options_from
 from hearthd import machine
-from hearthd.engine import rpc
-from hearthd.engine.loader import Loader
 from hearthd.errors import HearthError
 from hearthd.models.find import ModelFile
+from hearthd.runtime.llama import rpc
+from hearthd.runtime.loader import Loader
 from settings import Settings
 from tests.harness import APP, clean_environment, run_cli, wait_until
 from tests.ops.kit import free_port, running

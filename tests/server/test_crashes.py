@@ -27,7 +27,7 @@ app.main()
 """
 DIE_IN_KEY_WRITE = """
 import os, pathlib, sys
-from hearthd.keys.store import Store
+from hearthd.store.keys import Store
 with Store(pathlib.Path(sys.argv[1]))._open() as db:
     db.execute("PRAGMA cache_size = 1")  # So that changed pages reach the file before the commit.
     db.execute("DELETE FROM keys")

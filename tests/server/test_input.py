@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from hearthd.api import limits
+from hearthd.http import limits
 from tests.harness import KEY, user
 
 BODY = {"messages": user("héllo"), "max_tokens": 5, "temperature": 0}

@@ -7,13 +7,13 @@ from dataclasses import asdict
 from sanic import HTTPResponse
 
 from hearthd.api.anthropic.request import read_messages
-from hearthd.api.blocks import Block, Change, changes
-from hearthd.api.context import App, Request
-from hearthd.api.fields import Json
-from hearthd.api.generation import Generation, Waiting, count_tokens, generate
-from hearthd.api.messages import whole_arguments
-from hearthd.api.stream import Frames, event, json_reply, write_stream
+from hearthd.api.common.blocks import Block, Change, changes
+from hearthd.api.common.fields import Json
+from hearthd.api.common.generation import Generation, Waiting, count_tokens, generate
+from hearthd.api.common.messages import whole_arguments
 from hearthd.errors import HearthError
+from hearthd.http.context import App, Request
+from hearthd.http.stream import Frames, event, json_reply, write_stream
 
 _SIGNATURE = "unsigned"  # Clients drop thinking that has none. hearthd never checks it.
 

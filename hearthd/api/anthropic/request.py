@@ -6,13 +6,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from hearthd.api import limits
-from hearthd.api.body import Body, read_object, validate
-from hearthd.api.context import Request
-from hearthd.api.fields import Format, Json, OutputLimit, Stops, read_sampling
-from hearthd.api.generation import trims
-from hearthd.api.messages import Part, join_parts, refuse_media, skip_hosted
-from hearthd.chat.request import Ask, Message, Tool, ToolCall
+from hearthd.api.common.fields import Format, Json, OutputLimit, Stops, read_sampling
+from hearthd.api.common.generation import trims
+from hearthd.api.common.messages import Part, join_parts, refuse_media, skip_hosted
+from hearthd.http import limits
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import Request
+from hearthd.protocol import Ask, Message, Tool, ToolCall
 
 # Claude Code's first line changes between requests, which would make all that follows it miss the cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")

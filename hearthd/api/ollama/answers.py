@@ -9,18 +9,18 @@ from typing import Any, Literal
 from pydantic import Field
 from sanic import HTTPResponse
 
-from hearthd.api import limits, logprobs
-from hearthd.api.body import Body, read_object, validate
-from hearthd.api.context import Request
-from hearthd.api.fields import Json, Stops, read_sampling
-from hearthd.api.generation import Choice, Delta, Generation, Waiting, generate, trims
-from hearthd.api.messages import Call, FunctionTool, Part, join_parts, refuse_media, whole_arguments
+from hearthd.api.common import logprobs
+from hearthd.api.common.fields import Json, Stops, read_sampling
+from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, generate, trims
+from hearthd.api.common.messages import Call, FunctionTool, Part, join_parts, refuse_media, whole_arguments
 from hearthd.api.ollama.models import tagged
-from hearthd.api.stream import NDJSON, Frames, json_reply, line, write_stream
-from hearthd.chat.pieces import Reasoning, Text
-from hearthd.chat.request import Ask, Message
-from hearthd.engine.job import Token
 from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import Request
+from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
+from hearthd.protocol import Ask, Message, Reasoning, Text
+from hearthd.runtime.engine.job import Token
 
 Shape = Callable[[Choice], Json]  # Where a route's replies hold their text.
 

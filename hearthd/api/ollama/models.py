@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 from pydantic import AliasChoices, Field
 from sanic import HTTPResponse
 
-from hearthd.api.body import Body, read_object, validate
-from hearthd.api.context import Request
-from hearthd.api.fields import Json
-from hearthd.api.lanes import off_loop
-from hearthd.api.stream import NDJSON, json_reply, line
+from hearthd.api.common.fields import Json
 from hearthd.errors import HearthError
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import Request
+from hearthd.http.key_limiter import off_loop
+from hearthd.http.stream import NDJSON, json_reply, line
 from hearthd.models.find import ModelFile
 from hearthd.models.header import read_metadata
 from hearthd.service import Ready

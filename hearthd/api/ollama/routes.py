@@ -2,12 +2,12 @@
 
 from sanic import HTTPResponse
 
-from hearthd.api.body import Body, read_object, validate
-from hearthd.api.context import App, Request
 from hearthd.api.embeddings import Inputs, as_numbers, embed, require_embedding
 from hearthd.api.ollama import answers, models
 from hearthd.api.ollama.answers import error_body
-from hearthd.api.stream import json_reply
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import App, Request
+from hearthd.http.stream import json_reply
 
 __all__ = ["add_routes", "error_body"]
 

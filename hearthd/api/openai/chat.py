@@ -7,19 +7,18 @@ from typing import Literal
 from pydantic import AliasChoices, Field
 from sanic import HTTPResponse
 
-from hearthd.api import limits
-from hearthd.api.body import Body, read_object, validate
-from hearthd.api.context import Request
-from hearthd.api.fields import Json
-from hearthd.api.generation import Choice, Delta, generate
-from hearthd.api.logprobs import described
-from hearthd.api.messages import Call, FunctionTool, Part, join_parts, refuse_media
+from hearthd.api.common.fields import Json
+from hearthd.api.common.generation import Choice, Delta, generate
+from hearthd.api.common.logprobs import described
+from hearthd.api.common.messages import Call, FunctionTool, Part, join_parts, refuse_media
 from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
-from hearthd.chat.pieces import CallArguments, CallStart, Piece, Reasoning, Text
-from hearthd.chat.request import Ask, Message
-from hearthd.engine.job import Token
-from hearthd.engine.vocab import Vocab
 from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import Request
+from hearthd.protocol import Ask, CallArguments, CallStart, Message, Piece, Reasoning, Text
+from hearthd.runtime.engine.job import Token
+from hearthd.runtime.llama.vocab import Vocab
 
 
 class _Message(Body):

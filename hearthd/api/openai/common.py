@@ -9,14 +9,14 @@ from typing import Literal
 from pydantic import Field
 from sanic import HTTPResponse
 
-from hearthd.api import limits
-from hearthd.api.body import Body
-from hearthd.api.context import Request
-from hearthd.api.fields import Controls, Format, Json
-from hearthd.api.generation import Choice, Delta, Generation, Waiting, trims
-from hearthd.api.stream import Frames, comment, event, json_reply, write_stream
-from hearthd.chat.request import Ask
+from hearthd.api.common.fields import Controls, Format, Json
+from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, trims
 from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import Body
+from hearthd.http.context import Request
+from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
+from hearthd.protocol import Ask
 
 
 def error_body(error: HearthError) -> Json:

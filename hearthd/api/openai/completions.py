@@ -7,17 +7,16 @@ from typing import Any
 from pydantic import Field, StrictInt, field_validator
 from sanic import HTTPResponse
 
-from hearthd.api import limits
-from hearthd.api.body import read_object, validate
-from hearthd.api.context import Request
-from hearthd.api.fields import Json
-from hearthd.api.generation import Choice, Delta, generate
+from hearthd.api.common.fields import Json
+from hearthd.api.common.generation import Choice, Delta, generate
 from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
-from hearthd.chat.pieces import Text
-from hearthd.chat.request import Ask
-from hearthd.engine.job import Token
-from hearthd.engine.vocab import Vocab
 from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import read_object, validate
+from hearthd.http.context import Request
+from hearthd.protocol import Ask, Text
+from hearthd.runtime.engine.job import Token
+from hearthd.runtime.llama.vocab import Vocab
 
 
 class _Completion(Common):

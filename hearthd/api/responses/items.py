@@ -7,12 +7,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from hearthd.api import limits
-from hearthd.api.body import Body
-from hearthd.api.fields import Json
-from hearthd.api.messages import Part, join_parts, read_arguments
-from hearthd.chat.request import Message, Tool, ToolCall
+from hearthd.api.common.fields import Json
+from hearthd.api.common.messages import Part, join_parts, read_arguments
 from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import Body
+from hearthd.protocol import Message, Tool, ToolCall
 
 # Starts our `encrypted_content`, which is the reasoning itself: the client may read it anyway.
 PLAIN = "plain:"

@@ -6,14 +6,14 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from hearthd.api.blocks import Block, Change
-from hearthd.api.fields import Json
-from hearthd.api.generation import Generation
-from hearthd.api.messages import whole_arguments
+from hearthd.api.common.blocks import Block, Change
+from hearthd.api.common.fields import Json
+from hearthd.api.common.generation import Generation
+from hearthd.api.common.messages import whole_arguments
 from hearthd.api.responses.items import PLAIN
 from hearthd.api.responses.request import Create
-from hearthd.api.stream import event
 from hearthd.errors import HearthError
+from hearthd.http.stream import event
 
 
 class Response:

@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BeforeValidator, Field
 
-from hearthd.api import limits
-from hearthd.api.body import Body, parse_json, validate, without_nulls
-from hearthd.api.context import Request
-from hearthd.api.fields import Format, Json, OutputLimit, read_sampling
-from hearthd.api.generation import trims
-from hearthd.api.messages import skip_hosted
+from hearthd.api.common.fields import Format, Json, OutputLimit, read_sampling
+from hearthd.api.common.generation import trims
+from hearthd.api.common.messages import skip_hosted
 from hearthd.api.responses.items import Item, Named, Offer, to_messages
-from hearthd.chat.request import Ask, Message
 from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import Body, parse_json, validate, without_nulls
+from hearthd.http.context import Request
+from hearthd.protocol import Ask, Message
 
 _LACKING = (
     ("background", "Wait for the response, or stream it."),

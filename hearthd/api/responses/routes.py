@@ -5,16 +5,16 @@ from dataclasses import asdict
 import orjson
 from sanic import HTTPResponse
 
-from hearthd.api import limits
-from hearthd.api.blocks import changes
-from hearthd.api.body import read_object, validate
-from hearthd.api.context import App, Request
-from hearthd.api.generation import Generation, Waiting, count_tokens, generate
+from hearthd.api.common.blocks import changes
+from hearthd.api.common.generation import Generation, Waiting, count_tokens, generate
 from hearthd.api.responses.reply import Response
 from hearthd.api.responses.request import Create
 from hearthd.api.responses.store import Store, Turn
-from hearthd.api.stream import Frames, json_reply, write_stream
 from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import read_object, validate
+from hearthd.http.context import App, Request
+from hearthd.http.stream import Frames, json_reply, write_stream
 
 
 def add_routes(app: App) -> None:

@@ -1,1 +1,0 @@
-"""Messages to tokens, and tokens to text, reasoning and tool calls."""

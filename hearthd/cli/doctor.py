@@ -1,0 +1,225 @@
+"""The `doctor` command: would the server start, and run well? It downloads nothing."""
+
+import contextlib
+import http.client
+import logging
+import os
+import platform
+import re
+import shutil
+import ssl
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from hearthd import __version__, machine
+from hearthd.cli.invocation import reword
+from hearthd.errors import HearthError
+from hearthd.http import transport
+from hearthd.models.files import in_words
+from hearthd.models.find import ModelFile, find_model
+from hearthd.options import Options
+from hearthd.runtime.llama import sizing
+
+# The features that decide llama.cpp's speed, by its name for each and by Linux's.
+_FEATURES = {"AVX": "avx", "AVX2": "avx2", "AVX512": "avx512f", "NEON": "asimd", "DOTPROD": "asimddp"}
+_REBUILD = "Build llama-cpp-python on this machine (docs/deploy.md has the command)."
+_LOW_DISK = 1 << 30
+
+
+class Report(logging.Handler):
+    """Prints as it goes, because a wrong build can crash in C. The server's own warnings become lines too."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.problems = 0
+        self._topic = ""
+
+    @contextlib.contextmanager
+    def about(self, topic: str) -> Iterator[None]:
+        self._topic = topic
+        try:
+            yield
+        except HearthError as error:
+            self.problems += 1
+            self.say(error.message, "PROBLEM")
+
+    def say(self, text: str, verdict: str = "ok") -> None:
+        print(f"{verdict:8} {self._topic:10} {reword(text)}", flush=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage(), "note")
+
+
+class _NotFetchedError(Exception):
+    pass
+
+
+def run(
+    options: Options, host: str, port: int, tls: tuple[Path, Path] | None, settings: Mapping[str, object]
+) -> None:
+    report = Report()
+    log = logging.getLogger("hearthd")
+    log.addHandler(report)
+    log.propagate = False
+
+    with report.about("hearthd"):
+        report.say(f"{__version__} on Python {platform.python_version()}, {platform.machine()}")
+    with report.about("settings"):
+        for name, value in settings.items():
+            report.say(f"{name} = {', '.join(map(str, value)) if isinstance(value, tuple) else value}")
+    running = False
+    with report.about("port"):
+        running = _check_port(report, host, port, tls=tls is not None)
+    if tls:
+        with report.about("TLS"):
+            transport.tls_context(*tls)
+            report.say(f"{tls[0]} matches its key")
+    for topic, folder in (("state", options.state_dir), ("downloads", machine.cache_home())):
+        with report.about(topic):
+            _check_folder(report, folder.absolute())
+
+    usable = False
+    with report.about("CPU"):
+        _check_cpu(report, options.threads)
+        usable = True
+    if usable:
+        with report.about("kernels"):
+            _check_kernels(report, wanted=options.kernels)
+        usable = False
+        with report.about("devices"):
+            _check_devices(report, options, running=running)
+            usable = True
+    model = None
+    with report.about("model"):
+        model = _find(report, options, options.model)
+    if options.embedding_model:
+        with report.about("embedding"):
+            _find(report, options, options.embedding_model, embedding=True)
+    with report.about("memory"):
+        report.say(f"{in_words(machine.available_memory())} free")
+        if model and running:
+            report.say("The running server holds its share already, so the fit was not checked.", "note")
+        elif model and usable:
+            _check_fit(report, options, model)
+    if report.problems:
+        raise HearthError(f"found {report.problems} problem{'s' if report.problems > 1 else ''}.")
+
+
+def compare_features(built: set[str], cpu: set[str]) -> list[str]:
+    """Returns the features that the build leaves unused. Raises if it needs one that the CPU lacks."""
+    if lacking := [name for name, flag in _FEATURES.items() if name in built and flag not in cpu]:
+        raise HearthError(f"This build needs {', '.join(lacking)}, which this CPU lacks. {_REBUILD}")
+    return [name for name, flag in _FEATURES.items() if name not in built and flag in cpu]
+
+
+def _check_port(report: Report, host: str, port: int, *, tls: bool) -> bool:
+    """Returns whether hearthd is running there."""
+    try:
+        transport.bind(host, port).close()
+    except HearthError:
+        if not _is_hearthd({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port, tls=tls):
+            raise
+        report.say(f"hearthd is running at {transport.public_url(host, port, tls=tls)}")
+        return True
+    report.say(f"{host} port {port} is free")
+    return False
+
+
+def _is_hearthd(host: str, port: int, *, tls: bool) -> bool:
+    try:
+        connection = http.client.HTTPConnection(host, port, timeout=2)
+        if tls:
+            # The certificate names the server as others see it, and nothing secret is sent.
+            context = ssl.create_default_context()
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            connection = http.client.HTTPSConnection(host, port, timeout=2, context=context)
+        with contextlib.closing(connection):
+            connection.request("GET", "/", headers={"accept": "application/json"})
+            return b"hearthd" in connection.getresponse().read(4096)
+    except (OSError, ValueError, http.client.HTTPException):
+        return False
+
+
+def _check_folder(report: Report, folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+    if not nearest.is_dir() or not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
+        raise HearthError(f"Cannot write in {nearest}. Run as its owner, or choose another folder.")
+    for path in (folder / name for name in ("hearthd.db", "prompt-cache", "models")):
+        if path.exists() and not os.access(path, os.R_OK | os.W_OK):
+            raise HearthError(f"{path} is another user's. Run: sudo chown -R {os.geteuid()} {folder}")
+    if (free := shutil.disk_usage(nearest).free) < _LOW_DISK:
+        report.say(f"{folder} has only {in_words(free)} free. Free some space.", "note")
+    else:
+        report.say(f"{folder}, {in_words(free)} free")
+
+
+def _check_cpu(report: Report, threads: int | None) -> None:
+    try:
+        import llama_cpp
+    except (ImportError, OSError, RuntimeError) as error:
+        raise HearthError(f"Cannot load llama.cpp: {error}. {_REBUILD}") from error
+
+    built = re.findall(r"(\w+) = 1\b", llama_cpp.llama_print_system_info().decode())
+    report.say(f"llama-cpp-python {llama_cpp.__version__} uses {' '.join(built) or 'no special features'}")
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists() and (unused := compare_features(set(built), set(cpuinfo.read_text().split()))):
+        report.say(f"The build does not use this CPU's {', '.join(unused)}. {_REBUILD}", "note")
+    if platform.machine() == "x86_64" and "AVX2" not in built:
+        report.say("Without AVX2 it is slow. In a virtual machine, set the CPU type to host.", "note")
+    cores = machine.thread_count()
+    if threads and threads > cores:
+        report.say(f"--threads {threads} on {cores} cores will be slow. Leave it out.", "note")
+    else:
+        report.say(f"{threads or cores} of {cores} cores")
+
+
+def _check_kernels(report: Report, *, wanted: bool) -> None:
+    from hearthd.runtime.llama.kernels import plugin
+
+    if not wanted:
+        report.say(f"{plugin.STOCK}, because --no-kernels is set. hearthd's are faster.", "note")
+    elif (name := plugin.install()) != plugin.STOCK:  # Otherwise its warning has become a note.
+        report.say(name)
+
+
+def _check_devices(report: Report, options: Options, *, running: bool) -> None:
+    from hearthd.runtime.llama import devices, rpc
+
+    present = devices.all_devices()
+    asking_workers = not (running and options.rpc)
+    if asking_workers:
+        present += rpc.worker_devices(options.rpc)
+    else:
+        report.say("The running server holds the workers, so they were not asked.", "note")
+    for device in present:
+        memory = "" if device.kind == devices.CPU else f", {in_words(device.free_memory)} free"
+        report.say(f"{device.name}: {device.description.strip()}{memory}")
+    if asking_workers and not devices.choose_devices((), present) and any(Path("/dev").glob("nvidia[0-9]")):
+        report.say("This build cannot use the NVIDIA GPU. docs/deploy.md shows how to build for it.", "note")
+    if asking_workers:
+        devices.choose_devices(options.device, present)
+
+
+def _find(report: Report, options: Options, spec: str | None, *, embedding: bool = False) -> ModelFile | None:
+    def refuse(*_: object) -> None:  # Progress is reported only when there is work to do.
+        raise _NotFetchedError
+
+    cache, state = machine.cache_home(), options.state_dir
+    try:
+        file = find_model(spec, cache_dir=cache, state_dir=state, progress=refuse, embedding=embedding)
+    except _NotFetchedError:
+        report.say(f"{spec or 'The default model'} is not ready yet. The next start prepares it.", "note")
+        return None
+    report.say(f"{file.name}, {in_words(file.size)}, in {file.path}")
+    return file
+
+
+def _check_fit(report: Report, options: Options, model: ModelFile) -> None:
+    from hearthd.runtime.loader import Loader
+
+    loader = Loader(options, model)
+    pool = loader.context * sizing.kv_bytes_per_token(loader.metadata, options.kv_type)
+    report.say(
+        f"the model needs {in_words(model.size)}, and up to {in_words(pool)} for its context of "
+        f"{loader.context} tokens"
+    )

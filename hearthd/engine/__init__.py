@@ -1,1 +1,0 @@
-"""Runs the model: scheduling, the prompt cache, sampling and drafts."""

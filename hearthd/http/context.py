@@ -1,0 +1,84 @@
+"""What hangs on `app.ctx` and `request.ctx`."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import sanic
+from sanic.http import Http
+
+from hearthd.runtime.engine.job import Usage
+from hearthd.service import Service
+
+if TYPE_CHECKING:
+    from hearthd.api.common.generation import Generation
+    from hearthd.api.kobold import Desk
+    from hearthd.api.responses.store import Store
+    from hearthd.http.key_limiter import Lane
+    from hearthd.ops.metrics import Metrics
+
+
+class AppContext(SimpleNamespace):
+    service: Service
+    metrics: Metrics
+    generations: set[Generation]  # Those in the engine now.
+    lanes: dict[str, Lane]  # By owner
+    responses: Store
+    # These are by owner.
+    kobold: defaultdict[str, Desk]
+    embedding_turns: defaultdict[str, asyncio.Lock]
+    embedding_shares: defaultdict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str  # For logs and usage.
+    owner: str  # Whose cache and stored responses these are. Unlike a name, never reused.
+    background: bool
+    # Counts a request against the caller's limits, or refuses it. Call the result when the work has ended.
+    admit: Callable[[], Callable[[Usage], None]]
+
+
+@dataclass
+class RequestContext(SimpleNamespace):
+    id: str = field(default_factory=lambda: "req_" + secrets.token_hex(8))
+    started: float = field(default_factory=time.monotonic)
+    caller: Caller | None = None  # None on public routes.
+    headers: dict[str, str] = field(default_factory=dict)  # To add to the reply.
+    logged: bool = False  # A generation writes its own line, when it ends.
+
+
+App = sanic.Sanic[sanic.Config, AppContext]
+
+
+class Request(sanic.Request[App, RequestContext]):
+    @staticmethod
+    def make_context() -> Any:
+        return RequestContext()
+
+    @property
+    def path(self) -> str:
+        """Forgives the slashes and the extra /v1 that come of joining a base URL to a route."""
+        path = re.sub("/{2,}", "/", super().path).rstrip("/") or "/"
+        return re.sub("^(/v1)+(?=/v1/|/api/)", "", path)
+
+    def close_afterwards(self) -> None:
+        if isinstance(self.stream, Http):
+            self.stream.keep_alive = False
+
+    @property
+    def caller(self) -> Caller:
+        assert self.ctx.caller is not None, "the gate sets this on every route that is not public"
+        return self.ctx.caller
+
+    @property
+    def service(self) -> Service:
+        return self.app.ctx.service

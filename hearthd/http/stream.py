@@ -1,0 +1,67 @@
+"""Writes replies: whole, or as a stream of SSE events or JSON lines."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, cast
+
+import orjson
+from sanic import HTTPResponse
+
+from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.context import Request
+from hearthd.http.errors import explain
+
+SSE = "text/event-stream"
+NDJSON = "application/x-ndjson"
+
+Frames = AsyncGenerator[bytes, None]
+
+
+def json_reply(data: Any, status: int = 200) -> HTTPResponse:
+    return HTTPResponse(orjson.dumps(data), status, content_type="application/json")
+
+
+def event(data: Any, name: str | None = None) -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + orjson.dumps(data) + b"\n\n"
+
+
+def comment(data: Any) -> bytes:
+    return b": " + orjson.dumps(data) + b"\n\n"
+
+
+def line(data: Any) -> bytes:
+    return orjson.dumps(data, option=orjson.OPT_APPEND_NEWLINE)
+
+
+async def write_stream(
+    request: Request, frames: Frames, on_error: Callable[[HearthError], bytes], content_type: str = SSE
+) -> None:
+    """Each frame goes out whole: some pages parse every read on its own."""
+    headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+    response = await request.respond(headers=headers, content_type=content_type)
+    assert response is not None
+    transport = cast(asyncio.Transport, request.transport)
+
+    async def send(frame: bytes, *, last: bool = False) -> None:
+        if not transport.get_write_buffer_size():  # It cannot block, so it needs no timer.
+            await response.send(frame, end_stream=last)
+            return
+        try:
+            async with asyncio.timeout(limits.SEND_SECONDS):
+                await response.send(frame, end_stream=last)
+        except TimeoutError:
+            transport.abort()
+            raise asyncio.CancelledError from None
+
+    try:
+        async with aclosing(frames):
+            async for frame in frames:
+                await send(frame)
+    except Exception as error:
+        # The status line has gone, so without this a failure would look like a finished answer.
+        await send(on_error(explain(error)))
+    if request.service.stopping:
+        request.close_afterwards()  # An open connection would hold up the exit.
+    await send(b"", last=True)

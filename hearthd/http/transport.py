@@ -1,0 +1,106 @@
+"""The listening socket, and deadlines for clients that send slowly."""
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import ssl
+from pathlib import Path
+from typing import cast
+
+from sanic.http.constants import Stage
+from sanic.server.protocols.http_protocol import HttpProtocol
+
+from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.context import Request
+
+_FIRST_INHERITED_FD = 3
+_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """The socket that systemd passed, or else a new one."""
+    count = os.environ.get("LISTEN_FDS", "0")
+    if os.environ.get("LISTEN_PID") != str(os.getpid()) or count == "0":
+        return bind(host, port)
+    with contextlib.suppress(OSError):
+        sock = socket.socket(fileno=_FIRST_INHERITED_FD)
+        # A second socket would take connections that nobody answers.
+        if count == "1" and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            return sock
+    raise HearthError("the socket unit must have exactly one ListenStream, and Accept=no.")
+
+
+def bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=512, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        fix = "--port" if getattr(error, "errno", 0) in (errno.EADDRINUSE, errno.EACCES) else "--host"
+        cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
+        raise HearthError(f"cannot listen on {host} port {port}: {cause}. Choose another {fix}.") from error
+
+
+def tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise HearthError(
+            f"--tls-cert and --tls-key must be a matching pair of readable PEM files, unencrypted: {error}"
+        ) from error
+    return context
+
+
+def public_url(host: str, port: int, *, tls: bool) -> str:
+    """Where others in the house can reach the server."""
+    if host in ("0.0.0.0", "::"):
+        host = _lan_address() or "localhost"
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _lan_address() -> str | None:
+    """The address of the interface that has the default route, as Linux reports it."""
+    try:
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
+        interface = next(route[0] for route in routes if route[1] == "00000000")
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            reply = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, interface.encode().ljust(40, b"\0"))
+    except (OSError, StopIteration):
+        return None
+    return socket.inet_ntoa(reply[20:24])
+
+
+def url_of(sock: socket.socket, *, tls: bool) -> str:
+    address = sock.getsockname()
+    return public_url(*address[:2], tls=tls) if isinstance(address, tuple) else f"unix:{address}"
+
+
+async def receive_body(request: Request) -> None:
+    if request.stream and request.stream.request_body:
+        try:
+            async with asyncio.timeout(limits.BODY_SECONDS):
+                await request.receive_body()  # type: ignore[no-untyped-call]
+        except TimeoutError:
+            request.close_afterwards()
+            message = f"The request's body took more than {limits.BODY_SECONDS} seconds to arrive."
+            raise HearthError(message, status=408, code="timeout") from None
+        # Sanic stops reading when a large body fills its buffer, and would never see the client leave.
+        cast(asyncio.Transport, request.transport).resume_reading()
+
+
+class Protocol(HttpProtocol):
+    """Sanic's timeouts restart with every byte, so a trickle of headers could hold a connection for ever."""
+
+    __slots__ = ()
+
+    def data_received(self, data: bytes) -> None:
+        http, since = getattr(self, "_http", None), getattr(self, "_time", 0.0)  # Unset at first.
+        unwanted_body = http is not None and http.stage is Stage.IDLE and getattr(http, "request_body", None)
+        trickling = unwanted_body or (http is not None and http.stage is Stage.REQUEST)
+        super().data_received(data)
+        if trickling:
+            self._time = since

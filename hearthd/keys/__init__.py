@@ -1,1 +1,0 @@
-"""Keys and their usage, as stored and as the owner manages them. `auth.py` enforces them."""

@@ -1,0 +1,161 @@
+"""Converts a safetensors checkpoint to GGUF, a few megabytes at a time and without torch."""
+
+import fcntl
+import glob
+import math
+import os
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from hearthd.errors import HearthError
+from hearthd.models.convert import architecture
+from hearthd.models.convert.checkpoint import Tensor, read_tensors, unsupported
+from hearthd.models.convert.tokenizer import write_tokenizer
+from hearthd.models.files import Progress, digest, need_disk
+from hearthd.models.header import read_metadata
+
+_BLOCK = 1 << 18  # Weights converted at once.
+# Buffers that llama.cpp computes for itself, and BERT's pre-training heads.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^pooler\.|^cls\.")
+
+
+@dataclass(frozen=True)
+class _Output:
+    name: str
+    shape: tuple[int, ...]
+    type: Type
+    blocks: Iterable[NDArray[np.float32]]
+
+    @property
+    def size(self) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
+
+
+def describe(folder: Path) -> tuple[gguf.GGUFWriter, dict[str, Any]]:
+    """A writer that holds everything but the weights, and the model's configuration."""
+    with _blaming(folder):
+        config = architecture.read_config(folder)
+        writer = gguf.GGUFWriter(None, config["model_type"])
+        architecture.write_architecture(writer, config, folder)
+        write_tokenizer(writer, config, folder)
+    return writer, config
+
+
+def convert(
+    folder: Path, store: Path, name: str, tag: str, origin: str, edition: object, progress: Progress
+) -> Path:
+    """Returns the converted file. A new `edition` of the same `origin` replaces the one before."""
+    writer, config = describe(folder)
+    tag = tag.upper() or ("F16" if config["model_type"] == "bert" else "Q8_0")
+    prefix = f"{name}-{tag}-{digest(origin)[:8]}"
+    target = store / f"{prefix}-{digest(edition)[:8]}.gguf"
+    store.mkdir(parents=True, exist_ok=True)
+    with (store / "import.lock").open("w") as lock, _blaming(folder):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with suppress(HearthError):
+            read_metadata(target)
+            return target
+        # One name for every import, so that killed ones cannot pile up.
+        partial = store / "import.partial"
+        partial.unlink(missing_ok=True)
+        outputs = list(_plan(read_tensors(folder), config, Type[tag]))
+        need_disk(store, sum(output.size for output in outputs), f"Converting {name}")
+        writer.add_name(name)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{tag}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        try:
+            _write(writer, outputs, partial, f"Converting {name} to {tag}", progress)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+        for older in set(store.glob(f"{glob.escape(prefix)}-*.gguf")) - {target}:
+            older.unlink()
+    return target
+
+
+@contextmanager
+def _blaming(folder: Path) -> Iterator[None]:
+    """A checkpoint is other people's JSON, which can lack any key or hold any type."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
+        raise unsupported(f"{folder}, whose files are not as expected ({error!r})") from error
+
+
+def _plan(tensors: list[Tensor], config: dict[str, Any], wanted: Type) -> Iterator[_Output]:
+    kind, head = config["model_type"], architecture.head_size(config)
+    known = gguf.get_tensor_name_map(architecture.ARCHITECTURES[kind], config["num_hidden_layers"])
+    if (factors := architecture.rope_factors(config)) is not None:
+        yield _Output("rope_freqs.weight", factors.shape, Type.F32, [factors])
+    if not (config.get("tie_word_embeddings") or kind == "bert" or _has_head(tensors, config)):
+        raise unsupported("a checkpoint that lacks lm_head.weight")
+    for tensor in tensors:
+        source = tensor.name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
+        if _UNUSED.search(source) or (source == "lm_head.weight" and config.get("tie_word_embeddings")):
+            continue
+        suffixes = (".weight", ".bias")
+        name = known.get_name(source, suffixes) or known.get_name("model." + source, suffixes)
+        if name is None or name.startswith("cls"):
+            raise unsupported(f"a {kind} model with the tensor {tensor.name}")
+        rows = max(1, _BLOCK // math.prod(tensor.shape[1:]) // head) * head  # Whole heads.
+        blocks = tensor.blocks(rows)
+        if kind == "llama" and re.search(r"\.attn_[qk]\.", name):
+            blocks = (_interleave(block, head) for block in blocks)
+        yield _Output(name, tensor.shape, _stored_type(name, tensor.shape, wanted), blocks)
+
+
+def _has_head(tensors: list[Tensor], config: dict[str, Any]) -> bool:
+    """Without one llama.cpp reuses the embeddings, which for an untied model gives nonsense."""
+    generates = any(name.endswith("CausalLM") for name in config.get("architectures", ["CausalLM"]))
+    return not generates or any(tensor.name == "lm_head.weight" for tensor in tensors)
+
+
+def _interleave(block: NDArray[np.float32], head: int) -> NDArray[np.float32]:
+    """transformers rotates row i of a head with row i + head/2. llama.cpp's llama rotates neighbours."""
+    return block.reshape(-1, 2, head // 2, *block.shape[1:]).swapaxes(1, 2).reshape(block.shape)
+
+
+def _stored_type(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
+    if len(shape) == 1 or name in ("position_embd.weight", "token_types.weight"):
+        return Type.F32
+    if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+        return Type.F16
+    if wanted == Type.Q4_0 and name in ("token_embd.weight", "output.weight"):
+        return Type.Q8_0  # Errors here reach the logits undamped.
+    return wanted
+
+
+def _write(
+    writer: gguf.GGUFWriter, outputs: list[_Output], path: Path, stage: str, progress: Progress
+) -> None:
+    progress(stage, 0.0)
+    for output in outputs:
+        writer.add_tensor_info(output.name, output.shape, np.dtype(np.float32), output.size, output.type)
+    try:
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    # The writer wants each tensor whole, and an embedding table can take gigabytes.
+    total, done = sum(output.size for output in outputs), 0
+    with path.open("ab") as file:
+        for output in outputs:
+            writer.write_padding(file, file.tell())
+            for block in output.blocks:
+                file.write(gguf.quantize(block, output.type).tobytes())
+            done += output.size
+            progress(stage, done / total)
+        writer.write_padding(file, file.tell())
+        file.flush()
+        os.fsync(file.fileno())

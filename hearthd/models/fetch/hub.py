@@ -1,0 +1,171 @@
+"""Downloads from the Hugging Face hub into its standard cache."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils.tqdm import tqdm
+
+from hearthd.errors import HearthError
+from hearthd.models import names
+from hearthd.models.convert import checkpoint, importer
+from hearthd.models.files import Progress, in_words, need_disk
+from hearthd.models.source import Remote
+
+log = logging.getLogger("hearthd.models")
+
+
+def fetch(source: Remote, progress: Progress, *, embedding: bool, room: int | None) -> Path:
+    """Returns a GGUF's first shard, or a folder to convert."""
+    # Its warnings are advice for programmers, printed by its own handler. Failures arrive as exceptions.
+    logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
+    repository = _Repository(source, progress)
+    try:
+        chosen = _choose(source, list(repository.sizes), embedding)
+    except HearthError as error:
+        raise repository.outage or error from None
+    if chosen:
+        shards = names.shards(chosen)
+        size = sum(repository.sizes.get(shard, 0) for shard in shards)
+        if room is not None and size > room:
+            raise HearthError(
+                f"Memory is short for {source.repo}: it takes {in_words(size)}, and there is room for "
+                f"{in_words(room)}.",
+                code="model_too_big",
+            )
+        repository.download(shards)
+        return repository.folder / shards[0]
+    repository.download([name for name in repository.sizes if checkpoint.DESCRIPTIONS.fullmatch(name)])
+    try:
+        importer.describe(repository.folder)  # Refuse what cannot be converted before fetching gigabytes.
+    except HearthError as error:
+        raise repository.outage or error from None
+    repository.download(checkpoint.weight_files(repository.folder))
+    return repository.folder
+
+
+def _choose(source: Remote, listing: list[str], embedding: bool) -> str | None:
+    inside = source.inside
+    if inside.lower().endswith(".gguf"):
+        if inside not in listing:
+            raise HearthError(f"{source.repo} has no file {inside}. Check the name, or leave it out.")
+        return inside
+    if inside and inside not in listing:  # The page of any other file stands for its repository.
+        listing = [name for name in listing if name.startswith(inside + "/")]
+    place = f"{source.repo}/{inside}".rstrip("/")
+    return names.choose_file(listing, source.tag, embedding=embedding, place=place)
+
+
+class _Repository:
+    """One commit of a repository. While the hub is out of reach, only what the cache holds of it."""
+
+    def __init__(self, source: Remote, progress: Progress) -> None:
+        self.repo = source.repo
+        self.progress = progress
+        self.outage: HearthError | None = None
+        self.home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repo, repo_type="model"))
+        try:
+            commit = str(huggingface_hub.model_info(self.repo, revision=source.revision, timeout=20).sha)
+            self.folder = self.home / "snapshots" / commit
+            # Mirrors leave the sizes out of model_info.
+            tree = huggingface_hub.list_repo_tree(self.repo, revision=commit, recursive=True)
+            self.sizes = {file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)}
+        except Exception as error:  # The HTTP library's errors share no base with the hub's.
+            self.outage = _explain(self.repo, error)
+            self.folder = self._cached(source.revision)
+            files = (file for file in self.folder.rglob("*") if file.is_file())
+            self.sizes = {file.relative_to(self.folder).as_posix(): file.stat().st_size for file in files}
+            if self.sizes:
+                log.warning("%s Trying the copy in the cache.", self.outage.message)
+
+    def _cached(self, revision: str) -> Path:
+        """A download by commit leaves no reference, so the newest snapshot stands in for main."""
+        snapshots = self.home / "snapshots"
+        with suppress(OSError):
+            return snapshots / (self.home / "refs" / revision).read_text().strip()
+        if revision == "main" and (found := list(snapshots.glob("*"))):
+            return max(found, key=lambda folder: folder.stat().st_mtime)
+        return snapshots / revision
+
+    def download(self, files: list[str]) -> None:
+        if absent := [name for name in files if name not in self.sizes]:
+            raise self.outage or HearthError(f"{self.repo} lacks {absent[0]}. Use another repository.")
+        wanted = [name for name in files if not self._have(name)]
+        if not wanted:
+            return
+        self._sweep()
+        total = sum(self.sizes[name] for name in wanted)
+        need_disk(self.home, total, f"Downloading {self.repo}")
+        stage = f"Downloading {self.repo}" + (f" ({in_words(total)})" if total > 1e7 else "")
+        report, before, done = self.progress, 0, 0
+
+        class Bar(tqdm):
+            """Draws nothing. A file may get two bars, for network and disk, so the further one counts."""
+
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(disable=True)  # type: ignore[no-untyped-call]
+                self.reached = before
+
+            def update(self, n: float | None = 1) -> None:
+                nonlocal done
+                self.reached += int(n or 0)
+                done = max(done, self.reached)
+                report(stage, min(1.0, done / max(1, total)))
+
+        report(stage, 0.0)
+        for name in wanted:
+            try:
+                huggingface_hub.hf_hub_download(
+                    self.repo,
+                    name,
+                    revision=self.folder.name,
+                    force_download=(self.folder / name).exists(),
+                    tqdm_class=Bar,
+                )
+            except Exception as error:
+                if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+                    raise  # The disk's fault, not the hub's.
+                raise _explain(self.repo, error) from error
+            before += self.sizes[name]
+
+    def _have(self, name: str) -> bool:
+        path = self.folder / name
+        return path.is_file() and path.stat().st_size == self.sizes[name]
+
+    def _sweep(self) -> None:
+        """Remove what killed downloads left. The library neither resumes nor deletes those files."""
+        locks = self.home.parent / ".locks" / self.home.name
+        for partial in self.home.glob("blobs/*.incomplete"):
+            lock = filelock.FileLock(locks / f"{partial.name.split('.')[0]}.lock", blocking=False)
+            with suppress(OSError), lock:  # A live download holds its lock.
+                partial.unlink()
+
+
+def _explain(repo: str, error: BaseException) -> HearthError:
+    """Tells a refusal, which will be repeated, from an outage."""
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.HFValidationError):
+        return HearthError(f"{repo} is neither a folder nor a repository's name. Check its spelling.")
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.GatedRepoError):
+        message = f"{repo} is gated. Accept its terms at https://huggingface.co/{repo} and set HF_TOKEN."
+    elif isinstance(error, errors.RevisionNotFoundError):
+        message = f"{repo} has no such branch or commit. Check the address."
+    elif status in (401, 403, 404, 410, 451):
+        message = (
+            f"The hub refused {repo} (HTTP {status}). Check its spelling; a private repository needs "
+            "HF_TOKEN."
+        )
+    else:
+        cause = f"HTTP {status}" if status else str(error).partition("\n")[0].rstrip(".") or repr(error)
+        return HearthError(
+            f"Cannot reach the hub for {repo} ({cause}). Check the network, or name a GGUF file on disk.",
+            code="hub_unreachable",
+        )
+    return HearthError(message, code="model_not_found")

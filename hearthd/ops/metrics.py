@@ -1,0 +1,67 @@
+"""Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hearthd.runtime.engine.job import Usage
+from hearthd.stats import Stats
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_GAUGES = (
+    ("waiting", "Answers in the queue"),
+    ("running", "Answers in the pool"),
+    ("pool_tokens", "Pool cells that running answers hold"),
+    ("ram_cache_bytes", "Size of the prompt cache in RAM"),
+    ("disk_cache_bytes", "Size of the prompt cache on disk"),
+)
+_COUNTERS = (
+    ("prompt_tokens", "Prompt tokens computed"),
+    ("completion_tokens", "Answer tokens written"),
+    ("pauses", "Times that a running answer gave up its place"),
+    ("drafted_tokens", "Tokens guessed ahead"),
+    ("accepted_draft_tokens", "Guessed tokens that proved right"),
+    ("step_seconds", "Time in engine steps"),
+    ("model_seconds", "The part of the steps spent evaluating the model"),
+)
+
+
+class Metrics(Collector):
+    def __init__(self, stats: Stats) -> None:
+        self._stats = stats
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"hearthd_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+        self._queue = seconds("queue", "Time in the queue")
+        self._first_token = seconds("first_token", "Time to the first token, queue included")
+        self._per_token = seconds("per_token", "An answer's mean time from one token to the next")
+        self._requests = Counter("hearthd_requests", "Generations that ended", ["outcome"], registry=registry)
+
+    def observe(self, usage: Usage, outcome: str) -> None:
+        self._requests.labels(outcome).inc()
+        self._queue.observe(usage.queue_seconds)
+        if usage.completion_tokens:
+            self._first_token.observe(usage.queue_seconds + usage.prompt_seconds)
+        if usage.completion_tokens > 1:
+            self._per_token.observe(usage.answer_seconds / (usage.completion_tokens - 1))
+
+    def collect(self) -> Iterator[Metric]:
+        for name, meaning in _GAUGES:
+            yield GaugeMetricFamily(f"hearthd_{name}", meaning, getattr(self._stats, name))
+        for name, meaning in _COUNTERS:
+            yield CounterMetricFamily(f"hearthd_{name}", meaning, getattr(self._stats, name))
+        reused = CounterMetricFamily(
+            "hearthd_reused_tokens", "Prompt tokens found in a cache", labels=["tier"]
+        )
+        for tier, tokens in self._stats.reused_tokens.items():
+            reused.add_metric([tier], tokens)
+        yield reused
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,132 @@
+"""What crosses between the web process and a model's process. Plain data."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Share = Annotated[float, Field(ge=0, le=1)]
+# -1 means the whole context.
+Window = Annotated[int, Field(ge=-1, lt=2**31)]
+
+# A bias this low bans a token. It is finite so that a grammar can still force the token.
+BAN = -1e9
+
+
+class Sampling(BaseModel):
+    """Options that a request leaves unset take the model file's recommendation, then these defaults."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    temperature: float = Field(0.8, ge=0, le=100)
+    top_k: int = Field(40, ge=-1, lt=2**31)  # 0 and -1 turn it off.
+    top_p: Share = 0.95
+    min_p: Share = 0.05
+    typical_p: Share = 1.0
+    repeat_penalty: float = Field(1.0, ge=0.01, le=100)
+    repeat_last_n: Window = 64
+    presence_penalty: float = Field(0.0, ge=-100, le=100)
+    frequency_penalty: float = Field(0.0, ge=-100, le=100)
+    dry_multiplier: float = Field(0.0, ge=0, le=100)
+    dry_base: float = Field(1.75, ge=0, le=100)
+    dry_allowed_length: int = Field(2, ge=0, lt=2**31)
+    dry_penalty_last_n: Window = -1
+    dry_sequence_breakers: tuple[Annotated[str, Field(min_length=1, max_length=40)], ...] = Field(
+        ("\n", ":", '"', "*"), max_length=64
+    )
+    xtc_probability: Share = 0.0
+    xtc_threshold: Share = 0.1
+    mirostat: Literal[0, 1, 2] = 0
+    mirostat_tau: float = Field(5.0, ge=0, le=100)
+    mirostat_eta: Share = 0.1
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)  # None and -1 pick one at random.
+    logit_bias: dict[int, Annotated[float, Field(ge=BAN, le=-BAN)]] = Field(default_factory=dict)
+    ignore_eos: bool = False  # Bans every token that ends a turn.
+
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str  # May be empty: Ollama's clients match results to calls by order.
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A conversation (`messages`) or, when `prompt` is not None, raw text or token ids to continue."""
+
+    messages: tuple[Message, ...] = ()
+    prompt: str | tuple[int, ...] | None = None
+    memory: str = ""  # Goes before a raw prompt and is kept when that is trimmed.
+    suffix: str = ""  # Text after a raw prompt: the model fills in the middle.
+    trim: bool = False  # Drop the oldest turns, or a raw prompt's start, instead of refusing an overflow.
+    max_context: int | None = None  # A client's own, smaller, context length.
+
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    banned: tuple[str, ...] = ()  # Strings that the answer may not contain.
+    logprobs: int | None = None  # How many alternatives to report with each token.
+
+    schema: dict[str, Any] | None = None  # JSON mode is {"type": "object"}.
+    grammar: str | None = None  # GBNF
+
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None  # The one tool that must be called.
+    parallel_tool_calls: bool = True
+
+    thinking: bool | None = None  # None leaves it to the template.
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallArguments:
+    """More of the latest call's arguments. Joined, they are a JSON object, whatever the model's syntax."""
+
+    index: int
+    text: str
+
+
+Piece = Text | Reasoning | CallStart | CallArguments

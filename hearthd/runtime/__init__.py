@@ -1,0 +1,1 @@
+"""A model's own process. Nothing else imports llama_cpp."""

@@ -1,0 +1,80 @@
+"""What the scheduler needs from a model. `runner.py` is the real one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hearthd.protocol import Sampling
+from hearthd.runtime.engine.costs import StepCosts
+
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """Tokens to append to a sequence. The last `outputs` of them yield logits."""
+
+    sequence: int
+    position: int
+    tokens: Sequence[int]
+    outputs: int
+
+
+class Sampler(Protocol):
+    def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> int: ...
+
+    def accept(self, token: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """A pool of `cells` tokens, shared by `sequences` sequences.
+
+    A sequence's state has two parts. Its *spans* hold something for each token and can be cut anywhere.
+    Sliding-window and recurrent layers add a part that describes only the sequence's end: saved, that is
+    a *checkpoint*, and a sequence can resume only where it has one.
+    """
+
+    cells: int
+    sequences: int
+    # Each sequence needs cells of its own for this many of its latest tokens, even where it shares them.
+    # 0 if there is no sliding window, or its own pool has room for every sequence.
+    window: int
+    batch: int
+    outputs: int  # The most rows of logits in one run.
+    costs: StepCosts
+    narrowest_slice: int  # Under this many rows, attention changes to a much slower kernel.
+    on_cpu: bool
+    end_tokens: frozenset[int]
+    needs_checkpoints: bool
+    can_rewind: bool  # Whether `cut` can take back tokens of the latest run.
+    can_interrupt: bool
+
+    def run(self, feeds: Sequence[Feed], interruptible_for: float) -> list[list[Logits]] | None:
+        """Rows of logits for each feed, valid until the next run. None if interrupted, with nothing fed."""
+
+    def interrupt(self) -> None:
+        """Ask an interruptible run to stop. The one method that other threads may call."""
+
+    def forget_interrupt(self) -> None: ...
+
+    def sampler(self, options: Sampling, prompt: Sequence[int]) -> Sampler: ...
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Make `target` share the first tokens of `source`. Short of its end, a checkpoint is needed too."""
+
+    def cut(self, sequence: int, length: int) -> None: ...
+
+    def save_span(self, sequence: int, start: int, end: int) -> bytearray: ...
+
+    def load_span(self, sequence: int, data: bytearray) -> bool: ...
+
+    def save_checkpoint(self, sequence: int) -> bytearray: ...
+
+    def load_checkpoint(self, sequence: int, data: bytearray) -> bool: ...
+
+    def close(self) -> None: ...

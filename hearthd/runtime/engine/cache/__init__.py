@@ -1,0 +1,1 @@
+"""The prompt cache, in RAM and on disk."""

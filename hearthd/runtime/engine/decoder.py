@@ -1,0 +1,86 @@
+"""Turns a step's logits into a job's next tokens."""
+
+from __future__ import annotations
+
+import time
+from array import array
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hearthd.runtime.engine.backend import Logits, Sampler
+from hearthd.runtime.engine.drafts import Drafter
+from hearthd.runtime.engine.job import Job, Reason, Token
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+_MOST_FORCED = 32  # In one go, so that a long literal cannot crowd the batch.
+
+
+class Answer:
+    """Outlives pauses, so that a resumed job samples exactly as if it had never stopped."""
+
+    def __init__(self, job: Job, sampler: Sampler) -> None:
+        self._job = job
+        self.sampler = sampler
+        self._drafter = Drafter()
+        self.ended: Reason | None = None
+
+    def draft(self, limit: int, slowdown: Callable[[int], float], sequences: int) -> array[int]:
+        job = self._job
+        limit = min(limit, job.max_tokens - job.usage.completion_tokens - 1)
+        likely = job.guide.likely()
+        if not likely and job.usage.completion_tokens:
+            extracting = likely is not None
+            return self._drafter.propose(
+                job.tokens, limit, slowdown, sequences=sequences, extracting=extracting
+            )
+        return array("i", (likely or ())[: max(0, limit)])
+
+    def advance(self, rows: Sequence[Logits], draft: array[int]) -> int:
+        """Sample for as long as the draft proves right. Returns how many of its tokens stand."""
+        job = self._job
+        start = len(job.tokens)
+        job.answered_at = job.answered_at or time.monotonic()
+        if not job.usage.completion_tokens:
+            self._force()  # The model might spell a fixed opening in other tokens than the draft's.
+        while True:
+            new = job.tokens[start:]
+            if self.ended or new != draft[: len(new)]:
+                # The last token stays unfed, as always, so the sequence can go on from it.
+                pairs = zip(new[:-1], draft, strict=False)
+                return next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(new) - 1, len(draft)))
+            self._sample(rows[len(new)])
+            self._force()
+
+    def _sample(self, logits: Logits) -> None:
+        token = self.sampler.sample(logits, self._job.guide.allowed())
+        wanted = self._job.logprobs
+        self._take(Token(token) if wanted is None else _with_logprobs(token, logits, wanted))
+
+    def _force(self) -> None:
+        # A forced token has no logits of its own to report.
+        if not self.ended and self._job.logprobs is None:
+            for token in self._job.guide.forced()[:_MOST_FORCED]:
+                if not self.ended:
+                    self._take(Token(token))
+
+    def _take(self, token: Token) -> None:
+        job = self._job
+        self.sampler.accept(token.id)
+        job.tokens.append(token.id)
+        job.usage.completion_tokens += 1
+        if job.guide.take(token.id):
+            self.ended = "stop"
+        elif job.usage.completion_tokens >= job.max_tokens:
+            self.ended = "length"
+        job.emit(token)
+
+
+def _with_logprobs(token: int, logits: Logits, alternatives: int) -> Token:
+    """The model's own probabilities, before any sampling option."""
+    shifted = logits - logits.max()
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
+    count = min(alternatives, len(logprobs))
+    top = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
+    top.sort(key=lambda other: -logprobs[other])
+    return Token(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in top))

@@ -1,0 +1,94 @@
+"""One answer's journey through the engine, and the events that it sends back."""
+
+from __future__ import annotations
+
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hearthd.errors import HearthError
+from hearthd.protocol import Sampling
+from hearthd.runtime.engine.guide import Guide
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    position: int  # 1 is next.
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """Sent just after the job's guide has taken the token."""
+
+    id: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # Of the prompt, those that were reused.
+    read_tokens: int = 0  # Of the prompt, those that were computed: fewer after a cancel.
+    completion_tokens: int = 0
+    queue_seconds: float = 0.0
+    prompt_seconds: float = 0.0
+    answer_seconds: float = 0.0
+
+
+Reason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """Every job's last event."""
+
+    reason: Reason
+    usage: Usage
+    error: HearthError | None = None
+
+
+Event = Queued | Progress | Token | Finished
+
+
+@dataclass(eq=False)
+class Job:
+    owner: str  # Jobs share cached work only with others of the same owner.
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling
+    guide: Guide
+    emit: Callable[[Event], None]  # Called on the engine thread; must not block.
+    logprobs: int | None = None
+    background: bool = False
+    # Follows a step's tokens, so that a reader need not wake, and take the GIL, until the step is over.
+    flush: Callable[[], None] = lambda: None
+
+    # The rest belongs to the engine.
+    tokens: array[int] = field(init=False)  # The prompt, then the answer so far.
+    usage: Usage = field(init=False)
+    submitted_at: float = field(init=False, default_factory=time.monotonic)
+    started_at: float | None = field(init=False, default=None)
+    answered_at: float | None = field(init=False, default=None)
+    position: int = field(init=False, default=0)  # The queue position last reported.
+
+    def __post_init__(self) -> None:
+        self.tokens = array("i", self.prompt)
+        self.usage = Usage(prompt_tokens=len(self.prompt))
+
+    def finish(self, reason: Reason, error: HearthError | None = None) -> None:
+        now = time.monotonic()
+        started = self.started_at or now
+        answered = self.answered_at or now
+        self.usage.queue_seconds = started - self.submitted_at
+        self.usage.prompt_seconds = answered - started
+        self.usage.answer_seconds = now - answered
+        self.emit(Finished(reason, self.usage, error))

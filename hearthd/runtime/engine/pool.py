@@ -1,0 +1,135 @@
+"""Keeps the books of the KV pool: which sequence holds which tokens, and how many cells are free."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from hearthd.runtime.engine.backend import Backend
+from hearthd.runtime.engine.cache.tiers import PromptCache
+
+
+@dataclass(eq=False)
+class Slot:
+    """One of the pool's sequences. When its job ends it keeps its tokens for the chat's next turn."""
+
+    id: int
+    owner: str = ""
+    tokens: array[int] = field(default_factory=lambda: array("i"))
+    busy: bool = False
+    whole: bool = True  # False while it is being restored, when its state is not yet usable.
+    saved: bool = True
+    last_used: int = 0
+
+
+class Pool:
+    def __init__(self, backend: Backend, cache: PromptCache) -> None:
+        self._backend = backend
+        self._cache = cache
+        self._clock = itertools.count(1)
+        self.slots = [Slot(number) for number in range(backend.sequences)]
+        # How many leading cells each pair of slots has in common.
+        self._shared = [[0] * len(self.slots) for _ in self.slots]
+
+    def used(self, *, busy_only: bool = False) -> int:
+        slots = [slot for slot in self.slots if slot.tokens and (slot.busy or not busy_only)]
+        return sum(
+            len(slot.tokens)
+            - self.saved_by_sharing(max((self._shared[slot.id][other.id] for other in slots[:at]), default=0))
+            for at, slot in enumerate(slots)
+        )
+
+    def saved_by_sharing(self, tokens: int) -> int:
+        """The cells that a copy of this many tokens does not need. It does need a window of its own."""
+        return max(0, tokens - self._backend.window)
+
+    @property
+    def room(self) -> int:
+        """Cells that are free, or can be freed without disturbing a job."""
+        return self._backend.cells - self.used(busy_only=True)
+
+    def shared_with_busy(self, slot: Slot) -> int:
+        if slot.busy:
+            return len(slot.tokens)
+        return max((self._shared[slot.id][other.id] for other in self.slots if other.busy), default=0)
+
+    def make_room(self, cells: int, keep: Slot | None = None) -> bool:
+        """Evict idle slots, oldest first, until `cells` are free."""
+        while self._backend.cells - self.used() < cells:
+            idle = [slot for slot in self.slots if slot.tokens and not slot.busy and slot is not keep]
+            if not idle:
+                return False
+            self._evict(min(idle, key=lambda slot: slot.last_used))
+        return True
+
+    def acquire(self, owner: str, source: Slot | None, length: int) -> Slot:
+        """A slot holding the first `length` tokens of `source`, which keeps its own if it can."""
+        if source and not source.busy and length == len(source.tokens):
+            slot = source
+        else:
+            idle = [slot for slot in self.slots if not slot.busy]
+            slot = min(idle, key=lambda slot: (slot is source, bool(slot.tokens), slot.last_used))
+            if slot is not source:
+                self._evict(slot)
+            if source and not self.make_room(length - self.saved_by_sharing(length), keep=source):
+                slot = source  # There is no room for a second window, so the source gives way to its copy.
+            if slot is source:
+                self._save(slot)
+            if source:
+                self._copy(source, slot, length)
+        slot.owner, slot.busy = owner, True
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        if not slot.whole:
+            self.cut(slot, 0)
+        slot.busy, slot.whole, slot.saved = False, True, not slot.tokens
+        slot.last_used = next(self._clock)
+
+    def cut(self, slot: Slot, length: int) -> None:
+        self._backend.cut(slot.id, length)
+        del slot.tokens[length:]
+        self._share(slot, [min(length, shared) for shared in self._shared[slot.id]])
+
+    def checkpoint(self, slot: Slot) -> None:
+        if self._backend.needs_checkpoints and self._cache.enabled:
+            self._cache.add_checkpoint(
+                slot.owner, slot.tokens, lambda: self._backend.save_checkpoint(slot.id)
+            )
+
+    def save_idle(self) -> Iterator[None]:
+        """Copy idle slots to the cache a block at a time. Drop the iterator once anything else has run."""
+        for slot in self.slots:
+            if not slot.busy:
+                yield from self._saving(slot)
+
+    def _saving(self, slot: Slot) -> Iterator[None]:
+        if not slot.saved and self._cache.enabled:
+            self.checkpoint(slot)
+            yield from self._cache.add_spans(
+                slot.owner, slot.tokens, lambda start, end: self._backend.save_span(slot.id, start, end)
+            )
+        slot.saved = True
+
+    def _save(self, slot: Slot) -> None:
+        for _ in self._saving(slot):
+            pass
+
+    def _evict(self, slot: Slot) -> None:
+        self._save(slot)
+        self.cut(slot, 0)
+
+    def _copy(self, source: Slot, target: Slot, length: int) -> None:
+        assert not target.busy
+        self._backend.copy(source.id, target.id, length)
+        target.tokens = source.tokens[:length]
+        shared = [min(length, cells) for cells in self._shared[source.id]]
+        shared[source.id] = length
+        self._share(target, shared)
+
+    def _share(self, slot: Slot, shared: list[int]) -> None:
+        self._shared[slot.id] = shared
+        for other, cells in enumerate(shared):
+            self._shared[other][slot.id] = cells

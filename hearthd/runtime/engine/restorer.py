@@ -1,0 +1,128 @@
+"""Finds the most that a job can reuse, from the pool, RAM or disk, and loads it."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hearthd.runtime.engine.backend import Backend
+from hearthd.runtime.engine.cache.disk import Address
+from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
+from hearthd.runtime.engine.job import Job
+from hearthd.runtime.engine.pool import Pool, Slot
+from hearthd.runtime.engine.tokens import common_prefix
+
+_READ_AHEAD = 4
+# Checkpoints are large and each ends a slice, so they are not taken close together without a reason.
+_TURN_GAP = 64
+_LONGEST_GAP = 1024
+_NEAR = 8
+_GENERATION_PROMPT = 32
+
+
+@dataclass
+class Plan:
+    """Take `shared` tokens from `source`, then load `entries` to reach `length`."""
+
+    source: Slot | None = None
+    shared: int = 0
+    length: int = 0
+    entries: deque[Address] = field(default_factory=deque)
+    fork: int = 0  # Where the job parts from known tokens: past `length` if no checkpoint is there.
+    reads: deque[tuple[str, Future[bytearray | None]]] = field(default_factory=deque)
+    tiers: Counter[str] = field(default_factory=Counter)  # Tokens by where they came from.
+
+
+class Reuse:
+    def __init__(self, backend: Backend, pool: Pool, cache: PromptCache, wake: Callable[[], None]) -> None:
+        self._backend = backend
+        self._pool = pool
+        self._cache = cache
+        self._wake = wake
+        self.keeps_work = cache.enabled
+
+    def plan(self, job: Job) -> Plan:
+        wanted = job.tokens[:-1]  # The last token must run again to give logits.
+        slots = [slot for slot in self._pool.slots if slot.owner == job.owner and slot.whole]
+        matches = [(common_prefix(slot.tokens, wanted), slot) for slot in slots]
+        live, source = _longest(matches)
+        spans, stored = self._cache.find_spans(job.owner, wanted)
+        length = fork = max(live, stored)
+        last = []
+        if self._backend.needs_checkpoints:
+            ended, ended_slot = _longest(
+                [(count, slot) for count, slot in matches if count == len(slot.tokens)]
+            )
+            found = self._cache.find_checkpoint(job.owner, wanted[:fork])
+            if found and found[1] > ended:
+                last, length = [found[0]], found[1]
+            else:
+                source, length = ended_slot, ended
+        if length <= live:
+            shared, spans = length, []
+        else:
+            shared, spans = live - live % BLOCK, spans[live // BLOCK : -(-length // BLOCK)]
+        plan = Plan(source if shared else None, shared, length, deque(spans + last), fork)
+        plan.tiers["pool"] = shared
+        return plan
+
+    def load(self, plan: Plan, slot: Slot) -> bool | None:
+        """Load the plan's next entry. None: it is still on its way from disk. False: the plan has failed."""
+        while len(plan.reads) < min(_READ_AHEAD, len(plan.entries)):
+            address = plan.entries[len(plan.reads)]
+            read = self._cache.read(address)
+            plan.reads.append(("ram" if address in self._cache.ram.sizes else "disk", read))
+            read.add_done_callback(lambda _: self._wake())
+        if not plan.reads[0][1].done():
+            return None
+        address, (tier, read) = plan.entries.popleft(), plan.reads.popleft()
+        tokens = array("i", b"" if address.checkpoint else address.tokens)
+        if not self._pool.make_room(len(tokens)):
+            return False
+        load = self._backend.load_checkpoint if address.checkpoint else self._backend.load_span
+        state = read.result()
+        if state is None or not load(slot.id, state):
+            self._cache.discard(address)
+            # Files go missing together. Any still listed would not be written again.
+            self._cache.distrust_files(plan.entries)
+            return False
+        self._cache.touch([address])
+        plan.tiers[tier] += min(len(tokens), plan.length - len(slot.tokens)) if tokens else 0
+        slot.tokens.extend(tokens)
+        if not plan.entries:
+            self._pool.cut(slot, plan.length)
+            slot.whole = True
+        return True
+
+    def checkpoint_places(self, tokens: array[int], plan: Plan) -> set[int]:
+        """Where a later request is likely to part from these tokens.
+
+        An edit or a regeneration begins after a turn's end, and so does the next turn when the template
+        rewrites the last answer. Where this prompt parted from a known one, others may too.
+        """
+        if not (self._backend.needs_checkpoints and self._cache.enabled):
+            return set()
+        is_end = np.isin(np.frombuffer(tokens, np.int32), list(self._backend.end_tokens))
+        turn_ends = [int(at) + 1 for at in np.flatnonzero(is_end)]
+        places = turn_ends[:-3:-1]
+        for place in reversed(turn_ends):
+            if places[-1] - place >= _TURN_GAP:
+                places.append(place)
+        if not turn_ends or len(tokens) - turn_ends[-1] > _GENERATION_PROMPT:
+            places.append(len(tokens) - 1)
+        if plan.fork - plan.length >= _TURN_GAP:
+            places.append(plan.fork)
+        places += range(_LONGEST_GAP, len(tokens), _LONGEST_GAP)
+        return {place for place in places if plan.length + _NEAR <= place < len(tokens)}
+
+
+def _longest(matches: Sequence[tuple[int, Slot]]) -> tuple[int, Slot | None]:
+    """Of equal matches, an idle slot with nothing beyond the match can simply be taken over."""
+    if not matches:
+        return 0, None
+    return max(matches, key=lambda match: (match[0], not match[1].busy, -len(match[1].tokens)))

@@ -1,0 +1,1 @@
+"""From JSON schemas and GBNF to token masks."""

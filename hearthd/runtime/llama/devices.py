@@ -1,0 +1,63 @@
+"""The devices that llama.cpp can put layers on: GPUs, and other machines through its RPC backend."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llama_cpp
+
+from hearthd.errors import HearthError
+from hearthd.runtime.llama import native
+
+CPU, GPU, INTEGRATED_GPU = 0, 1, 2  # ggml_backend_dev_type
+
+
+def ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """A ggml function. The Python package has no bindings for these, but libllama links to them."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+
+
+@dataclass(frozen=True)
+class Device:
+    pointer: int
+    kind: int
+    name: str
+    description: str
+    free_memory: int
+
+
+def describe(pointer: int) -> Device:
+    handle = ctypes.c_void_p
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    memory = ggml("ggml_backend_dev_memory", None, handle, handle, handle)
+    memory(pointer, ctypes.byref(free), ctypes.byref(total))
+    name, description = (
+        ggml(f"ggml_backend_dev_{part}", ctypes.c_char_p, handle)(pointer).decode(errors="replace")
+        for part in ("name", "description")
+    )
+    kind = ggml("ggml_backend_dev_type", ctypes.c_int, handle)(pointer)
+    return Device(pointer, kind, name, description, free.value)
+
+
+def all_devices() -> list[Device]:
+    """This machine's. `rpc.py` finds the workers'."""
+    native.start()
+    device = ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
+    return [describe(device(number)) for number in range(ggml("ggml_backend_dev_count", ctypes.c_size_t)())]
+
+
+def choose_devices(names: Sequence[str], present: Sequence[Device]) -> list[Device]:
+    """The devices to offload to: those named, or else every GPU and worker."""
+    usable = [device for device in present if device.kind in (GPU, INTEGRATED_GPU)]
+    if not names:
+        # An integrated GPU would only slow a real one down.
+        return [device for device in usable if device.kind == GPU] or usable
+    by_name = {device.name.lower(): device for device in usable}
+    chosen = [name for name in names if name.lower() not in ("none", "cpu")]
+    for name in chosen:
+        if name.lower() not in by_name:
+            choices = ", ".join([*(device.name for device in usable), "none"])
+            hint = "" if usable else " A GPU needs a build for it: see docs/deploy.md."
+            raise HearthError(f"--device: there is no device {name!r}. Choose from: {choices}.{hint}")
+    return [by_name[name.lower()] for name in chosen]

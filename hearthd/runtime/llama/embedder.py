@@ -1,0 +1,69 @@
+"""Runs an embedding model. `embed` belongs on the engine thread, between the chat model's steps."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from hearthd.errors import HearthError
+from hearthd.runtime.engine.backend import Feed
+from hearthd.runtime.llama import native
+from hearthd.runtime.llama.vocab import Vocab
+
+_LONGEST_INPUT = 8192
+_BATCH_TOKENS = 512  # Running chats wait for each batch.
+_BATCH_INPUTS = 32
+
+Tokens = Sequence[int]
+
+
+class Embedder:
+    def __init__(self, model: native.Model, threads: int) -> None:
+        self._model = model
+        self.vocab = Vocab(model)
+        self.limit: int = min(llama_cpp.llama_model_n_ctx_train(model.pointer), _LONGEST_INPUT)
+        self.dimensions: int = llama_cpp.llama_model_n_embd_out(model.pointer)
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = params.n_batch = params.n_ubatch = max(self.limit, _BATCH_TOKENS)
+        params.n_seq_max = _BATCH_INPUTS
+        params.n_threads = params.n_threads_batch = threads
+        params.embeddings = params.kv_unified = True
+        self._context = native.Context(model, params)
+        pooling = llama_cpp.llama_pooling_type(self._context.pointer)
+        if pooling in (llama_cpp.LLAMA_POOLING_TYPE_NONE, llama_cpp.LLAMA_POOLING_TYPE_RANK):
+            self.close()
+            raise HearthError(
+                f"--embedding-model: {model.path.name} is not an embedding model: it does not say how to "
+                "pool its output. Try sentence-transformers/all-MiniLM-L6-v2."
+            )
+
+    @staticmethod
+    def batches(inputs: Sequence[Tokens]) -> Iterator[list[Tokens]]:
+        batch: list[Tokens] = []
+        for tokens in inputs:
+            if batch and (len(batch) == _BATCH_INPUTS or sum(map(len, batch)) + len(tokens) > _BATCH_TOKENS):
+                yield batch
+                batch = []
+            batch.append(tokens)
+        if batch:
+            yield batch
+
+    def embed(self, batch: Sequence[Tokens]) -> NDArray[np.float32]:
+        """One row, not yet normalised, for each input of 1 to `limit` tokens."""
+        pointer = self._context.pointer
+        if memory := llama_cpp.llama_get_memory(pointer):
+            llama_cpp.llama_memory_clear(memory, False)
+        self._context.fill([Feed(number, 0, tokens, len(tokens)) for number, tokens in enumerate(batch)])
+        self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
+        vectors = np.empty((len(batch), self.dimensions), np.float32)
+        for number, vector in enumerate(vectors):
+            ctypes.memmove(
+                vector.ctypes.data, llama_cpp.llama_get_embeddings_seq(pointer, number), vector.nbytes
+            )
+        return vectors
+
+    def close(self) -> None:
+        self._context.close()
+        self._model.close()

@@ -1,0 +1,156 @@
+"""Loads llama.cpp and owns the memory of its models and contexts."""
+
+import ctypes
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from hearthd.errors import HearthError
+from hearthd.runtime.engine.backend import Feed
+
+log = logging.getLogger("hearthd.llama")
+
+_LOG_ERROR = 4  # ggml_log_level
+
+
+def keeping_gil(function: Any) -> Any:
+    """The same C function, called without releasing the GIL.
+
+    Taking the GIL back from a busy thread costs milliseconds, which would dwarf a call that takes
+    nanoseconds and is made for every token.
+    """
+    address = ctypes.cast(function, ctypes.c_void_p).value
+    assert address is not None
+    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes)(address)
+
+
+class _Log(logging.Handler):
+    """Sends llama.cpp's output to the debug log and keeps its last errors for ours.
+
+    llama.cpp holds one log callback for the whole process, so this hangs on the logger, which lives as long.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: deque[str] = deque(maxlen=3)
+        self.callback = llama_cpp.llama_log_callback(self._write)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Records go on to the root logger's handlers."""
+
+    def _write(self, level: int, text: bytes, _: object) -> None:
+        line = text.decode(errors="replace").strip()
+        if level == _LOG_ERROR:
+            self.errors.append(line)
+        if len(line) > 1:
+            log.debug("%s", line)
+
+
+def start() -> deque[str]:
+    """Start the library if need be. Returns its latest error lines, which it keeps up to date."""
+    for handler in log.handlers:
+        if isinstance(handler, _Log):
+            return handler.errors
+    capture = _Log()
+    log.addHandler(capture)
+    llama_cpp.llama_log_set(capture.callback, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+    return capture.errors
+
+
+class Model:
+    """A loaded GGUF file. `progress` gets a fraction and returns False to abandon the load."""
+
+    def __init__(self, path: Path, params: Any, progress: Callable[[float], bool] = lambda _: True) -> None:
+        errors = start()
+        errors.clear()
+        callback = llama_cpp.llama_progress_callback(lambda done, _: progress(done))
+        params.progress_callback = callback
+        pointer = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if not pointer:
+            cause = errors[0] if errors else "no reason was given"
+            raise HearthError(f"llama.cpp could not load {path}: {cause}", status=500)
+        self.path = path
+        self.pointer: Any = pointer
+
+    @classmethod
+    def vocabulary_only(cls, path: Path) -> "Model":
+        params = llama_cpp.llama_model_default_params()
+        params.vocab_only = True
+        return cls(path, params)
+
+    def metadata(self, key: str) -> str | None:
+        size = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), b"", 0)
+        if size < 0:
+            return None
+        buffer = ctypes.create_string_buffer(size + 1)
+        llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), buffer, size + 1)
+        return buffer.value.decode(errors="replace")
+
+    def close(self) -> None:
+        if self.pointer:
+            llama_cpp.llama_model_free(self.pointer)
+            self.pointer = None
+
+
+_clear = keeping_gil(llama_cpp.llama_batch_ext_clear)
+_add_token = keeping_gil(llama_cpp.llama_batch_ext_add_token)
+_set_position = keeping_gil(llama_cpp.llama_batch_ext_set_pos)
+_set_output = keeping_gil(llama_cpp.llama_batch_ext_set_output_logits)
+
+
+class Context:
+    """A llama.cpp context and the batch that feeds it."""
+
+    def __init__(self, model: Model, params: Any) -> None:
+        self._errors = start()
+        self._errors.clear()
+        self.pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
+        if not self.pointer:
+            raise HearthError(
+                f"llama.cpp could not set up a context of {params.n_ctx} tokens: {'; '.join(self._errors)}. "
+                "If memory is short, lower --ctx, --parallel or --gpu-layers.",
+                status=500,
+            )
+        self._batch: Any = llama_cpp.llama_batch_ext_init(self.pointer)
+
+    def fill(self, feeds: Sequence[Feed]) -> list[range]:
+        """Returns, for each feed, the rows of the batch that will have output."""
+        batch, position = self._batch, llama_cpp.llama_pos()
+        pointer = ctypes.byref(position)
+        outputs = []
+        _clear(batch)
+        for feed in feeds:
+            row = -1
+            for offset, token in enumerate(feed.tokens):
+                row = _add_token(batch, feed.sequence, token)
+                if row < 0:
+                    raise HearthError(
+                        f"llama.cpp refused a token (error {row}).", status=500, code="model_error"
+                    )
+                position.value = feed.position + offset
+                _set_position(batch, row, pointer)
+            outputs.append(range(row + 1 - feed.outputs, row + 1))
+            for row in outputs[-1]:
+                _set_output(batch, row, True)
+        return outputs
+
+    def process(self, kind: int, *, tolerate: int = 0) -> int:
+        self._errors.clear()
+        status: int = llama_cpp.llama_process(self.pointer, kind, self._batch)
+        if status not in (0, tolerate):
+            cause = "; ".join(self._errors) or f"error {status}"
+            raise HearthError(f"llama.cpp could not run the model: {cause}", status=500, code="model_error")
+        llama_cpp.llama_synchronize(self.pointer)  # A GPU works on after the call, which would spoil timings.
+        return status
+
+    def close(self) -> None:
+        if self.pointer:
+            llama_cpp.llama_batch_ext_free(self._batch)
+            llama_cpp.llama_free(self.pointer)
+            self.pointer = None

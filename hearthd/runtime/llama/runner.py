@@ -1,0 +1,215 @@
+"""The real backend: one llama.cpp context. `backend.py` says what each method must do."""
+
+import ctypes
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from hearthd.errors import HearthError
+from hearthd.protocol import Sampling
+from hearthd.runtime.engine.backend import Feed, Logits
+from hearthd.runtime.engine.costs import StepCosts
+from hearthd.runtime.engine.drafts import WIDEST
+from hearthd.runtime.llama import native
+from hearthd.runtime.llama.sampler import Chain, Samplers
+from hearthd.runtime.llama.vocab import Vocab
+
+_WHOLE = 0
+_END_ONLY = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_ABORTED = 2
+_STOCK_ATTENTION_TILE = 64
+_STATE_HEADER = 8  # Bytes: a magic number and the sequence.
+
+_get_logits = native.keeping_gil(llama_cpp.llama_get_logits_ith)
+_remove = native.keeping_gil(llama_cpp.llama_memory_seq_rm)
+_share = native.keeping_gil(llama_cpp.llama_memory_seq_cp)
+
+
+@dataclass(frozen=True)
+class Shape:
+    context: int
+    parallel: int
+    batch: int
+    threads: int
+    kv_type: str = "f16"
+    own_attention: bool = False  # Whether hearthd's kernel takes it.
+
+
+class Runner:
+    """With `owns_model`, closing frees the model too."""
+
+    def __init__(self, model: native.Model, shape: Shape, *, on_cpu: bool, owns_model: bool = False) -> None:
+        self._model = model if owns_model else None
+        self.vocab = Vocab(model)
+        self.end_tokens = self.vocab.end_tokens
+        self.sequences = shape.parallel
+        self.outputs = shape.parallel + WIDEST
+        self._scratch = shape.parallel  # One more sequence, empty between calls.
+        self._context = native.Context(model, _parameters(shape, self.outputs))
+        self._pointer = self._context.pointer
+        self._memory: Any = llama_cpp.llama_get_memory(self._pointer)
+        if not self._memory or llama_cpp.llama_model_has_encoder(model.pointer):
+            self._context.close()
+            raise HearthError(
+                f"{model.path.name} is not a chat model. If it makes embeddings, use --embedding-model."
+            )
+        self.cells: int = llama_cpp.llama_n_ctx(self._pointer)
+        self.batch: int = llama_cpp.llama_n_ubatch(self._pointer)
+        # The sliding layers get a window for each sequence, but never more cells than the context.
+        window: int = llama_cpp.llama_model_n_swa(model.pointer)
+        self.window = window if window * shape.parallel + self.batch > self.cells else 0
+        self._samplers = Samplers(model, self.vocab, shape.context)
+
+        # llama.cpp asks a callback after each of a step's thousand operations whether to stop. One in
+        # Python would take the GIL each time, so C's strlen answers instead: true when the flag is not "".
+        self._flag = ctypes.create_string_buffer(2)
+        self._never = ctypes.create_string_buffer(2)
+        self._strlen = ctypes.cast(ctypes.CDLL(None).strlen, llama_cpp.ggml_abort_callback)
+        self._watching: object = None
+        self._interrupt_until = math.inf
+
+        self._no_checkpoint = self.save_checkpoint(self._scratch)
+        self._probe()
+        self.can_interrupt = on_cpu and self.can_rewind
+        self.on_cpu = on_cpu
+        self.costs = StepCosts.measure(self._seconds_for)
+        self.narrowest_slice = 1 if shape.own_attention else _STOCK_ATTENTION_TILE
+
+    def _probe(self) -> None:
+        """Learn the model's kind from how it behaves, which also warms it up."""
+        self.run([Feed(0, 0, [0, 0], 1)], 0.0)
+        checkpoint = self.save_checkpoint(0)
+        self.needs_checkpoints = len(checkpoint) > len(self._no_checkpoint)
+        # Where a whole state is a header, the spans and the checkpoint's body, spans can be stored bare.
+        self._separable = self._save(0, _WHOLE).endswith(checkpoint[_STATE_HEADER:])
+        self.can_rewind: bool = _remove(self._memory, 0, 1, -1)
+        self.cut(0, 0)
+
+    def _seconds_for(self, rows: int) -> float:
+        started = time.perf_counter()
+        self.run([Feed(0, 0, [0] * rows, rows)], 0.0)
+        seconds = time.perf_counter() - started
+        self.cut(0, 0)
+        return seconds
+
+    def run(self, feeds: Sequence[Feed], interruptible_for: float) -> list[list[Logits]] | None:
+        rows = self._context.fill(feeds)
+        flag = self._flag if interruptible_for else self._never
+        if flag is not self._watching:
+            llama_cpp.llama_set_abort_callback(
+                self._pointer, self._strlen, ctypes.cast(flag, ctypes.c_void_p)
+            )
+            self._watching = flag
+        self._interrupt_until = time.monotonic() + interruptible_for
+        try:
+            status = self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=_ABORTED)
+        finally:
+            self._interrupt_until = math.inf
+        if status == _ABORTED:
+            return None
+        return [[self._logits(row) for row in feed_rows] for feed_rows in rows]
+
+    def interrupt(self) -> None:
+        if time.monotonic() < self._interrupt_until:
+            self._flag.value = b"!"
+
+    def forget_interrupt(self) -> None:
+        self._flag.value = b""
+
+    def sampler(self, options: Sampling, prompt: Sequence[int]) -> Chain:
+        return self._samplers.new(options, prompt)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        _share(self._memory, source, self._scratch, 0, length)
+        checkpoint = self.save_checkpoint(self._scratch) if self.needs_checkpoints else None
+        self.cut(target, 0)
+        self._move_scratch(target)
+        # llama.cpp never recycles a sliding window's cells while two sequences share them, and the window's
+        # own small pool would fill. Loading the checkpoint gives the target cells of its own.
+        if checkpoint and not self.load_checkpoint(target, checkpoint):
+            raise RuntimeError("llama.cpp refused a checkpoint that it had just saved")
+
+    def cut(self, sequence: int, length: int) -> None:
+        if not _remove(self._memory, sequence, length, -1):
+            raise RuntimeError(f"llama.cpp could not cut a sequence to {length} tokens")
+
+    def save_span(self, sequence: int, start: int, end: int) -> bytearray:
+        _share(self._memory, sequence, self._scratch, start, end)
+        state = self._save(self._scratch, _WHOLE)
+        if self.needs_checkpoints and self._separable:
+            body = (
+                llama_cpp.llama_state_seq_get_size_ext(self._pointer, self._scratch, _END_ONLY)
+                - _STATE_HEADER
+            )
+            state = state[: len(state) - body] + self._no_checkpoint[_STATE_HEADER:]
+        self.cut(self._scratch, 0)
+        return state
+
+    def load_span(self, sequence: int, data: bytearray) -> bool:
+        # Loading replaces a sequence, so the span is loaded beside it and then joined on.
+        if loaded := self._load(self._scratch, data, _WHOLE):
+            self._move_scratch(sequence)
+        self.cut(self._scratch, 0)
+        return loaded
+
+    def save_checkpoint(self, sequence: int) -> bytearray:
+        return self._save(sequence, _END_ONLY)
+
+    def load_checkpoint(self, sequence: int, data: bytearray) -> bool:
+        return self._load(sequence, data, _END_ONLY)
+
+    def close(self) -> None:
+        self._samplers.close()
+        self._context.close()
+        if self._model:
+            self._model.close()
+
+    def _logits(self, row: int) -> Logits:
+        address = ctypes.addressof(_get_logits(self._pointer, row).contents)
+        return np.frombuffer(memoryview((ctypes.c_float * self.vocab.size).from_address(address)), np.float32)
+
+    def _move_scratch(self, target: int) -> None:
+        _share(self._memory, self._scratch, target, -1, -1)
+        self.cut(self._scratch, 0)
+
+    def _save(self, sequence: int, flags: int) -> bytearray:
+        size = llama_cpp.llama_state_seq_get_size_ext(self._pointer, sequence, flags)
+        state = bytearray(size)
+        if (
+            llama_cpp.llama_state_seq_get_data_ext(self._pointer, _bytes(state), size, sequence, flags)
+            != size
+        ):
+            raise RuntimeError("llama.cpp could not save a sequence")
+        return state
+
+    def _load(self, sequence: int, state: bytearray, flags: int) -> bool:
+        size = len(state)
+        read: int = llama_cpp.llama_state_seq_set_data_ext(
+            self._pointer, _bytes(state), size, sequence, flags
+        )
+        return read > 0
+
+
+def _bytes(state: bytearray) -> Any:
+    # Not an array type: ctypes would keep one for every size that it has seen.
+    return ctypes.byref(ctypes.c_uint8.from_buffer(state))
+
+
+def _parameters(shape: Shape, outputs: int) -> Any:
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = shape.context
+    # One physical batch per step, so that a failed or interrupted step is undone whole.
+    params.n_batch = params.n_ubatch = shape.batch
+    params.n_seq_max = shape.parallel + 1
+    params.n_outputs_max = outputs
+    params.n_threads = params.n_threads_batch = shape.threads
+    params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{shape.kv_type.upper()}")
+    params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO  # On wherever the device has it.
+    params.kv_unified = True
+    params.swa_full = False
+    return params

@@ -1,0 +1,185 @@
+"""Picks tokens with llama.cpp's samplers."""
+
+import ctypes
+import math
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from hearthd.errors import HearthError
+from hearthd.protocol import BAN, Sampling
+from hearthd.runtime.engine.backend import Logits
+from hearthd.runtime.llama.native import Model, keeping_gil
+from hearthd.runtime.llama.vocab import Vocab
+
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])  # llama_token_data
+_apply = keeping_gil(llama_cpp.llama_sampler_apply)
+_accept = keeping_gil(llama_cpp.llama_sampler_accept)
+_FEW_CANDIDATES = 1000
+_GROUP = 32
+_COLD = 1e-4  # Dividing by less could overflow, and would pick the likeliest token anyway.
+
+# Where a GGUF file keeps its makers' recommendations.
+_RECOMMENDED = (
+    ("temperature", "temp"),
+    ("top_k", "top_k"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("repeat_penalty", "penalty_repeat"),
+    ("repeat_last_n", "penalty_last_n"),
+)
+
+
+class Samplers:
+    """Makes a sampler for each answer. They share scratch space, so they must stay on one thread."""
+
+    def __init__(self, model: Model, vocab: Vocab, context: int) -> None:
+        self.vocab = vocab
+        self.context = context
+        self._dry: Any = None
+        self._dry_options: object = None
+        self.ids = np.arange(vocab.size, dtype=np.int32)
+        self.candidates = np.zeros(vocab.size, _CANDIDATE)
+        self.pointer = self.candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
+        count = ctypes.c_int32()
+        suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab.pointer, ctypes.pointer(count))
+        self.suppressed = [t for at in range(count.value) if 0 <= (t := suppressed[at]) < vocab.size]
+        found = {name: model.metadata(f"general.sampling.{key}") for name, key in _RECOMMENDED}
+        try:
+            self._defaults = Sampling.model_validate({name: value for name, value in found.items() if value})
+        except ValueError:
+            self._defaults = Sampling()
+
+    def new(self, options: Sampling, prompt: Sequence[int]) -> "Chain":
+        chosen = {name: getattr(options, name) for name in options.model_fields_set}
+        return Chain(self, self._defaults.model_copy(update=chosen), prompt)
+
+    def dry(self, shape: tuple[float, float, int, int], breakers: tuple[str, ...]) -> Any:
+        """Setting DRY up scans the vocabulary once for each breaker, so the latest is kept and cloned."""
+        if self._dry_options != (shape, breakers):
+            self.close()
+            texts = [text.encode() for text in breakers if text[0] != "\0"]
+            array = (ctypes.c_char_p * len(texts))(*texts)
+            self._dry = llama_cpp.llama_sampler_init_dry(self.vocab.pointer, *shape, array, len(texts))
+            self._dry_options = shape, breakers
+        return llama_cpp.llama_sampler_clone(self._dry)
+
+    def close(self) -> None:
+        if self._dry:
+            llama_cpp.llama_sampler_free(self._dry)
+        self._dry = self._dry_options = None
+
+
+class Chain:
+    def __init__(self, shared: Samplers, options: Sampling, prompt: Sequence[int]) -> None:
+        self._shared = shared
+        bias = dict.fromkeys(shared.suppressed, BAN) | options.logit_bias
+        if options.ignore_eos:
+            bias |= dict.fromkeys(shared.vocab.end_tokens, BAN)
+        shared.vocab.check(bias, "logit_bias")
+        self._biased = np.fromiter(bias.keys(), np.intp)
+        self._bias = np.fromiter(bias.values(), np.float32)
+        penalties = list(self._penalties(options, prompt))
+        kept = 1 if options.temperature < _COLD else 0 if options.mirostat else max(0, options.top_k)
+        # How many of the best tokens can matter. 0 is all: a penalty may reorder them.
+        self._needed = 0 if penalties else kept
+        # Sorting the whole vocabulary takes long enough to let other threads run meanwhile.
+        self._apply = _apply if 0 < kept < _FEW_CANDIDATES else llama_cpp.llama_sampler_apply
+        self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        for stage in (*penalties, *self._choosers(options)):
+            llama_cpp.llama_sampler_chain_add(self._chain, stage)
+
+    def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> int:
+        if len(self._biased):
+            logits = logits.copy()
+            logits[self._biased] += self._bias
+        best = int(logits.argmax())  # The first NaN, if there is one.
+        if not math.isfinite(logits[best]):
+            raise HearthError(
+                "The model computed numbers that are not finite. Its file may be damaged, or --kv-type too "
+                "coarse for it.",
+                status=500,
+                code="model_error",
+            )
+        if self._needed == 1 and (allowed is None or allowed[best]):
+            return best
+        ids = self._candidates(logits, allowed)
+        if not len(ids):
+            raise HearthError("The constraints allow no token here. Loosen them.", code="invalid_constraint")
+        candidates = self._shared.candidates[: len(ids)]
+        candidates["id"] = ids
+        candidates["logit"] = logits if len(ids) == len(logits) else logits[ids]
+        choice = llama_cpp.llama_token_data_array(self._shared.pointer, len(ids), -1, False)
+        self._apply(self._chain, ctypes.byref(choice))
+        return int(choice.data[choice.selected].id)
+
+    def _candidates(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> NDArray[Any]:
+        """Forbidden tokens are left out, not given low scores, so that no later stage can bring them back.
+
+        So are tokens that top_k is sure to cut, since handing over a whole vocabulary is most of the cost.
+        """
+        groups = len(logits) // _GROUP
+        if not 0 < self._needed <= groups:
+            return self._shared.ids if allowed is None else np.flatnonzero(allowed)
+        if allowed is not None:
+            logits = np.where(allowed, logits, -np.inf)
+        # At least k tokens reach the k-th highest of the groups' maxima, and hardly more.
+        maxima = logits[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0)
+        maxima.partition(-self._needed)
+        near: NDArray[np.bool_] = logits >= maxima[-self._needed]
+        return (near if allowed is None else near & allowed).nonzero()[0]
+
+    def accept(self, token: int) -> None:
+        _accept(self._chain, token)
+
+    def close(self) -> None:
+        llama_cpp.llama_sampler_free(self._chain)
+
+    def _penalties(self, options: Sampling, prompt: Sequence[int]) -> Iterator[Any]:
+        vocab, context = self._shared.vocab, self._shared.context
+
+        def window(size: int) -> int:
+            return context if size < 0 else min(size, context)
+
+        def primed(stage: Any, size: int) -> Any:
+            for token in prompt[-size:]:
+                _accept(stage, token)
+            return stage
+
+        if options.repeat_penalty != 1 and (size := window(options.repeat_last_n)):
+            stage = llama_cpp.llama_sampler_init_penalties(vocab.size, size, options.repeat_penalty, 0, 0)
+            yield primed(stage, size)
+        if options.frequency_penalty or options.presence_penalty:
+            # As in OpenAI's API, these count the whole answer and none of the prompt.
+            penalties = options.frequency_penalty, options.presence_penalty
+            yield llama_cpp.llama_sampler_init_penalties(vocab.size, context, 1.0, *penalties)
+        if options.dry_multiplier and (size := window(options.dry_penalty_last_n)):
+            shape = options.dry_multiplier, options.dry_base, min(options.dry_allowed_length, context), size
+            yield primed(self._shared.dry(shape, options.dry_sequence_breakers), size)
+
+    def _choosers(self, options: Sampling) -> Iterator[Any]:
+        if options.temperature < _COLD:
+            yield llama_cpp.llama_sampler_init_greedy()
+            return
+        # 2**32 - 1 would mean "random" to llama.cpp.
+        seed = secrets.randbits(31) if options.seed in (None, -1) else (options.seed or 0) % (2**32 - 1)
+        if options.mirostat:
+            target = options.mirostat_tau, options.mirostat_eta
+            yield llama_cpp.llama_sampler_init_temp(options.temperature)
+            if options.mirostat == 1:
+                yield llama_cpp.llama_sampler_init_mirostat(self._shared.vocab.size, seed, *target, 100)
+            else:
+                yield llama_cpp.llama_sampler_init_mirostat_v2(seed, *target)
+            return
+        # top_k goes first because the others sort what is left.
+        yield llama_cpp.llama_sampler_init_top_k(options.top_k)
+        yield llama_cpp.llama_sampler_init_typical(options.typical_p, 1)
+        yield llama_cpp.llama_sampler_init_top_p(options.top_p, 1)
+        yield llama_cpp.llama_sampler_init_min_p(options.min_p, 1)
+        yield llama_cpp.llama_sampler_init_xtc(options.xtc_probability, options.xtc_threshold, 1, seed)
+        yield llama_cpp.llama_sampler_init_temp(options.temperature)
+        yield llama_cpp.llama_sampler_init_dist(seed)

@@ -1,0 +1,74 @@
+"""Collects an answer's pieces, and cuts its text at a stop string."""
+
+import json
+from collections.abc import Callable
+
+from hearthd.protocol import CallArguments, CallStart, Piece, Reasoning, Text
+from hearthd.runtime.grammar.alphabet import Alphabet
+from hearthd.runtime.output.matcher import Finder
+
+
+class Output:
+    def __init__(self, alphabet: Alphabet, stops: Finder, new_id: Callable[[], str]) -> None:
+        self.pieces: list[Piece] = []
+        self.stop_string: str | None = None
+        self.calls = 0
+        # Set under a constraint. Given the text since it was last asked, says if the answer is whole.
+        self.may_stop: Callable[[str], bool] | None = None
+        self._alphabet = alphabet
+        self._stops = stops
+        self._new_id = new_id
+        self._held = ""  # May be the start of a stop string.
+        self._unchecked: list[str] = []
+        self._blank = ""  # Newlines that are reasoning only if more of it follows.
+
+    def text(self, text: str) -> None:
+        if self.stop_string:
+            return
+        text = self._held + self._alphabet.plain(text)
+        at, found = self._stops.find(text)
+        while found and not self._can_end_with(text[:at]):
+            self._release(text[at])
+            text = text[at + 1 :]
+            at, found = self._stops.find(text)
+        if not (found and self.may_stop):
+            self._release(text[:at])
+        self._held = "" if found else text[at:]
+        self.stop_string = found
+
+    def _can_end_with(self, text: str) -> bool:
+        if self.may_stop is None:
+            return True
+        self._release(text)
+        unchecked, self._unchecked = "".join(self._unchecked), []
+        return self.may_stop(unchecked)
+
+    def _release(self, text: str) -> None:
+        if text:
+            self.pieces.append(Text(text))
+            if self.may_stop:
+                self._unchecked.append(text)
+
+    def flush(self) -> None:
+        self._release(self._held)
+        self._held = ""
+
+    def reasoning(self, text: str) -> None:
+        text = self._blank + self._alphabet.plain(text)
+        body = text.rstrip("\n")
+        self._blank = text[len(body) :]
+        if body:
+            self.pieces.append(Reasoning(body))
+
+    def call(self, name: str) -> None:
+        self.flush()
+        self.pieces.append(CallStart(self.calls, self._new_id(), name))
+        self.calls += 1
+
+    def arguments(self, text: str) -> None:
+        if text:
+            self.pieces.append(CallArguments(self.calls - 1, text))
+
+    def inside_string(self, text: str) -> None:
+        """Raw text that goes between quotes in the arguments."""
+        self.arguments(json.dumps(text, ensure_ascii=False)[1:-1])

@@ -1,0 +1,36 @@
+"""All that is settled about an answer before its first token. Shared by a request's choices."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hearthd.runtime.grammar.alphabet import Alphabet
+from hearthd.runtime.grammar.compiler import Grammar
+from hearthd.runtime.llama.vocab import Vocab
+from hearthd.runtime.output.bans import Bans
+from hearthd.runtime.output.matcher import Finder
+from hearthd.runtime.output.reasoning import Block
+from hearthd.runtime.output.syntaxes.base import Syntax, Tools
+
+# Where the prompt leaves off: at a new turn, inside or after its reasoning, or in the middle of its text.
+Start = Literal["turn", "reasoning", "answer", "text"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    vocab: Vocab
+    alphabet: Alphabet
+    ends: frozenset[int]
+    start: Start
+    stops: Finder
+    bans: Bans | None
+    block: Block | None
+    budget: int | None
+    syntax: Syntax
+    tools: Tools
+    calls: Grammar | None
+    must_call: bool
+    answer: Grammar | None
+
+    @property
+    def constrained(self) -> bool:
+        return self.must_call or self.answer is not None

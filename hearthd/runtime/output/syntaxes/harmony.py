@@ -1,0 +1,33 @@
+"""gpt-oss: a call is a message whose header is addressed `to=functions.NAME`. One call a turn."""
+
+from hearthd.runtime.grammar.schemas import Schema
+from hearthd.runtime.output.collector import Output
+from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
+from hearthd.runtime.output.text_buffer import Feed, Reading
+
+_CHANNEL, _CONSTRAIN, _MESSAGE = "<|channel|>", "<|constrain|>", "<|message|>"
+FINAL = f"{_CHANNEL}final{_MESSAGE}"
+ASIDE = f"{_CHANNEL}commentary{_MESSAGE}"  # A word to the user before a call.
+NEXT = "<|start|>assistant"
+
+
+class Harmony(Syntax):
+    name = "gpt-oss"
+    signature = r"to=functions\.probe.*<\|message\|>\{"
+    markers = turn_markers = (_CHANNEL, _CONSTRAIN, _MESSAGE, NEXT)
+    triggers = ()
+
+    def call(self, rules: Rules, name: str, schema: Schema) -> str:
+        address, channel = rules.text(f" to=functions.{name}"), rules.phrase(f"{_CHANNEL}commentary")
+        kind = f'(" json" | " "? {rules.phrase(_CONSTRAIN)} "json")?'
+        header = f"({address} {channel} | {channel} {address}) {kind}"
+        return f"{header} {rules.phrase(_MESSAGE)} {rules.arguments(schema)}"
+
+    def calls(self, rules: Rules, call: str, parallel: bool) -> str:
+        return call
+
+    def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
+        yield from feed.until("to=functions.")
+        header = yield from feed.before(_MESSAGE)
+        output.call(max((name for name in tools if header.startswith(name)), key=len))
+        yield from feed.json_object(output.arguments)

@@ -1,0 +1,87 @@
+"""The text of an answer that has not been parsed yet.
+
+Parsers are generators that yield when they need more text, so they read like parsers of a whole string.
+"""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from hearthd.runtime.grammar.alphabet import Alphabet
+from hearthd.runtime.output.matcher import Finder
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], None]
+
+
+def discard(text: str) -> None:
+    """The sink for a syntax's own punctuation."""
+
+
+class Feed:
+    def __init__(self, alphabet: Alphabet) -> None:
+        self.alphabet = alphabet
+        self.text = ""
+        self.spill: Sink = discard  # Where the unread text belongs if the answer ends now.
+        self.partial = False  # Whether the bytes of an unfinished character follow the text.
+
+    def read(self, count: int | None = None) -> str:
+        text = self.text[:count]
+        self.text = self.text[len(text) :]
+        return text
+
+    def until(self, *phrases: str, sink: Sink = discard) -> Reading[str]:
+        """Pass text to `sink` as it comes, up to one of the phrases. Consumes and returns that phrase."""
+        spelt = {self.alphabet.spell(phrase): phrase for phrase in phrases}
+        finder = Finder(spelt)
+        self.spill = sink
+        while True:
+            at, found = finder.find(self.text)
+            if at:
+                sink(self.read(at))
+            if found:
+                self.read(len(found))
+                self.spill = discard
+                return spelt[found]
+            yield
+
+    def before(self, *phrases: str) -> Reading[str]:
+        """All the text up to one of the phrases, which is consumed."""
+        parts: list[str] = []
+        yield from self.until(*phrases, sink=parts.append)
+        return "".join(parts)
+
+    def accept(self, *phrases: str) -> Reading[str | None]:
+        """Consume and return the phrase that comes next, or return None once it is clear that none does."""
+        spelt = {self.alphabet.spell(phrase): phrase for phrase in phrases}
+        while True:
+            for text, phrase in spelt.items():
+                if self.text.startswith(text):
+                    self.read(len(text))
+                    return phrase
+            if not any(text.startswith(self.text) for text in spelt):
+                return None
+            yield
+
+    def skip(self, characters: str) -> Reading[None]:
+        while not (text := self.text.lstrip(characters)):
+            self.text = ""
+            yield
+        self.text = text
+
+    def json_object(self, sink: Sink) -> Reading[None]:
+        """Pass on the JSON object that comes next."""
+        depth, quoted, escaped = 0, False, False
+        while True:
+            for at, char in enumerate(self.text):
+                if quoted:
+                    quoted = escaped or char != '"'
+                    escaped = not escaped and char == "\\"
+                    continue
+                quoted = char == '"'
+                depth += (char == "{") - (char == "}")
+                if depth == 0:
+                    sink(self.read(at + 1))
+                    return
+            sink(self.read())
+            yield

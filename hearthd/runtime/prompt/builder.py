@@ -1,0 +1,200 @@
+"""Turns a conversation into the tokens of its prompt."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from hearthd.errors import HearthError
+from hearthd.protocol import Ask, Message, Tool, ToolCall
+from hearthd.runtime import limits
+from hearthd.runtime.grammar import schemas
+from hearthd.runtime.llama.vocab import Vocab
+from hearthd.runtime.output import reasoning, syntaxes
+from hearthd.runtime.output.spec import Start
+from hearthd.runtime.output.syntaxes import harmony
+from hearthd.runtime.prompt import gemma, history
+from hearthd.runtime.prompt.capabilities import traits_of
+from hearthd.runtime.prompt.escaping import Encoded, Shield
+from hearthd.runtime.prompt.template import Refusal, Template
+
+_RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    whole: bool = True  # False when it was so long that only its start was counted.
+    start: Start = "text"
+    dropped_messages: int = 0
+    dropped_tokens: int = 0
+
+
+def with_bos(vocab: Vocab, tokens: list[int]) -> list[int]:
+    """Exactly one BOS if the model uses one, whether the text brought none, one or two."""
+    text = next((at for at, token in enumerate(tokens) if token != vocab.bos), len(tokens))
+    return [vocab.bos, *tokens[text:]] if vocab.bos is not None and (vocab.add_bos or text) else tokens
+
+
+def wants_thinking(ask: Ask) -> bool | None:
+    """None leaves it to the template."""
+    switch = ask.template_kwargs.get("enable_thinking", ask.thinking)
+    if switch is None and ask.reasoning_effort is not None:
+        return ask.reasoning_effort != "none"
+    return None if switch is None else bool(switch)
+
+
+class Prompter:
+    def __init__(self, vocab: Vocab, source: str, shield: Shield) -> None:
+        bos, eos = ("" if token is None else vocab.detokenize([token]) for token in (vocab.bos, vocab.eos))
+        self._template = Template(source, shield, bos, eos)
+        self._vocab = vocab
+        self._shield = shield
+        self.traits = traits_of(self._template)
+        self._is_gemma = self.traits.syntax.name == "gemma4"
+        self.block = reasoning.block_of(source)
+
+    def budget(self, ask: Ask) -> int | None:
+        """How many tokens the model may reason for."""
+        if wants_thinking(ask) is False:
+            return 0
+        if ask.thinking_budget is not None:
+            return ask.thinking_budget if ask.thinking_budget >= 0 else None
+        if "reasoning_effort" in self._template.source:
+            return None
+        return reasoning.EFFORT_BUDGETS.get(ask.reasoning_effort or "")
+
+    def prompt(self, ask: Ask, limit: int | None) -> Prompt:
+        if not ask.messages:
+            raise HearthError("There are no messages. Send at least one.", param="messages")
+        messages = [history.split_reasoning(message, self.block) for message in ask.messages]
+        if limit is not None and (floor := self._far_too_long(messages, limit)):
+            return Prompt(floor.tokens, whole=False)
+        messages = list(map(self._marked, messages))
+        begun = Message("assistant")
+        if messages[-1].role == "assistant" and not messages[-1].tool_calls:
+            begun = messages.pop()
+        text, start = self._opened(self._render(messages, ask), begun, self.budget(ask))
+        encoded = self._shield.encode(text, limit)
+        return Prompt(with_bos(self._vocab, encoded.tokens), encoded.whole, start)
+
+    def _far_too_long(self, messages: Sequence[Message], limit: int) -> Encoded | None:
+        """Spares the template a conversation whose text alone is far past the limit."""
+        calls = [
+            json.dumps(c.arguments, ensure_ascii=False) for message in messages for c in message.tool_calls
+        ]
+        # Two tokens between messages: every template puts more.
+        text = "\n: ".join([*(message.content for message in messages), *calls])
+        if len(text) < limits.EXACT_COUNT_CHARACTERS and len(messages) < limits.EXACT_COUNT_MESSAGES:
+            return None
+        far = limit + limit // 4  # A template may write arguments in fewer tokens than JSON takes.
+        floor = self._shield.encode_raw(text, far)
+        return floor if len(floor.tokens) >= far else None
+
+    def _marked(self, message: Message) -> Message:
+        mark = self._shield.mark
+        calls = (ToolCall(mark(c.id), mark(c.name), mark(c.arguments)) for c in message.tool_calls)
+        return Message(
+            role=message.role,
+            content=mark(message.content),
+            reasoning=mark(message.reasoning),
+            tool_calls=tuple(calls),
+            tool_call_id=mark(message.tool_call_id),
+            name=mark(message.name),
+        )
+
+    def _render(self, messages: list[Message], ask: Ask) -> str:
+        traits = self.traits
+        tools = () if ask.tool_choice == "none" else ask.tools
+        variables = {**traits.no_tools, **self._variables(ask)}
+        messages = history.pair_results(messages, short_ids=traits.syntax.short_ids)
+        if traits.syntax is syntaxes.GENERIC:
+            messages = history.teach_tools(messages, self._described(tools))
+            tools = ()
+        # Llama 3 puts the tools in the first message and takes it for the user's, whoever wrote it.
+        opener = next((message.role for message in messages if message.role != "system"), None)
+        if not tools or opener == "user":
+            with suppress(Refusal):
+                return self._attempt(messages, tools, variables, strict=False)
+        try:
+            return self._attempt(messages, tools, variables, strict=True)
+        except Refusal:
+            if not tools:
+                raise
+        return self._attempt(messages, tuple(map(_flattened, tools)), variables, strict=True)
+
+    def _attempt(
+        self, messages: list[Message], tools: Sequence[Tool], variables: dict[str, Any], *, strict: bool
+    ) -> str:
+        late = self.traits.late_system and not strict
+        messages = history.place_system(messages, first=self.traits.system, late=late)
+        if strict:
+            messages = history.alternate(messages)
+        if not self.traits.parallel_calls:
+            messages = history.one_call_a_turn(messages)
+        if tools:
+            variables = {**variables, "tools": self._described(tools)}
+
+        def render(turns: Sequence[Message]) -> str:
+            fields = [history.as_dict(one, always_reasoning=self.traits.always_reasoning) for one in turns]
+            return self._template.render(fields, variables)
+
+        return gemma.render(messages, render) if self._is_gemma else render(messages)
+
+    def _described(self, tools: Sequence[Tool]) -> list[dict[str, Any]]:
+        described = []
+        for tool in tools:
+            parameters = tool.parameters or {"type": "object", "properties": {}}
+            if self._is_gemma:
+                with suppress(*schemas.FAULTS):
+                    parameters = gemma.declared(parameters)
+            fields = {"name": tool.name, "description": tool.description, "parameters": parameters}
+            function = {key: self._shield.mark(value) for key, value in fields.items()}
+            described.append({"type": "function", "function": function})
+        return described
+
+    def _variables(self, ask: Ask) -> dict[str, Any]:
+        if reserved := _RESERVED & ask.template_kwargs.keys():
+            message = f"chat_template_kwargs cannot set {min(reserved)}: the server does. Leave it out."
+            raise HearthError(message, param="chat_template_kwargs")
+        variables: dict[str, Any] = {}
+        if (wanted := wants_thinking(ask)) is not None:
+            variables.update(enable_thinking=wanted, thinking=wanted)
+        if ask.reasoning_effort not in (None, "none"):
+            variables["reasoning_effort"] = ask.reasoning_effort
+        return {key: self._shield.mark(value) for key, value in (variables | ask.template_kwargs).items()}
+
+    def _opened(self, text: str, begun: Message, budget: int | None) -> tuple[str, Start]:
+        """Add what the client has written of the answer, and tell where that leaves the model."""
+        block = self.block
+        if block is None:
+            return text + begun.content, "text" if begun.content else "turn"
+        if block is reasoning.HARMONY:
+            return (text + harmony.FINAL + begun.content, "text") if begun.content else (text, "turn")
+        is_open, is_closed = (text.rstrip().endswith(tag) for tag in (block.opener, block.closer))
+        if begun.reasoning and not is_closed:
+            text += ("" if is_open else block.opener + "\n") + begun.reasoning
+            is_open = True
+        if is_open and (begun.content or budget == 0):
+            text += "\n" * bool(block.gap) + block.closer + block.gap
+            is_open, is_closed = False, True
+        if begun.content:
+            return text + begun.content, "text"
+        return text, "reasoning" if is_open else "answer" if is_closed else "turn"
+
+
+def _flattened(tool: Tool) -> Tool:
+    """For a template that trips over an irregular schema. Calls are still held to the whole one."""
+    listed = tool.parameters.get("properties")
+    properties = {}
+    for name, schema in listed.items() if isinstance(listed, dict) else ():
+        known = (
+            {key: value for key, value in schema.items() if isinstance(value, str)}
+            if isinstance(schema, dict)
+            else {}
+        )
+        properties[name] = {"type": known.get("type", "string"), "description": known.get("description", "")}
+    required = tool.parameters.get("required")
+    needed = [name for name in properties if isinstance(required, list) and name in required]
+    return replace(tool, parameters={"type": "object", "properties": properties, "required": needed})

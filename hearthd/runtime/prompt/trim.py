@@ -1,0 +1,68 @@
+"""Drops the oldest turns of a conversation that no longer fits.
+
+Nothing is remembered between requests. The possible cuts are measured from the conversation's start, so they
+do not move as it grows: one cut serves for several turns, and those turns hit the prompt cache.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from hearthd.protocol import Message
+from hearthd.runtime.prompt.builder import Prompt
+
+_TURN_BYTES = 16  # About what a template adds to a message.
+
+
+def _size(message: Message) -> int:
+    calls = sum(len(str(call.arguments)) for call in message.tool_calls)
+    return len(message.content.encode()) + calls + _TURN_BYTES
+
+
+def _cuts(messages: Sequence[Message], first: int, step: int) -> list[int]:
+    """Starts of turns, about `step` bytes apart, and the start of the last turn."""
+    cuts: list[int] = []
+    turns = [first]
+    size = 0
+    for at in range(first + 1, len(messages)):
+        size += _size(messages[at - 1])
+        after_call = messages[at - 1].tool_calls or (
+            at + 1 < len(messages) and messages[at + 1].role == "tool"
+        )
+        if messages[at].role == "user" and not after_call:
+            turns.append(at)
+            if size >= step:
+                cuts.append(at)
+                size = 0
+    return sorted({*cuts, turns[-1]})
+
+
+def trimmed(
+    messages: Sequence[Message], whole: Prompt, room: int, build: Callable[[Sequence[Message]], Prompt]
+) -> Prompt:
+    """The longest ending that fits in `room` tokens. If none does, the last turn alone."""
+    first_user = next((at for at, message in enumerate(messages) if message.role == "user"), len(messages))
+    system = [message for message in messages[:first_user] if message.role == "system"]
+    fixed = len(build([*system, Message("user")]).tokens)
+    # A token is about four bytes, so each cut frees about a quarter of what the turns may use.
+    cuts = _cuts(messages, first_user, step=max(room - fixed, 1))[::-1]
+    if cuts == [first_user] and len(system) == first_user:
+        return whole
+    prompts: dict[int, Prompt] = {}
+
+    def too_long(index: int) -> bool:
+        if index not in prompts:
+            prompts[index] = build([*system, *messages[cuts[index] :]])
+        return len(prompts[index].tokens) > room
+
+    reach = 1  # Searching from the end renders little more than what is kept.
+    while reach < len(cuts) and not too_long(reach):
+        reach *= 2
+    index = max(bisect_left(range(min(reach, len(cuts))), True, lo=reach // 2, key=too_long) - 1, 0)
+    too_long(index)
+    kept, cut = prompts[index], cuts[index]
+    dropped = len(whole.tokens) - len(kept.tokens)
+    if not whole.whole:
+        per_byte = max(len(kept.tokens) - fixed, 1) / max(sum(map(_size, messages[cut:])), 1)
+        dropped = max(dropped, round(per_byte * sum(map(_size, messages[len(system) : cut]))))
+    return replace(kept, dropped_messages=cut - len(system), dropped_tokens=dropped)

@@ -1,0 +1,1 @@
+"""SQLite: keys and their usage. `auth.py` enforces them."""
