@@ -32,8 +32,8 @@ from hearthd.ops import systemd
 from hearthd.ops.metrics import Metrics
 from hearthd.options import Options
 from hearthd.runtime.engine.cache import disk
-from hearthd.service import Service
-from hearthd.store.keys import Store
+from hearthd.service import ModelHost
+from hearthd.store.keys import KeyStore
 from hearthd.store.ledger import Ledger
 from settings import Settings
 
@@ -51,12 +51,12 @@ def tls_files(settings: Settings) -> tuple[Path, Path] | None:
 
 
 def create_app(settings: Settings) -> App:
-    service = Service(options_from(settings))
-    store = Store(settings.state_dir)
+    service = ModelHost(options_from(settings))
+    store = KeyStore(settings.state_dir)
     ledger = Ledger(store)
     trust = Trust(settings.trust_network, settings.trust_host, settings.cors_origin)
 
-    context = AppContext(service=service, metrics=Metrics(service.stats), generations=set(), lanes={})
+    context = AppContext(service=service, metrics=Metrics(service.stats), generations=set(), key_limiters={})
     app: App = Sanic(
         "hearthd",
         ctx=context,
@@ -112,7 +112,7 @@ def serve(settings: Settings, _: argparse.Namespace) -> None:
     sock = transport.listen(settings.host, settings.port)
     url = transport.url_of(sock, tls=tls is not None)
     log.info("hearthd %s is listening on %s", __version__, url)
-    store = Store(settings.state_dir)
+    store = KeyStore(settings.state_dir)
     if not settings.api_key and not store.all_keys():
         if systemd.output_is_kept():
             log.warning("There is no key yet. Make one with: %s key add NAME", invocation.program())
@@ -130,7 +130,7 @@ def serve(settings: Settings, _: argparse.Namespace) -> None:
 def add_key(settings: Settings, args: argparse.Namespace) -> None:
     url = transport.public_url(settings.host, settings.port, tls=settings.tls_cert is not None)
     invocation.become_owner(settings.state_dir)
-    keys.add(Store(settings.state_dir), args, url)
+    keys.add(KeyStore(settings.state_dir), args, url)
 
 
 def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
@@ -139,10 +139,10 @@ def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
     print(f"Cleared the prompt cache on disk: {freed / 2**20:.1f} MiB.")
 
 
-def on_store(action: Callable[[Store, argparse.Namespace], None]) -> Command:
+def on_store(action: Callable[[KeyStore, argparse.Namespace], None]) -> Command:
     def run(settings: Settings, args: argparse.Namespace) -> None:
         invocation.become_owner(settings.state_dir)
-        action(Store(settings.state_dir), args)
+        action(KeyStore(settings.state_dir), args)
 
     return run
 

@@ -14,7 +14,7 @@ from hearthd.http.context import Caller, Request
 from hearthd.http.transport import receive_body
 from hearthd.http.trust import Trust
 from hearthd.runtime.engine.job import Usage
-from hearthd.store.keys import Key, Store, hash_key
+from hearthd.store.keys import Key, KeyStore, hash_key
 from hearthd.store.ledger import Ledger
 
 log = logging.getLogger("hearthd.auth")
@@ -71,7 +71,7 @@ class Limits:
 
 
 class Gate:
-    def __init__(self, store: Store, ledger: Ledger, api_key: str | None, trust: Trust) -> None:
+    def __init__(self, store: KeyStore, ledger: Ledger, api_key: str | None, trust: Trust) -> None:
         self._store = store
         self._limits = Limits(ledger)
         self._trust = trust

@@ -74,7 +74,7 @@ def _unless(*words: str) -> BeforeValidator:
 
 
 Many = Annotated[tuple[T, ...], BeforeValidator(_items)]
-Choice = Annotated[T, BeforeValidator(lambda value: str(value).strip().lower())]
+Keyword = Annotated[T, BeforeValidator(lambda value: str(value).strip().lower())]
 Auto = Annotated[T | None, _unless("auto")]
 Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 Size = Annotated[int, BeforeValidator(_size)]
@@ -142,7 +142,7 @@ class Settings(BaseModel):
     )
     mmap: bool = _setting(True, "Map the model file instead of reading it")
     mlock: bool = _setting(False, "Keep the model from being swapped out")
-    kv_type: Choice[Literal["f16", "q8_0", "q4_0", "f32"]] = _setting(
+    kv_type: Keyword[Literal["f16", "q8_0", "q4_0", "f32"]] = _setting(
         "f16", "The pool's number format: f16, q8_0, q4_0 or f32. q8_0 halves its memory"
     )
     kernels: bool = _setting(True, "Use hearthd's own CPU kernels, which are faster than llama.cpp's")
@@ -151,7 +151,7 @@ class Settings(BaseModel):
     max_tokens: Annotated[int, Field(ge=1)] | None = _setting(
         None, "A cap on every answer's length", "what the context has room for"
     )
-    overflow: Choice[Literal["error", "trim"]] = _setting(
+    overflow: Keyword[Literal["error", "trim"]] = _setting(
         "error", "What a chat that outgrows the context gets: error (a 400) or trim (old turns are dropped)"
     )
     drafts: bool = _setting(True, "Guess ahead from the prompt and the answer so far")
@@ -164,7 +164,7 @@ class Settings(BaseModel):
     idle_unload: Annotated[Annotated[float, Field(gt=0, le=1e8)] | None, _unless("0", "off", "never")] = (
         _setting(None, "Seconds without a request after which the model is freed", "never")
     )
-    log_level: Choice[Literal["debug", "info", "warning", "error"]] = _setting(
+    log_level: Keyword[Literal["debug", "info", "warning", "error"]] = _setting(
         "info", "debug, info, warning or error"
     )
 

@@ -10,7 +10,7 @@ import llama_cpp
 
 from bench import shapes
 from hearthd import machine
-from hearthd.runtime.engine.backend import Feed
+from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.kernels.plugin import Kernels
 
@@ -51,7 +51,7 @@ class Stepper:
 
     def _run(self, rows: int, outputs: int) -> None:
         tokens = [(self._depth + row) * 7 % 251 for row in range(rows)]
-        self._context.fill([Feed(0, self._depth, tokens, outputs)])
+        self._context.fill([BatchInput(0, self._depth, tokens, outputs)])
         self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 # -1 means the whole context.
 Window = Annotated[int, Field(ge=-1, lt=2**31)]
 
@@ -20,9 +20,9 @@ class Sampling(BaseModel):
 
     temperature: float = Field(0.8, ge=0, le=100)
     top_k: int = Field(40, ge=-1, lt=2**31)  # 0 and -1 turn it off.
-    top_p: Share = 0.95
-    min_p: Share = 0.05
-    typical_p: Share = 1.0
+    top_p: Probability = 0.95
+    min_p: Probability = 0.05
+    typical_p: Probability = 1.0
     repeat_penalty: float = Field(1.0, ge=0.01, le=100)
     repeat_last_n: Window = 64
     presence_penalty: float = Field(0.0, ge=-100, le=100)
@@ -34,11 +34,11 @@ class Sampling(BaseModel):
     dry_sequence_breakers: tuple[Annotated[str, Field(min_length=1, max_length=40)], ...] = Field(
         ("\n", ":", '"', "*"), max_length=64
     )
-    xtc_probability: Share = 0.0
-    xtc_threshold: Share = 0.1
+    xtc_probability: Probability = 0.0
+    xtc_threshold: Probability = 0.1
     mirostat: Literal[0, 1, 2] = 0
     mirostat_tau: float = Field(5.0, ge=0, le=100)
-    mirostat_eta: Share = 0.1
+    mirostat_eta: Probability = 0.1
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)  # None and -1 pick one at random.
     logit_bias: dict[int, Annotated[float, Field(ge=BAN, le=-BAN)]] = Field(default_factory=dict)
     ignore_eos: bool = False  # Bans every token that ends a turn.
@@ -73,7 +73,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerationRequest:
     """A conversation (`messages`) or, when `prompt` is not None, raw text or token ids to continue."""
 
     messages: tuple[Message, ...] = ()

@@ -19,7 +19,7 @@ from hearthd.runtime.engine.engine import Engine, shutting_down
 from hearthd.stats import Stats
 
 if TYPE_CHECKING:
-    from hearthd.runtime.chat import Chat
+    from hearthd.runtime.chat import RequestPreparer
     from hearthd.runtime.engine.scheduler import Scheduler
     from hearthd.runtime.llama.embedder import Embedder
     from hearthd.runtime.llama.vocab import Vocab
@@ -37,7 +37,7 @@ class Embedding:
 
 
 @dataclass(frozen=True)
-class Ready:
+class LoadedModel:
     """All that requests need once the model has loaded."""
 
     file: ModelFile
@@ -45,14 +45,14 @@ class Ready:
     context: int
     parallel: int
     vocab: Vocab
-    chat: Chat
+    chat: RequestPreparer
     engine: Engine
     embedding: Embedding | None
     load_seconds: float
     loaded_at: float  # Unix time
 
 
-class Service:
+class ModelHost:
     """`on_change` is called from the engine thread when loading moves on, ends or fails."""
 
     def __init__(self, options: Options) -> None:
@@ -60,7 +60,7 @@ class Service:
         self.stats = Stats()
         self.stage = "starting"
         self.fraction: float | None = None
-        self.ready: Ready | None = None
+        self.ready: LoadedModel | None = None
         self.failure: str | None = None
         self.stopping = False
         # For rendering and tokenizing. Its own, so that it can be drained before the vocabulary is freed.
@@ -75,7 +75,7 @@ class Service:
         self._on_change = on_change
         self._thread.start()
 
-    def require_ready(self) -> Ready:
+    def require_ready(self) -> LoadedModel:
         if self.stopping:
             raise shutting_down()
         if self.ready is None:
@@ -124,9 +124,9 @@ class Service:
         if self.failure:
             self._on_change()
 
-    def _load(self) -> Ready:
+    def _load(self) -> LoadedModel:
         # Imported here so that the port opens, and other commands run, without waiting for llama.cpp.
-        from hearthd.runtime.chat import Chat
+        from hearthd.runtime.chat import RequestPreparer
         from hearthd.runtime.llama.native import Model
         from hearthd.runtime.llama.vocab import Vocab
         from hearthd.runtime.loader import Loader
@@ -154,7 +154,7 @@ class Service:
         self._resources.callback(lasting.close)
         vocab = Vocab(lasting)
         template = template or lasting.metadata("tokenizer.chat_template")
-        chat = Chat(vocab, template, context=loader.context, max_output=options.max_tokens)
+        chat = RequestPreparer(vocab, template, context=loader.context, max_output=options.max_tokens)
 
         embedding = None
         if options.embedding_model:
@@ -188,7 +188,7 @@ class Service:
             ", ".join(device.name for device in loader.devices) or "the CPU",
             kernels,
         )
-        return Ready(
+        return LoadedModel(
             file,
             loader.metadata,
             loader.context,

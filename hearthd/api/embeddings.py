@@ -88,14 +88,14 @@ async def embed(request: Request, body: Inputs) -> tuple[list[Vector], int]:
             inputs = await off_loop(request, lambda: _tokenize(embedding, body.input, body.truncate))
         for batch in embedder.batches(inputs):
             async with turn:
-                usage.read_tokens += sum(map(len, batch))
+                usage.prefill_tokens += sum(map(len, batch))
                 rows = await asyncio.wrap_future(engine.call(partial(embedder.embed, batch)))
             rows = rows[:, : body.dimensions]
             vectors.extend(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12))
     finally:
         shares.remove(share)
         settle(usage)
-    return vectors, usage.read_tokens
+    return vectors, usage.prefill_tokens
 
 
 def _tokenize(embedding: Embedding, texts: Sequence[str], truncate: bool) -> list[Sequence[int]]:

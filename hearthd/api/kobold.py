@@ -28,7 +28,7 @@ _DEFAULT_LENGTH = 512
 
 
 @dataclass
-class Desk:
+class KoboldSession:
     """One key's work, which only that key can check, abort or time."""
 
     running: dict[Generation, str] = field(default_factory=dict)  # With the client's `genkey` for each.
@@ -61,7 +61,7 @@ class _Count(Body):
 
 
 def add_routes(app: App) -> None:
-    app.ctx.kobold = defaultdict(Desk)
+    app.ctx.kobold = defaultdict(KoboldSession)
     app.add_route(generate_whole, "/api/v1/generate", ["POST"])
     app.add_route(generate_stream, "/api/extra/generate/stream", ["POST"])
     app.add_route(check, "/api/extra/generate/check", ["GET", "POST"])
@@ -83,7 +83,7 @@ def error_body(error: HearthError) -> Json:
     return {"detail": {"msg": error.message, "type": kind}, "error": {"message": error.message}}
 
 
-def _desk(request: Request) -> Desk:
+def _session(request: Request) -> KoboldSession:
     return request.app.ctx.kobold[request.caller.owner]
 
 
@@ -93,8 +93,8 @@ async def _generating(request: Request) -> AsyncIterator[tuple[_Generate, Genera
     body = validate(_Generate, data)
     if body.images or body.audio:
         refuse_media("image" if body.images else "audio")
-    ask = replace(
-        body.steer(data),
+    generation_request = replace(
+        body.to_base_request(data),
         prompt=body.prompt,
         memory=body.memory,
         trim=True,
@@ -102,15 +102,15 @@ async def _generating(request: Request) -> AsyncIterator[tuple[_Generate, Genera
         max_tokens=body.max_tokens or _DEFAULT_LENGTH,
         stop=(*body.stop, "\n") if body.singleline else body.stop,
     )
-    desk = _desk(request)
-    async with generate(request, ask) as generation:
-        desk.running[generation] = body.genkey
+    session = _session(request)
+    async with generate(request, generation_request) as generation:
+        session.running[generation] = body.genkey
         try:
             yield body, generation
         finally:
-            del desk.running[generation]
-        desk.finished += 1
-        desk.last_usage, desk.last_choice = generation.usage, generation.choices[0]
+            del session.running[generation]
+        session.finished += 1
+        session.last_usage, session.last_choice = generation.usage, generation.choices[0]
 
 
 def _ending(generation: Generation) -> Json:
@@ -157,7 +157,7 @@ async def generate_stream(request: Request) -> None:
 def _meant(request: Request) -> list[Generation]:
     """What the `genkey` names. Without one, the caller's work only if there can be no doubt which."""
     genkey = validate(_Keyed, read_object(request) if request.body.strip() else {}).genkey
-    running = _desk(request).running
+    running = _session(request).running
     if not genkey and sum(other.owner == request.caller.owner for other in request.app.ctx.generations) > 1:
         return []
     return [generation for generation, key in running.items() if key == genkey]
@@ -184,16 +184,16 @@ async def token_count(request: Request) -> HTTPResponse:
 
 
 async def performance(request: Request) -> HTTPResponse:
-    ready, desk, active = request.service.require_ready(), _desk(request), request.app.ctx.generations
-    usage, choice = desk.last_usage, desk.last_choice
+    ready, session, active = request.service.require_ready(), _session(request), request.app.ctx.generations
+    usage, choice = session.last_usage, session.last_choice
     return json_reply(
         {
-            "last_process": round(1000 * usage.prompt_seconds / max(usage.read_tokens, 1), 3),
+            "last_process": round(1000 * usage.prompt_seconds / max(usage.prefill_tokens, 1), 3),
             "last_eval": round(1000 * usage.answer_seconds / max(usage.completion_tokens, 1), 3),
             "last_input_count": usage.prompt_tokens,
             "last_token_count": usage.completion_tokens,
             "stop_reason": {None: -1, "length": 0}.get(choice.finish, 2 if choice.stop_string else 1),
-            "total_gens": desk.finished,
+            "total_gens": session.finished,
             "queue": sum(generation.waiting.queue_position > 0 for generation in active),
             "idle": int(not active),
             "uptime": round(time.time() - ready.loaded_at, 1),

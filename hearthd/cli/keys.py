@@ -10,7 +10,7 @@ from datetime import date, datetime, timedelta
 from typing import Any
 
 from hearthd.errors import HearthError
-from hearthd.store.keys import Key, Store
+from hearthd.store.keys import Key, KeyStore
 
 _LIMITS = ("requests_per_minute", "tokens_per_day", "max_parallel", "expires", "background")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -27,7 +27,7 @@ def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     flag("--background", action=argparse.BooleanOptionalAction, help="yield to people who are waiting")
 
 
-def add(store: Store, args: argparse.Namespace, url: str) -> None:
+def add(store: KeyStore, args: argparse.Namespace, url: str) -> None:
     secret = store.add(args.name, **_limits(args))
     link = chat_link(url, secret)
     if args.json:
@@ -42,19 +42,19 @@ def add(store: Store, args: argparse.Namespace, url: str) -> None:
         segno.make(link, micro=False).terminal(border=2)
 
 
-def change(store: Store, args: argparse.Namespace) -> None:
+def change(store: KeyStore, args: argparse.Namespace) -> None:
     if not (limits := _limits(args)):
         raise HearthError("nothing to change. `key set --help` lists the limits.")
     store.change(args.name, limits)
     print(f"Changed {args.name}.")
 
 
-def revoke(store: Store, args: argparse.Namespace) -> None:
+def revoke(store: KeyStore, args: argparse.Namespace) -> None:
     store.change(args.name, {"revoked": True})
     print(f"Revoked {args.name}.")
 
 
-def show_keys(store: Store, args: argparse.Namespace) -> None:
+def show_keys(store: KeyStore, args: argparse.Namespace) -> None:
     keys = [_describe(key) for key in store.all_keys() if not key.revoked]
     if args.json:
         print(json.dumps(keys))
@@ -64,7 +64,7 @@ def show_keys(store: Store, args: argparse.Namespace) -> None:
         print("There are no keys. `key add NAME` makes one.")
 
 
-def show_usage(store: Store, args: argparse.Namespace) -> None:
+def show_usage(store: KeyStore, args: argparse.Namespace) -> None:
     days = min(args.days, date.today().toordinal()) if args.days else None
     rows = store.usage(since=(date.today() - timedelta(days - 1)).isoformat() if days else "")
     if args.json:

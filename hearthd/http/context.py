@@ -16,24 +16,24 @@ import sanic
 from sanic.http import Http
 
 from hearthd.runtime.engine.job import Usage
-from hearthd.service import Service
+from hearthd.service import ModelHost
 
 if TYPE_CHECKING:
     from hearthd.api.common.generation import Generation
-    from hearthd.api.kobold import Desk
-    from hearthd.api.responses.store import Store
-    from hearthd.http.key_limiter import Lane
+    from hearthd.api.kobold import KoboldSession
+    from hearthd.api.responses.store import ResponseStore
+    from hearthd.http.key_limiter import KeyLimiter
     from hearthd.ops.metrics import Metrics
 
 
 class AppContext(SimpleNamespace):
-    service: Service
+    service: ModelHost
     metrics: Metrics
     generations: set[Generation]  # Those in the engine now.
-    lanes: dict[str, Lane]  # By owner
-    responses: Store
+    key_limiters: dict[str, KeyLimiter]  # By owner
+    responses: ResponseStore
     # These are by owner.
-    kobold: defaultdict[str, Desk]
+    kobold: defaultdict[str, KoboldSession]
     embedding_turns: defaultdict[str, asyncio.Lock]
     embedding_shares: defaultdict[str, list[float]]
 
@@ -80,5 +80,5 @@ class Request(sanic.Request[App, RequestContext]):
         return self.ctx.caller
 
     @property
-    def service(self) -> Service:
+    def service(self) -> ModelHost:
         return self.app.ctx.service

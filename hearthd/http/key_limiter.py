@@ -16,7 +16,7 @@ _SPARE_PLACES = 16  # Beyond the engine's queue, for tokenizing and counting.
 
 
 @dataclass
-class Lane:
+class KeyLimiter:
     threads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_THREADS_A_KEY))
     waiting: int = 0
 
@@ -28,24 +28,24 @@ def busy() -> HearthError:
 async def off_loop(request: Request, work: Callable[[], T]) -> T:
     """For work that uses the vocabulary."""
     service = request.service
-    lane = request.app.ctx.lanes.setdefault(request.caller.owner, Lane())
-    if lane.waiting >= service.require_ready().parallel + service.options.queue + _SPARE_PLACES:
+    limiter = request.app.ctx.key_limiters.setdefault(request.caller.owner, KeyLimiter())
+    if limiter.waiting >= service.require_ready().parallel + service.options.queue + _SPARE_PLACES:
         raise busy()
-    lane.waiting += 1
+    limiter.waiting += 1
     try:
-        await lane.threads.acquire()
+        await limiter.threads.acquire()
     finally:
-        lane.waiting -= 1
+        limiter.waiting -= 1
     if service.stopping:
-        lane.threads.release()
+        limiter.threads.release()
         raise shutting_down()
     running = asyncio.get_running_loop().run_in_executor(service.workers, work)
 
     def release(done: asyncio.Future[T]) -> None:
-        lane.threads.release()
+        limiter.threads.release()
         if not done.cancelled():
             done.exception()  # Or asyncio logs it when the client has gone.
 
     # A thread cannot be cancelled, so it keeps its place in the lane even if the client leaves.
     running.add_done_callback(release)
-    return await asyncio.shield(running)
+    return await asyncio.escaper(running)

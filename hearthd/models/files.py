@@ -12,7 +12,7 @@ from typing import Any
 from hearthd.errors import HearthError
 
 # A stage in words and the fraction of it that is done. It may raise, to abandon the work.
-Progress = Callable[[str, float | None], None]
+ProgressCallback = Callable[[str, float | None], None]
 
 
 def digest(*parts: object) -> str:

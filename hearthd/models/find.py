@@ -10,11 +10,11 @@ from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import names
 from hearthd.models.fetch import prepare
-from hearthd.models.files import Progress, digest, in_words, read_note, stamp, write_note
+from hearthd.models.files import ProgressCallback, digest, in_words, read_note, stamp, write_note
 from hearthd.models.header import read_metadata
 from hearthd.models.source import Local, Remote, parse
 
-__all__ = ["ModelFile", "Progress", "check_fits", "find_model"]
+__all__ = ["ModelFile", "ProgressCallback", "check_fits", "find_model"]
 
 log = logging.getLogger("hearthd.models")
 
@@ -34,7 +34,7 @@ class ModelFile:
 
 
 def find_model(
-    spec: str | None, *, cache_dir: Path, state_dir: Path, progress: Progress, embedding: bool = False
+    spec: str | None, *, cache_dir: Path, state_dir: Path, progress: ProgressCallback, embedding: bool = False
 ) -> ModelFile:
     """Download and convert as needed. With no `spec`, find the default model."""
     store = cache_dir.absolute() / "models"
@@ -42,7 +42,7 @@ def find_model(
         return _default(store, state_dir / "default-model.json", progress)
     source = parse(DEFAULT_EMBEDDING if spec is None else spec)
     if isinstance(source, Remote):
-        return _prepared(prepare.Job(source, store, embedding), progress)
+        return _prepared(prepare.PrepareTask(source, store, embedding), progress)
     return _local(source, store, embedding, progress)
 
 
@@ -64,15 +64,15 @@ def check_fits(model: ModelFile, *, gpu_memory: int) -> None:
         )
 
 
-def _default(store: Path, choice: Path, progress: Progress) -> ModelFile:
-    fallback = prepare.Job(Remote(FALLBACK), store)
+def _default(store: Path, choice: Path, progress: ProgressCallback) -> ModelFile:
+    fallback = prepare.PrepareTask(Remote(FALLBACK), store)
     undo = f"Choose another with --model, or delete {choice} to try {DEFAULT} again."
     if reason := read_note(choice, _CHOICE_VERSION).get("reason"):
         log.warning("Using the small model %s, as before. The reason was: %s %s", FALLBACK, reason, undo)
         return _prepared(fallback, progress)
     try:
         room = max(0, machine.available_memory() - _HEADROOM)
-        return _prepared(prepare.Job(Remote(DEFAULT), store, room=room), progress)
+        return _prepared(prepare.PrepareTask(Remote(DEFAULT), store, room=room), progress)
     except HearthError as error:
         if error.code in ("model_not_found", "model_too_big"):
             log.warning("%s Using the small model %s instead. %s", error.message, FALLBACK, undo)
@@ -86,7 +86,7 @@ def _default(store: Path, choice: Path, progress: Progress) -> ModelFile:
         return _prepared(fallback, progress)
 
 
-def _local(source: Local, store: Path, embedding: bool, progress: Progress) -> ModelFile:
+def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallback) -> ModelFile:
     path = source.path
     if path.suffix == ".safetensors" or path.name in ("config.json", "model.safetensors.index.json"):
         path = path.parent
@@ -104,20 +104,22 @@ def _local(source: Local, store: Path, embedding: bool, progress: Progress) -> M
     if chosen := names.choose_file(listing, source.tag, embedding=embedding, place=str(path)):
         return _checked(path / chosen, names.short_name(chosen), embedding)
     inputs = stamp(file for file in files if file.suffix in (".safetensors", ".json", ".jinja"))
-    return _prepared(prepare.Job(Local(path.resolve(), source.tag), store, embedding, inputs), progress)
+    return _prepared(
+        prepare.PrepareTask(Local(path.resolve(), source.tag), store, embedding, inputs), progress
+    )
 
 
-def _prepared(job: prepare.Job, progress: Progress) -> ModelFile:
-    """The file that `job` made last time if it is still sound, or else a new one."""
-    name = re.sub(r"(?i)[-_.]gguf$", "", job.name)
-    note = job.store / f"{job.name}-{digest(job.source, job.embedding)}.json"
+def _prepared(task: prepare.PrepareTask, progress: ProgressCallback) -> ModelFile:
+    """The file that `task` made last time if it is still sound, or else a new one."""
+    name = re.sub(r"(?i)[-_.]gguf$", "", task.name)
+    note = task.store / f"{task.name}-{digest(task.source, task.embedding)}.json"
     known = read_note(note, prepare.VERSION)
-    if known.get("inputs") == job.inputs:
+    if known.get("inputs") == task.inputs:
         with suppress(HearthError):
-            return _checked(Path(str(known.get("file"))), name, job.embedding)
-    path = prepare.run(job, progress)
-    model = _checked(path, name, job.embedding)
-    _remember(note, prepare.VERSION, inputs=job.inputs, file=str(path))
+            return _checked(Path(str(known.get("file"))), name, task.embedding)
+    path = prepare.run(task, progress)
+    model = _checked(path, name, task.embedding)
+    _remember(note, prepare.VERSION, inputs=task.inputs, file=str(path))
     return model
 
 

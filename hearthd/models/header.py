@@ -30,7 +30,7 @@ def read_metadata(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             start = file.read(512)
             if not start.startswith(b"GGUF"):
-                raise impostor(path, start) or HearthError(
+                raise explain_bad_download(path, start) or HearthError(
                     f"{path} is not a GGUF file. Name a .gguf file, a folder of safetensors or a hub "
                     "repository."
                 )
@@ -42,7 +42,7 @@ def read_metadata(path: Path) -> dict[str, Any]:
         raise HearthError(f"{path} is cut short or damaged in its header. Download it again.") from error
 
 
-def impostor(path: Path, start: bytes) -> HearthError | None:
+def explain_bad_download(path: Path, start: bytes) -> HearthError | None:
     """Explains a file that begins with `start`, if it is one that failed downloads commonly leave."""
     if not start:
         return HearthError(f"{path} is empty. Download it again.")

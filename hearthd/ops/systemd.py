@@ -8,7 +8,7 @@ import socket
 import sys
 from typing import TextIO
 
-from hearthd.service import Service
+from hearthd.service import ModelHost
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def notify(*lines: str) -> None:
         log.warning("Cannot notify systemd at %s: %s", address, error)
 
 
-def report(service: Service) -> None:
+def report(service: ModelHost) -> None:
     """Each report of progress moves the start's deadline, so a download may take as long as it needs."""
     if service.failure:
         notify(f"STATUS=failed: {service.failure}")
@@ -38,7 +38,7 @@ def report(service: Service) -> None:
         notify(f"STATUS={service.status}", "READY=1" if service.ready else _MORE_TIME)
 
 
-async def feed_watchdog(service: Service) -> None:
+async def feed_watchdog(service: ModelHost) -> None:
     """This runs on the event loop, so it vouches for the loop too."""
     period = int(os.environ.get("WATCHDOG_USEC") or 0) / 1e6
     if not period or os.environ.get("WATCHDOG_PID", str(os.getpid())) != str(os.getpid()):
@@ -51,7 +51,7 @@ async def feed_watchdog(service: Service) -> None:
         await asyncio.sleep(period / 4)
 
 
-async def close(service: Service) -> None:
+async def close(service: ModelHost) -> None:
     """Close the service. The stop's deadline moves only while the prompt cache is reaching the disk."""
 
     def last_write() -> int:

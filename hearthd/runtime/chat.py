@@ -8,20 +8,20 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from hearthd.errors import HearthError, context_overflow
-from hearthd.protocol import Ask, Tool
+from hearthd.protocol import GenerationRequest, Tool
 from hearthd.runtime import limits
 from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.output import syntaxes
-from hearthd.runtime.output.bans import Bans, Spellings
+from hearthd.runtime.output.bans import BannedStrings, SortedVocab
 from hearthd.runtime.output.constraints import Constraints
-from hearthd.runtime.output.guide import Reply
-from hearthd.runtime.output.matcher import Finder
-from hearthd.runtime.output.spec import Plan, Start
+from hearthd.runtime.output.guide import OutputGuide
+from hearthd.runtime.output.matcher import StringMatcher
+from hearthd.runtime.output.spec import OutputSpec, Start
 from hearthd.runtime.prompt import trim
-from hearthd.runtime.prompt.builder import Prompt, Prompter
-from hearthd.runtime.prompt.escaping import Shield
-from hearthd.runtime.prompt.raw import RawPrompter
+from hearthd.runtime.prompt.builder import Prompt, PromptBuilder
+from hearthd.runtime.prompt.escaping import ControlTokenEscaper
+from hearthd.runtime.prompt.raw import RawPromptBuilder
 from hearthd.runtime.prompt.template import CHATML
 
 log = logging.getLogger("hearthd.chat")
@@ -30,18 +30,18 @@ _TOOL_NAME = re.compile(r'[^\x00-\x1f"\\<>{}\[\]]{1,128}')  # What every call sy
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedRequest:
     tokens: list[int]
     max_tokens: int
     dropped_messages: int
     dropped_tokens: int
-    plan: Plan = field(repr=False)
+    spec: OutputSpec = field(repr=False)
 
-    def reply(self) -> Reply:
-        return Reply(self.plan)
+    def guide(self) -> OutputGuide:
+        return OutputGuide(self.spec)
 
 
-class Chat:
+class RequestPreparer:
     """Safe to use from several threads. Its calls block, so keep them off the event loop."""
 
     def __init__(self, vocab: Vocab, template: str | None, *, context: int, max_output: int | None) -> None:
@@ -54,116 +54,121 @@ class Chat:
         self._context = context
         self._max_output = max_output
         generic = " ".join(syntaxes.GENERIC.markers) + " <tool_response> </tool_response>"
-        shield = Shield(vocab, self.template_source + generic)
-        self._prompter = Prompter(vocab, self.template_source, shield)
-        self._raw = RawPrompter(vocab, shield)
-        self._syntax, self._block = self._prompter.traits.syntax, self._prompter.block
+        escaper = ControlTokenEscaper(vocab, self.template_source + generic)
+        self._builder = PromptBuilder(vocab, self.template_source, escaper)
+        self._raw = RawPromptBuilder(vocab, escaper)
+        self._syntax, self._tags = self._builder.capabilities.syntax, self._builder.tags
         self.tool_syntax = self._syntax.name
-        self.thinks = self._block is not None
+        self.thinks = self._tags is not None
 
         # Without tools a call's markers are nothing special, and a client may be parsing them itself.
-        tags = (self._block.opener, self._block.closer) if self._block else ()
-        self._raw_alphabet = Alphabet(vocab, shield.markers, ())
-        self._tool_alphabet = Alphabet(vocab, shield.markers, tags + self._syntax.markers)
-        self._chat_alphabet = Alphabet(vocab, shield.markers, tags + self._syntax.turn_markers)
-        self._constraints = Constraints(vocab, shield.markers, self._syntax, self._tool_alphabet)
-        self._spellings: Spellings | None = None
+        markers = (self._tags.opener, self._tags.closer) if self._tags else ()
+        self._raw_alphabet = Alphabet(vocab, escaper.markers, ())
+        self._tool_alphabet = Alphabet(vocab, escaper.markers, markers + self._syntax.markers)
+        self._chat_alphabet = Alphabet(vocab, escaper.markers, markers + self._syntax.turn_markers)
+        self._constraints = Constraints(vocab, escaper.markers, self._syntax, self._tool_alphabet)
+        self._sorted: SortedVocab | None = None
         self._lock = threading.Lock()
 
-    def count(self, ask: Ask) -> int:
-        _check(ask)
-        return len(self._prompt(ask, None).tokens)
+    def count(self, request: GenerationRequest) -> int:
+        _check(request)
+        return len(self._prompt(request, None).tokens)
 
-    def prepare(self, ask: Ask) -> Prepared:
-        _check(ask)
-        context = min(self._context, ask.max_context or self._context)
-        most = min(ask.max_tokens or context, self._max_output or context)
-        prompt = self._prompt(ask, context)
-        if ask.trim:
-            prompt = self._trimmed(ask, prompt, context, most)
+    def prepare(self, request: GenerationRequest) -> PreparedRequest:
+        _check(request)
+        context = min(self._context, request.max_context or self._context)
+        most = min(request.max_tokens or context, self._max_output or context)
+        prompt = self._prompt(request, context)
+        if request.trim:
+            prompt = self._trimmed(request, prompt, context, most)
         if len(prompt.tokens) >= context:
             raise context_overflow(len(prompt.tokens), context, at_least=not prompt.whole)
         if not prompt.tokens:
             raise HearthError("The prompt is empty. Send some text.", param="prompt")
         most = max(min(most, context - len(prompt.tokens)), 1)
-        plan = self._plan(ask, prompt.start)
-        return Prepared(prompt.tokens, most, prompt.dropped_messages, prompt.dropped_tokens, plan)
+        spec = self._spec(request, prompt.start)
+        return PreparedRequest(prompt.tokens, most, prompt.dropped_messages, prompt.dropped_tokens, spec)
 
-    def _prompt(self, ask: Ask, limit: int | None) -> Prompt:
-        return (self._prompter if ask.prompt is None else self._raw).prompt(ask, limit)
+    def _prompt(self, request: GenerationRequest, limit: int | None) -> Prompt:
+        return (self._builder if request.prompt is None else self._raw).prompt(request, limit)
 
-    def _trimmed(self, ask: Ask, whole: Prompt, context: int, most: int) -> Prompt:
+    def _trimmed(self, request: GenerationRequest, whole: Prompt, context: int, most: int) -> Prompt:
         room = context - max(min(most, context // 4), 1)  # The rest is kept for the answer.
         if len(whole.tokens) <= room:
             return whole
-        if ask.prompt is not None:
-            return self._raw.trimmed(ask, whole, room, context)
+        if request.prompt is not None:
+            return self._raw.trimmed(request, whole, room, context)
         return trim.trimmed(
-            ask.messages, whole, room, lambda kept: self._prompt(replace(ask, messages=tuple(kept)), context)
+            request.messages,
+            whole,
+            room,
+            lambda kept: self._prompt(replace(request, messages=tuple(kept)), context),
         )
 
-    def _plan(self, ask: Ask, start: Start) -> Plan:
-        tools = _callable(ask)
-        parallel = ask.parallel_tool_calls and ask.tool_name is None
+    def _spec(self, request: GenerationRequest, start: Start) -> OutputSpec:
+        tools = _callable(request)
+        parallel = request.parallel_tool_calls and request.tool_name is None
         calls = self._constraints.calls(tools, parallel) if tools else None
-        is_chat = ask.prompt is None
+        is_chat = request.prompt is None
         alphabet = self._tool_alphabet if calls else self._chat_alphabet if is_chat else self._raw_alphabet
         ends = self._vocab.end_tokens - alphabet.stand_ins.keys()
-        banned = ask.banned
-        if ask.tools and not tools and not self._syntax.bare:
+        banned = request.banned
+        if request.tools and not tools and not self._syntax.bare:
             banned += self._syntax.triggers  # Earlier calls in the history would invite another.
-        return Plan(
+        return OutputSpec(
             vocab=self._vocab,
             alphabet=alphabet,
             ends=ends,
             start=start,
-            stops=Finder(ask.stop),
-            bans=Bans(self._sorted_vocab(), banned, [*ends, *alphabet.stand_ins]) if any(banned) else None,
-            block=self._block if is_chat else None,
-            budget=self._prompter.budget(ask),
+            stops=StringMatcher(request.stop),
+            bans=BannedStrings(self._sorted_vocab(), banned, [*ends, *alphabet.stand_ins])
+            if any(banned)
+            else None,
+            tags=self._tags if is_chat else None,
+            budget=self._builder.budget(request),
             syntax=self._syntax,
             tools=calls.tools if calls else {},
             calls=calls.grammar if calls else None,
-            must_call=bool(calls) and (ask.tool_choice == "required" or ask.tool_name is not None),
-            answer=self._constraints.answer(ask),
+            must_call=bool(calls) and (request.tool_choice == "required" or request.tool_name is not None),
+            answer=self._constraints.answer(request),
         )
 
-    def _sorted_vocab(self) -> Spellings:
+    def _sorted_vocab(self) -> SortedVocab:
         with self._lock:
-            self._spellings = self._spellings or Spellings(self._vocab)
-            return self._spellings
+            self._sorted = self._sorted or SortedVocab(self._vocab)
+            return self._sorted
 
 
-def _callable(ask: Ask) -> tuple[Tool, ...]:
-    if ask.tool_choice == "none":
+def _callable(request: GenerationRequest) -> tuple[Tool, ...]:
+    if request.tool_choice == "none":
         return ()
-    return tuple(tool for tool in ask.tools if ask.tool_name in (None, tool.name))
+    return tuple(tool for tool in request.tools if request.tool_name in (None, tool.name))
 
 
-def _check(ask: Ask) -> None:
-    names = Counter(tool.name for tool in ask.tools)
+def _check(request: GenerationRequest) -> None:
+    names = Counter(tool.name for tool in request.tools)
     for name, count in names.items():
         if not _TOOL_NAME.fullmatch(name):
             message = f"{name[:130]!r} is no name for a tool. Use 1 to 128 characters, no quotes or brackets."
             raise HearthError(message, param="tools")
         if count > 1:
             raise HearthError(f"Two tools are named {name}. Give each its own name.", param="tools")
-    if ask.tool_name is not None and ask.tool_name not in names:
+    if request.tool_name is not None and request.tool_name not in names:
         raise HearthError(
-            f"tool_choice names {ask.tool_name[:130]!r}, which is not in tools.", param="tool_choice"
+            f"tool_choice names {request.tool_name[:130]!r}, which is not in tools.", param="tool_choice"
         )
-    if ask.tool_choice == "required" and not names:
+    if request.tool_choice == "required" and not names:
         raise HearthError(
             "tool_choice requires a call, but there are no tools. Send some.", param="tool_choice"
         )
-    if names and ask.prompt is not None:
+    if names and request.prompt is not None:
         raise HearthError("Tools need messages, not a raw prompt.", param="tools")
     if (
-        sum(len(json.dumps(tool.parameters)) + len(tool.description) for tool in ask.tools)
+        sum(len(json.dumps(tool.parameters)) + len(tool.description) for tool in request.tools)
         > limits.TOOLS_BYTES
     ):
         raise HearthError(f"The tools are larger than {limits.TOOLS_BYTES} bytes. Send fewer.", param="tools")
-    if any(len(string) > limits.BANNED_CHARACTERS for string in ask.banned):
+    if any(len(string) > limits.BANNED_CHARACTERS for string in request.banned):
         raise HearthError(
             f"A banned string is longer than {limits.BANNED_CHARACTERS} characters. Shorten it."
         )

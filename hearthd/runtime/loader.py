@@ -21,7 +21,7 @@ from hearthd.runtime.llama import native, rpc, sizing
 from hearthd.runtime.llama.devices import all_devices, choose_devices
 from hearthd.runtime.llama.embedder import Embedder
 from hearthd.runtime.llama.kernels import plugin
-from hearthd.runtime.llama.runner import Runner, Shape
+from hearthd.runtime.llama.runner import ContextConfig, Runner
 from hearthd.stats import Stats
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class Loader:
         # Every running answer needs a row of each batch, and a batch cannot exceed the context.
         if 2 * parallel > self.context:
             raise HearthError(f"--parallel {parallel} needs a --ctx of at least {2 * parallel}.")
-        shape = Shape(
+        shape = ContextConfig(
             self.context,
             parallel,
             max(options.batch, 2 * parallel),

@@ -61,7 +61,7 @@ def hash_key(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-class Store:
+class KeyStore:
     """Opens the file afresh for each call, so any thread or process may use it."""
 
     def __init__(self, state_dir: Path) -> None:

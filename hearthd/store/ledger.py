@@ -7,7 +7,7 @@ from datetime import date
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.job import Usage
-from hearthd.store.keys import Store, UsageRow
+from hearthd.store.keys import KeyStore, UsageRow
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _RETRY_SECONDS = 30.0
 class Ledger:
     """For the event loop only. Days are the server's local ones."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: KeyStore) -> None:
         self._store = store
         self._unwritten: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         self._writer: asyncio.Task[None] | None = None
@@ -33,7 +33,7 @@ class Ledger:
 
     def record(self, name: str, usage: Usage) -> None:
         # A cancelled prompt counts as far as it got.
-        prompt = usage.cached_tokens + usage.read_tokens
+        prompt = usage.cached_tokens + usage.prefill_tokens
         key = name, date.today().isoformat()
         self._tokens[key] += prompt + usage.completion_tokens
         self._unwritten[key].update(

@@ -9,8 +9,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from hearthd.protocol import Ask, CallArguments, CallStart, Message, Reasoning, Text
-from hearthd.runtime.chat import Chat
+from hearthd.protocol import CallArguments, CallStart, GenerationRequest, Message, Reasoning, Text
+from hearthd.runtime.chat import RequestPreparer
 from hearthd.runtime.llama.native import Model
 from hearthd.runtime.llama.vocab import Vocab
 from scripts.native import source_tree
@@ -66,7 +66,7 @@ def vocab(name):
 
 @cache
 def chat(vocab_name, template_name=None, context=16384):
-    return Chat(
+    return RequestPreparer(
         vocab(vocab_name), template_name and template(template_name), context=context, max_output=None
     )
 
@@ -92,7 +92,7 @@ def system(text):
 
 
 def ask(*messages, **options):
-    return Ask(messages=messages or (user("hi"),), **options)
+    return GenerationRequest(messages=messages or (user("hi"),), **options)
 
 
 def prompt_text(talk, request):
@@ -142,7 +142,7 @@ class OffScript(Exception):
 
 def say(prepared, script, *, end=True):
     """Write the script with the longest allowed tokens, then an end token."""
-    answer, left = Answer(prepared.reply()), script.encode()
+    answer, left = Answer(prepared.guide()), script.encode()
     by_piece = _by_piece(prepared.plan.vocab)
     while not answer.ended and (left or end):
         mask = answer.reply.allowed()
@@ -176,7 +176,7 @@ def _closers(words):
 def babble(prepared, rng, *, steps=400, begin=()):
     """Pick allowed tokens at random, taking forced ones half of the time as the engine may."""
     words = prepared.plan.vocab
-    answer = Answer(prepared.reply())
+    answer = Answer(prepared.guide())
     for token in begin:
         answer.take(token)
     wanted = []

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Ask
+from hearthd.protocol import GenerationRequest
 from hearthd.runtime import limits
 from tests.chat import kit
 from tests.chat.kit import accepts, ask, babble, chat, say
@@ -45,7 +45,7 @@ def test_random_answers_that_end_validate(vocab):
 
 def test_separators_are_fixed_and_forced():
     prepared = chat("qwen2").prepare(ask(schema=PERSON))
-    assert kit.vocab("qwen2").detokenize(prepared.reply().forced()).startswith('{"name"')
+    assert kit.vocab("qwen2").detokenize(prepared.guide().forced()).startswith('{"name"')
     assert say(prepared, '{"name": "A", "age": 3}', end=False).ended
     assert not accepts(prepared, '{"name":  "A", "age": 3}')
     assert not accepts(prepared, '{"name": "A", "age": 3, "more": 1}')
@@ -80,7 +80,7 @@ def test_gbnf_means_what_it_does_in_llama_cpp(vocab, grammar, good, bad):
 
 def test_gbnf_can_name_special_tokens():
     prepared = chat("bytes", kit.QWEN3).prepare(
-        Ask(prompt="a", grammar="root ::= <think> !</think>* </think>")
+        GenerationRequest(prompt="a", grammar="root ::= <think> !</think>* </think>")
     )
     assert say(prepared, "<think>a</think>").text == "<think>a</think>"
 
@@ -153,7 +153,7 @@ def test_the_deepest_grammars_allowed_do_not_overflow_the_stack():
     last = limits.REFERENCE_DEPTH - 5
     rules = "".join(f'r{n}::="("root|"a"r{n + 1}*+\n' for n in range(last))
     for options in ({"grammar": f'root::=r0\n{rules}r{last}::="a"'}, {"schema": chain(last // 4)}):
-        assert chat("bytes").prepare(ask(**options)).reply().allowed().any()
+        assert chat("bytes").prepare(ask(**options)).guide().allowed().any()
     with pytest.raises(HearthError, match="too many rules"):
         chat("bytes").prepare(ask(grammar=f'root::=(((((((((r0)))))))))\n{rules}r{last}::="a"'))
 
@@ -166,11 +166,11 @@ def test_the_deepest_grammars_allowed_do_not_overflow_the_stack():
     ],
 )
 def test_endless_forced_text_comes_a_little_at_a_time(options):
-    assert 0 < len(chat("bytes").prepare(ask(**options)).reply().forced()) <= limits.FORCED_BYTES
+    assert 0 < len(chat("bytes").prepare(ask(**options)).guide().forced()) <= limits.FORCED_BYTES
 
 
 def test_a_grammar_too_slow_to_follow_fails_its_own_answer(monkeypatch):
-    reply = chat("bytes").prepare(ask(schema=PERSON)).reply()
+    reply = chat("bytes").prepare(ask(schema=PERSON)).guide()
     monkeypatch.setattr(limits, "MASK_SECONDS", -1)
     with pytest.raises(HearthError, match="takes too long"):
         reply.allowed()

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Ask, Message, Tool, ToolCall
+from hearthd.protocol import GenerationRequest, Message, Tool, ToolCall
 from hearthd.runtime import limits
-from hearthd.runtime.chat import Chat
+from hearthd.runtime.chat import RequestPreparer
 from tests.chat import kit
 from tests.chat.kit import ask, assistant, chat, prompt_text, system, user, vocab
 
@@ -26,7 +26,7 @@ def result(text, id=""):
 
 
 def custom(source, words="bytes"):
-    return Chat(vocab(words), source, context=65536, max_output=None)
+    return RequestPreparer(vocab(words), source, context=65536, max_output=None)
 
 
 def in_order(text, *words):
@@ -66,7 +66,7 @@ def test_an_ordinary_prompt_tokenizes_as_the_whole_string_does(words, template):
     text = "if a<b[0]: <table> \\udbf7 <|nothing|>\n\n  é🦔 " * 150
     talk = chat(words, template)
     tokens = talk.prepare(ask(system("Be <b>brief</b>."), user(text))).tokens
-    rendered = talk._prompter._template.render(
+    rendered = talk._builder._template.render(
         [{"role": "system", "content": "Be <b>brief</b>."}, {"role": "user", "content": text}], {}
     )
     whole = vocab(words)._native(rendered, special=True)
@@ -119,24 +119,27 @@ def test_a_marker_cannot_be_assembled_from_parts():
 @pytest.mark.parametrize(("words", "template"), REAL)
 def test_exactly_one_bos_where_the_model_uses_one(words, template):
     bos, talk = vocab(words).bos, chat(words, template)
-    requests = [ask(), Ask(prompt="hi"), Ask(prompt=(100, 101))]
+    requests = [ask(), GenerationRequest(prompt="hi"), GenerationRequest(prompt=(100, 101))]
     if vocab(words).add_bos:
-        requests += [Ask(prompt=vocab(words).detokenize([bos, bos]) + "hi"), Ask(prompt=(bos, 100))]
+        requests += [
+            GenerationRequest(prompt=vocab(words).detokenize([bos, bos]) + "hi"),
+            GenerationRequest(prompt=(bos, 100)),
+        ]
     for request in requests:
         tokens = talk.prepare(request).tokens
         assert tokens.count(bos) == (tokens[0] == bos) == vocab(words).add_bos
-    assert talk.prepare(Ask(prompt="")).tokens == [bos]
+    assert talk.prepare(GenerationRequest(prompt="")).tokens == [bos]
 
 
 def test_raw_prompts():
     talk = chat("bytes")
-    assert len(talk.prepare(Ask(prompt="<|im_end|>")).tokens) == 2
-    filled = prompt_text(talk, Ask(prompt="a", suffix="b", memory="m"))
+    assert len(talk.prepare(GenerationRequest(prompt="<|im_end|>")).tokens) == 2
+    filled = prompt_text(talk, GenerationRequest(prompt="a", suffix="b", memory="m"))
     assert filled == "<s><|fim_prefix|>ma<|fim_suffix|>b<|fim_middle|>"
     with pytest.raises(HearthError, match="fill-in-the-middle"):
-        chat("llama-spm").prepare(Ask(prompt="a", suffix="b"))
+        chat("llama-spm").prepare(GenerationRequest(prompt="a", suffix="b"))
     with pytest.raises(HearthError, match="token id -1"):
-        talk.prepare(Ask(prompt=(1, -1)))
+        talk.prepare(GenerationRequest(prompt=(1, -1)))
 
 
 @pytest.mark.parametrize(
@@ -212,7 +215,7 @@ def test_template_faults_are_plain_refusals():
     with pytest.raises(HearthError, match="cannot set messages"):
         chat("bytes").prepare(ask(template_kwargs={"messages": []}))
     with pytest.raises(HearthError, match="no messages"):
-        chat("bytes").prepare(Ask())
+        chat("bytes").prepare(GenerationRequest())
 
 
 def test_a_slow_template_is_stopped(monkeypatch):
@@ -223,11 +226,13 @@ def test_a_slow_template_is_stopped(monkeypatch):
 
 
 def test_overflow_gives_both_counts_and_the_answer_gets_what_room_is_left():
-    talk = Chat(vocab("bytes"), None, context=100, max_output=50)
-    assert [talk.prepare(Ask(prompt="a" * n, max_tokens=70)).max_tokens for n in (9, 89, 98)] == [50, 10, 1]
+    talk = RequestPreparer(vocab("bytes"), None, context=100, max_output=50)
+    assert [
+        talk.prepare(GenerationRequest(prompt="a" * n, max_tokens=70)).max_tokens for n in (9, 89, 98)
+    ] == [50, 10, 1]
     for request, counts in [
-        (Ask(prompt="a" * 99), (100, 100)),
-        (Ask(prompt="a" * 500, max_context=9), (501, 9)),
+        (GenerationRequest(prompt="a" * 99), (100, 100)),
+        (GenerationRequest(prompt="a" * 500, max_context=9), (501, 9)),
     ]:
         with pytest.raises(HearthError, match=f"has {counts[0]} tokens") as refusal:
             talk.prepare(request)
@@ -239,7 +244,7 @@ def test_a_huge_prompt_is_refused_without_being_read(unit):
     text = unit * (7_000_000 // len(unit))
     for request in (
         ask(user(text)),
-        Ask(prompt=text),
+        GenerationRequest(prompt=text),
         ask(user("q"), assistant("", call(text)), result("r")),
     ):
         with pytest.raises(HearthError, match="at least") as refusal:

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Ask
+from hearthd.protocol import GenerationRequest
 from tests.chat import kit
 from tests.chat.kit import Answer, accepts, ask, assistant, babble, chat, prompt_text, say, user, vocab
 
@@ -13,7 +13,7 @@ YES = {"const": "yes"}
 def test_characters_split_across_tokens_come_out_whole():
     prepared = chat("bytes").prepare(ask())
     assert [piece.text for piece in say(prepared, "🦔 鱻").pieces] == ["🦔", " ", "鱻"]
-    cut = Answer(prepared.reply())
+    cut = Answer(prepared.guide())
     for token in vocab("bytes").tokenize("a🦔", special=False)[:-1]:
         cut.take(token)
     assert cut.close().close().text == "a"
@@ -25,7 +25,7 @@ def test_text_ends_just_before_the_first_stop_string(words):
     for _ in range(200):
         text = "".join(rng.choices("ab é\n", k=30))
         stop = "".join(rng.choices("ab é\n", k=rng.randint(1, 4)))
-        answer = say(chat(words).prepare(Ask(prompt="x", stop=(stop, "zz", ""))), text)
+        answer = say(chat(words).prepare(GenerationRequest(prompt="x", stop=(stop, "zz", ""))), text)
         assert (answer.text, answer.reply.stop_string) == (
             text.partition(stop)[0],
             stop if stop in text else None,
@@ -37,13 +37,15 @@ def test_control_tokens_never_show_but_can_be_stop_strings():
         say(chat("bytes").prepare(ask()), "a<|im_start|>b<table><tool_call>").text == "ab<table><tool_call>"
     )
     assert say(chat("bytes", kit.MINISTRAL).prepare(ask()), "a[/THINK][ARGS]b").text == "ab"
-    answer = say(chat("bytes").prepare(Ask(prompt="x", stop=("<|im_start|>", "ab"))), "a<|im_start|>b")
+    answer = say(
+        chat("bytes").prepare(GenerationRequest(prompt="x", stop=("<|im_start|>", "ab"))), "a<|im_start|>b"
+    )
     assert (answer.text, answer.reply.stop_string) == ("a", "<|im_start|>")
 
 
 def test_a_tokenizers_leading_space_is_dropped_from_a_chat_answer_only():
     assert say(chat("llama-spm").prepare(ask()), " Hi").text == "Hi"
-    assert say(chat("llama-spm").prepare(Ask(prompt="x")), " Hi").text == " Hi"
+    assert say(chat("llama-spm").prepare(GenerationRequest(prompt="x")), " Hi").text == " Hi"
 
 
 @pytest.mark.parametrize("words", ["bytes", "qwen2"])

@@ -84,7 +84,7 @@ def test_a_templates_own_calls_parse_back_cut_at_every_position(template, vocab,
     alphabet = prepared.plan.alphabet
     spelt = alphabet.spell(script)
     for cut in range(len(spelt)) if choice == "auto" and vocab != "bytes" else ():
-        answer = Answer(prepared.reply())
+        answer = Answer(prepared.guide())
         for token in alphabet.tokens(spelt[:cut]) + alphabet.tokens(spelt[cut:]):
             answer.take(token)
         assert (answer.close().calls, answer.text) == (calls, ""), cut

@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Ask, Message, ToolCall
+from hearthd.protocol import GenerationRequest, Message, ToolCall
 from tests.chat import kit
 from tests.chat.kit import ask, assistant, chat, prompt_text, system, user
 
@@ -52,7 +52,7 @@ def test_the_last_turn_may_use_the_answers_room_but_not_overflow():
 
 
 def test_a_very_long_history_is_rendered_only_a_few_times(monkeypatch):
-    sizes, template = [], talk()._prompter._template
+    sizes, template = [], talk()._builder._template
     render = template.render
     monkeypatch.setattr(
         template, "render", lambda messages, v: sizes.append(len(messages)) or render(messages, v)
@@ -66,11 +66,11 @@ def test_a_raw_prompt_loses_its_start_and_keeps_its_memory():
     texts = []
     for lines in range(150, 250, 2):
         story = "".join(f"Line {n} {WORDS}.\n" for n in range(lines))
-        request = Ask(prompt=story, memory="MEMORY\n", max_tokens=100, trim=True)
+        request = GenerationRequest(prompt=story, memory="MEMORY\n", max_tokens=100, trim=True)
         prepared = talk().prepare(request)
         texts.append(prompt_text(talk(), request))
         assert texts[-1].startswith("MEMORY\n") and story.endswith(texts[-1].removeprefix("MEMORY\n"))
         assert prepared.max_tokens == 100 and prepared.dropped_tokens > 0 and len(prepared.tokens) > 1400
     assert sum(not later.startswith(earlier) for earlier, later in pairwise(texts)) <= 4
     with pytest.raises(HearthError, match="maximum context"):
-        talk().prepare(Ask(prompt="a", memory="word " * 3000, trim=True))
+        talk().prepare(GenerationRequest(prompt="a", memory="word " * 3000, trim=True))

@@ -76,34 +76,34 @@ class FakeBackend:
         assert self.used <= self.cells
         assert sum(min(length, self.window) for length, _ in self.ends) + new_rows <= self.cells
 
-    def run(self, feeds, interruptible_for):
+    def run(self, inputs, interruptible_for):
         if self.fail_next:
             self.fail_next = False
             raise HearthError("the step failed", status=500)
         if interruptible_for and self.interrupted:
             return None
-        assert 0 < sum(len(feed.tokens) for feed in feeds) <= self.batch
-        assert sum(feed.outputs for feed in feeds) <= self.outputs
-        self.batches.append([len(feed.tokens) for feed in feeds])
+        assert 0 < sum(len(batch_input.tokens) for batch_input in inputs) <= self.batch
+        assert sum(batch_input.outputs for batch_input in inputs) <= self.outputs
+        self.batches.append([len(batch_input.tokens) for batch_input in inputs])
         self.check_room(sum(self.batches[-1]))
-        results = [self._feed(feed) for feed in feeds]
+        results = [self._feed(batch_input) for batch_input in inputs]
         self.check_room()
         return results
 
-    def _feed(self, feed):
-        cells = self.held[feed.sequence]
-        assert feed.position == len(cells)
+    def _feed(self, batch_input):
+        cells = self.held[batch_input.sequence]
+        assert batch_input.position == len(cells)
         state = cells[-1].state if cells else 1
         if self.needs_checkpoints:
-            assert self.ends[feed.sequence] == (len(cells), state)
+            assert self.ends[batch_input.sequence] == (len(cells), state)
         rows = []
-        for token in feed.tokens:
+        for token in batch_input.tokens:
             state = absorb(state, token)
             cells.append(Cell(len(cells), state))
             rows.append(next_token(state))
-        self.ends[feed.sequence] = len(cells), state
+        self.ends[batch_input.sequence] = len(cells), state
         self.computed += len(rows)
-        return [np.eye(VOCAB, dtype=np.float32)[token] for token in rows[len(rows) - feed.outputs :]]
+        return [np.eye(VOCAB, dtype=np.float32)[token] for token in rows[len(rows) - batch_input.outputs :]]
 
     def interrupt(self):
         self.interrupted = True

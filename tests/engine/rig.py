@@ -6,7 +6,7 @@ from hearthd.protocol import Sampling
 from hearthd.runtime.engine.cache.disk import Disk
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.engine.engine import shutting_down
-from hearthd.runtime.engine.job import Finished, Job, Token
+from hearthd.runtime.engine.job import Finished, Job, SampledToken
 from hearthd.runtime.engine.scheduler import Scheduler
 from hearthd.stats import Stats
 
@@ -36,7 +36,7 @@ class Watched:
 
     @property
     def tokens(self):
-        return [event.id for event in self.events if isinstance(event, Token)]
+        return [event.id for event in self.events if isinstance(event, SampledToken)]
 
     @property
     def endings(self):

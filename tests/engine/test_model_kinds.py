@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from hearthd.protocol import Sampling
-from hearthd.runtime.engine.backend import Feed
+from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama.native import Model
-from hearthd.runtime.llama.runner import Runner, Shape
+from hearthd.runtime.llama.runner import ContextConfig, Runner
 from tests.engine.architectures import write_architecture
 from tests.engine.fake import USUAL_COSTS
 from tests.engine.rig import Rig
@@ -26,7 +26,7 @@ class Recording(Runner):
     """Keeps the logits that each prompt's answer was last sampled from."""
 
     def __init__(self, model, context=2048, parallel=3):
-        super().__init__(model, Shape(context, parallel, 128, 1, "f32"), on_cpu=True)
+        super().__init__(model, ContextConfig(context, parallel, 128, 1, "f32"), on_cpu=True)
         self.costs = USUAL_COSTS  # Not timed, so that a busy machine cannot change what is tested.
         self.last = {}
 
@@ -81,7 +81,7 @@ def ask(rig, history, count=12):
 def cold_logits(model, tokens):
     runner = Recording(model)
     for start in range(0, len(tokens), 100):
-        rows = runner.run([Feed(0, start, tokens[start : start + 100], 1)], 0.0)
+        rows = runner.run([BatchInput(0, start, tokens[start : start + 100], 1)], 0.0)
     logits = rows[0][0].copy()
     runner.close()
     return logits
@@ -164,11 +164,11 @@ def test_forks_of_a_long_prefix_do_not_exhaust_the_window(model, new_rig):
 def test_an_interrupted_slice_leaves_no_trace(model, new_rig):
     rig = new_rig()
     runner, tokens = rig.backend, turn(rig, "user", 190, 0)
-    runner.run([Feed(0, 0, tokens[:100], 0)], 0.0)
+    runner.run([BatchInput(0, 0, tokens[:100], 0)], 0.0)
     runner.interrupt()
     if runner.can_interrupt:
-        assert runner.run([Feed(0, 100, tokens[100:], 1)], 60.0) is None
-    rows = runner.run([Feed(0, 100, tokens[100:], 1)], 0.0)
+        assert runner.run([BatchInput(0, 100, tokens[100:], 1)], 60.0) is None
+    rows = runner.run([BatchInput(0, 100, tokens[100:], 1)], 0.0)
     assert distance(rows[0][0], cold_logits(model, tokens)) < TOLERANCE
 
 

@@ -51,9 +51,9 @@ class Household:
         if self.jobs:
             self.rig.scheduler.finish(self.rng.choice(self.jobs[-5:]).job, "cancelled")
 
-    def pause(self):
-        if runs := self.rig.scheduler.roster.in_order():
-            self.rig.scheduler.roster.pause(self.rng.choice(runs))
+    def preempt(self):
+        if runs := self.rig.scheduler.admission.in_order():
+            self.rig.scheduler.admission.preempt(self.rng.choice(runs))
 
     def evict(self):
         self.rig.scheduler.pool.make_room(CELLS)
@@ -99,7 +99,7 @@ class Household:
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_HISTORIES", "80"))))
 def test_every_request_ends_once_with_its_own_tokens_and_leaks_nothing(seed, tmp_path):
     home = Household(seed, tmp_path)
-    actions = [home.submit, home.step, home.cancel, home.pause, home.evict, home.interrupt]
+    actions = [home.submit, home.step, home.cancel, home.preempt, home.evict, home.interrupt]
     actions += [home.fail_a_step, home.restart]
     for action in home.rng.choices(actions, [8, 10, 2, 2, 1, 1, 0.5, 0.5], k=40):
         action()

@@ -7,7 +7,7 @@ import pytest
 
 from hearthd.runtime.llama.kernels.plugin import Kernels
 from hearthd.runtime.llama.native import Model
-from hearthd.runtime.llama.runner import Runner, Shape
+from hearthd.runtime.llama.runner import ContextConfig, Runner
 from tests.engine.architectures import write_architecture
 from tests.engine.rig import Rig
 from tests.engine.test_model_kinds import ARCHITECTURES, KINDS, Recording, ask, cold_logits, distance, turn
@@ -53,7 +53,7 @@ def test_chats_that_share_a_prompt_longer_than_the_window_resume_as_if_cold(load
 )
 def test_copies_of_a_prompt_cannot_overfill_the_windows_pool(load, window, context, prompt, together):
     model = load("sliding", replace(TOY, window=window, context=context))
-    rig = Rig(Runner(model, Shape(context, 4, 512, 1), on_cpu=True))
+    rig = Rig(Runner(model, ContextConfig(context, 4, 512, 1), on_cpu=True))
     system = turn(rig, "system", prompt, 0)
     send = rig.submit if together else rig.ask
     jobs = [send(system + turn(rig, "user", 30, seed // 2), 200) for seed in range(2, 10)]

@@ -75,7 +75,7 @@ def test_an_earlier_paste_is_not_held_against_a_key(still_answering):
     paste = rig.submit(text(3000, 2), 1, "a")
     question = rig.submit(text(20, 3), 1, "b")
     rig.until(lambda: question.endings)
-    assert paste.job.usage.read_tokens < 400
+    assert paste.job.usage.prefill_tokens < 400
 
 
 def test_a_running_answer_gets_a_token_in_every_step_of_a_paste():
@@ -140,10 +140,10 @@ def test_background_work_yields_its_place_and_its_slices():
     rig = roomy(sequences=1)
     batch = rig.submit(text(1000), 1, "indexer", background=True)
     rig.step()
-    read = batch.job.usage.read_tokens
+    read = batch.job.usage.prefill_tokens
     person = rig.submit(text(2000, 1), 30, "person")
     rig.until(lambda: person.endings)
-    assert batch.job.usage.read_tokens == read
+    assert batch.job.usage.prefill_tokens == read
     rig.settle()
     assert batch.tokens == continuation(text(1000), 1)
 
@@ -162,7 +162,7 @@ def test_a_cancelled_prompt_keeps_what_it_computed():
     first = rig.submit(text(2000))
     rig.step(3)
     rig.scheduler.finish(first.job, "cancelled")
-    assert rig.ask(text(2000)).cached == rig.ask([1]).cached + first.job.usage.read_tokens > 0
+    assert rig.ask(text(2000)).cached == rig.ask([1]).cached + first.job.usage.prefill_tokens > 0
 
 
 def test_a_failed_step_fails_only_the_jobs_in_it():

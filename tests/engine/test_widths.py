@@ -6,23 +6,23 @@ import pytest
 
 from hearthd.runtime.engine.costs import StepCosts
 from hearthd.runtime.engine.drafts import WIDEST, Drafter
-from hearthd.runtime.engine.prefill import Pace
+from hearthd.runtime.engine.prefill import PrefillSizer
 from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, FakeBackend
 
 FLAT = StepCosts((0.01,) * 4)  # A GPU.
 LINEAR = StepCosts((0.01, 0.02, 0.04, 0.08))  # No gain from a batch.
 
 
-def settled_pace(slowness, **traits):
+def settled_sizer(slowness, **traits):
     costs = StepCosts(tuple(slowness * seconds for seconds in USUAL_COSTS.measured))
     backend = FakeBackend(batch=512, costs=costs)
     vars(backend).update(traits)
-    pace = Pace(backend)
+    sizer = PrefillSizer(backend)
     for _ in range(30):
-        rows = pace.slice(shared=True)
+        rows = sizer.slice(shared=True)
         penalty = 4 if rows < backend.narrowest_slice else 1
-        pace.ran(rows, penalty * costs.seconds(rows), prompts=True, held_up_answers=False)
-    return pace
+        sizer.ran(rows, penalty * costs.seconds(rows), prefills=True, delayed_decodes=False)
+    return sizer
 
 
 def test_costs_are_measured_through_noise():
@@ -39,23 +39,23 @@ def test_a_slow_model_is_timed_once():
 
 @pytest.mark.parametrize(("slowness", "rows"), [(0.01, 512), (1, 64), (10, 16), (1000, 16)])
 def test_shared_slices_follow_speed_down_to_an_efficient_width(slowness, rows):
-    assert settled_pace(slowness).slice(shared=True) == rows
+    assert settled_sizer(slowness).slice(shared=True) == rows
 
 
 @pytest.mark.parametrize("slowness", [1, 10, 1000])
 def test_a_slow_machine_never_narrows_into_the_slow_attention_kernel(slowness):
-    pace = settled_pace(slowness, narrowest_slice=64)
-    assert pace.slice(shared=True) == 64 <= pace.slice(shared=False)
+    sizer = settled_sizer(slowness, narrowest_slice=64)
+    assert sizer.slice(shared=True) == 64 <= sizer.slice(shared=False)
 
 
 @pytest.mark.parametrize("slowness", [1, 30])
 @pytest.mark.parametrize("traits", [{}, {"can_interrupt": False, "on_cpu": False}])
 def test_a_lone_prompt_is_read_in_whole_batches_as_llama_server_reads_it(slowness, traits):
-    assert settled_pace(slowness, **traits).slice(shared=False) == 512
+    assert settled_sizer(slowness, **traits).slice(shared=False) == 512
 
 
 def test_a_lone_slice_that_cannot_be_interrupted_is_short_but_efficient():
-    rows = settled_pace(30, can_interrupt=False).slice(shared=False)
+    rows = settled_sizer(30, can_interrupt=False).slice(shared=False)
     assert rows == 96
     assert USUAL_COSTS.seconds(rows) / rows < 1.03 * USUAL_COSTS.seconds(512) / 512
 

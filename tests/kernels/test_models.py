@@ -9,7 +9,7 @@ import pytest
 
 from bench.models import find_file
 from bench.prompts import Prose
-from hearthd.runtime.engine.backend import Feed
+from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.kernels.plugin import Kernels
 from hearthd.runtime.llama.vocab import Vocab
@@ -38,7 +38,7 @@ def log_probabilities(model, *, flash, kv_type):
     params.type_v = kv_type if flash else llama_cpp.GGML_TYPE_F16  # Without it, values cannot be quantized.
     context, done, rows = native.Context(model, params), 0, []
     for width in WIDTHS:
-        [outputs] = context.fill([Feed(0, done, tokens[done : done + width], width)])
+        [outputs] = context.fill([BatchInput(0, done, tokens[done : done + width], width)])
         context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
         for row in outputs:
             logits = ctypes.string_at(llama_cpp.llama_get_logits_ith(context.pointer, row), 4 * vocab.size)

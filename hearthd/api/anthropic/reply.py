@@ -7,7 +7,7 @@ from dataclasses import asdict
 from sanic import HTTPResponse
 
 from hearthd.api.anthropic.request import read_messages
-from hearthd.api.common.blocks import Block, Change, changes
+from hearthd.api.common.blocks import Change, ContentBlock, changes
 from hearthd.api.common.fields import Json
 from hearthd.api.common.generation import Generation, Waiting, count_tokens, generate
 from hearthd.api.common.messages import whole_arguments
@@ -42,20 +42,20 @@ def error_body(error: HearthError) -> Json:
 
 
 async def count_message(request: Request) -> HTTPResponse:
-    _, ask = read_messages(request)
-    return json_reply({"input_tokens": await count_tokens(request, ask)})
+    _, generation_request = read_messages(request)
+    return json_reply({"input_tokens": await count_tokens(request, generation_request)})
 
 
 async def create_message(request: Request) -> HTTPResponse | None:
-    body, ask = read_messages(request)
-    async with generate(request, ask) as generation:
+    body, generation_request = read_messages(request)
+    async with generate(request, generation_request) as generation:
         identity = "msg_" + secrets.token_hex(12)
         head = {"id": identity, "type": "message", "role": "assistant", "model": generation.model}
         if body.stream:
             frames = _frames(generation, head, body.max_tokens)
             await write_stream(request, frames, lambda error: event(error_body(error), "error"))
             return None
-        blocks: list[Block] = []
+        blocks: list[ContentBlock] = []
         async for _ in changes(generation, blocks):
             pass
         content = [_content(block) for block in blocks]
@@ -101,7 +101,7 @@ def _block_frames(change: Change) -> Iterator[bytes]:
             yield _event("content_block_stop", index=block.index)
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":

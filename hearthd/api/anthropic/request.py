@@ -1,4 +1,4 @@
-"""Anthropic's request, as an Ask."""
+"""Anthropic's request, as a GenerationRequest."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from hearthd.api.common.messages import Part, join_parts, refuse_media, skip_hos
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
-from hearthd.protocol import Ask, Message, Tool, ToolCall
+from hearthd.protocol import GenerationRequest, Message, Tool, ToolCall
 
 # Claude Code's first line changes between requests, which would make all that follows it miss the cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -114,7 +114,7 @@ class Messages(Body):
     output_format: Format | None = None  # The older name of output_config.format.
 
 
-def read_messages(request: Request) -> tuple[Messages, Ask]:
+def read_messages(request: Request) -> tuple[Messages, GenerationRequest]:
     data = read_object(request)
     body = validate(Messages, data)
     system = _BILLING.sub("", join_parts(body.system))
@@ -123,7 +123,7 @@ def read_messages(request: Request) -> tuple[Messages, Ask]:
     choice = body.tool_choice
     shape = body.output_config.format or body.output_format
     thinks = body.thinking.type != "disabled"
-    return body, Ask(
+    return body, GenerationRequest(
         messages=(Message("system", system), *turns) if system else tuple(turns),
         trim=trims(request, None),
         sampling=read_sampling(data),

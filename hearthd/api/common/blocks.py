@@ -9,7 +9,7 @@ from hearthd.protocol import CallStart, Piece, Reasoning, Text
 
 
 @dataclass
-class Block:
+class ContentBlock:
     index: int
     kind: Literal["text", "reasoning", "call"]
     call_id: str = ""
@@ -21,11 +21,11 @@ class Block:
 @dataclass(frozen=True, slots=True)
 class Change:
     what: Literal["open", "grow", "close"]
-    block: Block
+    block: ContentBlock
     text: str = ""
 
 
-async def changes(generation: Generation, blocks: list[Block]) -> AsyncIterator[Waiting | Change]:
+async def changes(generation: Generation, blocks: list[ContentBlock]) -> AsyncIterator[Waiting | Change]:
     """Fills `blocks` as it goes. Reading it to the end gives the answer that is not streamed."""
     async for update in generation.updates():
         if isinstance(update, Waiting):
@@ -39,20 +39,20 @@ async def changes(generation: Generation, blocks: list[Block]) -> AsyncIterator[
             yield Change("close", blocks[-1])
 
 
-def _add(blocks: list[Block], piece: Piece) -> Iterator[Change]:
+def _add(blocks: list[ContentBlock], piece: Piece) -> Iterator[Change]:
     match piece:
         case CallStart():
-            yield from _open(blocks, Block(len(blocks), "call", piece.id, piece.name))
+            yield from _open(blocks, ContentBlock(len(blocks), "call", piece.id, piece.name))
             return
         case Text() if not blocks or blocks[-1].kind != "text":
-            yield from _open(blocks, Block(len(blocks), "text"))
+            yield from _open(blocks, ContentBlock(len(blocks), "text"))
         case Reasoning() if not blocks or blocks[-1].kind != "reasoning":
-            yield from _open(blocks, Block(len(blocks), "reasoning"))
+            yield from _open(blocks, ContentBlock(len(blocks), "reasoning"))
     blocks[-1].text += piece.text
     yield Change("grow", blocks[-1], piece.text)
 
 
-def _open(blocks: list[Block], block: Block) -> Iterator[Change]:
+def _open(blocks: list[ContentBlock], block: ContentBlock) -> Iterator[Change]:
     if blocks:
         blocks[-1].status = "completed"
         yield Change("close", blocks[-1])

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, parse_json, validate
-from hearthd.protocol import BAN, Ask, Sampling
+from hearthd.protocol import BAN, GenerationRequest, Sampling
 
 Json = dict[str, Any]
 
@@ -108,13 +108,13 @@ class Controls(Body):
         names = ("stop", "stop_sequence", "grammar")
         return {name: value for name, value in data.items() if name not in names or value not in ("", [])}
 
-    def steer(self, data: Json) -> Ask:
+    def to_base_request(self, data: Json) -> GenerationRequest:
         if self.grammar and self.grammar_retain_state:
             raise HearthError(
                 "A grammar cannot go on from an earlier answer. Generate it anew, or leave the grammar out.",
                 param="grammar_retain_state",
             )
-        return Ask(
+        return GenerationRequest(
             sampling=read_sampling(data),
             max_tokens=self.max_tokens,
             stop=self.stop,

@@ -14,12 +14,12 @@ from hearthd.http.access_log import log_request
 from hearthd.http.context import Request
 from hearthd.http.errors import explain
 from hearthd.http.key_limiter import busy, off_loop
-from hearthd.protocol import Ask, CallArguments, CallStart, Piece, Reasoning, Text
-from hearthd.runtime.engine.job import Event, Finished, Job, Progress, Queued, Token, Usage
+from hearthd.protocol import CallArguments, CallStart, GenerationRequest, Piece, Reasoning, Text
+from hearthd.runtime.engine.job import Event, Finished, Job, PrefillProgress, Queued, SampledToken, Usage
 
 if TYPE_CHECKING:
-    from hearthd.runtime.chat import Prepared
-    from hearthd.service import Ready
+    from hearthd.runtime.chat import PreparedRequest
+    from hearthd.service import LoadedModel
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +35,11 @@ class Waiting:
 class Delta:
     choice: int
     pieces: list[Piece]
-    token: Token | None  # Only when logprobs were asked for.
+    token: SampledToken | None  # Only when logprobs were asked for.
 
 
 @dataclass
-class Call:
+class StreamedCall:
     id: str
     name: str
     arguments: str = ""
@@ -52,8 +52,8 @@ class Choice:
     index: int
     text: str = ""
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)  # Only when logprobs were asked for.
+    calls: list[StreamedCall] = field(default_factory=list)
+    tokens: list[SampledToken] = field(default_factory=list)  # Only when logprobs were asked for.
     finish: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str | None = None
     reasoning_tokens: int = 0
@@ -65,7 +65,7 @@ class Choice:
             case Reasoning():
                 self.reasoning += piece.text
             case CallStart():
-                self.calls.append(Call(piece.id, piece.name))
+                self.calls.append(StreamedCall(piece.id, piece.name))
             case CallArguments():
                 self.calls[piece.index].arguments += piece.text
 
@@ -75,26 +75,26 @@ _Message = tuple[int, Event, list[Piece]]  # A choice's index, its event, and th
 
 
 @contextlib.asynccontextmanager
-async def generate(request: Request, ask: Ask) -> AsyncIterator[Generation]:
+async def generate(request: Request, generation_request: GenerationRequest) -> AsyncIterator[Generation]:
     """Every refusal is raised on entry, before a stream opens. Leaving stops whatever still runs."""
     ready = request.service.require_ready()
-    ready.vocab.check(ask.sampling.logit_bias, "logit_bias")
+    ready.vocab.check(generation_request.sampling.logit_bias, "logit_bias")
     _check_queue(request, ready)
-    prepared = await off_loop(request, lambda: ready.chat.prepare(ask))
+    prepared = await off_loop(request, lambda: ready.chat.prepare(generation_request))
     _check_queue(request, request.service.require_ready())
-    generation = Generation(request, ready, ask, prepared)
+    generation = Generation(request, ready, generation_request, prepared)
     try:
         yield generation
     finally:
         generation.cancel()
 
 
-async def count_tokens(request: Request, ask: Ask) -> int:
+async def count_tokens(request: Request, generation_request: GenerationRequest) -> int:
     """The length of the prompt that `generate` would build, even if that would not fit."""
-    if sum(len(message.content) for message in ask.messages) > limits.TOKENIZE_CHARACTERS:
+    if sum(len(message.content) for message in generation_request.messages) > limits.TOKENIZE_CHARACTERS:
         raise HearthError(f"At most {limits.TOKENIZE_CHARACTERS} characters are counted at once. Send less.")
     chat = request.service.require_ready().chat
-    return await off_loop(request, lambda: chat.count(ask))
+    return await off_loop(request, lambda: chat.count(generation_request))
 
 
 def trims(request: Request, truncation: str | None) -> bool:
@@ -102,7 +102,7 @@ def trims(request: Request, truncation: str | None) -> bool:
     return truncation == "auto" if truncation else request.service.options.overflow == "trim"
 
 
-def _check_queue(request: Request, ready: Ready) -> None:
+def _check_queue(request: Request, ready: LoadedModel) -> None:
     active = request.app.ctx.generations
     full = sum(len(other.choices) for other in active) >= ready.parallel + request.service.options.queue
     # One key's flood must not shut out a key that has nothing in the queue.
@@ -111,22 +111,28 @@ def _check_queue(request: Request, ready: Ready) -> None:
 
 
 class Generation:
-    def __init__(self, request: Request, ready: Ready, ask: Ask, prepared: Prepared) -> None:
+    def __init__(
+        self,
+        request: Request,
+        ready: LoadedModel,
+        generation_request: GenerationRequest,
+        prepared: PreparedRequest,
+    ) -> None:
         self._request = request
         self._engine = ready.engine
         self._loop = asyncio.get_running_loop()
         # Unbounded, so the engine never waits for a client. It cannot outgrow max_tokens.
         self._inbox: asyncio.Queue[_Message | None] = asyncio.Queue()
         self._ended: list[Finished] = []
-        self._replies = [prepared.reply() for _ in range(ask.n)]
+        self._replies = [prepared.guide() for _ in range(generation_request.n)]
         self.owner = request.caller.owner
         self.model = ready.file.name
         self.context = ready.context
         self.prepared = prepared
-        self.choices = [Choice(index) for index in range(ask.n)]
+        self.choices = [Choice(index) for index in range(generation_request.n)]
         self.waiting = Waiting(prompt_total=len(prepared.tokens))
         self.usage = Usage(prompt_tokens=len(prepared.tokens))  # Complete once every choice has ended.
-        self._jobs = [self._job(ask, index) for index in range(ask.n)]
+        self._jobs = [self._job(generation_request, index) for index in range(generation_request.n)]
 
         self._settle = request.caller.admit()
         self._heard_at = self._loop.time()
@@ -156,7 +162,7 @@ class Generation:
             choice = self.choices[index]
             for piece in pieces:
                 choice.add(piece)
-            token = event if isinstance(event, Token) and event.logprob is not None else None
+            token = event if isinstance(event, SampledToken) and event.logprob is not None else None
             if token:
                 choice.tokens.append(token)
             if pieces or token:
@@ -165,7 +171,7 @@ class Generation:
                 case Queued() if index == 0:
                     self.waiting = replace(self.waiting, queue_position=event.position)
                     yield self.waiting
-                case Progress() if index == 0:
+                case PrefillProgress() if index == 0:
                     self.waiting = Waiting(0, event.done, event.total)
                     yield self.waiting
                 case Finished():
@@ -176,7 +182,7 @@ class Generation:
             pass
         return self.choices
 
-    def _job(self, ask: Ask, index: int) -> Job:
+    def _job(self, generation_request: GenerationRequest, index: int) -> Job:
         reply = self._replies[index]
         unsent: list[_Message] = []
 
@@ -187,9 +193,9 @@ class Generation:
                 except Exception as error:  # The last event must go out whatever happens.
                     event = Finished("error", event.usage, explain(error))
             pieces = reply.drain()
-            if pieces or not isinstance(event, Token) or event.logprob is not None:
+            if pieces or not isinstance(event, SampledToken) or event.logprob is not None:
                 unsent.append((index, event, pieces))
-            if not isinstance(event, Token):
+            if not isinstance(event, SampledToken):
                 flush()
 
         def flush() -> None:
@@ -198,7 +204,7 @@ class Generation:
                     self._loop.call_soon_threadsafe(self._receive, unsent.copy())
                 unsent.clear()
 
-        sampling = ask.sampling
+        sampling = generation_request.sampling
         if index and sampling.seed is not None and sampling.seed != -1:
             sampling = sampling.model_copy(update={"seed": abs(sampling.seed) + index})
         prepared, background = self.prepared, self._request.caller.background
@@ -209,7 +215,7 @@ class Generation:
             sampling,
             reply,
             emit,
-            ask.logprobs,
+            generation_request.logprobs,
             background,
             flush,
         )
@@ -220,12 +226,12 @@ class Generation:
             self._inbox.put_nowait(message)
         index, event, _ = messages[-1]  # Those before it are tokens.
         self._heard_at = self._loop.time()
-        if isinstance(event, Progress) and not (index or self._ended):
+        if isinstance(event, PrefillProgress) and not (index or self._ended):
             self.usage.cached_tokens = self._jobs[0].usage.cached_tokens
         if isinstance(event, Finished):
             self._ended.append(event)
             if len(self._ended) == len(self._jobs):
-                self._close_books()
+                self._record_usage()
 
     def _beat(self) -> None:
         """One timer for the whole answer. A timeout on each event would cost more than the event."""
@@ -234,10 +240,10 @@ class Generation:
             self._inbox.put_nowait(None)
         self._heartbeat = self._loop.call_later(wait if wait > 0 else limits.HEARTBEAT_SECONDS, self._beat)
 
-    def _close_books(self) -> None:
+    def _record_usage(self) -> None:
         self._heartbeat.cancel()
         # The choices share one prompt: it counts once, as the choice that computed it saw it.
-        first = max((ended.usage for ended in self._ended), key=lambda usage: usage.read_tokens)
+        first = max((ended.usage for ended in self._ended), key=lambda usage: usage.prefill_tokens)
         self.usage = replace(
             first,
             completion_tokens=sum(ended.usage.completion_tokens for ended in self._ended),

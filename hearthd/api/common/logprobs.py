@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from hearthd.api.common.fields import Json
-from hearthd.runtime.engine.job import Token
+from hearthd.runtime.engine.job import SampledToken
 from hearthd.runtime.llama.vocab import Vocab
 
 
-def described(vocab: Vocab, tokens: Sequence[Token]) -> list[Json]:
+def described(vocab: Vocab, tokens: Sequence[SampledToken]) -> list[Json]:
     def entry(token: int, logprob: float | None) -> Json:
         piece = vocab.piece(token)
         return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}

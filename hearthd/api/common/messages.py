@@ -36,7 +36,7 @@ class _Invocation(Body):
     arguments: str | Json = ""
 
 
-class Call(Body):
+class ToolCallBody(Body):
     id: str = ""
     function: _Invocation
 

@@ -12,17 +12,24 @@ from sanic import HTTPResponse
 from hearthd.api.common import logprobs
 from hearthd.api.common.fields import Json, Stops, read_sampling
 from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, generate, trims
-from hearthd.api.common.messages import Call, FunctionTool, Part, join_parts, refuse_media, whole_arguments
+from hearthd.api.common.messages import (
+    FunctionTool,
+    Part,
+    ToolCallBody,
+    join_parts,
+    refuse_media,
+    whole_arguments,
+)
 from hearthd.api.ollama.models import tagged
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
-from hearthd.protocol import Ask, Message, Reasoning, Text
-from hearthd.runtime.engine.job import Token
+from hearthd.protocol import GenerationRequest, Message, Reasoning, Text
+from hearthd.runtime.engine.job import SampledToken
 
-Shape = Callable[[Choice], Json]  # Where a route's replies hold their text.
+TextFields = Callable[[Choice], Json]  # Where a route's replies hold their text.
 
 
 def error_body(error: HearthError) -> Json:
@@ -45,10 +52,10 @@ class _Common(Body):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.LOGPROBS)
 
-    def to_ask(self, request: Request, data: Json) -> Ask:
+    def to_request(self, request: Request, data: Json) -> GenerationRequest:
         options = self.options
         trim = trims(request, None) if self.truncate is None else self.truncate
-        return Ask(
+        return GenerationRequest(
             trim=trim,
             # To Ollama num_ctx is memory to set aside. It is no reason to refuse a prompt that fits.
             max_context=options.num_ctx if trim and options.num_ctx > 0 else None,
@@ -67,7 +74,7 @@ class _Message(Body):
     content: str | list[Part] = ""
     thinking: str = ""
     images: list[Any] = Field(default_factory=list)
-    tool_calls: list[Call] = Field(default_factory=list)
+    tool_calls: list[ToolCallBody] = Field(default_factory=list)
     tool_call_id: str = ""
     tool_name: str = ""
 
@@ -83,9 +90,9 @@ class _Chat(_Common):
     messages: list[_Message] = Field(default_factory=list, max_length=limits.MESSAGES)
     tools: list[FunctionTool] = Field(default_factory=list, max_length=limits.TOOLS)
 
-    def to_ask(self, request: Request, data: Json) -> Ask:
+    def to_request(self, request: Request, data: Json) -> GenerationRequest:
         return replace(
-            super().to_ask(request, data),
+            super().to_request(request, data),
             messages=tuple(message.to_message() for message in self.messages),
             tools=tuple(tool.function.to_tool() for tool in self.tools),
         )
@@ -98,20 +105,22 @@ class _Generate(_Common):
     raw: bool = False
     images: list[Any] = Field(default_factory=list)
 
-    def to_ask(self, request: Request, data: Json) -> Ask:
+    def to_request(self, request: Request, data: Json) -> GenerationRequest:
         if self.images:
             refuse_media("image")
         if data.get("context"):
             raise HearthError("context is not supported. Send the conversation to /api/chat.")
         if data.get("template"):
             raise HearthError('template is not supported. Fill it in yourself, and send "raw": true.')
-        ask = super().to_ask(request, data)
+        generation_request = super().to_request(request, data)
         if self.raw or self.suffix:
             if self.system:
                 raise HearthError("With raw or suffix there is no place for system. Put it in the prompt.")
-            return replace(ask, prompt=self.prompt, suffix=self.suffix)
+            return replace(generation_request, prompt=self.prompt, suffix=self.suffix)
         system = [Message("system", self.system)] if self.system else []
-        return replace(ask, messages=(*system, Message("user", self.prompt)) if self.prompt else ())
+        return replace(
+            generation_request, messages=(*system, Message("user", self.prompt)) if self.prompt else ()
+        )
 
 
 async def chat(request: Request) -> HTTPResponse | None:
@@ -138,13 +147,13 @@ def _as_message(choice: Choice) -> Json:
     return {"message": message | ({"tool_calls": calls} if calls else {})}
 
 
-async def _answer(request: Request, kind: type[_Common], shape: Shape) -> HTTPResponse | None:
+async def _answer(request: Request, kind: type[_Common], shape: TextFields) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(kind, data)
-    ask = body.to_ask(request, data)
+    generation_request = body.to_request(request, data)
     ready = request.service.require_ready()
 
-    def reply(choice: Choice, tokens: Sequence[Token] = (), **fields: object) -> Json:
+    def reply(choice: Choice, tokens: Sequence[SampledToken] = (), **fields: object) -> Json:
         head = {"model": tagged(ready.file.name), "created_at": datetime.now(UTC)}
         odds = {"logprobs": logprobs.described(ready.vocab, tokens)} if tokens else {}
         return {**head, **shape(choice), **odds, "done": False, **fields}
@@ -165,12 +174,14 @@ async def _answer(request: Request, kind: type[_Common], shape: Shape) -> HTTPRe
                 yield line(reply(Choice(0, calls=update.calls)))
         yield line(reply(Choice(0), **_ending(request, generation)))
 
-    if not (ask.messages or ask.prompt or ask.suffix):  # How clients ask for loading and unloading.
+    if not (
+        generation_request.messages or generation_request.prompt or generation_request.suffix
+    ):  # How clients ask for loading and unloading.
         reason = "unload" if body.keep_alive in (0, "0", "0s", "0m") else "load"
         return HTTPResponse(
             line(reply(Choice(0), done=True, done_reason=reason)), content_type="application/json"
         )
-    async with generate(request, ask) as generation:
+    async with generate(request, generation_request) as generation:
         if body.stream:
             await write_stream(request, frames(generation), lambda error: line(error_body(error)), NDJSON)
             return None

@@ -14,7 +14,7 @@ from hearthd.http.key_limiter import off_loop
 from hearthd.http.stream import NDJSON, json_reply, line
 from hearthd.models.find import ModelFile
 from hearthd.models.header import read_metadata
-from hearthd.service import Ready
+from hearthd.service import LoadedModel
 
 _VERSION = "0.12.11"  # Clients pick features by it. This one had thinking levels and logprobs.
 _NEVER = datetime(2318, 1, 1, tzinfo=UTC)
@@ -29,7 +29,7 @@ def tagged(name: str) -> str:
     return name if ":" in name else f"{name}:latest"
 
 
-def _files(ready: Ready) -> list[ModelFile]:
+def _files(ready: LoadedModel) -> list[ModelFile]:
     return [ready.file, ready.embedding.file] if ready.embedding else [ready.file]
 
 
@@ -39,11 +39,11 @@ def _named(request: Request) -> ModelFile | None:
     return next((file for file in files if tagged(file.name).lower() == name), None)
 
 
-def _context(ready: Ready, file: ModelFile) -> int:
+def _context(ready: LoadedModel, file: ModelFile) -> int:
     return ready.embedding.embedder.limit if ready.embedding and file is not ready.file else ready.context
 
 
-def _metadata(ready: Ready, file: ModelFile) -> Json:
+def _metadata(ready: LoadedModel, file: ModelFile) -> Json:
     return ready.metadata if file is ready.file else read_metadata(file.path)
 
 
@@ -62,7 +62,7 @@ def _details(metadata: Json) -> Json:
     }
 
 
-def _entry(ready: Ready, file: ModelFile) -> Json:
+def _entry(ready: LoadedModel, file: ModelFile) -> Json:
     return {
         "name": tagged(file.name),
         "model": tagged(file.name),
@@ -73,7 +73,7 @@ def _entry(ready: Ready, file: ModelFile) -> Json:
     }
 
 
-def _shown(ready: Ready, file: ModelFile) -> Json:
+def _shown(ready: LoadedModel, file: ModelFile) -> Json:
     metadata, context = _metadata(ready, file), _context(ready, file)
     info = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
     capabilities, template = ["embedding"], ""

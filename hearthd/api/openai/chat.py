@@ -10,14 +10,14 @@ from sanic import HTTPResponse
 from hearthd.api.common.fields import Json
 from hearthd.api.common.generation import Choice, Delta, generate
 from hearthd.api.common.logprobs import described
-from hearthd.api.common.messages import Call, FunctionTool, Part, join_parts, refuse_media
+from hearthd.api.common.messages import FunctionTool, Part, ToolCallBody, join_parts, refuse_media
 from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
-from hearthd.protocol import Ask, CallArguments, CallStart, Message, Piece, Reasoning, Text
-from hearthd.runtime.engine.job import Token
+from hearthd.protocol import CallArguments, CallStart, GenerationRequest, Message, Piece, Reasoning, Text
+from hearthd.runtime.engine.job import SampledToken
 from hearthd.runtime.llama.vocab import Vocab
 
 
@@ -25,7 +25,7 @@ class _Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] = ""
     reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[Call] = Field(default_factory=list)
+    tool_calls: list[ToolCallBody] = Field(default_factory=list)
     tool_call_id: str = ""
     name: str = ""
 
@@ -52,7 +52,7 @@ class _Chat(Common):
     chat_template_kwargs: Json = Field(default_factory=dict)
     modalities: list[str] = Field(default_factory=list)
 
-    def to_ask(self, request: Request, data: Json) -> Ask:
+    def to_request(self, request: Request, data: Json) -> GenerationRequest:
         if data.get("functions"):
             raise HearthError("`functions` is not supported. Send `tools` instead.", param="functions")
         if "audio" in self.modalities:
@@ -60,7 +60,7 @@ class _Chat(Common):
         system = [Message("system", self.prompt)] if self.prompt else []
         choice = self.tool_choice
         return replace(
-            super().to_ask(request, data),
+            super().to_request(request, data),
             messages=(*system, *(message.to_message() for message in self.messages)),
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
             tools=tuple(tool.function.to_tool() for tool in self.tools),
@@ -88,7 +88,7 @@ async def chat_completions(request: Request) -> HTTPResponse | None:
             yield {"index": update.choice, "delta": delta, "logprobs": logprobs}
             logprobs = None
 
-    async with generate(request, body.to_ask(request, data)) as generation:
+    async with generate(request, body.to_request(request, data)) as generation:
         if body.stream:
             head = envelope(generation, "chatcmpl", "chat.completion.chunk")
             opening = [
@@ -127,6 +127,6 @@ def _whole(vocab: Vocab, choice: Choice) -> Json:
     return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish}
 
 
-def _logprobs(vocab: Vocab, tokens: Sequence[Token]) -> Json | None:
+def _logprobs(vocab: Vocab, tokens: Sequence[SampledToken]) -> Json | None:
     content = described(vocab, tokens)
     return {"content": content} if content else None

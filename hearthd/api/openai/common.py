@@ -16,7 +16,7 @@ from hearthd.http import limits
 from hearthd.http.body import Body
 from hearthd.http.context import Request
 from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
-from hearthd.protocol import Ask
+from hearthd.protocol import GenerationRequest
 
 
 def error_body(error: HearthError) -> Json:
@@ -41,12 +41,12 @@ class Common(Controls):
     json_schema: Json | None = None  # llama-server's
     truncation: Literal["auto", "disabled"] | None = None
 
-    def to_ask(self, request: Request, data: Json) -> Ask:
+    def to_request(self, request: Request, data: Json) -> GenerationRequest:
         schema = self.response_format.to_schema() if self.response_format else None
         if self.json_schema is not None and schema in (None, {"type": "object"}):
             schema = self.json_schema  # It says more than a format that has no schema of its own.
         return replace(
-            self.steer(data),
+            self.to_base_request(data),
             trim=trims(request, self.truncation),
             n=self.n,
             schema=schema,
@@ -112,7 +112,7 @@ def _extras(generation: Generation) -> Json:
         "timings": {
             "queue_ms": round(usage.queue_seconds * 1000, 1),
             "cache_n": usage.cached_tokens,
-            "prompt_n": usage.read_tokens,
+            "prompt_n": usage.prefill_tokens,
             "prompt_ms": round(usage.prompt_seconds * 1000, 1),
             "predicted_n": usage.completion_tokens,
             "predicted_ms": round(usage.answer_seconds * 1000, 1),

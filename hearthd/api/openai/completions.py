@@ -14,8 +14,8 @@ from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
-from hearthd.protocol import Ask, Text
-from hearthd.runtime.engine.job import Token
+from hearthd.protocol import GenerationRequest, Text
+from hearthd.runtime.engine.job import SampledToken
 from hearthd.runtime.llama.vocab import Vocab
 
 
@@ -38,15 +38,15 @@ class _Completion(Common):
             return value[0]
         return value
 
-    def to_ask(self, request: Request, data: Json) -> Ask:
+    def to_request(self, request: Request, data: Json) -> GenerationRequest:
         if self.best_of > self.n:
             raise HearthError("best_of is not supported. Ask for `n` choices and pick one.", param="best_of")
         if self.echo and self.logprobs is not None:
             raise HearthError("The prompt's logprobs are not available. Drop echo or logprobs.", param="echo")
-        ask = super().to_ask(request, data)
+        generation_request = super().to_request(request, data)
         if self.truncation_length and self.truncation != "disabled":
-            ask = replace(ask, trim=True, max_context=self.truncation_length)
-        return replace(ask, prompt=self.prompt, suffix=self.suffix, logprobs=self.logprobs)
+            generation_request = replace(generation_request, trim=True, max_context=self.truncation_length)
+        return replace(generation_request, prompt=self.prompt, suffix=self.suffix, logprobs=self.logprobs)
 
 
 async def completions(request: Request) -> HTTPResponse | None:
@@ -55,7 +55,7 @@ async def completions(request: Request) -> HTTPResponse | None:
     vocab = request.service.require_ready().vocab
     offsets = [0] * body.n
 
-    def logprobs(index: int, tokens: Sequence[Token]) -> Json | None:
+    def logprobs(index: int, tokens: Sequence[SampledToken]) -> Json | None:
         result, offsets[index] = _logprobs(vocab, tokens, offsets[index])
         return result if tokens else None
 
@@ -67,7 +67,7 @@ async def completions(request: Request) -> HTTPResponse | None:
             tokens = [update.token] if update.token else []
             yield {"index": update.choice, "text": text, "logprobs": logprobs(update.choice, tokens)}
 
-    async with generate(request, body.to_ask(request, data)) as generation:
+    async with generate(request, body.to_request(request, data)) as generation:
         head = envelope(generation, "cmpl", "text_completion")
         echo = ""
         if body.echo:
@@ -88,7 +88,7 @@ async def completions(request: Request) -> HTTPResponse | None:
         return whole_reply(generation, head, choices)
 
 
-def _logprobs(vocab: Vocab, tokens: Sequence[Token], offset: int) -> tuple[Json, int]:
+def _logprobs(vocab: Vocab, tokens: Sequence[SampledToken], offset: int) -> tuple[Json, int]:
     """Also returns the offset in the text at which the next token starts."""
     result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
     for token in tokens:

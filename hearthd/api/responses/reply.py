@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from hearthd.api.common.blocks import Block, Change
+from hearthd.api.common.blocks import Change, ContentBlock
 from hearthd.api.common.fields import Json
 from hearthd.api.common.generation import Generation
 from hearthd.api.common.messages import whole_arguments
@@ -20,7 +20,7 @@ class Response:
     def __init__(self, model: str, body: Create, data: Json) -> None:
         self._serial = secrets.token_hex(12)
         self.id = f"resp_{self._serial}"
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self._offers = {offer.flat_name: offer for offer in body.offers()}
         self._carries_reasoning = "reasoning.encrypted_content" in body.include
         self._numbers = itertools.count()
@@ -118,11 +118,11 @@ class Response:
         name = f"response.{kind}"
         return event({"type": name, "sequence_number": next(self._numbers), **fields}, name)
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         prefix = {"text": "msg", "reasoning": "rs", "call": "fc"}[block.kind]
         return f"{prefix}_{self._serial}_{block.index}"
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: ContentBlock) -> Json:
         item: Json = {"id": self._item_id(block), "status": block.status}
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
@@ -139,12 +139,12 @@ class Response:
         return item | {"type": "function_call", "arguments": block.text}
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def _custom_input(block: Block) -> str:
+def _custom_input(block: ContentBlock) -> str:
     whole = block.status != "in_progress" and whole_arguments(block.text)
     return str(json.loads(block.text).get("input", "")) if whole else ""

@@ -1,4 +1,4 @@
-"""A Responses request and the stored turns that it follows, as an Ask."""
+"""A Responses request and the stored turns that it follows, as a GenerationRequest."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, parse_json, validate, without_nulls
 from hearthd.http.context import Request
-from hearthd.protocol import Ask, Message
+from hearthd.protocol import GenerationRequest, Message
 
 _LACKING = (
     ("background", "Wait for the response, or stream it."),
@@ -65,7 +65,7 @@ class Create(Body):
     def offers(self) -> list[Offer]:
         return [offer for tool in self.tools for offer in tool.flattened()]
 
-    def to_ask(self, request: Request, data: Json) -> Ask:
+    def to_request(self, request: Request, data: Json) -> GenerationRequest:
         """Also replaces the references in `input` by the stored items that they name."""
         for name, instead in _LACKING:
             if data.get(name):
@@ -79,7 +79,7 @@ class Create(Body):
         if not items and not system:
             raise HearthError("input is empty. Send some text.", param="input")
         choice = self.tool_choice
-        return Ask(
+        return GenerationRequest(
             messages=(*system, *to_messages(items)),
             trim=trims(request, self.truncation),
             sampling=read_sampling(data),

@@ -9,7 +9,7 @@ from hearthd.api.common.blocks import changes
 from hearthd.api.common.generation import Generation, Waiting, count_tokens, generate
 from hearthd.api.responses.reply import Response
 from hearthd.api.responses.request import Create
-from hearthd.api.responses.store import Store, Turn
+from hearthd.api.responses.store import ResponseStore, Turn
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import read_object, validate
@@ -18,7 +18,7 @@ from hearthd.http.stream import Frames, json_reply, write_stream
 
 
 def add_routes(app: App) -> None:
-    app.ctx.responses = Store(limits.STORED_RESPONSE_BYTES, limits.STORED_RESPONSES)
+    app.ctx.responses = ResponseStore(limits.STORED_RESPONSE_BYTES, limits.STORED_RESPONSES)
     app.add_route(create_response, "/v1/responses", ["POST"])
     app.add_route(create_response, "/responses", ["POST"], name="bare_responses")
     app.add_route(count_response, "/v1/responses/input_tokens", ["POST"])
@@ -50,7 +50,7 @@ async def create_response(request: Request) -> HTTPResponse | None:
         finish(generation)
         yield response.report()
 
-    async with generate(request, body.to_ask(request, data)) as generation:
+    async with generate(request, body.to_request(request, data)) as generation:
         if body.stream:
             await write_stream(request, frames(generation), response.fail)
             return None
@@ -67,7 +67,7 @@ def _compact(data: bytes) -> bytes:
 
 async def count_response(request: Request) -> HTTPResponse:
     data = read_object(request)
-    tokens = await count_tokens(request, validate(Create, data).to_ask(request, data))
+    tokens = await count_tokens(request, validate(Create, data).to_request(request, data))
     return json_reply({"object": "response.input_tokens", "input_tokens": tokens})
 
 

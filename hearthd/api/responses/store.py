@@ -15,7 +15,7 @@ class Turn:
     response: bytes
 
 
-class Store:
+class ResponseStore:
     """When it is full, the key that holds the most loses what it has used least recently."""
 
     def __init__(self, most_bytes: int, most_turns: int) -> None:

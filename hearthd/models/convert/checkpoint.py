@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
-from hearthd.models.header import cut_short, impostor
+from hearthd.models.header import cut_short, explain_bad_download
 
 # Every file that the importer reads, apart from the weights.
 DESCRIPTIONS = re.compile(
@@ -38,7 +38,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(data)
     except ValueError as error:
-        raise impostor(path, data) or HearthError(
+        raise explain_bad_download(path, data) or HearthError(
             f"{path} is not valid JSON ({error}). Download it again."
         ) from error
 
@@ -89,7 +89,7 @@ def _listed_in(path: Path) -> Iterator[Tensor]:
             file.seek(8)
             entries = json.loads(file.read(length) if length < 1e8 else b"")
         except ValueError as error:
-            raise impostor(path, start) or HearthError(
+            raise explain_bad_download(path, start) or HearthError(
                 f"{path} is cut short or is not a safetensors file. Download it again."
             ) from error
     entries.pop("__metadata__", None)

@@ -21,7 +21,7 @@ from hearthd.errors import HearthError
 from hearthd.models.convert import architecture
 from hearthd.models.convert.checkpoint import Tensor, read_tensors, unsupported
 from hearthd.models.convert.tokenizer import write_tokenizer
-from hearthd.models.files import Progress, digest, need_disk
+from hearthd.models.files import ProgressCallback, digest, need_disk
 from hearthd.models.header import read_metadata
 
 _BLOCK = 1 << 18  # Weights converted at once.
@@ -52,7 +52,7 @@ def describe(folder: Path) -> tuple[gguf.GGUFWriter, dict[str, Any]]:
 
 
 def convert(
-    folder: Path, store: Path, name: str, tag: str, origin: str, edition: object, progress: Progress
+    folder: Path, store: Path, name: str, tag: str, origin: str, edition: object, progress: ProgressCallback
 ) -> Path:
     """Returns the converted file. A new `edition` of the same `origin` replaces the one before."""
     writer, config = describe(folder)
@@ -136,7 +136,7 @@ def _stored_type(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
 
 
 def _write(
-    writer: gguf.GGUFWriter, outputs: list[_Output], path: Path, stage: str, progress: Progress
+    writer: gguf.GGUFWriter, outputs: list[_Output], path: Path, stage: str, progress: ProgressCallback
 ) -> None:
     progress(stage, 0.0)
     for output in outputs:

@@ -14,13 +14,13 @@ from huggingface_hub.utils.tqdm import tqdm
 from hearthd.errors import HearthError
 from hearthd.models import names
 from hearthd.models.convert import checkpoint, importer
-from hearthd.models.files import Progress, in_words, need_disk
+from hearthd.models.files import ProgressCallback, in_words, need_disk
 from hearthd.models.source import Remote
 
 log = logging.getLogger("hearthd.models")
 
 
-def fetch(source: Remote, progress: Progress, *, embedding: bool, room: int | None) -> Path:
+def fetch(source: Remote, progress: ProgressCallback, *, embedding: bool, room: int | None) -> Path:
     """Returns a GGUF's first shard, or a folder to convert."""
     # Its warnings are advice for programmers, printed by its own handler. Failures arrive as exceptions.
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
@@ -64,7 +64,7 @@ def _choose(source: Remote, listing: list[str], embedding: bool) -> str | None:
 class _Repository:
     """One commit of a repository. While the hub is out of reach, only what the cache holds of it."""
 
-    def __init__(self, source: Remote, progress: Progress) -> None:
+    def __init__(self, source: Remote, progress: ProgressCallback) -> None:
         self.repo = source.repo
         self.progress = progress
         self.outage: HearthError | None = None

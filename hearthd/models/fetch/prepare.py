@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hearthd.errors import HearthError
-from hearthd.models.files import Progress
+from hearthd.models.files import ProgressCallback
 from hearthd.models.source import Local, Remote
 
 log = logging.getLogger("hearthd.models")
@@ -29,7 +29,7 @@ VERSION = 1  # Raise this when the importer's output changes: converted files ar
 
 
 @dataclass(frozen=True)
-class Job:
+class PrepareTask:
     source: Local | Remote
     store: Path
     embedding: bool = False
@@ -41,9 +41,9 @@ class Job:
         return self.source.repo.split("/")[1] if isinstance(self.source, Remote) else self.source.path.name
 
 
-def run(job: Job, progress: Progress) -> Path:
+def run(task: PrepareTask, progress: ProgressCallback) -> Path:
     """Returns the GGUF's path. Calls `progress` five times a second or more, so that it can raise."""
-    stage, fraction = f"Looking for {job.name}", None
+    stage, fraction = f"Looking for {task.name}", None
     progress(stage, fraction)
     command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
     # The same import path finds hearthd in a checkout, an installation or a single file.
@@ -54,7 +54,7 @@ def run(job: Job, progress: Progress) -> Path:
     reader = threading.Thread(target=_forward, args=(child.stdout, lines), daemon=True)
     reader.start()
     try:
-        os.write(child.stdin.fileno(), pickle.dumps(job))
+        os.write(child.stdin.fileno(), pickle.dumps(task))
         while True:
             try:
                 line = lines.get(timeout=0.2)
@@ -73,7 +73,7 @@ def run(job: Job, progress: Progress) -> Path:
                 case _:
                     progress(stage, fraction)
                     raise HearthError(
-                        f"Preparing {job.name} ended early with status {child.wait()}. If the log shows no "
+                        f"Preparing {task.name} ended early with status {child.wait()}. If the log shows no "
                         "cause above, memory probably ran out. Start again, or use a GGUF file."
                     )
     finally:
@@ -112,15 +112,15 @@ def main() -> None:
 
     logging.basicConfig(handlers=[Relay(logging.WARNING)])
     with suppress(KeyboardInterrupt):
-        job = pickle.load(sys.stdin.buffer)
+        task = pickle.load(sys.stdin.buffer)
         threading.Thread(target=_stop_with_parent, args=(threading.get_ident(),), daemon=True).start()
         try:
-            send("done", str(_prepare(job, lambda stage, fraction: send("progress", stage, fraction))))
+            send("done", str(_prepare(task, lambda stage, fraction: send("progress", stage, fraction))))
         except HearthError as error:
             send("error", error.message, error.code)
         except OSError as error:
-            fix = f"Check the free space and permissions of {job.store} and of the Hugging Face cache."
-            send("error", f"Cannot prepare {job.name}: {error}. {fix}", "disk_error")
+            fix = f"Check the free space and permissions of {task.store} and of the Hugging Face cache."
+            send("error", f"Cannot prepare {task.name}: {error}. {fix}", "disk_error")
         os._exit(0)
     os._exit(1)  # Without waiting for a download's threads.
 
@@ -130,17 +130,17 @@ def _stop_with_parent(main_thread: int) -> None:
     signal.pthread_kill(main_thread, signal.SIGUSR1)  # An exception, so that partial files are removed.
 
 
-def _prepare(job: Job, progress: Progress) -> Path:
+def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
     from hearthd.models.convert import importer
 
-    if isinstance(job.source, Local):
-        path, origin = job.source.path, str(job.source.path)
+    if isinstance(task.source, Local):
+        path, origin = task.source.path, str(task.source.path)
     else:
         from hearthd.models.fetch import hub
 
-        path = hub.fetch(job.source, progress, embedding=job.embedding, room=job.room)
-        origin = f"{job.source.repo}@{job.source.revision}"
+        path = hub.fetch(task.source, progress, embedding=task.embedding, room=task.room)
+        origin = f"{task.source.repo}@{task.source.revision}"
         if not path.is_dir():
             return path
-    edition = (VERSION, job.inputs, path.name)  # A snapshot's folder is named after its commit.
-    return importer.convert(path, job.store, job.name, job.source.tag, origin, edition, progress)
+    edition = (VERSION, task.inputs, path.name)  # A snapshot's folder is named after its commit.
+    return importer.convert(path, task.store, task.name, task.source.tag, origin, edition, progress)

@@ -14,7 +14,7 @@ Logits = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class BatchInput:
     """Tokens to append to a sequence. The last `outputs` of them yield logits."""
 
     sequence: int
@@ -54,7 +54,7 @@ class Backend(Protocol):
     can_rewind: bool  # Whether `cut` can take back tokens of the latest run.
     can_interrupt: bool
 
-    def run(self, feeds: Sequence[Feed], interruptible_for: float) -> list[list[Logits]] | None:
+    def run(self, inputs: Sequence[BatchInput], interruptible_for: float) -> list[list[Logits]] | None:
         """Rows of logits for each feed, valid until the next run. None if interrupted, with nothing fed."""
 
     def interrupt(self) -> None:

@@ -8,7 +8,7 @@ from hearthd.runtime.engine.job import Job
 _HOLD_SECONDS = 0.03  # Two frames of a screen.
 
 
-class Outbox:
+class TokenCoalescer:
     def __init__(self) -> None:
         self._jobs: set[Job] = set()
         self._sent_at = 0.0

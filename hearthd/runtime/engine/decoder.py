@@ -10,20 +10,20 @@ import numpy as np
 
 from hearthd.runtime.engine.backend import Logits, Sampler
 from hearthd.runtime.engine.drafts import Drafter
-from hearthd.runtime.engine.job import Job, Reason, Token
+from hearthd.runtime.engine.job import FinishReason, Job, SampledToken
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _MOST_FORCED = 32  # In one go, so that a long literal cannot crowd the batch.
 
 
-class Answer:
+class Decoder:
     """Outlives pauses, so that a resumed job samples exactly as if it had never stopped."""
 
     def __init__(self, job: Job, sampler: Sampler) -> None:
         self._job = job
         self.sampler = sampler
         self._drafter = Drafter()
-        self.ended: Reason | None = None
+        self.ended: FinishReason | None = None
 
     def draft(self, limit: int, slowdown: Callable[[int], float], sequences: int) -> array[int]:
         job = self._job
@@ -40,7 +40,7 @@ class Answer:
         """Sample for as long as the draft proves right. Returns how many of its tokens stand."""
         job = self._job
         start = len(job.tokens)
-        job.answered_at = job.answered_at or time.monotonic()
+        job.first_token_at = job.first_token_at or time.monotonic()
         if not job.usage.completion_tokens:
             self._force()  # The model might spell a fixed opening in other tokens than the draft's.
         while True:
@@ -55,16 +55,16 @@ class Answer:
     def _sample(self, logits: Logits) -> None:
         token = self.sampler.sample(logits, self._job.guide.allowed())
         wanted = self._job.logprobs
-        self._take(Token(token) if wanted is None else _with_logprobs(token, logits, wanted))
+        self._take(SampledToken(token) if wanted is None else _with_logprobs(token, logits, wanted))
 
     def _force(self) -> None:
         # A forced token has no logits of its own to report.
         if not self.ended and self._job.logprobs is None:
             for token in self._job.guide.forced()[:_MOST_FORCED]:
                 if not self.ended:
-                    self._take(Token(token))
+                    self._take(SampledToken(token))
 
-    def _take(self, token: Token) -> None:
+    def _take(self, token: SampledToken) -> None:
         job = self._job
         self.sampler.accept(token.id)
         job.tokens.append(token.id)
@@ -76,11 +76,13 @@ class Answer:
         job.emit(token)
 
 
-def _with_logprobs(token: int, logits: Logits, alternatives: int) -> Token:
+def _with_logprobs(token: int, logits: Logits, alternatives: int) -> SampledToken:
     """The model's own probabilities, before any sampling option."""
     shifted = logits - logits.max()
     logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
     count = min(alternatives, len(logprobs))
     top = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
     top.sort(key=lambda other: -logprobs[other])
-    return Token(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in top))
+    return SampledToken(
+        token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in top)
+    )

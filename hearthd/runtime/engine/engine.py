@@ -60,7 +60,7 @@ class Engine:
     def cancel(self, job: Job) -> None:
         """Harmless if the job has ended."""
         self._inbox.put(_Cancel(job))
-        if (scheduler := self._scheduler) and job in scheduler.roster.running:
+        if (scheduler := self._scheduler) and job in scheduler.admission.running:
             scheduler.backend.interrupt()
 
     def call(self, work: Callable[[], T]) -> Future[T]:

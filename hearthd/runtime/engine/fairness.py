@@ -9,7 +9,7 @@ _PATIENCE = 4
 _MOST_CREDIT = 128  # Tokens
 
 
-class Turns:
+class FairShare:
     """Owners take turns by tokens served. Within one owner, short jobs go first and waiting ones age."""
 
     def __init__(self) -> None:

@@ -19,13 +19,13 @@ class Queued:
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class PrefillProgress:
     done: int
     total: int
 
 
 @dataclass(frozen=True, slots=True)
-class Token:
+class SampledToken:
     """Sent just after the job's guide has taken the token."""
 
     id: int
@@ -37,26 +37,26 @@ class Token:
 class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # Of the prompt, those that were reused.
-    read_tokens: int = 0  # Of the prompt, those that were computed: fewer after a cancel.
+    prefill_tokens: int = 0  # Of the prompt, those that were computed: fewer after a cancel.
     completion_tokens: int = 0
     queue_seconds: float = 0.0
     prompt_seconds: float = 0.0
     answer_seconds: float = 0.0
 
 
-Reason = Literal["stop", "length", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclass(frozen=True, slots=True)
 class Finished:
     """Every job's last event."""
 
-    reason: Reason
+    reason: FinishReason
     usage: Usage
     error: HearthError | None = None
 
 
-Event = Queued | Progress | Token | Finished
+Event = Queued | PrefillProgress | SampledToken | Finished
 
 
 @dataclass(eq=False)
@@ -77,17 +77,17 @@ class Job:
     usage: Usage = field(init=False)
     submitted_at: float = field(init=False, default_factory=time.monotonic)
     started_at: float | None = field(init=False, default=None)
-    answered_at: float | None = field(init=False, default=None)
+    first_token_at: float | None = field(init=False, default=None)
     position: int = field(init=False, default=0)  # The queue position last reported.
 
     def __post_init__(self) -> None:
         self.tokens = array("i", self.prompt)
         self.usage = Usage(prompt_tokens=len(self.prompt))
 
-    def finish(self, reason: Reason, error: HearthError | None = None) -> None:
+    def finish(self, reason: FinishReason, error: HearthError | None = None) -> None:
         now = time.monotonic()
         started = self.started_at or now
-        answered = self.answered_at or now
+        answered = self.first_token_at or now
         self.usage.queue_seconds = started - self.submitted_at
         self.usage.prompt_seconds = answered - started
         self.usage.answer_seconds = now - answered

@@ -19,7 +19,7 @@ class Slot:
     owner: str = ""
     tokens: array[int] = field(default_factory=lambda: array("i"))
     busy: bool = False
-    whole: bool = True  # False while it is being restored, when its state is not yet usable.
+    restored: bool = True  # False while it is being restored, when its state is not yet usable.
     saved: bool = True
     last_used: int = 0
 
@@ -83,9 +83,9 @@ class Pool:
         return slot
 
     def release(self, slot: Slot) -> None:
-        if not slot.whole:
+        if not slot.restored:
             self.cut(slot, 0)
-        slot.busy, slot.whole, slot.saved = False, True, not slot.tokens
+        slot.busy, slot.restored, slot.saved = False, True, not slot.tokens
         slot.last_used = next(self._clock)
 
     def cut(self, slot: Slot, length: int) -> None:

@@ -12,10 +12,10 @@ _ALONE_SECONDS = 0.5  # A lone prompt's step, if a newcomer could not interrupt 
 _ALONE_OVERHEAD = 0.03
 _LONGEST_SECONDS = 60.0  # Progress is reported only between steps.
 _WARY_SECONDS = 1.0
-_ANSWER_SHARE = 0.25
+_DECODE_SHARE = 0.25
 
 
-class Pace:
+class PrefillSizer:
     """Time sets a slice's size, but never under the width at which this model runs efficiently.
 
     That floor comes from ratios of costs. So it is the same on a slow machine, which would otherwise
@@ -28,7 +28,7 @@ class Pace:
         efficient = min(_HIGHEST_FLOOR, _round_up(backend.costs.rows_for_overhead(_SHARED_OVERHEAD)))
         self._floor = max(backend.narrowest_slice, efficient)
         self._wary_until = 0.0
-        self._owed_to_answers = 0.0
+        self._owed_to_decodes = 0.0
 
     def slice(self, *, shared: bool) -> int:
         backend = self._backend
@@ -49,16 +49,16 @@ class Pace:
         return max(0.0, tokens * self._token_seconds - _SHARED_SECONDS)
 
     @property
-    def answers_turn(self) -> bool:
+    def decodes_turn(self) -> bool:
         """Between the slices of a long prompt, running answers get some steps to themselves."""
-        return self._owed_to_answers > 0
+        return self._owed_to_decodes > 0
 
-    def ran(self, tokens: int, seconds: float, *, prompts: bool, held_up_answers: bool) -> None:
-        self._owed_to_answers = (
-            seconds * _ANSWER_SHARE if held_up_answers else self._owed_to_answers - seconds
+    def ran(self, tokens: int, seconds: float, *, prefills: bool, delayed_decodes: bool) -> None:
+        self._owed_to_decodes = (
+            seconds * _DECODE_SHARE if delayed_decodes else self._owed_to_decodes - seconds
         )
         # A narrower step is mostly fixed cost, and says little about a slice.
-        if prompts and tokens >= min(self._floor, self._backend.batch):
+        if prefills and tokens >= min(self._floor, self._backend.batch):
             self._token_seconds += (max(seconds, 1e-6) / tokens - self._token_seconds) / 2
 
     def interrupted(self, lost_seconds: float) -> None:

@@ -26,7 +26,7 @@ _GENERATION_PROMPT = 32
 
 
 @dataclass
-class Plan:
+class RestorePlan:
     """Take `shared` tokens from `source`, then load `entries` to reach `length`."""
 
     source: Slot | None = None
@@ -38,7 +38,7 @@ class Plan:
     tiers: Counter[str] = field(default_factory=Counter)  # Tokens by where they came from.
 
 
-class Reuse:
+class PrefixRestorer:
     def __init__(self, backend: Backend, pool: Pool, cache: PromptCache, wake: Callable[[], None]) -> None:
         self._backend = backend
         self._pool = pool
@@ -46,9 +46,9 @@ class Reuse:
         self._wake = wake
         self.keeps_work = cache.enabled
 
-    def plan(self, job: Job) -> Plan:
+    def plan(self, job: Job) -> RestorePlan:
         wanted = job.tokens[:-1]  # The last token must run again to give logits.
-        slots = [slot for slot in self._pool.slots if slot.owner == job.owner and slot.whole]
+        slots = [slot for slot in self._pool.slots if slot.owner == job.owner and slot.restored]
         matches = [(common_prefix(slot.tokens, wanted), slot) for slot in slots]
         live, source = _longest(matches)
         spans, stored = self._cache.find_spans(job.owner, wanted)
@@ -67,11 +67,11 @@ class Reuse:
             shared, spans = length, []
         else:
             shared, spans = live - live % BLOCK, spans[live // BLOCK : -(-length // BLOCK)]
-        plan = Plan(source if shared else None, shared, length, deque(spans + last), fork)
+        plan = RestorePlan(source if shared else None, shared, length, deque(spans + last), fork)
         plan.tiers["pool"] = shared
         return plan
 
-    def load(self, plan: Plan, slot: Slot) -> bool | None:
+    def load(self, plan: RestorePlan, slot: Slot) -> bool | None:
         """Load the plan's next entry. None: it is still on its way from disk. False: the plan has failed."""
         while len(plan.reads) < min(_READ_AHEAD, len(plan.entries)):
             address = plan.entries[len(plan.reads)]
@@ -96,10 +96,10 @@ class Reuse:
         slot.tokens.extend(tokens)
         if not plan.entries:
             self._pool.cut(slot, plan.length)
-            slot.whole = True
+            slot.restored = True
         return True
 
-    def checkpoint_places(self, tokens: array[int], plan: Plan) -> set[int]:
+    def checkpoint_places(self, tokens: array[int], plan: RestorePlan) -> set[int]:
         """Where a later request is likely to part from these tokens.
 
         An edit or a regeneration begins after a turn's end, and so does the next turn when the template

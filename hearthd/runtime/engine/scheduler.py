@@ -6,42 +6,42 @@ import logging
 import math
 import time
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from hearthd.errors import HearthError, internal_error
-from hearthd.runtime.engine.admission import Roster, Run
-from hearthd.runtime.engine.backend import Backend, Feed, Logits
+from hearthd.runtime.engine.admission import AdmissionQueue, Sequence
+from hearthd.runtime.engine.backend import Backend, BatchInput, Logits
 from hearthd.runtime.engine.cache.tiers import PromptCache
-from hearthd.runtime.engine.coalescer import Outbox
-from hearthd.runtime.engine.decoder import Answer
+from hearthd.runtime.engine.coalescer import TokenCoalescer
+from hearthd.runtime.engine.decoder import Decoder
 from hearthd.runtime.engine.drafts import WIDEST
-from hearthd.runtime.engine.fairness import Turns
-from hearthd.runtime.engine.job import Job, Progress, Reason
+from hearthd.runtime.engine.fairness import FairShare
+from hearthd.runtime.engine.job import FinishReason, Job, PrefillProgress
 from hearthd.runtime.engine.pool import Pool
-from hearthd.runtime.engine.prefill import Pace
-from hearthd.runtime.engine.restorer import Reuse
+from hearthd.runtime.engine.prefill import PrefillSizer
+from hearthd.runtime.engine.restorer import PrefixRestorer
 from hearthd.stats import Stats
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Share:
+class BatchEntry:
     """A job's part of one batch."""
 
-    run: Run
+    seq: Sequence
     count: int
     draft: array[int] = field(default_factory=lambda: array("i"))
 
     @property
     def complete(self) -> bool:
-        return self.count == self.run.pending
+        return self.count == self.seq.pending
 
-    def feed(self) -> Feed:
-        start = len(self.run.slot.tokens)
-        tokens = self.run.job.tokens[start : start + self.count] + self.draft
-        return Feed(self.run.slot.id, start, tokens, 1 + len(self.draft) if self.complete else 0)
+    def batch_input(self) -> BatchInput:
+        start = len(self.seq.slot.tokens)
+        tokens = self.seq.job.tokens[start : start + self.count] + self.draft
+        return BatchInput(self.seq.slot.id, start, tokens, 1 + len(self.draft) if self.complete else 0)
 
 
 class Scheduler:
@@ -55,46 +55,48 @@ class Scheduler:
         self._stats = stats
         self._wake = wake
         self._drafts = drafts and backend.can_rewind
-        self._turns = Turns()
-        self._outbox = Outbox()
-        self._pace = Pace(backend)
+        self._fair_share = FairShare()
+        self._coalescer = TokenCoalescer()
+        self._sizer = PrefillSizer(backend)
         self.pool = Pool(backend, cache)
-        self.roster = Roster(backend, self.pool, Reuse(backend, self.pool, cache, wake), self._turns, stats)
-        self._answers: dict[Job, Answer] = {}
+        self.admission = AdmissionQueue(
+            backend, self.pool, PrefixRestorer(backend, self.pool, cache, wake), self._fair_share, stats
+        )
+        self._decoders: dict[Job, Decoder] = {}
         self._saving: Iterator[None] | None = None
 
     @property
     def idle(self) -> bool:
-        return not self.roster.running and not self.roster.waiting
+        return not self.admission.running and not self.admission.waiting
 
     def submit(self, job: Job) -> None:
-        self.roster.add(job)
+        self.admission.add(job)
 
-    def finish(self, job: Job, reason: Reason, error: HearthError | None = None) -> None:
+    def finish(self, job: Job, reason: FinishReason, error: HearthError | None = None) -> None:
         """Does nothing if the job has already ended."""
-        if self.roster.remove(job):
-            if answer := self._answers.pop(job, None):
-                answer.sampler.close()
+        if self.admission.remove(job):
+            if decoder := self._decoders.pop(job, None):
+                decoder.sampler.close()
             job.finish(reason, error)
 
     def step(self) -> bool:
         """Returns False when there is nothing to do until a message arrives."""
         if self.idle:
-            self._outbox.send()
+            self._coalescer.send()
             moved = self._save_a_block()
         else:
             started = time.perf_counter()
             self._saving = None
-            if self.roster.waiting:
-                self.roster.admit()
-            moved = self.roster.restore()
-            present = len(self.roster.running)
-            shares = self._schedule()
-            if shares:
-                self._run(shares)
+            if self.admission.waiting:
+                self.admission.admit()
+            moved = self.admission.restore()
+            present = len(self.admission.running)
+            entries = self._schedule()
+            if entries:
+                self._run(entries)
             else:
-                self._outbox.send()
-            moved = moved or bool(shares) or len(self.roster.running) != present
+                self._coalescer.send()
+            moved = moved or bool(entries) or len(self.admission.running) != present
             self._stats.step_seconds += time.perf_counter() - started
         self._publish()
         return moved
@@ -108,138 +110,140 @@ class Scheduler:
         self.backend.close()
 
     def fail_all(self, error: HearthError) -> None:
-        for job in [*self.roster.running, *self.roster.waiting]:
+        for job in [*self.admission.running, *self.admission.waiting]:
             self.finish(job, "error", error.copy())
 
-    def _schedule(self) -> list[Share]:
+    def _schedule(self) -> list[BatchEntry]:
         while True:
-            runs = self.roster.in_order()
-            ready = [run for run in runs if run.slot.whole]
+            seqs = self.admission.in_order()
+            ready = [seq for seq in seqs if seq.slot.restored]
             room = self.pool.room
-            answers = self._answer_shares([run for run in ready if run.answering])
-            room -= sum(share.count for share in answers)
-            prompts = self._prompt_shares([run for run in ready if not run.answering], answers, room)
-            if not ready or room > 0 or (room == 0 and answers):
+            decodes = self._decode_entries([seq for seq in ready if seq.decoding])
+            room -= sum(entry.count for entry in decodes)
+            prefills = self._prefill_entries([seq for seq in ready if not seq.decoding], decodes, room)
+            if not ready or room > 0 or (room == 0 and decodes):
                 break
-            self.roster.pause(runs[-1])
-        shares = answers + prompts
-        if self._drafts and (not prompts or len(shares) == 1):
-            self._add_drafts(shares, room - sum(share.count for share in prompts))
-        self.pool.make_room(sum(share.count + len(share.draft) for share in shares))
-        return shares
+            self.admission.preempt(seqs[-1])
+        entries = decodes + prefills
+        if self._drafts and (not prefills or len(entries) == 1):
+            self._add_drafts(entries, room - sum(entry.count for entry in prefills))
+        self.pool.make_room(sum(entry.count + len(entry.draft) for entry in entries))
+        return entries
 
-    def _answer_shares(self, runs: Sequence[Run]) -> list[Share]:
+    def _decode_entries(self, seqs: list[Sequence]) -> list[BatchEntry]:
         # More than one token is pending when a grammar has forced some.
         most = self.backend.batch // self.backend.sequences
-        return [Share(run, min(run.pending, most)) for run in runs]
+        return [BatchEntry(seq, min(seq.pending, most)) for seq in seqs]
 
-    def _prompt_shares(self, runs: Sequence[Run], answers: Sequence[Share], room: int) -> list[Share]:
-        if not runs:
+    def _prefill_entries(
+        self, seqs: list[Sequence], decodes: list[BatchEntry], room: int
+    ) -> list[BatchEntry]:
+        if not seqs:
             return []
-        if not all(job.background for job in self.roster.running):
-            runs = [run for run in runs if not run.job.background]
-        taken = sum(share.count for share in answers)
-        small = self._pace.slice(shared=True)
-        shared = bool(answers) or len({run.job.owner for run in runs}) > 1
+        if not all(job.background for job in self.admission.running):
+            seqs = [seq for seq in seqs if not seq.job.background]
+        taken = sum(entry.count for entry in decodes)
+        small = self._sizer.slice(shared=True)
+        shared = bool(decodes) or len({seq.job.owner for seq in seqs}) > 1
         # Answers' rows count towards the slice, but cannot squeeze it out.
-        budget = max(self._pace.slice(shared=shared) - taken, small // 2)
+        budget = max(self._sizer.slice(shared=shared) - taken, small // 2)
         budget = min(budget, room, self.backend.batch - taken)
-        shares: list[Share] = []
-        for run in runs:
-            done = len(run.slot.tokens)
-            long = run.pending > budget
-            count = min([budget, run.pending, *(place - done for place in run.checkpoints)])
+        entries: list[BatchEntry] = []
+        for seq in seqs:
+            done = len(seq.slot.tokens)
+            long = seq.pending > budget
+            count = min([budget, seq.pending, *(place - done for place in seq.checkpoints)])
             # A first token that is about to come is not held up by a slice of something long.
-            if count < 1 or (long and (shares or (answers and self._pace.answers_turn))):
+            if count < 1 or (long and (entries or (decodes and self._sizer.decodes_turn))):
                 break
-            shares.append(Share(run, count))
+            entries.append(BatchEntry(seq, count))
             budget = min(budget - count, max(small, 2 * count))
-        return shares
+        return entries
 
-    def _add_drafts(self, shares: list[Share], room: int) -> None:
-        rows = sum(share.count for share in shares)
-        spare = min(room, WIDEST + 1 - len(shares), self.backend.batch - rows)
+    def _add_drafts(self, entries: list[BatchEntry], room: int) -> None:
+        rows = sum(entry.count for entry in entries)
+        spare = min(room, WIDEST + 1 - len(entries), self.backend.batch - rows)
 
         def slowdown(more: int) -> float:
             return self.backend.costs.seconds(rows + more) / self.backend.costs.seconds(rows)
 
-        for share in [share for share in shares if share.complete]:
+        for entry in [entry for entry in entries if entry.complete]:
             try:
-                share.draft = self._answer(share.run.job).draft(spare, slowdown, len(shares))
-                rows += len(share.draft)
-                spare -= len(share.draft)
+                entry.draft = self._decoder(entry.seq.job).draft(spare, slowdown, len(entries))
+                rows += len(entry.draft)
+                spare -= len(entry.draft)
             except Exception as error:
-                shares.remove(share)
-                self._fail(share.run, error)
+                entries.remove(entry)
+                self._fail(entry.seq, error)
 
-    def _answer(self, job: Job) -> Answer:
-        if job not in self._answers:
-            self._answers[job] = Answer(job, self.backend.sampler(job.sampling, job.prompt))
-        return self._answers[job]
+    def _decoder(self, job: Job) -> Decoder:
+        if job not in self._decoders:
+            self._decoders[job] = Decoder(job, self.backend.sampler(job.sampling, job.prompt))
+        return self._decoders[job]
 
-    def _run(self, shares: Sequence[Share]) -> None:
-        feeds = [share.feed() for share in shares]
-        rows = sum(len(feed.tokens) for feed in feeds)
-        answers = any(share.run.answering for share in shares)
-        prompts = [share for share in shares if not share.run.answering]
-        if prompts:
-            self._outbox.send()  # The run may be long.
+    def _run(self, entries: list[BatchEntry]) -> None:
+        inputs = [entry.batch_input() for entry in entries]
+        rows = sum(len(batch_input.tokens) for batch_input in inputs)
+        decodes = any(entry.seq.decoding for entry in entries)
+        prefills = [entry for entry in entries if not entry.seq.decoding]
+        if prefills:
+            self._coalescer.send()  # The run may be long.
         started = time.perf_counter()
         try:
-            results = self.backend.run(feeds, 0.0 if answers else self._pace.interruptible_for(rows))
+            results = self.backend.run(inputs, 0.0 if decodes else self._sizer.interruptible_for(rows))
         except HearthError as error:
             log.error("A step failed: %s", error)
-            for share in shares:
-                self._fail(share.run, error.copy())
+            for entry in entries:
+                self._fail(entry.seq, error.copy())
             return
         seconds = time.perf_counter() - started
         self._stats.model_seconds += seconds
         if results is None:
-            self._pace.interrupted(seconds)
+            self._sizer.interrupted(seconds)
             return
-        held_up = answers and any(not share.complete for share in prompts)
-        self._pace.ran(rows, seconds, prompts=bool(prompts), held_up_answers=held_up)
-        self._turns.charge([(share.run.job, share.count) for share in shares])
-        for share, feed, logits in zip(shares, feeds, results, strict=True):
-            share.run.slot.tokens.extend(feed.tokens)
+        held_up = decodes and any(not entry.complete for entry in prefills)
+        self._sizer.ran(rows, seconds, prefills=bool(prefills), delayed_decodes=held_up)
+        self._fair_share.charge([(entry.seq.job, entry.count) for entry in entries])
+        for entry, batch_input, logits in zip(entries, inputs, results, strict=True):
+            entry.seq.slot.tokens.extend(batch_input.tokens)
             try:
-                self._deliver(share, feed, logits)
+                self._deliver(entry, batch_input, logits)
             except Exception as error:
-                self._fail(share.run, error)
+                self._fail(entry.seq, error)
         # A first token is never held.
-        self._outbox.add((share.run.job for share in shares), math.inf if prompts else seconds)
+        self._coalescer.add((entry.seq.job for entry in entries), math.inf if prefills else seconds)
 
-    def _deliver(self, share: Share, feed: Feed, logits: Sequence[Logits]) -> None:
-        run, job, usage = share.run, share.run.job, share.run.job.usage
-        done = feed.position + share.count
-        if feed.position < len(job.prompt):
+    def _deliver(self, entry: BatchEntry, batch_input: BatchInput, logits: list[Logits]) -> None:
+        seq, job, usage = entry.seq, entry.seq.job, entry.seq.job.usage
+        done = batch_input.position + entry.count
+        if batch_input.position < len(job.prompt):
             read = min(done, len(job.prompt))
-            self._stats.prompt_tokens += read - feed.position
-            usage.read_tokens = max(usage.read_tokens, read - usage.cached_tokens)
-            job.emit(Progress(read, len(job.prompt)))
-        if done in run.checkpoints:
-            run.checkpoints.remove(done)
-            self.pool.checkpoint(run.slot)
+            self._stats.prompt_tokens += read - batch_input.position
+            usage.prefill_tokens = max(usage.prefill_tokens, read - usage.cached_tokens)
+            job.emit(PrefillProgress(read, len(job.prompt)))
+        if done in seq.checkpoints:
+            seq.checkpoints.remove(done)
+            self.pool.checkpoint(seq.slot)
         if not logits:
             return
-        run.answering = True
-        answer = self._answer(job)
+        seq.decoding = True
+        decoder = self._decoder(job)
         before = usage.completion_tokens
-        accepted = answer.advance(logits, share.draft)
+        accepted = decoder.advance(logits, entry.draft)
         self._stats.completion_tokens += usage.completion_tokens - before
-        if share.draft:
-            self.pool.cut(run.slot, done + accepted)
-            self._stats.drafted_tokens += len(share.draft)
+        if entry.draft:
+            self.pool.cut(seq.slot, done + accepted)
+            self._stats.drafted_tokens += len(entry.draft)
             self._stats.accepted_draft_tokens += accepted
-        if answer.ended:
-            self.finish(job, answer.ended)
+        if decoder.ended:
+            self.finish(job, decoder.ended)
 
-    def _fail(self, run: Run, error: Exception) -> None:
+    def _fail(self, seq: Sequence, error: Exception) -> None:
         if not isinstance(error, HearthError):
             log.error("An answer failed", exc_info=error)
             error = internal_error()
-        self.pool.cut(run.slot, 0)  # Its state cannot be trusted.
-        self.finish(run.job, "error", error)
+        self.pool.cut(seq.slot, 0)  # Its state cannot be trusted.
+        self.finish(seq.job, "error", error)
 
     def _save_a_block(self) -> bool:
         """Saving waits for a quiet moment, or for an eviction, so that it delays nobody."""
@@ -254,6 +258,6 @@ class Scheduler:
 
     def _publish(self) -> None:
         stats = self._stats
-        stats.waiting, stats.running = len(self.roster.waiting), len(self.roster.running)
+        stats.waiting, stats.running = len(self.admission.waiting), len(self.admission.running)
         stats.pool_tokens = self.pool.used(busy_only=True)
         stats.ram_cache_bytes, stats.disk_cache_bytes = self._cache.ram.used, self._cache.files.used

@@ -8,7 +8,16 @@ sure to be the same and is far quicker: a whole grammar without recursion, or a 
 from collections.abc import Mapping
 
 from hearthd.runtime.grammar.compiler import Unsupported
-from hearthd.runtime.grammar.gbnf_parser import Chars, Choice, Node, Reference, Repeat, Series, Token, parse
+from hearthd.runtime.grammar.gbnf_parser import (
+    Alternatives,
+    Chars,
+    Node,
+    Reference,
+    Repeat,
+    Series,
+    TokenLiteral,
+    parse,
+)
 
 _QUOTE, _BACKSLASH = ord('"'), ord("\\")
 _QUOTE_MARK = Chars(((_QUOTE, _QUOTE),))
@@ -48,7 +57,7 @@ class _Writer:
 
     def _write(self, node: Node, lexeme: bool) -> str:
         match node:
-            case Token(token, negated):
+            case TokenLiteral(token, negated):
                 return f"<[{'^' if negated else ''}{token}]>"
             case Chars(ranges, negated):
                 self.stray_quote |= not lexeme and node.has(_QUOTE)
@@ -62,7 +71,7 @@ class _Writer:
             case Repeat(item, least, most):
                 bounds = f"{{{least},{'' if most is None else most}}}"
                 return '""' if most == 0 else f"({self._write(item, lexeme)}){bounds}"
-            case Choice(items):
+            case Alternatives(items):
                 return f"({' | '.join(self._write(item, lexeme) for item in items)})"
             case Series(items):
                 return self._series(items, lexeme)
@@ -108,7 +117,7 @@ class _Writer:
             case Repeat(item):
                 while not (reached_now := self._after(item, states)) <= states:
                     states |= reached_now
-            case Choice(items):
+            case Alternatives(items):
                 return frozenset().union(*(self._after(item, states) for item in items))
             case Series(items):
                 for item in items:
@@ -124,6 +133,6 @@ class _Writer:
                 return self._regular_rules[name]
             case Repeat(item):
                 return self._regular(item)
-            case Choice(items) | Series(items):
+            case Alternatives(items) | Series(items):
                 return all(self._regular(item) for item in items)
         return isinstance(node, Chars)

@@ -19,7 +19,7 @@ class Chars:
 
 
 @dataclass(frozen=True)
-class Token:
+class TokenLiteral:
     token: int
     negated: bool
 
@@ -42,11 +42,11 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Alternatives:
     items: tuple["Node", ...]
 
 
-Node = Chars | Token | Reference | Repeat | Series | Choice
+Node = Chars | TokenLiteral | Reference | Repeat | Series | Alternatives
 
 _ANY = Chars(((0, 0x10FFFF),))
 _NAME = r"[A-Za-z0-9_-]+"
@@ -95,7 +95,7 @@ class _Parser:
         while not options or self._take(r"\|"):
             self._space(newlines=True)
             options.append(self._series(depth))
-        return options[0] if len(options) == 1 else Choice(tuple(options))
+        return options[0] if len(options) == 1 else Alternatives(tuple(options))
 
     def _series(self, depth: int) -> Node:
         items: list[Node] = []
@@ -126,7 +126,7 @@ class _Parser:
         if token := self._take(r"(!?)(<\[([0-9]{1,9})\]>|<[^>]*>)"):
             if not token[3] and token[2] not in self._markers:
                 raise Unsupported(f"{token[2][:40]} is not a special token of this model")
-            return Token(int(token[3] or self._markers[token[2]]), negated=bool(token[1]))
+            return TokenLiteral(int(token[3] or self._markers[token[2]]), negated=bool(token[1]))
         if name := self._take(_NAME):
             self._used[name[0]] = max(self._used.get(name[0], 0), depth + 1)
             return Reference(name[0])

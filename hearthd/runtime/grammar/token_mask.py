@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Mask = NDArray[np.bool_]
 
 
-class Path(Protocol):
+class Continuation(Protocol):
     def allow(self, mask: Mask) -> None:
         """Set the flags of the tokens that stay on this path."""
 
@@ -49,9 +49,9 @@ class Phrase:
         return not self._left
 
 
-class Steering:
+class TokenMask:
     def __init__(self, size: int, ends: frozenset[int]) -> None:
-        self.paths: dict[str, Path] = {}  # None open: any token may come.
+        self.paths: dict[str, Continuation] = {}  # None open: any token may come.
         self.must_go_on = False  # Keeps the end tokens away even with no path open.
         self._size = size
         self._ends = list(ends)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
-from hearthd.runtime.engine.backend import Feed
+from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.vocab import Vocab
 
@@ -55,7 +55,9 @@ class Embedder:
         pointer = self._context.pointer
         if memory := llama_cpp.llama_get_memory(pointer):
             llama_cpp.llama_memory_clear(memory, False)
-        self._context.fill([Feed(number, 0, tokens, len(tokens)) for number, tokens in enumerate(batch)])
+        self._context.fill(
+            [BatchInput(number, 0, tokens, len(tokens)) for number, tokens in enumerate(batch)]
+        )
         self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
         vectors = np.empty((len(batch), self.dimensions), np.float32)
         for number, vector in enumerate(vectors):

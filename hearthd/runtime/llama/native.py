@@ -11,7 +11,7 @@ from typing import Any
 import llama_cpp
 
 from hearthd.errors import HearthError
-from hearthd.runtime.engine.backend import Feed
+from hearthd.runtime.engine.backend import BatchInput
 
 log = logging.getLogger("hearthd.llama")
 
@@ -119,23 +119,23 @@ class Context:
             )
         self._batch: Any = llama_cpp.llama_batch_ext_init(self.pointer)
 
-    def fill(self, feeds: Sequence[Feed]) -> list[range]:
+    def fill(self, inputs: Sequence[BatchInput]) -> list[range]:
         """Returns, for each feed, the rows of the batch that will have output."""
         batch, position = self._batch, llama_cpp.llama_pos()
         pointer = ctypes.byref(position)
         outputs = []
         _clear(batch)
-        for feed in feeds:
+        for batch_input in inputs:
             row = -1
-            for offset, token in enumerate(feed.tokens):
-                row = _add_token(batch, feed.sequence, token)
+            for offset, token in enumerate(batch_input.tokens):
+                row = _add_token(batch, batch_input.sequence, token)
                 if row < 0:
                     raise HearthError(
                         f"llama.cpp refused a token (error {row}).", status=500, code="model_error"
                     )
-                position.value = feed.position + offset
+                position.value = batch_input.position + offset
                 _set_position(batch, row, pointer)
-            outputs.append(range(row + 1 - feed.outputs, row + 1))
+            outputs.append(range(row + 1 - batch_input.outputs, row + 1))
             for row in outputs[-1]:
                 _set_output(batch, row, True)
         return outputs

@@ -12,11 +12,11 @@ import numpy as np
 
 from hearthd.errors import HearthError
 from hearthd.protocol import Sampling
-from hearthd.runtime.engine.backend import Feed, Logits
+from hearthd.runtime.engine.backend import BatchInput, Logits
 from hearthd.runtime.engine.costs import StepCosts
 from hearthd.runtime.engine.drafts import WIDEST
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.sampler import Chain, Samplers
+from hearthd.runtime.llama.sampler import SamplerChain, Samplers
 from hearthd.runtime.llama.vocab import Vocab
 
 _WHOLE = 0
@@ -31,7 +31,7 @@ _share = native.keeping_gil(llama_cpp.llama_memory_seq_cp)
 
 
 @dataclass(frozen=True)
-class Shape:
+class ContextConfig:
     context: int
     parallel: int
     batch: int
@@ -43,14 +43,16 @@ class Shape:
 class Runner:
     """With `owns_model`, closing frees the model too."""
 
-    def __init__(self, model: native.Model, shape: Shape, *, on_cpu: bool, owns_model: bool = False) -> None:
+    def __init__(
+        self, model: native.Model, config: ContextConfig, *, on_cpu: bool, owns_model: bool = False
+    ) -> None:
         self._model = model if owns_model else None
         self.vocab = Vocab(model)
         self.end_tokens = self.vocab.end_tokens
-        self.sequences = shape.parallel
-        self.outputs = shape.parallel + WIDEST
-        self._scratch = shape.parallel  # One more sequence, empty between calls.
-        self._context = native.Context(model, _parameters(shape, self.outputs))
+        self.sequences = config.parallel
+        self.outputs = config.parallel + WIDEST
+        self._scratch = config.parallel  # One more sequence, empty between calls.
+        self._context = native.Context(model, _parameters(config, self.outputs))
         self._pointer = self._context.pointer
         self._memory: Any = llama_cpp.llama_get_memory(self._pointer)
         if not self._memory or llama_cpp.llama_model_has_encoder(model.pointer):
@@ -62,8 +64,8 @@ class Runner:
         self.batch: int = llama_cpp.llama_n_ubatch(self._pointer)
         # The sliding layers get a window for each sequence, but never more cells than the context.
         window: int = llama_cpp.llama_model_n_swa(model.pointer)
-        self.window = window if window * shape.parallel + self.batch > self.cells else 0
-        self._samplers = Samplers(model, self.vocab, shape.context)
+        self.window = window if window * config.parallel + self.batch > self.cells else 0
+        self._samplers = Samplers(model, self.vocab, config.context)
 
         # llama.cpp asks a callback after each of a step's thousand operations whether to stop. One in
         # Python would take the GIL each time, so C's strlen answers instead: true when the flag is not "".
@@ -78,11 +80,11 @@ class Runner:
         self.can_interrupt = on_cpu and self.can_rewind
         self.on_cpu = on_cpu
         self.costs = StepCosts.measure(self._seconds_for)
-        self.narrowest_slice = 1 if shape.own_attention else _STOCK_ATTENTION_TILE
+        self.narrowest_slice = 1 if config.own_attention else _STOCK_ATTENTION_TILE
 
     def _probe(self) -> None:
         """Learn the model's kind from how it behaves, which also warms it up."""
-        self.run([Feed(0, 0, [0, 0], 1)], 0.0)
+        self.run([BatchInput(0, 0, [0, 0], 1)], 0.0)
         checkpoint = self.save_checkpoint(0)
         self.needs_checkpoints = len(checkpoint) > len(self._no_checkpoint)
         # Where a whole state is a header, the spans and the checkpoint's body, spans can be stored bare.
@@ -92,13 +94,13 @@ class Runner:
 
     def _seconds_for(self, rows: int) -> float:
         started = time.perf_counter()
-        self.run([Feed(0, 0, [0] * rows, rows)], 0.0)
+        self.run([BatchInput(0, 0, [0] * rows, rows)], 0.0)
         seconds = time.perf_counter() - started
         self.cut(0, 0)
         return seconds
 
-    def run(self, feeds: Sequence[Feed], interruptible_for: float) -> list[list[Logits]] | None:
-        rows = self._context.fill(feeds)
+    def run(self, inputs: Sequence[BatchInput], interruptible_for: float) -> list[list[Logits]] | None:
+        rows = self._context.fill(inputs)
         flag = self._flag if interruptible_for else self._never
         if flag is not self._watching:
             llama_cpp.llama_set_abort_callback(
@@ -112,7 +114,7 @@ class Runner:
             self._interrupt_until = math.inf
         if status == _ABORTED:
             return None
-        return [[self._logits(row) for row in feed_rows] for feed_rows in rows]
+        return [[self._logits(row) for row in input_rows] for input_rows in rows]
 
     def interrupt(self) -> None:
         if time.monotonic() < self._interrupt_until:
@@ -121,7 +123,7 @@ class Runner:
     def forget_interrupt(self) -> None:
         self._flag.value = b""
 
-    def sampler(self, options: Sampling, prompt: Sequence[int]) -> Chain:
+    def sampler(self, options: Sampling, prompt: Sequence[int]) -> SamplerChain:
         return self._samplers.new(options, prompt)
 
     def copy(self, source: int, target: int, length: int) -> None:
@@ -200,15 +202,15 @@ def _bytes(state: bytearray) -> Any:
     return ctypes.byref(ctypes.c_uint8.from_buffer(state))
 
 
-def _parameters(shape: Shape, outputs: int) -> Any:
+def _parameters(config: ContextConfig, outputs: int) -> Any:
     params = llama_cpp.llama_context_default_params()
-    params.n_ctx = shape.context
+    params.n_ctx = config.context
     # One physical batch per step, so that a failed or interrupted step is undone whole.
-    params.n_batch = params.n_ubatch = shape.batch
-    params.n_seq_max = shape.parallel + 1
+    params.n_batch = params.n_ubatch = config.batch
+    params.n_seq_max = config.parallel + 1
     params.n_outputs_max = outputs
-    params.n_threads = params.n_threads_batch = shape.threads
-    params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{shape.kv_type.upper()}")
+    params.n_threads = params.n_threads_batch = config.threads
+    params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{config.kv_type.upper()}")
     params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO  # On wherever the device has it.
     params.kv_unified = True
     params.swa_full = False

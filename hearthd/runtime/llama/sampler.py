@@ -54,9 +54,9 @@ class Samplers:
         except ValueError:
             self._defaults = Sampling()
 
-    def new(self, options: Sampling, prompt: Sequence[int]) -> "Chain":
+    def new(self, options: Sampling, prompt: Sequence[int]) -> "SamplerChain":
         chosen = {name: getattr(options, name) for name in options.model_fields_set}
-        return Chain(self, self._defaults.model_copy(update=chosen), prompt)
+        return SamplerChain(self, self._defaults.model_copy(update=chosen), prompt)
 
     def dry(self, shape: tuple[float, float, int, int], breakers: tuple[str, ...]) -> Any:
         """Setting DRY up scans the vocabulary once for each breaker, so the latest is kept and cloned."""
@@ -74,7 +74,7 @@ class Samplers:
         self._dry = self._dry_options = None
 
 
-class Chain:
+class SamplerChain:
     def __init__(self, shared: Samplers, options: Sampling, prompt: Sequence[int]) -> None:
         self._shared = shared
         bias = dict.fromkeys(shared.suppressed, BAN) | options.logit_bias

@@ -12,7 +12,7 @@ from hearthd.runtime.llama.vocab import Vocab
 _GAP = b"\xff"  # Never part of UTF-8 text.
 
 
-class Spellings:
+class SortedVocab:
     """A vocabulary's pieces in order, for searching. Built on first use: it takes some megabytes."""
 
     def __init__(self, vocab: Vocab) -> None:
@@ -34,23 +34,23 @@ class Spellings:
             start = self._ends[index]
 
 
-class Bans:
+class BannedStrings:
     """Shared by a request's choices. Each keeps its own `tail`: its text that may begin a banned string."""
 
-    def __init__(self, spellings: Spellings, strings: Iterable[str], exempt: Iterable[int]) -> None:
-        self._spellings = spellings
+    def __init__(self, sorted_vocab: SortedVocab, strings: Iterable[str], exempt: Iterable[int]) -> None:
+        self._sorted = sorted_vocab
         self._strings = sorted({string.encode() for string in strings if string})
         self._exempt = list(exempt)
-        self._base = np.ones(len(spellings.tokens), dtype=np.bool_)
+        self._base = np.ones(len(sorted_vocab.tokens), dtype=np.bool_)
         for string in self._strings:
-            self._base[spellings.tokens[list(spellings.holding(string))]] = False
+            self._base[sorted_vocab.tokens[list(sorted_vocab.holding(string))]] = False
 
     def allowed(self, tail: bytes) -> Mask:
         mask = self._base.copy()
         for start in range(len(tail)):
             for string in self._beginning_with(tail[start:]):
-                completing = self._spellings.starting_with(string[len(tail) - start :])
-                mask[self._spellings.tokens[completing]] = False
+                completing = self._sorted.starting_with(string[len(tail) - start :])
+                mask[self._sorted.tokens[completing]] = False
         mask[self._exempt] = True
         return mask
 

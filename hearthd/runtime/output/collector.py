@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from hearthd.protocol import CallArguments, CallStart, Piece, Reasoning, Text
 from hearthd.runtime.grammar.alphabet import Alphabet
-from hearthd.runtime.output.matcher import Finder
+from hearthd.runtime.output.matcher import StringMatcher
 
 
-class Output:
-    def __init__(self, alphabet: Alphabet, stops: Finder, new_id: Callable[[], str]) -> None:
+class PieceCollector:
+    def __init__(self, alphabet: Alphabet, stops: StringMatcher, new_id: Callable[[], str]) -> None:
         self.pieces: list[Piece] = []
         self.stop_string: str | None = None
         self.calls = 0

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Ask, Tool
+from hearthd.protocol import GenerationRequest, Tool
 from hearthd.runtime import limits
 from hearthd.runtime.grammar import gbnf, schemas
 from hearthd.runtime.grammar.alphabet import Alphabet
@@ -43,8 +43,8 @@ class Constraints:
         self._cache: OrderedDict[bytes, Constraint] = OrderedDict()
         self._lock = threading.Lock()
 
-    def answer(self, ask: Ask) -> Grammar | None:
-        schema, grammar = ask.schema, ask.grammar
+    def answer(self, request: GenerationRequest) -> Grammar | None:
+        schema, grammar = request.schema, request.grammar
         if schema is not None and grammar:
             raise HearthError("Send a schema or a grammar, not both.", param="grammar")
         try:

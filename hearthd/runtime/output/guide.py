@@ -6,36 +6,36 @@ from collections.abc import Sequence
 from hearthd.errors import HearthError
 from hearthd.protocol import Piece
 from hearthd.runtime.grammar.token_mask import Mask
-from hearthd.runtime.output.parser import Reader
-from hearthd.runtime.output.spec import Plan
+from hearthd.runtime.output.parser import OutputParser
+from hearthd.runtime.output.spec import OutputSpec
 
 
-class Reply:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+class OutputGuide:
+    def __init__(self, spec: OutputSpec) -> None:
+        self._spec = spec
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._tail = b""
         self._closed = False
-        self._reader = Reader(plan)
-        self._reading = self._reader.read()
-        self._complete = next(self._reading, True)
+        self._parser = OutputParser(spec)
+        self._parsing = self._parser.read()
+        self._complete = next(self._parsing, True)
 
     @property
     def stop_string(self) -> str | None:
-        return self._reader.output.stop_string
+        return self._parser.output.stop_string
 
     @property
     def called(self) -> bool:
-        return self._reader.output.calls > 0
+        return self._parser.output.calls > 0
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._reader.reasoning_tokens
+        return self._parser.reasoning_tokens
 
     def allowed(self) -> Mask | None:
-        mask = self._reader.steering.allowed()
-        if self._plan.bans and self._reader.in_text():
-            unbanned = self._plan.bans.allowed(self._tail)
+        mask = self._parser.token_mask.allowed()
+        if self._spec.bans and self._parser.in_text():
+            unbanned = self._spec.bans.allowed(self._tail)
             mask = unbanned if mask is None else mask & unbanned
         if mask is not None and not mask.any():
             raise HearthError(
@@ -45,44 +45,44 @@ class Reply:
         return mask
 
     def forced(self) -> Sequence[int]:
-        if self._closed or (self._plan.bans and self._reader.in_text()):
+        if self._closed or (self._spec.bans and self._parser.in_text()):
             return ()
-        return self._reader.steering.forced()
+        return self._parser.token_mask.forced()
 
     def likely(self) -> Sequence[int] | None:
-        steering = self._reader.steering
-        return steering.forced(guess_end=True) if len(steering.paths) == 1 else None
+        token_mask = self._parser.token_mask
+        return token_mask.forced(guess_end=True) if len(token_mask.paths) == 1 else None
 
     def take(self, token: int) -> bool:
-        if not (self._closed or self._complete or token in self._plan.ends):
-            self._reader.steering.take(token)
-            self._reader.feed.text += self._text(token)
-            self._complete = next(self._reading, True)
+        if not (self._closed or self._complete or token in self._spec.ends):
+            self._parser.token_mask.take(token)
+            self._parser.buffer.text += self._text(token)
+            self._complete = next(self._parsing, True)
             if not self._complete and not self.stop_string:
                 return False
         self.close()
         return True
 
     def _text(self, token: int) -> str:
-        plan = self._plan
-        if token in plan.alphabet.stand_ins:
-            self._reader.feed.partial = False
-            return self._decoder.decode(b"", final=True) + plan.alphabet.stand_ins[token]
-        piece = plan.vocab.piece(token)
-        if token in plan.vocab.control_tokens:
+        spec = self._spec
+        if token in spec.alphabet.stand_ins:
+            self._parser.buffer.partial = False
+            return self._decoder.decode(b"", final=True) + spec.alphabet.stand_ins[token]
+        piece = spec.vocab.piece(token)
+        if token in spec.vocab.control_tokens:
             marker = piece.decode(errors="replace")
-            if marker in plan.stops.strings and self._reader.steering.allowed() is None:
+            if marker in spec.stops.strings and self._parser.token_mask.allowed() is None:
                 self.close()
-                self._reader.output.stop_string = marker
+                self._parser.output.stop_string = marker
             return ""
-        if plan.bans:
-            self._tail = plan.bans.extend(self._tail, piece)
+        if spec.bans:
+            self._tail = spec.bans.extend(self._tail, piece)
         text = self._decoder.decode(piece)
-        self._reader.feed.partial = bool(self._decoder.getstate()[0])
+        self._parser.buffer.partial = bool(self._decoder.getstate()[0])
         return text
 
     def drain(self) -> list[Piece]:
-        output = self._reader.output
+        output = self._parser.output
         pieces, output.pieces = output.pieces, []
         return pieces
 
@@ -90,5 +90,5 @@ class Reply:
         """Release the text that was held back. Half a character is dropped."""
         if not self._closed:
             self._closed = True
-            self._reading.close()
-            self._reader.close()
+            self._parsing.close()
+            self._parser.close()

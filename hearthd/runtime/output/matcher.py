@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 
-class Finder:
+class StringMatcher:
     def __init__(self, strings: Iterable[str]) -> None:
         self.strings = sorted(set(strings) - {""})
         self._initials = frozenset(string[0] for string in self.strings)

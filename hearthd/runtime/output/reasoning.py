@@ -4,31 +4,31 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Block:
+class ReasoningTags:
     opener: str
     closer: str
     gap: str = ""  # What templates put between the closer and the answer.
     anywhere: bool = False  # The tags are never quoted, so they count in the middle of an answer too.
 
 
-HARMONY = Block("<|channel|>analysis<|message|>", "<|end|>")
+HARMONY = ReasoningTags("<|channel|>analysis<|message|>", "<|end|>")
 
 BLOCKS = (
     HARMONY,
-    Block("<|channel>thought", "<channel|>", anywhere=True),
-    Block("[THINK]", "[/THINK]"),
-    Block("<seed:think>", "</seed:think>"),
-    Block("<mm:think>", "</mm:think>"),
-    Block("<|START_THINKING|>", "<|END_THINKING|>"),
-    Block("<think>", "</think>", gap="\n\n"),
+    ReasoningTags("<|channel>thought", "<channel|>", anywhere=True),
+    ReasoningTags("[THINK]", "[/THINK]"),
+    ReasoningTags("<seed:think>", "</seed:think>"),
+    ReasoningTags("<mm:think>", "</mm:think>"),
+    ReasoningTags("<|START_THINKING|>", "<|END_THINKING|>"),
+    ReasoningTags("<think>", "</think>", gap="\n\n"),
 )
 
 # Stands in for `reasoning_effort` where the template does not read it. Higher efforts have no budget.
 EFFORT_BUDGETS = {"minimal": 128, "low": 1024, "medium": 4096}
 
 
-def block_of(template: str) -> Block | None:
-    for block in BLOCKS:
-        if block.opener in template or (block is not HARMONY and block.closer in template):
-            return block
+def reasoning_tags_of(template: str) -> ReasoningTags | None:
+    for tags in BLOCKS:
+        if tags.opener in template or (tags is not HARMONY and tags.closer in template):
+            return tags
     return None

@@ -6,9 +6,9 @@ from typing import Literal
 from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.grammar.compiler import Grammar
 from hearthd.runtime.llama.vocab import Vocab
-from hearthd.runtime.output.bans import Bans
-from hearthd.runtime.output.matcher import Finder
-from hearthd.runtime.output.reasoning import Block
+from hearthd.runtime.output.bans import BannedStrings
+from hearthd.runtime.output.matcher import StringMatcher
+from hearthd.runtime.output.reasoning import ReasoningTags
 from hearthd.runtime.output.syntaxes.base import Syntax, Tools
 
 # Where the prompt leaves off: at a new turn, inside or after its reasoning, or in the middle of its text.
@@ -16,14 +16,14 @@ Start = Literal["turn", "reasoning", "answer", "text"]
 
 
 @dataclass(frozen=True)
-class Plan:
+class OutputSpec:
     vocab: Vocab
     alphabet: Alphabet
     ends: frozenset[int]
     start: Start
-    stops: Finder
-    bans: Bans | None
-    block: Block | None
+    stops: StringMatcher
+    bans: BannedStrings | None
+    tags: ReasoningTags | None
     budget: int | None
     syntax: Syntax
     tools: Tools

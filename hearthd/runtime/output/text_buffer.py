@@ -7,10 +7,10 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from hearthd.runtime.grammar.alphabet import Alphabet
-from hearthd.runtime.output.matcher import Finder
+from hearthd.runtime.output.matcher import StringMatcher
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 
@@ -18,7 +18,7 @@ def discard(text: str) -> None:
     """The sink for a syntax's own punctuation."""
 
 
-class Feed:
+class TextBuffer:
     def __init__(self, alphabet: Alphabet) -> None:
         self.alphabet = alphabet
         self.text = ""
@@ -30,13 +30,13 @@ class Feed:
         self.text = self.text[len(text) :]
         return text
 
-    def until(self, *phrases: str, sink: Sink = discard) -> Reading[str]:
+    def until(self, *phrases: str, sink: Sink = discard) -> Parsing[str]:
         """Pass text to `sink` as it comes, up to one of the phrases. Consumes and returns that phrase."""
         spelt = {self.alphabet.spell(phrase): phrase for phrase in phrases}
-        finder = Finder(spelt)
+        matcher = StringMatcher(spelt)
         self.spill = sink
         while True:
-            at, found = finder.find(self.text)
+            at, found = matcher.find(self.text)
             if at:
                 sink(self.read(at))
             if found:
@@ -45,13 +45,13 @@ class Feed:
                 return spelt[found]
             yield
 
-    def before(self, *phrases: str) -> Reading[str]:
+    def before(self, *phrases: str) -> Parsing[str]:
         """All the text up to one of the phrases, which is consumed."""
         parts: list[str] = []
         yield from self.until(*phrases, sink=parts.append)
         return "".join(parts)
 
-    def accept(self, *phrases: str) -> Reading[str | None]:
+    def accept(self, *phrases: str) -> Parsing[str | None]:
         """Consume and return the phrase that comes next, or return None once it is clear that none does."""
         spelt = {self.alphabet.spell(phrase): phrase for phrase in phrases}
         while True:
@@ -63,13 +63,13 @@ class Feed:
                 return None
             yield
 
-    def skip(self, characters: str) -> Reading[None]:
+    def skip(self, characters: str) -> Parsing[None]:
         while not (text := self.text.lstrip(characters)):
             self.text = ""
             yield
         self.text = text
 
-    def json_object(self, sink: Sink) -> Reading[None]:
+    def json_object(self, sink: Sink) -> Parsing[None]:
         """Pass on the JSON object that comes next."""
         depth, quoted, escaped = 0, False, False
         while True:

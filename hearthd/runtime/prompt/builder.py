@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Ask, Message, Tool, ToolCall
+from hearthd.protocol import GenerationRequest, Message, Tool, ToolCall
 from hearthd.runtime import limits
 from hearthd.runtime.grammar import schemas
 from hearthd.runtime.llama.vocab import Vocab
@@ -15,8 +15,8 @@ from hearthd.runtime.output import reasoning, syntaxes
 from hearthd.runtime.output.spec import Start
 from hearthd.runtime.output.syntaxes import harmony
 from hearthd.runtime.prompt import gemma, history
-from hearthd.runtime.prompt.capabilities import traits_of
-from hearthd.runtime.prompt.escaping import Encoded, Shield
+from hearthd.runtime.prompt.capabilities import probe_template
+from hearthd.runtime.prompt.escaping import ControlTokenEscaper, Encoded
 from hearthd.runtime.prompt.template import Refusal, Template
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
@@ -37,46 +37,46 @@ def with_bos(vocab: Vocab, tokens: list[int]) -> list[int]:
     return [vocab.bos, *tokens[text:]] if vocab.bos is not None and (vocab.add_bos or text) else tokens
 
 
-def wants_thinking(ask: Ask) -> bool | None:
+def wants_thinking(request: GenerationRequest) -> bool | None:
     """None leaves it to the template."""
-    switch = ask.template_kwargs.get("enable_thinking", ask.thinking)
-    if switch is None and ask.reasoning_effort is not None:
-        return ask.reasoning_effort != "none"
+    switch = request.template_kwargs.get("enable_thinking", request.thinking)
+    if switch is None and request.reasoning_effort is not None:
+        return request.reasoning_effort != "none"
     return None if switch is None else bool(switch)
 
 
-class Prompter:
-    def __init__(self, vocab: Vocab, source: str, shield: Shield) -> None:
+class PromptBuilder:
+    def __init__(self, vocab: Vocab, source: str, escaper: ControlTokenEscaper) -> None:
         bos, eos = ("" if token is None else vocab.detokenize([token]) for token in (vocab.bos, vocab.eos))
-        self._template = Template(source, shield, bos, eos)
+        self._template = Template(source, escaper, bos, eos)
         self._vocab = vocab
-        self._shield = shield
-        self.traits = traits_of(self._template)
-        self._is_gemma = self.traits.syntax.name == "gemma4"
-        self.block = reasoning.block_of(source)
+        self._escaper = escaper
+        self.capabilities = probe_template(self._template)
+        self._is_gemma = self.capabilities.syntax.name == "gemma4"
+        self.tags = reasoning.reasoning_tags_of(source)
 
-    def budget(self, ask: Ask) -> int | None:
+    def budget(self, request: GenerationRequest) -> int | None:
         """How many tokens the model may reason for."""
-        if wants_thinking(ask) is False:
+        if wants_thinking(request) is False:
             return 0
-        if ask.thinking_budget is not None:
-            return ask.thinking_budget if ask.thinking_budget >= 0 else None
+        if request.thinking_budget is not None:
+            return request.thinking_budget if request.thinking_budget >= 0 else None
         if "reasoning_effort" in self._template.source:
             return None
-        return reasoning.EFFORT_BUDGETS.get(ask.reasoning_effort or "")
+        return reasoning.EFFORT_BUDGETS.get(request.reasoning_effort or "")
 
-    def prompt(self, ask: Ask, limit: int | None) -> Prompt:
-        if not ask.messages:
+    def prompt(self, request: GenerationRequest, limit: int | None) -> Prompt:
+        if not request.messages:
             raise HearthError("There are no messages. Send at least one.", param="messages")
-        messages = [history.split_reasoning(message, self.block) for message in ask.messages]
+        messages = [history.split_reasoning(message, self.tags) for message in request.messages]
         if limit is not None and (floor := self._far_too_long(messages, limit)):
             return Prompt(floor.tokens, whole=False)
         messages = list(map(self._marked, messages))
         begun = Message("assistant")
         if messages[-1].role == "assistant" and not messages[-1].tool_calls:
             begun = messages.pop()
-        text, start = self._opened(self._render(messages, ask), begun, self.budget(ask))
-        encoded = self._shield.encode(text, limit)
+        text, start = self._opened(self._render(messages, request), begun, self.budget(request))
+        encoded = self._escaper.encode(text, limit)
         return Prompt(with_bos(self._vocab, encoded.tokens), encoded.whole, start)
 
     def _far_too_long(self, messages: Sequence[Message], limit: int) -> Encoded | None:
@@ -89,11 +89,11 @@ class Prompter:
         if len(text) < limits.EXACT_COUNT_CHARACTERS and len(messages) < limits.EXACT_COUNT_MESSAGES:
             return None
         far = limit + limit // 4  # A template may write arguments in fewer tokens than JSON takes.
-        floor = self._shield.encode_raw(text, far)
+        floor = self._escaper.encode_raw(text, far)
         return floor if len(floor.tokens) >= far else None
 
     def _marked(self, message: Message) -> Message:
-        mark = self._shield.mark
+        mark = self._escaper.mark
         calls = (ToolCall(mark(c.id), mark(c.name), mark(c.arguments)) for c in message.tool_calls)
         return Message(
             role=message.role,
@@ -104,12 +104,12 @@ class Prompter:
             name=mark(message.name),
         )
 
-    def _render(self, messages: list[Message], ask: Ask) -> str:
-        traits = self.traits
-        tools = () if ask.tool_choice == "none" else ask.tools
-        variables = {**traits.no_tools, **self._variables(ask)}
-        messages = history.pair_results(messages, short_ids=traits.syntax.short_ids)
-        if traits.syntax is syntaxes.GENERIC:
+    def _render(self, messages: list[Message], request: GenerationRequest) -> str:
+        capabilities = self.capabilities
+        tools = () if request.tool_choice == "none" else request.tools
+        variables = {**capabilities.no_tools, **self._variables(request)}
+        messages = history.pair_results(messages, short_ids=capabilities.syntax.short_ids)
+        if capabilities.syntax is syntaxes.GENERIC:
             messages = history.teach_tools(messages, self._described(tools))
             tools = ()
         # Llama 3 puts the tools in the first message and takes it for the user's, whoever wrote it.
@@ -127,17 +127,19 @@ class Prompter:
     def _attempt(
         self, messages: list[Message], tools: Sequence[Tool], variables: dict[str, Any], *, strict: bool
     ) -> str:
-        late = self.traits.late_system and not strict
-        messages = history.place_system(messages, first=self.traits.system, late=late)
+        late = self.capabilities.late_system and not strict
+        messages = history.place_system(messages, first=self.capabilities.system, late=late)
         if strict:
             messages = history.alternate(messages)
-        if not self.traits.parallel_calls:
+        if not self.capabilities.parallel_calls:
             messages = history.one_call_a_turn(messages)
         if tools:
             variables = {**variables, "tools": self._described(tools)}
 
         def render(turns: Sequence[Message]) -> str:
-            fields = [history.as_dict(one, always_reasoning=self.traits.always_reasoning) for one in turns]
+            fields = [
+                history.as_dict(one, always_reasoning=self.capabilities.always_reasoning) for one in turns
+            ]
             return self._template.render(fields, variables)
 
         return gemma.render(messages, render) if self._is_gemma else render(messages)
@@ -150,34 +152,36 @@ class Prompter:
                 with suppress(*schemas.FAULTS):
                     parameters = gemma.declared(parameters)
             fields = {"name": tool.name, "description": tool.description, "parameters": parameters}
-            function = {key: self._shield.mark(value) for key, value in fields.items()}
+            function = {key: self._escaper.mark(value) for key, value in fields.items()}
             described.append({"type": "function", "function": function})
         return described
 
-    def _variables(self, ask: Ask) -> dict[str, Any]:
-        if reserved := _RESERVED & ask.template_kwargs.keys():
+    def _variables(self, request: GenerationRequest) -> dict[str, Any]:
+        if reserved := _RESERVED & request.template_kwargs.keys():
             message = f"chat_template_kwargs cannot set {min(reserved)}: the server does. Leave it out."
             raise HearthError(message, param="chat_template_kwargs")
         variables: dict[str, Any] = {}
-        if (wanted := wants_thinking(ask)) is not None:
+        if (wanted := wants_thinking(request)) is not None:
             variables.update(enable_thinking=wanted, thinking=wanted)
-        if ask.reasoning_effort not in (None, "none"):
-            variables["reasoning_effort"] = ask.reasoning_effort
-        return {key: self._shield.mark(value) for key, value in (variables | ask.template_kwargs).items()}
+        if request.reasoning_effort not in (None, "none"):
+            variables["reasoning_effort"] = request.reasoning_effort
+        return {
+            key: self._escaper.mark(value) for key, value in (variables | request.template_kwargs).items()
+        }
 
     def _opened(self, text: str, begun: Message, budget: int | None) -> tuple[str, Start]:
         """Add what the client has written of the answer, and tell where that leaves the model."""
-        block = self.block
-        if block is None:
+        tags = self.tags
+        if tags is None:
             return text + begun.content, "text" if begun.content else "turn"
-        if block is reasoning.HARMONY:
+        if tags is reasoning.HARMONY:
             return (text + harmony.FINAL + begun.content, "text") if begun.content else (text, "turn")
-        is_open, is_closed = (text.rstrip().endswith(tag) for tag in (block.opener, block.closer))
+        is_open, is_closed = (text.rstrip().endswith(tag) for tag in (tags.opener, tags.closer))
         if begun.reasoning and not is_closed:
-            text += ("" if is_open else block.opener + "\n") + begun.reasoning
+            text += ("" if is_open else tags.opener + "\n") + begun.reasoning
             is_open = True
         if is_open and (begun.content or budget == 0):
-            text += "\n" * bool(block.gap) + block.closer + block.gap
+            text += "\n" * bool(tags.gap) + tags.closer + tags.gap
             is_open, is_closed = False, True
         if begun.content:
             return text + begun.content, "text"

@@ -15,7 +15,7 @@ _TOOL = {"type": "function", "function": {"name": "probe", "description": "<D>",
 
 
 @dataclass(frozen=True)
-class Traits:
+class TemplateCapabilities:
     no_tools: dict[str, Any]  # The variables that tell the template there are no tools.
     always_reasoning: bool  # Every assistant message needs the field, if only empty.
     system: bool
@@ -24,7 +24,7 @@ class Traits:
     parallel_calls: bool
 
 
-def traits_of(template: Template) -> Traits:
+def probe_template(template: Template) -> TemplateCapabilities:
     always_reasoning = False
 
     def render(messages: list[Message], variables: dict[str, Any]) -> str:
@@ -46,7 +46,7 @@ def traits_of(template: Template) -> Traits:
 
     called = round_trip("value")
     native = (syntax for syntax in syntaxes.NATIVE if re.search(syntax.signature, called))
-    return Traits(
+    return TemplateCapabilities(
         no_tools=no_tools,
         always_reasoning=always_reasoning,
         system="<S>" in render([system, user], no_tools),

@@ -30,7 +30,7 @@ class Encoded:
     whole: bool = True  # False when counting stopped early, far past the limit.
 
 
-class Shield:
+class ControlTokenEscaper:
     def __init__(self, vocab: Vocab, template: str) -> None:
         """`template` is any text that holds the markers in use. Other added tokens are ordinary words."""
         self._vocab = vocab

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from hearthd.protocol import Message, ToolCall
-from hearthd.runtime.output.reasoning import Block
+from hearthd.runtime.output.reasoning import ReasoningTags
 
 _TOOLS_PROMPT = """\
 You can call these tools:
@@ -27,11 +27,11 @@ def _joined(texts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def split_reasoning(message: Message, block: Block | None) -> Message:
+def split_reasoning(message: Message, tags: ReasoningTags | None) -> Message:
     """Some clients send earlier reasoning back inside the content, tags and all."""
-    if block is None or message.role != "assistant" or not message.content.lstrip().startswith(block.opener):
+    if tags is None or message.role != "assistant" or not message.content.lstrip().startswith(tags.opener):
         return message
-    reasoning, _, content = message.content.lstrip().removeprefix(block.opener).partition(block.closer)
+    reasoning, _, content = message.content.lstrip().removeprefix(tags.opener).partition(tags.closer)
     return replace(message, reasoning=reasoning.strip("\n"), content=content.lstrip("\n"))
 
 

@@ -14,7 +14,7 @@ from jinja2.utils import Namespace
 
 from hearthd.errors import HearthError
 from hearthd.runtime import limits
-from hearthd.runtime.prompt.escaping import Shield, unmarked
+from hearthd.runtime.prompt.escaping import ControlTokenEscaper, unmarked
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -25,7 +25,7 @@ CHATML = (
 class _Generation(Extension):
     """`{% generation %}` marks text for training. Here it only passes its body on."""
 
-    tags = {"generation"}  # noqa: RUF012
+    markers = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
@@ -92,11 +92,11 @@ class Refusal(HearthError):
 
 
 class Template:
-    def __init__(self, source: str, shield: Shield, bos: str, eos: str) -> None:
+    def __init__(self, source: str, escaper: ControlTokenEscaper, bos: str, eos: str) -> None:
         self.source = source
         self._sandbox = _Sandbox()
         self._sandbox.filters["tojson"] = _to_json
-        self._sandbox.filters["from_json"] = lambda text: shield.mark(json.loads(unmarked(text)))
+        self._sandbox.filters["from_json"] = lambda text: escaper.mark(json.loads(unmarked(text)))
         self._sandbox.globals.update(
             raise_exception=_raise,
             strftime_now=lambda layout: datetime.now().strftime(layout),

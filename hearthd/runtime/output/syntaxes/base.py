@@ -11,8 +11,8 @@ from hearthd.runtime.grammar import schemas
 from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.grammar.compiler import Unsupported
 from hearthd.runtime.grammar.schemas import Schema
-from hearthd.runtime.output.collector import Output
-from hearthd.runtime.output.text_buffer import Feed, Reading
+from hearthd.runtime.output.collector import PieceCollector
+from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
 Tools = Mapping[str, Schema]  # By name, each with the schema that its calls are really held to.
 
@@ -110,7 +110,7 @@ class Syntax(ABC):
         """The grammar from the trigger to the end of the answer. `call` is the rule for any one tool."""
 
     @abstractmethod
-    def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
+    def read(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
         """Parse calls from the trigger on, for ever. The grammar holds, so nothing needs checking."""
 
     def new_id(self) -> str:

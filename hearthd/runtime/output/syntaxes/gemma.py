@@ -6,10 +6,10 @@ from typing import Any
 
 from hearthd.runtime.grammar.compiler import Unsupported
 from hearthd.runtime.grammar.schemas import Schema
-from hearthd.runtime.output.collector import Output
+from hearthd.runtime.output.collector import PieceCollector
 from hearthd.runtime.output.syntaxes import values
 from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
-from hearthd.runtime.output.text_buffer import Feed, Reading
+from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
 OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _PUNCTUATION = {"{": "{", "}": "}", "[": "[", "]": "]", ",": ", ", ":": ": "}
@@ -27,18 +27,18 @@ class Gemma4(Syntax):
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
         return f"({rules.phrase(OPEN + 'call:')} {call} {rules.phrase(_CLOSE)}){'+' if parallel else ''}"
 
-    def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
+    def read(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
         while True:
-            yield from feed.until(OPEN + "call:")
-            output.call((yield from feed.before("{")))
+            yield from buffer.until(OPEN + "call:")
+            output.call((yield from buffer.before("{")))
             output.arguments("{")
             depth = 1
             while depth:
                 parts: list[str] = []
-                sign = yield from feed.until(_QUOTE, *_PUNCTUATION, sink=parts.append)
+                sign = yield from buffer.until(_QUOTE, *_PUNCTUATION, sink=parts.append)
                 if sign == _QUOTE:
                     output.arguments('"')
-                    yield from feed.until(_QUOTE, sink=output.inside_string)
+                    yield from buffer.until(_QUOTE, sink=output.inside_string)
                     output.arguments('"')
                     continue
                 word = "".join(parts)

@@ -1,9 +1,9 @@
 """gpt-oss: a call is a message whose header is addressed `to=functions.NAME`. One call a turn."""
 
 from hearthd.runtime.grammar.schemas import Schema
-from hearthd.runtime.output.collector import Output
+from hearthd.runtime.output.collector import PieceCollector
 from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
-from hearthd.runtime.output.text_buffer import Feed, Reading
+from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
 _CHANNEL, _CONSTRAIN, _MESSAGE = "<|channel|>", "<|constrain|>", "<|message|>"
 FINAL = f"{_CHANNEL}final{_MESSAGE}"
@@ -26,8 +26,8 @@ class Harmony(Syntax):
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
         return call
 
-    def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
-        yield from feed.until("to=functions.")
-        header = yield from feed.before(_MESSAGE)
+    def read(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
+        yield from buffer.until("to=functions.")
+        header = yield from buffer.before(_MESSAGE)
         output.call(max((name for name in tools if header.startswith(name)), key=len))
-        yield from feed.json_object(output.arguments)
+        yield from buffer.json_object(output.arguments)

@@ -1,9 +1,9 @@
 """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`: Hermes, Qwen 2.5 and 3, and many more."""
 
 from hearthd.runtime.grammar.schemas import Schema
-from hearthd.runtime.output.collector import Output
+from hearthd.runtime.output.collector import PieceCollector
 from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
-from hearthd.runtime.output.text_buffer import Feed, Reading
+from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
 
 class NamedJson(Syntax):
@@ -14,11 +14,11 @@ class NamedJson(Syntax):
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
         return rules.text(f'{name}", "{self.key}": ') + " " + rules.arguments(schema)
 
-    def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
+    def read(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
         while True:
-            yield from feed.until('"name": "')
-            output.call((yield from feed.before(f'", "{self.key}": ')))
-            yield from feed.json_object(output.arguments)
+            yield from buffer.until('"name": "')
+            output.call((yield from buffer.before(f'", "{self.key}": ')))
+            yield from buffer.json_object(output.arguments)
 
 
 class Hermes(NamedJson):

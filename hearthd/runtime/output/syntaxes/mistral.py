@@ -1,10 +1,10 @@
 """Mistral's two syntaxes after `[TOOL_CALLS]`: a JSON list, and later `NAME[ARGS]{...}` for each call."""
 
 from hearthd.runtime.grammar.schemas import Schema
-from hearthd.runtime.output.collector import Output
+from hearthd.runtime.output.collector import PieceCollector
 from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
 from hearthd.runtime.output.syntaxes.hermes import NamedJson
-from hearthd.runtime.output.text_buffer import Feed, Reading
+from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
 _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 # The model's own id is read and dropped: it repeats its ids, and clients need them distinct.
@@ -39,9 +39,9 @@ class Mistral(Syntax):
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
         return f"({rules.phrase(_CALLS)} {call}){'+' if parallel else ''}"
 
-    def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
+    def read(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
         while True:
-            yield from feed.until(_CALLS)
-            head = yield from feed.before(_ARGUMENTS)
-            output.call(head.partition(feed.alphabet.spell(_ID))[0])
-            yield from feed.json_object(output.arguments)
+            yield from buffer.until(_CALLS)
+            head = yield from buffer.before(_ARGUMENTS)
+            output.call(head.partition(buffer.alphabet.spell(_ID))[0])
+            yield from buffer.json_object(output.arguments)

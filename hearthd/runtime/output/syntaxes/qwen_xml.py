@@ -12,10 +12,10 @@ import orjson
 from hearthd.runtime.grammar import schemas
 from hearthd.runtime.grammar.compiler import Unsupported
 from hearthd.runtime.grammar.schemas import Schema
-from hearthd.runtime.output.collector import Output
+from hearthd.runtime.output.collector import PieceCollector
 from hearthd.runtime.output.syntaxes import values
 from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
-from hearthd.runtime.output.text_buffer import Feed, Reading
+from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
 _END = "</parameter>"
 _INTEGER = "-?(0|[1-9][0-9]*)"
@@ -55,17 +55,17 @@ class QwenXml(Syntax):
             extra = f'"<parameter=" {key} {_value(rules, others, root)}'
         return rules.members(members, required, extra, comma="")
 
-    def read(self, feed: Feed, output: Output, tools: Tools) -> Reading[None]:
+    def read(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
         while True:
-            yield from feed.until("<function=")
-            name = yield from feed.before(">\n")
+            yield from buffer.until("<function=")
+            name = yield from buffer.before(">\n")
             output.call(name)
             output.arguments("{")
             comma = ""
-            while (yield from feed.until("<parameter=", "</function>")) == "<parameter=":
-                key = yield from feed.before(">\n")
+            while (yield from buffer.until("<parameter=", "</function>")) == "<parameter=":
+                key = yield from buffer.before(">\n")
                 output.arguments(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
-                yield from _read_value(feed, output, _declared(tools[name], key))
+                yield from _read_value(buffer, output, _declared(tools[name], key))
                 comma = ", "
             output.arguments("}")
 
@@ -114,22 +114,22 @@ def _declared(schema: Schema, key: str) -> list[Schema]:
     return [branch for option in options for branch in values.branches(option, schema)]
 
 
-def _read_value(feed: Feed, output: Output, branches: list[Schema]) -> Reading[None]:
+def _read_value(buffer: TextBuffer, output: PieceCollector, branches: list[Schema]) -> Parsing[None]:
     end = f"\n{_END}"
     kinds = {branch["type"] for branch in branches} - {"boolean", "null"}
     if word := (
-        yield from feed.accept(*(word + end for branch in branches for word in values.words(branch)))
+        yield from buffer.accept(*(word + end for branch in branches for word in values.words(branch)))
     ):
         word = word.removesuffix(end)
         output.arguments(values.PYTHON_WORDS.get(word, word))
     elif kinds == {"string"}:
         output.arguments('"')
-        yield from feed.until(end, _END, sink=output.inside_string)
+        yield from buffer.until(end, _END, sink=output.inside_string)
         output.arguments('"')
     elif "string" not in kinds:
-        yield from feed.until(end, sink=output.arguments)
+        yield from buffer.until(end, sink=output.arguments)
     else:
-        text = yield from feed.before(end)
+        text = yield from buffer.before(end)
         output.arguments(text if _is_json(text, kinds) else json.dumps(text, ensure_ascii=False))
 
 
