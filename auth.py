@@ -13,7 +13,7 @@ from hearthd.errors import HearthError
 from hearthd.http.context import Caller, Request
 from hearthd.http.transport import receive_body
 from hearthd.http.trust import Trust
-from hearthd.runtime.engine.job import Usage
+from hearthd.protocol.updates import Usage
 from hearthd.store.keys import Key, KeyStore, hash_key
 from hearthd.store.ledger import Ledger
 

@@ -162,11 +162,22 @@ class Settings(BaseModel):
         None, "The prompt cache's size on disk; 0 turns it off", "a tenth of free space, up to 20G"
     )
     idle_unload: Annotated[Annotated[float, Field(gt=0, le=1e8)] | None, _unless("0", "off", "never")] = (
-        _setting(None, "Seconds without a request after which the model is freed", "never")
+        _setting(None, "Seconds without a request after which a model is freed", "never")
+    )
+    step_timeout: float = _setting(
+        300, "Seconds without progress after which a model's process is replaced", gt=0, le=1e8
     )
     log_level: Keyword[Literal["debug", "info", "warning", "error"]] = _setting(
         "info", "debug, info, warning or error"
     )
+
+    @property
+    def prompt_cache_dir(self) -> Path:
+        return self.state_dir / "prompt-cache"
+
+    @property
+    def tls_files(self) -> tuple[Path, Path] | None:
+        return (self.tls_cert, self.tls_key) if self.tls_cert and self.tls_key else None
 
 
 def flag_of(name: str) -> str:

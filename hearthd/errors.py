@@ -44,6 +44,10 @@ def unavailable(message: str, code: str, retry_after: int = 5) -> HearthError:
     return HearthError(message, status=503, code=code, retry_after=retry_after)
 
 
+def shutting_down() -> HearthError:
+    return unavailable("The server is shutting down. Try again when it is back.", "shutting_down")
+
+
 def internal_error() -> HearthError:
     return HearthError(
         "The server failed while handling this request. Its log has the details.",

@@ -1,5 +1,6 @@
 """Runs `python app.py` on loopback, as a user would."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -56,6 +58,7 @@ class Server:
     def __init__(self, folder, model, *flags, env=None, command=APP, cwd=ROOT, wait=True):
         folder.mkdir(parents=True, exist_ok=True)
         self.state_dir = folder / "state"
+        self._scripted = command == SCRIPTED_APP
         self.script = folder / "script.json"
         self._log = folder / "server.log"
         defaults = ["--host", "127.0.0.1", "--port", 0, "--threads", 1, "--state-dir", self.state_dir]
@@ -84,10 +87,31 @@ class Server:
 
     def add_key(self, name, *flags):
         """Returns headers that carry the key, once the server accepts it."""
+        started = time.monotonic()
         result = self.cli("key", "add", name, "--json", *flags)
         headers = {"authorization": f"Bearer {json.loads(result.stdout)['key']}"}
-        time.sleep(1.05)  # Polling would count as wrong keys.
+        self.await_keys(started)
         return headers
+
+    def await_keys(self, since=None):
+        """Until the server will read its keys again. Polling would count as wrong keys."""
+        if not self._scripted:
+            time.sleep(max(0, (since or time.monotonic()) + 1.05 - time.monotonic()))
+
+    def children(self, module):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error):
+                found += [child] if module in child.cmdline() else []
+        return found
+
+    def model_processes(self):
+        """The oldest first."""
+        found = self.children("tests.scripted" if self._scripted else "hearthd.runtime.main")
+        return sorted(found, key=lambda child: (child.create_time(), child.pid))
+
+    def health(self):
+        return self.http.get("/health").json()
 
     def chat(self, messages, headers=None, **fields):
         body = {

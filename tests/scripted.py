@@ -5,11 +5,6 @@ import os
 import time
 from pathlib import Path
 
-import app
-from hearthd import service
-from hearthd.http import limits
-from hearthd.runtime.llama.sampler import Samplers
-
 
 class Scripted:
     """Where a constraint forbids the script's next token, the real sampler picks."""
@@ -17,7 +12,7 @@ class Scripted:
     def __init__(self, real, vocab):
         script = json.loads(Path(os.environ["SCRIPT_FILE"]).read_text())
         if script["text"] is None:
-            raise SystemExit("the script killed the engine thread")
+            raise SystemExit("the script killed the engine")
         self.real, self.delay = real, script["delay"]
         self.tokens = vocab.tokenize(script["text"], special=True)
         self.end = vocab.eos
@@ -40,10 +35,25 @@ def load_forever(spec, *, progress, **_):
         time.sleep(0.05)
 
 
-if __name__ == "__main__":
+def serve(channel):
+    """The model's process."""
+    from hearthd.runtime import main
+    from hearthd.runtime.llama.sampler import Samplers
+
     real_new = Samplers.new
     Samplers.new = lambda self, options, prompt: Scripted(real_new(self, options, prompt), self.vocab)
+    main.serve(channel)
+
+
+if __name__ == "__main__":
+    import app
+    import auth
+    from hearthd.http import limits
+    from hearthd.models import client, host
+
+    client.RUNTIME = "tests.scripted"
+    auth._FRESH_SECONDS = 0  # So that tests need not wait for a new key.
     vars(limits).update(json.loads(os.environ.get("SCRIPT_LIMITS", "{}")))
     if os.environ.get("SCRIPT_LOAD_FOREVER"):
-        service.find_model = load_forever
+        host.find_model = load_forever
     app.main()

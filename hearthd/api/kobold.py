@@ -8,19 +8,19 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic import Field
-from sanic import HTTPResponse
+from sanic import Blueprint, HTTPResponse
 
 from hearthd.api.common.fields import Controls, Json
-from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, generate
+from hearthd.api.common.generation import ActiveGenerations, Choice, Delta, Generation, Waiting, generate
 from hearthd.api.common.messages import refuse_media
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import App, Request
-from hearthd.http.key_limiter import off_loop
+from hearthd.http.context import Request
+from hearthd.http.key_limiter import call_model
 from hearthd.http.stream import Frames, event, json_reply, write_stream
-from hearthd.protocol import Text
-from hearthd.runtime.engine.job import Usage
+from hearthd.protocol.messages import Tokenize
+from hearthd.protocol.updates import Text, Usage
 
 # Kobold Lite picks features by this number. 1.74 brings XTC; 1.88 would leave its placeholders to us.
 _KOBOLDCPP_VERSION = "1.74"
@@ -35,6 +35,11 @@ class KoboldSession:
     finished: int = 0
     last_usage: Usage = field(default_factory=Usage)
     last_choice: Choice = field(default_factory=lambda: Choice(0))
+
+
+class _Sessions(defaultdict[str, KoboldSession]):
+    def __init__(self) -> None:
+        super().__init__(KoboldSession)
 
 
 class _Keyed(Body):
@@ -60,21 +65,22 @@ class _Count(Body):
     special: bool = True
 
 
-def add_routes(app: App) -> None:
-    app.ctx.kobold = defaultdict(KoboldSession)
-    app.add_route(generate_whole, "/api/v1/generate", ["POST"])
-    app.add_route(generate_stream, "/api/extra/generate/stream", ["POST"])
-    app.add_route(check, "/api/extra/generate/check", ["GET", "POST"])
-    app.add_route(abort, "/api/extra/abort", ["POST"])
-    app.add_route(token_count, "/api/extra/tokencount", ["POST"])
-    app.add_route(performance, "/api/extra/perf")
-    app.add_route(model, "/api/v1/model")
-    app.add_route(max_length, "/api/v1/config/max_length")
-    app.add_route(context_length, "/api/v1/config/max_context_length")
-    app.add_route(context_length, "/api/extra/true_max_context_length", name="true_context_length")
-    app.add_route(api_version, "/api/v1/info/version")
-    app.add_route(extra_version, "/api/extra/version")
-    app.add_route(preloaded_story, "/api/extra/preloadstory")
+def blueprint() -> Blueprint:
+    routes = Blueprint("kobold")
+    routes.add_route(generate_whole, "/api/v1/generate", ["POST"])
+    routes.add_route(generate_stream, "/api/extra/generate/stream", ["POST"])
+    routes.add_route(check, "/api/extra/generate/check", ["GET", "POST"])
+    routes.add_route(abort, "/api/extra/abort", ["POST"])
+    routes.add_route(token_count, "/api/extra/tokencount", ["POST"])
+    routes.add_route(performance, "/api/extra/perf")
+    routes.add_route(model, "/api/v1/model")
+    routes.add_route(max_length, "/api/v1/config/max_length")
+    routes.add_route(context_length, "/api/v1/config/max_context_length")
+    routes.add_route(context_length, "/api/extra/true_max_context_length", name="true_context_length")
+    routes.add_route(api_version, "/api/v1/info/version")
+    routes.add_route(extra_version, "/api/extra/version")
+    routes.add_route(preloaded_story, "/api/extra/preloadstory")
+    return routes
 
 
 def error_body(error: HearthError) -> Json:
@@ -84,7 +90,7 @@ def error_body(error: HearthError) -> Json:
 
 
 def _session(request: Request) -> KoboldSession:
-    return request.app.ctx.kobold[request.caller.owner]
+    return request.app.ctx.state(_Sessions)[request.caller.owner]
 
 
 @contextlib.asynccontextmanager
@@ -158,7 +164,10 @@ def _meant(request: Request) -> list[Generation]:
     """What the `genkey` names. Without one, the caller's work only if there can be no doubt which."""
     genkey = validate(_Keyed, read_object(request) if request.body.strip() else {}).genkey
     running = _session(request).running
-    if not genkey and sum(other.owner == request.caller.owner for other in request.app.ctx.generations) > 1:
+    if (
+        not genkey
+        and sum(other.owner == request.caller.owner for other in request.app.ctx.state(ActiveGenerations)) > 1
+    ):
         return []
     return [generation for generation, key in running.items() if key == genkey]
 
@@ -178,13 +187,13 @@ async def abort(request: Request) -> HTTPResponse:
 
 async def token_count(request: Request) -> HTTPResponse:
     body = validate(_Count, read_object(request))
-    vocab = request.service.require_ready().vocab
-    ids = await off_loop(request, lambda: vocab.tokenize(body.prompt, special=True, framed=body.special))
+    ids = await call_model(request, Tokenize(body.prompt, special=True, framed=body.special))
     return json_reply({"value": len(ids), "ids": ids})
 
 
 async def performance(request: Request) -> HTTPResponse:
-    ready, session, active = request.service.require_ready(), _session(request), request.app.ctx.generations
+    request.models.info("chat")  # A 503 while it loads.
+    session, active = _session(request), request.app.ctx.state(ActiveGenerations)
     usage, choice = session.last_usage, session.last_choice
     return json_reply(
         {
@@ -196,21 +205,21 @@ async def performance(request: Request) -> HTTPResponse:
             "total_gens": session.finished,
             "queue": sum(generation.waiting.queue_position > 0 for generation in active),
             "idle": int(not active),
-            "uptime": round(time.time() - ready.loaded_at, 1),
+            "uptime": round(time.time() - request.models.loaded_at, 1),
         }
     )
 
 
 async def model(request: Request) -> HTTPResponse:
-    return json_reply({"result": request.service.require_ready().file.name})
+    return json_reply({"result": request.models.info("chat").file.name})
 
 
 async def max_length(request: Request) -> HTTPResponse:
-    return json_reply({"value": min(request.service.options.max_tokens or _DEFAULT_LENGTH, _DEFAULT_LENGTH)})
+    return json_reply({"value": min(request.models.settings.max_tokens or _DEFAULT_LENGTH, _DEFAULT_LENGTH)})
 
 
 async def context_length(request: Request) -> HTTPResponse:
-    return json_reply({"value": request.service.require_ready().context})
+    return json_reply({"value": request.models.info("chat").context})
 
 
 async def api_version(request: Request) -> HTTPResponse:

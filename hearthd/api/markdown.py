@@ -1,20 +1,18 @@
 """Markdown to HTML, in a child process.
 
-One slow regular expression in a thread would hold the GIL, and so stop the engine, and could not be
+One slow regular expression in a thread would hold the GIL, and so stop every stream, and could not be
 interrupted. The child starts on first use and leaves when idle, so an idle server holds neither library.
 """
 
 import asyncio
 import json
-import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NoReturn
 
+from hearthd.child import Channel, Child
 from hearthd.errors import HearthError, unavailable
 
 _CPU_SECONDS = 1.0  # For each attempt: with highlighting, then without.
@@ -28,7 +26,7 @@ class Renderer:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "markdown")
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._idle: asyncio.TimerHandle | None = None
 
     async def render(self, text: str) -> bytes:
@@ -42,7 +40,7 @@ class Renderer:
                 reply = await loop.run_in_executor(self._thread, self._exchange, text)
         except (TimeoutError, OSError) as error:
             raise unavailable("Markdown cannot be rendered now. Try again shortly.", "server_busy") from error
-        if reply == b"null\n":
+        if reply == b"null":
             raise HearthError("This Markdown is too complex. Show it as plain text.", code="too_complex")
         return reply
 
@@ -52,26 +50,20 @@ class Renderer:
             await asyncio.wrap_future(self._thread.submit(self._dismiss))
 
     def _exchange(self, text: str) -> bytes:
-        if self._child is None or self._child.poll() is not None:
+        if self._child is None or self._child.process.poll() is not None:
             self._dismiss()
-            command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
-            # The same import path finds hearthd in a checkout, an installation or a single file.
-            env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
-        assert self._child.stdin and self._child.stdout
-        self._child.stdin.write(json.dumps(text).encode() + b"\n")
-        self._child.stdin.flush()
-        reply = self._child.stdout.readline()
-        if not reply.endswith(b"\n"):
+            self._child = Child(__name__)
+        self._child.channel.send(text)
+        try:
+            return bytes(self._child.channel.receive())
+        except EOFError:
             self._dismiss()
-            raise BrokenPipeError
-        return reply
+            raise BrokenPipeError from None
 
     def _dismiss(self) -> None:
         child, self._child = self._child, None
         if child:
-            with suppress(BrokenPipeError), child:  # Closes its pipes and waits for it.
-                child.kill()
+            child.close()
 
 
 def to_html(text: str, *, colours: bool = True) -> dict[str, Any]:
@@ -158,13 +150,12 @@ def _within_limits(text: str) -> str:
     return "null"
 
 
-def main() -> None:
-    """The child's side: a line of JSON out for each line in. It ends when its input closes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal signals every process of the server.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+def serve(channel: Channel) -> None:
+    """The child's side: JSON out for each text in."""
     signal.signal(signal.SIGPROF, _interrupt)
     to_html("```text\nImports happen here, outside the time limit.")
-    for line in sys.stdin.buffer:
+    while True:
+        text = channel.receive()
         signal.alarm(_WAIT_SECONDS)  # Ends the process, should some call never notice the interruption.
-        print(_within_limits(json.loads(line)), flush=True)
+        channel.send(_within_limits(text).encode())
         signal.alarm(0)

@@ -5,7 +5,7 @@ import re
 from functools import cache
 from importlib import resources
 
-from sanic import HTTPResponse, NotFound
+from sanic import Blueprint, HTTPResponse, NotFound
 
 from hearthd.api.markdown import Renderer
 from hearthd.errors import HearthError
@@ -21,7 +21,8 @@ class _Markdown(Body):
     text: str
 
 
-def add_routes(app: App) -> None:
+def blueprint() -> Blueprint:
+    routes = Blueprint("page")
     renderer = Renderer()
 
     async def markdown(request: Request) -> HTTPResponse:
@@ -31,12 +32,13 @@ def add_routes(app: App) -> None:
             raise HearthError(message, status=413, code="too_large", param="text")
         return HTTPResponse(await renderer.render(text), content_type="application/json")
 
-    @app.after_server_stop
+    @routes.after_server_stop
     async def close_renderer(_: App) -> None:
         await renderer.close()
 
-    app.add_route(markdown, "/markdown", ["POST"])
-    app.add_route(web_file, "/web/<name>")
+    routes.add_route(markdown, "/markdown", ["POST"])
+    routes.add_route(web_file, "/web/<name>")
+    return routes
 
 
 def is_wanted(request: Request) -> bool:

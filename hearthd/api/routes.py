@@ -5,12 +5,11 @@ from typing import Any
 
 from sanic import HTTPResponse
 
-from hearthd.api import embeddings, kobold, status
+from hearthd.api import embeddings, kobold, page, status
 from hearthd.api.anthropic import reply as anthropic
+from hearthd.api.common.generation import ActiveGenerations
 from hearthd.api.ollama import routes as ollama
-from hearthd.api.openai import common as openai
-from hearthd.api.openai.chat import chat_completions
-from hearthd.api.openai.completions import completions
+from hearthd.api.openai import routes as openai
 from hearthd.api.responses import routes as responses
 from hearthd.errors import HearthError
 from hearthd.http.access_log import finish_reply
@@ -29,11 +28,8 @@ def is_public(request: Request) -> bool:
 
 
 def add_routes(app: App) -> None:
-    for dialect in (status, responses, embeddings, anthropic, kobold, ollama):
-        dialect.add_routes(app)
-    for path, handler in (("/chat/completions", chat_completions), ("/completions", completions)):
-        app.add_route(handler, f"/v1{path}", ["POST"])
-        app.add_route(handler, path, ["POST"], name=f"bare_{handler.__name__}")
+    for module in (status, page, openai, responses, embeddings, anthropic, kobold, ollama):
+        app.blueprint(module.blueprint())
     app.register_middleware(finish_reply, "response")
     app.error_handler.add(Exception, _on_error)
 
@@ -41,9 +37,10 @@ def add_routes(app: App) -> None:
 async def drain(app: App) -> None:
     """Wait until the engine has ended every answer. Its current step may take a while on a large model."""
     for _ in range(_DRAIN_SECONDS * 20):
-        if not app.ctx.generations:
-            break
+        if not app.ctx.state(ActiveGenerations):
+            return
         await asyncio.sleep(0.05)
+    app.ctx.models.abandon_jobs()
 
 
 def _error_body(request: Request, error: HearthError) -> dict[str, Any]:

@@ -4,27 +4,29 @@ from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from pydantic import Field
-from sanic import HTTPResponse
+from sanic import Blueprint, HTTPResponse
 
 from hearthd import __version__
 from hearthd.api import page
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import App, Request
-from hearthd.http.key_limiter import off_loop
+from hearthd.http.context import Request
+from hearthd.http.key_limiter import call_model
 from hearthd.http.stream import json_reply
+from hearthd.protocol.messages import Detokenize, Tokenize
 
 
-def add_routes(app: App) -> None:
-    page.add_routes(app)
-    app.add_route(index, "/")
-    app.add_route(health, "/health")
-    app.add_route(metrics, "/metrics")
-    app.add_route(tokenize, "/tokenize", ["POST"])
-    app.add_route(detokenize, "/detokenize", ["POST"])
-    app.add_route(models, "/v1/models")
-    app.add_route(models, "/models", name="bare_models")
-    app.add_route(one_model, "/v1/models/<name:path>")
+def blueprint() -> Blueprint:
+    routes = Blueprint("status")
+    routes.add_route(index, "/")
+    routes.add_route(health, "/health")
+    routes.add_route(metrics, "/metrics")
+    routes.add_route(tokenize, "/tokenize", ["POST"])
+    routes.add_route(detokenize, "/detokenize", ["POST"])
+    routes.add_route(models, "/v1/models")
+    routes.add_route(models, "/models", name="bare_models")
+    routes.add_route(one_model, "/v1/models/<name:path>")
+    return routes
 
 
 async def index(request: Request) -> HTTPResponse:
@@ -40,14 +42,27 @@ async def index(request: Request) -> HTTPResponse:
 
 
 async def health(request: Request) -> HTTPResponse:
-    service = request.service
-    if service.ready and not service.stopping:
-        state = {"load_seconds": round(service.ready.load_seconds, 2), "loaded": service.ready.engine.loaded}
-        return json_reply({"status": "ok", **state})
-    request.ctx.headers["retry-after"] = "2"
-    if service.stopping:
-        return json_reply({"status": "stopping"}, 503)
-    return json_reply({"status": "loading", "stage": service.stage, "progress": service.fraction}, 503)
+    """It needs no key, so the cause of a failure stays in the log."""
+    models = request.models
+    report: dict[str, Any]
+    if models.stopping:
+        report = {"status": "stopping"}
+    elif models.loading:
+        report = {"status": "loading", "stage": models.loading.stage, "progress": models.loading.fraction}
+    else:
+        chat = models.supervisors["chat"]
+        report = {
+            "status": "failing" if chat.failing else "ok",
+            "load_seconds": round(models.load_seconds, 2),
+            "loaded": chat.state == "ready",
+            "models": {
+                kind: {"state": each.state, "failures": each.total_failures}
+                for kind, each in models.supervisors.items()
+            },
+        }
+    if report["status"] != "ok":
+        request.ctx.headers["retry-after"] = "2"
+    return json_reply(report, 200 if report["status"] == "ok" else 503)
 
 
 async def metrics(request: Request) -> HTTPResponse:
@@ -58,25 +73,22 @@ async def metrics(request: Request) -> HTTPResponse:
 
 def _model_entries(request: Request) -> list[dict[str, Any]]:
     """OpenAI's and Anthropic's fields together, since both SDKs ask the same path."""
-    ready = request.service.require_ready()
-    loaded = [(ready.file.name, ready.context)]
-    if ready.embedding:
-        loaded.append((ready.embedding.file.name, ready.embedding.embedder.limit))
+    loaded_at = int(request.models.loaded_at)
     return [
         {
             "id": name,
             "object": "model",
-            "created": int(ready.loaded_at),
+            "created": loaded_at,
             "owned_by": "hearthd",
             "type": "model",
             "display_name": name,
-            "created_at": datetime.fromtimestamp(int(ready.loaded_at), UTC),
+            "created_at": datetime.fromtimestamp(loaded_at, UTC),
             "lifecycle": "active",
             "context_length": context,
             "max_model_len": context,
             "max_input_tokens": context,
         }
-        for name, context in loaded
+        for name, context in [(info.file.name, info.context) for info in request.models.infos().values()]
     ]
 
 
@@ -103,14 +115,10 @@ class _Tokens(Body):
 
 async def tokenize(request: Request) -> HTTPResponse:
     body = validate(_Text, read_object(request))
-    vocab = request.service.require_ready().vocab
-    tokens = await off_loop(
-        request, lambda: vocab.tokenize(body.content, special=body.parse_special, framed=body.add_special)
-    )
-    return json_reply({"tokens": tokens})
+    tokenizing = Tokenize(body.content, special=body.parse_special, framed=body.add_special)
+    return json_reply({"tokens": await call_model(request, tokenizing)})
 
 
 async def detokenize(request: Request) -> HTTPResponse:
     body = validate(_Tokens, read_object(request))
-    vocab = request.service.require_ready().vocab
-    return json_reply({"content": await off_loop(request, lambda: vocab.detokenize(body.tokens))})
+    return json_reply({"content": await call_model(request, Detokenize(tuple(body.tokens)))})

@@ -5,10 +5,9 @@ import http.client
 import logging
 import os
 import platform
-import re
 import shutil
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from hearthd import __version__, machine
@@ -16,9 +15,9 @@ from hearthd.cli.invocation import reword
 from hearthd.errors import HearthError
 from hearthd.http import transport
 from hearthd.models.files import in_words
-from hearthd.models.find import ModelFile, find_model
-from hearthd.options import Options
-from hearthd.runtime.llama import sizing
+from hearthd.models.find import find_model
+from hearthd.protocol.messages import ModelFile
+from settings import Settings, default_of
 
 # The features that decide llama.cpp's speed, by its name for each and by Linux's.
 _FEATURES = {"AVX": "avx", "AVX2": "avx2", "AVX512": "avx512f", "NEON": "asimd", "DOTPROD": "asimddp"}
@@ -54,9 +53,7 @@ class _NotFetchedError(Exception):
     pass
 
 
-def run(
-    options: Options, host: str, port: int, tls: tuple[Path, Path] | None, settings: Mapping[str, object]
-) -> None:
+def run(settings: Settings) -> None:
     report = Report()
     log = logging.getLogger("hearthd")
     log.addHandler(report)
@@ -65,44 +62,52 @@ def run(
     with report.about("hearthd"):
         report.say(f"{__version__} on Python {platform.python_version()}, {platform.machine()}")
     with report.about("settings"):
-        for name, value in settings.items():
+        for name, value in _shown(settings).items():
             report.say(f"{name} = {', '.join(map(str, value)) if isinstance(value, tuple) else value}")
     running = False
     with report.about("port"):
-        running = _check_port(report, host, port, tls=tls is not None)
-    if tls:
+        running = _check_port(report, settings.host, settings.port, tls=settings.tls_files is not None)
+    if tls := settings.tls_files:
         with report.about("TLS"):
             transport.tls_context(*tls)
             report.say(f"{tls[0]} matches its key")
-    for topic, folder in (("state", options.state_dir), ("downloads", machine.cache_home())):
+    for topic, folder in (("state", settings.state_dir), ("downloads", machine.cache_home())):
         with report.about(topic):
             _check_folder(report, folder.absolute())
 
     usable = False
     with report.about("CPU"):
-        _check_cpu(report, options.threads)
+        _check_cpu(report, settings.threads)
         usable = True
     if usable:
         with report.about("kernels"):
-            _check_kernels(report, wanted=options.kernels)
+            _check_kernels(report, wanted=settings.kernels)
         usable = False
         with report.about("devices"):
-            _check_devices(report, options, running=running)
+            _check_devices(report, settings, running=running)
             usable = True
     model = None
     with report.about("model"):
-        model = _find(report, options, options.model)
-    if options.embedding_model:
+        model = _find(report, settings, settings.model)
+    if settings.embedding_model:
         with report.about("embedding"):
-            _find(report, options, options.embedding_model, embedding=True)
+            _find(report, settings, settings.embedding_model, embedding=True)
     with report.about("memory"):
         report.say(f"{in_words(machine.available_memory())} free")
         if model and running:
             report.say("The running server holds its share already, so the fit was not checked.", "note")
         elif model and usable:
-            _check_fit(report, options, model)
+            _check_fit(report, settings, model)
     if report.problems:
         raise HearthError(f"found {report.problems} problem{'s' if report.problems > 1 else ''}.")
+
+
+def _shown(settings: Settings) -> dict[str, object]:
+    shown: dict[str, object] = {name: f"{default_of(name)} (default)" for name in Settings.model_fields}
+    shown |= {
+        name: value for name, value in settings if name in settings.model_fields_set and value is not None
+    }
+    return shown | {"api_key": "(hidden)"} if settings.api_key else shown
 
 
 def compare_features(built: set[str], cpu: set[str]) -> list[str]:
@@ -155,12 +160,12 @@ def _check_folder(report: Report, folder: Path) -> None:
 
 def _check_cpu(report: Report, threads: int | None) -> None:
     try:
-        import llama_cpp
+        from hearthd.runtime.llama import native
     except (ImportError, OSError, RuntimeError) as error:
         raise HearthError(f"Cannot load llama.cpp: {error}. {_REBUILD}") from error
 
-    built = re.findall(r"(\w+) = 1\b", llama_cpp.llama_print_system_info().decode())
-    report.say(f"llama-cpp-python {llama_cpp.__version__} uses {' '.join(built) or 'no special features'}")
+    built = native.build_features()
+    report.say(f"llama-cpp-python {native.VERSION} uses {' '.join(built) or 'no special features'}")
     cpuinfo = Path("/proc/cpuinfo")
     if cpuinfo.exists() and (unused := compare_features(set(built), set(cpuinfo.read_text().split()))):
         report.say(f"The build does not use this CPU's {', '.join(unused)}. {_REBUILD}", "note")
@@ -182,13 +187,13 @@ def _check_kernels(report: Report, *, wanted: bool) -> None:
         report.say(name)
 
 
-def _check_devices(report: Report, options: Options, *, running: bool) -> None:
+def _check_devices(report: Report, settings: Settings, *, running: bool) -> None:
     from hearthd.runtime.llama import devices, rpc
 
     present = devices.all_devices()
-    asking_workers = not (running and options.rpc)
+    asking_workers = not (running and settings.rpc)
     if asking_workers:
-        present += rpc.worker_devices(options.rpc)
+        present += rpc.worker_devices(settings.rpc)
     else:
         report.say("The running server holds the workers, so they were not asked.", "note")
     for device in present:
@@ -197,14 +202,16 @@ def _check_devices(report: Report, options: Options, *, running: bool) -> None:
     if asking_workers and not devices.choose_devices((), present) and any(Path("/dev").glob("nvidia[0-9]")):
         report.say("This build cannot use the NVIDIA GPU. docs/deploy.md shows how to build for it.", "note")
     if asking_workers:
-        devices.choose_devices(options.device, present)
+        devices.choose_devices(settings.device, present)
 
 
-def _find(report: Report, options: Options, spec: str | None, *, embedding: bool = False) -> ModelFile | None:
+def _find(
+    report: Report, settings: Settings, spec: str | None, *, embedding: bool = False
+) -> ModelFile | None:
     def refuse(*_: object) -> None:  # Progress is reported only when there is work to do.
         raise _NotFetchedError
 
-    cache, state = machine.cache_home(), options.state_dir
+    cache, state = machine.cache_home(), settings.state_dir
     try:
         file = find_model(spec, cache_dir=cache, state_dir=state, progress=refuse, embedding=embedding)
     except _NotFetchedError:
@@ -214,12 +221,11 @@ def _find(report: Report, options: Options, spec: str | None, *, embedding: bool
     return file
 
 
-def _check_fit(report: Report, options: Options, model: ModelFile) -> None:
-    from hearthd.runtime.loader import Loader
+def _check_fit(report: Report, settings: Settings, model: ModelFile) -> None:
+    from hearthd.runtime.loader import ChatLoader
 
-    loader = Loader(options, model)
-    pool = loader.context * sizing.kv_bytes_per_token(loader.metadata, options.kv_type)
+    loader = ChatLoader(settings, model)
     report.say(
-        f"the model needs {in_words(model.size)}, and up to {in_words(pool)} for its context of "
+        f"the model needs {in_words(model.size)}, and up to {in_words(loader.pool_bytes)} for its context of "
         f"{loader.context} tokens"
     )

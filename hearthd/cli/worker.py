@@ -12,15 +12,15 @@ from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.http import transport
 from hearthd.ops import systemd
-from hearthd.options import Options
 from hearthd.runtime.llama import devices, native, rpc
+from settings import Settings
 
 log = logging.getLogger(__name__)
 
 PORT = 50052  # llama.cpp's usual one.
 
 
-def run(options: Options, host: str, port: int) -> None:
+def run(settings: Settings, host: str, port: int) -> None:
     rpc.require_support()
     if ":" in host:
         raise HearthError("--host: llama.cpp's worker speaks only IPv4. Give an IPv4 address.")
@@ -28,12 +28,12 @@ def run(options: Options, host: str, port: int) -> None:
     with transport.bind(host, port) as trial:
         host, port = trial.getsockname()
     present = devices.all_devices()
-    lent = devices.choose_devices(options.device, present)
+    lent = devices.choose_devices(settings.device, present)
     lent = lent or [device for device in present if device.kind == devices.CPU]
-    threads = options.threads or machine.thread_count()
+    threads = settings.threads or machine.thread_count()
 
     text, size = ctypes.c_char_p, ctypes.c_size_t
-    serve = devices.ggml("ggml_backend_rpc_start_server", None, text, text, size, size, ctypes.c_void_p)
+    serve = native.ggml("ggml_backend_rpc_start_server", None, text, text, size, size, ctypes.c_void_p)
     pointers = (ctypes.c_void_p * len(lent))(*(device.pointer for device in lent))
     arguments = (f"{host}:{port}".encode(), None, threads, len(lent), pointers)
     thread = threading.Thread(target=serve, args=arguments, daemon=True)

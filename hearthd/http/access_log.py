@@ -6,7 +6,7 @@ import time
 from sanic.response import BaseHTTPResponse
 
 from hearthd.http.context import Request
-from hearthd.runtime.engine.job import Usage
+from hearthd.protocol.updates import Usage
 
 log = logging.getLogger("hearthd.requests")
 

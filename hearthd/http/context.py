@@ -2,40 +2,36 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import sanic
 from sanic.http import Http
 
-from hearthd.runtime.engine.job import Usage
-from hearthd.service import ModelHost
+from hearthd.models.host import ModelHost
+from hearthd.ops.metrics import Metrics
+from hearthd.protocol.updates import Usage
 
-if TYPE_CHECKING:
-    from hearthd.api.common.generation import Generation
-    from hearthd.api.kobold import KoboldSession
-    from hearthd.api.responses.store import ResponseStore
-    from hearthd.http.key_limiter import KeyLimiter
-    from hearthd.ops.metrics import Metrics
+T = TypeVar("T")
 
 
 class AppContext(SimpleNamespace):
-    service: ModelHost
-    metrics: Metrics
-    generations: set[Generation]  # Those in the engine now.
-    key_limiters: dict[str, KeyLimiter]  # By owner
-    responses: ResponseStore
-    # These are by owner.
-    kobold: defaultdict[str, KoboldSession]
-    embedding_turns: defaultdict[str, asyncio.Lock]
-    embedding_shares: defaultdict[str, list[float]]
+    def __init__(self, models: ModelHost, metrics: Metrics) -> None:
+        self.models = models
+        self.metrics = metrics
+        self._states: dict[object, Any] = {}
+
+    def state(self, kind: type[T]) -> T:
+        """The app's one object of this class, made on first use. So this module need not know the routes."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        found: T = self._states[kind]
+        return found
 
 
 @dataclass(frozen=True)
@@ -80,5 +76,5 @@ class Request(sanic.Request[App, RequestContext]):
         return self.ctx.caller
 
     @property
-    def service(self) -> ModelHost:
-        return self.app.ctx.service
+    def models(self) -> ModelHost:
+        return self.app.ctx.models

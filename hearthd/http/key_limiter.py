@@ -1,13 +1,14 @@
-"""Shares the worker threads between keys, so that one key's large prompts cannot hold up another's."""
+"""Shares a model's prompt threads between keys, so that one key's large prompts cannot hold up another's."""
 
 import asyncio
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from hearthd.errors import HearthError, unavailable
 from hearthd.http.context import Request
-from hearthd.runtime.engine.engine import shutting_down
+from hearthd.models.client import ModelClient
+from hearthd.protocol.messages import Kind, Operation
 
 T = TypeVar("T")
 
@@ -21,31 +22,40 @@ class KeyLimiter:
     waiting: int = 0
 
 
+class _Limiters(defaultdict[str, KeyLimiter]):
+    def __init__(self) -> None:
+        super().__init__(KeyLimiter)
+
+
 def busy() -> HearthError:
     return unavailable("The server is busy and its queue is full. Try again shortly.", "server_busy", 2)
 
 
-async def off_loop(request: Request, work: Callable[[], T]) -> T:
-    """For work that uses the vocabulary."""
-    service = request.service
-    limiter = request.app.ctx.key_limiters.setdefault(request.caller.owner, KeyLimiter())
-    if limiter.waiting >= service.require_ready().parallel + service.options.queue + _SPARE_PLACES:
+async def call_model(request: Request, operation: Operation[T], kind: Kind = "chat") -> T:
+    """For a request that needs the model for this one call."""
+    async with request.models.lease(kind) as model:
+        return await call_in_turn(request, model, operation)
+
+
+async def call_in_turn(
+    request: Request, model: ModelClient, operation: Operation[T], call_id: int | None = None
+) -> T:
+    models = request.models
+    limiter = request.app.ctx.state(_Limiters)[request.caller.owner]
+    if limiter.waiting >= models.info("chat").parallel + models.settings.queue + _SPARE_PLACES:
         raise busy()
     limiter.waiting += 1
     try:
         await limiter.threads.acquire()
     finally:
         limiter.waiting -= 1
-    if service.stopping:
-        limiter.threads.release()
-        raise shutting_down()
-    running = asyncio.get_running_loop().run_in_executor(service.workers, work)
 
     def release(done: asyncio.Future[T]) -> None:
         limiter.threads.release()
         if not done.cancelled():
             done.exception()  # Or asyncio logs it when the client has gone.
 
-    # A thread cannot be cancelled, so it keeps its place in the lane even if the client leaves.
+    # The work cannot be cancelled, so it counts against the key even if the client leaves.
+    running = model.call(operation, call_id)
     running.add_done_callback(release)
-    return await asyncio.escaper(running)
+    return await asyncio.shield(running)

@@ -62,6 +62,6 @@ async def write_stream(
     except Exception as error:
         # The status line has gone, so without this a failure would look like a finished answer.
         await send(on_error(explain(error)))
-    if request.service.stopping:
+    if request.models.stopping:
         request.close_afterwards()  # An open connection would hold up the exit.
     await send(b"", last=True)

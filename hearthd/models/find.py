@@ -3,7 +3,6 @@
 import logging
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from hearthd import machine
@@ -13,8 +12,7 @@ from hearthd.models.fetch import prepare
 from hearthd.models.files import ProgressCallback, digest, in_words, read_note, stamp, write_note
 from hearthd.models.header import read_metadata
 from hearthd.models.source import Local, Remote, parse
-
-__all__ = ["ModelFile", "ProgressCallback", "check_fits", "find_model"]
+from hearthd.protocol.messages import ModelFile
 
 log = logging.getLogger("hearthd.models")
 
@@ -23,14 +21,6 @@ FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
 _HEADROOM = 1 << 30  # What the default model needs beside its weights: context, buffers and the server.
 _CHOICE_VERSION = 1
-
-
-@dataclass(frozen=True)
-class ModelFile:
-    name: str
-    path: Path  # The first shard.
-    size: int  # Of all shards.
-    fingerprint: str  # Changes whenever the weights could have.
 
 
 def find_model(
@@ -46,10 +36,9 @@ def find_model(
     return _local(source, store, embedding, progress)
 
 
-def check_unchanged(model: ModelFile) -> None:
-    """New weights must not meet the old ones' vocabulary, template and cached state."""
-    if _checked(model.path, model.name, embedding=False) != model:
-        raise HearthError(f"The file of {model.name} has changed. Restart hearthd to serve the new one.")
+def check_again(model: ModelFile, *, embedding: bool) -> ModelFile:
+    """The file as it is now. If it has changed, its fingerprint makes it a new model to the prompt cache."""
+    return _checked(model.path, model.name, embedding)
 
 
 def check_fits(model: ModelFile, *, gpu_memory: int) -> None:

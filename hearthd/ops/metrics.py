@@ -1,13 +1,17 @@
 """Prometheus metrics."""
 
+import collections
+import os
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hearthd.runtime.engine.job import Usage
-from hearthd.stats import Stats
+from hearthd.models.host import ModelHost
+from hearthd.protocol.stats import Stats
+from hearthd.protocol.updates import Usage
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _GAUGES = (
@@ -29,11 +33,10 @@ _COUNTERS = (
 
 
 class Metrics(Collector):
-    def __init__(self, stats: Stats) -> None:
-        self._stats = stats
+    def __init__(self, models: ModelHost) -> None:
+        self._models = models
         self._registry = registry = CollectorRegistry()
         registry.register(self)
-        ProcessCollector(registry=registry)
 
         def seconds(name: str, meaning: str) -> Histogram:
             return Histogram(f"hearthd_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
@@ -52,16 +55,41 @@ class Metrics(Collector):
             self._per_token.observe(usage.answer_seconds / (usage.completion_tokens - 1))
 
     def collect(self) -> Iterator[Metric]:
+        supervisors = self._models.supervisors
+        stats = supervisors["chat"].stats if "chat" in supervisors else Stats()
+        failures = CounterMetricFamily(
+            "hearthd_model_failures", "Model processes that crashed, hung or did not load", labels=["kind"]
+        )
+        for kind, supervisor in supervisors.items():
+            failures.add_metric([kind], supervisor.total_failures)
+        yield failures
+        yield from self._process_metrics()
         for name, meaning in _GAUGES:
-            yield GaugeMetricFamily(f"hearthd_{name}", meaning, getattr(self._stats, name))
+            yield GaugeMetricFamily(f"hearthd_{name}", meaning, getattr(stats, name))
         for name, meaning in _COUNTERS:
-            yield CounterMetricFamily(f"hearthd_{name}", meaning, getattr(self._stats, name))
+            yield CounterMetricFamily(f"hearthd_{name}", meaning, getattr(stats, name))
         reused = CounterMetricFamily(
             "hearthd_reused_tokens", "Prompt tokens found in a cache", labels=["tier"]
         )
-        for tier, tokens in self._stats.reused_tokens.items():
+        for tier, tokens in stats.reused_tokens.items():
             reused.add_metric([tier], tokens)
         yield reused
+
+    def _process_metrics(self) -> Iterator[Metric]:
+        """The usual ones. Memory and CPU time are those of the web process and the models' together."""
+        clients = [each.client for each in self._models.supervisors.values() if each.client]
+        totals = collections.defaultdict(
+            float, process_cpu_seconds=sum(os.times()[2:4])
+        )  # Of ended children.
+        for client in clients:
+            for family in ProcessCollector(pid=partial(int, client.process.pid), registry=None).collect():
+                totals[family.name] += family.samples[0].value
+        for family in ProcessCollector(registry=None).collect():
+            if family.name.endswith(("memory_bytes", "cpu_seconds")):
+                family.samples = [
+                    sample._replace(value=sample.value + totals[family.name]) for sample in family.samples
+                ]
+            yield family
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -6,9 +6,11 @@ import logging
 import os
 import socket
 import sys
+from collections.abc import Coroutine
+from pathlib import Path
 from typing import TextIO
 
-from hearthd.service import ModelHost
+from hearthd.models.host import ModelHost
 
 log = logging.getLogger(__name__)
 
@@ -30,37 +32,34 @@ def notify(*lines: str) -> None:
         log.warning("Cannot notify systemd at %s: %s", address, error)
 
 
-def report(service: ModelHost) -> None:
+def report(models: ModelHost) -> None:
     """Each report of progress moves the start's deadline, so a download may take as long as it needs."""
-    if service.failure:
-        notify(f"STATUS=failed: {service.failure}")
-    elif not service.stopping:
-        notify(f"STATUS={service.status}", "READY=1" if service.ready else _MORE_TIME)
+    if models.failure:
+        notify(f"STATUS=failed: {models.failure}")
+    elif not models.stopping:
+        notify(f"STATUS={models.status}", _MORE_TIME if models.loading else "READY=1")
 
 
-async def feed_watchdog(service: ModelHost) -> None:
-    """This runs on the event loop, so it vouches for the loop too."""
+async def feed_watchdog() -> None:
+    """This vouches for the event loop. The supervisors run there, and replace a model that is stuck."""
     period = int(os.environ.get("WATCHDOG_USEC") or 0) / 1e6
     if not period or os.environ.get("WATCHDOG_PID", str(os.getpid())) != str(os.getpid()):
         return
     while True:
-        if service.is_alive(longest_step=period):
-            notify("WATCHDOG=1")
-        else:
-            log.error("The engine has not moved for %.0f s. If it stays so, systemd restarts hearthd", period)
+        notify("WATCHDOG=1")
         await asyncio.sleep(period / 4)
 
 
-async def close(service: ModelHost) -> None:
-    """Close the service. The stop's deadline moves only while the prompt cache is reaching the disk."""
+async def wait_for_cache(work: Coroutine[None, None, None], cache_folder: Path) -> None:
+    """Await `work`. The stop's deadline moves only while the prompt cache is reaching the disk."""
 
     def last_write() -> int:
         with contextlib.suppress(OSError):
-            return service.options.prompt_cache_dir.stat().st_mtime_ns
+            return cache_folder.stat().st_mtime_ns
         return 0
 
     seen = last_write()
-    closing = asyncio.create_task(asyncio.to_thread(service.close))
+    closing = asyncio.create_task(work)
     while not closing.done():
         await asyncio.wait([closing], timeout=_FLUSH_CHECK_SECONDS)
         if (written := last_write()) != seen:

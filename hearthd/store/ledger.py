@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from datetime import date
 
 from hearthd.errors import HearthError
-from hearthd.runtime.engine.job import Usage
+from hearthd.protocol.updates import Usage
 from hearthd.store.keys import KeyStore, UsageRow
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from hearthd.protocol import CallArguments, CallStart, GenerationRequest, Message, Reasoning, Text
-from hearthd.runtime.chat import RequestPreparer
+from hearthd.protocol.requests import GenerationRequest, Message
+from hearthd.protocol.updates import CallArguments, CallStart, Reasoning, Text
 from hearthd.runtime.llama.native import Model
 from hearthd.runtime.llama.vocab import Vocab
+from hearthd.runtime.preparer import RequestPreparer
 from scripts.native import source_tree
 
 QWEN25 = "Qwen-Qwen2.5-7B-Instruct"

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Message, Tool, ToolCall
+from hearthd.protocol.requests import Message, Tool, ToolCall
 from tests.chat import kit
 from tests.chat.kit import accepts, ask, assistant, babble, chat, prompt_text, say, system, user
 

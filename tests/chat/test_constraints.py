@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import GenerationRequest
+from hearthd.protocol.requests import GenerationRequest
 from hearthd.runtime import limits
 from tests.chat import kit
 from tests.chat.kit import accepts, ask, babble, chat, say

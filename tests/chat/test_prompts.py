@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import GenerationRequest, Message, Tool, ToolCall
+from hearthd.protocol.requests import GenerationRequest, Message, Tool, ToolCall
 from hearthd.runtime import limits
-from hearthd.runtime.chat import RequestPreparer
+from hearthd.runtime.preparer import RequestPreparer
 from tests.chat import kit
 from tests.chat.kit import ask, assistant, chat, prompt_text, system, user, vocab
 

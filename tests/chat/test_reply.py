@@ -3,7 +3,7 @@ import random
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import GenerationRequest
+from hearthd.protocol.requests import GenerationRequest
 from tests.chat import kit
 from tests.chat.kit import Answer, accepts, ask, assistant, babble, chat, prompt_text, say, user, vocab
 

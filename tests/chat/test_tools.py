@@ -6,7 +6,8 @@ import jsonschema
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import CallArguments, CallStart, Message, Tool, ToolCall
+from hearthd.protocol.requests import Message, Tool, ToolCall
+from hearthd.protocol.updates import CallArguments, CallStart
 from tests.chat import kit
 from tests.chat.kit import Answer, accepts, ask, assistant, babble, chat, prompt_text, say, user
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol import GenerationRequest, Message, ToolCall
+from hearthd.protocol.requests import GenerationRequest, Message, ToolCall
 from tests.chat import kit
 from tests.chat.kit import ask, assistant, chat, prompt_text, system, user
 

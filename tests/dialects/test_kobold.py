@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hearthd.api.common.fields import read_sampling
-from hearthd.protocol import BAN
+from hearthd.protocol.requests import BAN
 from tests.dialects.kit import events
 from tests.harness import wait_until
 

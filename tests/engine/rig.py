@@ -2,13 +2,14 @@
 
 import threading
 
-from hearthd.protocol import Sampling
+from hearthd.errors import shutting_down
+from hearthd.protocol.requests import Sampling
+from hearthd.protocol.stats import Stats
+from hearthd.protocol.updates import Finished
 from hearthd.runtime.engine.cache.disk import Disk
 from hearthd.runtime.engine.cache.tiers import PromptCache
-from hearthd.runtime.engine.engine import shutting_down
-from hearthd.runtime.engine.job import Finished, Job, SampledToken
+from hearthd.runtime.engine.job import Job, SampledToken
 from hearthd.runtime.engine.scheduler import Scheduler
-from hearthd.stats import Stats
 
 GREEDY = Sampling(temperature=0)
 
@@ -52,8 +53,11 @@ class Rig:
         self.backend = backend
         self.stats = Stats()
         self.cache = PromptCache(identity, ram, Disk(folder) if folder else None, disk)
+        self.on_flush = lambda: None
         self.woken = threading.Event()
-        self.scheduler = Scheduler(backend, self.cache, self.stats, self.woken.set, drafts=drafts)
+        self.scheduler = Scheduler(
+            backend, self.cache, self.stats, self.woken.set, lambda: self.on_flush(), drafts=drafts
+        )
 
     def submit(self, prompt, max_tokens=4, owner="a", sampling=GREEDY, guide=None, **options):
         watched = Watched(prompt, max_tokens, owner, sampling, guide or Free(), **options)

@@ -1,9 +1,11 @@
 import random
 import stat
 import threading
+from types import SimpleNamespace
 
 import pytest
 
+from hearthd.runtime.engine import saver
 from hearthd.runtime.engine.cache import disk
 from tests.engine.fake import FakeBackend, continuation
 from tests.engine.rig import Rig
@@ -131,3 +133,45 @@ def test_no_damage_to_a_file_reaches_the_model(tmp_path, seed):
     assert job.tokens == continuation(text(400), 4)
     assert job.cached in (0, 128, 256, 384)
     assert not list(tmp_path.glob("*.part"))
+
+
+def test_a_hit_on_disk_is_kept_in_ram(tmp_path):
+    fill(tmp_path, text(1000))
+    rig = rig_on(tmp_path)
+    for prompt in (text(1000), [0, 0], text(1000)):
+        rig.ask(prompt)
+    assert rig.stats.reused_tokens == {"pool": 0, "ram": 999, "disk": 999}
+
+
+class CountingSaves(FakeBackend):
+    """Each block takes 20 ms of the clock to save, and each step 50 ms."""
+
+    def __init__(self, monkeypatch):
+        super().__init__(cells=16384, sequences=3, batch=512)
+        self.now, self.saves_by_step = 0.0, [0]
+        monkeypatch.setattr(saver, "time", SimpleNamespace(monotonic=lambda: self.now))
+
+    def run(self, inputs, interruptible_for):
+        self.now += 0.05
+        self.saves_by_step.append(0)
+        return super().run(inputs, interruptible_for)
+
+    def save_span(self, sequence, start, end):
+        self.now += 0.02
+        self.saves_by_step[-1] += 1
+        return super().save_span(sequence, start, end)
+
+
+@pytest.mark.parametrize("steps_between", [0, 300])
+def test_a_long_chat_is_saved_between_the_steps_of_a_stream_that_never_ends(monkeypatch, steps_between):
+    rig = Rig(CountingSaves(monkeypatch), drafts=False)
+    stream = rig.submit(text(10), 3000, "reader")
+    chat = rig.submit(text(12_000, 1), 1)
+    rig.until(lambda: chat.endings)
+    rig.step(steps_between)
+    assert sum(rig.backend.saves_by_step) >= steps_between // 10
+    third = rig.submit(text(6000, 2), 1)
+    rig.until(lambda: third.endings)
+    assert not stream.endings
+    assert sum(rig.backend.saves_by_step) >= 94
+    assert max(rig.backend.saves_by_step) <= 3

@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from hearthd.protocol import Sampling
+from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama.native import Model
 from hearthd.runtime.llama.runner import ContextConfig, Runner

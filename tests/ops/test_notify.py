@@ -1,26 +1,18 @@
 import asyncio
-import threading
 import time
-from types import SimpleNamespace
 
 from hearthd.ops import systemd
-from tests.harness import run_cli, wait_until
+from tests.harness import run_cli
 
 
-def test_the_watchdog_is_fed_only_while_the_engine_moves(start_scripted, notifications):
-    server = start_scripted(env={"NOTIFY_SOCKET": notifications.address, "WATCHDOG_USEC": 400_000})
-    notifications.wait_for("WATCHDOG=1", 6)  # Idle for longer than the period.
-    assert "has not moved" not in server.log
-
-    server.say("a", delay=1.2)
-    request = threading.Thread(target=server.chat, args=["Go"], kwargs={"max_tokens": 1})
-    request.start()
-    wait_until(lambda: server.log.count("has not moved") >= 2)
-    fed = len(notifications.starting("WATCHDOG=1"))
-    wait_until(lambda: server.log.count("has not moved") >= 5)
-    assert len(notifications.starting("WATCHDOG=1")) == fed
-    request.join()
-    notifications.wait_for("WATCHDOG=1", fed + 1)
+def test_the_watchdog_is_fed_while_the_event_loop_runs_even_if_a_model_is_stuck(
+    start_server, tiny_model, notifications
+):
+    server = start_server(tiny_model, env={"NOTIFY_SOCKET": notifications.address, "WATCHDOG_USEC": 200_000})
+    [model] = server.model_processes()
+    model.suspend()
+    notifications.wait_for("WATCHDOG=1", len(notifications.starting("WATCHDOG=1")) + 6)
+    model.resume()
     assert server.stop() == 0
     assert "Traceback" not in server.log
 
@@ -43,8 +35,7 @@ def test_a_stop_gets_more_time_only_while_the_cache_is_written(tmp_path, notific
         (tmp_path / "block.kv").touch()
         notifications.wait_for("EXTEND_TIMEOUT_USEC")
 
-    service = SimpleNamespace(options=SimpleNamespace(prompt_cache_dir=tmp_path), close=close)
-    asyncio.run(systemd.close(service))
+    asyncio.run(systemd.wait_for_cache(asyncio.to_thread(close), tmp_path))
 
 
 def test_a_journal_variable_that_was_only_inherited_does_not_hide_the_first_key(start_server, tiny_model):

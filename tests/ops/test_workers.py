@@ -5,21 +5,18 @@ import signal
 import socket
 import struct
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
-import httpx
 import llama_cpp
 import pytest
 
-from app import options_from
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models.find import ModelFile
+from hearthd.protocol.messages import ModelFile
 from hearthd.runtime.llama import rpc
-from hearthd.runtime.loader import Loader
+from hearthd.runtime.llama.placement import Placement
 from settings import Settings
 from tests.harness import APP, clean_environment, run_cli, wait_until
 from tests.ops.kit import free_port, running
@@ -28,10 +25,10 @@ pytestmark = pytest.mark.skipif(not llama_cpp.llama_supports_rpc(), reason="this
 
 
 @contextlib.contextmanager
-def worker(log):
+def worker(log, port=0):
     # A host meant for the server must not move the worker.
     env = clean_environment(HEARTHD_HOST="127.0.0.2")
-    with running(*APP, "worker", "--port", 0, "--threads", 1, log=log, env=env) as process:
+    with running(*APP, "worker", "--port", port, "--threads", 1, log=log, env=env) as process:
         address = wait_until(lambda: re.search(r"listening on (\S+)", log.read_text()))[1]
         yield SimpleNamespace(process=process, address=address, log=log)
 
@@ -85,37 +82,45 @@ def test_layers_that_a_worker_has_no_room_for_stay_here(workers, real_model, tmp
     (device,) = rpc.worker_devices([workers[0].address])
     monkeypatch.setattr(rpc, "worker_devices", lambda _: [replace(device, free_memory=size // 2)])
     monkeypatch.setattr(machine, "available_memory", lambda: size // 2 * 2)
-    options = options_from(Settings(rpc=workers[0].address, state_dir=tmp_path))
+    options = Settings(rpc=workers[0].address, state_dir=tmp_path, kernels=False)
     with caplog.at_level(logging.DEBUG, "hearthd.llama"):
-        Loader(options, ModelFile("model", real_model, size, "")).model(real_model).close()
+        Placement(options, ModelFile("model", real_model, size, "")).load(lambda *_: None).close()
     assert "offloaded 10/31 layers" in caplog.text  # A third of the memory is the worker's.
 
 
-def test_a_lost_worker_ends_the_server_with_the_cause(tmp_path, start_server, tiny_model):
+def test_a_lost_worker_costs_one_answer_and_the_server_waits_for_it(tmp_path, start_server, tiny_model):
     with worker(tmp_path / "worker") as lost:
         server = start_server(tiny_model, "--rpc", lost.address)
         assert server.chat("Hello").status_code == 200
         lost.process.send_signal(signal.SIGINT)
         lost.process.wait(10)
-    with pytest.raises(httpx.TransportError):
-        server.chat("Hello again")
-    assert server.process.wait(30) == -signal.SIGABRT
-    assert "a worker was lost" in server.log
+    assert server.chat("Hello again").status_code == 503
+    assert "SIGABRT: a worker was lost" in server.log
+    assert server.chat("Anyone?").json()["error"]["code"] == "model_unavailable"
+    assert server.health()["status"] == "failing"
+    with worker(tmp_path / "again", lost.address.rpartition(":")[2]):
+        wait_until(lambda: server.health()["status"] == "ok")
+        assert server.chat("Hello at last").status_code == 200
+        assert server.stop() == 0
 
 
-def test_a_frozen_worker_starves_the_watchdog_during_a_reload(workers, start_server, tiny_model):
-    flags = ["--rpc", workers[0].address, "--idle-unload", 0.1]
-    server = start_server(tiny_model, *flags, env={"WATCHDOG_USEC": 400_000})
-    wait_until(lambda: not server.http.get("/health").json()["loaded"])
-    with ThreadPoolExecutor(1) as pool:
-        time.sleep(0.2)  # Unloading still needs the worker.
-        workers[0].process.send_signal(signal.SIGSTOP)
-        try:
-            reply = pool.submit(server.chat, "Hello")
-            wait_until(lambda: "has not moved" in server.log, 10)
-        finally:
-            workers[0].process.send_signal(signal.SIGCONT)
-        assert reply.result().status_code == 200
+def test_a_model_that_a_frozen_worker_holds_up_is_replaced(workers, start_server, tiny_model):
+    server = start_server(tiny_model, "--rpc", workers[0].address, "--step-timeout", 4)
+    workers[0].process.send_signal(signal.SIGSTOP)
+    try:
+        assert server.chat("Hello").json()["error"]["code"] == "model_crashed"
+    finally:
+        workers[0].process.send_signal(signal.SIGCONT)
+    assert "A worker may be frozen" in server.log
+    wait_until(lambda: server.chat("Hello").status_code == 200)
+
+
+def test_an_embedding_model_stays_here_while_the_chat_model_uses_a_worker(
+    workers, start_server, tiny_model, embedding_model
+):
+    server = start_server(tiny_model, "--rpc", workers[0].address, "--embedding-model", embedding_model)
+    assert server.chat("Hello").status_code == 200
+    assert len(server.openai.embeddings.create(model="any", input="Hello").data[0].embedding) == 384
 
 
 def test_an_unreachable_worker_stops_the_start(tmp_path, tiny_model):

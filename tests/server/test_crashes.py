@@ -15,15 +15,15 @@ from tests.harness import ROOT, run_cli, wait_until
 from tests.models.checkpoints import write_checkpoint
 from tests.models.stand_in_hub import Hub
 
-# Run in the server before it starts: the process kills itself part of the way through a write.
+# Run in each of the server's processes as it starts. They die part of the way through a write.
 DIE_IN_CACHE_WRITE = """
-import os, pathlib, app
+import os, pathlib
 def die(part, _):
     os.truncate(part, part.stat().st_size // 2)
+    os.kill(os.getppid(), 9)
     os.kill(os.getpid(), 9)
 replace = pathlib.Path.replace
 pathlib.Path.replace = lambda path, to: (die if path.suffix == ".part" else replace)(path, to)
-app.main()
 """
 DIE_IN_KEY_WRITE = """
 import os, pathlib, sys
@@ -94,8 +94,9 @@ def wait_for_file(folder, pattern):
     pytest.fail(f"no {pattern} appeared")
 
 
-def test_killed_in_a_cache_write(start_server, tiny_model, keys):
-    server = start_server(tiny_model, name="home", command=(sys.executable, "-c", DIE_IN_CACHE_WRITE))
+def test_killed_in_a_cache_write(start_server, tiny_model, keys, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(DIE_IN_CACHE_WRITE)
+    server = start_server(tiny_model, name="home", env={"PYTHONPATH": tmp_path})
     with contextlib.suppress(httpx.TransportError):
         server.chat("remember " * 50, keys[0])
     assert server.process.wait(30) == -9

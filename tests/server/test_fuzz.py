@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from hearthd.protocol import Sampling
+from hearthd.protocol.requests import Sampling
 from tests.harness import Server
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "minimum": 0}}, "required": ["a"]}

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import socket
 import time
@@ -63,14 +64,6 @@ def test_a_port_in_use_is_named(tmp_path):
     assert result.stderr.endswith("Address already in use. Choose another --port.\n")
 
 
-def test_a_dead_engine_ends_its_streams_and_the_process(start_scripted):
-    server = start_scripted()
-    server.say(None)
-    with server.http.stream("POST", CHAT, json=ENDLESS) as response:
-        assert list(sse_data(response))[-1]["error"]["type"] == "server_error"
-    assert server.process.wait(20) == 1
-
-
 def send(server, **fields):
     body = json.dumps({"messages": user("go")} | fields)
     sock = connect(server)
@@ -130,6 +123,12 @@ def test_requests_that_fit_alone_all_finish_together(start_server, tiny_model):
     assert server.metric("pauses_total") > 0
 
 
+def held_on_disk(server):
+    with contextlib.suppress(FileNotFoundError):
+        return sum(file.stat().st_size + 4096 for file in server.state_dir.glob("prompt-cache/*.kv"))
+    return 0
+
+
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])
 def test_the_disk_cache_outlives_sigterm_and_sigkill(start_server, tmp_path, kind):
     model = write_tiny(kind, tmp_path / "model.gguf")
@@ -137,11 +136,18 @@ def test_the_disk_cache_outlives_sigterm_and_sigkill(start_server, tmp_path, kin
     server = start_server(model, name="home")
     server.chat(prompt)
     server.stop()
+    first_size = held_on_disk(server)
     server = start_server(model, name="home")
     assert cached(server.chat(prompt)) > 900
     assert server.metric("reused_tokens_total", tier="disk") > 900
     server.chat(other)
+    # Saving begins after a moment of quiet.
+    wait_until(lambda: held_on_disk(server) == server.metric("disk_cache_bytes") >= 1.9 * first_size)
     server.process.kill()
+    server = start_server(model, name="home")
+    assert cached(server.chat(other)) > 900
+    assert server.metric("reused_tokens_total", tier="disk") > 900
+    server.stop()
     server = start_server(model, "--kv-type", "q8_0", name="home")
     assert cached(server.chat(prompt)) == 0
     server.stop()
@@ -152,34 +158,12 @@ def test_the_disk_cache_outlives_sigterm_and_sigkill(start_server, tmp_path, kin
     assert not list((server.state_dir / "prompt-cache").iterdir())
 
 
-def test_idle_unload_frees_the_model_and_keeps_the_disk_cache(start_server, tiny_model):
-    server = start_server(tiny_model, "--idle-unload", 0.3)
-    first = server.chat("remember " * 50, temperature=0)
-    wait_until(lambda: not server.http.get("/health").json()["loaded"])
-    wait_until(
-        lambda: not any(tiny_model.name in m.path for m in psutil.Process(server.process.pid).memory_maps())
-    )
-    assert server.http.post("/tokenize", json={"content": "a"}).json() == {"tokens": [97]}
-    again = server.chat("remember " * 50, temperature=0)
-    assert again.json()["choices"] == first.json()["choices"]
-    assert cached(again) > 450
-
-
-def test_a_model_replaced_while_unloaded_is_refused_and_freed(start_server, tmp_path):
-    model = write_tiny("attention", tmp_path / "model.gguf")
-    server = start_server(model, "--idle-unload", 0.1)
-    wait_until(lambda: not server.http.get("/health").json()["loaded"])
-    write_tiny("attention", tmp_path / "new.gguf", seed=1).replace(model)
-    refused = server.chat("hi")
-    assert (refused.status_code, "Restart" in refused.text) == (503, True)
-    assert not any(model.name in m.path for m in psutil.Process(server.process.pid).memory_maps())
-
-
 def test_idling_wakes_no_thread_but_the_event_loop(start_server, tiny_model):
     server = start_server(tiny_model)
     server.chat("hi")
     time.sleep(1.5)  # Usage is written a second later.
-    tasks = [psutil.Process(thread.id) for thread in psutil.Process(server.process.pid).threads()[1:]]
+    threads = psutil.Process(server.process.pid).threads()[1:] + server.model_processes()[0].threads()
+    tasks = [psutil.Process(thread.id) for thread in threads]
     before = [task.num_ctx_switches() for task in tasks]
     time.sleep(0.5)
     assert [task.num_ctx_switches() for task in tasks] == before

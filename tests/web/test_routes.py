@@ -32,7 +32,7 @@ def render(server, text):
 
 
 def renderers(server):
-    return psutil.Process(server.process.pid).children()
+    return server.children("hearthd.api.markdown")
 
 
 def test_a_browser_gets_the_page_and_others_the_json(scripted):
@@ -56,7 +56,7 @@ def test_files_are_revalidated_by_their_tags(scripted):
     assert other.status_code == 200
 
 
-@pytest.mark.parametrize("name", ["missing.js", "index.html", "..%2Fservice.py", "a/main.js"])
+@pytest.mark.parametrize("name", ["missing.js", "index.html", "..%2Fchild.py", "a/main.js"])
 def test_nothing_else_is_served(scripted, name):
     assert keyless(scripted, f"/web/{name}").status_code == 404
 

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from sanic import HTTPResponse
+from sanic import Blueprint, HTTPResponse
 
 from hearthd.api.anthropic.request import read_messages
 from hearthd.api.common.blocks import Change, ContentBlock, changes
@@ -12,15 +12,17 @@ from hearthd.api.common.fields import Json
 from hearthd.api.common.generation import Generation, Waiting, count_tokens, generate
 from hearthd.api.common.messages import whole_arguments
 from hearthd.errors import HearthError
-from hearthd.http.context import App, Request
+from hearthd.http.context import Request
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 
 _SIGNATURE = "unsigned"  # Clients drop thinking that has none. hearthd never checks it.
 
 
-def add_routes(app: App) -> None:
-    app.add_route(create_message, "/v1/messages", ["POST"])
-    app.add_route(count_message, "/v1/messages/count_tokens", ["POST"])
+def blueprint() -> Blueprint:
+    routes = Blueprint("anthropic")
+    routes.add_route(create_message, "/v1/messages", ["POST"])
+    routes.add_route(count_message, "/v1/messages/count_tokens", ["POST"])
+    return routes
 
 
 def error_body(error: HearthError) -> Json:

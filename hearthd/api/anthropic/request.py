@@ -12,7 +12,7 @@ from hearthd.api.common.messages import Part, join_parts, refuse_media, skip_hos
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
-from hearthd.protocol import GenerationRequest, Message, Tool, ToolCall
+from hearthd.protocol.requests import GenerationRequest, Message, Tool, ToolCall
 
 # Claude Code's first line changes between requests, which would make all that follows it miss the cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hearthd.api.common.generation import Delta, Generation, Waiting
-from hearthd.protocol import CallStart, Piece, Reasoning, Text
+from hearthd.protocol.updates import CallStart, Piece, Reasoning, Text
 
 
 @dataclass

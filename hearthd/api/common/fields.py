@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, parse_json, validate
-from hearthd.protocol import BAN, GenerationRequest, Sampling
+from hearthd.protocol.requests import BAN, GenerationRequest, Sampling
 
 Json = dict[str, Any]
 

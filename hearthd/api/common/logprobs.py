@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 
 from hearthd.api.common.fields import Json
-from hearthd.runtime.engine.job import SampledToken
-from hearthd.runtime.llama.vocab import Vocab
+from hearthd.protocol.updates import Logprob
 
 
-def described(vocab: Vocab, tokens: Sequence[SampledToken]) -> list[Json]:
-    def entry(token: int, logprob: float | None) -> Json:
-        piece = vocab.piece(token)
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
+def text_of(token: Logprob) -> str:
+    return token.token.decode(errors="replace")
+
+
+def described(tokens: Sequence[Logprob]) -> list[Json]:
+    def entry(token: Logprob) -> Json:
+        return {"token": text_of(token), "logprob": token.logprob, "bytes": list(token.token)}
 
     return [
-        {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.alternatives]}
+        {**entry(token), "top_logprobs": [entry(other) for other in token.alternatives]}
         for token in tokens
-        if token.id not in vocab.end_tokens
+        if not token.ends_turn
     ]

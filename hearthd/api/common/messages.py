@@ -11,7 +11,7 @@ from pydantic import Field
 from hearthd.api.common.fields import Json
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, parse_json
-from hearthd.protocol import Tool, ToolCall
+from hearthd.protocol.requests import Tool, ToolCall
 
 log = logging.getLogger(__name__)
 

@@ -26,8 +26,8 @@ from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
-from hearthd.protocol import GenerationRequest, Message, Reasoning, Text
-from hearthd.runtime.engine.job import SampledToken
+from hearthd.protocol.requests import GenerationRequest, Message
+from hearthd.protocol.updates import Logprob, Reasoning, Text
 
 TextFields = Callable[[Choice], Json]  # Where a route's replies hold their text.
 
@@ -151,11 +151,11 @@ async def _answer(request: Request, kind: type[_Common], shape: TextFields) -> H
     data = read_object(request)
     body = validate(kind, data)
     generation_request = body.to_request(request, data)
-    ready = request.service.require_ready()
+    name = tagged(request.models.info("chat").file.name)
 
-    def reply(choice: Choice, tokens: Sequence[SampledToken] = (), **fields: object) -> Json:
-        head = {"model": tagged(ready.file.name), "created_at": datetime.now(UTC)}
-        odds = {"logprobs": logprobs.described(ready.vocab, tokens)} if tokens else {}
+    def reply(choice: Choice, tokens: Sequence[Logprob] = (), **fields: object) -> Json:
+        head = {"model": name, "created_at": datetime.now(UTC)}
+        odds = {"logprobs": logprobs.described(tokens)} if tokens else {}
         return {**head, **shape(choice), **odds, "done": False, **fields}
 
     async def frames(generation: Generation) -> Frames:

@@ -10,11 +10,8 @@ from hearthd.api.common.fields import Json
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
-from hearthd.http.key_limiter import off_loop
 from hearthd.http.stream import NDJSON, json_reply, line
-from hearthd.models.find import ModelFile
-from hearthd.models.header import read_metadata
-from hearthd.service import LoadedModel
+from hearthd.protocol.messages import ModelInfo
 
 _VERSION = "0.12.11"  # Clients pick features by it. This one had thinking levels and logprobs.
 _NEVER = datetime(2318, 1, 1, tzinfo=UTC)
@@ -29,67 +26,37 @@ def tagged(name: str) -> str:
     return name if ":" in name else f"{name}:latest"
 
 
-def _files(ready: LoadedModel) -> list[ModelFile]:
-    return [ready.file, ready.embedding.file] if ready.embedding else [ready.file]
-
-
-def _named(request: Request) -> ModelFile | None:
+def _named(request: Request) -> ModelInfo | None:
     name = tagged(validate(_Named, read_object(request)).model).lower()
-    files = _files(request.service.require_ready())
-    return next((file for file in files if tagged(file.name).lower() == name), None)
+    return next(
+        (info for info in request.models.infos().values() if tagged(info.file.name).lower() == name), None
+    )
 
 
-def _context(ready: LoadedModel, file: ModelFile) -> int:
-    return ready.embedding.embedder.limit if ready.embedding and file is not ready.file else ready.context
-
-
-def _metadata(ready: LoadedModel, file: ModelFile) -> Json:
-    return ready.metadata if file is ready.file else read_metadata(file.path)
-
-
-def _details(metadata: Json) -> Json:
-    from gguf import LlamaFileType
-
-    kinds = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
-    family = metadata.get("general.architecture", "")
+def _details(info: ModelInfo) -> Json:
+    family = info.metadata.get("general.architecture", "")
     return {
         "parent_model": "",
         "format": "gguf",
         "family": family,
         "families": [family],
-        "parameter_size": metadata.get("general.size_label", ""),
-        "quantization_level": kinds.get(metadata.get("general.file_type", -1), "unknown"),
+        "parameter_size": info.metadata.get("general.size_label", ""),
+        "quantization_level": info.quantization,
     }
 
 
-def _entry(ready: LoadedModel, file: ModelFile) -> Json:
-    return {
-        "name": tagged(file.name),
-        "model": tagged(file.name),
-        "modified_at": datetime.fromtimestamp(int(ready.loaded_at), UTC),
-        "size": file.size,
-        "digest": hashlib.sha256(file.fingerprint.encode()).hexdigest(),
-        "details": _details(_metadata(ready, file)),
-    }
+def _modified_at(request: Request) -> datetime:
+    return datetime.fromtimestamp(int(request.models.loaded_at), UTC)
 
 
-def _shown(ready: LoadedModel, file: ModelFile) -> Json:
-    metadata, context = _metadata(ready, file), _context(ready, file)
-    info = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
-    capabilities, template = ["embedding"], ""
-    if file is ready.file:
-        fills = ready.vocab.fim_middle is not None
-        offered = {"completion": True, "tools": True, "thinking": ready.chat.thinks, "insert": fills}
-        capabilities = [name for name in offered if offered[name]]
-        # LiteLLM and Continue look for these words in the template.
-        template = ready.chat.template_source + ("{# tools .Suffix #}" if fills else "{# tools #}")
+def _entry(request: Request, info: ModelInfo) -> Json:
     return {
-        "modified_at": datetime.fromtimestamp(int(ready.loaded_at), UTC),
-        "template": template,
-        "parameters": f"num_ctx {context}",
-        "details": _details(metadata),
-        "model_info": info | {f"{metadata.get('general.architecture')}.context_length": context},
-        "capabilities": capabilities,
+        "name": tagged(info.file.name),
+        "model": tagged(info.file.name),
+        "modified_at": _modified_at(request),
+        "size": info.file.size,
+        "digest": hashlib.sha256(info.file.fingerprint.encode()).hexdigest(),
+        "details": _details(info),
     }
 
 
@@ -98,25 +65,38 @@ async def version(request: Request) -> HTTPResponse:
 
 
 async def tags(request: Request) -> HTTPResponse:
-    ready = request.service.require_ready()
-    return json_reply({"models": await off_loop(request, lambda: [_entry(ready, f) for f in _files(ready)])})
+    return json_reply({"models": [_entry(request, info) for info in request.models.infos().values()]})
 
 
 async def running(request: Request) -> HTTPResponse:
-    ready = request.service.require_ready()
-    files = [file for file in _files(ready) if file is not ready.file or ready.engine.loaded]
-
-    def entry(file: ModelFile) -> Json:
-        return _entry(ready, file) | {"expires_at": _NEVER, "context_length": _context(ready, file)}
-
-    return json_reply({"models": await off_loop(request, lambda: [entry(file) for file in files])})
+    entries = [
+        _entry(request, info) | {"expires_at": _NEVER, "context_length": info.context}
+        for kind, info in request.models.infos().items()
+        if request.models.supervisors[kind].state == "ready"
+    ]
+    return json_reply({"models": entries})
 
 
 async def show(request: Request) -> HTTPResponse:
     """Any other name gets the chat model, as it does in a chat."""
-    ready = request.service.require_ready()
-    file = _named(request) or ready.file
-    return json_reply(await off_loop(request, lambda: _shown(ready, file)))
+    info = _named(request) or request.models.info("chat")
+    capabilities, template = ["embedding"], ""
+    if not info.dimensions:
+        offered = {"completion": True, "tools": True, "thinking": info.thinks, "insert": info.fills_in}
+        capabilities = [name for name in offered if offered[name]]
+        # LiteLLM and Continue look for these words in the template.
+        template = info.template + ("{# tools .Suffix #}" if info.fills_in else "{# tools #}")
+    context = {f"{info.metadata.get('general.architecture')}.context_length": info.context}
+    return json_reply(
+        {
+            "modified_at": _modified_at(request),
+            "template": template,
+            "parameters": f"num_ctx {info.context}",
+            "details": _details(info),
+            "model_info": info.metadata | context,
+            "capabilities": capabilities,
+        }
+    )
 
 
 async def pull(request: Request) -> HTTPResponse:
@@ -127,7 +107,7 @@ async def pull(request: Request) -> HTTPResponse:
 
 
 async def manage(request: Request) -> HTTPResponse:
-    names = " and ".join(tagged(file.name) for file in _files(request.service.require_ready()))
+    names = " and ".join(tagged(info.file.name) for info in request.models.infos().values())
     raise HearthError(
         f"hearthd does not manage models over its API. It serves {names}. "
         "For another, start it with --model or --embedding-model, which download what they name."

@@ -1,15 +1,15 @@
 """Ollama's route table, and its two routes for embeddings."""
 
-from sanic import HTTPResponse
+from sanic import Blueprint, HTTPResponse
 
-from hearthd.api.embeddings import Inputs, as_numbers, embed, require_embedding
+from hearthd.api.embeddings import Inputs, embed
 from hearthd.api.ollama import answers, models
 from hearthd.api.ollama.answers import error_body
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import App, Request
+from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
 
-__all__ = ["add_routes", "error_body"]
+__all__ = ["blueprint", "error_body"]
 
 
 class _Prompt(Body):
@@ -17,7 +17,8 @@ class _Prompt(Body):
     truncate: bool = False
 
 
-def add_routes(app: App) -> None:
+def blueprint() -> Blueprint:
+    routes = Blueprint("ollama")
     for path, handler, method in (
         ("chat", answers.chat, "POST"),
         ("generate", answers.generate_text, "POST"),
@@ -33,17 +34,18 @@ def add_routes(app: App) -> None:
         ("copy", models.manage, "POST"),
         ("delete", models.manage, "DELETE"),
     ):
-        app.add_route(handler, f"/api/{path}", [method], name=f"ollama_{path}")
+        routes.add_route(handler, f"/api/{path}", [method], name=f"ollama_{path}")
+    return routes
 
 
 async def embed_many(request: Request) -> HTTPResponse:
     body = validate(Inputs, {"input": [], **read_object(request)})
-    model = models.tagged(require_embedding(request).file.name)
+    model = models.tagged(request.models.info("embedding").file.name)
     vectors, tokens = await embed(request, body)
     return json_reply(
         {
             "model": model,
-            "embeddings": [as_numbers(vector) for vector in vectors],
+            "embeddings": vectors,
             "total_duration": answers.nanoseconds_so_far(request),
             "load_duration": 0,
             "prompt_eval_count": tokens,
@@ -56,4 +58,4 @@ async def embed_one(request: Request) -> HTTPResponse:
     vectors, _ = await embed(
         request, Inputs(input=[body.prompt] if body.prompt else [], truncate=body.truncate)
     )
-    return json_reply({"embedding": as_numbers(vectors[0]) if vectors else []})
+    return json_reply({"embedding": vectors[0] if vectors else []})

@@ -16,9 +16,8 @@ from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
-from hearthd.protocol import CallArguments, CallStart, GenerationRequest, Message, Piece, Reasoning, Text
-from hearthd.runtime.engine.job import SampledToken
-from hearthd.runtime.llama.vocab import Vocab
+from hearthd.protocol.requests import GenerationRequest, Message
+from hearthd.protocol.updates import CallArguments, CallStart, Logprob, Piece, Reasoning, Text
 
 
 class _Message(Body):
@@ -76,13 +75,12 @@ class _Chat(Common):
 async def chat_completions(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(_Chat, data)
-    vocab = request.service.require_ready().vocab
 
     def translate(update: Delta | Choice) -> Iterator[Json]:
         if isinstance(update, Choice):
             yield {"index": update.index, "delta": {}, "finish_reason": update.finish}
             return
-        logprobs = _logprobs(vocab, [update.token] if update.token else [])
+        logprobs = _logprobs([update.token] if update.token else [])
         # A chunk for each piece, because some clients read only a chunk's first call.
         for delta in [_delta(piece) for piece in update.pieces] or [{}]:
             yield {"index": update.choice, "delta": delta, "logprobs": logprobs}
@@ -96,7 +94,7 @@ async def chat_completions(request: Request) -> HTTPResponse | None:
             ]
             await stream_reply(request, body, generation, head, opening, translate)
             return None
-        choices = [_whole(vocab, choice) for choice in await generation.collect()]
+        choices = [_whole(choice) for choice in await generation.collect()]
         return whole_reply(generation, envelope(generation, "chatcmpl", "chat.completion"), choices)
 
 
@@ -116,17 +114,17 @@ def _call(identity: str, name: str, arguments: str) -> Json:
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _whole(vocab: Vocab, choice: Choice) -> Json:
+def _whole(choice: Choice) -> Json:
     message: Json = {"role": "assistant", "content": choice.text}
     if choice.reasoning:
         message["reasoning_content"] = choice.reasoning
     if choice.calls:
         message["content"] = choice.text or None
         message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in choice.calls]
-    logprobs = _logprobs(vocab, choice.tokens)
+    logprobs = _logprobs(choice.tokens)
     return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish}
 
 
-def _logprobs(vocab: Vocab, tokens: Sequence[SampledToken]) -> Json | None:
-    content = described(vocab, tokens)
+def _logprobs(tokens: Sequence[Logprob]) -> Json | None:
+    content = described(tokens)
     return {"content": content} if content else None

@@ -16,7 +16,7 @@ from hearthd.http import limits
 from hearthd.http.body import Body
 from hearthd.http.context import Request
 from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
-from hearthd.protocol import GenerationRequest
+from hearthd.protocol.requests import GenerationRequest
 
 
 def error_body(error: HearthError) -> Json:

@@ -9,14 +9,16 @@ from sanic import HTTPResponse
 
 from hearthd.api.common.fields import Json
 from hearthd.api.common.generation import Choice, Delta, generate
+from hearthd.api.common.logprobs import text_of
 from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
-from hearthd.protocol import GenerationRequest, Text
-from hearthd.runtime.engine.job import SampledToken
-from hearthd.runtime.llama.vocab import Vocab
+from hearthd.http.key_limiter import call_model
+from hearthd.protocol.messages import Detokenize
+from hearthd.protocol.requests import GenerationRequest
+from hearthd.protocol.updates import Logprob, Text
 
 
 class _Completion(Common):
@@ -52,11 +54,10 @@ class _Completion(Common):
 async def completions(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(_Completion, data)
-    vocab = request.service.require_ready().vocab
     offsets = [0] * body.n
 
-    def logprobs(index: int, tokens: Sequence[SampledToken]) -> Json | None:
-        result, offsets[index] = _logprobs(vocab, tokens, offsets[index])
+    def logprobs(index: int, tokens: Sequence[Logprob]) -> Json | None:
+        result, offsets[index] = _logprobs(tokens, offsets[index])
         return result if tokens else None
 
     def translate(update: Delta | Choice) -> Iterator[Json]:
@@ -67,11 +68,15 @@ async def completions(request: Request) -> HTTPResponse | None:
             tokens = [update.token] if update.token else []
             yield {"index": update.choice, "text": text, "logprobs": logprobs(update.choice, tokens)}
 
-    async with generate(request, body.to_request(request, data)) as generation:
+    generation_request, echo = body.to_request(request, data), ""
+    if body.echo:
+        echo = (
+            body.prompt
+            if isinstance(body.prompt, str)
+            else await call_model(request, Detokenize(body.prompt))
+        )
+    async with generate(request, generation_request) as generation:
         head = envelope(generation, "cmpl", "text_completion")
-        echo = ""
-        if body.echo:
-            echo = body.prompt if isinstance(body.prompt, str) else vocab.detokenize(body.prompt)
         if body.stream:
             opening = [{"index": index, "text": echo} for index in range(body.n) if echo]
             await stream_reply(request, body, generation, head, opening, translate)
@@ -88,20 +93,15 @@ async def completions(request: Request) -> HTTPResponse | None:
         return whole_reply(generation, head, choices)
 
 
-def _logprobs(vocab: Vocab, tokens: Sequence[SampledToken], offset: int) -> tuple[Json, int]:
+def _logprobs(tokens: Sequence[Logprob], offset: int) -> tuple[Json, int]:
     """Also returns the offset in the text at which the next token starts."""
     result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
     for token in tokens:
-        if token.id not in vocab.end_tokens:
-            text = vocab.piece(token.id).decode(errors="replace")
+        if not token.ends_turn:
+            text = text_of(token)
             result["tokens"].append(text)
             result["token_logprobs"].append(token.logprob)
-            result["top_logprobs"].append(
-                {
-                    vocab.piece(other).decode(errors="replace"): logprob
-                    for other, logprob in token.alternatives
-                }
-            )
+            result["top_logprobs"].append({text_of(other): other.logprob for other in token.alternatives})
             result["text_offset"].append(offset)
             offset += len(text)
     return result, offset

@@ -12,7 +12,7 @@ from hearthd.api.common.messages import Part, join_parts, read_arguments
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body
-from hearthd.protocol import Message, Tool, ToolCall
+from hearthd.protocol.requests import Message, Tool, ToolCall
 
 # Starts our `encrypted_content`, which is the reasoning itself: the client may read it anyway.
 PLAIN = "plain:"

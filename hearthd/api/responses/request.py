@@ -11,11 +11,12 @@ from hearthd.api.common.fields import Format, Json, OutputLimit, read_sampling
 from hearthd.api.common.generation import trims
 from hearthd.api.common.messages import skip_hosted
 from hearthd.api.responses.items import Item, Named, Offer, to_messages
+from hearthd.api.responses.store import ResponseStore
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, parse_json, validate, without_nulls
 from hearthd.http.context import Request
-from hearthd.protocol import GenerationRequest, Message
+from hearthd.protocol.requests import GenerationRequest, Message
 
 _LACKING = (
     ("background", "Wait for the response, or stream it."),
@@ -106,7 +107,7 @@ class Create(Body):
 
 def _history(request: Request, previous: str | None) -> list[Item]:
     try:
-        turns = request.app.ctx.responses.chain(request.caller.owner, previous)
+        turns = request.app.ctx.state(ResponseStore).chain(request.caller.owner, previous)
     except HearthError as error:
         code = "previous_response_not_found"
         raise HearthError(error.message, code=code, param="previous_response_id") from None
@@ -119,7 +120,7 @@ def _history(request: Request, previous: str | None) -> list[Item]:
 def _resolved(request: Request, items: Sequence[Json]) -> list[Json]:
     @functools.cache
     def output_of(serial: str) -> dict[str, Json]:
-        turn = request.app.ctx.responses.get(request.caller.owner, f"resp_{serial}")
+        turn = request.app.ctx.state(ResponseStore).get(request.caller.owner, f"resp_{serial}")
         return {item["id"]: item for item in orjson.loads(turn.response)["output"]}
 
     resolved, size = [], 0

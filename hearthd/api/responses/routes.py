@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 import orjson
-from sanic import HTTPResponse
+from sanic import Blueprint, HTTPResponse
 
 from hearthd.api.common.blocks import changes
 from hearthd.api.common.generation import Generation, Waiting, count_tokens, generate
@@ -11,24 +11,24 @@ from hearthd.api.responses.reply import Response
 from hearthd.api.responses.request import Create
 from hearthd.api.responses.store import ResponseStore, Turn
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.body import read_object, validate
-from hearthd.http.context import App, Request
+from hearthd.http.context import Request
 from hearthd.http.stream import Frames, json_reply, write_stream
 
 
-def add_routes(app: App) -> None:
-    app.ctx.responses = ResponseStore(limits.STORED_RESPONSE_BYTES, limits.STORED_RESPONSES)
-    app.add_route(create_response, "/v1/responses", ["POST"])
-    app.add_route(create_response, "/responses", ["POST"], name="bare_responses")
-    app.add_route(count_response, "/v1/responses/input_tokens", ["POST"])
-    app.add_route(stored_response, "/v1/responses/<identity>", ["GET", "DELETE"])
+def blueprint() -> Blueprint:
+    routes = Blueprint("responses")
+    routes.add_route(create_response, "/v1/responses", ["POST"])
+    routes.add_route(create_response, "/responses", ["POST"], name="bare_responses")
+    routes.add_route(count_response, "/v1/responses/input_tokens", ["POST"])
+    routes.add_route(stored_response, "/v1/responses/<identity>", ["GET", "DELETE"])
+    return routes
 
 
 async def create_response(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(Create, data)
-    response = Response(request.service.require_ready().file.name, body, data)
+    response = Response(request.models.info("chat").file.name, body, data)
 
     def finish(generation: Generation) -> None:
         response.finish(generation)
@@ -36,7 +36,7 @@ async def create_response(request: Request) -> HTTPResponse | None:
             whole = response.as_json()
             items = orjson.dumps([*body.input, *whole["output"]])
             turn = Turn(body.previous_response_id or None, _compact(items), _compact(orjson.dumps(whole)))
-            request.app.ctx.responses.add(request.caller.owner, response.id, turn)
+            request.app.ctx.state(ResponseStore).add(request.caller.owner, response.id, turn)
 
     async def frames(generation: Generation) -> Frames:
         yield response.report("created")
@@ -72,7 +72,7 @@ async def count_response(request: Request) -> HTTPResponse:
 
 
 async def stored_response(request: Request, identity: str) -> HTTPResponse:
-    store, owner = request.app.ctx.responses, request.caller.owner
+    store, owner = request.app.ctx.state(ResponseStore), request.caller.owner
     if request.method == "DELETE":
         store.delete(owner, identity)
         return json_reply({"id": identity, "object": "response.deleted", "deleted": True})

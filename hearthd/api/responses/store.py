@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 from hearthd.errors import HearthError
+from hearthd.http import limits
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +19,9 @@ class Turn:
 class ResponseStore:
     """When it is full, the key that holds the most loses what it has used least recently."""
 
-    def __init__(self, most_bytes: int, most_turns: int) -> None:
+    def __init__(
+        self, most_bytes: int = limits.STORED_RESPONSE_BYTES, most_turns: int = limits.STORED_RESPONSES
+    ) -> None:
         self._room = most_bytes
         self._least_weight = most_bytes // most_turns  # So that one limit bounds the count too.
         self._turns: dict[str, OrderedDict[str, Turn]] = {}

@@ -1,29 +1,21 @@
 """Downloads and converts in a child process.
 
 The server then never holds the libraries and buffers that this takes, and can abandon even a stalled
-download at once. The child reports in lines of JSON and stops when its input closes, so it cannot
-outlive the server.
+download at once.
 """
 
-import json
 import logging
-import os
-import pickle
-import queue
 import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from hearthd.child import Channel, Child, LogLine, describe_exit, die_with_parent, relay_log
 from hearthd.errors import HearthError
 from hearthd.models.files import ProgressCallback
 from hearthd.models.source import Local, Remote
-
-log = logging.getLogger("hearthd.models")
 
 VERSION = 1  # Raise this when the importer's output changes: converted files are then made again.
 
@@ -45,89 +37,52 @@ def run(task: PrepareTask, progress: ProgressCallback) -> Path:
     """Returns the GGUF's path. Calls `progress` five times a second or more, so that it can raise."""
     stage, fraction = f"Looking for {task.name}", None
     progress(stage, fraction)
-    command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
-    # The same import path finds hearthd in a checkout, an installation or a single file.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-    assert child.stdin and child.stdout
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    reader = threading.Thread(target=_forward, args=(child.stdout, lines), daemon=True)
-    reader.start()
+    child = Child(__name__)
     try:
-        os.write(child.stdin.fileno(), pickle.dumps(task))
+        child.channel.send(task)
         while True:
-            try:
-                line = lines.get(timeout=0.2)
-            except queue.Empty:
-                progress(stage, fraction)
-                continue
-            match json.loads(line):
-                case ["progress", stage, fraction]:
+            message: Any = child.channel.receive() if child.channel.has_message(0.2) else (stage, fraction)
+            match message:
+                case LogLine() as line:
+                    line.write()
+                case Path() as path:
+                    return path
+                case HearthError() as error:
+                    raise error
+                case (stage, fraction):
                     progress(stage, fraction)
-                case ["warning", message]:
-                    log.warning("%s", message)
-                case ["done", path]:
-                    return Path(path)
-                case ["error", message, code]:
-                    raise HearthError(message, code=code)
-                case _:
-                    progress(stage, fraction)
-                    raise HearthError(
-                        f"Preparing {task.name} ended early with status {child.wait()}. If the log shows no "
-                        "cause above, memory probably ran out. Start again, or use a GGUF file."
-                    )
+    except EOFError:
+        progress(stage, fraction)
+        raise HearthError(
+            f"Preparing {task.name} ended early: its process {describe_exit(child.process.wait())}. If the "
+            "log shows no cause above, memory probably ran out. Start again, or use a GGUF file."
+        ) from None
     finally:
-        child.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(3)
-        child.kill()
-        child.wait()
-        reader.join()
-        child.stdout.close()
+        child.close(patience=3)
 
 
-def _forward(output: Iterable[bytes], lines: queue.SimpleQueue[bytes]) -> None:
-    for line in output:
-        if line.endswith(b"\n"):
-            lines.put(line)
-    lines.put(b'["ended"]')
-
-
-def main() -> None:
+def serve(channel: Channel) -> None:
     """The child's side."""
-    # A terminal and systemd signal every process of the server. The server decides what that means.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    relay_log(channel, logging.WARNING)
+    task = channel.receive()
+
+    def stop_when_abandoned(main_thread: int) -> None:
+        with suppress(EOFError):
+            channel.receive()
+        signal.pthread_kill(main_thread, signal.SIGUSR1)  # An exception, so that partial files are removed.
+
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    channel = os.dup(1)
-    os.dup2(2, 1)  # Whatever a library prints must not pass for a report.
-
-    def send(*message: object) -> None:
-        with suppress(BrokenPipeError):
-            os.write(channel, json.dumps(message).encode() + b"\n")
-
-    class Relay(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            send("warning", record.getMessage())
-
-    logging.basicConfig(handlers=[Relay(logging.WARNING)])
     with suppress(KeyboardInterrupt):
-        task = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_stop_with_parent, args=(threading.get_ident(),), daemon=True).start()
+        threading.Thread(target=stop_when_abandoned, args=(threading.get_ident(),), daemon=True).start()
+        die_with_parent(False)  # That thread ends it instead.
         try:
-            send("done", str(_prepare(task, lambda stage, fraction: send("progress", stage, fraction))))
+            channel.send(_prepare(task, lambda stage, fraction: channel.send((stage, fraction))))
         except HearthError as error:
-            send("error", error.message, error.code)
+            channel.send(error)
         except OSError as error:
             fix = f"Check the free space and permissions of {task.store} and of the Hugging Face cache."
-            send("error", f"Cannot prepare {task.name}: {error}. {fix}", "disk_error")
-        os._exit(0)
-    os._exit(1)  # Without waiting for a download's threads.
-
-
-def _stop_with_parent(main_thread: int) -> None:
-    os.read(0, 1)
-    signal.pthread_kill(main_thread, signal.SIGUSR1)  # An exception, so that partial files are removed.
+            channel.send(HearthError(f"Cannot prepare {task.name}: {error}. {fix}", code="disk_error"))
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
 def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:

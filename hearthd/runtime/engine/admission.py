@@ -5,23 +5,24 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from hearthd.protocol.stats import Stats
+from hearthd.protocol.updates import PrefillProgress, Queued
 from hearthd.runtime.engine.backend import Backend
 from hearthd.runtime.engine.cache.tiers import BLOCK
 from hearthd.runtime.engine.fairness import FairShare
-from hearthd.runtime.engine.job import Job, PrefillProgress, Queued
+from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.pool import Pool, Slot
 from hearthd.runtime.engine.restorer import PrefixRestorer, RestorePlan
 from hearthd.runtime.engine.tokens import common_prefix
-from hearthd.stats import Stats
 
-_TURN_TOKENS = 128  # A job may write this much before it has to give way.
+_TURN_TOKENS = 128  # A job may decode this many before it can be preempted.
 _WORTH_SHARING = 32
 _RESTORE_SECONDS = 0.05  # Of each step.
 
 
 @dataclass(eq=False)
 class Sequence:
-    """A job's stay in a slot."""
+    """A job that is running, with its slot."""
 
     job: Job
     slot: Slot
@@ -48,6 +49,9 @@ class AdmissionQueue:
         self.running: dict[Job, Sequence] = {}
         # What a job could reuse when last planned, so that the next turn of a long chat counts as short.
         self._known: dict[Job, int] = {}
+        # Of jobs that did not fit. Planning a long prompt takes milliseconds, so it waits for a change.
+        self._last_plans: dict[Job, RestorePlan] = {}
+        self.awaits_saving = False  # Whether a job waits for idle slots to be saved.
 
     def add(self, job: Job) -> None:
         self._fair_share.join(job)
@@ -62,6 +66,7 @@ class AdmissionQueue:
         else:
             self.waiting.remove(job)
         del self._known[job]
+        self._last_plans.clear()
         self._fair_share.leave(job)
         return True
 
@@ -78,12 +83,19 @@ class AdmissionQueue:
         self._known[seq.job] = len(seq.slot.tokens)
         self._pool.release(seq.slot)
         self.waiting.append(seq.job)
+        self._last_plans.clear()
         self._stats.pauses += 1
 
     def admit(self) -> None:
+        self.awaits_saving = False
+        if not all(seq.decoding for seq in self.running.values()):
+            self._last_plans.clear()  # A prefill adds to what others can reuse.
         self.waiting.sort(key=self.rank)
         for job in list(self.waiting):
             if len(self.running) == self._backend.sequences and not self._preemptible_for(job):
+                break
+            last = self._last_plans.get(job)
+            if last and not self._fits(job, last) and not self._preemptible_for(job):
                 break
             plan = self._restorer.plan(job)
             if self._follows(job, plan):
@@ -92,7 +104,11 @@ class AdmissionQueue:
                 self.preempt(seqs[-1])
                 plan = self._restorer.plan(job)
             if not self._fits(job, plan):
+                self._last_plans[job] = plan
                 break  # Letting others pass could starve it.
+            if self._would_stall_decodes(job, plan):
+                self.awaits_saving = True
+                break
             self._start(job, plan)
         for position, job in enumerate(self.waiting, 1):
             if job.position != position:
@@ -136,9 +152,16 @@ class AdmissionQueue:
         shared = min(plan.shared, self._pool.shared_with_busy(plan.source)) if plan.source else 0
         rank = self.rank(job)
         promised = sum(seq.pending for seq in self.running.values() if self.rank(seq.job) <= rank)
-        # The spare block lets answers grow a while before anyone has to pause.
+        # The spare block lets answers grow a while before anyone is preempted.
         needed = len(job.tokens) - self._pool.saved_by_sharing(shared) + BLOCK
         return len(self.running) < self._backend.sequences and needed <= self._pool.room - promised
+
+    def _would_stall_decodes(self, job: Job, plan: RestorePlan) -> bool:
+        if not any(seq.decoding and seq.job.background <= job.background for seq in self.running.values()):
+            return False
+        promised = sum(seq.pending for seq in self.running.values())
+        cells = len(job.tokens) - self._pool.saved_by_sharing(plan.shared) + promised
+        return self._pool.would_stall(plan.source, plan.shared, cells)
 
     def _preemptible_for(self, job: Job) -> list[Sequence]:
         rank, to_prefill = self.rank(job), len(job.tokens) - self._known[job]
@@ -175,5 +198,5 @@ class AdmissionQueue:
             job.started_at = time.monotonic()
             job.usage.cached_tokens = seq.plan.length
             for tier, tokens in seq.plan.tiers.items():
-                self._stats.reused_tokens[tier] += tokens
+                self._stats.count_reused(tier, tokens)
             job.emit(PrefillProgress(seq.plan.length, len(job.prompt)))

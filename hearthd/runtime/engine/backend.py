@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from hearthd.protocol import Sampling
+from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.costs import StepCosts
 
 Logits = NDArray[np.float32]

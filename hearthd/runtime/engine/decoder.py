@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from hearthd.protocol.updates import FinishReason
 from hearthd.runtime.engine.backend import Logits, Sampler
 from hearthd.runtime.engine.drafts import Drafter
-from hearthd.runtime.engine.job import FinishReason, Job, SampledToken
+from hearthd.runtime.engine.job import Job, SampledToken
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _MOST_FORCED = 32  # In one go, so that a long literal cannot crowd the batch.

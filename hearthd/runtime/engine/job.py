@@ -1,4 +1,4 @@
-"""One answer's journey through the engine, and the events that it sends back."""
+"""One answer in the engine, and the events that it emits."""
 
 from __future__ import annotations
 
@@ -6,22 +6,11 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Sampling
+from hearthd.protocol.requests import Sampling
+from hearthd.protocol.updates import Finished, FinishReason, PrefillProgress, Queued, Usage
 from hearthd.runtime.engine.guide import Guide
-
-
-@dataclass(frozen=True, slots=True)
-class Queued:
-    position: int  # 1 is next.
-
-
-@dataclass(frozen=True, slots=True)
-class PrefillProgress:
-    done: int
-    total: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,29 +20,6 @@ class SampledToken:
     id: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
-
-
-@dataclass(slots=True)
-class Usage:
-    prompt_tokens: int = 0
-    cached_tokens: int = 0  # Of the prompt, those that were reused.
-    prefill_tokens: int = 0  # Of the prompt, those that were computed: fewer after a cancel.
-    completion_tokens: int = 0
-    queue_seconds: float = 0.0
-    prompt_seconds: float = 0.0
-    answer_seconds: float = 0.0
-
-
-FinishReason = Literal["stop", "length", "cancelled", "error"]
-
-
-@dataclass(frozen=True, slots=True)
-class Finished:
-    """Every job's last event."""
-
-    reason: FinishReason
-    usage: Usage
-    error: HearthError | None = None
 
 
 Event = Queued | PrefillProgress | SampledToken | Finished
@@ -69,8 +35,6 @@ class Job:
     emit: Callable[[Event], None]  # Called on the engine thread; must not block.
     logprobs: int | None = None
     background: bool = False
-    # Follows a step's tokens, so that a reader need not wake, and take the GIL, until the step is over.
-    flush: Callable[[], None] = lambda: None
 
     # The rest belongs to the engine.
     tokens: array[int] = field(init=False)  # The prompt, then the answer so far.

@@ -1,4 +1,4 @@
-"""Keeps the books of the KV pool: which sequence holds which tokens, and how many cells are free."""
+"""Accounts for the KV pool: which sequence holds which tokens, and how many cells are free."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from hearthd.runtime.engine.backend import Backend
-from hearthd.runtime.engine.cache.tiers import PromptCache
+from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
+
+_QUICK_SAVE = 4 * BLOCK
 
 
 @dataclass(eq=False)
@@ -98,6 +100,17 @@ class Pool:
             self._cache.add_checkpoint(
                 slot.owner, slot.tokens, lambda: self._backend.save_checkpoint(slot.id)
             )
+
+    def unsaved(self) -> list[Slot]:
+        return [slot for slot in self.slots if not (slot.busy or slot.saved) and self._cache.enabled]
+
+    def would_stall(self, source: Slot | None, length: int, cells: int) -> bool:
+        """Whether `acquire`, and then room for `cells`, could mean saving a long chat in one go."""
+        taken_over = source if source and not source.busy and length == len(source.tokens) else None
+        if not any(slot is not taken_over and len(slot.tokens) > _QUICK_SAVE for slot in self.unsaved()):
+            return False
+        has_slot = taken_over or any(not (slot.busy or slot.tokens) for slot in self.slots)
+        return not has_slot or self._backend.cells - self.used() < cells
 
     def save_idle(self) -> Iterator[None]:
         """Copy idle slots to the cache a block at a time. Drop the iterator once anything else has run."""

@@ -91,6 +91,7 @@ class PrefixRestorer:
             # Files go missing together. Any still listed would not be written again.
             self._cache.distrust_files(plan.entries)
             return False
+        self._cache.promote(address, state)
         self._cache.touch([address])
         plan.tiers[tier] += min(len(tokens), plan.length - len(slot.tokens)) if tokens else 0
         slot.tokens.extend(tokens)

@@ -1,4 +1,4 @@
-"""One step of the engine: schedule, run, deliver."""
+"""One step of the engine: admit, schedule a batch, run it, and deliver its tokens."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import logging
 import math
 import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hearthd.errors import HearthError, internal_error
+from hearthd.protocol.stats import Stats
+from hearthd.protocol.updates import FinishReason, PrefillProgress
 from hearthd.runtime.engine.admission import AdmissionQueue, Sequence
 from hearthd.runtime.engine.backend import Backend, BatchInput, Logits
 from hearthd.runtime.engine.cache.tiers import PromptCache
@@ -17,11 +19,11 @@ from hearthd.runtime.engine.coalescer import TokenCoalescer
 from hearthd.runtime.engine.decoder import Decoder
 from hearthd.runtime.engine.drafts import WIDEST
 from hearthd.runtime.engine.fairness import FairShare
-from hearthd.runtime.engine.job import FinishReason, Job, PrefillProgress
+from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.pool import Pool
 from hearthd.runtime.engine.prefill import PrefillSizer
 from hearthd.runtime.engine.restorer import PrefixRestorer
-from hearthd.stats import Stats
+from hearthd.runtime.engine.saver import IdleSaver
 
 log = logging.getLogger(__name__)
 
@@ -45,25 +47,34 @@ class BatchEntry:
 
 
 class Scheduler:
-    """For the engine thread only. `wake` is called from others when the disk has done something."""
+    """For the engine thread only.
+
+    `wake` is called from other threads when the disk has done something. `flush` delivers the jobs' events.
+    """
 
     def __init__(
-        self, backend: Backend, cache: PromptCache, stats: Stats, wake: Callable[[], None], *, drafts: bool
+        self,
+        backend: Backend,
+        cache: PromptCache,
+        stats: Stats,
+        wake: Callable[[], None],
+        flush: Callable[[], None],
+        *,
+        drafts: bool,
     ) -> None:
         self.backend = backend
         self._cache = cache
         self._stats = stats
-        self._wake = wake
         self._drafts = drafts and backend.can_rewind
         self._fair_share = FairShare()
-        self._coalescer = TokenCoalescer()
+        self._coalescer = TokenCoalescer(flush)
         self._sizer = PrefillSizer(backend)
         self.pool = Pool(backend, cache)
         self.admission = AdmissionQueue(
             backend, self.pool, PrefixRestorer(backend, self.pool, cache, wake), self._fair_share, stats
         )
         self._decoders: dict[Job, Decoder] = {}
-        self._saving: Iterator[None] | None = None
+        self._saver = IdleSaver(self.pool, cache, wake)
 
     @property
     def idle(self) -> bool:
@@ -82,36 +93,36 @@ class Scheduler:
     def step(self) -> bool:
         """Returns False when there is nothing to do until a message arrives."""
         if self.idle:
-            self._coalescer.send()
-            moved = self._save_a_block()
+            moved, may_hold = self._saver.save_a_block(), False
         else:
             started = time.perf_counter()
-            self._saving = None
-            if self.admission.waiting:
-                self.admission.admit()
+            saved = self._saver.save_between_steps(urgent=self.admission.awaits_saving)
+            self.admission.admit()
             moved = self.admission.restore()
             present = len(self.admission.running)
             entries = self._schedule()
+            # A first token and a last one are never held.
+            may_hold = bool(entries) and all(entry.seq.decoding for entry in entries)
             if entries:
                 self._run(entries)
-            else:
-                self._coalescer.send()
-            moved = moved or bool(entries) or len(self.admission.running) != present
-            self._stats.step_seconds += time.perf_counter() - started
+            may_hold = may_hold and len(self.admission.running) == present
+            moved = moved or saved or bool(entries) or len(self.admission.running) != present
+            seconds = time.perf_counter() - started
+            self._stats.step_seconds += seconds
         self._publish()
+        self._coalescer.send_if_due(seconds if may_hold else math.inf)
         return moved
 
     def close(self, error: HearthError) -> None:
         """End every job, then save the pool and free the model."""
-        self.fail_all(error)
-        for _ in self.pool.save_idle():
-            self._cache.wait_for_disk()
-        self._cache.close()
-        self.backend.close()
-
-    def fail_all(self, error: HearthError) -> None:
         for job in [*self.admission.running, *self.admission.waiting]:
             self.finish(job, "error", error.copy())
+        self._coalescer.send()
+        for _ in self.pool.save_idle():
+            self._cache.wait_for_disk()
+            self._stats.note_progress()
+        self._cache.close(self._stats.note_progress)
+        self.backend.close()
 
     def _schedule(self) -> list[BatchEntry]:
         while True:
@@ -145,7 +156,7 @@ class Scheduler:
         taken = sum(entry.count for entry in decodes)
         small = self._sizer.slice(shared=True)
         shared = bool(decodes) or len({seq.job.owner for seq in seqs}) > 1
-        # Answers' rows count towards the slice, but cannot squeeze it out.
+        # Decode rows count towards the slice, but cannot squeeze it out.
         budget = max(self._sizer.slice(shared=shared) - taken, small // 2)
         budget = min(budget, room, self.backend.batch - taken)
         entries: list[BatchEntry] = []
@@ -210,8 +221,6 @@ class Scheduler:
                 self._deliver(entry, batch_input, logits)
             except Exception as error:
                 self._fail(entry.seq, error)
-        # A first token is never held.
-        self._coalescer.add((entry.seq.job for entry in entries), math.inf if prefills else seconds)
 
     def _deliver(self, entry: BatchEntry, batch_input: BatchInput, logits: list[Logits]) -> None:
         seq, job, usage = entry.seq, entry.seq.job, entry.seq.job.usage
@@ -245,19 +254,9 @@ class Scheduler:
         self.pool.cut(seq.slot, 0)  # Its state cannot be trusted.
         self.finish(seq.job, "error", error)
 
-    def _save_a_block(self) -> bool:
-        """Saving waits for a quiet moment, or for an eviction, so that it delays nobody."""
-        if backlog := self._cache.backlog():
-            backlog.add_done_callback(lambda _: self._wake())
-            return False
-        self._saving = self._saving or self.pool.save_idle()
-        for _ in self._saving:
-            return True
-        self._saving = None
-        return False
-
     def _publish(self) -> None:
         stats = self._stats
+        stats.note_progress()
         stats.waiting, stats.running = len(self.admission.waiting), len(self.admission.running)
         stats.pool_tokens = self.pool.used(busy_only=True)
         stats.ram_cache_bytes, stats.disk_cache_bytes = self._cache.ram.used, self._cache.files.used

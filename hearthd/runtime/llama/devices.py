@@ -3,19 +3,12 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import llama_cpp
 
 from hearthd.errors import HearthError
 from hearthd.runtime.llama import native
+from hearthd.runtime.llama.native import ggml
 
 CPU, GPU, INTEGRATED_GPU = 0, 1, 2  # ggml_backend_dev_type
-
-
-def ggml(name: str, result: Any, *arguments: Any) -> Any:
-    """A ggml function. The Python package has no bindings for these, but libllama links to them."""
-    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""Runs an embedding model. `embed` belongs on the engine thread, between the chat model's steps."""
+"""Runs an embedding model."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import llama_cpp
 import numpy as np
@@ -13,7 +13,7 @@ from hearthd.runtime.llama import native
 from hearthd.runtime.llama.vocab import Vocab
 
 _LONGEST_INPUT = 8192
-_BATCH_TOKENS = 512  # Running chats wait for each batch.
+_BATCH_TOKENS = 512
 _BATCH_INPUTS = 32
 
 Tokens = Sequence[int]
@@ -21,7 +21,6 @@ Tokens = Sequence[int]
 
 class Embedder:
     def __init__(self, model: native.Model, threads: int) -> None:
-        self._model = model
         self.vocab = Vocab(model)
         self.limit: int = min(llama_cpp.llama_model_n_ctx_train(model.pointer), _LONGEST_INPUT)
         self.dimensions: int = llama_cpp.llama_model_n_embd_out(model.pointer)
@@ -33,7 +32,6 @@ class Embedder:
         self._context = native.Context(model, params)
         pooling = llama_cpp.llama_pooling_type(self._context.pointer)
         if pooling in (llama_cpp.LLAMA_POOLING_TYPE_NONE, llama_cpp.LLAMA_POOLING_TYPE_RANK):
-            self.close()
             raise HearthError(
                 f"--embedding-model: {model.path.name} is not an embedding model: it does not say how to "
                 "pool its output. Try sentence-transformers/all-MiniLM-L6-v2."
@@ -50,22 +48,24 @@ class Embedder:
         if batch:
             yield batch
 
-    def embed(self, batch: Sequence[Tokens]) -> NDArray[np.float32]:
-        """One row, not yet normalised, for each input of 1 to `limit` tokens."""
+    def embed(self, batch: Sequence[Tokens], should_abort: Callable[[], bool]) -> NDArray[np.float32] | None:
+        """One row, not yet normalised, for each input of 1 to `limit` tokens. None if aborted.
+
+        On a CPU, `should_abort` is called after each operation, and the model waits for it.
+        """
         pointer = self._context.pointer
         if memory := llama_cpp.llama_get_memory(pointer):
             llama_cpp.llama_memory_clear(memory, False)
         self._context.fill(
             [BatchInput(number, 0, tokens, len(tokens)) for number, tokens in enumerate(batch)]
         )
-        self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
+        callback = llama_cpp.ggml_abort_callback(lambda _: should_abort())
+        llama_cpp.llama_set_abort_callback(pointer, callback, ctypes.c_void_p())
+        if self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=native.ABORTED):
+            return None
         vectors = np.empty((len(batch), self.dimensions), np.float32)
         for number, vector in enumerate(vectors):
             ctypes.memmove(
                 vector.ctypes.data, llama_cpp.llama_get_embeddings_seq(pointer, number), vector.nbytes
             )
         return vectors
-
-    def close(self) -> None:
-        self._context.close()
-        self._model.close()

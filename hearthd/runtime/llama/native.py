@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +16,9 @@ from hearthd.runtime.engine.backend import BatchInput
 
 log = logging.getLogger("hearthd.llama")
 
+VERSION: str = llama_cpp.__version__
+
+ABORTED = 2  # A status of `Context.process`.
 _LOG_ERROR = 4  # ggml_log_level
 
 
@@ -32,13 +36,14 @@ def keeping_gil(function: Any) -> Any:
 class _Log(logging.Handler):
     """Sends llama.cpp's output to the debug log and keeps its last errors for ours.
 
-    llama.cpp holds one log callback for the whole process, so this hangs on the logger, which lives as long.
+    llama.cpp keeps its callbacks for the life of the process. This is attached to the logger to live as long.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.errors: deque[str] = deque(maxlen=3)
         self.callback = llama_cpp.llama_log_callback(self._write)
+        self.abort_callback: object = None
 
     def emit(self, record: logging.LogRecord) -> None:
         """Records go on to the root logger's handlers."""
@@ -53,23 +58,58 @@ class _Log(logging.Handler):
 
 def start() -> deque[str]:
     """Start the library if need be. Returns its latest error lines, which it keeps up to date."""
+    return _capture().errors
+
+
+def _capture() -> _Log:
     for handler in log.handlers:
         if isinstance(handler, _Log):
-            return handler.errors
+            return handler
     capture = _Log()
     log.addHandler(capture)
     llama_cpp.llama_log_set(capture.callback, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
-    return capture.errors
+    return capture
+
+
+def ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """A ggml function. The Python package has no bindings for these, but libllama links to them."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+
+
+def on_abort(report: Callable[[str], None]) -> None:
+    """`report` gets the cause when llama.cpp is about to end the process."""
+
+    def aborting(message: bytes) -> None:
+        cause = message.decode(errors="replace").strip()
+        report("a worker was lost. Start it again" if "Remote RPC server" in cause else cause)
+
+    capture = _capture()
+    capture.abort_callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(aborting)
+    ggml("ggml_set_abort_callback", ctypes.c_void_p, ctypes.c_void_p)(capture.abort_callback)
+
+
+def library_version() -> str:
+    return f"{VERSION} {llama_cpp.llama_version().decode()}"
+
+
+def build_features() -> list[str]:
+    """The instruction sets and options that llama.cpp was compiled with."""
+    return re.findall(r"(\w+) = 1\b", llama_cpp.llama_print_system_info().decode())
 
 
 class Model:
-    """A loaded GGUF file. `progress` gets a fraction and returns False to abandon the load."""
+    """A loaded GGUF file. `progress` gets the fraction that is done."""
 
-    def __init__(self, path: Path, params: Any, progress: Callable[[float], bool] = lambda _: True) -> None:
+    def __init__(self, path: Path, params: Any, progress: Callable[[float], None] = lambda _: None) -> None:
         errors = start()
         errors.clear()
-        callback = llama_cpp.llama_progress_callback(lambda done, _: progress(done))
+
+        def go_on(done: float, _: object) -> bool:
+            progress(done)
+            return True
+
+        callback = llama_cpp.llama_progress_callback(go_on)
         params.progress_callback = callback
         pointer = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not pointer:
@@ -83,6 +123,16 @@ class Model:
         params = llama_cpp.llama_model_default_params()
         params.vocab_only = True
         return cls(path, params)
+
+    @property
+    def has_state_per_sequence(self) -> bool:
+        """Such a model pays memory for each sequence, used or not."""
+        tests = (
+            llama_cpp.llama_model_n_swa,
+            llama_cpp.llama_model_is_recurrent,
+            llama_cpp.llama_model_is_hybrid,
+        )
+        return any(test(self.pointer) for test in tests)
 
     def metadata(self, key: str) -> str | None:
         size = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), b"", 0)

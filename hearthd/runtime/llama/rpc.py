@@ -1,7 +1,6 @@
 """Reaches workers: other machines that hold layers, through llama.cpp's RPC backend."""
 
 import ctypes
-import logging
 import socket
 import struct
 from collections.abc import Sequence
@@ -11,9 +10,8 @@ import llama_cpp
 
 from hearthd.errors import HearthError
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.devices import Device, describe, ggml
-
-log = logging.getLogger(__name__)
+from hearthd.runtime.llama.devices import Device, describe
+from hearthd.runtime.llama.native import ggml
 
 _PATIENCE_SECONDS = 5
 _HELLO = struct.pack("<BQ24x", 14, 24)  # The command, its length, and no wish for another transport.
@@ -38,7 +36,6 @@ def worker_devices(endpoints: Sequence[str]) -> list[Device]:
     with ExitStack() as connections:
         for endpoint in endpoints:
             connections.enter_context(greet(endpoint))
-    ggml("ggml_set_abort_callback", ctypes.c_void_p, ctypes.c_void_p)(_explain_abort)
     return [device for endpoint in endpoints for device in _devices_at(endpoint)]
 
 
@@ -81,12 +78,3 @@ def _devices_at(endpoint: str) -> list[Device]:
     count = ggml("ggml_backend_reg_dev_count", size, handle)(worker)
     device = ggml("ggml_backend_reg_dev_get", handle, handle, size)
     return [describe(device(worker, number)) for number in range(count)]
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p)  # type: ignore[untyped-decorator]
-def _explain_abort(message: bytes) -> None:
-    """llama.cpp ends the process when this returns."""
-    cause = message.decode(errors="replace")
-    if "Remote RPC server" in cause:
-        cause = "a worker was lost. Start it again, and then this server"
-    log.critical("llama.cpp is ending the process: %s", cause)

@@ -11,7 +11,7 @@ import llama_cpp
 import numpy as np
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Sampling
+from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput, Logits
 from hearthd.runtime.engine.costs import StepCosts
 from hearthd.runtime.engine.drafts import WIDEST
@@ -21,7 +21,6 @@ from hearthd.runtime.llama.vocab import Vocab
 
 _WHOLE = 0
 _END_ONLY = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-_ABORTED = 2
 _STOCK_ATTENTION_TILE = 64
 _STATE_HEADER = 8  # Bytes: a magic number and the sequence.
 
@@ -41,12 +40,7 @@ class ContextConfig:
 
 
 class Runner:
-    """With `owns_model`, closing frees the model too."""
-
-    def __init__(
-        self, model: native.Model, config: ContextConfig, *, on_cpu: bool, owns_model: bool = False
-    ) -> None:
-        self._model = model if owns_model else None
+    def __init__(self, model: native.Model, config: ContextConfig, *, on_cpu: bool) -> None:
         self.vocab = Vocab(model)
         self.end_tokens = self.vocab.end_tokens
         self.sequences = config.parallel
@@ -109,10 +103,10 @@ class Runner:
             self._watching = flag
         self._interrupt_until = time.monotonic() + interruptible_for
         try:
-            status = self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=_ABORTED)
+            status = self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=native.ABORTED)
         finally:
             self._interrupt_until = math.inf
-        if status == _ABORTED:
+        if status == native.ABORTED:
             return None
         return [[self._logits(row) for row in input_rows] for input_rows in rows]
 
@@ -168,8 +162,6 @@ class Runner:
     def close(self) -> None:
         self._samplers.close()
         self._context.close()
-        if self._model:
-            self._model.close()
 
     def _logits(self, row: int) -> Logits:
         address = ctypes.addressof(_get_logits(self._pointer, row).contents)

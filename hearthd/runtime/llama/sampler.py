@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
-from hearthd.protocol import BAN, Sampling
+from hearthd.protocol.requests import BAN, Sampling
 from hearthd.runtime.engine.backend import Logits
 from hearthd.runtime.llama.native import Model, keeping_gil
 from hearthd.runtime.llama.vocab import Vocab

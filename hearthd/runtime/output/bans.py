@@ -1,6 +1,7 @@
 """Keeps banned strings out of an answer, by masking every token that would complete one."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
@@ -18,13 +19,14 @@ class SortedVocab:
     def __init__(self, vocab: Vocab) -> None:
         pieces = [vocab.piece(token) for token in range(vocab.size)]
         order = sorted(range(vocab.size), key=pieces.__getitem__)
-        self.tokens = np.array(order, dtype=np.int32)
+        self.places = np.argsort(order).astype(np.int32)  # Of each token, in the sorted order.
+        self.longest = max(map(len, pieces))
         self._pieces = [pieces[token] for token in order]
         self._joined = _GAP.join(self._pieces)
         self._ends = list(accumulate(len(piece) + 1 for piece in self._pieces))
 
-    def starting_with(self, data: bytes) -> slice:
-        return slice(bisect_left(self._pieces, data), bisect_left(self._pieces, data + _GAP * 2))
+    def starting_with(self, data: bytes) -> tuple[int, int]:
+        return bisect_left(self._pieces, data), bisect_left(self._pieces, data + _GAP * 2)
 
     def holding(self, data: bytes) -> Iterator[int]:
         start = 0
@@ -41,24 +43,32 @@ class BannedStrings:
         self._sorted = sorted_vocab
         self._strings = sorted({string.encode() for string in strings if string})
         self._exempt = list(exempt)
-        self._base = np.ones(len(sorted_vocab.tokens), dtype=np.bool_)
+        self._base = np.ones(len(sorted_vocab.places), dtype=np.bool_)  # In the sorted order.
+        # For each start of a string: the ranges of sorted tokens that would complete it. They are found here,
+        # because the engine's thread would make every answer wait.
+        self._completions: defaultdict[bytes, set[tuple[int, int]]] = defaultdict(set)
         for string in self._strings:
-            self._base[sorted_vocab.tokens[list(sorted_vocab.holding(string))]] = False
+            self._base[list(sorted_vocab.holding(string))] = False
+            for cut in range(max(1, len(string) - sorted_vocab.longest), len(string)):
+                first, end = sorted_vocab.starting_with(string[cut:])
+                if first < end:
+                    self._completions[string[:cut]].add((first, end))
 
     def allowed(self, tail: bytes) -> Mask:
-        mask = self._base.copy()
+        in_order = self._base.copy()
         for start in range(len(tail)):
-            for string in self._beginning_with(tail[start:]):
-                completing = self._sorted.starting_with(string[len(tail) - start :])
-                mask[self._sorted.tokens[completing]] = False
+            for first, end in self._completions.get(tail[start:], ()):
+                in_order[first:end] = False
+        mask = in_order[self._sorted.places]
         mask[self._exempt] = True
         return mask
 
     def extend(self, tail: bytes, piece: bytes) -> bytes:
         tail += piece
-        while tail and not self._beginning_with(tail):
+        while tail and not self._begins_one(tail):
             tail = tail[1:]
         return tail
 
-    def _beginning_with(self, data: bytes) -> list[bytes]:
-        return self._strings[bisect_left(self._strings, data) : bisect_left(self._strings, data + _GAP)]
+    def _begins_one(self, data: bytes) -> bool:
+        at = bisect_left(self._strings, data)
+        return at < len(self._strings) and self._strings[at].startswith(data)

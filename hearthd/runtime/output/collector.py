@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from hearthd.protocol import CallArguments, CallStart, Piece, Reasoning, Text
+from hearthd.protocol.updates import CallArguments, CallStart, Piece, Reasoning, Text
 from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.output.matcher import StringMatcher
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from hearthd.errors import HearthError
-from hearthd.protocol import GenerationRequest, Tool
+from hearthd.protocol.requests import GenerationRequest, Tool
 from hearthd.runtime import limits
 from hearthd.runtime.grammar import gbnf, schemas
 from hearthd.runtime.grammar.alphabet import Alphabet

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from hearthd.errors import HearthError
-from hearthd.protocol import Piece
+from hearthd.protocol.updates import Piece
 from hearthd.runtime.grammar.token_mask import Mask
 from hearthd.runtime.output.parser import OutputParser
 from hearthd.runtime.output.spec import OutputSpec

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hearthd.errors import HearthError
-from hearthd.protocol import GenerationRequest, Message, Tool, ToolCall
+from hearthd.protocol.requests import GenerationRequest, Message, Tool, ToolCall
 from hearthd.runtime import limits
 from hearthd.runtime.grammar import schemas
 from hearthd.runtime.llama.vocab import Vocab

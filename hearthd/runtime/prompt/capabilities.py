@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from hearthd.protocol import Message, ToolCall
+from hearthd.protocol.requests import Message, ToolCall
 from hearthd.runtime.output import syntaxes
 from hearthd.runtime.output.syntaxes.base import Syntax
 from hearthd.runtime.prompt import history

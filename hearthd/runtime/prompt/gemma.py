@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hearthd.protocol import Message
+from hearthd.protocol.requests import Message
 from hearthd.runtime.grammar.schemas import Schema
 from hearthd.runtime.output.syntaxes import values
 from hearthd.runtime.output.syntaxes.gemma import OPEN

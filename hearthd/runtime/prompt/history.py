@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from hearthd.protocol import Message, ToolCall
+from hearthd.protocol.requests import Message, ToolCall
 from hearthd.runtime.output.reasoning import ReasoningTags
 
 _TOOLS_PROMPT = """\

@@ -1,7 +1,7 @@
 """Builds the prompt of a plain completion. Control tokens in its text are meant as such."""
 
 from hearthd.errors import HearthError
-from hearthd.protocol import GenerationRequest
+from hearthd.protocol.requests import GenerationRequest
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.prompt.builder import Prompt, with_bos
 from hearthd.runtime.prompt.escaping import ControlTokenEscaper

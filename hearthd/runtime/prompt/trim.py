@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hearthd.protocol import Message
+from hearthd.protocol.requests import Message
 from hearthd.runtime.prompt.builder import Prompt
 
 _TURN_BYTES = 16  # About what a template adds to a message.

@@ -141,6 +141,12 @@ class PromptCache:
         else:
             self._add(address, save())
 
+    def promote(self, address: Address, state: bytearray) -> None:
+        """Keep in RAM what was just read from disk."""
+        if address not in self._states and self.ram.add(address, len(state), self._leave_ram):
+            self._states[address] = state
+            self._reindex(address)
+
     def touch(self, path: Reversible[Address]) -> None:
         # Backwards, so that a chat loses its end before its start, without which the rest is useless.
         for address in reversed(path):
@@ -164,12 +170,13 @@ class PromptCache:
         if backlog := self.backlog():
             backlog.result()
 
-    def close(self) -> None:
+    def close(self, on_progress: Callable[[], None] = lambda: None) -> None:
         if self._disk:
             for address, state in list(self._states.items()):
                 if address not in self.files.sizes:
                     self.wait_for_disk()
                     self._write(address, state)
+                    on_progress()
             self._disk.close(self.files.sizes)
 
     def _blocks(self, owner: str, tokens: array[int]) -> Iterator[tuple[bytes, bytes]]:

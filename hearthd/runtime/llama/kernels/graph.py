@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hearthd.runtime.llama.devices import ggml
+from hearthd.runtime.llama.native import ggml
 
 F32, F16, Q8_0, Q4_K, Q6_K, I32 = 0, 1, 8, 12, 14, 26  # ggml_type
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import re
 from collections.abc import Iterator
 
 import llama_cpp
@@ -83,5 +82,5 @@ def _cases(graph: Graph) -> Iterator[tuple[str, int]]:
     activations = graph.tensor(noise(1, 5, 512), F32)
     for name, kind in (("Q8_0", Q8_0), ("Q6_K", Q6_K)):
         yield f"{name} product", graph.product(graph.tensor(noise(32, 512), kind), activations)
-    if re.search("AVX2 = 1.*REPACK = 1", llama_cpp.llama_print_system_info().decode()):
+    if {"AVX2", "REPACK"} <= set(native.build_features()):
         yield "Q4_K product", graph.product(graph.repacked(noise(32, 512), Q4_K), activations)

@@ -1,4 +1,4 @@
-"""What crosses between the web process and a model's process. Plain data."""
+"""The one request type that every dialect translates into. Ranges are checked here, as they go on to C."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -102,31 +102,3 @@ class GenerationRequest:
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class Text:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Reasoning:
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallStart:
-    index: int
-    id: str
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallArguments:
-    """More of the latest call's arguments. Joined, they are a JSON object, whatever the model's syntax."""
-
-    index: int
-    text: str
-
-
-Piece = Text | Reasoning | CallStart | CallArguments

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from hearthd.errors import HearthError, context_overflow
-from hearthd.protocol import GenerationRequest, Tool
+from hearthd.protocol.requests import GenerationRequest, Tool
 from hearthd.runtime import limits
 from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.llama.vocab import Vocab

@@ -1,0 +1,17 @@
+"""OpenAI's routes for completions. Each is also served without /v1, for clients that leave it out."""
+
+from sanic import Blueprint
+
+from hearthd.api.openai.chat import chat_completions
+from hearthd.api.openai.common import error_body
+from hearthd.api.openai.completions import completions
+
+__all__ = ["blueprint", "error_body"]
+
+
+def blueprint() -> Blueprint:
+    routes = Blueprint("openai")
+    for path, handler in (("/chat/completions", chat_completions), ("/completions", completions)):
+        routes.add_route(handler, f"/v1{path}", ["POST"])
+        routes.add_route(handler, path, ["POST"], name=f"bare_{handler.__name__}")
+    return routes

@@ -1,0 +1,136 @@
+"""The one way to run a child process: models, downloads and Markdown all use it.
+
+The two sides exchange pickled messages over a socket pair that nothing else can reach.
+"""
+
+import contextlib
+import ctypes
+import importlib
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+HEADER = struct.Struct("<Q")  # The length of the pickle that follows.
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class LogLine:
+    logger: str
+    level: int
+    text: str
+
+    def write(self) -> None:
+        logging.getLogger(self.logger).log(self.level, "%s", self.text)
+
+
+def encode(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(data)) + data
+
+
+class Channel:
+    """One end of the socket pair, for code that may block. Any thread may send, and one may receive."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        """If the other side has gone, the next `receive` reports it."""
+        data = encode(message)
+        with self._sending, contextlib.suppress(ConnectionError):
+            self.socket.sendall(data)
+
+    def receive(self) -> Any:
+        """Raises EOFError once the other side has gone."""
+        return pickle.loads(self._read(*HEADER.unpack(self._read(HEADER.size))))
+
+    def has_message(self, seconds: float) -> bool:
+        waiter = select.poll()
+        waiter.register(self.socket, select.POLLIN)
+        return bool(waiter.poll(1000 * seconds))
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        with contextlib.suppress(ConnectionError):
+            while len(data) < size and (more := self.socket.recv(min(size - len(data), 1 << 20))):
+                data += more
+        if len(data) < size:
+            raise EOFError
+        return data
+
+
+class Child:
+    """Runs `serve(channel)` of `module`. Linux kills it when the thread that started it ends."""
+
+    def __init__(self, module: str, *, descriptors: Sequence[int] = ()) -> None:
+        ours, theirs = socket.socketpair()
+        code = f"import sys, {__name__}; {__name__}.main(*sys.argv[1:])"
+        command = [sys.executable, "-P", "-c", code, module, str(theirs.fileno()), str(os.getpid())]
+        environment = os.environ | {
+            # The same import path finds hearthd in a checkout, an installation or the one file.
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "OPENBLAS_NUM_THREADS": "1",  # numpy would start a thread for each core, and none is needed.
+            "GGML_NO_BACKTRACE": "1",  # llama.cpp would start a debugger when it aborts.
+        }
+        with theirs:
+            self.process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *descriptors],
+                process_group=0,  # Ctrl-C then reaches only the server, which stops its children in order.
+            )
+        self.channel = Channel(ours)
+
+    def close(self, patience: float = 0.0) -> None:
+        """Hang up, and kill the child if it has not left after `patience` seconds."""
+        self.channel.socket.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience)
+        self.process.kill()
+        self.process.wait()
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was ended by {names.get(-status, f'signal {-status}')}"
+
+
+def relay_log(channel: Channel, level: int) -> None:
+    """In a child: send hearthd's log to the parent, which knows the format and where it goes."""
+
+    class Relay(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            channel.send(LogLine(record.name, record.levelno, self.format(record)))
+
+    logging.basicConfig(handlers=[Relay()], format="%(message)s")
+    logging.getLogger("hearthd").setLevel(level)
+
+
+def die_with_parent(wanted: bool) -> None:
+    """In a child. A signal reaches even one that is stuck in C, and cannot see its channel close."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if wanted else 0)
+
+
+def main(module: str, descriptor: str, parent: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # When every process is told to stop, the parent leads.
+    die_with_parent(True)
+    if os.getppid() == int(parent):  # Otherwise it died before that call.
+        with contextlib.suppress(EOFError):
+            importlib.import_module(module).serve(Channel(socket.socket(fileno=int(descriptor))))
+    os._exit(0)  # Without waiting for threads that C or the network may be holding.

@@ -1,0 +1,123 @@
+"""Parses the command line and runs the command. Each command imports what it needs when it runs."""
+
+import argparse
+import difflib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import settings as config
+from hearthd import __version__
+from hearthd.cli import invocation, keys
+from hearthd.errors import HearthError
+from hearthd.http import transport
+from hearthd.ops import systemd
+from hearthd.store.keys import KeyStore
+from settings import Settings
+
+Command = Callable[[Settings, argparse.Namespace], None]
+
+_ABOUT = "hearthd: a private language model server for one household. With no command, it serves."
+
+
+def add_key(settings: Settings, args: argparse.Namespace) -> None:
+    url = transport.public_url(settings.host, settings.port, tls=settings.tls_cert is not None)
+    invocation.become_owner(settings.state_dir)
+    keys.add(KeyStore(settings.state_dir), args, url)
+
+
+def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
+    from hearthd.runtime.engine.cache import disk
+
+    invocation.become_owner(settings.state_dir)
+    freed = disk.clear(settings.prompt_cache_dir)
+    print(f"Cleared the prompt cache on disk: {freed / 2**20:.1f} MiB.")
+
+
+def on_store(action: Callable[[KeyStore, argparse.Namespace], None]) -> Command:
+    def run(settings: Settings, args: argparse.Namespace) -> None:
+        invocation.become_owner(settings.state_dir)
+        action(KeyStore(settings.state_dir), args)
+
+    return run
+
+
+def run_doctor(settings: Settings, _: argparse.Namespace) -> None:
+    from hearthd.cli import doctor
+
+    doctor.run(settings)
+
+
+def run_worker(settings: Settings, args: argparse.Namespace) -> None:
+    from hearthd.cli import worker
+
+    # Only flags count: a host in the environment or the file is the server's, which has keys to guard it.
+    host = settings.host if "host" in args else "127.0.0.1"
+    worker.run(settings, host, settings.port if "port" in args else worker.PORT)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # A misspelt flag's value is taken for a command, and argparse would complain of that instead.
+        flags = [word.partition("=")[0] for word in sys.argv[1:] if word.startswith("--")]
+        unknown = [flag for flag in flags if flag not in self._option_string_actions]
+        if unknown and message.startswith(("unrecognized", "argument COMMAND")):
+            near = difflib.get_close_matches(unknown[-1], self._option_string_actions, 1)
+            message = f"{unknown[-1]} is not a flag. " + (
+                f"Did you mean {near[0]}?" if near else "See --help."
+            )
+        self.exit(2, f"hearthd: {message}\n")
+
+
+def build_parser() -> Parser:
+    usage = "%(prog)s [settings] [command]"
+    parser = Parser(invocation.program(), usage, _ABOUT, invocation.install_hint(), allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"hearthd {__version__}")
+    config.add_flags(parser)
+    top = parser.add_subparsers(title="commands", metavar="COMMAND", prog=parser.prog)
+    key = top.add_parser("key", help="add, set, list or revoke API keys").add_subparsers(required=True)
+    cache = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)
+
+    def command(group: "argparse._SubParsersAction[Parser]", words: str, run: Command, text: str) -> Parser:
+        name, *arguments = words.split()
+        sub = group.add_parser(name, help=text, description=text, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        config.add_flags(sub, hidden=True)
+        if "NAME" in arguments:
+            sub.add_argument("name", metavar="NAME")
+        if "--json" in arguments:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    keys.add_limit_flags(command(key, "add NAME --json", add_key, "make a key and show it once"))
+    keys.add_limit_flags(command(key, "set NAME", on_store(keys.change), "change a key's limits"))
+    command(key, "list --json", on_store(keys.show_keys), "list the keys")
+    command(key, "revoke NAME", on_store(keys.revoke), "stop a key from working")
+    keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
+    command(cache, "clear", clear_cache, "delete the prompt cache on disk")
+    command(top, "doctor", run_doctor, "check this machine and the settings")
+    command(top, "worker", run_worker, "hold layers for a server; takes --host, --port, --threads, --device")
+    return parser
+
+
+def main(serve: Callable[[Settings], None], argv: Sequence[str] | None = None) -> None:
+    args = build_parser().parse_args(argv)
+    try:
+        settings = config.load(vars(args), os.environ)
+        logging.basicConfig()
+        logging.root.handlers[0].setFormatter(systemd.log_formatter())
+        logging.getLogger("hearthd").setLevel(settings.log_level.upper())
+        if "run" in args:
+            args.run(settings, args)
+        else:
+            serve(settings)
+        print(end="", flush=True)
+    except HearthError as error:
+        sys.exit(f"hearthd: {invocation.reword(error.message)}")
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python flushes once more at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

@@ -1,0 +1,1 @@
+"""What crosses between the web process and a model's process. All of it is plain data."""

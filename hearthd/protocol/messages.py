@@ -1,0 +1,153 @@
+"""The conversation between the web process and a model's process.
+
+The web process sends Load, and gets Loading until it gets a ModelInfo or a HearthError. Then each Call gets
+one Result. A prepared request that is started gets lists of ChoiceUpdate until every choice has finished.
+"""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from hearthd.errors import HearthError
+from hearthd.protocol.requests import GenerationRequest
+from settings import Settings
+
+T = TypeVar("T")
+Kind = Literal["chat", "embedding"]
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    name: str
+    path: Path  # The first shard.
+    size: int  # Of all shards.
+    fingerprint: str  # Changes whenever the weights could have.
+
+
+@dataclass(frozen=True)
+class Load:
+    kind: Kind
+    file: ModelFile
+    settings: Settings
+    template: str | None  # In place of the file's own.
+    stats_descriptor: int
+    cpu_descriptor: int | None  # The file on which models take turns, if there are several.
+
+
+@dataclass(frozen=True)
+class Loading:
+    stage: str
+    fraction: float | None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    file: ModelFile
+    metadata: dict[str, Any]  # Without the tokenizer's.
+    quantization: str
+    placement: str  # In words, for the log.
+    context: int
+    parallel: int = 1
+    dimensions: int = 0  # Of an embedding model's vectors.
+    template: str = ""
+    thinks: bool = False
+    fills_in: bool = False  # Whether it has fill-in-the-middle tokens.
+
+
+@dataclass(frozen=True)
+class Aborting:
+    """llama.cpp's last words."""
+
+    cause: str
+
+
+class Operation(Generic[T]):
+    """Work whose result is a T."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    prompt_tokens: int
+    dropped_messages: int
+    dropped_tokens: int
+
+
+@dataclass(frozen=True)
+class Prepare(Operation[Prepared]):
+    """Refuses all that can be refused. The child keeps the prompt until Start or Cancel."""
+
+    request: GenerationRequest
+
+
+@dataclass(frozen=True)
+class CountTokens(Operation[int]):
+    request: GenerationRequest
+
+
+@dataclass(frozen=True)
+class Tokenize(Operation[list[int]]):
+    text: str
+    special: bool  # Read control tokens in the text.
+    framed: bool  # Add the model's BOS and EOS.
+
+
+@dataclass(frozen=True)
+class Detokenize(Operation[str]):
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BatchTexts(Operation[list[list["array[int]"]]]):
+    """Tokenize texts for embedding, and group them into batches."""
+
+    texts: list[str]
+    truncate: bool
+
+
+@dataclass(frozen=True)
+class Embed(Operation[list[bytes]]):
+    """Each vector has length one, and comes as JSON, so that the web process needs no numpy."""
+
+    batch: list[array[int]]
+    dimensions: int | None
+    base64: bool
+    background: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    id: int
+    operation: Operation[Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    call: int
+    value: Any | HearthError
+
+
+@dataclass(frozen=True)
+class Start:
+    call: int  # Of the Prepare.
+    owner: str  # Jobs share cached work only with others of the same owner.
+    background: bool
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Harmless if the call has ended."""
+
+    call: int
+
+
+@dataclass(frozen=True)
+class MakeWay:
+    """Another model wants the CPU, so cut a long step short."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """End every job, save the prompt cache and exit."""

@@ -1,0 +1,92 @@
+"""What a model reports while it answers. No piece of an answer has empty text."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hearthd.errors import HearthError
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallArguments:
+    """More of the latest call's arguments. Joined, they are a JSON object, whatever the model's syntax."""
+
+    index: int
+    text: str
+
+
+Piece = Text | Reasoning | CallStart | CallArguments
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    position: int  # 1 is next.
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillProgress:
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's bytes may be part of a character."""
+
+    token: bytes
+    logprob: float
+    alternatives: tuple["Logprob", ...] = ()
+    ends_turn: bool = False
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # Of the prompt, those that were reused.
+    prefill_tokens: int = 0  # Of the prompt, those that were computed: fewer after a cancel.
+    completion_tokens: int = 0
+    queue_seconds: float = 0.0
+    prompt_seconds: float = 0.0
+    answer_seconds: float = 0.0
+
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """Every job's last event."""
+
+    reason: FinishReason
+    usage: Usage
+    error: HearthError | None = None
+    stop_string: str | None = None
+    called: bool = False  # Whether the answer holds a tool call.
+    reasoning_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceUpdate:
+    """`event` is None for a token whose logprob was not asked for."""
+
+    call: int
+    index: int
+    event: Queued | PrefillProgress | Logprob | Finished | None
+    pieces: list[Piece]
+    usage: Usage  # So far. It is charged even if the process dies before the end.

@@ -1,0 +1,151 @@
+"""A chat model in its process: turns the web process's calls into jobs, and their events into updates."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hearthd.errors import HearthError, internal_error
+from hearthd.models.files import ProgressCallback
+from hearthd.protocol import messages
+from hearthd.protocol.messages import Call, Load, Prepare, Prepared
+from hearthd.protocol.requests import GenerationRequest
+from hearthd.protocol.stats import Stats
+from hearthd.protocol.updates import ChoiceUpdate, Finished, Logprob
+from hearthd.runtime.engine.cpu_turns import CpuTurns
+from hearthd.runtime.engine.engine import Engine
+from hearthd.runtime.engine.job import Event, Job, SampledToken
+from hearthd.runtime.loader import ChatLoader
+from hearthd.runtime.output.guide import OutputGuide
+from hearthd.runtime.preparer import PreparedRequest, RequestPreparer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Generation:
+    request: GenerationRequest
+    prepared: PreparedRequest | None = None
+    unfinished: dict[int, Job] = field(default_factory=dict)  # By choice.
+
+
+class ChatModel:
+    def __init__(
+        self, load: Load, stats: Stats, send: Callable[[object], None], progress: ProgressCallback
+    ) -> None:
+        loader = ChatLoader(load.settings, load.file)
+        model = loader.placement.load(progress)
+        runner = loader.runner(model)
+        vocab = self._vocab = runner.vocab
+        template = load.template or model.metadata("tokenizer.chat_template")
+        self._preparer = RequestPreparer(
+            vocab, template, context=loader.context, max_output=load.settings.max_tokens
+        )
+        turns = CpuTurns(load.cpu_descriptor if runner.on_cpu else None)
+        self._engine = Engine(lambda wake: loader.scheduler(runner, stats, wake, self._flush), turns)
+        self._send = send
+        self._generations: dict[int, _Generation] = {}
+        self._unsent: list[ChoiceUpdate] = []  # For the engine thread only.
+        self.info = replace(
+            loader.placement.describe(loader.context, runner.sequences),
+            template=self._preparer.template_source,
+            thinks=self._preparer.thinks,
+            fills_in=vocab.fim_middle is not None,
+        )
+
+    def serve(self) -> None:
+        self._engine.serve()
+
+    def receive(self, message: Any) -> Callable[[], object] | None:
+        match message:
+            case Call(call_id, Prepare(request)):
+                generation = self._generations[call_id] = _Generation(request)
+                return lambda: self._prepare(generation)
+            case Call(_, messages.CountTokens(request)):
+                return lambda: self._preparer.count(request)
+            case Call(_, messages.Tokenize(text, special, framed)):
+                return lambda: self._vocab.tokenize(text, special=special, framed=framed)
+            case Call(_, messages.Detokenize(tokens)):
+                return lambda: self._vocab.detokenize(tokens)
+            case messages.Start():
+                self._start(message)
+            case messages.Cancel(call_id) if cancelled := self._generations.pop(call_id, None):
+                for job in list(cancelled.unfinished.values()):
+                    self._engine.cancel(job)
+            case messages.MakeWay():
+                self._engine.interrupt()
+            case messages.Stop():
+                self._engine.stop()
+        return None
+
+    def _prepare(self, generation: _Generation) -> Prepared:
+        self._vocab.check(generation.request.sampling.logit_bias, "logit_bias")
+        prepared = generation.prepared = self._preparer.prepare(generation.request)
+        return Prepared(len(prepared.tokens), prepared.dropped_messages, prepared.dropped_tokens)
+
+    def _start(self, start: messages.Start) -> None:
+        generation = self._generations[start.call]
+        jobs = [self._job(generation, start, index) for index in range(generation.request.n)]
+        generation.unfinished.update(enumerate(jobs))
+        for job in jobs:
+            self._engine.submit(job)
+
+    def _job(self, generation: _Generation, start: messages.Start, index: int) -> Job:
+        request, prepared = generation.request, generation.prepared
+        assert prepared, "Start follows the result of Prepare"
+        guide = prepared.guide()
+
+        def emit(event: Event) -> None:
+            if isinstance(event, Finished):
+                event = _closed(guide, event)
+                del generation.unfinished[index]
+                if not generation.unfinished:
+                    self._generations.pop(start.call, None)
+            pieces = guide.drain()
+            reported = self._logprob(event) if isinstance(event, SampledToken) else event
+            if pieces or reported:
+                self._unsent.append(ChoiceUpdate(start.call, index, reported, pieces, job.usage))
+
+        sampling = request.sampling
+        if index and sampling.seed is not None and sampling.seed != -1:
+            sampling = sampling.model_copy(update={"seed": abs(sampling.seed) + index})
+        job = Job(
+            start.owner,
+            prepared.tokens,
+            prepared.max_tokens,
+            sampling,
+            guide,
+            emit,
+            request.logprobs,
+            start.background,
+        )
+        return job
+
+    def _flush(self) -> None:
+        """All jobs' updates go in one message, so that the web process wakes once."""
+        if self._unsent:
+            self._send(self._unsent)
+            self._unsent = []
+
+    def _logprob(self, token: SampledToken) -> Logprob | None:
+        if token.logprob is None:
+            return None
+        piece = self._vocab.piece
+        others = tuple(Logprob(piece(other), logprob) for other, logprob in token.alternatives)
+        return Logprob(piece(token.id), token.logprob, others, token.id in self._vocab.end_tokens)
+
+
+def _closed(guide: OutputGuide, event: Finished) -> Finished:
+    """Release the text that the guide held back, and add what it knows of the ending."""
+    if event.error:
+        return event
+    try:
+        guide.close()
+    except Exception as error:  # The last event must go out whatever happens.
+        if not isinstance(error, HearthError):
+            log.exception("An answer failed")
+            error = internal_error()
+        return Finished("error", event.usage, error)
+    return replace(
+        event, stop_string=guide.stop_string, called=guide.called, reasoning_tokens=guide.reasoning_tokens
+    )

@@ -1,0 +1,114 @@
+"""An embedding model in its process. It shares the CPU with the chat model, and gives way to it."""
+
+import base64
+import queue
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import orjson
+
+from hearthd.errors import HearthError
+from hearthd.models.files import ProgressCallback
+from hearthd.protocol.messages import BatchTexts, Call, Embed, Load, Result, Stop
+from hearthd.protocol.stats import Stats
+from hearthd.runtime.engine.cpu_turns import CpuTurns
+from hearthd.runtime.llama.embedder import Embedder
+from hearthd.runtime.llama.placement import Placement
+from settings import Settings
+
+_CHARACTERS_A_TOKEN = 32  # Far more than text ever has. What lies past this is never tokenized.
+_TURN_SECONDS = 0.02
+# While the chat model wants the CPU: how many times longer than each turn to leave it alone afterwards.
+_REST = 1
+_BACKGROUND_REST = 19
+_STOP, _FOREGROUND, _BACKGROUND = range(3)
+
+
+class EmbeddingModel:
+    def __init__(
+        self, load: Load, stats: Stats, send: Callable[[object], None], progress: ProgressCallback
+    ) -> None:
+        placement = Placement(_without_workers(load.settings), load.file)
+        model = placement.load(progress)
+        self._embedder = Embedder(model, placement.threads)
+        self._turns = CpuTurns(None if placement.devices else load.cpu_descriptor)
+        self._stats, self._send = stats, send
+        self._queue: queue.PriorityQueue[tuple[int, int, Embed | None]] = queue.PriorityQueue()
+        self.info = replace(placement.describe(self._embedder.limit, 1), dimensions=self._embedder.dimensions)
+
+    def receive(self, message: Any) -> Callable[[], object] | None:
+        match message:
+            case Call(_, BatchTexts(texts, truncate)):
+                return lambda: list(self._embedder.batches(self._tokenize(texts, truncate)))
+            case Call(call_id, Embed() as embed):
+                self._queue.put((_BACKGROUND if embed.background else _FOREGROUND, call_id, embed))
+            case Stop():
+                self._queue.put((_STOP, 0, None))
+        return None
+
+    def serve(self) -> None:
+        while True:
+            priority, call_id, embed = work = self._queue.get()
+            if embed is None:
+                return
+            try:
+                vectors = self._embed(embed, priority)
+            except HearthError as error:
+                self._send(Result(call_id, error))
+                continue
+            if vectors is None:
+                self._queue.put(work)
+            else:
+                self._send(Result(call_id, vectors))
+
+    def _embed(self, embed: Embed, priority: int) -> list[bytes] | None:
+        """None if more urgent work came. An input cannot be split, so it pauses between operations."""
+
+        def between_operations() -> bool:
+            self._stats.note_progress()
+            self._turns.give_way(_TURN_SECONDS, _BACKGROUND_REST if embed.background else _REST)
+            with self._queue.mutex:
+                return bool(self._queue.queue) and self._queue.queue[0][0] < priority
+
+        with self._turns:
+            rows = self._embedder.embed(embed.batch, between_operations)
+        if rows is None:
+            return None
+        rows = rows[:, : embed.dimensions]
+        rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+        if embed.base64:
+            return [b'"%b"' % base64.b64encode(row.astype("<f4").tobytes()) for row in rows]
+        # Half the digits that Python's floats would print.
+        return [orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY) for row in rows]
+
+    def _tokenize(self, texts: Sequence[str], truncate: bool) -> "list[array[int]]":
+        vocab, limit = self._embedder.vocab, self._embedder.limit
+        longest = limit * _CHARACTERS_A_TOKEN
+        inputs = []
+        for index, text in enumerate(texts):
+            tokens = vocab.tokenize(text[:longest], special=False, framed=True)
+            if not tokens:
+                raise HearthError(f"Input {index} is empty. Send some text.", param="input")
+            if not truncate and (len(tokens) > limit or len(text) > longest):
+                size = f"{len(text)} characters" if len(text) > longest else f"{len(tokens)} tokens"
+                raise HearthError(
+                    f"This model's maximum context length is {limit} tokens. However, input {index} has "
+                    f'{size}. Split it, or send "truncate": true to embed only its start.',
+                    code="context_length_exceeded",
+                    param="input",
+                )
+            kept = tokens if len(tokens) <= limit else tokens[: limit - len(vocab.closing)] + vocab.closing
+            inputs.append(array("i", kept))  # A ninth of a list's size, and it may wait for minutes.
+        return inputs
+
+
+def _without_workers(settings: Settings) -> Settings:
+    """A worker serves one process at a time, and that is the chat model's."""
+    if not settings.rpc:
+        return settings
+    local = [name for name in settings.device if not name.upper().startswith("RPC")]
+    device = tuple(local or ["none"]) if settings.device else ()
+    return settings.model_copy(update={"rpc": (), "tensor_split": (), "gpu_layers": None, "device": device})

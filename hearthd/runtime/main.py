@@ -1,0 +1,95 @@
+"""A model's process: loads the model, and then does what the web process asks.
+
+The main thread runs the model. One thread receives messages, and a few render and tokenize prompts.
+"""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from hearthd.child import Channel, relay_log
+from hearthd.errors import HearthError, internal_error
+from hearthd.protocol.messages import Aborting, Call, Load, Loading, ModelInfo, Result
+from hearthd.protocol.stats import Stats
+
+log = logging.getLogger(__name__)
+
+_PROMPT_THREADS = 4
+
+
+class LoadedModel(Protocol):
+    info: ModelInfo
+
+    def receive(self, message: Any) -> Callable[[], object] | None:
+        """Must not block. For a Call it may return slow work, whose value or error becomes the Result."""
+
+    def serve(self) -> None:
+        """Returns after Stop."""
+
+
+def serve(channel: Channel) -> None:
+    load: Load = channel.receive()
+    relay_log(channel, logging.getLevelNamesMapping()[load.settings.log_level.upper()])
+    sys.setswitchinterval(0.001)  # A busy thread otherwise keeps the GIL from the engine for 5 ms at a time.
+    try:
+        model = _load(load, channel)
+        channel.send(model.info)
+        threading.Thread(target=_receive, args=(channel, model), name="receiver", daemon=True).start()
+        model.serve()
+    except BaseException as error:
+        if isinstance(error, HearthError):
+            channel.send(error)
+        else:
+            log.exception("The engine stopped")
+        os._exit(1)
+
+
+def _load(load: Load, channel: Channel) -> LoadedModel:
+    try:
+        from hearthd.runtime.llama import native
+    except (ImportError, OSError, RuntimeError) as error:
+        raise HearthError(f"Cannot load llama.cpp: {error}. `python app.py doctor` may say why.") from error
+
+    stats = Stats.in_file(load.stats_descriptor)
+
+    def progress(stage: str, fraction: float | None) -> None:
+        stats.note_progress()
+        channel.send(Loading(stage, fraction))
+
+    native.on_abort(lambda cause: channel.send(Aborting(cause)))
+    # Each kind imports only what it needs.
+    if load.kind == "embedding":
+        from hearthd.runtime.embedding_model import EmbeddingModel
+
+        return EmbeddingModel(load, stats, channel.send, progress)
+    from hearthd.runtime.chat_model import ChatModel
+
+    return ChatModel(load, stats, channel.send, progress)
+
+
+def _receive(channel: Channel, model: LoadedModel) -> None:
+    def answer(call: Call, work: Callable[[], object]) -> None:
+        try:
+            value = work()
+        except HearthError as error:
+            value = error
+        except BaseException:  # A panic in llguidance is not an Exception.
+            log.exception("A request failed")
+            value = internal_error()
+        channel.send(Result(call.id, value))
+
+    threads = ThreadPoolExecutor(_PROMPT_THREADS, "prompts")
+    try:
+        while True:
+            message = channel.receive()
+            if work := model.receive(message):
+                threads.submit(answer, message, work)
+    except EOFError:
+        pass  # The web process has gone.
+    except BaseException:
+        log.exception("A message could not be handled")
+    os._exit(1)

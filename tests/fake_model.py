@@ -1,0 +1,67 @@
+"""A model client with no process behind it. It answers at once, with the updates that a test gives it."""
+
+import asyncio
+from types import SimpleNamespace
+
+from hearthd.models.client import ModelClient
+from hearthd.protocol import messages
+from hearthd.protocol.updates import ChoiceUpdate, Finished, Text, Usage
+
+
+class FakeModels:
+    """Stands in for ModelClient's class. `script` is each answer: pieces, events, and "crash" or "hang"."""
+
+    def __init__(self):
+        self.script = [Text("Hello."), Finished("stop", Usage(5, 0, 5, 2))]
+        self.load_result = None  # An error, or "hang".
+        self.obeys_stop = True
+        self.clients, self.requests = [], []
+
+    def __call__(self, load, on_loading):
+        self.clients.append(FakeClient(self, load, on_loading))
+        return self.clients[-1]
+
+
+class FakeClient(ModelClient):
+    def __init__(self, models, load, on_loading):
+        self._models, self._ended = models, asyncio.Event()
+        super().__init__(load, on_loading)
+        self.started_at = self._loop.time()
+
+    def _spawn(self):
+        return SimpleNamespace(process=SimpleNamespace(pid=0, returncode=None, kill=lambda: self.end(-9)))
+
+    def end(self, status):
+        if not self._ended.is_set():
+            self.process.returncode = status
+            self._ended.set()
+
+    async def run(self):
+        load, result = self._load, self._models.load_result
+        if result != "hang":
+            info = messages.ModelInfo(load.file, {}, "F16", "nowhere", load.settings.ctx or 2048, 4)
+            self._receive(result or info)
+        await self._ended.wait()
+
+    async def close(self):
+        self.process.kill()
+        return self.process.returncode
+
+    def send(self, message):
+        match message:
+            case messages.Call(call, messages.Prepare(request)):
+                self._models.requests.append(request)
+                self._receive(messages.Result(call, messages.Prepared(5, 0, 0)))
+            case messages.Start(call):
+                self._loop.call_soon(self._answer, call)
+            case messages.Stop() if self._models.obeys_stop:
+                self.end(0)
+
+    def _answer(self, call):
+        for step in self._models.script:
+            if step == "crash":
+                self.end(-11)
+            elif isinstance(step, Finished):
+                self._receive([ChoiceUpdate(call, 0, step, [], step.usage)])
+            elif step != "hang":
+                self._receive([ChoiceUpdate(call, 0, None, [step], Usage(5, 0, 5, 1))])
