@@ -1,21 +1,29 @@
 """A model client with no process behind it. It answers at once, with the updates that a test gives it."""
 
 import asyncio
+import os
+import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 from hearthd.models.client import ModelClient
 from hearthd.protocol import messages
 from hearthd.protocol.updates import ChoiceUpdate, Finished, Text, Usage
 
+HELLO = [Text("Hello."), Finished("stop", Usage(5, 0, 5, 2))]
+
 
 class FakeModels:
     """Stands in for ModelClient's class. `script` is each answer: pieces, events, and "crash" or "hang"."""
 
     def __init__(self):
-        self.script = [Text("Hello."), Finished("stop", Usage(5, 0, 5, 2))]
+        self.script = HELLO
         self.load_result = None  # An error, or "hang".
         self.obeys_stop = True
-        self.clients, self.requests = [], []
+        self.clients = []
+
+    def next_script(self, request):
+        return self.script
 
     def __call__(self, load, on_loading):
         self.clients.append(FakeClient(self, load, on_loading))
@@ -24,7 +32,7 @@ class FakeModels:
 
 class FakeClient(ModelClient):
     def __init__(self, models, load, on_loading):
-        self._models, self._ended = models, asyncio.Event()
+        self._models, self._ended, self._request = models, asyncio.Event(), None
         super().__init__(load, on_loading)
         self.started_at = self._loop.time()
 
@@ -50,7 +58,7 @@ class FakeClient(ModelClient):
     def send(self, message):
         match message:
             case messages.Call(call, messages.Prepare(request)):
-                self._models.requests.append(request)
+                self._request = request
                 self._receive(messages.Result(call, messages.Prepared(5, 0, 0)))
             case messages.Start(call):
                 self._loop.call_soon(self._answer, call)
@@ -58,10 +66,30 @@ class FakeClient(ModelClient):
                 self.end(0)
 
     def _answer(self, call):
-        for step in self._models.script:
+        for step in self._models.next_script(self._request):
             if step == "crash":
                 self.end(-11)
             elif isinstance(step, Finished):
                 self._receive([ChoiceUpdate(call, 0, step, [], step.usage)])
             elif step != "hang":
                 self._receive([ChoiceUpdate(call, 0, None, [step], Usage(5, 0, 5, 1))])
+
+
+class _FromFiles(FakeModels):
+    """For a server in another process. The test writes the script, and reads the last request."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+
+    def next_script(self, request):
+        (self._folder / "request.pickle").write_bytes(pickle.dumps(request))
+        return pickle.loads((self._folder / "script.pickle").read_bytes())
+
+
+if __name__ == "__main__":
+    import app
+    from hearthd.models import supervisor
+
+    supervisor.ModelClient = _FromFiles(Path(os.environ["SCRIPT_FILE"]).parent)
+    app.main()

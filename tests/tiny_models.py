@@ -45,7 +45,7 @@ REAL = {
     "attention": Geometry(16, 32, 8, 64, context=131072),  # Llama 3.2 1B
     "sliding": Geometry(26, 4, 1, 256, window=512, period=6, context=32768),  # Gemma 3 1B
     "recurrent": Geometry(24, state=16, context=1 << 20),  # Mamba 130M
-    "hybrid": Geometry(16, 32, 8, 64, period=3, context=128000),  # LFM2 1.2B
+    "hybrid": Geometry(16, 4, 1, 16, period=3, context=128000),  # LFM2 1.2B, whose heads must fit its width
     "gemma4": Geometry(35, 8, 1, 256, window=512, period=5, context=131072),  # Gemma 4 E2B
     "qwen35": Geometry(24, 8, 2, 256, period=4, state=128, context=262144),  # Qwen3.5 0.8B
 }

@@ -3,9 +3,9 @@
 import codecs
 import json
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any, NoReturn, TypeVar
 
-import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -110,5 +110,5 @@ def _check_shape(data: bytes, what: str) -> None:
         raise HearthError(
             f"{what} holds more than {limits.JSON_VALUES:,} values. Send less at once.", status=413
         )
-    if np.frombuffer(brackets, np.int8).cumsum().max(initial=0) > limits.JSON_DEPTH:
+    if max(accumulate(memoryview(brackets).cast("b")), default=0) > limits.JSON_DEPTH:
         raise HearthError(f"{what} is nested more than {limits.JSON_DEPTH} levels deep. Flatten it.")

@@ -98,7 +98,7 @@ def ask(*messages, **options):
 
 def prompt_text(talk, request):
     prepared = talk.prepare(request)
-    return prepared.plan.vocab.detokenize(prepared.tokens)
+    return prepared.spec.vocab.detokenize(prepared.tokens)
 
 
 @dataclass
@@ -144,16 +144,16 @@ class OffScript(Exception):
 def say(prepared, script, *, end=True):
     """Write the script with the longest allowed tokens, then an end token."""
     answer, left = Answer(prepared.guide()), script.encode()
-    by_piece = _by_piece(prepared.plan.vocab)
+    by_piece = _by_piece(prepared.spec.vocab)
     while not answer.ended and (left or end):
         mask = answer.reply.allowed()
         sizes = range(min(len(left), 40), 0, -1)
-        options = [t for size in sizes for t in by_piece.get(left[:size], ())] if left else prepared.plan.ends
+        options = [t for size in sizes for t in by_piece.get(left[:size], ())] if left else prepared.spec.ends
         token = next((token for token in options if mask is None or mask[token]), None)
         if token is None:
             raise OffScript(left)
         answer.take(token)
-        left = left[len(prepared.plan.vocab.piece(token)) :]
+        left = left[len(prepared.spec.vocab.piece(token)) :]
     answer.unsaid = left.decode(errors="replace")
     return answer.close()
 
@@ -176,7 +176,7 @@ def _closers(words):
 
 def babble(prepared, rng, *, steps=400, begin=()):
     """Pick allowed tokens at random, taking forced ones half of the time as the engine may."""
-    words = prepared.plan.vocab
+    words = prepared.spec.vocab
     answer = Answer(prepared.guide())
     for token in begin:
         answer.take(token)

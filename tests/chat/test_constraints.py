@@ -193,8 +193,8 @@ def test_mangled_grammars_are_refused_or_followed():
 
 def test_compiled_grammars_are_reused_and_few_are_kept():
     talk = chat("bytes")
-    first = talk.prepare(ask(schema=PERSON)).plan.answer
-    assert talk.prepare(ask(schema=PERSON)).plan.answer is first
+    first = talk.prepare(ask(schema=PERSON)).spec.answer
+    assert talk.prepare(ask(schema=PERSON)).spec.answer is first
     for number in range(limits.CACHED_GRAMMARS):
         talk.prepare(ask(schema={"const": number}))
-    assert talk.prepare(ask(schema=PERSON)).plan.answer is not first
+    assert talk.prepare(ask(schema=PERSON)).spec.answer is not first

@@ -4,6 +4,7 @@ import pytest
 
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import GenerationRequest
+from hearthd.runtime.output.bans import SortedVocab
 from tests.chat import kit
 from tests.chat.kit import Answer, accepts, ask, assistant, babble, chat, prompt_text, say, user, vocab
 
@@ -59,6 +60,17 @@ def test_banned_strings_never_appear(words):
     assert (
         accepts(free, "shivers up, è") and not accepts(free, "it shivers down") and not accepts(free, "café")
     )
+
+
+def test_many_long_bans_with_a_common_start_cost_the_engine_no_searching(monkeypatch):
+    banned = tuple("a" * 990 + f"{number:04}" for number in range(1024))
+    guide = chat("qwen2").prepare(ask(banned=banned)).guide()
+    [a], [zero], [two] = (kit.vocab("qwen2").tokenize(text, special=False) for text in "a02")
+    monkeypatch.setattr(SortedVocab, "starting_with", None)
+    for token in [a] * 1200 + [zero] * 3:
+        assert guide.allowed()[token]
+        guide.take(token)
+    assert not guide.allowed()[two]
 
 
 def test_a_ban_that_leaves_no_way_on_fails_the_answer():
@@ -128,7 +140,7 @@ def test_thinking_can_be_switched():
         assert ending("MiniMax-M2", **off).endswith("</think>\n\n")  # Its template has no switch.
     assert "<|think|>" in ending(kit.GEMMA, reasoning_effort="low") and "<|think|>" not in ending(kit.GEMMA)
     assert "Reasoning: high" in ending(kit.OSS, reasoning_effort="high")
-    assert chat("bytes", kit.QWEN3).prepare(ask(reasoning_effort="low")).plan.budget == 1024
+    assert chat("bytes", kit.QWEN3).prepare(ask(reasoning_effort="low")).spec.budget == 1024
     assert not accepts(chat("bytes", kit.OSS).prepare(ask(thinking=False)), "<|channel|>analysis")
 
 

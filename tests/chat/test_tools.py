@@ -82,7 +82,7 @@ def test_a_templates_own_calls_parse_back_cut_at_every_position(template, vocab,
     assert (answer.calls, answer.text, answer.ended, answer.reply.called) == (calls, "", True, True)
     assert len([piece for piece in answer.pieces if isinstance(piece, CallArguments)]) > 10
 
-    alphabet = prepared.plan.alphabet
+    alphabet = prepared.spec.alphabet
     spelt = alphabet.spell(script)
     for cut in range(len(spelt)) if choice == "auto" and vocab != "bytes" else ():
         answer = Answer(prepared.guide())
@@ -224,7 +224,7 @@ def test_only_the_schema_that_cannot_be_compiled_is_loosened(template, caplog):
         with caplog.at_level(logging.WARNING):
             prepared = talk.prepare(ask(tools=(Tool("odd", "", schema), NOTE), thinking=False))
         assert ["'odd'" in message for message in caplog.messages] == [True], schema
-        assert prepared.plan.tools["note"]["required"] == ["body"]
+        assert prepared.spec.tools["note"]["required"] == ["body"]
         with pytest.raises(HearthError, match="strict tool odd"):
             talk.prepare(ask(tools=(Tool("odd", "", schema, strict=True),)))
 

@@ -1,5 +1,9 @@
+import pickle
+import sys
+
 import pytest
 
+from tests.fake_model import HELLO
 from tests.harness import SCRIPTED_APP, Server
 
 THINKING_TEMPLATE = (
@@ -31,3 +35,26 @@ def scripted(dialect_server):
 @pytest.fixture(scope="session")
 def other_key(dialect_server):
     return dialect_server.add_key("other")
+
+
+class FakeServer(Server):
+    def play(self, *script):
+        self.script.with_name("script.pickle").write_bytes(pickle.dumps(script))
+
+    def last_request(self):
+        return pickle.loads(self.script.with_name("request.pickle").read_bytes())
+
+
+@pytest.fixture(scope="session")
+def fake_server(tmp_path_factory, tiny_model):
+    command = (sys.executable, "-m", "tests.fake_model")
+    running = FakeServer(tmp_path_factory.mktemp("fake"), tiny_model, command=command)
+    yield running
+    assert running.stop() == 0
+
+
+@pytest.fixture
+def faked(fake_server):
+    """Real HTTP and no model, for what the dialects do by themselves."""
+    fake_server.play(*HELLO)
+    return fake_server

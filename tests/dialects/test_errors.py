@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from hearthd.protocol.updates import Text
+from tests.fake_model import HELLO
 from tests.harness import user
 
 
@@ -56,10 +58,10 @@ def test_refusals_come_before_the_stream(scripted, route):
 
 
 @each_route
-def test_null_means_absent(scripted, route):
+def test_null_means_absent(faked, route):
     names = "stop stop_sequence stop_sequences seed temperature max_tokens max_output_tokens num_predict"
     nulls = dict.fromkeys(f"{names} system instructions tools tool_choice format text thinking".split())
-    response = scripted.http.post(route, json={**nulls, "options": nulls, **streamed(route)})
+    response = faked.http.post(route, json={**nulls, "options": nulls, **streamed(route)})
     assert response.status_code == 200, response.text
     assert "error" not in response.text.replace('"error":null', "")
 
@@ -90,8 +92,21 @@ def test_a_keys_limit(scripted):
         ("/api/extra/generate/stream", {"prompt": "Hi", "audio": ["AA=="]}),
     ],
 )
-def test_media_is_refused(scripted, route, body):
-    assert "only text" in refusal(route, scripted.http.post(route, json=body), 400)
+def test_media_is_refused(faked, route, body):
+    assert "only text" in refusal(route, faked.http.post(route, json=body), 400)
+
+
+@each_route
+def test_a_crash_ends_a_stream_with_the_dialects_error_event(faked, route):
+    assert faked.chat("Hi").status_code == 200  # So that this crash is not a second one in a row.
+    faked.play(Text("Half an ans"), "crash")
+    text = faked.http.post(route, json=streamed(route)).raise_for_status().text
+    last = json.loads(text.strip().splitlines()[-1].removeprefix("data: "))
+    assert "Half an ans" in text
+    message = last["response"]["error"]["message"] if route == "/v1/responses" else ROUTES[route][0](last)
+    assert "process ended" in message
+    faked.play(*HELLO)
+    assert "Hello." in faked.http.post(route, json=streamed(route)).text
 
 
 def test_a_busy_server_and_a_stream_that_fails(start_scripted):

@@ -1,7 +1,11 @@
 import argparse
 import asyncio
+import contextlib
 import http.client
 import json
+import random
+import re
+import signal
 import statistics
 import sys
 import tempfile
@@ -16,6 +20,7 @@ from tests.harness import Server
 from tests.soak.client import Client, Tally
 
 CLIENTS = 32
+MEAN_SECONDS_BETWEEN_KILLS = 10
 MOST_REQUESTS = 50_000
 # Small, so that the pool and both caches fill early and the rest of the run is spent evicting.
 FLAGS = ["--threads", "auto", "--ctx", 512, "--queue", 20, "--cache-ram", "64M", "--cache-disk", "128M"]
@@ -36,9 +41,10 @@ def probe(url, pid, seconds):
     deadline = time.monotonic() + seconds
     while (started := time.monotonic()) < deadline:
         connection.request("GET", "/health")
-        assert json.load(connection.getresponse())["status"] == "ok"
+        assert json.load(connection.getresponse())["status"] in ("ok", "failing")
         waits.append(time.monotonic() - started)
-        sizes.append(process.memory_info().rss / 1e6)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sizes.append(sum(each.memory_info().rss for each in [process, *process.children()]) / 1e6)
         time.sleep(0.25)
     return waits, sizes
 
@@ -56,7 +62,18 @@ async def load(server, keys, seconds, least):
             while going():
                 await client.act()
 
-    await asyncio.gather(*map(live, range(CLIENTS)))
+    async def kill_models():
+        """In the first half only. The second then shows whether a process that lives on grows."""
+        rng = random.Random(0)
+        while (
+            wait := rng.expovariate(1 / MEAN_SECONDS_BETWEEN_KILLS)
+        ) < started + seconds / 2 - time.monotonic():
+            await asyncio.sleep(wait)
+            with contextlib.suppress(IndexError, psutil.NoSuchProcess):
+                rng.choice(server.model_processes()).send_signal(rng.choice([signal.SIGKILL, signal.SIGSEGV]))
+                tally.kills += 1
+
+    await asyncio.gather(kill_models(), *map(live, range(CLIENTS)))
     return tally
 
 
@@ -76,7 +93,9 @@ def soak(server, seconds, least):
     server.wait_idle()
     time.sleep(2)
 
-    thirds = [statistics.median(sizes[len(sizes) * n // 3 : len(sizes) * (n + 1) // 3]) for n in range(3)]
+    late = [statistics.median(sizes[len(sizes) * n // 6 : len(sizes) * (n + 1) // 6]) for n in (4, 5)]
+    errors = [line for line in server.log.splitlines() if " ERROR " in line]
+    unexplained = [line for line in errors if not re.search("was ended by SIG(KILL|SEGV)", line)]
     health = statistics.quantiles(waits, n=100)[-1] * 1000
     print(dict(tally.outcomes.most_common()), *tally.faults[:20], sep="\n")
     print({name: server.metric(f"{name}_total") for name in ("pauses", "prompt_tokens", "completion_tokens")})
@@ -85,12 +104,12 @@ def soak(server, seconds, least):
         f"{tally.outcomes.total()} requests": tally.outcomes.total() >= least,
         f"{len(tally.faults)} invalid answers, undocumented refusals or foreign code words": not tally.faults,
         f"{tally.own_word_answers} answers held their own code word": tally.own_word_answers > least / 10,
-        f"median memory by third: {', '.join(f'{size:.0f}' for size in thirds)} MB": thirds[2]
-        < thirds[1] * 1.02,
+        f"median memory in the last two sixths: {late[0]:.0f} and {late[1]:.0f} MB": late[1] < late[0] * 1.02,
         f"descriptors: {descriptors} before, {process.num_fds()} after": process.num_fds() <= descriptors,
         f"pool cells still held: {server.metric('pool_tokens'):.0f}": server.metric("pool_tokens") == 0,
         f"/health: {health:.1f} ms at the 99th percentile, {max(waits) * 1000:.0f} ms at most": health <= 100,
-        f"{server.log.count(' ERROR ')} errors in the log": " ERROR " not in server.log,
+        f"{tally.kills} model processes killed, {len(errors)} errors logged": 0 < len(errors) <= tally.kills,
+        f"{len(unexplained)} other errors in the log": not unexplained,
     }
 
 

@@ -14,7 +14,7 @@ from tests.soak.dialects import DIALECTS, Anthropic, OpenAI
 
 CODE_WORD = re.compile(r"ZX\d{6}")
 FOLLOW_UPS = ("Say it again.", "Repeat the code word.", "Once more, please.")
-LIMITS = ("requests a minute", "queue is full")
+LIMITS = ("requests a minute", "queue is full", "process ended during this request", "cannot be run now")
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Tally:
     faults: list = field(default_factory=list)
     words: set = field(default_factory=set)
     own_word_answers: int = 0
+    kills: int = 0
 
 
 class Client:
@@ -62,7 +63,7 @@ class Client:
         return response
 
     def refused(self, response, dialect):
-        """The outcome, if the server was busy or the key at its limit, as the docs allow."""
+        """The outcome, if the server was busy, its model down or the key at its limit, as the docs allow."""
         if response.status_code not in (429, 503):
             return None
         assert int(response.headers["retry-after"]) > 0
@@ -76,6 +77,8 @@ class Client:
         if outcome := self.refused(response, self.dialect):
             return outcome
         assert response.status_code == 200, response.text
+        if stream and "process ended during this request" in response.text.strip().splitlines()[-1]:
+            return "ended with an error event"
         answer = self.dialect.answer(response.text, stream)
         foreign = (set(CODE_WORD.findall(answer)) & self.tally.words) - {self.word}
         assert not foreign, f"{foreign} in the chat of {self.word}"

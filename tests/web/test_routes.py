@@ -70,7 +70,7 @@ def test_the_page_is_small_and_names_no_other_host():
 
 def test_files_and_markdown_work_from_a_zip(tmp_path):
     with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
-        for file in (ROOT / "hearthd").rglob("*"):
+        for file in (ROOT / "settings.py", *(ROOT / "hearthd").rglob("*")):
             if "__pycache__" not in file.parts:
                 archive.write(file, file.relative_to(ROOT))
     script = """
@@ -114,7 +114,9 @@ from pygments.lexers.python import PythonLexer
 from pygments.token import Name
 from hearthd.api import markdown
 PythonLexer.tokens["root"].insert(0, ("(a+)+b", Name))  # Exponential, inside one call into C.
-markdown.main()
+import json, types
+channel = types.SimpleNamespace(receive=lambda: json.loads(input()), send=lambda reply: print(reply.decode()))
+markdown.serve(channel)
 """
     texts = "".join(json.dumps(f"```python\n{code}") + "\n" for code in ("a" * 80, "return"))
     command = [sys.executable, "-c", script]

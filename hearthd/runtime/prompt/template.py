@@ -25,7 +25,7 @@ CHATML = (
 class _Generation(Extension):
     """`{% generation %}` marks text for training. Here it only passes its body on."""
 
-    markers = {"generation"}  # noqa: RUF012
+    tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
