@@ -70,8 +70,8 @@ def create_app(settings: Settings) -> App:
 
     @app.after_server_stop
     async def free_models(_: App) -> None:
+        await ledger.close()  # First, because saving the cache may be slow enough to be cut short.
         await systemd.wait_for_cache(models.close(), settings.prompt_cache_dir)
-        await ledger.close()
 
     return app
 

@@ -122,13 +122,13 @@ def relay_log(channel: Channel, level: int) -> None:
 
 
 def die_with_parent(wanted: bool) -> None:
-    """In a child. A signal reaches even one that is stuck in C, and cannot see its channel close."""
+    """In a child. PR_SET_PDEATHSIG ends even one that is stuck in C and cannot see its channel close."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if wanted else 0)
 
 
 def main(module: str, descriptor: str, parent: str) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # When every process is told to stop, the parent leads.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # If all are told to stop, the parent ends answers first.
     die_with_parent(True)
     if os.getppid() == int(parent):  # Otherwise it died before that call.
         with contextlib.suppress(EOFError):

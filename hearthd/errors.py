@@ -44,6 +44,10 @@ def unavailable(message: str, code: str, retry_after: int = 5) -> HearthError:
     return HearthError(message, status=503, code=code, retry_after=retry_after)
 
 
+def busy() -> HearthError:
+    return unavailable("The server is busy and its queue is full. Try again shortly.", "server_busy", 2)
+
+
 def shutting_down() -> HearthError:
     return unavailable("The server is shutting down. Try again when it is back.", "shutting_down")
 

@@ -59,7 +59,7 @@ class FakeClient(ModelClient):
         match message:
             case messages.Call(call, messages.Prepare(request)):
                 self._request = request
-                self._receive(messages.Result(call, messages.Prepared(5, 0, 0)))
+                self._loop.call_soon(self._receive, messages.Result(call, messages.Prepared(5, 0, 0)))
             case messages.Start(call):
                 self._loop.call_soon(self._answer, call)
             case messages.Stop() if self._models.obeys_stop:

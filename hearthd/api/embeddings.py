@@ -9,11 +9,11 @@ import orjson
 from pydantic import BeforeValidator, Field
 from sanic import Blueprint, HTTPResponse
 
-from hearthd.errors import HearthError
+from hearthd.errors import HearthError, busy
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
-from hearthd.http.key_limiter import busy, call_in_turn
+from hearthd.http.key_limiter import call_in_turn
 from hearthd.http.stream import json_reply
 from hearthd.protocol.messages import BatchTexts, Embed
 from hearthd.protocol.updates import Usage

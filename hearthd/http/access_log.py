@@ -10,7 +10,7 @@ from hearthd.protocol.updates import Usage
 
 log = logging.getLogger("hearthd.requests")
 
-# Asked so often, by monitors and by the page, that they would bury the rest.
+# Monitors and the page call these so often that they are logged only at debug level.
 _ROUTINE = ("/health", "/metrics", "/markdown", "/web/")
 
 

@@ -99,9 +99,9 @@ def _as_utf8(body: bytes, charset: str) -> bytes:
 
 
 def _check_shape(data: bytes, what: str) -> None:
-    """Before parsing, because a few megabytes of brackets become hundreds as objects."""
+    """Checked before parsing: a few megabytes of brackets become hundreds of megabytes of objects."""
     bare = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    values = bare.count(b'"') // 4  # Each has at most a name and a string.
+    values = bare.count(b'"') // 4  # A value has at most four quotes: its name and its string.
     if values <= limits.JSON_VALUES:
         skeleton = b"".join(bare.split(b'"')[::2])
         brackets = skeleton.translate(_BRACKET_STEPS, _NOT_BRACKETS)

@@ -1,4 +1,4 @@
-"""What hangs on `app.ctx` and `request.ctx`."""
+"""The objects on `app.ctx` and `request.ctx`."""
 
 from __future__ import annotations
 

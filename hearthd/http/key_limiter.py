@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from hearthd.errors import HearthError, unavailable
+from hearthd.errors import busy
 from hearthd.http.context import Request
 from hearthd.models.client import ModelClient
 from hearthd.protocol.messages import Kind, Operation
@@ -13,7 +13,8 @@ from hearthd.protocol.messages import Kind, Operation
 T = TypeVar("T")
 
 _THREADS_A_KEY = 2
-_SPARE_PLACES = 16  # Beyond the engine's queue, for tokenizing and counting.
+# A key may have as many calls waiting as the engine's queue holds, and this many more for tokenizing.
+_SPARE_PLACES = 16
 
 
 @dataclass
@@ -25,10 +26,6 @@ class KeyLimiter:
 class _Limiters(defaultdict[str, KeyLimiter]):
     def __init__(self) -> None:
         super().__init__(KeyLimiter)
-
-
-def busy() -> HearthError:
-    return unavailable("The server is busy and its queue is full. Try again shortly.", "server_busy", 2)
 
 
 async def call_model(request: Request, operation: Operation[T], kind: Kind = "chat") -> T:

@@ -1,4 +1,4 @@
-"""How much a request may hold. docs/reliability.md lists these with the chat layer's own."""
+"""How much a request may hold. docs/reliability.md lists these with those in runtime/limits.py."""
 
 BODY_BYTES = 8 << 20
 HEADER_BYTES = 16384  # Sanic's ceiling

@@ -41,7 +41,7 @@ class Trust:
     def objection(self, request: Request) -> str | None:
         """Why a covered address is not enough for this request."""
         headers = request.headers
-        # nginx adds no header unless told to, but then it speaks HTTP/1.0.
+        # By default nginx adds no forwarding header, but it gives itself away by speaking HTTP/1.0.
         if request.version != "1.1" or any(name.lower().startswith(_PROXY_HEADERS) for name in headers):
             return "it came through a proxy"
         host = headers.get("host", "").lower()

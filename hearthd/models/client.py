@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from hearthd.child import HEADER, Child, LogLine, encode
 from hearthd.errors import HearthError
 from hearthd.protocol import messages
-from hearthd.protocol.messages import Call, Embed, Loading, ModelInfo, Operation, Result
+from hearthd.protocol.messages import Call, Cancel, Embed, Loading, ModelInfo, Operation, Result
 from hearthd.protocol.updates import ChoiceUpdate, Finished, Usage
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ _EXIT_SECONDS = 10.0
 class _Pending:
     result: asyncio.Future[Any]
     sent_at: float
-    queues: bool  # It may wait long behind other work, so only a model that stands still makes it overdue.
+    runs_model: bool  # Such a call may queue for long, so it is overdue only if the model makes no progress.
 
 
 @dataclass
@@ -72,12 +72,13 @@ class ModelClient:
         if self._error:
             result.set_exception(self._error.copy())
         else:
-            self._pending[call_id] = _Pending(result, self._loop.time(), isinstance(operation, Embed))
             self.send(Call(call_id, operation))
+            self._pending[call_id] = _Pending(result, self._loop.time(), isinstance(operation, Embed))
+            result.add_done_callback(lambda _: self.send(Cancel(call_id)) if result.cancelled() else None)
         return result
 
     def start(self, start: messages.Start, choices: int, receive: Callable[[ChoiceUpdate], None]) -> None:
-        """Run a prepared request. `receive` gets its updates even after a cancel, which count as usage."""
+        """Run a prepared request. `receive` gets updates even after a cancel, so that usage is recorded."""
         unfinished = {index: Usage() for index in range(choices)}
         self._streams[start.call] = _Stream(receive, unfinished, self._loop.time())
         self.send(start)
@@ -89,10 +90,10 @@ class ModelClient:
             self._writer.write(encode(message))
 
     def waiting_since(self, progress_at: float) -> float | None:
-        """Since when the process has owed an answer or a step, if it does."""
+        """The moment from which a hang is timed. None while nothing is outstanding."""
         queued = [stream.started_at for stream in self._streams.values()]
-        queued += [pending.sent_at for pending in self._pending.values() if pending.queues]
-        direct = [pending.sent_at for pending in self._pending.values() if not pending.queues]
+        queued += [pending.sent_at for pending in self._pending.values() if pending.runs_model]
+        direct = [pending.sent_at for pending in self._pending.values() if not pending.runs_model]
         return min([*direct, *(max(since, progress_at) for since in queued)], default=None)
 
     def fail_all(self, error: HearthError) -> None:
@@ -139,7 +140,7 @@ class ModelClient:
                 message.write()
             case Loading():
                 self._on_loading(message)
-            case ModelInfo() | HearthError():
+            case ModelInfo() | HearthError() if not self.loaded.done():
                 self.loaded.set_result(message)
             case messages.Aborting():
                 self.abort_cause = message.cause
@@ -150,7 +151,7 @@ class ModelClient:
             if isinstance(result.value, HearthError):
                 pending.result.set_exception(result.value)
             else:
-                self.finished_work |= pending.queues
+                self.finished_work |= pending.runs_model
                 pending.result.set_result(result.value)
 
     def _update(self, update: ChoiceUpdate) -> None:

@@ -54,7 +54,7 @@ class ModelHost:
         return {kind: self.info(kind) for kind in self.supervisors}
 
     def make_way(self) -> None:
-        """The chat model may be in a step of several seconds, and someone is waiting for the other."""
+        """Interrupt the chat model if it is in a long prefill step, because an embedding is waiting."""
         if client := self._supervisor("chat").client:
             client.send(MakeWay())
 

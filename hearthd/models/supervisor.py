@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from hearthd.child import describe_exit
-from hearthd.errors import HearthError, shutting_down, unavailable
+from hearthd.errors import HearthError, busy, shutting_down, unavailable
 from hearthd.models.client import ModelClient
 from hearthd.models.find import check_again
 from hearthd.models.watch import FileWatch
@@ -23,10 +23,11 @@ State = Literal["stopped", "starting", "ready", "stopping", "failed"]
 
 _LONGEST_BACKOFF = 60.0
 _WATCH_SECONDS = 1.0
+_EXIT_PATIENCE_SECONDS = 30.0  # Without progress, when the server is stopping.
 
 
 class Supervisor:
-    """Callers take a lease. They never check the state and then act on it."""
+    """Callers take a lease and never test the state, which could change before they acted on it."""
 
     def __init__(self, load: Load, on_loading: Callable[[Loading], None]) -> None:
         self._now = asyncio.get_running_loop().time  # The same clock as time.monotonic().
@@ -39,25 +40,27 @@ class Supervisor:
         self._life: asyncio.Task[None] | None = None
         self._retry: asyncio.TimerHandle | None = None
         self._retry_at = 0.0
-        self._watch = FileWatch(load.file)
+        self._watch: FileWatch | None = None
         self._kill_cause = ""
         self._closing = False
         self.state: State = "stopped"
         self.stats = Stats.in_file(load.stats_descriptor)
         self.client: ModelClient | None = None
         self.info: ModelInfo | None = None  # Of the latest load. It outlives the process.
-        self.failure = ""  # The latest one's cause.
+        self.failure = ""  # The cause of the latest failure.
         self.failures = 0  # Since the model last finished some work.
         self.total_failures = 0
 
     @property
     def failing(self) -> bool:
-        """From a failure that is backed off from until the model has loaded again."""
+        """True during a back-off, and until the model has loaded again."""
         return self._retry is not None
 
     @contextlib.asynccontextmanager
     async def lease(self) -> AsyncIterator[ModelClient]:
         """The model, started if need be. It is not unloaded until the block ends."""
+        if self.state != "ready" and self.info and self._leases >= self.info.parallel + self._settings.queue:
+            raise busy()
         self._leases += 1
         try:
             yield await self._ready_client()
@@ -145,8 +148,9 @@ class Supervisor:
     async def _run_process(self) -> str:
         """Returns how the process ended, or nothing if it left when asked to."""
         load = self._load
-        self._watch, self._kill_cause = FileWatch(load.file), ""
-        file = await asyncio.to_thread(check_again, load.file, embedding=load.kind == "embedding")
+        embedding, self._kill_cause = load.kind == "embedding", ""
+        watch = self._watch = await asyncio.to_thread(FileWatch, load.file, embedding=embedding)
+        file = await asyncio.to_thread(check_again, load.file, embedding=embedding)
         load = self._load = replace(load, file=file)
         if self.info and self.info.file == file and load.kind == "chat":
             # Clients have been told this size, so it must not follow the free memory.
@@ -163,11 +167,13 @@ class Supervisor:
             status = await client.close()
         if self._kill_cause or (asked and status == 0):
             return self._kill_cause
-        return _explain(status, client.abort_cause, overwritten=self._watch.change() == "overwritten")
+        return _explain(status, client.abort_cause, overwritten=watch.change() == "overwritten")
 
     async def _oversee(self, client: ModelClient) -> None:
         """Returns when the process has hung up, or has been killed."""
-        tick = min(_WATCH_SECONDS, self._settings.step_timeout / 4, (self._settings.idle_unload or 9) / 2)
+        tick = min(
+            _WATCH_SECONDS, self._settings.step_timeout / 4, (self._settings.idle_unload or math.inf) / 2
+        )
         running = asyncio.create_task(client.run())
         try:
             while not running.done() and not self._kill_cause:
@@ -198,7 +204,10 @@ class Supervisor:
             if self.state == "ready"
             else max(self._state_since, progress_at)
         )
-        if since is not None and now - since > self._settings.step_timeout:
+        if self._closing and since is not None and now - since > _EXIT_PATIENCE_SECONDS:
+            log.warning("%s is not stopping, so it is killed before its cache is saved", self._load.file.name)
+            self._kill("did not stop")
+        elif since is not None and now - since > self._settings.step_timeout:
             hint = "A worker may be frozen" if self._settings.rpc else "Raise that if the machine is so slow"
             self._kill(f"made no progress within --step-timeout ({self._settings.step_timeout:g} s). {hint}")
         elif self.state == "ready" and (self._leases or client.busy):
@@ -209,8 +218,9 @@ class Supervisor:
             self._unload()
 
     def _check_file(self, *, others: int) -> None:
-        change = self._watch.change()
+        change = self._watch and self._watch.change()
         if change == "overwritten":
+            self.failures = 0  # It is no fault of the model's, so there is no back-off.
             self._kill("was stopped because the model's file was overwritten")
         elif change and not others:
             log.info("The file of %s has changed, so it is loaded again", self._load.file.name)

@@ -78,9 +78,8 @@ class Metrics(Collector):
     def _process_metrics(self) -> Iterator[Metric]:
         """The usual ones. Memory and CPU time are those of the web process and the models' together."""
         clients = [each.client for each in self._models.supervisors.values() if each.client]
-        totals = collections.defaultdict(
-            float, process_cpu_seconds=sum(os.times()[2:4])
-        )  # Of ended children.
+        ended_children = os.times().children_user + os.times().children_system
+        totals = collections.defaultdict(float, process_cpu_seconds=ended_children)
         for client in clients:
             for family in ProcessCollector(pid=partial(int, client.process.pid), registry=None).collect():
                 totals[family.name] += family.samples[0].value

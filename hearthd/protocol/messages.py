@@ -34,7 +34,7 @@ class Load:
     settings: Settings
     template: str | None  # In place of the file's own.
     stats_descriptor: int
-    cpu_descriptor: int | None  # The file on which models take turns, if there are several.
+    cpu_descriptor: int | None  # The lock file for turns on the CPU, if there are several models.
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Prepare(Operation[Prepared]):
-    """Refuses all that can be refused. The child keeps the prompt until Start or Cancel."""
+    """Validate, render and tokenize a request. The child keeps the prompt until Start or Cancel."""
 
     request: GenerationRequest
 

@@ -35,13 +35,14 @@ class ChatModel:
     ) -> None:
         loader = ChatLoader(load.settings, load.file)
         model = loader.placement.load(progress)
-        runner = loader.runner(model)
+        turns = CpuTurns(None if loader.placement.devices else load.cpu_descriptor)
+        with turns:  # It times some steps.
+            runner = loader.runner(model)
         vocab = self._vocab = runner.vocab
         template = load.template or model.metadata("tokenizer.chat_template")
         self._preparer = RequestPreparer(
             vocab, template, context=loader.context, max_output=load.settings.max_tokens
         )
-        turns = CpuTurns(load.cpu_descriptor if runner.on_cpu else None)
         self._engine = Engine(lambda wake: loader.scheduler(runner, stats, wake, self._flush), turns)
         self._send = send
         self._generations: dict[int, _Generation] = {}

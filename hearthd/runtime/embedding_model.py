@@ -12,7 +12,7 @@ import orjson
 
 from hearthd.errors import HearthError
 from hearthd.models.files import ProgressCallback
-from hearthd.protocol.messages import BatchTexts, Call, Embed, Load, Result, Stop
+from hearthd.protocol.messages import BatchTexts, Call, Cancel, Embed, Load, Result, Stop
 from hearthd.protocol.stats import Stats
 from hearthd.runtime.engine.cpu_turns import CpuTurns
 from hearthd.runtime.llama.embedder import Embedder
@@ -21,7 +21,7 @@ from settings import Settings
 
 _CHARACTERS_A_TOKEN = 32  # Far more than text ever has. What lies past this is never tokenized.
 _TURN_SECONDS = 0.02
-# While the chat model wants the CPU: how many times longer than each turn to leave it alone afterwards.
+# While the chat model wants the CPU: resting this many times a turn's length leaves it 50% or 95%.
 _REST = 1
 _BACKGROUND_REST = 19
 _STOP, _FOREGROUND, _BACKGROUND = range(3)
@@ -37,6 +37,7 @@ class EmbeddingModel:
         self._turns = CpuTurns(None if placement.devices else load.cpu_descriptor)
         self._stats, self._send = stats, send
         self._queue: queue.PriorityQueue[tuple[int, int, Embed | None]] = queue.PriorityQueue()
+        self._wanted: set[int] = set()  # The calls in the queue that have not been cancelled.
         self.info = replace(placement.describe(self._embedder.limit, 1), dimensions=self._embedder.dimensions)
 
     def receive(self, message: Any) -> Callable[[], object] | None:
@@ -44,7 +45,10 @@ class EmbeddingModel:
             case Call(_, BatchTexts(texts, truncate)):
                 return lambda: list(self._embedder.batches(self._tokenize(texts, truncate)))
             case Call(call_id, Embed() as embed):
+                self._wanted.add(call_id)
                 self._queue.put((_BACKGROUND if embed.background else _FOREGROUND, call_id, embed))
+            case Cancel(call_id):
+                self._wanted.discard(call_id)
             case Stop():
                 self._queue.put((_STOP, 0, None))
         return None
@@ -54,24 +58,26 @@ class EmbeddingModel:
             priority, call_id, embed = work = self._queue.get()
             if embed is None:
                 return
+            result: list[bytes] | HearthError | None
             try:
-                vectors = self._embed(embed, priority)
+                result = self._embed(embed, call_id, priority) if call_id in self._wanted else None
             except HearthError as error:
-                self._send(Result(call_id, error))
-                continue
-            if vectors is None:
+                result = error
+            if result is None and call_id in self._wanted:
                 self._queue.put(work)
             else:
-                self._send(Result(call_id, vectors))
+                self._wanted.discard(call_id)
+                self._send(Result(call_id, result))
 
-    def _embed(self, embed: Embed, priority: int) -> list[bytes] | None:
-        """None if more urgent work came. An input cannot be split, so it pauses between operations."""
+    def _embed(self, embed: Embed, call_id: int, priority: int) -> list[bytes] | None:
+        """None if it was cancelled, or more urgent work came. One long input can pause between operations."""
 
         def between_operations() -> bool:
             self._stats.note_progress()
             self._turns.give_way(_TURN_SECONDS, _BACKGROUND_REST if embed.background else _REST)
             with self._queue.mutex:
-                return bool(self._queue.queue) and self._queue.queue[0][0] < priority
+                overtaken = bool(self._queue.queue) and self._queue.queue[0][0] < priority
+            return overtaken or call_id not in self._wanted
 
         with self._turns:
             rows = self._embedder.embed(embed.batch, between_operations)
@@ -101,12 +107,12 @@ class EmbeddingModel:
                     param="input",
                 )
             kept = tokens if len(tokens) <= limit else tokens[: limit - len(vocab.closing)] + vocab.closing
-            inputs.append(array("i", kept))  # A ninth of a list's size, and it may wait for minutes.
+            inputs.append(array("i", kept))  # Far smaller than a list, while it waits its turn.
         return inputs
 
 
 def _without_workers(settings: Settings) -> Settings:
-    """A worker serves one process at a time, and that is the chat model's."""
+    """An RPC worker serves one process at a time, and that is the chat model's."""
     if not settings.rpc:
         return settings
     local = [name for name in settings.device if not name.upper().startswith("RPC")]

@@ -1,4 +1,4 @@
-"""What one request may cost the chat layer. docs/reliability.md lists these for users."""
+"""What one request may cost to prepare and constrain. docs/reliability.md lists these for users."""
 
 # Past this many tokens, a prompt that is already too long for the context is not counted to its end.
 EXACT_COUNT_TOKENS = 16_384

@@ -71,7 +71,7 @@ class ChatLoader:
     def _has_own_attention(self) -> bool:
         """As Op::supported in kernels/attention.h decides. F32 is converted to F16 before it gets there."""
         alibi = sizing.model_value(self.metadata, "attention.max_alibi_bias")
-        odd_heads = sizing.model_value(self.metadata, "attention.key_length") % 16
+        odd_heads = any(size % 16 for size in sizing.head_sizes(self.metadata))
         return (
             self.placement.kernels != plugin.STOCK
             and self._settings.kv_type != "q4_0"

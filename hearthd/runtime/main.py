@@ -35,13 +35,14 @@ def serve(channel: Channel) -> None:
     load: Load = channel.receive()
     relay_log(channel, logging.getLevelNamesMapping()[load.settings.log_level.upper()])
     sys.setswitchinterval(0.001)  # A busy thread otherwise keeps the GIL from the engine for 5 ms at a time.
+    model: LoadedModel | None = None
     try:
         model = _load(load, channel)
         channel.send(model.info)
         threading.Thread(target=_receive, args=(channel, model), name="receiver", daemon=True).start()
         model.serve()
     except BaseException as error:
-        if isinstance(error, HearthError):
+        if isinstance(error, HearthError) and not model:
             channel.send(error)
         else:
             log.exception("The engine stopped")

@@ -1,4 +1,4 @@
-"""The chat layer's front door: a request goes in, and its prompt and the reader of its answer come out."""
+"""Prepares a request: builds its prompt, and compiles what is needed to constrain and parse its answer."""
 
 import json
 import logging
@@ -42,7 +42,7 @@ class PreparedRequest:
 
 
 class RequestPreparer:
-    """Safe to use from several threads. Its calls block, so keep them off the event loop."""
+    """Safe to use from several threads. Its calls can be slow, so keep them off the engine's thread."""
 
     def __init__(self, vocab: Vocab, template: str | None, *, context: int, max_output: int | None) -> None:
         if not template:
@@ -114,7 +114,7 @@ class RequestPreparer:
         ends = self._vocab.end_tokens - alphabet.stand_ins.keys()
         banned = request.banned
         if request.tools and not tools and not self._syntax.bare:
-            banned += self._syntax.triggers  # Earlier calls in the history would invite another.
+            banned += self._syntax.triggers  # The model might imitate calls in the history.
         return OutputSpec(
             vocab=self._vocab,
             alphabet=alphabet,

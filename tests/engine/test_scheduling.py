@@ -125,9 +125,13 @@ def test_an_endless_answer_gives_way_and_then_goes_on(owner):
     assert rig.backend.computed <= 2010 + 15
 
 
+@pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("owner", ["a", "b"])
-def test_a_flood_of_short_work_does_not_starve_long_work(owner):
-    rig = roomy(sequences=2)
+def test_a_flood_of_short_work_does_not_starve_long_work(owner, streaming):
+    rig = roomy(sequences=2 + streaming)
+    if streaming:
+        rig.submit(text(10, 7), 3000)
+        rig.step()
     long = rig.submit(text(1000), 1)
     for seed in range(1, 400):
         rig.submit(text(40, seed), 1, owner)

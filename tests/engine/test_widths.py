@@ -32,9 +32,10 @@ def test_costs_are_measured_through_noise():
     assert [round(1000 * costs.seconds(rows), 1) for rows in (1, 3, 8, 15)] == [10, 14, 28, 46]
 
 
-def test_a_slow_model_is_timed_once():
-    tries = iter([0.9, 0.6, 0.8, 1.5])
+def test_a_slow_model_is_timed_once_unless_a_time_looks_wrong():
+    tries = iter([0.6, 0.6, 0.8, 1.5, 0.3, 0.31, 0.33, 1.6, 0.3, 0.31, 0.33, 0.4])
     assert StepCosts.measure(lambda _: next(tries)).measured == (0.6, 0.6, 0.8, 1.5)
+    assert StepCosts.measure(lambda _: next(tries)).measured == (0.3, 0.31, 0.33, 0.4)
 
 
 @pytest.mark.parametrize(("slowness", "rows"), [(0.01, 512), (1, 64), (10, 16), (1000, 16)])

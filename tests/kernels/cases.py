@@ -83,6 +83,12 @@ def attention_case(seed, largest=30_000_000):
     if listed:
         cells[:, keys - keys // 8 :], mask[..., keys - keys // 8 :] = -1, -np.inf
         k, v = k[0][cells], v[0][cells]
+    # Cells that nothing sees may hold anything.
+    for stream in range(streams):
+        seen = np.isfinite(mask).any(1)
+        used = cells[seen] if listed else np.flatnonzero(seen[stream])
+        for data in (k_data, v_data):
+            data[stream, np.setdiff1d(np.arange(pool), used)] = 0xFF
     sinks = rng.normal(0, 3, heads).astype(np.float32) if pick(True, False) else None
 
     scores = scale * q.transpose(0, 2, 1, 3) @ np.repeat(k, group, 2).transpose(0, 2, 3, 1)

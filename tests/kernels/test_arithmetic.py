@@ -23,6 +23,7 @@ TARGETS = {
     "native": ("", ("c++", "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"), ()),
     "avx512-asan": ("avx512_vnni", ("c++", *AVX2, "-mavx512bw", "-mavx512vl", "-mavx512vnni", *SANITIZE), ()),
     "avx2-asan": ("avx2", ("c++", *AVX2, *SANITIZE), ()),
+    "vnni-256": ("avx_vnni", ("c++", *AVX2, "-mavxvnni"), ()),
     "neon": ("", ("aarch64-linux-gnu-g++", "-static"), ("qemu-aarch64",)),
 }
 

@@ -31,7 +31,12 @@ def test_they_are_on_by_default_and_a_setting_turns_them_off(server, start_serve
 
 
 @pytest.mark.parametrize(
-    ("compiler", "words"), [("/no/such/c++", "Install a C++ compiler"), ("false", "false could not compile")]
+    ("compiler", "words"),
+    [
+        ("/no/such/c++", "Install a C++ compiler"),
+        ("false", "false could not compile"),
+        ('c++ "', "quotation"),
+    ],
 )
 def test_a_failed_build_names_its_cause(unbuilt, monkeypatch, caplog, compiler, words):
     monkeypatch.setenv("CXX", compiler)
@@ -48,7 +53,7 @@ def test_another_version_of_the_binding_is_not_touched(monkeypatch, caplog):
 def test_a_first_start_builds_once_and_a_wrong_or_damaged_build_is_not_used(unbuilt, monkeypatch, caplog):
     monkeypatch.setattr(build, "FLAGS", (*build.FLAGS, "-O0"))
     source = unbuilt / "attention.h"
-    source.write_text(source.read_text().replace("std::max(cell[key], 0)", "key"))
+    source.write_text(source.read_text().replace("cell ? cell[key] : key", "(cell, key)"))
     assert plugin.install() == plugin.STOCK
     assert "their attention disagrees" in caplog.text
 

@@ -1,15 +1,19 @@
 """Whatever happens to a model's process costs the answers that were running on it, and nothing else."""
 
+import contextlib
 import json
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import httpx
 import psutil
 import pytest
 
-from tests.harness import sse_data, user, wait_until
+from bench.prompts import Prose
+from tests.harness import SCRIPTED_APP, sse_data, user, wait_until
 from tests.server.test_input import CHAT
 from tests.server.test_life_cycle import ENDLESS, cached, held_on_disk
 from tests.tiny_models import REAL, TOY, write_tiny
@@ -183,10 +187,68 @@ def test_a_long_background_input_gives_way_to_another_keys_embedding(
         return reply.json()["data"][0]["embedding"]
 
     long, vectors = "word " * 500, []
-    indexing = threading.Thread(target=lambda: vectors.append(embed("background", [long] * 30, indexer)))
+    indexing = threading.Thread(target=lambda: vectors.append(embed("background", [long] * 20, indexer)))
     indexing.start()
     for _ in range(5):
         embed("foreground", ["a question"])
     indexing.join()
     assert order[-1] == "background"
     assert vectors == [embed("alone", [long])]  # Being interrupted changes no number.
+
+
+def test_an_answer_outlasts_a_touch_and_an_unusable_new_file_is_not_loaded(start_server, tmp_path):
+    model = write_tiny("attention", tmp_path / "model.gguf")
+    server = start_server(model, command=SCRIPTED_APP)
+    server.say("x" * 60, delay=0.03)
+    with server.http.stream("POST", CHAT, json=ENDLESS) as response:
+        model.touch()
+        assert list(sse_data(response))[-1]["choices"][0]["finish_reason"] == "stop"
+    assert text_of(server.chat("hi")) == "xxxx"
+    (tmp_path / "junk").write_text("not a model")
+    (tmp_path / "junk").replace(model)
+    assert text_of(server.chat("hi")) == "xxxx"
+    assert "its new file is unusable" in server.log
+    assert server.metric("model_failures_total") == 0
+
+
+def test_a_frozen_embedding_model_does_not_hold_up_chats(start_server, tiny_model, embedding_model):
+    server = start_server(tiny_model, "--embedding-model", embedding_model)
+    _, embedding = server.model_processes()
+    body = {"input": ["word " * 500] * 100}
+    with ThreadPoolExecutor(1) as pool:
+        before = embedding.cpu_times().user
+        indexing = pool.submit(server.http.post, "/v1/embeddings", json=body)
+        wait_until(lambda: embedding.cpu_times().user > before + 0.5)
+        embedding.suspend()
+        assert len(text_of(server.chat("hi", max_tokens=100))) == 100
+        embedding.kill()
+        assert indexing.result().json()["error"]["code"] == "model_crashed"
+
+
+def test_embeddings_whose_clients_have_left_are_not_computed(start_server, tiny_model, embedding_model):
+    server = start_server(tiny_model, "--embedding-model", embedding_model)
+    _, embedding = server.model_processes()
+
+    def cpu_seconds(abandoned):
+        before = embedding.cpu_times().user
+        for _ in range(abandoned):
+            with contextlib.suppress(httpx.TimeoutException):
+                server.http.post("/v1/embeddings", json={"input": "word " * 500}, timeout=0.02)
+        server.http.post("/v1/embeddings", json={"input": "word " * 500}).raise_for_status()
+        return embedding.cpu_times().user - before
+
+    assert cpu_seconds(30) < 15 * cpu_seconds(0) + 30 * 0.02
+
+
+def test_a_greedy_request_repeats_itself_from_the_disk_cache_of_a_new_server(start_server, real_model):
+    def answer():
+        return server.chat(Prose("repeat").notes("", 300), temperature=0, max_tokens=20, logprobs=True)
+
+    server = start_server(real_model, name="home")
+    answer()
+    server.stop()
+    server = start_server(real_model, name="home")
+    replies = [answer() for _ in range(4)]
+    assert all(
+        cached(reply) > 250 and reply.json()["choices"] == replies[0].json()["choices"] for reply in replies
+    )

@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from hearthd.errors import HearthError
+from hearthd.errors import HearthError, busy
 from hearthd.http import limits
 from hearthd.http.access_log import log_request
 from hearthd.http.context import Request
-from hearthd.http.key_limiter import busy, call_in_turn, call_model
+from hearthd.http.key_limiter import call_in_turn, call_model
 from hearthd.models.client import ModelClient
 from hearthd.protocol.messages import Cancel, CountTokens, Prepare, Prepared, Start
 from hearthd.protocol.requests import GenerationRequest

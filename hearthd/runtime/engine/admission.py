@@ -1,4 +1,4 @@
-"""Which jobs hold a place in the pool, and which wait for one."""
+"""Admits waiting jobs to the KV pool, and preempts running ones."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from hearthd.runtime.engine.tokens import common_prefix
 
 _TURN_TOKENS = 128  # A job may decode this many before it can be preempted.
 _WORTH_SHARING = 32
-_RESTORE_SECONDS = 0.05  # Of each step.
+_RESTORE_SECONDS = 0.05  # The most of each step that goes to loading cached KV.
 
 
 @dataclass(eq=False)
@@ -47,9 +47,9 @@ class AdmissionQueue:
         self._stats = stats
         self.waiting: list[Job] = []
         self.running: dict[Job, Sequence] = {}
-        # What a job could reuse when last planned, so that the next turn of a long chat counts as short.
+        # Each job's cached prefix length, so that the next turn of a long chat ranks as short work.
         self._known: dict[Job, int] = {}
-        # Of jobs that did not fit. Planning a long prompt takes milliseconds, so it waits for a change.
+        # Plans of jobs that did not fit. Planning takes milliseconds, so it is redone only on a change.
         self._last_plans: dict[Job, RestorePlan] = {}
         self.awaits_saving = False  # Whether a job waits for idle slots to be saved.
 
@@ -105,7 +105,7 @@ class AdmissionQueue:
                 plan = self._restorer.plan(job)
             if not self._fits(job, plan):
                 self._last_plans[job] = plan
-                break  # Letting others pass could starve it.
+                break  # Admitting smaller jobs ahead of this one could starve it.
             if self._would_stall_decodes(job, plan):
                 self.awaits_saving = True
                 break
@@ -116,7 +116,7 @@ class AdmissionQueue:
                 job.emit(Queued(position))
 
     def restore(self) -> bool:
-        """Load cached state for a moment. Returns whether anything happened."""
+        """Load cached KV for admitted jobs, for a limited time. Returns whether anything happened."""
         deadline = time.monotonic() + _RESTORE_SECONDS
         moved = False
         for seq in [seq for seq in self.running.values() if not seq.slot.restored]:
@@ -127,14 +127,14 @@ class AdmissionQueue:
                 moved = True
                 if not loaded:
                     self._pool.cut(seq.slot, 0)
-                    self.preempt(seq)  # It is planned again, without what was lost.
+                    self.preempt(seq)  # A cache entry was unreadable, so the job is planned again.
                     break
                 if seq.slot.restored:
                     self._report_start(seq)
         return moved
 
     def _follows(self, job: Job, plan: RestorePlan) -> bool:
-        """Whether to wait for a running job that is about to compute this one's beginning."""
+        """Whether to wait for a running job that is about to prefill a prefix of this one."""
         wanted = job.tokens[:-1]
         for seq in self.running.values():
             if seq.job.owner == job.owner and not seq.decoding:
@@ -171,7 +171,7 @@ class AdmissionQueue:
                 return True
             if seq.decoding:
                 return seq.job.usage.completion_tokens - seq.decoded_before >= _TURN_TOKENS
-            # With nowhere to keep what it has read, a long prompt could be set back for ever.
+            # Without a prompt cache, a preempted prefill starts over and might never finish.
             return (
                 self._restorer.keeps_work
                 and seq.slot.restored

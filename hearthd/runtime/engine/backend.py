@@ -1,4 +1,4 @@
-"""What the scheduler needs from a model. `runner.py` is the real one."""
+"""What the scheduler needs from a model. `llama/runner.py` is the real one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Backend(Protocol):
     can_interrupt: bool
 
     def run(self, inputs: Sequence[BatchInput], interruptible_for: float) -> list[list[Logits]] | None:
-        """Rows of logits for each feed, valid until the next run. None if interrupted, with nothing fed."""
+        """Rows of logits for each input, valid until the next run. None if interrupted, with nothing fed."""
 
     def interrupt(self) -> None:
         """Ask an interruptible run to stop. The one method that other threads may call."""
@@ -65,7 +65,7 @@ class Backend(Protocol):
     def sampler(self, options: Sampling, prompt: Sequence[int]) -> Sampler: ...
 
     def copy(self, source: int, target: int, length: int) -> None:
-        """Make `target` share the first tokens of `source`. Short of its end, a checkpoint is needed too."""
+        """Make `target` share the first tokens of `source`. A partial copy also needs a checkpoint."""
 
     def cut(self, sequence: int, length: int) -> None: ...
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 _WIDTHS = (1, 2, 4, 8)
-_SECOND_TRY_SECONDS = 1.0  # A model that is slower than this is timed once.
+_SECOND_TRY_SECONDS = 1.0  # A model that is slower than this is timed once, unless the times look wrong.
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class StepCosts:
     def measure(cls, seconds_for: Callable[[int], float]) -> Self:
         """Noise only slows a step. So the quicker try counts, and no width costs more than a wider one."""
         times = [seconds_for(rows) for rows in _WIDTHS]
-        if sum(times) < _SECOND_TRY_SECONDS:
+        implausible = any(not narrower * 0.9 <= wider <= narrower * 2 for narrower, wider in pairwise(times))
+        if implausible or sum(times) < _SECOND_TRY_SECONDS:
             times = [min(first, seconds_for(rows)) for first, rows in zip(times, _WIDTHS, strict=True)]
         return cls(tuple(min(times[at:]) for at in range(len(times))))
 

@@ -9,6 +9,9 @@ import time
 # Two bytes of a shared file serve as locks, which the kernel releases if their holder dies. A waiter holds
 # the gate, so that whoever gives the CPU up cannot take it straight back.
 _GATE, _CPU = 0, 1
+_POLL_SECONDS = 0.001  # A blocking lock has no timeout.
+_PATIENCE_SECONDS = 3.0  # After this the holder may be frozen, so it is ignored until it lets go.
+_LONGEST_REST = 1.0
 
 
 class CpuTurns:
@@ -16,38 +19,44 @@ class CpuTurns:
 
     def __init__(self, descriptor: int | None) -> None:
         self._descriptor = descriptor
+        self._last_turn_came = True
         self._taken_at = 0.0
-        self._held_seconds = 0.0  # In earlier turns, since `give_way` last looked.
+        self._held_seconds = 0.0  # Time in earlier turns that `give_way` has not yet rested for.
 
     def __enter__(self) -> None:
-        self._lock(fcntl.LOCK_EX, _GATE)
-        self._lock(fcntl.LOCK_EX, _CPU)
-        self._lock(fcntl.LOCK_UN, _GATE)
+        deadline = time.monotonic() + _PATIENCE_SECONDS * self._last_turn_came
+        self._last_turn_came = self._lock(_GATE, deadline) and self._lock(_CPU, deadline)
+        self._unlock(_GATE)
         self._taken_at = time.monotonic()
 
     def __exit__(self, *_: object) -> None:
         self._held_seconds += time.monotonic() - self._taken_at
-        self._lock(fcntl.LOCK_UN, _CPU)
+        self._unlock(_CPU)
 
     def give_way(self, after_seconds: float, rest: float) -> None:
         """If this turn has been long and another process waits, stand aside for `rest` times as long."""
         held = self._held_seconds + time.monotonic() - self._taken_at
         if held < after_seconds:
             return
-        if self._someone_waits():
+        if self._lock(_GATE, 0.0):
+            self._unlock(_GATE)
+        elif self._last_turn_came:
             self.__exit__()
-            time.sleep(rest * min(held, 1.0))
+            time.sleep(min(rest * held, _LONGEST_REST))
             self.__enter__()
         self._held_seconds, self._taken_at = 0.0, time.monotonic()
 
-    def _someone_waits(self) -> bool:
-        try:
-            self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, _GATE)
-        except (BlockingIOError, PermissionError):
-            return True
-        self._lock(fcntl.LOCK_UN, _GATE)
-        return False
+    def _lock(self, byte: int, deadline: float) -> bool:
+        while self._descriptor is not None:
+            try:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+                break
+            except (BlockingIOError, PermissionError):
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(_POLL_SECONDS)
+        return True
 
-    def _lock(self, operation: int, byte: int) -> None:
+    def _unlock(self, byte: int) -> None:
         if self._descriptor is not None:
-            fcntl.lockf(self._descriptor, operation, 1, byte)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)

@@ -14,11 +14,11 @@ from hearthd.runtime.engine.drafts import Drafter
 from hearthd.runtime.engine.job import Job, SampledToken
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
-_MOST_FORCED = 32  # In one go, so that a long literal cannot crowd the batch.
+_MOST_FORCED = 32  # Tokens in one step, so that a long literal cannot fill the batch.
 
 
 class Decoder:
-    """Outlives pauses, so that a resumed job samples exactly as if it had never stopped."""
+    """It is kept across preemption, so that the sampler's state and seed carry on."""
 
     def __init__(self, job: Job, sampler: Sampler) -> None:
         self._job = job
@@ -43,11 +43,11 @@ class Decoder:
         start = len(job.tokens)
         job.first_token_at = job.first_token_at or time.monotonic()
         if not job.usage.completion_tokens:
-            self._force()  # The model might spell a fixed opening in other tokens than the draft's.
+            self._force()  # If sampled, a grammar's fixed opening could be tokenized unlike its draft.
         while True:
             new = job.tokens[start:]
             if self.ended or new != draft[: len(new)]:
-                # The last token stays unfed, as always, so the sequence can go on from it.
+                # The newest token never counts as accepted: it is the next step's input.
                 pairs = zip(new[:-1], draft, strict=False)
                 return next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(new) - 1, len(draft)))
             self._sample(rows[len(new)])

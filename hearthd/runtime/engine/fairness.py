@@ -1,4 +1,4 @@
-"""Whose work goes first."""
+"""Ranks jobs, so that owners share the model fairly."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from hearthd.runtime.engine.job import Job
 
 # A job is overtaken by later ones until the engine has done this many times its size in other work.
 _PATIENCE = 4
-_MOST_CREDIT = 128  # Tokens
+_MOST_CREDIT = 128  # How many tokens one owner may be behind another.
 
 
 class FairShare:
@@ -14,36 +14,39 @@ class FairShare:
 
     def __init__(self) -> None:
         self._served: dict[str, int] = {}
-        self._served_at: dict[str, int] = {}
+        self._joined_at: dict[str, int] = {}
+        self._served_at: dict[Job, int] = {}
         self._arrived: dict[Job, int] = {}
         self._clock = 0
 
     def join(self, job: Job) -> None:
         if job.owner not in self._served:
-            # An owner who was away goes next, with neither credit nor debt. But one who comes and goes with
-            # each short request must not keep passing an owner who has waited all that time.
-            overdue = [
+            # A newly active owner goes next. But one who leaves and returns with each short request goes
+            # behind any job that it has already overtaken, until that job has been served.
+            last_time = self._joined_at.get(job.owner, -1)
+            overtaken = [
                 self._served[other.owner]
-                for other in self._arrived
-                if not other.background and self._clock - self._served_at[other.owner] > _MOST_CREDIT
+                for other, served_at in self._served_at.items()
+                if not other.background and served_at <= last_time
             ]
-            self._served[job.owner] = (
-                min(overdue) + 1 if overdue else min(self._served.values(), default=1) - 1
-            )
-            self._served_at[job.owner] = self._clock
-        self._arrived[job] = self._clock
+            first = min(self._served.values(), default=1) - 1
+            self._served[job.owner] = min(overtaken) + 1 if overtaken else first
+            self._joined_at[job.owner] = self._clock
+        self._arrived[job] = self._served_at[job] = self._clock
 
     def leave(self, job: Job) -> None:
-        del self._arrived[job]
+        del self._arrived[job], self._served_at[job]
         if all(other.owner != job.owner for other in self._arrived):
-            del self._served[job.owner], self._served_at[job.owner]
+            del self._served[job.owner]
+        if not self._arrived:
+            self._joined_at.clear()
 
     def charge(self, work: Sequence[tuple[Job, int]]) -> None:
         self._clock += max(tokens for _, tokens in work)
         for job, tokens in work:
             self._served[job.owner] += tokens
-            self._served_at[job.owner] = self._clock
-        # Or a slow answer would fall far behind a paste, and its owner's next prompt could block everyone.
+            self._served_at[job] = self._clock
+        # Credit is capped. Otherwise decoding beside a long prefill would earn enough to block everyone.
         floor = max(self._served.values()) - _MOST_CREDIT
         self._served = {owner: max(served, floor) for owner, served in self._served.items()}
 

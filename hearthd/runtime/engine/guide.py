@@ -1,4 +1,4 @@
-"""What the engine needs from the layer above to steer and end one answer."""
+"""What the engine needs from the layer above to constrain and end one answer."""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -67,7 +67,7 @@ class Pool:
         return True
 
     def acquire(self, owner: str, source: Slot | None, length: int) -> Slot:
-        """A slot holding the first `length` tokens of `source`, which keeps its own if it can."""
+        """A slot with the first `length` tokens of `source`: a copy, or else `source` itself."""
         if source and not source.busy and length == len(source.tokens):
             slot = source
         else:
@@ -76,7 +76,7 @@ class Pool:
             if slot is not source:
                 self._evict(slot)
             if source and not self.make_room(length - self.saved_by_sharing(length), keep=source):
-                slot = source  # There is no room for a second window, so the source gives way to its copy.
+                slot = source  # There is no room for a second window, so the source is saved and truncated.
             if slot is source:
                 self._save(slot)
             if source:

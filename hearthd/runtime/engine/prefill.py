@@ -7,8 +7,9 @@ from hearthd.runtime.engine.backend import Backend
 _MULTIPLE = 16  # Rows that fill a vector.
 _SHARED_SECONDS = 0.2  # A step's length while someone else waits for it.
 _SHARED_OVERHEAD = 0.25  # The most of such a step that may go to its fixed cost.
-_HIGHEST_FLOOR = 64  # Or one noisy measurement could make every pause long.
+_HIGHEST_FLOOR = 64  # So that one noisy measurement cannot make every shared step long.
 _ALONE_SECONDS = 0.5  # A lone prompt's step, if a newcomer could not interrupt it.
+_MOST_ALONE_SECONDS = 10.0
 _ALONE_OVERHEAD = 0.03
 _LONGEST_SECONDS = 60.0  # Progress is reported only between steps.
 _WARY_SECONDS = 1.0
@@ -37,9 +38,8 @@ class PrefillSizer:
         elif backend.can_interrupt or not backend.on_cpu:
             rows = self._rows_in(_LONGEST_SECONDS)
         else:
-            rows = max(
-                self._rows_in(_ALONE_SECONDS), _round_up(backend.costs.rows_for_overhead(_ALONE_OVERHEAD))
-            )
+            efficient = _round_up(backend.costs.rows_for_overhead(_ALONE_OVERHEAD))
+            rows = min(max(self._rows_in(_ALONE_SECONDS), efficient), self._rows_in(_MOST_ALONE_SECONDS))
         return min(backend.batch, max(self._floor, rows))
 
     def interruptible_for(self, tokens: int) -> float:
@@ -50,7 +50,7 @@ class PrefillSizer:
 
     @property
     def decodes_turn(self) -> bool:
-        """Between the slices of a long prompt, running answers get some steps to themselves."""
+        """Between the slices of a long prompt, decoding sequences get some steps to themselves."""
         return self._owed_to_decodes > 0
 
     def ran(self, tokens: int, seconds: float, *, prefills: bool, delayed_decodes: bool) -> None:
@@ -62,7 +62,7 @@ class PrefillSizer:
             self._token_seconds += (max(seconds, 1e-6) / tokens - self._token_seconds) / 2
 
     def interrupted(self, lost_seconds: float) -> None:
-        """Keep slices short for a while, so that a run of newcomers cannot undo a prompt again and again."""
+        """Keep slices short for a while, so that repeated interruptions cannot starve a prefill."""
         self._wary_until = time.monotonic() + _WARY_SECONDS + 3 * lost_seconds
 
     def _rows_in(self, seconds: float) -> int:

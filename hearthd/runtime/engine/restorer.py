@@ -33,7 +33,7 @@ class RestorePlan:
     shared: int = 0
     length: int = 0
     entries: deque[Address] = field(default_factory=deque)
-    fork: int = 0  # Where the job parts from known tokens: past `length` if no checkpoint is there.
+    fork: int = 0  # Where the job diverges from cached tokens: past `length` if no checkpoint is there.
     reads: deque[tuple[str, Future[bytearray | None]]] = field(default_factory=deque)
     tiers: Counter[str] = field(default_factory=Counter)  # Tokens by where they came from.
 
@@ -88,7 +88,7 @@ class PrefixRestorer:
         state = read.result()
         if state is None or not load(slot.id, state):
             self._cache.discard(address)
-            # Files go missing together. Any still listed would not be written again.
+            # The later files are probably gone too. Unlisting them lets them be written again.
             self._cache.distrust_files(plan.entries)
             return False
         self._cache.promote(address, state)
@@ -101,10 +101,10 @@ class PrefixRestorer:
         return True
 
     def checkpoint_places(self, tokens: array[int], plan: RestorePlan) -> set[int]:
-        """Where a later request is likely to part from these tokens.
+        """Where a later request is likely to diverge from these tokens.
 
         An edit or a regeneration begins after a turn's end, and so does the next turn when the template
-        rewrites the last answer. Where this prompt parted from a known one, others may too.
+        rewrites the last answer. Where this prompt diverged from a cached one, others may too.
         """
         if not (self._backend.needs_checkpoints and self._cache.enabled):
             return set()

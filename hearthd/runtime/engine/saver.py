@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.engine.pool import Pool
 
-_BUSY_SHARE = 0.05  # Of the time, while jobs run.
+_BUSY_SHARE = 0.05  # The share of the time that goes to saving while jobs run.
 _DELAY_SECONDS = 0.25  # A chat that has just ended often goes on at once.
-_URGENT_SECONDS = 0.05  # Of each step, while a job waits for the room.
+_URGENT_SECONDS = 0.05  # Saving time in each step, while a job waits for the room.
 
 
 class IdleSaver:
@@ -20,7 +20,7 @@ class IdleSaver:
         self._next_at: float | None = None
 
     def save_a_block(self) -> bool:
-        """Returns whether there was one, and the disk could take it."""
+        """Returns False if no block is unsaved, or the disk is behind."""
         if backlog := self._cache.backlog():
             backlog.add_done_callback(lambda _: self._wake())
             return False

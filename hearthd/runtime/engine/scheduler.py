@@ -101,7 +101,7 @@ class Scheduler:
             moved = self.admission.restore()
             present = len(self.admission.running)
             entries = self._schedule()
-            # A first token and a last one are never held.
+            # Only tokens in the middle of an answer may be held back for coalescing.
             may_hold = bool(entries) and all(entry.seq.decoding for entry in entries)
             if entries:
                 self._run(entries)
@@ -164,7 +164,7 @@ class Scheduler:
             done = len(seq.slot.tokens)
             long = seq.pending > budget
             count = min([budget, seq.pending, *(place - done for place in seq.checkpoints)])
-            # A first token that is about to come is not held up by a slice of something long.
+            # A long prefill never joins a batch with a short one, whose first token it would delay.
             if count < 1 or (long and (entries or (decodes and self._sizer.decodes_turn))):
                 break
             entries.append(BatchEntry(seq, count))
@@ -198,7 +198,7 @@ class Scheduler:
         decodes = any(entry.seq.decoding for entry in entries)
         prefills = [entry for entry in entries if not entry.seq.decoding]
         if prefills:
-            self._coalescer.send()  # The run may be long.
+            self._coalescer.send()  # A prefill step may take seconds.
         started = time.perf_counter()
         try:
             results = self.backend.run(inputs, 0.0 if decodes else self._sizer.interruptible_for(rows))

@@ -82,7 +82,7 @@ class Match:
             began = time.thread_time()
             self._bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
             self._check()
-            if time.thread_time() - began > limits.MASK_SECONDS:  # Every other answer waits meanwhile.
+            if time.thread_time() - began > limits.MASK_SECONDS:  # Other answers wait for it.
                 raise _failure("choosing one token takes too long")
         return self._bits
 

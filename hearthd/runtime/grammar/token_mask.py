@@ -1,4 +1,4 @@
-"""Limits which token may come next: the answer must stay on at least one of the open paths."""
+"""Limits which token may come next: it must fit at least one of the open continuations, or paths."""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""The real backend: one llama.cpp context. `backend.py` says what each method must do."""
+"""The real backend: one llama.cpp context. `engine/backend.py` says what each method must do."""
 
 import ctypes
 import math
@@ -81,14 +81,17 @@ class Runner:
         self.run([BatchInput(0, 0, [0, 0], 1)], 0.0)
         checkpoint = self.save_checkpoint(0)
         self.needs_checkpoints = len(checkpoint) > len(self._no_checkpoint)
-        # Where a whole state is a header, the spans and the checkpoint's body, spans can be stored bare.
+        # If a full state ends with the checkpoint's body, that part can be left out of saved spans.
         self._separable = self._save(0, _WHOLE).endswith(checkpoint[_STATE_HEADER:])
         self.can_rewind: bool = _remove(self._memory, 0, 1, -1)
         self.cut(0, 0)
 
     def _seconds_for(self, rows: int) -> float:
         started = time.perf_counter()
-        self.run([BatchInput(0, 0, [0] * rows, rows)], 0.0)
+        tokens = [
+            (row + 1) * 31 % self.vocab.size for row in range(rows)
+        ]  # Equal ones would share a MoE's experts.
+        self.run([BatchInput(0, 0, tokens, rows)], 0.0)
         seconds = time.perf_counter() - started
         self.cut(0, 0)
         return seconds

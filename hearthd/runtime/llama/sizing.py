@@ -14,6 +14,14 @@ def model_value(metadata: dict[str, Any], key: str, default: Any = 0) -> Any:
     return metadata.get(f"{metadata.get('general.architecture')}.{key}", default)
 
 
+def head_sizes(metadata: dict[str, Any]) -> list[int]:
+    """Of a key and of a value."""
+    heads = model_value(metadata, "attention.head_count")
+    most_heads = max(heads, default=0) if isinstance(heads, list) else heads
+    usual = model_value(metadata, "embedding_length") // most_heads if most_heads else 0
+    return [model_value(metadata, f"attention.{part}_length", usual) for part in ("key", "value")]
+
+
 def kv_bytes_per_token(metadata: dict[str, Any], kv_type: str) -> int:
     """Of the layers that keep every token. Where the file does not say which those are, all are counted."""
 
@@ -21,16 +29,13 @@ def kv_bytes_per_token(metadata: dict[str, Any], kv_type: str) -> int:
         return value if isinstance(value, list) else [value] * model_value(metadata, "block_count")
 
     heads = model_value(metadata, "attention.head_count")
-    most_heads = max(over_layers(heads), default=0)
-    width = model_value(metadata, "embedding_length") // most_heads if most_heads else 0
-    widths = sum(model_value(metadata, f"attention.{part}_length", width) for part in ("key", "value"))
     layers = over_layers(model_value(metadata, "attention.head_count_kv", heads))
     layers = layers[: len(layers) - model_value(metadata, "attention.shared_kv_layers")]
     slides = model_value(metadata, "attention.sliding_window_pattern")
     if isinstance(slides, list):
         layers = [count for count, sliding in zip(layers, slides, strict=False) if not sliding]
     kv_heads = sum(layers) / (model_value(metadata, "full_attention_interval") or 1)
-    return int(kv_heads * widths * _KV_BYTES[kv_type])
+    return int(kv_heads * sum(head_sizes(metadata)) * _KV_BYTES[kv_type])
 
 
 def default_context(metadata: dict[str, Any], kv_type: str, spare_memory: int) -> int:

@@ -1,4 +1,4 @@
-"""Follows one answer through its reasoning, its text and its calls, steering it where it is constrained."""
+"""Parses one answer into reasoning, text and calls, and sets the token mask where it is constrained."""
 
 from hearthd.runtime.grammar.token_mask import Continuation, Phrase, TokenMask
 from hearthd.runtime.output.collector import PieceCollector
@@ -174,7 +174,7 @@ class OutputParser:
 
     def _choose(self, paths: dict[str, Continuation]) -> Parsing[str]:
         """Offer the paths until one is taken. A phrase is read to its end and dropped."""
-        self.buffer.read()  # The rest of the token that closed a block was not steered.
+        self.buffer.read()  # The rest of the token that closed a block was not constrained.
         self.token_mask.paths = paths
         while (choice := self.token_mask.choice()) is None:
             self.buffer.spill = self.output.text if "answer" in self.token_mask.paths else discard

@@ -1,4 +1,4 @@
-"""How each family of models sets its reasoning apart."""
+"""How each family of models marks its reasoning."""
 
 from dataclasses import dataclass
 

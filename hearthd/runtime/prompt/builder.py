@@ -80,7 +80,7 @@ class PromptBuilder:
         return Prompt(with_bos(self._vocab, encoded.tokens), encoded.whole, start)
 
     def _far_too_long(self, messages: Sequence[Message], limit: int) -> Encoded | None:
-        """Spares the template a conversation whose text alone is far past the limit."""
+        """Avoids rendering a conversation whose text alone is far past the limit."""
         calls = [
             json.dumps(c.arguments, ensure_ascii=False) for message in messages for c in message.tool_calls
         ]

@@ -114,7 +114,7 @@ def _answers(result: Message, turn: Message) -> bool:
 
 
 def place_system(messages: Sequence[Message], *, first: bool, late: bool) -> list[Message]:
-    """Make the opening system messages one. Where the template has no place for one, the user says it.
+    """Make the opening system messages one. If the template has no system role, it is user text.
 
     A late one stays where it is: moving it to the top would change the whole prompt, and lose its cache.
     """

@@ -63,7 +63,7 @@ class PromptCache:
         self.ram = Tier(ram_budget)
         self.files = Tier(disk_budget if disk else 0)
         self._states: dict[Address, bytearray] = {}
-        # The tokens of the entries that follow each parent, sorted so that the likest are neighbours.
+        # The tokens of the entries that follow each parent, sorted so that common prefixes are adjacent.
         self._index: dict[tuple[bool, bytes], list[bytes]] = {}
         if disk:
             for address, size in disk.scan():
@@ -113,7 +113,7 @@ class PromptCache:
         self, owner: str, tokens: array[int], save: Callable[[int, int], bytearray]
     ) -> Iterator[None]:
         """Save the blocks that are missing, pausing after each so that the caller can stop early."""
-        path: dict[Address, None] = {}  # An ordered set. A block must not push out one that it needs.
+        path: dict[Address, None] = {}  # An ordered set. Saving a block must not evict one before it.
         for number, (parent, block) in enumerate(self._blocks(owner, tokens)):
             near = self._neighbours(parent, block)
             known = next((other for other in near if other.startswith(block)), None)
@@ -122,7 +122,7 @@ class PromptCache:
             if known:
                 self.touch([address])
                 continue
-            # The last turn's unfinished block is the start of this one.
+            # This block extends the last turn's partial one, which is no longer needed.
             for other in near:
                 if block.startswith(other):
                     self.discard(Address(False, parent, other))
@@ -148,7 +148,7 @@ class PromptCache:
             self._reindex(address)
 
     def touch(self, path: Reversible[Address]) -> None:
-        # Backwards, so that a chat loses its end before its start, without which the rest is useless.
+        # Backwards, so that a chat's last blocks are evicted first. They are useless without the first.
         for address in reversed(path):
             for tier in (self.ram, self.files):
                 if address in tier.sizes:

@@ -16,8 +16,7 @@ namespace attention {
 
 constexpr int BLOCK = 64;             // Keys that share one softmax update.
 constexpr int NARROW = 8;             // Up to this many queries for a KV head, reading the keys is the cost.
-constexpr int TILE = 192;             // The most queries that share one walk. Their state should fit in L2.
-constexpr int TASKS_PER_THREAD = 4;   // So that a thread which is held up does not hold up the rest.
+constexpr int TILE = 192;             // The most queries that share one walk, with heads of up to 128.
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LOWEST = -1e30f;      // Finite, so that a query which sees no key gives zeros and not NaN.
 constexpr uint16_t MASKED = 0xFC00;   // Minus infinity in F16.
@@ -40,6 +39,11 @@ struct Tile {
     int slice, row, rows, head, heads;
     int first_block, blocks;  // Its part of Plan::visible.
     int first_partial = 0, splits = 1;
+};
+
+struct Visible {
+    int number;     // Of a block.
+    uint64_t keys;  // A bit for each of its keys that some row of the tile sees.
 };
 
 // A softmax in progress: for each query, the top score, the sum of weights and the weighted sum of values.
@@ -89,13 +93,14 @@ struct Op {
         return spare;
     }
 
-    // Where a block's keys or values are, for the tile's first head. Padding is masked, so any cell will do.
-    void locate(const Tensor *kv, const Tile &t, int block, const char **rows) const {
+    // Where a block's keys or values are, for the tile's first head. A masked cell may hold anything, and even
+    // zero times infinity is NaN. So a key that no row sees is replaced by one that is seen.
+    void locate(const Tensor *kv, const Tile &t, Visible block, const char **rows) const {
         const char *base = kv->at(0, t.head, t.slice / (q->ne[3] / kv->ne[3]));
         auto *cell = cells ? (const int32_t *)cells->data + t.slice * keys : nullptr;
         for (int j = 0; j < BLOCK; j++) {
-            const int key = std::min(block * BLOCK + j, keys - 1);
-            rows[j] = base + (cell ? std::max(cell[key], 0) : key) * kv->nb[1];
+            const int key = block.number * BLOCK + (block.keys >> j & 1 ? j : __builtin_ctzll(block.keys));
+            rows[j] = base + (cell ? cell[key] : key) * kv->nb[1];
         }
     }
 };
@@ -107,7 +112,8 @@ struct Plan {
 
     int rows, blocks;
     std::vector<Sight> sights;
-    std::vector<int> visible, unfinished;
+    std::vector<Visible> visible;
+    std::vector<int> unfinished;  // For each tile, how many of its tasks.
     std::vector<Tile> tiles;
     std::vector<Task> tasks;
     std::vector<Partial> partials;  // Of the tiles that are split by keys.
@@ -121,19 +127,24 @@ struct Plan {
         visible.clear(), tiles.clear(), tasks.clear();
         for (int slice = 0; slice < op.q->ne[3]; slice++) {
             for (int row = 0; row < rows; row++) read_mask(op, slice, row);
-            for (int start = 0, end = 1; start < rows; end++)
-                if (end == rows || !alike(sight(slice, end - 1), sight(slice, end))) add_run(op, slice, start, end), start = end;
+            for (int start = 0, end = 1; start < rows; end++) {
+                if (end < rows && alike(sight(slice, end - 1), sight(slice, end))) continue;
+                add_run(op, slice, start, end);
+                start = end;
+            }
         }
         // A tile that is more than a fair task is split by keys. That is how one KV head fills many threads.
+        // There are more tasks than threads, so that a thread which is held up does not hold up the rest.
         auto work = [&](const Tile &t) { return int64_t(t.blocks) * t.heads * (t.rows * op.group + NARROW); };
-        int64_t all = 1, split_tasks = 0;
+        int64_t all = 1, split_tasks = 0, wanted_tasks = threads > 1 ? 2 * threads + 4 : 0;
         for (const Tile &t : tiles) all += work(t);
         unfinished.resize(tiles.size());
         for (int i = tiles.size() - 1; i >= 0; i--) {  // Later rows see more, and long tasks should start first.
             Tile &t = tiles[i];
-            const int fair = threads > 1 ? 1 + work(t) * threads * TASKS_PER_THREAD / all : 1;
-            unfinished[i] = t.splits = std::max(1, std::min({fair, t.blocks, std::max(threads, t.blocks / 8)}));
-            if (t.splits > 1) t.first_partial = split_tasks, split_tasks += t.splits;
+            const int fair = 1 + work(t) * wanted_tasks / all, worth_joining = std::max(threads, t.blocks / 8);
+            unfinished[i] = t.splits = std::max(1, std::min({fair, worth_joining, t.blocks}));
+            t.first_partial = split_tasks;
+            if (t.splits > 1) split_tasks += t.splits;
             for (int split = 0; split < t.splits; split++) tasks.push_back({i, split});
         }
         partials.resize(std::max<size_t>(partials.size(), split_tasks));
@@ -148,6 +159,15 @@ struct Plan {
         }
     }
 
+    uint64_t keys_seen(const Op &op, int slice, int row, int block) {
+        if (sight(slice, row)[block] != PARTLY) return sight(slice, row)[block] == WHOLLY ? ~0ull : 0;
+        uint16_t spare[BLOCK];
+        uint64_t keys = 0;
+        const uint16_t *mask = op.mask_at(slice, row, block, spare);
+        for (int j = 0; j < BLOCK; j++) keys |= uint64_t(mask[j] != MASKED) << j;
+        return keys;
+    }
+
     // Neighbouring rows of one sequence differ by a block at each end at most.
     bool alike(const Sight *a, const Sight *b) const {
         int differing = 0;
@@ -156,13 +176,13 @@ struct Plan {
     }
 
     void add_run(const Op &op, int slice, int start, int end) {
-        const int most = std::max(1, TILE / op.group), heads = op.k->ne[2];
+        const int most = std::max(1, TILE * 256 / std::max(256, op.dk + op.dv) / op.group), heads = op.k->ne[2];
         for (int row = start; row < end; row += most) {
             const int count = std::min(most, end - row), first = visible.size();
             for (int block = 0; block < blocks; block++) {
-                int r = row;
-                while (r < row + count && sight(slice, r)[block] == HIDDEN) r++;
-                if (r < row + count) visible.push_back(block);
+                uint64_t keys = 0;
+                for (int r = row; r < row + count && ~keys; r++) keys |= keys_seen(op, slice, r, block);
+                if (keys) visible.push_back({block, keys});
             }
             // A cell holds all its heads side by side, so a narrow tile takes them all and reads memory in order.
             const int together = count * op.group <= NARROW ? heads : 1;
@@ -177,10 +197,11 @@ struct Block {
     const char *rows[BLOCK], *coming[BLOCK], *ahead = nullptr;
     size_t offset = 0;
 
-    Block(const Op &op, const Tensor *kv, const Tile &t, const int *block, const int *end) {
+    Block(const Op &op, const Tensor *kv, const Tile &t, const Visible *block, const Visible *end) {
         op.locate(kv, t, *block, rows), op.locate(kv, t, block[block + 1 < end], coming);
     }
     // While the heads take their turns, the next block is fetched in the order of memory, a share for each.
+    // The kernels prefetch as many bytes from `ahead` on as they have read themselves.
     void choose(int head, int heads, size_t bytes) {
         offset = head * bytes, ahead = coming[head * BLOCK / heads] + head * BLOCK % heads * bytes;
     }
@@ -251,7 +272,7 @@ void attend_narrow(const Op &op, const Floats *q, const uint16_t **masks, const 
     });
 }
 
-inline void run_narrow(const Op &op, const Tile &t, const int *block, const int *end, Partial &p) {
+inline void run_narrow(const Op &op, const Tile &t, const Visible *block, const Visible *end, Partial &p) {
     static thread_local std::vector<Floats> q;
     const int count = t.rows * op.group, vectors = op.dk / LANES;
     q.resize(op.queries(t) * vectors);
@@ -261,7 +282,7 @@ inline void run_narrow(const Op &op, const Tile &t, const int *block, const int 
         Block k(op, op.k, t, block, end), v(op, op.v, t, block, end);
         uint16_t spare[NARROW][BLOCK];
         const uint16_t *masks[NARROW];
-        for (int i = 0; i < count; i++) masks[i] = op.mask_at(t.slice, op.row_of(t, i), *block, spare[i]);
+        for (int i = 0; i < count; i++) masks[i] = op.mask_at(t.slice, op.row_of(t, i), block->number, spare[i]);
         for (int head = 0; head < t.heads; head++) {
             k.choose(head, t.heads, op.k->nb[2]), v.choose(head, t.heads, op.v->nb[2]);
             for (int i = 0; i < count; i += 4)
@@ -278,13 +299,14 @@ inline void run_narrow(const Op &op, const Tile &t, const int *block, const int 
 constexpr int PANEL = REGISTERS == 16 ? 3 : 4;
 
 // out[i] = out[i] * keep + the sum over steps of a[i, step] * b[step], where each item of b and out is a panel.
+// Meanwhile it prefetches the next block, which the first panel does for them all.
 template <int N> INLINE void product(Floats *out, const Floats *keep, int count, const float *a, int a_item, int a_step,
-                                     const Floats *b, int steps, const Block &block, int row_bytes) {
+                                     const Floats *b, int steps, const Block &block, int prefetch_bytes) {
     constexpr int M = N * 8 < REGISTERS - 8 || N == 1 ? 8 : 4;
     for (int i = 0; i < count; i += M) {
         Floats sums[M][N];
         for (int m = 0; m < M; m++) {
-            for (int at = 0; at < row_bytes && i < BLOCK; at += 64) prefetch(block.coming[i + m] + at);
+            for (int at = 0; at < prefetch_bytes && i < BLOCK; at += 64) prefetch(block.coming[i + m] + at);
             for (int n = 0; n < N; n++) sums[m][n] = keep ? out[(i + m) * N + n] * keep[n] : Floats{};
         }
         for (int step = 0; step < steps; step++)
@@ -325,7 +347,7 @@ struct Wide {
         });
     }
 
-    void run(const Op &op, Plan &plan, const Tile &t, const int *block, const int *end, Partial &p) {
+    void run(const Op &op, Plan &plan, const Tile &t, const Visible *block, const Visible *end, Partial &p) {
         const int count = op.queries(t), vectors = (count + LANES - 1) / LANES;
         // Calls f(d, number) with the `size` numbers that query i has in `panels`.
         auto each = [&](std::vector<Floats> &panels, int size, int i, auto f) {
@@ -344,13 +366,13 @@ struct Wide {
                 const int n = std::min(PANEL, vectors - first), from = first * LANES, to = std::min(count, from + n * LANES);
                 bool seen = false, biased = false;
                 for (int row = op.row_of(t, from), last = op.row_of(t, to - 1); row <= last; row++) {
-                    const Plan::Sight sight = plan.sight(t.slice, row)[*block];
+                    const Plan::Sight sight = plan.sight(t.slice, row)[block->number];
                     seen |= sight != Plan::HIDDEN, biased |= sight != Plan::WHOLLY;
                 }
                 if (!seen) continue;
                 for (int i = 0; biased && i < n * LANES; i++) {
                     uint16_t spare[BLOCK];
-                    const uint16_t *mask = op.mask_at(t.slice, op.row_of(t, std::min(from + i, to - 1)), *block, spare);
+                    const uint16_t *mask = op.mask_at(t.slice, op.row_of(t, std::min(from + i, to - 1)), block->number, spare);
                     for (int j = 0; j < BLOCK; j++) ((float *)bias)[j * n * LANES + i] = load_half(mask + j) * LOG2_E;
                 }
                 with_constant<PANEL>(n, [&](auto N) { attend<N>(op, first, biased, k, v); });
@@ -404,9 +426,10 @@ inline void compute(const Tensor *result, const Thread &thread) {
         Partial *parts = t.splits > 1 ? &plan.partials[t.first_partial] : &own_partial, &p = parts[split];
         p.top.assign(op.queries(t), LOWEST), p.sum.assign(op.queries(t), 0);
         p.out.assign(op.queries(t) * op.dv / LANES, Floats{});
-        const int *blocks = plan.visible.data() + t.first_block;
-        const int *first = blocks + t.blocks * split / t.splits, *end = blocks + t.blocks * (split + 1) / t.splits;
-        t.rows * op.group <= NARROW ? run_narrow(op, t, first, end, p) : wide.run(op, plan, t, first, end, p);
+        const Visible *blocks = plan.visible.data() + t.first_block;
+        const Visible *first = blocks + t.blocks * split / t.splits, *end = blocks + t.blocks * (split + 1) / t.splits;
+        if (t.rows * op.group <= NARROW) run_narrow(op, t, first, end, p);
+        else wide.run(op, plan, t, first, end, p);
         if (__atomic_sub_fetch(&plan.unfinished[tile], 1, __ATOMIC_ACQ_REL) == 0) finish(op, t, parts);
     }
 }

@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 300
 def library() -> Path:
     """The compiled kernels: set-up's copy in the Python environment, or else one in the cache."""
     installed = _installed_folder() / _file_name()
-    return installed if installed.exists() else _build(machine.cache_home() / "kernels")
+    return installed if os.access(installed, os.R_OK) else _build(machine.cache_home() / "kernels")
 
 
 def _installed_folder() -> Path:
@@ -44,7 +44,7 @@ def _file_name() -> str:
 
 def _build(folder: Path) -> Path:
     target = folder / _file_name()
-    if target.exists():
+    if os.access(target, os.R_OK):
         return target
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"

@@ -102,11 +102,11 @@ struct Q6_K {  // 128 bytes of low nibbles, 64 of high bit pairs, 16 scales and 
 #pragma GCC unroll 4
             for (int g = 0; g < 4; g++) {
                 Weights w;
-                for (int i = 0; i < 8; i++) {
+                for (int i = 0; i < 8; i++) {  // Group g's high bits are bits 2g and 2g + 1 of their bytes.
                     const Ints pair = g < 2 ? (Ints)SIMD(slli_epi32)((Raw)high[i], 4 - 2 * g) : high[i] >> (2 * g - 4);
                     w.bytes[i] = (low[g % 2 * 8 + i] >> (g / 2 * 4) & 0x0F0F0F0F) | (pair & 0x30303030);
                 }
-                for (int i = 0; i < 2; i++) {
+                for (int i = 0; i < 2; i++) {  // A signed byte goes to its lane's top, and comes down with its sign.
                     const Ints top = (Ints)SIMD(slli_epi32)((Raw)scales[2 * half + g / 2], 24 - g % 2 * 16 - 8 * i);
                     w.scale[i] = to_floats(top >> 24) * scale;
                 }
@@ -144,7 +144,8 @@ struct Q4_K {
             }
         }
     }
-    // Eight scales and eight minimums. The first four of each are whole; the rest are a nibble and two spare bits.
+    // Eight scales and eight minimums from 12 bytes. Bytes 0-3 hold four scales and 4-7 four minimums, in their low
+    // 6 bits. The other four of each have their top 2 bits above those, and their low nibbles in bytes 8-11.
     static INLINE __m128i six_bits(const char *at) {
         const __m128i x = load<__m128i>(at), low = _mm_srlv_epi32(_mm_shuffle_epi32(x, 0x98), _mm_setr_epi32(0, 0, 0, 4));
         const __m128i high = _mm_srli_epi32(_mm_shuffle_epi32(x, 0x50), 2);
@@ -207,23 +208,25 @@ template <class Format> void compute_as(const Tensor *op, const Thread &thread) 
     const Tensor *w = op->src[0], *x = op->src[1];
     const int groups = w->ne[0] / 32, tiles = w->ne[1] / LANES, tokens = x->ne[1];
     const int batches = (tokens + TOKENS - 1) / TOKENS;
+    auto start_of = [&](int batch) { return tokens * batch / batches; };
     auto *next = (std::atomic<int> *)thread.shared;
     Group *quantized = (Group *)((char *)thread.shared + 64);
     if (thread.index == 0) new (next) std::atomic<int>(0);
     for (int batch = 0; batch < batches; batch++) {
-        const int first = tokens * batch / batches, count = tokens * (batch + 1) / batches - first;
+        const int first = start_of(batch), count = start_of(batch + 1) - first;
         for (int g = groups * thread.index / thread.count; g < groups * (thread.index + 1) / thread.count; g++)
             for (int n = 0; n < count; n++)
                 quantize<Format>((float *)x->at(first + n) + 32 * g, quantized[first * groups + g * count + n]);
     }
     thread.barrier(thread.pool);
     // Threads take long stretches first, which keeps their reading in order, and short ones last, to end together.
+    // A swap that fails, as it does if another thread has taken a stretch, loads the first free task.
     for (int task = *next, end; task < batches * tiles;) {
         end = task + std::max(1, (batches * tiles - task) / (2 * thread.count));
         if (!next->compare_exchange_weak(task, end)) continue;
         for (; task < end; task++) {
             const int batch = task / tiles, row = task % tiles * LANES;
-            const int first = tokens * batch / batches, count = tokens * (batch + 1) / batches - first;
+            const int first = start_of(batch), count = start_of(batch + 1) - first;
             Floats sums[TOKENS];
             multiply<Format>(w->at(row), w->nb[1], w->ne[0], quantized + first * groups, count, sums);
             for (int n = 0; n < count; n++) memcpy((float *)op->at(first + n) + row, sums + n, sizeof *sums);

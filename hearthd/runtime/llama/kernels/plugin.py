@@ -26,7 +26,7 @@ class Kernels:
 
     def __init__(self) -> None:
         native.start()
-        path = build.library()
+        path = self._path = build.library()
         try:
             # Python keeps a library's symbols private, and ours needs llama.cpp's.
             ctypes.CDLL(llama_cpp.llama_cpp._lib._name, ctypes.RTLD_GLOBAL)
@@ -50,9 +50,12 @@ class Kernels:
                 stock = graph.compute(result, 1)
                 self.use(True)
                 error = np.abs(graph.compute(result, 1) - stock).max() / np.abs(stock).max()
-                if not error < _TOLERANCE:
+                # Our attention rounds differently, so no difference means that it was not run.
+                if not error < _TOLERANCE or (name == "attention" and error == 0):
                     self.use(False)
-                    raise HearthError(f"their {name} disagrees with llama.cpp's. Please report this")
+                    raise HearthError(
+                        f"their {name} disagrees with llama.cpp's. Delete {self._path} to try another CXX"
+                    )
 
 
 def install() -> str:
@@ -60,7 +63,7 @@ def install() -> str:
     try:
         kernels = Kernels()
         kernels.check()
-    except HearthError as error:
+    except Exception as error:  # They only add speed, so nothing about them may stop a load.
         log.warning("Using %s CPU kernels, which are slower than hearthd's: %s.", STOCK, error)
         return STOCK
     return f"hearthd's {kernels.instruction_set}"
