@@ -51,7 +51,7 @@ class AdmissionQueue:
         self._known: dict[Job, int] = {}
         # Plans of jobs that did not fit. Planning takes milliseconds, so it is redone only on a change.
         self._last_plans: dict[Job, RestorePlan] = {}
-        self.awaits_saving = False  # Whether a job waits for idle slots to be saved.
+        self.awaited_saves: list[Slot] = []  # Idle slots that must be saved before the next job can start.
 
     def add(self, job: Job) -> None:
         self._fair_share.join(job)
@@ -87,7 +87,7 @@ class AdmissionQueue:
         self._stats.pauses += 1
 
     def admit(self) -> None:
-        self.awaits_saving = False
+        self.awaited_saves = []
         if not all(seq.decoding for seq in self.running.values()):
             self._last_plans.clear()  # A prefill adds to what others can reuse.
         self.waiting.sort(key=self.rank)
@@ -106,8 +106,8 @@ class AdmissionQueue:
             if not self._fits(job, plan):
                 self._last_plans[job] = plan
                 break  # Admitting smaller jobs ahead of this one could starve it.
-            if self._would_stall_decodes(job, plan):
-                self.awaits_saving = True
+            self.awaited_saves = self._stalling_evictions(job, plan)
+            if self.awaited_saves:
                 break
             self._start(job, plan)
         for position, job in enumerate(self.waiting, 1):
@@ -156,12 +156,13 @@ class AdmissionQueue:
         needed = len(job.tokens) - self._pool.saved_by_sharing(shared) + BLOCK
         return len(self.running) < self._backend.sequences and needed <= self._pool.room - promised
 
-    def _would_stall_decodes(self, job: Job, plan: RestorePlan) -> bool:
+    def _stalling_evictions(self, job: Job, plan: RestorePlan) -> list[Slot]:
+        """The evictions with which starting this job would hold up running answers."""
         if not any(seq.decoding and seq.job.background <= job.background for seq in self.running.values()):
-            return False
+            return []
         promised = sum(seq.pending for seq in self.running.values())
         cells = len(job.tokens) - self._pool.saved_by_sharing(plan.shared) + promised
-        return self._pool.would_stall(plan.source, plan.shared, cells)
+        return self._pool.slow_evictions(plan.source, plan.shared, cells)
 
     def _preemptible_for(self, job: Job) -> list[Sequence]:
         rank, to_prefill = self.rank(job), len(job.tokens) - self._known[job]

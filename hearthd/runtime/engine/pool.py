@@ -36,12 +36,7 @@ class Pool:
         self._shared = [[0] * len(self.slots) for _ in self.slots]
 
     def used(self, *, busy_only: bool = False) -> int:
-        slots = [slot for slot in self.slots if slot.tokens and (slot.busy or not busy_only)]
-        return sum(
-            len(slot.tokens)
-            - self.saved_by_sharing(max((self._shared[slot.id][other.id] for other in slots[:at]), default=0))
-            for at, slot in enumerate(slots)
-        )
+        return self._cells_of([slot for slot in self.slots if slot.tokens and (slot.busy or not busy_only)])
 
     def saved_by_sharing(self, tokens: int) -> int:
         """The cells that a copy of this many tokens does not need. It does need a window of its own."""
@@ -59,20 +54,14 @@ class Pool:
 
     def make_room(self, cells: int, keep: Slot | None = None) -> bool:
         """Evict idle slots, oldest first, until `cells` are free."""
-        while self._backend.cells - self.used() < cells:
-            idle = [slot for slot in self.slots if slot.tokens and not slot.busy and slot is not keep]
-            if not idle:
-                return False
-            self._evict(min(idle, key=lambda slot: slot.last_used))
-        return True
+        for slot in self._victims(cells, keep):
+            self._evict(slot)
+        return self._backend.cells - self.used() >= cells
 
     def acquire(self, owner: str, source: Slot | None, length: int) -> Slot:
         """A slot with the first `length` tokens of `source`: a copy, or else `source` itself."""
-        if source and not source.busy and length == len(source.tokens):
-            slot = source
-        else:
-            idle = [slot for slot in self.slots if not slot.busy]
-            slot = min(idle, key=lambda slot: (slot is source, bool(slot.tokens), slot.last_used))
+        slot = self._slot_for(source, length)
+        if not (slot is source and length == len(source.tokens)):
             if slot is not source:
                 self._evict(slot)
             if source and not self.make_room(length - self.saved_by_sharing(length), keep=source):
@@ -102,21 +91,49 @@ class Pool:
             )
 
     def unsaved(self) -> list[Slot]:
-        return [slot for slot in self.slots if not (slot.busy or slot.saved) and self._cache.enabled]
+        """Idle slots that the cache lacks, oldest first."""
+        slots = [slot for slot in self.slots if not (slot.busy or slot.saved) and self._cache.enabled]
+        return sorted(slots, key=lambda slot: slot.last_used)
 
-    def would_stall(self, source: Slot | None, length: int, cells: int) -> bool:
-        """Whether `acquire`, and then room for `cells`, could mean saving a long chat in one go."""
-        taken_over = source if source and not source.busy and length == len(source.tokens) else None
-        if not any(slot is not taken_over and len(slot.tokens) > _QUICK_SAVE for slot in self.unsaved()):
-            return False
-        has_slot = taken_over or any(not (slot.busy or slot.tokens) for slot in self.slots)
-        return not has_slot or self._backend.cells - self.used() < cells
+    def slow_evictions(self, source: Slot | None, length: int, cells: int) -> list[Slot]:
+        """The long chats that `acquire`, and then making room for `cells`, would each save in one go."""
+        slot = self._slot_for(source, length)
+        taken_over = slot if slot is source and length == len(slot.tokens) else None
+        evicted = [slot, *self._victims(cells, taken_over)]
+        return [
+            each
+            for each in self.unsaved()
+            if each in evicted and each is not taken_over and len(each.tokens) > _QUICK_SAVE
+        ]
 
-    def save_idle(self) -> Iterator[None]:
+    def save(self, slots: list[Slot]) -> Iterator[None]:
         """Copy idle slots to the cache a block at a time. Drop the iterator once anything else has run."""
-        for slot in self.slots:
-            if not slot.busy:
-                yield from self._saving(slot)
+        for slot in slots:
+            yield from self._saving(slot)
+
+    def _cells_of(self, slots: list[Slot]) -> int:
+        return sum(
+            len(slot.tokens)
+            - self.saved_by_sharing(max((self._shared[slot.id][other.id] for other in slots[:at]), default=0))
+            for at, slot in enumerate(slots)
+        )
+
+    def _slot_for(self, source: Slot | None, length: int) -> Slot:
+        if source and not source.busy and length == len(source.tokens):
+            return source
+        idle = [slot for slot in self.slots if not slot.busy]
+        return min(idle, key=lambda slot: (slot is source, bool(slot.tokens), slot.last_used))
+
+    def _victims(self, cells: int, keep: Slot | None) -> list[Slot]:
+        """The idle slots that must go for `cells` to be free, oldest first."""
+        staying, victims = [slot for slot in self.slots if slot.tokens], []
+        for slot in sorted(staying, key=lambda slot: slot.last_used):
+            if self._backend.cells - self._cells_of(staying) >= cells:
+                break
+            if not slot.busy and slot is not keep:
+                staying.remove(slot)
+                victims.append(slot)
+        return victims
 
     def _saving(self, slot: Slot) -> Iterator[None]:
         if not slot.saved and self._cache.enabled:

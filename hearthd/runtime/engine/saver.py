@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Iterator
 
-from hearthd.runtime.engine.cache.tiers import PromptCache
-from hearthd.runtime.engine.pool import Pool
+from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
+from hearthd.runtime.engine.pool import Pool, Slot
 
 _BUSY_SHARE = 0.05  # The share of the time that goes to saving while jobs run.
 _DELAY_SECONDS = 0.25  # A chat that has just ended often goes on at once.
@@ -24,26 +24,27 @@ class IdleSaver:
         if backlog := self._cache.backlog():
             backlog.add_done_callback(lambda _: self._wake())
             return False
-        self._saving = self._saving or self._pool.save_idle()
+        self._saving = self._saving or self._pool.save(self._pool.unsaved())
         for _ in self._saving:
             return True
         self._saving = self._next_at = None
         return False
 
-    def save_between_steps(self, *, urgent: bool) -> bool:
+    def save_between_steps(self, awaited: list[Slot]) -> bool:
         """A step changes the pool, so each call starts afresh and finds the first block that is missing."""
-        started, self._saving, saved = time.monotonic(), None, False
-        if not self._pool.unsaved():
-            self._next_at = None
-        elif urgent:
+        started, self._saving, pool = time.monotonic(), None, self._pool
+        unsaved = pool.unsaved()
+        if urgent := [slot for slot in awaited if slot in unsaved]:
             # Even if the disk is behind. The blocks then go to RAM alone, as they do in an eviction.
-            saved, saving = True, self._pool.save_idle()
-            while next(saving, True) is None and time.monotonic() < started + _URGENT_SECONDS:
-                pass
-        elif self._next_at is None:
-            self._next_at = started + _DELAY_SECONDS
+            for _ in pool.save(urgent):
+                if time.monotonic() > started + _URGENT_SECONDS:
+                    break
+            return True
+        # What a slot shares with a running job is saved when that job ends.
+        due = [slot for slot in unsaved if len(slot.tokens) - pool.shared_with_busy(slot) > BLOCK]
+        if not due or self._next_at is None:
+            self._next_at = started + _DELAY_SECONDS if due else None
         elif started >= self._next_at and not self._cache.backlog():
-            saved = self.save_a_block()
+            next(pool.save(due), None)
             self._next_at = started + (time.monotonic() - started) / _BUSY_SHARE
-        self._saving = None
-        return saved
+        return False

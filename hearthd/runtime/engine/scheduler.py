@@ -96,7 +96,7 @@ class Scheduler:
             moved, may_hold = self._saver.save_a_block(), False
         else:
             started = time.perf_counter()
-            saved = self._saver.save_between_steps(urgent=self.admission.awaits_saving)
+            saved = self._saver.save_between_steps(self.admission.awaited_saves)
             self.admission.admit()
             moved = self.admission.restore()
             present = len(self.admission.running)
@@ -118,7 +118,7 @@ class Scheduler:
         for job in [*self.admission.running, *self.admission.waiting]:
             self.finish(job, "error", error.copy())
         self._coalescer.send()
-        for _ in self.pool.save_idle():
+        for _ in self.pool.save(self.pool.unsaved()):
             self._cache.wait_for_disk()
             self._stats.note_progress()
         self._cache.close(self._stats.note_progress)
