@@ -71,6 +71,12 @@ def test_matrix_products(target, driver):
     assert_exact(driver, [product_case(seed) for seed in range(CASES)])
 
 
+def test_the_plugin_compiles_without_a_warning():
+    compiler, *flags = TARGETS["native"][1]
+    command = [compiler, *build.FLAGS, "-Werror", *flags, "-fsyntax-only", build.SOURCES / "plugin.cpp"]
+    assert subprocess.run(command, capture_output=True, text=True).stderr == ""
+
+
 def test_the_mirrored_structures_match_llama_cpps_own(tmp_path):
     def same(ours, theirs, fields):
         return [f"offsetof(ours::{ours}, {a}) == offsetof({theirs}, {b})" for a, b in fields]

@@ -13,6 +13,7 @@ from tests.ops.kit import borrowing_venv, need, run
 
 def assert_serves(server):
     assert server.chat("Hello", ignore_eos=True).json()["usage"]["completion_tokens"] == 4
+    assert "with hearthd's " in server.log  # Its kernels.
     for name in ("main.js", "page.css", "icon.svg"):
         assert server.http.get(f"/web/{name}").content == (ROOT / "hearthd/web" / name).read_bytes()
 

@@ -121,6 +121,8 @@ def test_install_upgrade_and_uninstall_keep_the_data(machine):
     both = "hearthd.socket hearthd.service"
     calls = machine.installer(script, "--socket", "--gpu")
     assert calls == ["daemon-reload", f"enable {both}", f"start --no-block {both}"]
+    [kernels] = root.glob("opt/hearthd/venv/lib/hearthd/kernels-*.so")
+    assert kernels.stat().st_mode & 0o026 == 0o004
     uid = int(re.search(r"hearthd:x:(\d+)", (root / "etc/passwd").read_text())[1])
     assert (root / "var/lib/hearthd").stat().st_uid == uid != 0
     assert re.search(r"(?m)^render:.*hearthd", (root / "etc/group").read_text())

@@ -53,12 +53,14 @@ REFUSED = {
 
 def cost(server, path, content):
     """Seconds, how many MB the peak rose above the start, and the status."""
-    folder = Path(f"/proc/{server.process.pid}")
+    folders = [Path(f"/proc/{process.pid}") for process in (server.process, *server.model_processes())]
 
     def peak():
-        return int(re.search(r"VmHWM:\s+(\d+)", (folder / "status").read_text())[1]) / 1000
+        statuses = [(folder / "status").read_text() for folder in folders]
+        return sum(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) for status in statuses) / 1000
 
-    (folder / "clear_refs").write_text("5")
+    for folder in folders:
+        (folder / "clear_refs").write_text("5")
     before, started = peak(), time.monotonic()
     status = server.http.post(path, content=content).status_code
     return time.monotonic() - started, max(0, peak() - before), status
