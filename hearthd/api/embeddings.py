@@ -1,7 +1,6 @@
 """Texts to vectors, for every dialect, and POST /v1/embeddings."""
 
 import asyncio
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -27,11 +26,6 @@ class _Backlog:
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     sizes: list[float] = field(default_factory=list)  # 1 is the largest that a request may be.
-
-
-class _Backlogs(defaultdict[str, _Backlog]):
-    def __init__(self) -> None:
-        super().__init__(_Backlog)
 
 
 def _texts(value: Any) -> Any:
@@ -66,7 +60,7 @@ async def embed(request: Request, body: Inputs, *, base64: bool = False) -> tupl
     if (body.dimensions or 0) > (most := models.info("embedding").dimensions):
         message = f"This model's vectors have {most} dimensions. Ask for that many or fewer."
         raise HearthError(message, param="dimensions")
-    backlog = request.app.ctx.state(_Backlogs)[caller.owner]
+    backlog = request.app.ctx.state(_Backlog, caller.owner)
     size = max(len(body.input) / limits.EMBEDDING_INPUTS, len(request.body) / limits.BODY_BYTES)
     if sum(backlog.sizes) + size > _LARGEST_AT_ONCE:
         raise busy()

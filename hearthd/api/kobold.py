@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -35,11 +34,6 @@ class KoboldSession:
     finished: int = 0
     last_usage: Usage = field(default_factory=Usage)
     last_choice: Choice = field(default_factory=lambda: Choice(0))
-
-
-class _Sessions(defaultdict[str, KoboldSession]):
-    def __init__(self) -> None:
-        super().__init__(KoboldSession)
 
 
 class _Keyed(Body):
@@ -90,7 +84,7 @@ def error_body(error: HearthError) -> Json:
 
 
 def _session(request: Request) -> KoboldSession:
-    return request.app.ctx.state(_Sessions)[request.caller.owner]
+    return request.app.ctx.state(KoboldSession, request.caller.owner)
 
 
 @contextlib.asynccontextmanager

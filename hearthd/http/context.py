@@ -26,11 +26,14 @@ class AppContext(SimpleNamespace):
         self.metrics = metrics
         self._states: dict[object, Any] = {}
 
-    def state(self, kind: type[T]) -> T:
-        """The app's one object of this class, made on first use. So this module need not know the routes."""
-        if kind not in self._states:
-            self._states[kind] = kind()
-        found: T = self._states[kind]
+    def state(self, kind: type[T], owner: str | None = None) -> T:
+        """The app's one object of this class, or that owner's, made on first use.
+
+        Routes keep their state here, so that this module need not import them.
+        """
+        if (kind, owner) not in self._states:
+            self._states[kind, owner] = kind()
+        found: T = self._states[kind, owner]
         return found
 
 

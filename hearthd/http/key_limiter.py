@@ -1,7 +1,6 @@
 """Shares a model's prompt threads between keys, so that one key's large prompts cannot hold up another's."""
 
 import asyncio
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -23,11 +22,6 @@ class KeyLimiter:
     waiting: int = 0
 
 
-class _Limiters(defaultdict[str, KeyLimiter]):
-    def __init__(self) -> None:
-        super().__init__(KeyLimiter)
-
-
 async def call_model(request: Request, operation: Operation[T], kind: Kind = "chat") -> T:
     """For a request that needs the model for this one call."""
     async with request.models.lease(kind) as model:
@@ -38,7 +32,7 @@ async def call_in_turn(
     request: Request, model: ModelClient, operation: Operation[T], call_id: int | None = None
 ) -> T:
     models = request.models
-    limiter = request.app.ctx.state(_Limiters)[request.caller.owner]
+    limiter = request.app.ctx.state(KeyLimiter, request.caller.owner)
     if limiter.waiting >= models.info("chat").parallel + models.settings.queue + _SPARE_PLACES:
         raise busy()
     limiter.waiting += 1
