@@ -28,8 +28,8 @@ log = logging.getLogger("hearthd")
 
 
 def create_app(settings: Settings) -> App:
-    models = ModelHost(settings)
     store = KeyStore(settings.state_dir)
+    models = ModelHost(settings)
     ledger = Ledger(store)
     trust = Trust(settings.trust_network, settings.trust_host, settings.cors_origin)
 
@@ -87,7 +87,7 @@ def serve(settings: Settings) -> None:
         if systemd.output_is_kept():
             log.warning("There is no key yet. Make one with: %s key add NAME", invocation.program())
         else:
-            print(keys.welcome(url, store.add("owner")), flush=True)
+            print(keys.welcome(url, store.add("owner", admin=store.is_unused())), flush=True)
     app.run(
         sock=sock, ssl=tls, protocol=transport.Protocol, single_process=True, motd=False, access_log=False
     )

@@ -49,7 +49,7 @@ class Limits:
         self._recent: defaultdict[str, deque[float]] = defaultdict(deque)
         self._active: Counter[str] = Counter()
 
-    def admit(self, key: Key) -> Callable[[Usage], None]:
+    def admit(self, key: Key) -> Callable[[Usage | None], None]:
         name = key.name
         if key.tokens_per_day and self._ledger.tokens_today(name) >= key.tokens_per_day:
             midnight = datetime.combine(date.today() + timedelta(1), datetime.min.time())
@@ -63,9 +63,12 @@ class Limits:
             raise _too_many(message, "requests_per_minute", wait)
         self._active[name] += 1
 
-        def settle(usage: Usage) -> None:
+        def settle(usage: Usage | None) -> None:
             self._active[name] -= 1
-            self._ledger.record(name, usage)
+            if usage:
+                self._ledger.record(name, usage)
+            elif self._recent[name]:
+                self._recent[name].pop()
 
         return settle
 
@@ -90,7 +93,9 @@ class Gate:
         else:
             await self._refresh()
             key = self._identify(request)
-            request.ctx.caller = Caller(key.name, key.hash, key.background, lambda: self._limits.admit(key))
+            request.ctx.caller = Caller(
+                key.name, key.hash, key.background, key.admin, lambda: self._limits.admit(key)
+            )
         await receive_body(request)
 
     def _identify(self, request: Request) -> Key:

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_origin
 from urllib.parse import urlsplit
@@ -17,6 +17,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from hearthd.errors import HearthError
 
 PREFIX = "HEARTHD_"
+ANY_DEVICE = ""
+TABLES = ("models",)  # Settings that only the TOML file can hold.
 T = TypeVar("T")
 
 
@@ -37,6 +39,20 @@ def _size(value: Any) -> Any:
     if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])i?b?", value.strip().lower())):
         raise ValueError("give a size with its unit, like 512M or 4G, or 0 to turn it off")
     return int(float(size[1]) * 1024 ** ("kmgt".index(size[2]) + 1))
+
+
+def _specs(value: Any) -> Any:
+    """Unlike other lists, this one is not split at commas: a file's name may hold them."""
+    if isinstance(value, str) and value.lstrip().startswith('["'):
+        return json.loads(value)
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _memory_limits(value: Any) -> Any:
+    """A size with no device's name is filed under ANY_DEVICE."""
+    items = [f"{name}={size}" for name, size in value.items()] if isinstance(value, dict) else _items(value)
+    parts = [str(item).rpartition("=") for item in items if item != "auto"]
+    return {name.strip().upper(): _size(size) for name, _, size in parts}
 
 
 def _origin(text: str) -> str:
@@ -92,13 +108,25 @@ def _setting(default: Any, description: str, shown: str | None = None, **limits:
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, allow_inf_nan=False)
 
-    model: str | None = _setting(
-        None,
-        "A GGUF file, a safetensors folder or a hub repository (owner/name, or owner/name:Q4_K_M)",
-        "Gemma 4 E2B, or else SmolLM2 360M",
+    model: Annotated[tuple[str, ...], BeforeValidator(_specs)] = _setting(
+        (),
+        "A GGUF file, a safetensors folder, a hub repository (owner/name:Q4_K_M) or a model that Ollama has "
+        "(smollm2:135m). The last is the default",
+        "the shelf's; or else Gemma 4 E2B, or SmolLM2 360M",
     )
-    embedding_model: str | None = _setting(None, "A second model, for embeddings; named like --model")
-    chat_template_file: Location | None = _setting(None, "A Jinja chat template", "the model's own")
+    embedding_model: str | None = _setting(None, "The default model for embeddings; named like --model")
+    models: dict[str, dict[str, Any]] = _setting({}, "Each model's own source and options")
+    model_memory: Annotated[dict[str, int], BeforeValidator(_memory_limits)] = _setting(
+        {},
+        "What loaded models may take of RAM and of each device, like 12G or RAM=12G,CUDA0=6G",
+        "what the machine can spare",
+    )
+    strict_models: bool = _setting(False, "Answer a request for an unknown model with 404, not the default")
+    chat_template_file: Location | None = _setting(
+        None, "A Jinja chat template for the default model", "the model's own"
+    )
+    lora: Location | None = _setting(None, "A LoRA adapter (GGUF) for the default model")
+    lora_scale: float = _setting(1.0, "That adapter's strength", ge=-100, le=100)
 
     host: str = _setting("0.0.0.0", "The address to listen on; :: adds IPv6", min_length=1)
     port: int = _setting(8080, "The port to listen on; 0 picks a free one", ge=0, le=65535)
@@ -121,7 +149,9 @@ class Settings(BaseModel):
     trust_host: Many[str] = _setting((), "A public DNS name by which those apps reach the server")
 
     ctx: Auto[Annotated[int, Field(ge=64, le=1 << 24)]] = _setting(
-        None, "Tokens in the pool that all requests share", "the model's, up to 65536, within free memory"
+        None,
+        "Tokens in the pool that a model's requests share",
+        "the model's, up to 65536, within free memory",
     )
     parallel: Auto[Annotated[int, Field(ge=1, le=128)]] = _setting(
         None, "Answers written at once", "8; 4 for sliding-window, recurrent and hybrid models"
@@ -131,14 +161,17 @@ class Settings(BaseModel):
     )
     batch: int = _setting(512, "The most tokens in one step", ge=16, le=16384)
     gpu_layers: Annotated[Annotated[int, Field(ge=0, le=1 << 20)] | None, _unless("auto", "all", "-1")] = (
-        _setting(None, "Layers to put on the GPU or on workers", "all, unless workers lack the room")
+        _setting(None, "Layers to put on the GPU or on workers", "as many as fit")
+    )
+    cpu_experts: Auto[Annotated[int, Field(ge=0, le=1 << 20)]] = _setting(
+        None, "Layers of a mixture of experts whose experts stay in RAM", "as few as must"
     )
     device: Many[str] = _setting((), "A device to use, as `doctor` names it, or none", "every GPU and worker")
     tensor_split: Many[Annotated[float, Field(ge=0, le=1e9)]] = _setting(
         (), "Each device's share of the layers, like 3,1", "by free memory", max_length=16
     )
     rpc: Many[Annotated[str, AfterValidator(_endpoint)]] = _setting(
-        (), "A worker (HOST:PORT) that takes some of the layers", max_length=15
+        (), "A worker (HOST:PORT) that takes some of the default model's layers", max_length=15
     )
     mmap: bool = _setting(True, "Map the model file instead of reading it")
     mlock: bool = _setting(False, "Keep the model from being swapped out")
@@ -156,10 +189,14 @@ class Settings(BaseModel):
     )
     drafts: bool = _setting(True, "Guess ahead from the prompt and the answer so far")
     cache_ram: Auto[Size] = _setting(
-        None, "The prompt cache's size in RAM, like 2G; 0 turns it off", "a quarter of free memory, up to 8G"
+        None,
+        "The prompt cache's size in RAM for all models, like 2G; 0 turns it off",
+        "a quarter of free memory, up to 8G",
     )
     cache_disk: Auto[Size] = _setting(
-        None, "The prompt cache's size on disk; 0 turns it off", "a tenth of free space, up to 20G"
+        None,
+        "The prompt cache's size on disk for all models; 0 turns it off",
+        "a tenth of free space, up to 20G",
     )
     idle_unload: Annotated[Annotated[float, Field(gt=0, le=1e8)] | None, _unless("0", "off", "never")] = (
         _setting(None, "Seconds without a request after which a model is freed", "never")
@@ -192,16 +229,20 @@ def default_of(name: str) -> str:
     field = Settings.model_fields[name]
     if isinstance(field.default, bool):
         return "on" if field.default else "off"
-    return field.title or ("none" if field.default in (None, ()) else str(field.default))
+    return field.title or ("none" if field.default in (None, (), {}) else str(field.default))
 
 
-def add_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, *, hidden: bool = False, without: Collection[str] = ()
+) -> None:
     def add(name: str, text: str, **details: Any) -> None:
         shown = argparse.SUPPRESS if hidden and name not in ("config", "state_dir") else text
         parser.add_argument(flag_of(name), default=argparse.SUPPRESS, help=shown, **details)
 
     add("config", "A TOML file of settings", metavar="FILE")
     for name, field in Settings.model_fields.items():
+        if name in TABLES or name in without:
+            continue
         text = f"{field.description} ({'repeatable; ' if is_list(name) else ''}default: {default_of(name)})"
         if field.annotation is bool:
             add(name, text, action=argparse.BooleanOptionalAction)
@@ -236,12 +277,17 @@ def load(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     try:
         settings = Settings.model_validate({name: value for name, (value, _) in given.items()})
     except ValidationError as error:
-        problem = error.errors()[0]
-        message = problem["msg"].removeprefix("Value error, ")
-        raise HearthError(f"{given[str(problem['loc'][0])][1]}: {message}") from None
+        name, message = first_problem(error)
+        raise HearthError(f"{given[name][1]}: {message}") from None
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise HearthError("--tls-cert and --tls-key go together. Give both.")
     return settings
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The field's name, and what is wrong with it."""
+    problem = error.errors()[0]
+    return str(problem["loc"][0]), problem["msg"].removeprefix("Value error, ")
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

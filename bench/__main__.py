@@ -23,10 +23,13 @@ from bench.models import find_file
 from bench.prompts import Prose
 from bench.report import ROWS, Results, Sample
 from bench.scaling import SCALING
+from bench.shelf import PAIR, SWAP
 from bench.workloads import WORKLOADS, Trial
 from hearthd import machine
 from hearthd.errors import HearthError
 from scripts import native
+
+CHOICES = WORKLOADS | DEPTH | SWAP | PAIR
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -37,7 +40,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help=f"as for hearthd (default {models.DEFAULT}), or {models.LARGE}; with --url, the name to ask for",
     )
     add("--servers", help=f"some of {','.join(servers.KINDS)} (default all)")
-    add("--only", help=f"some of {','.join(WORKLOADS | DEPTH)} (default all)")
+    add("--only", help=f"some of {','.join(CHOICES)} (default all)")
     add("--scaling", action="store_true", help="instead, hearthd alone at 10x clients and cache entries")
     add("--rounds", type=int, default=3, help="default 3")
     add("--threads", type=int, default=machine.thread_count(), help="default: what hearthd would choose")
@@ -67,7 +70,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for output in filter(None, (options.json, options.chart)):
         if not output.parent.is_dir():
             parser.error(f"there is no folder {output.parent} to write {output.name} in")
-    options.only = list(SCALING) if options.scaling else chosen(options.only, list(WORKLOADS | DEPTH))
+    options.only = list(SCALING) if options.scaling else chosen(options.only, list(CHOICES))
     options.servers = ["hearthd"] if options.scaling else chosen(options.servers, list(servers.KINDS))
     return options
 
@@ -117,11 +120,14 @@ def take_turn(
     say(f"Round {number} of {options.rounds}: {report.label(name)}")
     samples = [Sample(name, workload, number) for workload in workloads]
     context = depth.CONTEXT if workloads[0] in DEPTH else servers.CONTEXT
+    shelf: dict[str, Any] = {}
+    if workloads[0] in SWAP | PAIR and not options.url:
+        shelf = {"second": find_file(models.SECOND), "room_for": 1 if workloads[0] in SWAP else 2}
     with tempfile.TemporaryDirectory(prefix="hearthd-bench-") as home:
         server = (
             None
             if options.url
-            else servers.KINDS[name](program, options.file, options.threads, Path(home), context)
+            else servers.KINDS[name](program, options.file, options.threads, Path(home), context, **shelf)
         )
         try:
             if server:
@@ -164,8 +170,10 @@ def run(options: argparse.Namespace) -> Results:
         )
         programs = find_programs(options, results)
     order = list(programs)
-    # Long chats get processes of their own, because their larger context would distort the memory figures.
-    groups = [[name for name in options.only if (name in DEPTH) == deep] for deep in (False, True)]
+    # Each group gets processes of its own. More context or a second model would distort the memory figures.
+    groups = [
+        [name for name in options.only if name in group] for group in (WORKLOADS | SCALING, DEPTH, SWAP, PAIR)
+    ]
     for number in range(1, options.rounds + 1):
         for workloads, name in itertools.product(filter(None, groups), order):
             results.samples += take_turn(options, name, programs[name], number, workloads)

@@ -8,10 +8,15 @@ from pathlib import Path
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models.find import find_model
+from hearthd.models.find import checked, find_model
+from hearthd.models.inspection import inspect
+from hearthd.protocol.messages import Inspect, ProcessSpec
+from hearthd.protocol.plans import RAM, Room
 from scripts import native
+from settings import Settings
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SECOND = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 
 
@@ -20,6 +25,12 @@ def find_file(model: str) -> Path:
     if model == LARGE:
         return _quantized(model.removesuffix(":Q4_K_M"))
     return _find(model)
+
+
+def memory_for(path: Path, context: int) -> int:
+    """What hearthd plans for this model."""
+    spec = ProcessSpec(checked(path, path.name), Settings(ctx=context))
+    return max(inspect(Inspect(spec, Room({RAM: sys.maxsize}, 0))).plan.memory.values())
 
 
 def _find(model: str) -> Path:

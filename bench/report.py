@@ -7,9 +7,10 @@ from typing import Any
 
 from bench.depth import DEPTH
 from bench.scaling import SCALING
+from bench.shelf import PAIR, SWAP
 from bench.workloads import WORKLOADS, Workload
 
-ROWS = WORKLOADS | DEPTH | SCALING
+ROWS = WORKLOADS | DEPTH | SWAP | PAIR | SCALING
 LABELS = {
     "fa-off": "llama-server, -fa off",
     "tuned": "llama-server, tuned",
@@ -18,6 +19,7 @@ LABELS = {
     "url": "Server",
 }
 PEERS = {"llama-server": "default", "fa-off": "-fa off", "tuned": "tuned"}
+COMPARED = PEERS | {"ollama": "Ollama"}
 
 
 @dataclass
@@ -86,8 +88,8 @@ def cell(results: Results, server: str, workload: str) -> str:
 
 def table(results: Results) -> list[str]:
     servers = results.servers()
-    peers = [peer for peer in PEERS if peer in servers and "hearthd" in servers]
-    heads = [f"Against {PEERS[peer]}" for peer in peers]
+    peers = [peer for peer in COMPARED if peer in servers and "hearthd" in servers]
+    heads = [f"Against {COMPARED[peer]}" for peer in peers]
     rows = [["Workload", *map(label, servers), *heads], ["---"] + ["---:"] * (len(servers) + len(peers))]
     for name in results.workloads():
         row, ours = ROWS[name], results.median("hearthd", name)
@@ -98,7 +100,7 @@ def table(results: Results) -> list[str]:
 
 def notes(results: Results) -> list[str]:
     lines = []
-    if "hearthd" in results.servers() and PEERS.keys() & results.servers():
+    if "hearthd" in results.servers() and COMPARED.keys() & results.servers():
         lines.append("A ratio above 1 favours hearthd.")
     sized = {
         "cold": "The cold prompt",
@@ -116,6 +118,9 @@ def notes(results: Results) -> list[str]:
         before, after = results.median("hearthd", small), results.median("hearthd", large)
         if before and after:
             lines.append(f"At ten times the {what}, a request takes {after / before:.2f} times as long.")
+    for server in results.servers():
+        if (apart := results.median(server, "apart")) and (together := results.median(server, "together")):
+            lines.append(f"On {label(server)}, answering at once takes {together / apart:.2f} times as long.")
     uncounted = {each.server for each in results.samples if any(not a["usage"] for a in each.answers)}
     lines += [f"{label(name)} streams no usage, so its pieces count as tokens." for name in sorted(uncounted)]
     problems = Counter((each.server, each.workload, each.problem) for each in results.samples if each.problem)

@@ -4,6 +4,7 @@ Everything else is left at the server's own default, except where a comment give
 """
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -19,6 +20,7 @@ import httpx
 import psutil
 
 from bench.client import Unmeasured
+from bench.models import memory_for
 from scripts import compiler, native
 
 CONTEXT = 8192
@@ -28,6 +30,7 @@ BUILD_FLAGS = (
     "-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF"
 )
 MODEL_NAME = "bench"
+SECOND_NAME = "second"
 
 
 def free_port() -> int:
@@ -44,6 +47,8 @@ class Server:
     threads: int
     home: Path
     context: int = CONTEXT
+    second: Path | None = None  # Another model, for the workloads that need two.
+    room_for: int = 2  # How many models may be loaded at once.
     port: int = field(default_factory=free_port)
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     process: subprocess.Popen[bytes] | None = None
@@ -60,6 +65,10 @@ class Server:
 
     def request_options(self) -> dict[str, Any]:
         return {}
+
+    @property
+    def models(self) -> dict[str, Path]:
+        return {MODEL_NAME: self.model} | ({SECOND_NAME: self.second} if self.second else {})
 
     @property
     def url(self) -> str:
@@ -132,8 +141,19 @@ class Hearthd(Server):
         return [
             *(self.program, native.ROOT / "app.py", "--model", self.model, "--host", "127.0.0.1"),
             *("--port", self.port, "--threads", self.threads, "--ctx", self.context),
-            *("--state-dir", self.home / "state"),
+            *("--state-dir", self.home / "state", *self._shelf_flags()),
         ]
+
+    def _shelf_flags(self) -> list[object]:
+        if not self.second:
+            return []
+        tables = (
+            f"[models.{name}]\nsource = {json.dumps(str(path))}\n" for name, path in self.models.items()
+        )
+        (config := self.home / "hearthd.toml").write_text("".join(tables))
+        smaller, larger = sorted(memory_for(path, self.context) for path in self.models.values())
+        limit = ["--model-memory", f"{(larger + smaller // 2) >> 20}M"] if self.room_for == 1 else []
+        return ["--config", config, *limit]
 
     def variables(self) -> dict[str, str]:
         return {"HEARTHD_API_KEY": self.key}
@@ -142,9 +162,17 @@ class Hearthd(Server):
 class LlamaServer(Server):
     def command(self) -> list[object]:
         return [
-            *(self.program, "--model", self.model, "--host", "127.0.0.1", "--port", self.port),
+            *(self.program, *self._model_flags(), "--host", "127.0.0.1", "--port", self.port),
             *("--threads", self.threads, "--threads-batch", self.threads, "--ctx-size", self.context),
         ]
+
+    def _model_flags(self) -> list[object]:
+        """With two models it runs as a router."""
+        if not self.second:
+            return ["--model", self.model]
+        sections = (f"[{name}]\nmodel = {path}\n" for name, path in self.models.items())
+        (presets := self.home / "models.ini").write_text("".join(sections))
+        return ["--models-preset", presets, "--models-max", self.room_for]
 
 
 class TunedLlamaServer(LlamaServer):
@@ -171,18 +199,21 @@ class Ollama(Server):
             "OLLAMA_MODELS": str(self.home / "models"),
             "OLLAMA_HOST": f"127.0.0.1:{self.port}",
             "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_MAX_LOADED_MODELS": str(self.room_for),
         }
 
     def start(self) -> None:
         super().start()
-        recipe = self.home / "Modelfile"
-        if recipe.exists():
-            return
+        for name, path in self.models.items():
+            if not (recipe := self.home / f"{name}.Modelfile").exists():
+                self._create(name, path, recipe)
+
+    def _create(self, model_name: str, path: Path, recipe: Path) -> None:
         # Its default repeat penalty would make greedy answers differ from the other servers'.
         parameters = {"num_thread": self.threads, "num_ctx": self.context, "repeat_penalty": 1.0}
-        lines = [f'FROM "{self.model}"', *(f"PARAMETER {name} {value}" for name, value in parameters.items())]
+        lines = [f'FROM "{path}"', *(f"PARAMETER {name} {value}" for name, value in parameters.items())]
         recipe.write_text("\n".join(lines) + "\n")
-        command = [self.program, "create", MODEL_NAME, "--file", str(recipe)]
+        command = [self.program, "create", model_name, "--file", str(recipe)]
         result = subprocess.run(command, env=self.environment(), capture_output=True, text=True)
         if result.returncode:
             raise Unmeasured(f"it did not take the model: {result.stderr[-200:].strip()}")
@@ -193,6 +224,8 @@ class PythonServer(Server):
     old_schema_format = True
 
     def command(self) -> list[object]:
+        if self.second:
+            raise Unmeasured("the benchmark gives it one model")
         return [
             *(self.program, "-m", "llama_cpp.server", "--model", self.model, "--n_ctx", self.context),
             *("--n_threads", self.threads, "--n_threads_batch", self.threads),

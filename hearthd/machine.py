@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def thread_count(root: Path = Path("/")) -> int:
-    """Physical cores within the affinity mask and cgroup limits.
+    """Physical performance cores within the affinity mask and cgroup limits.
 
     llama.cpp's threads spin while they wait for each other, so one too many slows them all.
     """
@@ -19,7 +19,10 @@ def thread_count(root: Path = Path("/")) -> int:
         performance_cores = _output("/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu")
         return int(performance_cores or _output("/usr/sbin/sysctl", "-n", "hw.physicalcpu") or 1)
     cpus = root / "sys/devices/system/cpu"
-    cores = {_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)}
+    allowed = os.sched_getaffinity(0)
+    # The others would wait for Intel's efficiency cores at every operation. Linux lists the fast ones.
+    allowed = allowed & _cpu_list(_read(root / "sys/devices/cpu_core/cpus")) or allowed
+    cores = {_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed}
     limits = [len(cores)]
     for group in _cgroups(root, "cpu"):
         version_1 = _read(group / "cpu.cfs_quota_us") + " " + _read(group / "cpu.cfs_period_us")
@@ -49,6 +52,12 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(0, min(limits))
 
 
+def private_memory(pid: int) -> int:
+    """The bytes that would become available if this process ended. Its mapped files count as free already."""
+    status = Path(f"/proc/{pid}/status")
+    return 1024 * (_field(status, "RssAnon:") + _field(status, "VmLck:"))
+
+
 def cpu_features() -> list[str]:
     """Code that is compiled for one CPU can die of an illegal instruction on another with other features."""
     lines = _read(Path("/proc/cpuinfo")).splitlines() or [platform.processor()]
@@ -74,6 +83,12 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
             own = Path(path.lstrip("/"))
             groups += [mount / folder for folder in (own, *own.parents)]
     return groups
+
+
+def _cpu_list(text: str) -> set[int]:
+    """Linux writes them like 0-3,8."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
 
 
 def _read(path: Path) -> str:

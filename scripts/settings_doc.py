@@ -21,10 +21,11 @@ ctx = 4096
 cors_origin = ["https://chat.example.org"]
 ```
 
-For a list, repeat the flag or separate the values with commas. A switch is turned off with `--no-mmap`,
-`HEARTHD_MMAP=false` or `mmap = false`. Relative paths start at the working directory. A setting that is
-misspelt or out of range stops the start with one line that names it. `worker` takes its host and port
-from flags alone.
+For a list, repeat the flag or separate the values with commas (`--model` is only repeated). A switch is
+turned off with `--no-mmap`, `HEARTHD_MMAP=false` or `mmap = false`. Relative paths start at the working
+directory. A setting that is misspelt or out of range stops the start with one line that names it. `worker`
+takes its host and port from flags alone. A model may have
+[options of its own](models.md#a-models-own-options).
 
 | Flag | Meaning | Default |
 |---|---|---|
@@ -34,6 +35,8 @@ from flags alone.
 def render() -> str:
     rows = []
     for name, field in settings.Settings.model_fields.items():
+        if name in settings.TABLES:
+            continue
         meaning = f"{field.description}{' (a list)' if settings.is_list(name) else ''}".replace("*", r"\*")
         rows.append(f"| `{settings.flag_of(name)}` | {meaning} | {settings.default_of(name)} |\n")
     return INTRODUCTION + "".join(rows)

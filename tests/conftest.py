@@ -1,10 +1,13 @@
 import itertools
+import os
+import threading
 
 import pytest
 
 from hearthd.machine import cache_home
-from hearthd.models.find import find_model
+from hearthd.models.find import DEFAULT, FALLBACK, find_model
 from tests.harness import SCRIPTED_APP, Server
+from tests.models.stand_in_hub import Hub
 from tests.tiny_models import write_tiny
 
 ORIGIN = "https://chat.example.org"
@@ -65,3 +68,21 @@ def start_server(tmp_path):
 def start_scripted(start_server, tiny_model):
     """start_scripted(*flags): a server whose answers are set with `say`."""
     return lambda *flags, **options: start_server(tiny_model, *flags, command=SCRIPTED_APP, **options)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in hub, which this test's servers and commands use too."""
+    server = Hub()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    data = write_tiny("attention", tmp_path / "tiny.gguf").read_bytes()
+    server.repos = {repo: {"m-Q4_K_M.gguf": data} for repo in ("o/m-GGUF", DEFAULT, FALLBACK)}
+    yield server
+    server.closing.set()
+    server.shutdown()
+    server.server_close()

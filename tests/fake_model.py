@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from hearthd.models.client import ModelClient
 from hearthd.protocol import messages
+from hearthd.protocol.plans import RAM, Layout, Plan
 from hearthd.protocol.updates import ChoiceUpdate, Finished, Text, Usage
 
 HELLO = [Text("Hello."), Finished("stop", Usage(5, 0, 5, 2))]
@@ -19,6 +20,8 @@ class FakeModels:
     def __init__(self):
         self.script = HELLO
         self.load_result = None  # An error, or "hang".
+        self.load_seconds = 0.0
+        self.size = 1 << 20
         self.obeys_stop = True
         self.clients = []
 
@@ -46,9 +49,9 @@ class FakeClient(ModelClient):
 
     async def run(self):
         load, result = self._load, self._models.load_result
+        self._plan = Plan(Layout(load.spec.settings.ctx or 2048), 3, 4, 1, {RAM: self._models.size})
         if result != "hang":
-            info = messages.ModelInfo(load.file, {}, "F16", "nowhere", load.settings.ctx or 2048, 4)
-            self._receive(result or info)
+            self._receive(result or messages.Planned(self._plan, {}))
         await self._ended.wait()
 
     async def close(self):
@@ -60,6 +63,9 @@ class FakeClient(ModelClient):
             case messages.Call(call, messages.Prepare(request)):
                 self._request = request
                 self._loop.call_soon(self._receive, messages.Result(call, messages.Prepared(5, 0, 0)))
+            case messages.Proceed():
+                info = messages.ModelInfo(self._load.spec.file, {}, "F16", self._plan)
+                self._loop.call_later(self._models.load_seconds, self._receive, info)
             case messages.Start(call):
                 self._loop.call_soon(self._answer, call)
             case messages.Stop() if self._models.obeys_stop:

@@ -5,6 +5,8 @@ import os
 import time
 from pathlib import Path
 
+from hearthd.protocol.messages import Loading
+
 
 class Scripted:
     """Where a constraint forbids the script's next token, the real sampler picks."""
@@ -29,9 +31,9 @@ class Scripted:
         self.real.close()
 
 
-def load_forever(spec, *, progress, **_):
+def load_forever(spec, state_dir, progress, **_):
     while True:
-        progress("downloading", 0.4)
+        progress(Loading("downloading", 0.4))
         time.sleep(0.05)
 
 
@@ -49,11 +51,12 @@ if __name__ == "__main__":
     import app
     import auth
     from hearthd.http import limits
-    from hearthd.models import client, host
+    from hearthd.models import client
+    from hearthd.models.shelf import catalog
 
     client.RUNTIME = "tests.scripted"
     auth._FRESH_SECONDS = 0  # So that tests need not wait for a new key.
     vars(limits).update(json.loads(os.environ.get("SCRIPT_LIMITS", "{}")))
     if os.environ.get("SCRIPT_LOAD_FOREVER"):
-        host.find_model = load_forever
+        catalog.locate = load_forever
     app.main()

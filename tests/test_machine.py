@@ -101,3 +101,11 @@ def test_cache_home_prefers_systemd_then_xdg(monkeypatch):
     assert machine.cache_home() == Path("/xdg/hearthd")
     monkeypatch.setenv("CACHE_DIRECTORY", "/var/cache/hearthd:/var/cache/other")
     assert machine.cache_home() == Path("/var/cache/hearthd")
+
+
+@linux
+@pytest.mark.parametrize(("allowed", "threads"), [(range(16), 3), ({4, 5}, 2)])
+def test_efficiency_cores_count_only_where_there_are_no_others(tmp_path, monkeypatch, allowed, threads):
+    root = fake_root(tmp_path, "0::/", {"../../devices/cpu_core/cpus": "0-2,8-10"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    assert machine.thread_count(root) == threads

@@ -5,12 +5,8 @@ import pytest
 
 import settings
 from hearthd.errors import HearthError
-from hearthd.models.header import read_metadata
-from hearthd.runtime.llama import sizing
 from scripts import settings_doc
-from tests.engine.architectures import write_architecture
 from tests.harness import run_cli
-from tests.tiny_models import TOY
 
 TOML = 'port = 1\nctx = 512\nthreads = 3\ncors-origin = ["https://a.test"]\n'
 
@@ -78,20 +74,6 @@ def test_the_command_exits_with_one_line(flags, env, words):
     (line,) = result.stderr.splitlines()
     assert result.returncode != 0
     assert words in line
-
-
-@pytest.mark.parametrize(("spare_gib", "context"), [(100, 65536), (4, 16384), (0, 2048)])
-def test_the_default_context_follows_free_memory(spare_gib, context):
-    shape = {"block_count": 32, "embedding_length": 4096, "context_length": 131072}
-    shape |= {"attention.head_count": 32, "attention.head_count_kv": 8}
-    metadata = {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in shape.items()}
-    assert sizing.default_context(metadata, "f16", spare_gib << 30) == context
-
-
-@pytest.mark.parametrize("architecture", ["gemma4", "qwen35"])
-def test_only_layers_that_keep_every_token_count_towards_the_context(tmp_path, architecture):
-    metadata = read_metadata(write_architecture(architecture, tmp_path / "model.gguf"))
-    assert sizing.kv_bytes_per_token(metadata, "f16") == 2 * TOY.head * 2  # One layer's key and value
 
 
 def test_the_settings_page_is_up_to_date():

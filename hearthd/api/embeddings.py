@@ -14,6 +14,7 @@ from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.key_limiter import call_in_turn
 from hearthd.http.stream import json_reply
+from hearthd.models.model import Model
 from hearthd.protocol.messages import BatchTexts, Embed
 from hearthd.protocol.updates import Usage
 
@@ -38,6 +39,7 @@ def _texts(value: Any) -> Any:
 
 
 class Inputs(Body):
+    model: object = None
     input: Annotated[list[str], Field(max_length=limits.EMBEDDING_INPUTS), BeforeValidator(_texts)]
     dimensions: int | None = Field(None, ge=1)
     truncate: bool = False
@@ -54,12 +56,11 @@ def blueprint() -> Blueprint:
     return routes
 
 
-async def embed(request: Request, body: Inputs, *, base64: bool = False) -> tuple[list[orjson.Fragment], int]:
+async def embed(
+    request: Request, model: Model, body: Inputs, *, base64: bool = False
+) -> tuple[list[orjson.Fragment], int]:
     """Vectors of length one, and how many tokens they took."""
-    models, caller = request.models, request.caller
-    if (body.dimensions or 0) > (most := models.info("embedding").dimensions):
-        message = f"This model's vectors have {most} dimensions. Ask for that many or fewer."
-        raise HearthError(message, param="dimensions")
+    caller = request.caller
     backlog = request.app.ctx.state(_Backlog, caller.owner)
     size = max(len(body.input) / limits.EMBEDDING_INPUTS, len(request.body) / limits.BODY_BYTES)
     if sum(backlog.sizes) + size > _LARGEST_AT_ONCE:
@@ -69,15 +70,16 @@ async def embed(request: Request, body: Inputs, *, base64: bool = False) -> tupl
     settle = caller.admit()
     backlog.sizes.append(size)
     try:
-        async with models.lease("embedding") as model:
+        async with model.lease(caller.tenant) as client:
+            if (body.dimensions or 0) > (most := model.info.dimensions):
+                message = f"This model's vectors have {most} dimensions. Ask for that many or fewer."
+                raise HearthError(message, param="dimensions")
             async with backlog.turn:
-                batches = await call_in_turn(request, model, BatchTexts(body.input, body.truncate))
+                batches = await call_in_turn(request, model, client, BatchTexts(body.input, body.truncate))
             for batch in batches:
                 async with backlog.turn:
                     usage.prefill_tokens += sum(map(len, batch))
-                    if not caller.background:
-                        models.make_way()
-                    vectors += await model.call(Embed(batch, body.dimensions, base64, caller.background))
+                    vectors += await client.call(Embed(batch, body.dimensions, base64, caller.background))
     finally:
         backlog.sizes.remove(size)
         settle(usage)
@@ -88,10 +90,10 @@ async def create_embeddings(request: Request) -> HTTPResponse:
     body = validate(_Embeddings, read_object(request))
     if not body.input:
         raise HearthError("input is empty. Send at least one text.", param="input")
-    model = request.models.info("embedding").file.name
-    vectors, tokens = await embed(request, body, base64=body.encoding_format == "base64")
+    model = request.models.choose(body.model, "embedding")
+    vectors, tokens = await embed(request, model, body, base64=body.encoding_format == "base64")
     data = [
         {"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)
     ]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return json_reply({"object": "list", "data": data, "model": model, "usage": usage})
+    return json_reply({"object": "list", "data": data, "model": model.name, "usage": usage})

@@ -10,7 +10,15 @@ from pydantic import Field
 from sanic import Blueprint, HTTPResponse
 
 from hearthd.api.common.fields import Controls, Json
-from hearthd.api.common.generation import ActiveGenerations, Choice, Delta, Generation, Waiting, generate
+from hearthd.api.common.generation import (
+    ActiveGenerations,
+    Choice,
+    Delta,
+    Generation,
+    Waiting,
+    chat_model,
+    generate,
+)
 from hearthd.api.common.messages import refuse_media
 from hearthd.errors import HearthError
 from hearthd.http import limits
@@ -88,7 +96,7 @@ def _session(request: Request) -> KoboldSession:
 
 
 @contextlib.asynccontextmanager
-async def _generating(request: Request) -> AsyncIterator[tuple[_Generate, Generation]]:
+async def _generating(request: Request, *, stream: bool) -> AsyncIterator[tuple[_Generate, Generation]]:
     data = read_object(request)
     body = validate(_Generate, data)
     if body.images or body.audio:
@@ -103,7 +111,7 @@ async def _generating(request: Request) -> AsyncIterator[tuple[_Generate, Genera
         stop=(*body.stop, "\n") if body.singleline else body.stop,
     )
     session = _session(request)
-    async with generate(request, generation_request) as generation:
+    async with generate(request, chat_model(request, data), generation_request, stream=stream) as generation:
         session.running[generation] = body.genkey
         try:
             yield body, generation
@@ -123,7 +131,7 @@ def _ending(generation: Generation) -> Json:
 
 
 async def generate_whole(request: Request) -> HTTPResponse:
-    async with _generating(request) as (body, generation):
+    async with _generating(request, stream=False) as (body, generation):
         [choice] = await generation.collect()
         return json_reply(
             {"results": [{"text": choice.text + body.kept_stop(choice), **_ending(generation)}]}
@@ -146,7 +154,7 @@ async def generate_stream(request: Request) -> None:
                 yield _message(stop)
         yield _message(**_ending(generation))
 
-    async with _generating(request) as (body, generation):
+    async with _generating(request, stream=True) as (body, generation):
         await write_stream(
             request,
             frames(body, generation),
@@ -180,13 +188,16 @@ async def abort(request: Request) -> HTTPResponse:
 
 
 async def token_count(request: Request) -> HTTPResponse:
-    body = validate(_Count, read_object(request))
-    ids = await call_model(request, Tokenize(body.prompt, special=True, framed=body.special))
+    data = read_object(request)
+    body = validate(_Count, data)
+    ids = await call_model(
+        request, chat_model(request, data), Tokenize(body.prompt, special=True, framed=body.special)
+    )
     return json_reply({"value": len(ids), "ids": ids})
 
 
 async def performance(request: Request) -> HTTPResponse:
-    request.models.info("chat")  # A 503 while it loads.
+    chat_model(request, {})  # A 503 while it loads.
     session, active = _session(request), request.app.ctx.state(ActiveGenerations)
     usage, choice = session.last_usage, session.last_choice
     return json_reply(
@@ -205,7 +216,7 @@ async def performance(request: Request) -> HTTPResponse:
 
 
 async def model(request: Request) -> HTTPResponse:
-    return json_reply({"result": request.models.info("chat").file.name})
+    return json_reply({"result": chat_model(request, {}).name})
 
 
 async def max_length(request: Request) -> HTTPResponse:
@@ -213,7 +224,7 @@ async def max_length(request: Request) -> HTTPResponse:
 
 
 async def context_length(request: Request) -> HTTPResponse:
-    return json_reply({"value": request.models.info("chat").context})
+    return json_reply({"value": chat_model(request, {}).context})
 
 
 async def api_version(request: Request) -> HTTPResponse:

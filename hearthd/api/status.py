@@ -2,17 +2,20 @@
 
 from datetime import UTC, datetime
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 from pydantic import Field
 from sanic import Blueprint, HTTPResponse
 
 from hearthd import __version__
 from hearthd.api import page
+from hearthd.api.common.generation import chat_model
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.key_limiter import call_model
 from hearthd.http.stream import json_reply
+from hearthd.models.model import Model
 from hearthd.protocol.messages import Detokenize, Tokenize
 
 
@@ -50,14 +53,16 @@ async def health(request: Request) -> HTTPResponse:
     elif models.loading:
         report = {"status": "loading", "stage": models.loading.stage, "progress": models.loading.fraction}
     else:
-        chat = models.supervisors["chat"]
+        defaults = {kind: model.supervisor for kind, model in models.roster.defaults.items()}
+        chats = [model for model in models.roster.models.values() if model.kind == "chat"]
+        failing = all(model.supervisor.failing or model.entry.problem for model in chats)
         report = {
-            "status": "failing" if chat.failing else "ok",
+            "status": "failing" if failing else "ok",
             "load_seconds": round(models.load_seconds, 2),
-            "loaded": chat.state == "ready",
+            "loaded": "chat" in defaults and defaults["chat"].state == "ready",
             "models": {
                 kind: {"state": each.state, "failures": each.total_failures}
-                for kind, each in models.supervisors.items()
+                for kind, each in defaults.items()
             },
         }
     if report["status"] != "ok":
@@ -71,36 +76,37 @@ async def metrics(request: Request) -> HTTPResponse:
     )
 
 
-def _model_entries(request: Request) -> list[dict[str, Any]]:
+def _model_entry(request: Request, model: Model) -> dict[str, Any]:
     """OpenAI's and Anthropic's fields together, since both SDKs ask the same path."""
-    loaded_at = int(request.models.loaded_at)
-    return [
-        {
-            "id": name,
-            "object": "model",
-            "created": loaded_at,
-            "owned_by": "hearthd",
-            "type": "model",
-            "display_name": name,
-            "created_at": datetime.fromtimestamp(loaded_at, UTC),
-            "lifecycle": "active",
-            "context_length": context,
-            "max_model_len": context,
-            "max_input_tokens": context,
-        }
-        for name, context in [(info.file.name, info.context) for info in request.models.infos().values()]
-    ]
+    created = int(model.entry.added or request.models.loaded_at)
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "hearthd",
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(created, UTC),
+        "lifecycle": "active",
+        "context_length": model.context,
+        "max_model_len": model.context,
+        "max_input_tokens": model.context,
+        "kind": model.kind,
+        "features": model.capabilities,
+        "state": model.state,
+    }
 
 
 async def models(request: Request) -> HTTPResponse:
-    data = _model_entries(request)
-    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"], "has_more": False}
-    return json_reply({"object": "list", "data": data, **ends})
+    data = [_model_entry(request, model) for model in await request.models.listing()]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    return json_reply({"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": False})
 
 
 async def one_model(request: Request, name: str) -> HTTPResponse:
-    entries = _model_entries(request)
-    return json_reply(next((entry for entry in entries if entry["id"] == name), entries[0]))
+    await request.models.listing()
+    name = unquote(name)
+    return json_reply(_model_entry(request, request.models.find(name) or request.models.choose(name, "chat")))
 
 
 class _Text(Body):
@@ -114,11 +120,15 @@ class _Tokens(Body):
 
 
 async def tokenize(request: Request) -> HTTPResponse:
-    body = validate(_Text, read_object(request))
+    data = read_object(request)
+    body = validate(_Text, data)
     tokenizing = Tokenize(body.content, special=body.parse_special, framed=body.add_special)
-    return json_reply({"tokens": await call_model(request, tokenizing)})
+    return json_reply({"tokens": await call_model(request, chat_model(request, data), tokenizing)})
 
 
 async def detokenize(request: Request) -> HTTPResponse:
-    body = validate(_Tokens, read_object(request))
-    return json_reply({"content": await call_model(request, Detokenize(tuple(body.tokens)))})
+    data = read_object(request)
+    body = validate(_Tokens, data)
+    return json_reply(
+        {"content": await call_model(request, chat_model(request, data), Detokenize(tuple(body.tokens)))}
+    )

@@ -3,20 +3,28 @@
 import contextlib
 import http.client
 import logging
+import math
 import os
 import platform
 import shutil
 import ssl
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from hearthd import __version__, machine
 from hearthd.cli.invocation import reword
 from hearthd.errors import HearthError
 from hearthd.http import transport
-from hearthd.models.files import in_words
-from hearthd.models.find import find_model
-from hearthd.protocol.messages import ModelFile
+from hearthd.models.files import in_words, plan_in_words
+from hearthd.models.find import check_again
+from hearthd.models.inspection import inspect
+from hearthd.models.resources.memory import ram_room, spare_ram
+from hearthd.models.shelf import catalog
+from hearthd.models.shelf.processes import processes
+from hearthd.models.shelf.store import ShelfFile
+from hearthd.protocol.messages import Inspect
+from hearthd.protocol.plans import total
 from settings import Settings, default_of
 
 # The features that decide llama.cpp's speed, by its name for each and by Linux's.
@@ -47,10 +55,6 @@ class Report(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.say(record.getMessage(), "note")
-
-
-class _NotFetchedError(Exception):
-    pass
 
 
 def run(settings: Settings) -> None:
@@ -86,18 +90,14 @@ def run(settings: Settings) -> None:
         with report.about("devices"):
             _check_devices(report, settings, running=running)
             usable = True
-    model = None
     with report.about("model"):
-        model = _find(report, settings, settings.model)
-    if settings.embedding_model:
-        with report.about("embedding"):
-            _find(report, settings, settings.embedding_model, embedding=True)
+        _check_models(report, settings, plan=usable and not running)
     with report.about("memory"):
         report.say(f"{in_words(machine.available_memory())} free")
-        if model and running:
-            report.say("The running server holds its share already, so the fit was not checked.", "note")
-        elif model and usable:
-            _check_fit(report, settings, model)
+        if running:
+            report.say(
+                "The running server holds its share already, so no plan was made. See `model list`.", "note"
+            )
     if report.problems:
         raise HearthError(f"found {report.problems} problem{'s' if report.problems > 1 else ''}.")
 
@@ -205,27 +205,28 @@ def _check_devices(report: Report, settings: Settings, *, running: bool) -> None
         devices.choose_devices(settings.device, present)
 
 
-def _find(
-    report: Report, settings: Settings, spec: str | None, *, embedding: bool = False
-) -> ModelFile | None:
-    def refuse(*_: object) -> None:  # Progress is reported only when there is work to do.
-        raise _NotFetchedError
-
-    cache, state = machine.cache_home(), settings.state_dir
-    try:
-        file = find_model(spec, cache_dir=cache, state_dir=state, progress=refuse, embedding=embedding)
-    except _NotFetchedError:
-        report.say(f"{spec or 'The default model'} is not ready yet. The next start prepares it.", "note")
-        return None
-    report.say(f"{file.name}, {in_words(file.size)}, in {file.path}")
-    return file
-
-
-def _check_fit(report: Report, settings: Settings, model: ModelFile) -> None:
-    from hearthd.runtime.loader import ChatLoader
-
-    loader = ChatLoader(settings, model)
-    report.say(
-        f"the model needs {in_words(model.size)}, and up to {in_words(loader.pool_bytes)} for its context of "
-        f"{loader.context} tokens"
-    )
+def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
+    shelf = ShelfFile(settings.state_dir).read()
+    entries = catalog.merge(catalog.already_here(settings, shelf), settings, shelf)
+    chats = catalog.by_preference(entries, shelf, "chat", math.inf)
+    if not chats:
+        report.say("The default model is not ready yet. The next start prepares it.", "note")
+    room = ram_room(settings, spare_ram())
+    # In the server's order, so that the plans are those that it would make.
+    found = processes(entries, settings, chats[0].file.path.resolve() if chats else None).values()
+    for process in sorted(found, key=lambda each: (each.spec.file.kind == "chat", not each.pinned)):
+        entry, names = process.entries[0], ", ".join(each.name for each in process.entries)
+        with report.about("model"):
+            if entry.problem == catalog.NOT_READY:
+                report.say(f"{entry.source} is not ready yet. The next start prepares it.", "note")
+                continue
+            if entry.problem:
+                raise HearthError(entry.problem)
+            report.say(f"{names}: {in_words(check_again(entry.file).size)}, in {entry.file.path}")
+            if plan:
+                made = inspect(Inspect(process.spec, room)).plan
+                report.say(f"{names}: {plan_in_words(made)}")
+                if process.pinned:
+                    room = replace(room, pinned=total([room.pinned, made.memory]))
+                elif entry.setting == "--embedding-model":
+                    room = replace(room, companion=made.memory)

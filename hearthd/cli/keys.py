@@ -4,15 +4,15 @@ import argparse
 import json
 import re
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, astuple
 from datetime import date, datetime, timedelta
 from typing import Any
 
+from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.store.keys import Key, KeyStore
 
-_LIMITS = ("requests_per_minute", "tokens_per_day", "max_parallel", "expires", "background")
+_LIMITS = ("requests_per_minute", "tokens_per_day", "max_parallel", "expires", "background", "admin")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
@@ -25,17 +25,21 @@ def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     flag("--max-parallel", type=_count, metavar="N", help="requests at once, or 'none'")
     flag("--expires", type=_expiry, metavar="WHEN", help="a span (12h, 30d), a date (2030-01-31) or 'never'")
     flag("--background", action=argparse.BooleanOptionalAction, help="yield to people who are waiting")
+    flag("--admin", action=argparse.BooleanOptionalAction, help="may add and remove models through the API")
 
 
-def add(store: KeyStore, args: argparse.Namespace, url: str) -> None:
-    secret = store.add(args.name, **_limits(args))
+def add(store: KeyStore, args: argparse.Namespace, url: str, *, first: bool) -> None:
+    limits = {"admin": first} | _limits(args)
+    secret = store.add(args.name, **limits)
     link = chat_link(url, secret)
     if args.json:
-        print(json.dumps({"key": secret, "name": args.name, "link": link}))
+        print(json.dumps({"key": secret, "name": args.name, "link": link, "admin": limits["admin"]}))
         return
     import segno
 
     print(f"The key for {args.name}, shown only this once:\n\n  {secret}\n\nChat link:\n\n  {link}\n")
+    if limits["admin"]:
+        print("It is an admin's key: it may add and remove models.\n")
     try:
         segno.make(link, micro=False).terminal(compact=True, border=2)
     except UnicodeEncodeError:
@@ -59,7 +63,7 @@ def show_keys(store: KeyStore, args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(keys))
     elif keys:
-        _print_table(list(keys[0]), [list(key.values()) for key in keys])
+        print_table(list(keys[0]), [list(key.values()) for key in keys])
     else:
         print("There are no keys. `key add NAME` makes one.")
 
@@ -70,7 +74,7 @@ def show_usage(store: KeyStore, args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps([asdict(row) for row in rows]))
     elif rows:
-        _print_table(list(asdict(rows[0])), [astuple(row) for row in rows])
+        print_table(list(asdict(rows[0])), [astuple(row) for row in rows])
     else:
         print("No usage is recorded.")
 
@@ -125,20 +129,5 @@ def _expiry(text: str) -> float | None:
 
 
 def _describe(key: Key) -> dict[str, Any]:
-    def moment(when: float | None) -> str | None:
-        return (
-            None if when is None else datetime.fromtimestamp(when).astimezone().isoformat(timespec="minutes")
-        )
-
     limits = {name: getattr(key, name) for name in _LIMITS} | {"expires": moment(key.expires)}
     return {"name": key.name, "created": moment(key.created), **limits, "expired": key.expired}
-
-
-def _print_table(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    def cell(value: Any) -> str:
-        return "-" if value is None or value is False else "yes" if value is True else str(value)
-
-    lines = [[head.replace("_", " ") for head in heads], *([cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)).rstrip())

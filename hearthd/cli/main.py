@@ -11,9 +11,12 @@ from typing import NoReturn
 
 import settings as config
 from hearthd import __version__
-from hearthd.cli import invocation, keys
+from hearthd.cli import invocation, keys, models
 from hearthd.errors import HearthError
 from hearthd.http import transport
+from hearthd.models.resources import cache
+from hearthd.models.shelf import options
+from hearthd.models.shelf.status import StatusFile
 from hearthd.ops import systemd
 from hearthd.store.keys import KeyStore
 from settings import Settings
@@ -26,14 +29,15 @@ _ABOUT = "hearthd: a private language model server for one household. With no co
 def add_key(settings: Settings, args: argparse.Namespace) -> None:
     url = transport.public_url(settings.host, settings.port, tls=settings.tls_cert is not None)
     invocation.become_owner(settings.state_dir)
-    keys.add(KeyStore(settings.state_dir), args, url)
+    store = KeyStore(settings.state_dir)
+    # Where --api-key is set, that is the install's first key.
+    first = store.is_unused() and not (settings.api_key or StatusFile(settings.state_dir).last().has_api_key)
+    keys.add(store, args, url, first=first)
 
 
 def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
-    from hearthd.runtime.engine.cache import disk
-
     invocation.become_owner(settings.state_dir)
-    freed = disk.clear(settings.prompt_cache_dir)
+    freed = cache.clear(settings.prompt_cache_dir)
     print(f"Cleared the prompt cache on disk: {freed / 2**20:.1f} MiB.")
 
 
@@ -79,13 +83,16 @@ def build_parser() -> Parser:
     config.add_flags(parser)
     top = parser.add_subparsers(title="commands", metavar="COMMAND", prog=parser.prog)
     key = top.add_parser("key", help="add, set, list or revoke API keys").add_subparsers(required=True)
-    cache = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)
+    model = top.add_parser("model", help="add, list, set or remove models").add_subparsers(required=True)
+    caches = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)
 
     def command(group: "argparse._SubParsersAction[Parser]", words: str, run: Command, text: str) -> Parser:
         name, *arguments = words.split()
         sub = group.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(run=run)
-        config.add_flags(sub, hidden=True)
+        config.add_flags(sub, hidden=True, without=options.PROCESS if "OPTIONS" in arguments else ())
+        if "OPTIONS" in arguments:
+            models.add_option_flags(sub)
         if "NAME" in arguments:
             sub.add_argument("name", metavar="NAME")
         if "--json" in arguments:
@@ -97,7 +104,18 @@ def build_parser() -> Parser:
     command(key, "list --json", on_store(keys.show_keys), "list the keys")
     command(key, "revoke NAME", on_store(keys.revoke), "stop a key from working")
     keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
-    command(cache, "clear", clear_cache, "delete the prompt cache on disk")
+    adding = command(model, "add OPTIONS", models.add, "put a model on the shelf, downloading it if need be")
+    adding.add_argument("spec", metavar="SOURCE", help="whatever --model takes, or a name on the shelf")
+    adding.add_argument("--name", help="what requests call it (default: from its source)")
+    command(model, "list --json", models.show, "list the models")
+    changing = command(model, "set NAME OPTIONS", models.change, "change a model's own options")
+    changing.add_argument(
+        "--unset", action="append", default=[], metavar="OPTION", help="take an option away"
+    )
+    command(model, "default NAME", models.make_default, "choose the model that unknown names get")
+    command(model, "remove NAME", models.remove, "remove a model, and what hearthd downloaded for it")
+    command(model, "import", models.import_all, "add the models that Ollama and LM Studio have, in place")
+    command(caches, "clear", clear_cache, "delete the prompt cache on disk")
     command(top, "doctor", run_doctor, "check this machine and the settings")
     command(top, "worker", run_worker, "hold layers for a server; takes --host, --port, --threads, --device")
     return parser
@@ -117,6 +135,8 @@ def main(serve: Callable[[Settings], None], argv: Sequence[str] | None = None) -
         print(end="", flush=True)
     except HearthError as error:
         sys.exit(f"hearthd: {invocation.reword(error.message)}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         # The reader has left, as `head` does. Python flushes once more at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

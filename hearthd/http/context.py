@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 import sanic
 from sanic.http import Http
 
+from hearthd.errors import HearthError
 from hearthd.models.host import ModelHost
+from hearthd.models.supervisor import Tenant
 from hearthd.ops.metrics import Metrics
 from hearthd.protocol.updates import Usage
 
@@ -42,8 +44,19 @@ class Caller:
     name: str  # For logs and usage.
     owner: str  # Whose cache and stored responses these are. Unlike a name, never reused.
     background: bool
-    # Counts a request against the caller's limits, or refuses it. Call the result when the work has ended.
-    admit: Callable[[], Callable[[Usage], None]]
+    admin: bool
+    # Counts a request against the caller's limits, or refuses it. Call the result when the work has ended,
+    # with None if it never began.
+    admit: Callable[[], Callable[[Usage | None], None]]
+
+    @property
+    def tenant(self) -> Tenant:
+        return Tenant(self.owner, self.background)
+
+    def require_admin(self) -> None:
+        if not self.admin:
+            message = "Only an admin's key may do this. The owner makes one with `key add NAME --admin`."
+            raise HearthError(message, status=403, code="admin_only")
 
 
 @dataclass

@@ -7,7 +7,8 @@ from typing import TypeVar
 from hearthd.errors import busy
 from hearthd.http.context import Request
 from hearthd.models.client import ModelClient
-from hearthd.protocol.messages import Kind, Operation
+from hearthd.models.model import Model
+from hearthd.protocol.messages import Operation
 
 T = TypeVar("T")
 
@@ -22,18 +23,17 @@ class KeyLimiter:
     waiting: int = 0
 
 
-async def call_model(request: Request, operation: Operation[T], kind: Kind = "chat") -> T:
+async def call_model(request: Request, model: Model, operation: Operation[T]) -> T:
     """For a request that needs the model for this one call."""
-    async with request.models.lease(kind) as model:
-        return await call_in_turn(request, model, operation)
+    async with model.lease(request.caller.tenant) as client:
+        return await call_in_turn(request, model, client, operation)
 
 
 async def call_in_turn(
-    request: Request, model: ModelClient, operation: Operation[T], call_id: int | None = None
+    request: Request, model: Model, client: ModelClient, operation: Operation[T], call_id: int | None = None
 ) -> T:
-    models = request.models
     limiter = request.app.ctx.state(KeyLimiter, request.caller.owner)
-    if limiter.waiting >= models.info("chat").parallel + models.settings.queue + _SPARE_PLACES:
+    if limiter.waiting >= model.places + _SPARE_PLACES:
         raise busy()
     limiter.waiting += 1
     try:
@@ -47,6 +47,6 @@ async def call_in_turn(
             done.exception()  # Or asyncio logs it when the client has gone.
 
     # The work cannot be cancelled, so it counts against the key even if the client leaves.
-    running = model.call(operation, call_id)
+    running = client.call(operation, call_id)
     running.add_done_callback(release)
     return await asyncio.shield(running)

@@ -20,3 +20,4 @@ HEADER_SECONDS = 30
 BODY_SECONDS = 60
 SEND_SECONDS = 60
 HEARTBEAT_SECONDS = 5
+SILENT_LOAD_SECONDS = 2  # A stream whose model takes longer to load opens, and later errors come in it.

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from hearthd.child import HEADER, Child, LogLine, encode
 from hearthd.errors import HearthError
 from hearthd.protocol import messages
-from hearthd.protocol.messages import Call, Cancel, Embed, Loading, ModelInfo, Operation, Result
+from hearthd.protocol.messages import Call, Cancel, Embed, Loading, ModelInfo, Operation, Planned, Result
 from hearthd.protocol.updates import ChoiceUpdate, Finished, Usage
 
 T = TypeVar("T")
@@ -49,15 +49,17 @@ class ModelClient:
         self._writer: asyncio.StreamWriter | None = None
         self._error: HearthError | None = None
         self.process = self._child.process
-        self.loaded: asyncio.Future[ModelInfo | HearthError] = self._loop.create_future()
+        self._stages: asyncio.Queue[Planned | ModelInfo | HearthError] = asyncio.Queue()
         self.abort_cause = ""
         self.finished_work = False  # Whether the model has run to a good end at least once.
 
-    @property
-    def info(self) -> ModelInfo:
-        info = self.loaded.result()
-        assert isinstance(info, ModelInfo), "only a model that has loaded is leased"
-        return info
+    async def next_stage(self, expected: type[T]) -> T:
+        """While it starts: its Planned, and then its ModelInfo. Raises the error that it sends instead."""
+        stage = await self._stages.get()
+        if isinstance(stage, HearthError):
+            raise stage
+        assert isinstance(stage, expected)
+        return stage
 
     @property
     def busy(self) -> bool:
@@ -126,8 +128,7 @@ class ModelClient:
         return self.process.returncode
 
     def _spawn(self) -> Child:
-        shared = (self._load.stats_descriptor, self._load.cpu_descriptor)
-        return Child(RUNTIME, descriptors=[each for each in shared if each is not None])
+        return Child(RUNTIME, descriptors=(self._load.stats_descriptor, self._load.cpu_descriptor))
 
     def _receive(self, message: object) -> None:
         match message:
@@ -140,8 +141,8 @@ class ModelClient:
                 message.write()
             case Loading():
                 self._on_loading(message)
-            case ModelInfo() | HearthError() if not self.loaded.done():
-                self.loaded.set_result(message)
+            case Planned() | ModelInfo() | HearthError():
+                self._stages.put_nowait(message)
             case messages.Aborting():
                 self.abort_cause = message.cause
 

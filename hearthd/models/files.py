@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from hearthd.errors import HearthError
+from hearthd.protocol.messages import Loading
+from hearthd.protocol.plans import Plan
 
-# A stage in words and the fraction of it that is done. It may raise, to abandon the work.
-ProgressCallback = Callable[[str, float | None], None]
+ProgressCallback = Callable[[Loading], None]  # It may raise, to abandon the work.
 
 
 def digest(*parts: object) -> str:
@@ -28,12 +29,23 @@ def in_words(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
+def plan_in_words(plan: Plan) -> str:
+    layout = plan.layout
+    place = "on the CPU"
+    if layout.shares:
+        place = f"{layout.gpu_layers} of {plan.layers} layers on {', '.join(layout.shares)}"
+    if layout.cpu_experts:
+        place += f", the experts of {layout.cpu_experts} of them in RAM"
+    memory = " and ".join(f"{in_words(size)} of {name}" for name, size in plan.memory.items())
+    return f"context {plan.context}, parallel {plan.parallel}, threads {plan.threads}, {place}, in {memory}"
+
+
 def need_disk(folder: Path, size: int, purpose: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(folder).free) < size:
         raise HearthError(
             f"{purpose} needs {in_words(size)} in {folder}, but that disk has {in_words(free)} free. "
-            "Free some space and start again."
+            "Free some space and try again."
         )
 
 
@@ -46,12 +58,20 @@ def read_note(path: Path, version: int) -> dict[str, Any]:
     return note if isinstance(note, dict) and note.get("version") == version else {}
 
 
-def write_note(path: Path, version: int, **values: str) -> None:
+def write_note(path: Path, version: int, **values: Any) -> None:
+    replace_file(path, json.dumps({"version": version, **values}, indent=2).encode())
+
+
+def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """Readers see the old file or the new. A `durable` one is whole after a power cut too."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
-        with os.fdopen(descriptor, "w") as file:
-            json.dump({"version": version, **values}, file, indent=2)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
         Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)

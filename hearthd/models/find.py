@@ -4,15 +4,16 @@ import logging
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import names
 from hearthd.models.fetch import prepare
-from hearthd.models.files import ProgressCallback, digest, in_words, read_note, stamp, write_note
-from hearthd.models.header import read_metadata
+from hearthd.models.files import ProgressCallback, digest, read_note, stamp, write_note
+from hearthd.models.header import model_value, read_metadata
 from hearthd.models.source import Local, Remote, parse
-from hearthd.protocol.messages import ModelFile
+from hearthd.protocol.messages import Kind, Loading, ModelFile
 
 log = logging.getLogger("hearthd.models")
 
@@ -23,34 +24,60 @@ _HEADROOM = 1 << 30  # What the default model needs beside its weights: context,
 _CHOICE_VERSION = 1
 
 
+class NotFetchedError(Exception):
+    """For a progress callback to raise, if nothing may be downloaded or converted."""
+
+
+def refuse_to_fetch(_: Loading) -> NoReturn:
+    raise NotFetchedError
+
+
 def find_model(
-    spec: str | None, *, cache_dir: Path, state_dir: Path, progress: ProgressCallback, embedding: bool = False
+    spec: str | Remote | None,
+    *,
+    cache_dir: Path,
+    state_dir: Path,
+    progress: ProgressCallback,
+    embedding: bool = False,
 ) -> ModelFile:
-    """Download and convert as needed. With no `spec`, find the default model."""
-    store = cache_dir.absolute() / "models"
-    if spec is None and not embedding:
+    """Download and convert as needed. With no `spec`, find the built-in default.
+
+    `embedding` only chooses among a repository's quantizations: the file itself says what kind it is.
+    """
+    store = store_in(cache_dir)
+    if spec is None:
         return _default(store, state_dir / "default-model.json", progress)
-    source = parse(DEFAULT_EMBEDDING if spec is None else spec)
+    source = parse(spec) if isinstance(spec, str) else spec
     if isinstance(source, Remote):
         return _prepared(prepare.PrepareTask(source, store, embedding), progress)
     return _local(source, store, embedding, progress)
 
 
-def check_again(model: ModelFile, *, embedding: bool) -> ModelFile:
+def store_in(cache_dir: Path) -> Path:
+    return cache_dir.absolute() / "models"
+
+
+def require_kind(model: ModelFile, kind: Kind) -> ModelFile:
+    if model.kind == kind:
+        return model
+    if kind == "chat":
+        raise HearthError(f"{model.name} makes embeddings and cannot chat. Pass it as --embedding-model.")
+    raise HearthError(f"{model.name} is not an embedding model. Try --embedding-model {DEFAULT_EMBEDDING}.")
+
+
+def check_again(model: ModelFile) -> ModelFile:
     """The file as it is now. If it has changed, its fingerprint makes it a new model to the prompt cache."""
-    return _checked(model.path, model.name, embedding)
+    return require_kind(checked(model.path, model.name), model.kind)
 
 
-def check_fits(model: ModelFile, *, gpu_memory: int) -> None:
-    memory = machine.available_memory()
-    if model.size > memory + gpu_memory:
-        gpu = f" and {in_words(gpu_memory)} of GPU memory" if gpu_memory else ""
-        raise HearthError(
-            f"{model.name} does not fit in memory: its weights take {in_words(model.size)}, and "
-            f"{in_words(memory)} of memory{gpu} is free. Choose a smaller model or quantization, "
-            "stop other programs, or raise the memory limit of the service or container.",
-            code="model_too_big",
-        )
+def unchecked(path: Path, name: str, kind: Kind) -> ModelFile:
+    """For a file that was checked when it was put on the shelf. Its size is 0 if it is missing."""
+    shards = names.shard_paths(path)
+    try:
+        size = sum(shard.stat().st_size for shard in shards)
+        return ModelFile(name, shards[0], size, digest(str(shards[0].resolve()), stamp(shards)), kind)
+    except OSError:
+        return ModelFile(name, path, 0, "", kind)
 
 
 def _default(store: Path, choice: Path, progress: ProgressCallback) -> ModelFile:
@@ -82,7 +109,7 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
     if not path.is_dir():
         if source.tag:
             raise HearthError(f"{path} is one file, so :{source.tag} cannot apply. Leave it out.")
-        return _checked(path, names.short_name(path.name), embedding)
+        return checked(path, names.short_name(path.name))
     try:
         files = sorted(file for file in (*path.glob("*"), *path.glob("*/*")) if file.is_file())
     except OSError as error:
@@ -91,7 +118,7 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
     if not source.tag and len(several := names.different_models(listing)) > 1:
         raise HearthError(f"{path} holds several models. Name one of them: {', '.join(several[:10])}.")
     if chosen := names.choose_file(listing, source.tag, embedding=embedding, place=str(path)):
-        return _checked(path / chosen, names.short_name(chosen), embedding)
+        return checked(path / chosen, names.short_name(chosen))
     inputs = stamp(file for file in files if file.suffix in (".safetensors", ".json", ".jinja"))
     return _prepared(
         prepare.PrepareTask(Local(path.resolve(), source.tag), store, embedding, inputs), progress
@@ -105,9 +132,9 @@ def _prepared(task: prepare.PrepareTask, progress: ProgressCallback) -> ModelFil
     known = read_note(note, prepare.VERSION)
     if known.get("inputs") == task.inputs:
         with suppress(HearthError):
-            return _checked(Path(str(known.get("file"))), name, task.embedding)
+            return checked(Path(str(known.get("file"))), name)
     path = prepare.run(task, progress)
-    model = _checked(path, name, task.embedding)
+    model = checked(path, name)
     _remember(note, prepare.VERSION, inputs=task.inputs, file=str(path))
     return model
 
@@ -119,8 +146,8 @@ def _remember(path: Path, version: int, **values: str) -> None:
         log.warning("Cannot write %s (%s), so the next start will look again.", path, error.strerror)
 
 
-def _checked(path: Path, name: str, embedding: bool) -> ModelFile:
-    shards = [path.with_name(shard) for shard in names.shards(path.name)]
+def checked(path: Path, name: str) -> ModelFile:
+    shards = names.shard_paths(path)
     if len(shards) > 1 and (missing := [shard.name for shard in shards if not shard.exists()]):
         raise HearthError(
             f"{name} is split into {len(shards)} shards, and {path.parent} lacks {', '.join(missing[:5])}. "
@@ -135,10 +162,5 @@ def _checked(path: Path, name: str, embedding: bool) -> ModelFile:
     architecture = metadata.get("general.architecture")
     if architecture in (None, "clip") or metadata.get("general.type") in ("adapter", "imatrix", "mmproj"):
         raise HearthError(f"{path} is a side file (a projector or an adapter). Name the model itself.")
-    encoder = metadata.get(f"{architecture}.attention.causal") is False
-    if encoder and not embedding:
-        raise HearthError(f"{name} makes embeddings and cannot chat. Pass it as --embedding-model.")
-    if embedding and not encoder and not metadata.get(f"{architecture}.pooling_type"):
-        raise HearthError(f"{name} is not an embedding model. Try --embedding-model {DEFAULT_EMBEDDING}.")
-    size = sum(shard.stat().st_size for shard in shards)
-    return ModelFile(name, shards[0], size, digest(str(shards[0].resolve()), stamp(shards)))
+    embeds = model_value(metadata, "attention.causal", True) is False or model_value(metadata, "pooling_type")
+    return unchecked(path, name, "embedding" if embeds else "chat")

@@ -133,3 +133,8 @@ def _read(path: Path, cursor: _Cursor) -> dict[str, Any]:
     if needed > len(cursor.data):
         raise cut_short(path, len(cursor.data), needed)
     return metadata
+
+
+def model_value(metadata: dict[str, Any], key: str, default: Any = 0) -> Any:
+    """A value that is filed under the model's architecture."""
+    return metadata.get(f"{metadata.get('general.architecture')}.{key}", default)

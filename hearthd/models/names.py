@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from hearthd.errors import HearthError
 
@@ -29,6 +29,10 @@ def shards(name: str) -> list[str]:
     return [_SHARD.sub(f"-{n:05}-of-{count:05}", name) for n in range(1, count + 1)] or [name]
 
 
+def shard_paths(path: Path) -> list[Path]:
+    return [path.with_name(shard) for shard in shards(path.name)]
+
+
 def short_name(name: str) -> str:
     return re.sub(r"(?i)\.gguf$", "", _SHARD.sub("", PurePosixPath(name).name))
 
@@ -38,7 +42,7 @@ def quantization(name: str) -> str:
     return re.sub("^FP", "F", found[-1]) if found else ""
 
 
-def _models_among(names: Iterable[str]) -> list[str]:
+def models_among(names: Iterable[str]) -> list[str]:
     """The first shard of each whole model, plainest name first."""
     found = {
         shards(name)[0]
@@ -52,14 +56,14 @@ def _models_among(names: Iterable[str]) -> list[str]:
 
 def different_models(listing: list[str]) -> list[str]:
     """One file for each model, however many quantizations of it there are."""
-    files = _models_among(listing)
+    files = models_among(listing)
     families = (_QUANTIZATION.sub("", short_name(name).upper()).removesuffix("UD-") for name in files)
     return sorted(dict(zip(families, files, strict=True)).values())
 
 
 def choose_file(listing: list[str], tag: str, *, embedding: bool, place: str) -> str | None:
     """The GGUF that `tag` names, or else the best for a home server. None: convert the safetensors."""
-    models = _models_among(listing)
+    models = models_among(listing)
     convertible = "config.json" in listing and any(name.endswith(".safetensors") for name in listing)
     if not models and not convertible:
         raise HearthError(

@@ -12,7 +12,7 @@ _HUB = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/|hf://", re.IGN
 _REPOSITORY = re.compile(
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(blob|resolve|tree|raw)/(?P<revision>[^/]+))?(/(?P<inside>.+))?"
 )
-_FORMS = "Name a GGUF file, a folder, or a hub repository as owner/name or owner/name:Q4_K_M."
+_FORMS = "Name a GGUF file, a folder, a hub repository (owner/name:Q4_K_M) or a model that Ollama has."
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,27 @@ def parse(spec: str) -> Local | Remote:
     ):
         raise HearthError(f"There is no file or folder {spec}. {_FORMS}")
     return _remote(match, tag)
+
+
+def parse_hub_name(name: str) -> Remote:
+    """For a name that came over the network. It is never taken for a path, and cannot name another host."""
+    hub = _HUB.match(name)
+    place, tag = _split_tag(name[hub.end() :] if hub else name)
+    match = _REPOSITORY.fullmatch(place)
+    # Ollama reads a first part that has a dot as a host.
+    if (
+        not match
+        or match["inside"]
+        or match["revision"]
+        or ".." in place
+        or (not hub and "." in place.split("/")[0])
+    ):
+        raise HearthError(
+            "hearthd downloads from huggingface.co only. Name a repository there, like "
+            "hf.co/ggml-org/gemma-3-1b-it-GGUF or hf.co/owner/name:Q4_K_M.",
+            param="model",
+        )
+    return Remote(match["repo"], tag)
 
 
 def _existing(text: str) -> Path | None:

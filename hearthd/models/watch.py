@@ -24,9 +24,9 @@ class _Status(NamedTuple):
 
 
 class FileWatch:
-    def __init__(self, file: ModelFile, *, embedding: bool) -> None:
-        self._file, self._embedding = file, embedding
-        self._paths = [file.path.with_name(shard) for shard in names.shards(file.path.name)]
+    def __init__(self, file: ModelFile) -> None:
+        self._file = file
+        self._paths = names.shard_paths(file.path)
         self._loaded = self._latest = self._statuses()
         self._samples = self._sample()
         self._change: Change = None
@@ -46,7 +46,7 @@ class FileWatch:
             if old.inode == new.inode and (old.size, before) != (new.size, after):
                 return "overwritten"
         try:
-            check_again(self._file, embedding=self._embedding)
+            check_again(self._file)
         except HearthError as error:
             log.warning("Keeping the loaded %s, because its new file is unusable: %s", self._file.name, error)
             return None

@@ -55,14 +55,21 @@ class Metrics(Collector):
             self._per_token.observe(usage.answer_seconds / (usage.completion_tokens - 1))
 
     def collect(self) -> Iterator[Metric]:
-        supervisors = self._models.supervisors
-        stats = supervisors["chat"].stats if "chat" in supervisors else Stats()
+        roster = self._models.roster
+        stats, failed = Stats(), roster.past_failures.copy()
+        stats.add_counters(roster.past_stats)
+        for supervisor in roster.resources.models:
+            stats.add_counters(supervisor.stats)
+            stats.waiting += len(supervisor.waiters) if supervisor.spec.file.kind == "chat" else 0
+            failed[supervisor.spec.file.kind] += supervisor.total_failures
+        stats.disk_cache_bytes = roster.resources.disk_cache_bytes
         failures = CounterMetricFamily(
             "hearthd_model_failures", "Model processes that crashed, hung or did not load", labels=["kind"]
         )
-        for kind, supervisor in supervisors.items():
-            failures.add_metric([kind], supervisor.total_failures)
+        for kind, count in failed.items():
+            failures.add_metric([kind], count)
         yield failures
+        yield from self._shelf_metrics()
         yield from self._process_metrics()
         for name, meaning in _GAUGES:
             yield GaugeMetricFamily(f"hearthd_{name}", meaning, getattr(stats, name))
@@ -75,9 +82,24 @@ class Metrics(Collector):
             reused.add_metric([tier], tokens)
         yield reused
 
+    def _shelf_metrics(self) -> Iterator[Metric]:
+        """Names that share a process are counted under the first."""
+        loads = CounterMetricFamily("hearthd_model_loads", "Times that a model was loaded", labels=["model"])
+        memory = GaugeMetricFamily(
+            "hearthd_model_memory_bytes",
+            "What a loaded model takes of RAM or a device",
+            labels=["model", "device"],
+        )
+        for each in self._models.roster.resources.models:
+            if not each.retired:
+                loads.add_metric([each.spec.file.name], each.total_loads)
+                for device, size in (each.plan.memory if each.plan and each.has_memory else {}).items():
+                    memory.add_metric([each.spec.file.name, device], size)
+        yield from (loads, memory)
+
     def _process_metrics(self) -> Iterator[Metric]:
         """The usual ones. Memory and CPU time are those of the web process and the models' together."""
-        clients = [each.client for each in self._models.supervisors.values() if each.client]
+        clients = [each.client for each in self._models.roster.resources.models if each.client]
         ended_children = os.times().children_user + os.times().children_system
         totals = collections.defaultdict(float, process_cpu_seconds=ended_children)
         for client in clients:

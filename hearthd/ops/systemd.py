@@ -55,7 +55,7 @@ async def wait_for_cache(work: Coroutine[None, None, None], cache_folder: Path) 
 
     def last_write() -> int:
         with contextlib.suppress(OSError):
-            return cache_folder.stat().st_mtime_ns
+            return max(folder.stat().st_mtime_ns for folder in (cache_folder, *cache_folder.iterdir()))
         return 0
 
     seen = last_write()

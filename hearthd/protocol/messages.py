@@ -1,7 +1,8 @@
 """The conversation between the web process and a model's process.
 
-The web process sends Load, and gets Loading until it gets a ModelInfo or a HearthError. Then each Call gets
-one Result. A prepared request that is started gets lists of ChoiceUpdate until every choice has finished.
+The web process sends Load and gets Planned. When there is room it sends Proceed, and gets Loading until it
+gets a ModelInfo. A HearthError may come in place of either answer. Then each Call gets one Result. A
+prepared request that is started gets lists of ChoiceUpdate until every choice has finished.
 """
 
 from __future__ import annotations
@@ -9,14 +10,16 @@ from __future__ import annotations
 from array import array
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 from hearthd.errors import HearthError
+from hearthd.protocol.plans import Memory, Plan, Room
 from hearthd.protocol.requests import GenerationRequest
 from settings import Settings
 
 T = TypeVar("T")
 Kind = Literal["chat", "embedding"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 @dataclass(frozen=True)
@@ -25,22 +28,60 @@ class ModelFile:
     path: Path  # The first shard.
     size: int  # Of all shards.
     fingerprint: str  # Changes whenever the weights could have.
+    kind: Kind = "chat"
+
+
+@dataclass(frozen=True)
+class ProcessSpec:
+    """All that decides what a model's process is. Names that agree on it share one."""
+
+    file: ModelFile
+    settings: Settings
+    least_context: int = 0  # What another name for these weights asked for, if `settings.ctx` is None.
 
 
 @dataclass(frozen=True)
 class Load:
-    kind: Kind
-    file: ModelFile
-    settings: Settings
-    template: str | None  # In place of the file's own.
+    spec: ProcessSpec
+    room: Room
+    earlier_plan: Plan | None  # Kept if it still fits, because clients have been told its context.
+    cache_folder: Path
     stats_descriptor: int
-    cpu_descriptor: int | None  # The lock file for turns on the CPU, if there are several models.
+    cpu_descriptor: int  # The lock file for turns on the CPU.
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """In place of Load: send the ModelInfo and exit, without allocating the model."""
+
+    spec: ProcessSpec
+    room: Room
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    device_limits: Memory  # Only a model's process can ask a GPU how much it has.
+
+
+@dataclass(frozen=True)
+class CacheBudget:
+    """A model's share of the prompt cache, in bytes. It is sent again whenever it changes."""
+
+    ram: int
+    disk: int
+
+
+@dataclass(frozen=True)
+class Proceed:
+    cache: CacheBudget
 
 
 @dataclass(frozen=True)
 class Loading:
     stage: str
-    fraction: float | None
+    fraction: float | None = None
+    size: int = 0  # The bytes that the stage has to get through, if it counts them.
 
 
 @dataclass(frozen=True)
@@ -48,9 +89,8 @@ class ModelInfo:
     file: ModelFile
     metadata: dict[str, Any]  # Without the tokenizer's.
     quantization: str
-    placement: str  # In words, for the log.
-    context: int
-    parallel: int = 1
+    plan: Plan
+    kernels: str = ""
     dimensions: int = 0  # Of an embedding model's vectors.
     template: str = ""
     thinks: bool = False

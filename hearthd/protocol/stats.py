@@ -9,6 +9,8 @@ import time
 from typing import Self
 
 TIERS = ("pool", "ram", "disk")
+# A cache entry's share of the index and of a file system's blocks, so that tiny states still count.
+CACHE_ENTRY_OVERHEAD = 4096
 
 _INTEGERS = (
     *("waiting", "running", "ram_cache_bytes", "disk_cache_bytes"),
@@ -30,6 +32,8 @@ class Stats(ctypes.Structure):
         *((name, ctypes.c_int64) for name in _INTEGERS),
         *((name, ctypes.c_double) for name in _SECONDS),
         ("reused", ctypes.c_int64 * len(TIERS)),
+        # The web process writes this one: the model's share of the CPU, or 0 while no other model wants it.
+        ("cpu_share", ctypes.c_double),
     )
 
     @classmethod
@@ -42,6 +46,12 @@ class Stats(ctypes.Structure):
 
     def count_reused(self, tier: str, tokens: int) -> None:
         self.reused[TIERS.index(tier)] += tokens
+
+    def add_counters(self, other: "Stats") -> None:
+        for name in (*_INTEGERS, *_SECONDS):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for tier, tokens in other.reused_tokens.items():
+            self.count_reused(tier, tokens)
 
     def note_progress(self) -> None:
         self.progress_at = time.monotonic()

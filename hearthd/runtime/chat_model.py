@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hearthd.errors import HearthError, internal_error
-from hearthd.models.files import ProgressCallback
 from hearthd.protocol import messages
-from hearthd.protocol.messages import Call, Load, Prepare, Prepared
+from hearthd.protocol.messages import Call, ModelInfo, Prepare, Prepared
 from hearthd.protocol.requests import GenerationRequest
-from hearthd.protocol.stats import Stats
 from hearthd.protocol.updates import ChoiceUpdate, Finished, Logprob
-from hearthd.runtime.engine.cpu_turns import CpuTurns
+from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.engine.engine import Engine
 from hearthd.runtime.engine.job import Event, Job, SampledToken
-from hearthd.runtime.loader import ChatLoader
+from hearthd.runtime.engine.scheduler import Scheduler
+from hearthd.runtime.llama.runner import Runner
+from hearthd.runtime.loader import Link
 from hearthd.runtime.output.guide import OutputGuide
 from hearthd.runtime.preparer import PreparedRequest, RequestPreparer
 
@@ -31,28 +31,24 @@ class _Generation:
 
 class ChatModel:
     def __init__(
-        self, load: Load, stats: Stats, send: Callable[[object], None], progress: ProgressCallback
+        self,
+        runner: Runner,
+        preparer: RequestPreparer,
+        cache: PromptCache,
+        link: Link,
+        info: ModelInfo,
+        *,
+        drafts: bool,
     ) -> None:
-        loader = ChatLoader(load.settings, load.file)
-        model = loader.placement.load(progress)
-        turns = CpuTurns(None if loader.placement.devices else load.cpu_descriptor)
-        with turns:  # It times some steps.
-            runner = loader.runner(model)
-        vocab = self._vocab = runner.vocab
-        template = load.template or model.metadata("tokenizer.chat_template")
-        self._preparer = RequestPreparer(
-            vocab, template, context=loader.context, max_output=load.settings.max_tokens
+        self.info = info
+        self._vocab = runner.vocab
+        self._preparer = preparer
+        self._engine = Engine(
+            lambda wake: Scheduler(runner, cache, link.stats, wake, self._flush, drafts=drafts), link.turns
         )
-        self._engine = Engine(lambda wake: loader.scheduler(runner, stats, wake, self._flush), turns)
-        self._send = send
+        self._send = link.send
         self._generations: dict[int, _Generation] = {}
         self._unsent: list[ChoiceUpdate] = []  # For the engine thread only.
-        self.info = replace(
-            loader.placement.describe(loader.context, runner.sequences),
-            template=self._preparer.template_source,
-            thinks=self._preparer.thinks,
-            fills_in=vocab.fim_middle is not None,
-        )
 
     def serve(self) -> None:
         self._engine.serve()
@@ -73,6 +69,8 @@ class ChatModel:
             case messages.Cancel(call_id) if cancelled := self._generations.pop(call_id, None):
                 for job in list(cancelled.unfinished.values()):
                     self._engine.cancel(job)
+            case messages.CacheBudget():
+                self._engine.resize_cache(message)
             case messages.MakeWay():
                 self._engine.interrupt()
             case messages.Stop():

@@ -1,4 +1,4 @@
-"""An embedding model in its process. It shares the CPU with the chat model, and gives way to it."""
+"""An embedding model in its process. It takes turns on the CPU between operations."""
 
 import base64
 import queue
@@ -11,34 +11,22 @@ import numpy as np
 import orjson
 
 from hearthd.errors import HearthError
-from hearthd.models.files import ProgressCallback
-from hearthd.protocol.messages import BatchTexts, Call, Cancel, Embed, Load, Result, Stop
-from hearthd.protocol.stats import Stats
-from hearthd.runtime.engine.cpu_turns import CpuTurns
+from hearthd.protocol.messages import BatchTexts, Call, Cancel, Embed, ModelInfo, Result, Stop
+from hearthd.runtime.llama import embedder, native
 from hearthd.runtime.llama.embedder import Embedder
-from hearthd.runtime.llama.placement import Placement
-from settings import Settings
+from hearthd.runtime.loader import Link, Loader
 
 _CHARACTERS_A_TOKEN = 32  # Far more than text ever has. What lies past this is never tokenized.
-_TURN_SECONDS = 0.02
-# While the chat model wants the CPU: resting this many times a turn's length leaves it 50% or 95%.
-_REST = 1
-_BACKGROUND_REST = 19
 _STOP, _FOREGROUND, _BACKGROUND = range(3)
 
 
 class EmbeddingModel:
-    def __init__(
-        self, load: Load, stats: Stats, send: Callable[[object], None], progress: ProgressCallback
-    ) -> None:
-        placement = Placement(_without_workers(load.settings), load.file)
-        model = placement.load(progress)
-        self._embedder = Embedder(model, placement.threads)
-        self._turns = CpuTurns(None if placement.devices else load.cpu_descriptor)
-        self._stats, self._send = stats, send
+    def __init__(self, model: native.Model, link: Link, info: ModelInfo) -> None:
+        self.info = info
+        self._embedder = Embedder(model, info.plan.context, info.plan.threads)
+        self._turns, self._stats, self._send = link.turns, link.stats, link.send
         self._queue: queue.PriorityQueue[tuple[int, int, Embed | None]] = queue.PriorityQueue()
         self._wanted: set[int] = set()  # The calls in the queue that have not been cancelled.
-        self.info = replace(placement.describe(self._embedder.limit, 1), dimensions=self._embedder.dimensions)
 
     def receive(self, message: Any) -> Callable[[], object] | None:
         match message:
@@ -74,7 +62,7 @@ class EmbeddingModel:
 
         def between_operations() -> bool:
             self._stats.note_progress()
-            self._turns.give_way(_TURN_SECONDS, _BACKGROUND_REST if embed.background else _REST)
+            self._turns.take()
             with self._queue.mutex:
                 overtaken = bool(self._queue.queue) and self._queue.queue[0][0] < priority
             return overtaken or call_id not in self._wanted
@@ -111,10 +99,18 @@ class EmbeddingModel:
         return inputs
 
 
-def _without_workers(settings: Settings) -> Settings:
-    """An RPC worker serves one process at a time, and that is the chat model's."""
-    if not settings.rpc:
-        return settings
-    local = [name for name in settings.device if not name.upper().startswith("RPC")]
-    device = tuple(local or ["none"]) if settings.device else ()
-    return settings.model_copy(update={"rpc": (), "tensor_split": (), "gpu_layers": None, "device": device})
+class EmbeddingLoader(Loader[EmbeddingModel]):
+    longest_default = embedder.LONGEST_INPUT
+    can_stretch = False
+
+    def parallel(self, model: native.Model) -> int:
+        return 1
+
+    def context_params(self, model: native.Model, context: int) -> Any:
+        return embedder.context_params(context, self.placement.threads)
+
+    def describe(self, model: native.Model) -> ModelInfo:
+        return replace(self.common_info(), dimensions=embedder.dimensions(model))
+
+    def start(self, model: native.Model, link: Link) -> EmbeddingModel:
+        return EmbeddingModel(model, link, self.describe(model))

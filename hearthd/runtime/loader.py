@@ -1,95 +1,166 @@
-"""Sizes a chat model's context and caches, and builds the scheduler around it."""
+"""Plans a model's memory from llama.cpp's own figures. Each kind of model adds how it is started."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from hearthd.errors import HearthError
-from hearthd.protocol.messages import ModelFile
+from hearthd.models.files import in_words
+from hearthd.models.header import model_value
+from hearthd.protocol.messages import CacheBudget, Inspect, Load, ModelInfo
+from hearthd.protocol.plans import RAM, Layout, Memory, Plan, total
 from hearthd.protocol.stats import Stats
-from hearthd.runtime.engine.cache.disk import Disk
-from hearthd.runtime.engine.cache.tiers import PromptCache
-from hearthd.runtime.engine.scheduler import Scheduler
-from hearthd.runtime.llama import native, sizing
-from hearthd.runtime.llama.kernels import plugin
+from hearthd.runtime.engine.cpu_turns import CpuTurns
+from hearthd.runtime.llama import fit, memory, native
 from hearthd.runtime.llama.placement import Placement
-from hearthd.runtime.llama.runner import ContextConfig, Runner
-from settings import Settings
 
 log = logging.getLogger(__name__)
 
+M = TypeVar("M", covariant=True)
 
-class ChatLoader:
-    def __init__(self, settings: Settings, file: ModelFile) -> None:
-        self._settings = settings
-        self._file = file
-        place = self.placement = Placement(settings, file)
-        self.metadata = place.metadata
-        self.context = settings.ctx or sizing.default_context(self.metadata, settings.kv_type, place.spare)
-        self.pool_bytes = self.context * sizing.kv_bytes_per_token(self.metadata, settings.kv_type)
-        self._ram_cache = settings.cache_ram
-        if self._ram_cache is None:
-            self._ram_cache = sizing.default_ram_cache(
-                place.memory if place.devices else place.spare - self.pool_bytes
+_UNKNOWN_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class Link:
+    """What a running model shares with the web process and with other models."""
+
+    send: Callable[[object], None]
+    stats: Stats
+    turns: CpuTurns
+    cache_folder: Path
+    cache_budget: CacheBudget
+
+
+class Loader(ABC, Generic[M]):
+    """Making one makes the plan, or raises HearthError. Nothing large is allocated until `start`."""
+
+    longest_default: int
+    can_stretch: bool  # Whether the context may be longer than the model was trained for.
+
+    def __init__(self, order: Load | Inspect) -> None:
+        self.file, self.settings = order.spec.file, order.spec.settings
+        self._least_context, self._room = order.spec.least_context, order.room
+        self.placement = Placement(order.spec, order.room)
+        self._measured: dict[str, fit.Needs] = {}
+        limits = order.room.limits | self.placement.device_limits
+        room = _without(limits, order.room.pinned)
+        earlier = order.earlier_plan if isinstance(order, Load) else None
+        self.plan = earlier if earlier and _within(earlier.memory, room) else self._make_plan(room)
+
+    @abstractmethod
+    def parallel(self, model: native.Model) -> int: ...
+
+    @abstractmethod
+    def context_params(self, model: native.Model, context: int) -> Any: ...
+
+    @abstractmethod
+    def describe(self, model: native.Model) -> ModelInfo: ...
+
+    @abstractmethod
+    def start(self, model: native.Model, link: Link) -> M: ...
+
+    def inspect(self) -> ModelInfo:
+        return self.describe(self.placement.outline(self.plan.layout))
+
+    def common_info(self) -> ModelInfo:
+        place = self.placement
+        metadata = {key: value for key, value in place.metadata.items() if not key.startswith("tokenizer.")}
+        return ModelInfo(self.file, metadata, place.quantization, self.plan, place.kernels)
+
+    def _make_plan(self, room: Memory) -> Plan:
+        beside = _without(room, self._room.companion)
+        layout = fit.fit(self._choices(beside), beside, self._measure)
+        if self._measure(layout).memory[RAM] > beside[RAM] or layout.context < self._usual_context():
+            layout = fit.fit(self._choices(room), room, self._measure)
+        if self._measure(layout).memory[RAM] > room[RAM]:
+            layout = self._paged(
+                replace(layout, context=max(layout.context, self._usual_context())), room[RAM]
             )
-        self._check_context(self.pool_bytes, place.memory + place.device_memory - file.size)
+        elif layout.context < self._usual_context():
+            log.warning("Memory is short, so %s holds only %d tokens", self.file.name, layout.context)
+        needs = self._measure(layout).memory
+        if short := [name for name in layout.shares if needs.get(name, 0) > room[name]]:
+            log.warning(
+                "%s may not fit on %s with these settings. Leave them out to let it fit.",
+                self.file.name,
+                short[0],
+            )
+        parallel = self.parallel(self.placement.outline(layout))
+        return Plan(layout, self.placement.layers, parallel, self.placement.threads, needs)
 
-    def runner(self, model: native.Model) -> Runner:
-        settings = self._settings
-        parallel = settings.parallel or (4 if model.has_state_per_sequence else 8)
-        # Every running answer needs a row of each batch, and a batch cannot exceed the context.
-        if 2 * parallel > self.context:
-            raise HearthError(f"--parallel {parallel} needs a --ctx of at least {2 * parallel}.")
-        shape = ContextConfig(
-            self.context,
-            parallel,
-            max(settings.batch, 2 * parallel),
-            self.placement.threads,
-            settings.kv_type,
-            self._has_own_attention(),
+    def _choices(self, room: Memory) -> fit.Choices:
+        settings, layers = self.settings, self.placement.layers
+        shares = {device.name: room[device.name] for device in self.placement.devices}
+        if any(settings.tensor_split):
+            shares = dict(zip(shares, (int(1000 * share) for share in settings.tensor_split), strict=False))
+        elif settings.gpu_layers:
+            shares = {name: max(1, share) for name, share in shares.items()}
+        if not (shares := {name: share for name, share in shares.items() if share}):
+            return fit.Choices(self._contexts(), [0], [0], {})
+        gpu_layers = range(layers + 1) if settings.gpu_layers is None else [min(layers, settings.gpu_layers)]
+        cpu_experts = range(layers - 1, -1, -1) if settings.cpu_experts is None else [settings.cpu_experts]
+        is_mixture = model_value(self.placement.metadata, "expert_count") > 1
+        return fit.Choices(self._contexts(), gpu_layers, cpu_experts if is_mixture else [0], shares)
+
+    def _contexts(self) -> list[int]:
+        trained = model_value(self.placement.metadata, "context_length") or _UNKNOWN_CONTEXT
+        fixed = self.settings.ctx
+        contexts = (
+            [fixed]
+            if fixed
+            else fit.contexts_between(self._least_context, min(trained, self.longest_default))
         )
-        return Runner(model, shape, on_cpu=not self.placement.devices)
+        return contexts if self.can_stretch else [min(context, trained) for context in contexts]
 
-    def scheduler(
-        self, runner: Runner, stats: Stats, wake: Callable[[], None], flush: Callable[[], None]
-    ) -> Scheduler:
-        settings = self._settings
-        folder = settings.prompt_cache_dir
-        disk, disk_budget = None, settings.cache_disk
+    def _usual_context(self) -> int:
+        return min(fit.FLOOR, self._contexts()[-1])
+
+    def _measure(self, layout: Layout) -> fit.Needs:
+        if repr(layout) not in self._measured:
+            model = self.placement.outline(layout)
+            with native.quietly():
+                context = native.Context(model, self.context_params(model, layout.context))
+                needs, weights = memory.breakdown(context)
+                context.close()
+            adapter = {next(iter(layout.shares), RAM): self.adapter_size()}
+            self._measured[repr(layout)] = fit.Needs(total([needs, adapter]), weights)
+        return self._measured[repr(layout)]
+
+    def adapter_size(self) -> int:
         try:
-            if disk_budget is None:
-                disk_budget = sizing.default_disk_cache(folder)
-            disk = Disk(folder) if disk_budget else None
+            return self.settings.lora.stat().st_size if self.settings.lora else 0
         except OSError as error:
-            log.warning("No prompt cache on disk: cannot use %s: %s", folder, error.strerror)
-        # Some models switch their position encoding with the context's size.
-        identity = (
-            f"{self._file.fingerprint} {settings.kv_type} {self._is_stretched()} {native.library_version()}"
+            raise HearthError(f"Cannot read the adapter {self.settings.lora}: {error.strerror}.") from error
+
+    def _paged(self, layout: Layout, room: int) -> Layout:
+        """A mapped model that is a little too large still runs, with its weights read as they are used."""
+        needs, name = self._measure(layout), self.file.name
+        size, weights = needs.memory[RAM], needs.weights_in_ram
+        stretched = self._room.paged_limit - self._room.pinned.get(RAM, 0)
+        if self.settings.mmap and not self.settings.mlock and size <= stretched and size - weights < room / 2:
+            sizes = in_words(size), in_words(room)
+            log.warning("%s needs %s of RAM and has %s, so it will be read from disk and slow", name, *sizes)
+            return replace(layout, paged=True)
+        fix = "Choose a smaller model or quantization"
+        if weights < room:
+            fix = f"Its context is {layout.context} tokens. Lower it with --ctx, use --kv-type q8_0"
+        if self._room.pinned.get(RAM):
+            fix += ", unpin another model"
+        more = "raise --model-memory" if self.settings.model_memory else "stop other programs"
+        raise HearthError(
+            f"{name} does not fit in memory: it needs {in_words(size)} of RAM, of which its weights take "
+            f"{in_words(weights)}, and there is room for {in_words(room)}. {fix}, or {more}.",
+            code="model_too_big",
         )
-        cache = PromptCache(identity, self._ram_cache or 0, disk, disk_budget or 0)
-        return Scheduler(runner, cache, stats, wake, flush, drafts=settings.drafts)
 
-    def _has_own_attention(self) -> bool:
-        """As Op::supported in kernels/attention.h decides. F32 is converted to F16 before it gets there."""
-        alibi = sizing.model_value(self.metadata, "attention.max_alibi_bias")
-        odd_heads = any(size % 16 for size in sizing.head_sizes(self.metadata))
-        return (
-            self.placement.kernels != plugin.STOCK
-            and self._settings.kv_type != "q4_0"
-            and not (alibi or odd_heads)
-        )
 
-    def _is_stretched(self) -> bool:
-        original = sizing.model_value(self.metadata, "rope.scaling.original_context_length")
-        return bool(original and self.context > original)
+def _without(limits: Memory, taken: Memory) -> Memory:
+    return {name: max(0, limit - taken.get(name, 0)) for name, limit in limits.items()}
 
-    def _check_context(self, pool: int, spare: int) -> None:
-        trained = sizing.model_value(self.metadata, "context_length")
-        if trained and self.context > trained:
-            log.warning("The model was trained for %d tokens: longer chats will get poor answers", trained)
-        # The estimate is exact only where every layer attends to every token.
-        partial = any("sliding_window" in key or ".ssm." in key for key in self.metadata)
-        if self._settings.ctx and not partial and pool > max(spare, sizing.GIB):
-            raise HearthError(
-                f"--ctx {self.context} needs {pool / sizing.GIB:.1f} GiB, but only "
-                f"{max(0, spare) / sizing.GIB:.1f} GiB are free. Lower it, or use --kv-type q8_0."
-            )
+
+def _within(needs: Memory, room: Memory) -> bool:
+    return all(size <= room.get(name, 0) for name, size in needs.items())

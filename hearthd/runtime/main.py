@@ -9,12 +9,25 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hearthd.child import Channel, relay_log
 from hearthd.errors import HearthError, internal_error
-from hearthd.protocol.messages import Aborting, Call, Load, Loading, ModelInfo, Result
+from hearthd.protocol.messages import (
+    Aborting,
+    Call,
+    Inspect,
+    Load,
+    Loading,
+    ModelInfo,
+    Planned,
+    Proceed,
+    Result,
+)
 from hearthd.protocol.stats import Stats
+
+if TYPE_CHECKING:  # It imports llama.cpp, which may fail to load.
+    from hearthd.runtime.loader import Loader
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +45,16 @@ class LoadedModel(Protocol):
 
 
 def serve(channel: Channel) -> None:
-    load: Load = channel.receive()
-    relay_log(channel, logging.getLevelNamesMapping()[load.settings.log_level.upper()])
+    order: Load | Inspect = channel.receive()
+    relay_log(channel, logging.getLevelNamesMapping()[order.spec.settings.log_level.upper()])
     sys.setswitchinterval(0.001)  # A busy thread otherwise keeps the GIL from the engine for 5 ms at a time.
     model: LoadedModel | None = None
     try:
-        model = _load(load, channel)
+        loader = _loader(order, channel)
+        if isinstance(order, Inspect):
+            channel.send(loader.inspect())
+            return
+        model = _load(order, loader, channel)
         channel.send(model.info)
         threading.Thread(target=_receive, args=(channel, model), name="receiver", daemon=True).start()
         model.serve()
@@ -49,27 +66,39 @@ def serve(channel: Channel) -> None:
         os._exit(1)
 
 
-def _load(load: Load, channel: Channel) -> LoadedModel:
+def _loader(order: Load | Inspect, channel: Channel) -> "Loader[LoadedModel]":
     try:
         from hearthd.runtime.llama import native
     except (ImportError, OSError, RuntimeError) as error:
         raise HearthError(f"Cannot load llama.cpp: {error}. `python app.py doctor` may say why.") from error
 
-    stats = Stats.in_file(load.stats_descriptor)
-
-    def progress(stage: str, fraction: float | None) -> None:
-        stats.note_progress()
-        channel.send(Loading(stage, fraction))
-
     native.on_abort(lambda cause: channel.send(Aborting(cause)))
     # Each kind imports only what it needs.
-    if load.kind == "embedding":
-        from hearthd.runtime.embedding_model import EmbeddingModel
+    if order.spec.file.kind == "embedding":
+        from hearthd.runtime.embedding_model import EmbeddingLoader
 
-        return EmbeddingModel(load, stats, channel.send, progress)
-    from hearthd.runtime.chat_model import ChatModel
+        return EmbeddingLoader(order)
+    from hearthd.runtime.chat_loader import ChatLoader
 
-    return ChatModel(load, stats, channel.send, progress)
+    return ChatLoader(order)
+
+
+def _load(load: Load, loader: "Loader[LoadedModel]", channel: Channel) -> LoadedModel:
+    from hearthd.runtime.engine.cpu_turns import CpuTurns
+    from hearthd.runtime.loader import Link
+
+    stats = Stats.in_file(load.stats_descriptor)
+
+    def progress(loading: Loading) -> None:
+        stats.note_progress()
+        channel.send(loading)
+
+    channel.send(Planned(loader.plan, loader.placement.device_limits))
+    loader.placement.install_kernels()  # Meanwhile, another model may be leaving to make room.
+    proceed: Proceed = channel.receive()
+    model = loader.placement.load(loader.plan.layout, progress)
+    turns = CpuTurns(load.cpu_descriptor if loader.plan.uses_cpu else None, stats)
+    return loader.start(model, Link(channel.send, stats, turns, load.cache_folder, proceed.cache))
 
 
 def _receive(channel: Channel, model: LoadedModel) -> None:

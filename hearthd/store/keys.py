@@ -25,6 +25,7 @@ _MIGRATIONS = (
             name TEXT NOT NULL, day TEXT NOT NULL, requests INTEGER NOT NULL, prompt_tokens INTEGER NOT NULL,
             cached_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL, PRIMARY KEY (day, name))""",
     ),
+    ("ALTER TABLE keys ADD COLUMN admin INTEGER NOT NULL DEFAULT 0",),
 )
 _NAME = re.compile(r"\w[\w .@'-]{0,63}")
 
@@ -40,6 +41,7 @@ class Key:
     max_parallel: int | None = None
     background: bool = False
     revoked: bool = False
+    admin: bool = False  # It may add and remove models through the API.
 
     @property
     def expired(self) -> bool:
@@ -83,7 +85,15 @@ class KeyStore:
                 f"SELECT {', '.join(field.name for field in fields(Key))} FROM keys ORDER BY name"
             )
             keys = [Key(*row) for row in rows]
-        return [replace(key, background=bool(key.background), revoked=bool(key.revoked)) for key in keys]
+        return [
+            replace(key, background=bool(key.background), revoked=bool(key.revoked), admin=bool(key.admin))
+            for key in keys
+        ]
+
+    def is_unused(self) -> bool:
+        """Whether this is a new install: it has never had a key, nor served a request."""
+        with self._open() as db:
+            return not db.execute("SELECT 1 FROM keys UNION ALL SELECT 1 FROM usage LIMIT 1").fetchone()
 
     def add(self, name: str, **limits: Any) -> str:
         """Returns the new key's secret, which cannot be had again."""

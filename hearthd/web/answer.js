@@ -1,8 +1,9 @@
 // One answer being written. It goes on while another chat is on show.
 
 import { Failure, events, lostConnection, request } from "./api.js";
-import { connection, paintInterval } from "./connection.js";
+import { paintInterval } from "./connection.js";
 import { renderWhole } from "./markdown.js";
+import { currentModel } from "./picker.js";
 import { settings } from "./settings.js";
 import { saveMessage } from "./store.js";
 
@@ -10,6 +11,7 @@ const SAVE_MS = 4000;
 
 export class Answer {
   #abort = new AbortController();
+  #model = currentModel();
   #pieces = 0;
   #firstAt = 0;
   #promptTokens = 0;
@@ -21,7 +23,8 @@ export class Answer {
   constructor(chat, parent, start) {
     const { content = "", reasoning = "" } = start ?? {};
     this.chat = chat;
-    this.message = chat.add(parent, { role: "assistant", content, reasoning, state: "writing" });
+    const model = this.#model?.id ?? "";
+    this.message = chat.add(parent, { role: "assistant", content, reasoning, model, state: "writing" });
   }
 
   stop() {
@@ -62,6 +65,7 @@ export class Answer {
     const turns = this.chat.path(this.message.id).filter((message) => message.content);
     const system = settings.system.trim() ? [{ role: "system", content: settings.system }] : [];
     const body = {
+      model: this.#model?.id,
       messages: [...system, ...turns].map(({ role, content }) => ({ role, content })),
       stream: true,
       stream_options: { include_usage: true },
@@ -99,16 +103,16 @@ export class Answer {
     if (event.usage) {
       Object.assign(message, { tokens: event.usage.completion_tokens, used: event.usage.total_tokens });
     }
-    if (message.used) message.context = connection.context;
+    if (message.used) message.context = (this.#model ?? currentModel())?.context_length ?? 0;
   }
 
-  #wait({ queue_position: place, prompt_done: done, prompt_total: total }) {
+  #wait({ queue_position: place, prompt_done: done, prompt_total: total, loading }) {
     this.#promptTokens = total;
     if (this.#pieces) return; // Only a heartbeat.
-    this.progress = place ? null : done / (total || 1);
-    this.status = place
-      ? `Waiting in the queue: number ${place}`
-      : `Reading the prompt: ${done} of ${total} tokens`;
+    this.progress = place || loading ? null : done / (total || 1);
+    if (loading) this.status = `Loading ${this.message.model || "the model"}…`;
+    else if (place) this.status = `Waiting in the queue: number ${place}`;
+    else this.status = `Reading the prompt: ${done} of ${total} tokens`;
   }
 
   // A piece is nearly always one token. The server's own figures replace these at the end.

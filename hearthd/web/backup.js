@@ -12,6 +12,7 @@ const QUESTION = { id: "", role: "", content: "", created: 0 };
 const ANSWER = {
   ...QUESTION,
   reasoning: "",
+  model: "",
   state: "done",
   error: "",
   tokens: 0,

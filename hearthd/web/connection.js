@@ -3,10 +3,11 @@
 import { Failure, notHearthd, request } from "./api.js";
 import { $, button } from "./dom.js";
 import { notify } from "./notices.js";
+import { showModels } from "./picker.js";
 import { openSettings } from "./settings-dialog.js";
 import { currentServer } from "./settings.js";
 
-export const connection = { ready: false, model: "", context: 0 };
+export const connection = { ready: false };
 
 // On a small machine that also runs the server, the model pays for each frame.
 export function paintInterval() {
@@ -17,20 +18,29 @@ export function paintInterval() {
 let latest = 0;
 let timer;
 
+const listModels = async () => [...(await (await request("/v1/models")).json()).data];
+
+// The owner may have added a model since the page was opened.
+function refreshModels() {
+  if (connection.ready) listModels().then(showModels, () => {});
+}
+addEventListener("focus", refreshModels);
+$("#model").onfocus = refreshModels;
+
 export async function connect() {
   const attempt = ++latest;
   clearTimeout(timer);
-  let model, failure;
+  let models, failure;
   try {
     if ((await (await request("/health")).json()).status !== "ok") throw notHearthd(currentServer());
     if (attempt !== latest) return;
-    [model] = (await (await request("/v1/models")).json()).data;
+    models = await listModels();
   } catch (error) {
     failure = error instanceof Failure ? error : notHearthd(currentServer());
   }
   if (attempt !== latest) return;
-  Object.assign(connection, { ready: !failure, model: model?.id ?? "", context: model?.context_length ?? 0 });
-  $("#model").textContent = connection.model;
+  connection.ready = !failure;
+  showModels(models ?? []);
   const fix = failure?.code === "loading" ? null : button("Open settings", () => openSettings());
   notify("connection", failure?.message, fix);
   // Retrying a wrong key would only get this address throttled.

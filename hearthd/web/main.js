@@ -6,6 +6,7 @@ import { Chat } from "./chat.js";
 import { focusComposer, showBusy, showDraft, startComposer } from "./composer.js";
 import { connect, connection } from "./connection.js";
 import { $, setText } from "./dom.js";
+import { followChat } from "./picker.js";
 import { acceptLink } from "./settings-dialog.js";
 import { loadSettings, recall, remember } from "./settings.js";
 import { openSearch, showList } from "./sidebar.js";
@@ -65,6 +66,7 @@ async function navigate() {
   if (!found) history.replaceState(null, "", location.pathname + location.search);
   chat = found ? wanted : new Chat();
   if (!found) showDraft("new");
+  followChat(chat);
   show();
   follow();
   if (!$("dialog[open]")) focusComposer();

@@ -133,12 +133,6 @@ def test_the_quantization_is_named(server):
 def test_managing_models_says_what_to_do_instead(scripted):
     with llama(scripted) as client:
         assert client.pull("tiny").status == "success"
-        for action, *names in [
-            ("pull", "a"),
-            ("push", "a"),
-            ("create", "a"),
-            ("copy", "a", "b"),
-            ("delete", "a"),
-        ]:
-            with pytest.raises(ollama.ResponseError, match=r"tiny:latest.*--model"):
+        for action, *names in [("push", "a"), ("create", "a"), ("copy", "a", "b")]:
+            with pytest.raises(ollama.ResponseError, match="model add"):
                 getattr(client, action)(*names)

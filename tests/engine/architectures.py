@@ -1,4 +1,8 @@
-"""Tiny random gemma4 (shared KV layers, per-layer embeddings) and qwen35 (M-RoPE, gated delta net)."""
+"""Tiny random models of the families that people run.
+
+gemma4 has shared KV layers and per-layer embeddings, and qwen35 M-RoPE and a gated delta net. gpt-oss and
+deepseek2 are mixtures of experts, one with attention sinks and the other with latent attention (MLA).
+"""
 
 from pathlib import Path
 
@@ -8,6 +12,7 @@ import numpy as np
 from tests.tiny_models import CHATML, TOY, VOCAB_SIZE, WIDTH, _vocabulary, _Weights
 
 PER_LAYER = 8
+EXPERTS, EXPERT_WIDTH = 32, 128
 
 
 def write_architecture(arch, path, geometry=TOY):
@@ -21,7 +26,8 @@ def write_architecture(arch, path, geometry=TOY):
     _vocabulary(writer, CHATML)
     base = weights.model("sliding" if arch == "gemma4" else "attention")
     tensors = {name: values for name, values in base.items() if not name.startswith("blk.")}
-    layers = _gemma4(writer, weights, tensors) if arch == "gemma4" else _qwen35(writer, weights)
+    others = {"qwen35": _qwen35, "gpt-oss": _gpt_oss, "deepseek2": _deepseek2}
+    layers = _gemma4(writer, weights, tensors) if arch == "gemma4" else others[arch](writer, weights)
     writer.add_block_count(len(layers))
     for number, parts in enumerate(layers):
         parts["attn_norm.weight"] = np.ones(WIDTH)
@@ -106,3 +112,61 @@ def _qwen35(writer, weights):
     for parts in layers:
         parts["post_attention_norm.weight"] = parts.pop("ffn_norm.weight")
     return layers
+
+
+def _experts(writer, weights):
+    writer.add_expert_count(EXPERTS)
+    writer.add_expert_used_count(4)
+    writer.add_expert_feed_forward_length(EXPERT_WIDTH)
+    up = weights.reader(EXPERTS * EXPERT_WIDTH).reshape(EXPERTS, EXPERT_WIDTH, WIDTH)
+    return {
+        "ffn_gate_inp.weight": weights.reader(EXPERTS),
+        "ffn_gate_exps.weight": up,
+        "ffn_up_exps.weight": up,
+        "ffn_down_exps.weight": up.transpose(0, 2, 1).copy() / 10,
+    }
+
+
+def _gpt_oss(writer, weights):
+    geometry = weights.geometry
+    writer.add_sliding_window(geometry.window)
+    writer.add_key_length(geometry.head)
+    writer.add_value_length(geometry.head)
+    layer = weights.attention("attention") | _experts(writer, weights)
+    layer |= {
+        "post_attention_norm.weight": np.ones(WIDTH),
+        "attn_sinks.weight": np.zeros(geometry.heads),
+        "attn_output.bias": np.zeros(WIDTH),
+        "ffn_gate_inp.bias": np.zeros(EXPERTS),
+        "ffn_gate_exps.bias": np.zeros((EXPERTS, EXPERT_WIDTH)),
+        "ffn_up_exps.bias": np.zeros((EXPERTS, EXPERT_WIDTH)),
+        "ffn_down_exps.bias": np.zeros((EXPERTS, WIDTH)),
+    }
+    return [layer] * geometry.layers
+
+
+def _deepseek2(writer, weights):
+    heads, head, latent, rope = weights.geometry.heads, 128, 512, 64
+    for key, value in {
+        "attention.kv_lora_rank": latent,
+        "attention.key_length": latent + rope,
+        "attention.value_length": latent,
+        "attention.key_length_mla": head + rope,
+        "attention.value_length_mla": head,
+        "rope.dimension_count": rope,
+        "expert_shared_count": 1,
+    }.items():
+        writer.add_uint32(f"deepseek2.{key}", value)
+    layer = _experts(writer, weights) | {
+        "attn_q.weight": weights.reader(heads * (head + rope)),
+        "attn_kv_a_mqa.weight": weights.reader(latent + rope),
+        "attn_kv_a_norm.weight": np.ones(latent),
+        "attn_k_b.weight": weights.matrix(heads * latent, head).reshape(heads, latent, head),
+        "attn_v_b.weight": weights.matrix(heads * head, latent).reshape(heads, head, latent),
+        "attn_output.weight": weights.adder(heads * head),
+        "ffn_norm.weight": np.ones(WIDTH),
+        "ffn_gate_shexp.weight": weights.reader(EXPERT_WIDTH),
+        "ffn_up_shexp.weight": weights.reader(EXPERT_WIDTH),
+        "ffn_down_shexp.weight": weights.adder(EXPERT_WIDTH),
+    }
+    return [layer] * weights.geometry.layers

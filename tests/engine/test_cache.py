@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from hearthd.models.resources.cache import clear
 from hearthd.runtime.engine import saver
 from hearthd.runtime.engine.cache import disk
 from tests.engine.fake import FakeBackend, continuation
@@ -49,7 +50,7 @@ def test_files_are_private_and_can_be_cleared(tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     rig = rig_on(folder)
-    assert disk.clear(folder) > 0
+    assert clear(folder) > 0
     job = rig.ask(text(300))
     assert (job.cached, job.tokens) == (0, continuation(text(300), 4))
 
@@ -57,7 +58,7 @@ def test_files_are_private_and_can_be_cleared(tmp_path):
 def test_one_recomputation_heals_a_cleared_cache(tmp_path):
     fill(tmp_path, text(1000))
     rig = rig_on(tmp_path, ram=0)
-    disk.clear(tmp_path)
+    clear(tmp_path)
     assert [rig.ask(prompt).cached for prompt in (text(1000), [0, 0], text(1000))] == [0, 0, 999]
 
 

@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.failure = None  # (status, X-Error-Code) for every request.
         self.requests = []
         self.downloads = []
+        self.bytes_sent = 0
         self.stalling = threading.Event()  # While set, a download stops half way.
         self.stalled = threading.Event()
         self.closing = threading.Event()
@@ -51,7 +52,9 @@ class _Handler(BaseHTTPRequestHandler):
             data = hub.repos[file[1]][file[2]]
             hub.downloads += [file[2]] if self.command == "GET" else []
             headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
-            self.reply(200, data, headers, stall=hub.stalling.is_set())
+            start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+            hub.bytes_sent += len(data) - start if self.command == "GET" else 0
+            self.reply(206 if start else 200, data[start:], headers, stall=hub.stalling.is_set())
         else:
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
 

@@ -13,7 +13,7 @@ import pytest
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models.convert import importer as importer
-from hearthd.models.find import find_model
+from hearthd.models.find import find_model, require_kind
 from hearthd.models.header import read_metadata
 from tests.models import checkpoints
 from tests.models.checkpoints import CASES, PROMPT, edit_json, write_checkpoint, write_json
@@ -220,7 +220,8 @@ def test_pooling_follows_the_sentence_transformers_files(folder):
 
 
 def test_an_abandoned_import_leaves_nothing(folder):
-    def progress(_, fraction):
+    def progress(loading):
+        fraction = loading.fraction
         if fraction > 0.5:
             raise KeyboardInterrupt
 
@@ -231,8 +232,8 @@ def test_an_abandoned_import_leaves_nothing(folder):
 
 def test_a_folder_is_converted_once_and_again_when_it_or_the_result_changes(folder, find, tmp_path):
     stages = []
-    first = find(folder, lambda *stage: stages.append(stage))
-    assert (first.name, stages[-1]) == ("source", ("Converting source to Q8_0", 1.0))
+    first = find(folder, stages.append)
+    assert (first.name, stages[-1].stage, stages[-1].fraction) == ("source", "Converting source to Q8_0", 1)
     assert find(folder / "model.safetensors", lambda *_: pytest.fail("converted again")) == first
 
     edit_json(folder / "tokenizer_config.json", chat_template="new")
@@ -262,4 +263,4 @@ def test_minilm_matches_transformers(tmp_path):
     metadata = read_metadata(file.path)
     assert (metadata["bert.context_length"], metadata["bert.max_seq_length"]) == (512, 256)
     with pytest.raises(HearthError, match="Pass it as --embedding-model"):
-        real(str(file.path), tmp_path)
+        require_kind(real(str(file.path), tmp_path), "chat")

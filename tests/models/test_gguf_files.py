@@ -5,9 +5,8 @@ import time
 import gguf
 import pytest
 
-from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models.find import check_fits
+from hearthd.models.find import require_kind
 from hearthd.models.header import BLOCKS, read_metadata
 from tests.models.llama import last_logits, load
 from tests.tiny_models import CHATML, write_tiny
@@ -111,12 +110,4 @@ def test_the_fingerprint_notices_new_weights_of_the_same_size_and_date(tiny, fin
 
 def test_a_chat_model_is_no_embedding_model(tiny, find):
     with pytest.raises(HearthError, match="not an embedding model"):
-        find(tiny, embedding=True)
-
-
-def test_weights_must_fit_in_memory_and_gpu_together(tiny, find, monkeypatch):
-    model = find(tiny)
-    monkeypatch.setattr(machine, "available_memory", lambda: model.size - 10)
-    check_fits(model, gpu_memory=10)
-    with pytest.raises(HearthError, match=r"does not fit in memory.*smaller model"):
-        check_fits(model, gpu_memory=9)
+        require_kind(find(tiny), "embedding")

@@ -1,10 +1,10 @@
 """The real hub client against a stand-in hub."""
 
+import hashlib
 import json
 import os
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import psutil
@@ -13,6 +13,7 @@ import pytest
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models.find import DEFAULT, FALLBACK
+from tests.harness import wait_until
 from tests.models.checkpoints import write_checkpoint
 from tests.models.stand_in_hub import Hub
 from tests.tiny_models import write_tiny
@@ -27,23 +28,6 @@ print(*sys.modules)
 """
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = Hub()
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    data = write_tiny("attention", tmp_path / "tiny.gguf").read_bytes()
-    server.repos = {repo: {"m-Q4_K_M.gguf": data} for repo in ("o/m-GGUF", DEFAULT, FALLBACK)}
-    yield server
-    server.closing.set()
-    server.shutdown()
-    server.server_close()
-
-
 def start(spec, home, before=""):
     """find_model in a process of its own."""
     command = [sys.executable, "-c", before + START, str(spec), str(home)]
@@ -52,7 +36,7 @@ def start(spec, home, before=""):
 
 
 def leftovers(home):
-    return [path for pattern in ("*.incomplete", "*.partial") for path in home.rglob(pattern)]
+    return [path for pattern in ("*.incomplete", "*.partial", "*.resume") for path in home.rglob(pattern)]
 
 
 def test_only_the_chosen_shards_are_fetched_and_the_next_start_is_offline(hub, find, tmp_path, capfd):
@@ -60,11 +44,11 @@ def test_only_the_chosen_shards_are_fetched_and_the_next_start_is_offline(hub, f
     shards = {f"Q8_0/{path.name}": path.read_bytes() for path in sorted(tmp_path.glob("m-Q8_0-*"))}
     hub.repos["o/m-GGUF"] |= shards | {"mmproj-Q8_0.gguf": b"no"}
     stages = []
-    model = find("o/m-GGUF:q8_0", lambda *stage: stages.append(stage))
+    model = find("o/m-GGUF:q8_0", stages.append)
     assert hub.downloads == list(shards)
     assert (model.name, model.size) == ("m", sum(map(len, shards.values())))
     assert model.path.is_relative_to(tmp_path / "hf/hub/models--o--m-GGUF")
-    fractions = [fraction for stage, fraction in stages if stage == "Downloading o/m-GGUF"]
+    fractions = [each.fraction for each in stages if each.stage == "Downloading o/m-GGUF"]
     assert fractions == sorted(fractions) and fractions[-1] == 1 and len(set(fractions)) == 4
     assert capfd.readouterr() == ("", "")
 
@@ -161,26 +145,37 @@ def test_a_stalled_download_can_be_abandoned(hub, find, tmp_path):
     hub.stalling.set()
     with pytest.raises(InterruptedError):
         find("o/m-GGUF", progress)
-    assert not leftovers(tmp_path)
     assert psutil.Process().children() == others
 
 
 @pytest.mark.parametrize("whole_service", [False, True])
-def test_kill_9_during_a_download(whole_service, hub, find, tmp_path):
+def test_a_download_resumes_after_kill_9(whole_service, hub, find, tmp_path):
+    data = hub.repos["o/m-GGUF"]["m-Q4_K_M.gguf"] = hub.repos["o/m-GGUF"]["m-Q4_K_M.gguf"] + bytes(24 << 20)
     hub.stalling.set()
     with start("o/m-GGUF", tmp_path) as server:
         try:
             assert hub.stalled.wait(60)
+            wait_until(lambda: leftovers(tmp_path)[0].stat().st_size >= 10 << 20)
             (child,) = psutil.Process(server.pid).children()
             if whole_service:
                 child.kill()
         finally:
             server.kill()
         server.communicate(timeout=20)  # The child shares the pipe, so this waits for it too.
-    assert bool(leftovers(tmp_path)) == whole_service
     hub.stalling.clear()
-    assert find("o/m-GGUF").path.read_bytes() == hub.repos["o/m-GGUF"]["m-Q4_K_M.gguf"]
-    assert not leftovers(tmp_path)
+    hub.bytes_sent = 0
+    assert find("o/m-GGUF").path.read_bytes() == data
+    assert (hub.bytes_sent, leftovers(tmp_path)) == (len(data) - (10 << 20), [])
+
+
+def test_a_partial_download_that_was_damaged_is_not_served(hub, find, tmp_path):
+    data = hub.repos["o/m-GGUF"]["m-Q4_K_M.gguf"]
+    partial = tmp_path / f"hf/hub/models--o--m-GGUF/blobs/{hashlib.sha256(data).hexdigest()}.resume"
+    partial.parent.mkdir(parents=True)
+    partial.write_bytes(data[:50_000] + bytes(1000))
+    with pytest.raises(HearthError, match="was damaged"):
+        find("o/m-GGUF")
+    assert find("o/m-GGUF").path.read_bytes() == data
 
 
 @pytest.mark.parametrize("during", ["download", "import"])

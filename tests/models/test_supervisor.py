@@ -9,9 +9,11 @@ import pytest
 
 from hearthd.errors import HearthError
 from hearthd.models import supervisor
-from hearthd.models.find import check_again
-from hearthd.protocol.messages import Load, ModelFile, Start, Tokenize
-from hearthd.protocol.stats import shared_file
+from hearthd.models.find import checked
+from hearthd.models.roster import Roster
+from hearthd.models.shelf.catalog import Entry
+from hearthd.models.supervisor import Tenant
+from hearthd.protocol.messages import Start, Tokenize
 from settings import Settings
 from tests.fake_model import FakeModels
 
@@ -45,12 +47,14 @@ def fake(monkeypatch):
 
 
 @pytest.fixture
-def run(tiny_model, fake):
+def run(tiny_model, fake, tmp_path):
     """run(scenario, **settings) gives the scenario a supervisor whose model has loaded once."""
 
     async def main(scenario, settings):
-        file = check_again(ModelFile("tiny", tiny_model, 0, ""), embedding=False)
-        model = supervisor.Supervisor(Load("chat", file, settings, None, shared_file(), None), print)
+        file = checked(tiny_model, "tiny")
+        roster = Roster(settings, print)
+        roster.serve([entry := Entry(file, "tiny")], {"chat": entry})
+        model = roster.defaults["chat"].supervisor
         await answer(model)
         await scenario(model)
         model.stop()
@@ -58,7 +62,7 @@ def run(tiny_model, fake):
 
     def run(scenario, **settings):
         with asyncio.Runner(loop_factory=JumpingLoop) as runner:
-            runner.run(main(scenario, Settings(**settings)))
+            runner.run(main(scenario, Settings(state_dir=tmp_path, **settings)))
 
     return run
 
@@ -66,7 +70,7 @@ def run(tiny_model, fake):
 async def answer(model):
     """How one request ends."""
     try:
-        async with model.lease() as client:
+        async with model.lease(Tenant("key")) as client:
             updates = asyncio.Queue()
             client.start(Start(client.new_id(), "key", False), 1, updates.put_nowait)
             while not (event := (await updates.get()).event):
@@ -117,7 +121,7 @@ def test_a_process_that_stands_still_is_killed_at_the_timeout(run, fake, work):
         await asyncio.sleep(1000)  # Idling is no hang.
         started, fake.script = now(), ["hang"]
         if work == "call":
-            async with model.lease() as client:
+            async with model.lease(Tenant("key")) as client:
                 with contextlib.suppress(HearthError):
                     await client.call(Tokenize("a", False, False))
         elif work == "load":

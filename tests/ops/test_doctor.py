@@ -19,7 +19,7 @@ def doctor(tmp_path):
 def test_a_sound_machine_passes_and_no_key_is_shown(doctor, tiny_model):
     result = doctor("--model", tiny_model, "--ctx", 512, HEARTHD_API_KEY="a-secret")
     assert result.returncode == 0, result.stdout
-    for fact in ("ctx = 512", "api_key = (hidden)", "llama-cpp-python", "CPU:", "context of 512 tokens"):
+    for fact in ("ctx = 512", "api_key = (hidden)", "llama-cpp-python", "CPU:", "context 512, "):
         assert fact in result.stdout
     assert "a-secret" not in result.stdout
 

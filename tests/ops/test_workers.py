@@ -1,25 +1,20 @@
 import contextlib
-import logging
 import re
 import signal
 import socket
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from types import SimpleNamespace
 
 import llama_cpp
 import pytest
 
-from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.protocol.messages import ModelFile
 from hearthd.runtime.llama import rpc
-from hearthd.runtime.llama.placement import Placement
-from settings import Settings
 from tests.harness import APP, clean_environment, run_cli, wait_until
 from tests.ops.kit import free_port, running
+from tests.shelf.thin import GEOMETRIES, MIXTURES, allocated, loader_for, write_thin
 
 pytestmark = pytest.mark.skipif(not llama_cpp.llama_supports_rpc(), reason="this build has no RPC")
 
@@ -77,15 +72,32 @@ def test_pausing_and_the_disk_cache_work_through_workers(workers, start_server, 
     assert [text_of(reply) for reply in alone] == crowded
 
 
-def test_layers_that_a_worker_has_no_room_for_stay_here(workers, real_model, tmp_path, monkeypatch, caplog):
-    size = real_model.stat().st_size
-    (device,) = rpc.worker_devices([workers[0].address])
-    monkeypatch.setattr(rpc, "worker_devices", lambda _: [replace(device, free_memory=size // 2)])
-    monkeypatch.setattr(machine, "available_memory", lambda: size // 2 * 2)
-    options = Settings(rpc=workers[0].address, state_dir=tmp_path, kernels=False)
-    with caplog.at_level(logging.DEBUG, "hearthd.llama"):
-        Placement(options, ModelFile("model", real_model, size, "")).load(lambda *_: None).close()
-    assert "offloaded 10/31 layers" in caplog.text  # A third of the memory is the worker's.
+def test_layers_that_a_worker_has_no_room_for_stay_here(workers, start_server, real_model):
+    flags = ["--rpc", workers[0].address, "--model-memory", "RPC0=140M"]
+    report = run_cli("doctor", "--model", real_model, "--host", "127.0.0.1", "--port", 0, *flags).stdout
+    [plan] = re.findall(r"context 4096, parallel 8, threads \d+(, (\d+) of 31 layers on RPC0, in .*)", report)
+    assert 8 < int(plan[1]) < 20
+    server = start_server(real_model, *flags)
+    assert plan[0] in server.log
+    assert "Paris" in text_of(server.chat("What is the capital of France?", temperature=0, max_tokens=12))
+
+
+@pytest.mark.parametrize("kind", GEOMETRIES)
+@pytest.mark.parametrize("share", [0.45, 0.9])
+def test_a_plan_for_a_small_device_is_what_llama_cpp_then_allocates(workers, tmp_path, caplog, kind, share):
+    # A mapping would span the tensors that go to the device too.
+    path, rpc_flag = write_thin(kind, tmp_path), {"rpc": workers[0].address, "mmap": False}
+    whole = loader_for(path, 1 << 40, ctx=4096, **rpc_flag).plan
+    [device] = whole.layout.shares
+    limit = int(share * whole.memory[device])
+    loader = loader_for(path, 1 << 40, model_memory={device: f"{limit >> 10}K"}, **rpc_flag)
+    layout = loader.plan.layout
+    assert (layout.context, loader.plan.memory.get(device, 0) <= limit) == (4096, True)
+    if kind in MIXTURES and share > 0.5:
+        assert layout.gpu_layers == whole.layers and 0 < layout.cpu_experts < whole.layers - 1
+    else:
+        assert layout.gpu_layers < whole.layers
+    assert allocated(loader, caplog) == pytest.approx(loader.plan.memory, rel=0.1)
 
 
 def test_a_lost_worker_costs_one_answer_and_the_server_waits_for_it(tmp_path, start_server, tiny_model):

@@ -125,7 +125,7 @@ def test_requests_that_fit_alone_all_finish_together(start_server, tiny_model):
 
 def held_on_disk(server):
     with contextlib.suppress(FileNotFoundError):
-        return sum(file.stat().st_size + 4096 for file in server.state_dir.glob("prompt-cache/*.kv"))
+        return sum(file.stat().st_size + 4096 for file in server.state_dir.glob("prompt-cache/*/*.kv"))
     return 0
 
 
@@ -155,7 +155,7 @@ def test_the_disk_cache_outlives_sigterm_and_sigkill(start_server, tmp_path, kin
     server = start_server(model, "--cache-disk", 0, name="home")
     server.chat(prompt)
     server.stop()
-    assert not list((server.state_dir / "prompt-cache").iterdir())
+    assert not list(server.state_dir.rglob("*.kv"))
 
 
 def test_idling_wakes_no_thread_but_the_event_loop(start_server, tiny_model):

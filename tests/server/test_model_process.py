@@ -38,7 +38,7 @@ def test_a_crash_ends_its_streams_and_the_next_request_starts_warm(start_scripte
     wait_until(
         lambda: (
             held_on_disk(server) == server.metric("disk_cache_bytes") > 0
-            and len(list(server.state_dir.glob("*/*.kv"))) == 8
+            and len(list(server.state_dir.glob("*/*/*.kv"))) == 8
         )
     )
     written = server.metric("completion_tokens_total")
@@ -99,7 +99,7 @@ def test_no_child_outlives_the_server_even_if_it_is_frozen(start_server, tiny_mo
 
 def test_the_other_model_survives_a_crash(start_server, tiny_model, embedding_model):
     server = start_server(tiny_model, "--embedding-model", embedding_model)
-    chat, embedding = server.model_processes()
+    embedding, chat = server.model_processes()
     embedding.kill()
     assert server.chat("hi").status_code == 200
     wait_until(lambda: server.health()["models"]["embedding"]["failures"])
@@ -213,7 +213,7 @@ def test_an_answer_outlasts_a_touch_and_an_unusable_new_file_is_not_loaded(start
 
 def test_a_frozen_embedding_model_does_not_hold_up_chats(start_server, tiny_model, embedding_model):
     server = start_server(tiny_model, "--embedding-model", embedding_model)
-    _, embedding = server.model_processes()
+    embedding, _ = server.model_processes()
     body = {"input": ["word " * 500] * 100}
     with ThreadPoolExecutor(1) as pool:
         before = embedding.cpu_times().user
@@ -227,7 +227,7 @@ def test_a_frozen_embedding_model_does_not_hold_up_chats(start_server, tiny_mode
 
 def test_embeddings_whose_clients_have_left_are_not_computed(start_server, tiny_model, embedding_model):
     server = start_server(tiny_model, "--embedding-model", embedding_model)
-    _, embedding = server.model_processes()
+    embedding, _ = server.model_processes()
 
     def cpu_seconds(abandoned):
         before = embedding.cpu_times().user

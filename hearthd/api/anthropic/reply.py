@@ -44,15 +44,17 @@ def error_body(error: HearthError) -> Json:
 
 
 async def count_message(request: Request) -> HTTPResponse:
-    _, generation_request = read_messages(request)
-    return json_reply({"input_tokens": await count_tokens(request, generation_request)})
+    body, wanted = read_messages(request)
+    model = request.models.choose(body.model, "chat")
+    return json_reply({"input_tokens": await count_tokens(request, model, wanted)})
 
 
 async def create_message(request: Request) -> HTTPResponse | None:
-    body, generation_request = read_messages(request)
-    async with generate(request, generation_request) as generation:
+    body, wanted = read_messages(request)
+    model = request.models.choose(body.model, "chat")
+    async with generate(request, model, wanted, stream=body.stream) as generation:
         identity = "msg_" + secrets.token_hex(12)
-        head = {"id": identity, "type": "message", "role": "assistant", "model": generation.model}
+        head = {"id": identity, "type": "message", "role": "assistant", "model": model.name}
         if body.stream:
             frames = _frames(generation, head, body.max_tokens)
             await write_stream(request, frames, lambda error: event(error_body(error), "error"))
@@ -115,7 +117,7 @@ def _content(block: ContentBlock) -> Json:
 def _ending(generation: Generation, max_tokens: int | None) -> Json:
     choice, usage = generation.choices[0], generation.usage
     if choice.finish == "length":
-        full = usage.prompt_tokens + usage.completion_tokens >= generation.context
+        full = usage.prompt_tokens + usage.completion_tokens >= generation.model.context
         cut_by_context = full and usage.completion_tokens != max_tokens
         reason = "model_context_window_exceeded" if cut_by_context else "max_tokens"
     elif choice.finish == "tool_calls":

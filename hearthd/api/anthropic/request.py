@@ -102,6 +102,7 @@ class _Output(Body):
 
 
 class Messages(Body):
+    model: object = None
     messages: list[_Message] = Field(min_length=1, max_length=limits.MESSAGES)
     system: str | list[Part] = ""
     stream: bool = False

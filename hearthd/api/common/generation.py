@@ -8,12 +8,14 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from hearthd.api.common.fields import Json
 from hearthd.errors import HearthError, busy
 from hearthd.http import limits
 from hearthd.http.access_log import log_request
 from hearthd.http.context import Request
 from hearthd.http.key_limiter import call_in_turn, call_model
 from hearthd.models.client import ModelClient
+from hearthd.models.model import Model
 from hearthd.protocol.messages import Cancel, CountTokens, Prepare, Prepared, Start
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import (
@@ -38,6 +40,7 @@ class Waiting:
     queue_position: int = 0  # 0 once it has left the queue.
     prompt_done: int = 0
     prompt_total: int = 0
+    loading: bool = False  # Its model is being loaded, or is waiting for room.
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,30 +86,33 @@ Update = Waiting | Delta | Choice
 
 
 class ActiveGenerations(set["Generation"]):
-    """Those that are in the engine now."""
+    """Those that are in an engine now."""
 
 
 @contextlib.asynccontextmanager
-async def generate(request: Request, wanted: GenerationRequest) -> AsyncIterator[Generation]:
-    """Every refusal is raised on entry, before a stream opens. Leaving stops whatever still runs."""
-    _check_queue(request)
-    async with request.models.lease("chat") as model:
-        call_id, generation = model.new_id(), None
+async def generate(
+    request: Request, model: Model, wanted: GenerationRequest, *, stream: bool
+) -> AsyncIterator[Generation]:
+    """Refusals are raised on entry, unless a stream's model is slow to load. Leaving stops the work."""
+    _check_queue(request, model)
+    async with contextlib.AsyncExitStack() as held:
+        generation = Generation(request, model, model.fill_in(wanted), held)
         try:
-            prepared = await call_in_turn(request, model, Prepare(wanted), call_id)
-            _check_queue(request)
-            generation = Generation(request, model, call_id, prepared, wanted.n)
+            await generation.wait_for_start(limits.SILENT_LOAD_SECONDS if stream else None)
             yield generation
         finally:
-            if not (generation and generation.ended):
-                model.send(Cancel(call_id))
+            await generation.leave()
 
 
-async def count_tokens(request: Request, wanted: GenerationRequest) -> int:
+async def count_tokens(request: Request, model: Model, wanted: GenerationRequest) -> int:
     """The length of the prompt that `generate` would build, even if that would not fit."""
     if sum(len(message.content) for message in wanted.messages) > limits.TOKENIZE_CHARACTERS:
         raise HearthError(f"At most {limits.TOKENIZE_CHARACTERS} characters are counted at once. Send less.")
-    return await call_model(request, CountTokens(wanted))
+    return await call_model(request, model, CountTokens(model.fill_in(wanted)))
+
+
+def chat_model(request: Request, data: Json) -> Model:
+    return request.models.choose(data.get("model") or request.args.get("model"), "chat")
 
 
 def trims(request: Request, truncation: str | None) -> bool:
@@ -114,9 +120,11 @@ def trims(request: Request, truncation: str | None) -> bool:
     return truncation == "auto" if truncation else request.models.settings.overflow == "trim"
 
 
-def _check_queue(request: Request) -> None:
-    active, models = request.app.ctx.state(ActiveGenerations), request.models
-    full = sum(len(other.choices) for other in active) >= models.info("chat").parallel + models.settings.queue
+def _check_queue(request: Request, model: Model) -> None:
+    active = [
+        each for each in request.app.ctx.state(ActiveGenerations) if each.model.supervisor is model.supervisor
+    ]
+    full = sum(len(other.choices) for other in active) >= model.places
     # One key's flood must not shut out a key that has nothing in the queue.
     if full and any(other.owner == request.caller.owner for other in active):
         raise busy()
@@ -124,24 +132,59 @@ def _check_queue(request: Request) -> None:
 
 class Generation:
     def __init__(
-        self, request: Request, model: ModelClient, call_id: int, prepared: Prepared, count: int
+        self, request: Request, model: Model, wanted: GenerationRequest, held: contextlib.AsyncExitStack
     ) -> None:
         self._request = request
-        self._model = model
-        self._call_id = call_id
+        self._client: ModelClient | None = None
+        self._call_id = 0
         self._loop = asyncio.get_running_loop()
         # Unbounded, so the engine never waits for a client. It cannot outgrow max_tokens.
         self._inbox: asyncio.Queue[ChoiceUpdate | None] = asyncio.Queue()
         self._endings: list[Finished] = []
+        self._heard_at = 0.0
+        self._heartbeat: asyncio.TimerHandle | None = None  # From when the engine has the request.
         self.owner = request.caller.owner
-        self.model = model.info.file.name
-        self.context = model.info.context
-        self.prepared = prepared
-        self.choices = [Choice(index) for index in range(count)]
-        self.waiting = Waiting(prompt_total=prepared.prompt_tokens)
-        self.usage = Usage(prompt_tokens=prepared.prompt_tokens)  # Complete once every choice has ended.
-
+        self.model = model
+        self.prepared = Prepared(0, 0, 0)
+        self.choices = [Choice(index) for index in range(wanted.n)]
+        self.waiting = Waiting(loading=True)
+        self.usage = Usage()  # Complete once every choice has ended.
+        self.load_seconds = 0.0
+        # First, so that a key that is over its limit cannot make another model leave.
         self._settle = request.caller.admit()
+        self._starting = asyncio.create_task(self._start(wanted, held))
+
+    @property
+    def ended(self) -> bool:
+        return len(self._endings) == len(self.choices)
+
+    async def wait_for_start(self, patience: float | None) -> None:
+        """`patience` covers only the wait for the model. Preparing the request is always waited for."""
+        await asyncio.wait([self._starting], timeout=patience)
+        if self._starting.done() or self._client:
+            await self._starting
+
+    def cancel(self) -> None:
+        """If anyone is still reading, the answers end as they stand."""
+        if self._heartbeat is None:
+            self._starting.cancel()
+        if self._client and not self.ended:
+            self._client.send(Cancel(self._call_id))
+
+    async def leave(self) -> None:
+        self.cancel()
+        if self._heartbeat is None:
+            self._settle(None)
+            await asyncio.gather(self._starting, return_exceptions=True)
+
+    async def _start(self, wanted: GenerationRequest, held: contextlib.AsyncExitStack) -> None:
+        request, model, asked_at = self._request, self.model, self._loop.time()
+        client = self._client = await held.enter_async_context(model.lease(request.caller.tenant))
+        self._call_id, self.load_seconds = client.new_id(), self._loop.time() - asked_at
+        prepared = self.prepared = await call_in_turn(request, model, client, Prepare(wanted), self._call_id)
+        _check_queue(request, model)
+        self.waiting = Waiting(prompt_total=prepared.prompt_tokens)
+        self.usage.prompt_tokens = prepared.prompt_tokens
         self._heard_at = self._loop.time()
         self._heartbeat = self._loop.call_later(limits.HEARTBEAT_SECONDS, self._beat)
         request.ctx.logged = True
@@ -149,18 +192,18 @@ class Generation:
         if prepared.dropped_tokens or prepared.dropped_messages:
             request.ctx.headers["x-dropped-messages"] = str(prepared.dropped_messages)
             request.ctx.headers["x-dropped-tokens"] = str(prepared.dropped_tokens)
-        model.start(Start(call_id, self.owner, request.caller.background), count, self._receive)
-
-    @property
-    def ended(self) -> bool:
-        return len(self._endings) == len(self.choices)
-
-    def cancel(self) -> None:
-        """If anyone is still reading, the answers end as they stand."""
-        self._model.send(Cancel(self._call_id))
+        client.start(Start(self._call_id, self.owner, request.caller.background), wanted.n, self._receive)
 
     async def updates(self) -> AsyncIterator[Update]:
         """Ends when every choice has, or raises the engine's error."""
+        while not self._starting.done():
+            yield self.waiting
+            await asyncio.wait([self._starting], timeout=limits.HEARTBEAT_SECONDS)
+        if self._starting.cancelled():
+            for choice in self.choices:
+                yield _ended(choice, Finished("cancelled", self.usage))
+            return
+        self._starting.result()
         while not all(choice.finish for choice in self.choices):
             update = await self._inbox.get()
             if update is None:
@@ -208,6 +251,7 @@ class Generation:
         self._heartbeat = self._loop.call_later(wait if wait > 0 else limits.HEARTBEAT_SECONDS, self._beat)
 
     def _record_usage(self) -> None:
+        assert self._heartbeat
         self._heartbeat.cancel()
         # The choices share one prompt: it counts once, as the choice that computed it saw it.
         first = max((ended.usage for ended in self._endings), key=lambda usage: usage.prefill_tokens)

@@ -11,7 +11,7 @@ from sanic import HTTPResponse
 
 from hearthd.api.common import logprobs
 from hearthd.api.common.fields import Json, Stops, read_sampling
-from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, generate, trims
+from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, chat_model, generate, trims
 from hearthd.api.common.messages import (
     FunctionTool,
     Part,
@@ -20,6 +20,7 @@ from hearthd.api.common.messages import (
     refuse_media,
     whole_arguments,
 )
+from hearthd.api.ollama.manage import load, unload
 from hearthd.api.ollama.models import tagged
 from hearthd.errors import HearthError
 from hearthd.http import limits
@@ -151,7 +152,11 @@ async def _answer(request: Request, kind: type[_Common], shape: TextFields) -> H
     data = read_object(request)
     body = validate(kind, data)
     generation_request = body.to_request(request, data)
-    name = tagged(request.models.info("chat").file.name)
+    # This is how clients ask for loading and unloading.
+    empty = not (generation_request.messages or generation_request.prompt or generation_request.suffix)
+    named = request.models.find(str(data.get("model", ""))) if empty else None
+    model = named or chat_model(request, data)
+    name = tagged(model.name)
 
     def reply(choice: Choice, tokens: Sequence[Logprob] = (), **fields: object) -> Json:
         head = {"model": name, "created_at": datetime.now(UTC)}
@@ -174,14 +179,16 @@ async def _answer(request: Request, kind: type[_Common], shape: TextFields) -> H
                 yield line(reply(Choice(0, calls=update.calls)))
         yield line(reply(Choice(0), **_ending(request, generation)))
 
-    if not (
-        generation_request.messages or generation_request.prompt or generation_request.suffix
-    ):  # How clients ask for loading and unloading.
+    if empty:
         reason = "unload" if body.keep_alive in (0, "0", "0s", "0m") else "load"
+        if reason == "load":
+            await load(request, model)
+        elif named:  # A name that is unknown must not unload the default.
+            await unload(named)
         return HTTPResponse(
             line(reply(Choice(0), done=True, done_reason=reason)), content_type="application/json"
         )
-    async with generate(request, generation_request) as generation:
+    async with generate(request, model, generation_request, stream=body.stream) as generation:
         if body.stream:
             await write_stream(request, frames(generation), lambda error: line(error_body(error)), NDJSON)
             return None
@@ -199,7 +206,7 @@ def _ending(request: Request, generation: Generation) -> Json:
         "done": True,
         "done_reason": "length" if generation.choices[0].finish == "length" else "stop",
         "total_duration": nanoseconds_so_far(request),
-        "load_duration": 0,
+        "load_duration": int(generation.load_seconds * 1e9),
         # Apps divide by these durations.
         "prompt_eval_count": usage.prompt_tokens,
         "prompt_eval_duration": max(int(usage.prompt_seconds * 1e9), 1),

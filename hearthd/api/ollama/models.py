@@ -1,24 +1,22 @@
-"""Ollama's routes about models. hearthd serves only what it was started with."""
+"""Ollama's routes that list and describe models."""
 
 import hashlib
+import json
+import time
 from datetime import UTC, datetime
 
-from pydantic import AliasChoices, Field
 from sanic import HTTPResponse
 
 from hearthd.api.common.fields import Json
-from hearthd.errors import HearthError
-from hearthd.http.body import Body, read_object, validate
+from hearthd.http.body import read_object
 from hearthd.http.context import Request
-from hearthd.http.stream import NDJSON, json_reply, line
+from hearthd.http.stream import json_reply
+from hearthd.models.model import Model
 from hearthd.protocol.messages import ModelInfo
+from hearthd.protocol.plans import RAM
 
 _VERSION = "0.12.11"  # Clients pick features by it. This one had thinking levels and logprobs.
 _NEVER = datetime(2318, 1, 1, tzinfo=UTC)
-
-
-class _Named(Body):
-    model: str = Field("", validation_alias=AliasChoices("model", "name"))
 
 
 def tagged(name: str) -> str:
@@ -26,11 +24,9 @@ def tagged(name: str) -> str:
     return name if ":" in name else f"{name}:latest"
 
 
-def _named(request: Request) -> ModelInfo | None:
-    name = tagged(validate(_Named, read_object(request)).model).lower()
-    return next(
-        (info for info in request.models.infos().values() if tagged(info.file.name).lower() == name), None
-    )
+def name_in(data: Json) -> str:
+    """Ollama's own command sends an empty `model` beside the older `name`."""
+    return str(data.get("model") or data.get("name") or "")
 
 
 def _details(info: ModelInfo) -> Json:
@@ -45,18 +41,30 @@ def _details(info: ModelInfo) -> Json:
     }
 
 
-def _modified_at(request: Request) -> datetime:
-    return datetime.fromtimestamp(int(request.models.loaded_at), UTC)
+def _modified_at(request: Request, model: Model) -> datetime:
+    return datetime.fromtimestamp(int(model.entry.added or request.models.loaded_at), UTC)
 
 
-def _entry(request: Request, info: ModelInfo) -> Json:
+def _entry(request: Request, model: Model) -> Json:
     return {
-        "name": tagged(info.file.name),
-        "model": tagged(info.file.name),
-        "modified_at": _modified_at(request),
-        "size": info.file.size,
-        "digest": hashlib.sha256(info.file.fingerprint.encode()).hexdigest(),
-        "details": _details(info),
+        "name": tagged(model.name),
+        "model": tagged(model.name),
+        "modified_at": _modified_at(request, model),
+        "size": model.info.file.size,
+        "digest": hashlib.sha256(model.info.file.fingerprint.encode()).hexdigest(),
+        "details": _details(model.info),
+        "capabilities": model.capabilities,
+    }
+
+
+def _loaded_entry(request: Request, model: Model) -> Json:
+    supervisor, memory = model.supervisor, model.info.plan.memory
+    left = supervisor.used_at + supervisor.idle_seconds - time.monotonic()
+    return _entry(request, model) | {
+        "size": sum(memory.values()),
+        "size_vram": sum(size for device, size in memory.items() if device != RAM),
+        "expires_at": datetime.fromtimestamp(int(min(time.time() + left, _NEVER.timestamp())), UTC),
+        "context_length": model.context,
     }
 
 
@@ -65,50 +73,39 @@ async def version(request: Request) -> HTTPResponse:
 
 
 async def tags(request: Request) -> HTTPResponse:
-    return json_reply({"models": [_entry(request, info) for info in request.models.infos().values()]})
+    return json_reply({"models": [_entry(request, model) for model in await request.models.listing()]})
 
 
 async def running(request: Request) -> HTTPResponse:
-    entries = [
-        _entry(request, info) | {"expires_at": _NEVER, "context_length": info.context}
-        for kind, info in request.models.infos().items()
-        if request.models.supervisors[kind].state == "ready"
-    ]
-    return json_reply({"models": entries})
+    loaded = [model for model in await request.models.listing() if model.state == "ready"]
+    return json_reply({"models": [_loaded_entry(request, model) for model in loaded]})
 
 
 async def show(request: Request) -> HTTPResponse:
-    """Any other name gets the chat model, as it does in a chat."""
-    info = _named(request) or request.models.info("chat")
-    capabilities, template = ["embedding"], ""
-    if not info.dimensions:
-        offered = {"completion": True, "tools": True, "thinking": info.thinks, "insert": info.fills_in}
-        capabilities = [name for name in offered if offered[name]]
+    """Any other name gets the default, as it does in a chat."""
+    name = name_in(read_object(request))
+    await request.models.listing()
+    model = request.models.find(name) or request.models.choose(name, "chat")
+    info, options, template = model.info, model.entry.options, ""
+    if model.kind == "chat":
         # LiteLLM and Continue look for these words in the template.
         template = info.template + ("{# tools .Suffix #}" if info.fills_in else "{# tools #}")
-    context = {f"{info.metadata.get('general.architecture')}.context_length": info.context}
+    context = {f"{info.metadata.get('general.architecture')}.context_length": model.context}
+    parameters = [
+        ("num_ctx", model.context),
+        *options.sampling.items(),
+        *(("stop", each) for each in options.stop),
+    ]
     return json_reply(
         {
-            "modified_at": _modified_at(request),
+            "modified_at": _modified_at(request, model),
             "template": template,
-            "parameters": f"num_ctx {info.context}",
+            "system": options.system_prompt,
+            "parameters": "\n".join(
+                f"{key} {json.dumps(value, ensure_ascii=False)}" for key, value in parameters
+            ),
             "details": _details(info),
             "model_info": info.metadata | context,
-            "capabilities": capabilities,
+            "capabilities": model.capabilities,
         }
-    )
-
-
-async def pull(request: Request) -> HTTPResponse:
-    """Many apps pull their model at every start, to be sure of it."""
-    if _named(request) is None:
-        return await manage(request)
-    return HTTPResponse(line({"status": "success"}), content_type=NDJSON)
-
-
-async def manage(request: Request) -> HTTPResponse:
-    names = " and ".join(tagged(info.file.name) for info in request.models.infos().values())
-    raise HearthError(
-        f"hearthd does not manage models over its API. It serves {names}. "
-        "For another, start it with --model or --embedding-model, which download what they name."
     )

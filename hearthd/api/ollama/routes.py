@@ -3,7 +3,7 @@
 from sanic import Blueprint, HTTPResponse
 
 from hearthd.api.embeddings import Inputs, embed
-from hearthd.api.ollama import answers, models
+from hearthd.api.ollama import answers, manage, models
 from hearthd.api.ollama.answers import error_body
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
@@ -13,6 +13,7 @@ __all__ = ["blueprint", "error_body"]
 
 
 class _Prompt(Body):
+    model: object = None
     prompt: str = ""
     truncate: bool = False
 
@@ -28,11 +29,11 @@ def blueprint() -> Blueprint:
         ("tags", models.tags, "GET"),
         ("ps", models.running, "GET"),
         ("show", models.show, "POST"),
-        ("pull", models.pull, "POST"),
-        ("push", models.manage, "POST"),
-        ("create", models.manage, "POST"),
-        ("copy", models.manage, "POST"),
-        ("delete", models.manage, "DELETE"),
+        ("pull", manage.pull, "POST"),
+        ("push", manage.refuse, "POST"),
+        ("create", manage.refuse, "POST"),
+        ("copy", manage.refuse, "POST"),
+        ("delete", manage.delete, "DELETE"),
     ):
         routes.add_route(handler, f"/api/{path}", [method], name=f"ollama_{path}")
     return routes
@@ -40,11 +41,11 @@ def blueprint() -> Blueprint:
 
 async def embed_many(request: Request) -> HTTPResponse:
     body = validate(Inputs, {"input": [], **read_object(request)})
-    model = models.tagged(request.models.info("embedding").file.name)
-    vectors, tokens = await embed(request, body)
+    model = request.models.choose(body.model, "embedding")
+    vectors, tokens = await embed(request, model, body)
     return json_reply(
         {
-            "model": model,
+            "model": models.tagged(model.name),
             "embeddings": vectors,
             "total_duration": answers.nanoseconds_so_far(request),
             "load_duration": 0,
@@ -55,7 +56,8 @@ async def embed_many(request: Request) -> HTTPResponse:
 
 async def embed_one(request: Request) -> HTTPResponse:
     body = validate(_Prompt, read_object(request))
+    model = request.models.choose(body.model, "embedding")
     vectors, _ = await embed(
-        request, Inputs(input=[body.prompt] if body.prompt else [], truncate=body.truncate)
+        request, model, Inputs(input=[body.prompt] if body.prompt else [], truncate=body.truncate)
     )
     return json_reply({"embedding": vectors[0] if vectors else []})

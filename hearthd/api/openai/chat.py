@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 from sanic import HTTPResponse
 
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Choice, Delta, generate
+from hearthd.api.common.generation import Choice, Delta, chat_model, generate
 from hearthd.api.common.logprobs import described
 from hearthd.api.common.messages import FunctionTool, Part, ToolCallBody, join_parts, refuse_media
 from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
@@ -86,7 +86,8 @@ async def chat_completions(request: Request) -> HTTPResponse | None:
             yield {"index": update.choice, "delta": delta, "logprobs": logprobs}
             logprobs = None
 
-    async with generate(request, body.to_request(request, data)) as generation:
+    wanted = body.to_request(request, data)
+    async with generate(request, chat_model(request, data), wanted, stream=body.stream) as generation:
         if body.stream:
             head = envelope(generation, "chatcmpl", "chat.completion.chunk")
             opening = [

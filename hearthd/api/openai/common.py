@@ -55,7 +55,7 @@ class Common(Controls):
 
 def envelope(generation: Generation, prefix: str, kind: str) -> Json:
     identity = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": identity, "object": kind, "created": int(time.time()), "model": generation.model}
+    return {"id": identity, "object": kind, "created": int(time.time()), "model": generation.model.name}
 
 
 def whole_reply(generation: Generation, head: Json, choices: list[Json]) -> HTTPResponse:

@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt, field_validator
 from sanic import HTTPResponse
 
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Choice, Delta, generate
+from hearthd.api.common.generation import Choice, Delta, chat_model, generate
 from hearthd.api.common.logprobs import text_of
 from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
 from hearthd.errors import HearthError
@@ -69,13 +69,14 @@ async def completions(request: Request) -> HTTPResponse | None:
             yield {"index": update.choice, "text": text, "logprobs": logprobs(update.choice, tokens)}
 
     generation_request, echo = body.to_request(request, data), ""
+    model = chat_model(request, data)
     if body.echo:
         echo = (
             body.prompt
             if isinstance(body.prompt, str)
-            else await call_model(request, Detokenize(body.prompt))
+            else await call_model(request, model, Detokenize(body.prompt))
         )
-    async with generate(request, generation_request) as generation:
+    async with generate(request, model, generation_request, stream=body.stream) as generation:
         head = envelope(generation, "cmpl", "text_completion")
         if body.stream:
             opening = [{"index": index, "text": echo} for index in range(body.n) if echo]

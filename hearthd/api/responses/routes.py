@@ -6,7 +6,7 @@ import orjson
 from sanic import Blueprint, HTTPResponse
 
 from hearthd.api.common.blocks import changes
-from hearthd.api.common.generation import Generation, Waiting, count_tokens, generate
+from hearthd.api.common.generation import Generation, Waiting, chat_model, count_tokens, generate
 from hearthd.api.responses.reply import Response
 from hearthd.api.responses.request import Create
 from hearthd.api.responses.store import ResponseStore, Turn
@@ -28,7 +28,8 @@ def blueprint() -> Blueprint:
 async def create_response(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(Create, data)
-    response = Response(request.models.info("chat").file.name, body, data)
+    model = chat_model(request, data)
+    response = Response(model.name, body, data)
 
     def finish(generation: Generation) -> None:
         response.finish(generation)
@@ -50,7 +51,7 @@ async def create_response(request: Request) -> HTTPResponse | None:
         finish(generation)
         yield response.report()
 
-    async with generate(request, body.to_request(request, data)) as generation:
+    async with generate(request, model, body.to_request(request, data), stream=body.stream) as generation:
         if body.stream:
             await write_stream(request, frames(generation), response.fail)
             return None
@@ -67,7 +68,9 @@ def _compact(data: bytes) -> bytes:
 
 async def count_response(request: Request) -> HTTPResponse:
     data = read_object(request)
-    tokens = await count_tokens(request, validate(Create, data).to_request(request, data))
+    tokens = await count_tokens(
+        request, chat_model(request, data), validate(Create, data).to_request(request, data)
+    )
     return json_reply({"object": "response.input_tokens", "input_tokens": tokens})
 
 

@@ -23,6 +23,7 @@ from hearthd.models.convert.checkpoint import Tensor, read_tensors, unsupported
 from hearthd.models.convert.tokenizer import write_tokenizer
 from hearthd.models.files import ProgressCallback, digest, need_disk
 from hearthd.models.header import read_metadata
+from hearthd.protocol.messages import Loading
 
 _BLOCK = 1 << 18  # Weights converted at once.
 # Buffers that llama.cpp computes for itself, and BERT's pre-training heads.
@@ -138,7 +139,8 @@ def _stored_type(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
 def _write(
     writer: gguf.GGUFWriter, outputs: list[_Output], path: Path, stage: str, progress: ProgressCallback
 ) -> None:
-    progress(stage, 0.0)
+    total, done = sum(output.size for output in outputs), 0
+    progress(Loading(stage, 0.0, total))
     for output in outputs:
         writer.add_tensor_info(output.name, output.shape, np.dtype(np.float32), output.size, output.type)
     try:
@@ -148,14 +150,13 @@ def _write(
     finally:
         writer.close()
     # The writer wants each tensor whole, and an embedding table can take gigabytes.
-    total, done = sum(output.size for output in outputs), 0
     with path.open("ab") as file:
         for output in outputs:
             writer.write_padding(file, file.tell())
             for block in output.blocks:
                 file.write(gguf.quantize(block, output.type).tobytes())
             done += output.size
-            progress(stage, done / total)
+            progress(Loading(stage, done / total, total))
         writer.write_padding(file, file.tell())
         file.flush()
         os.fsync(file.fileno())

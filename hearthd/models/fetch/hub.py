@@ -3,28 +3,29 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import filelock
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils.tqdm import tqdm
 
 from hearthd.errors import HearthError
 from hearthd.models import names
 from hearthd.models.convert import checkpoint, importer
+from hearthd.models.fetch import downloads, resume
 from hearthd.models.files import ProgressCallback, in_words, need_disk
 from hearthd.models.source import Remote
+from hearthd.protocol.messages import Loading
 
 log = logging.getLogger("hearthd.models")
 
 
-def fetch(source: Remote, progress: ProgressCallback, *, embedding: bool, room: int | None) -> Path:
+def fetch(
+    source: Remote, store: Path, progress: ProgressCallback, *, embedding: bool, room: int | None
+) -> Path:
     """Returns a GGUF's first shard, or a folder to convert."""
     # Its warnings are advice for programmers, printed by its own handler. Failures arrive as exceptions.
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
-    repository = _Repository(source, progress)
+    repository = _Repository(source, store, progress)
     try:
         chosen = _choose(source, list(repository.sizes), embedding)
     except HearthError as error:
@@ -64,8 +65,9 @@ def _choose(source: Remote, listing: list[str], embedding: bool) -> str | None:
 class _Repository:
     """One commit of a repository. While the hub is out of reach, only what the cache holds of it."""
 
-    def __init__(self, source: Remote, progress: ProgressCallback) -> None:
+    def __init__(self, source: Remote, store: Path, progress: ProgressCallback) -> None:
         self.repo = source.repo
+        self.store = store
         self.progress = progress
         self.outage: HearthError | None = None
         self.home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repo, repo_type="model"))
@@ -98,35 +100,20 @@ class _Repository:
         wanted = [name for name in files if not self._have(name)]
         if not wanted:
             return
-        self._sweep()
-        total = sum(self.sizes[name] for name in wanted)
-        need_disk(self.home, total, f"Downloading {self.repo}")
+        total, before = sum(self.sizes[name] for name in wanted), 0
+        need_disk(self.home, total - resume.bytes_kept(self.home), f"Downloading {self.repo}")
         stage = f"Downloading {self.repo}" + (f" ({in_words(total)})" if total > 1e7 else "")
-        report, before, done = self.progress, 0, 0
 
-        class Bar(tqdm):
-            """Draws nothing. A file may get two bars, for network and disk, so the further one counts."""
+        def report(done: int) -> None:
+            self.progress(Loading(stage, min(1.0, (before + done) / max(1, total)), total))
 
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(disable=True)  # type: ignore[no-untyped-call]
-                self.reached = before
-
-            def update(self, n: float | None = 1) -> None:
-                nonlocal done
-                self.reached += int(n or 0)
-                done = max(done, self.reached)
-                report(stage, min(1.0, done / max(1, total)))
-
-        report(stage, 0.0)
+        report(0)
         for name in wanted:
+            downloads.record(self.store, self.repo, self.folder / name)
             try:
-                huggingface_hub.hf_hub_download(
-                    self.repo,
-                    name,
-                    revision=self.folder.name,
-                    force_download=(self.folder / name).exists(),
-                    tqdm_class=Bar,
-                )
+                resume.download(self.repo, name, self.folder, report)
+            except HearthError:
+                raise
             except Exception as error:
                 if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
                     raise  # The disk's fault, not the hub's.
@@ -136,14 +123,6 @@ class _Repository:
     def _have(self, name: str) -> bool:
         path = self.folder / name
         return path.is_file() and path.stat().st_size == self.sizes[name]
-
-    def _sweep(self) -> None:
-        """Remove what killed downloads left. The library neither resumes nor deletes those files."""
-        locks = self.home.parent / ".locks" / self.home.name
-        for partial in self.home.glob("blobs/*.incomplete"):
-            lock = filelock.FileLock(locks / f"{partial.name.split('.')[0]}.lock", blocking=False)
-            with suppress(OSError), lock:  # A live download holds its lock.
-                partial.unlink()
 
 
 def _explain(repo: str, error: BaseException) -> HearthError:

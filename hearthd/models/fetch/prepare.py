@@ -16,6 +16,7 @@ from hearthd.child import Channel, Child, LogLine, describe_exit, die_with_paren
 from hearthd.errors import HearthError
 from hearthd.models.files import ProgressCallback
 from hearthd.models.source import Local, Remote
+from hearthd.protocol.messages import Loading
 
 VERSION = 1  # Raise this when the importer's output changes: converted files are then made again.
 
@@ -35,13 +36,13 @@ class PrepareTask:
 
 def run(task: PrepareTask, progress: ProgressCallback) -> Path:
     """Returns the GGUF's path. Calls `progress` five times a second or more, so that it can raise."""
-    stage, fraction = f"Looking for {task.name}", None
-    progress(stage, fraction)
+    latest = Loading(f"Looking for {task.name}")
+    progress(latest)
     child = Child(__name__)
     try:
         child.channel.send(task)
         while True:
-            message: Any = child.channel.receive() if child.channel.has_message(0.2) else (stage, fraction)
+            message: Any = child.channel.receive() if child.channel.has_message(0.2) else latest
             match message:
                 case LogLine() as line:
                     line.write()
@@ -49,10 +50,10 @@ def run(task: PrepareTask, progress: ProgressCallback) -> Path:
                     return path
                 case HearthError() as error:
                     raise error
-                case (stage, fraction):
-                    progress(stage, fraction)
+                case Loading():
+                    progress(latest := message)
     except EOFError:
-        progress(stage, fraction)
+        progress(latest)
         raise HearthError(
             f"Preparing {task.name} ended early: its process {describe_exit(child.process.wait())}. If the "
             "log shows no cause above, memory probably ran out. Start again, or use a GGUF file."
@@ -69,14 +70,14 @@ def serve(channel: Channel) -> None:
     def stop_when_abandoned(main_thread: int) -> None:
         with suppress(EOFError):
             channel.receive()
-        signal.pthread_kill(main_thread, signal.SIGUSR1)  # An exception, so that partial files are removed.
+        signal.pthread_kill(main_thread, signal.SIGUSR1)  # An exception, so that a conversion cleans up.
 
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         threading.Thread(target=stop_when_abandoned, args=(threading.get_ident(),), daemon=True).start()
         die_with_parent(False)  # That thread ends it instead.
         try:
-            channel.send(_prepare(task, lambda stage, fraction: channel.send((stage, fraction))))
+            channel.send(_prepare(task, channel.send))
         except HearthError as error:
             channel.send(error)
         except OSError as error:
@@ -93,7 +94,7 @@ def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
     else:
         from hearthd.models.fetch import hub
 
-        path = hub.fetch(task.source, progress, embedding=task.embedding, room=task.room)
+        path = hub.fetch(task.source, task.store, progress, embedding=task.embedding, room=task.room)
         origin = f"{task.source.repo}@{task.source.revision}"
         if not path.is_dir():
             return path

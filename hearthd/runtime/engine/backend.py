@@ -51,6 +51,7 @@ class Backend(Protocol):
     on_cpu: bool
     end_tokens: frozenset[int]
     needs_checkpoints: bool
+    checkpoint_bytes: int  # Of one whose window is full.
     can_rewind: bool  # Whether `cut` can take back tokens of the latest run.
     can_interrupt: bool
 

@@ -1,62 +1,99 @@
-"""Lets the processes of several models take turns on the CPU.
+"""Lets the processes of several models take turns on the CPU, each for its share of the time.
 
 llama.cpp's threads spin while they wait for each other, so two models at once slow both many times over.
+This is deficit round robin: a turn earns time, and a step that overruns it is paid for by skipping turns.
 """
 
 import fcntl
+import signal
 import time
+from typing import NoReturn
+
+from hearthd.protocol.stats import Stats
 
 # Two bytes of a shared file serve as locks, which the kernel releases if their holder dies. A waiter holds
 # the gate, so that whoever gives the CPU up cannot take it straight back.
 _GATE, _CPU = 0, 1
-_POLL_SECONDS = 0.001  # A blocking lock has no timeout.
-_PATIENCE_SECONDS = 3.0  # After this the holder may be frozen, so it is ignored until it lets go.
-_LONGEST_REST = 1.0
+_ROUND_SECONDS = 0.16  # All the turns together. Each change of model costs about a millisecond.
+_MOST_DEBT_SECONDS = 1.0
+_PATIENCE_SECONDS = 5.0  # After this the holder may be frozen, so it is ignored until it lets go.
+
+
+def _give_up(*_: object) -> NoReturn:
+    raise TimeoutError
 
 
 class CpuTurns:
-    """Use it with `with`. Without a file there is nobody to share with, and it does nothing."""
+    """For the main thread. Without a file the model is not on the CPU, and it does nothing."""
 
-    def __init__(self, descriptor: int | None) -> None:
+    def __init__(self, descriptor: int | None, stats: Stats) -> None:
         self._descriptor = descriptor
+        self._stats = stats
         self._last_turn_came = True
-        self._taken_at = 0.0
-        self._held_seconds = 0.0  # Time in earlier turns that `give_way` has not yet rested for.
+        self._turn_ends: float | None = None  # None between turns.
+        self._debt = 0.0
 
     def __enter__(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS * self._last_turn_came
-        self._last_turn_came = self._lock(_GATE, deadline) and self._lock(_CPU, deadline)
-        self._unlock(_GATE)
-        self._taken_at = time.monotonic()
+        self.take()
 
     def __exit__(self, *_: object) -> None:
-        self._held_seconds += time.monotonic() - self._taken_at
-        self._unlock(_CPU)
+        self.release()
 
-    def give_way(self, after_seconds: float, rest: float) -> None:
-        """If this turn has been long and another process waits, stand aside for `rest` times as long."""
-        held = self._held_seconds + time.monotonic() - self._taken_at
-        if held < after_seconds:
+    def take(self) -> None:
+        """Returns when it is this model's turn. Call it before each step."""
+        if self._turn_ends is None:
+            self._acquire()
+        while self._turn_ends is not None and time.monotonic() >= self._turn_ends:
+            if self._last_turn_came and not self._is_awaited():
+                self._turn_ends = time.monotonic() + self._turn_seconds()
+            else:
+                self.release()
+                self._acquire()
+
+    def release(self) -> None:
+        if self._turn_ends is not None:
+            self._debt = min(_MOST_DEBT_SECONDS, max(0.0, time.monotonic() - self._turn_ends))
+            self._turn_ends = None
+            self._unlock(_CPU)
+
+    def _turn_seconds(self) -> float:
+        return _ROUND_SECONDS * (self._stats.cpu_share or 0.1)
+
+    def _acquire(self) -> None:
+        if self._descriptor is None:
             return
-        if self._lock(_GATE, 0.0):
-            self._unlock(_GATE)
-        elif self._last_turn_came:
-            self.__exit__()
-            time.sleep(min(rest * held, _LONGEST_REST))
-            self.__enter__()
-        self._held_seconds, self._taken_at = 0.0, time.monotonic()
+        self._last_turn_came = self._lock(_GATE, wait=self._last_turn_came) and self._lock(
+            _CPU, wait=self._last_turn_came
+        )
+        self._unlock(_GATE)
+        owed = self._debt if self._stats.cpu_share and self._last_turn_came else 0.0
+        self._turn_ends = time.monotonic() + self._turn_seconds() - owed
 
-    def _lock(self, byte: int, deadline: float) -> bool:
-        while self._descriptor is not None:
-            try:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-                break
-            except (BlockingIOError, PermissionError):
-                if time.monotonic() >= deadline:
-                    return False
-                time.sleep(_POLL_SECONDS)
+    def _is_awaited(self) -> bool:
+        free = self._lock(_GATE, wait=False)
+        self._unlock(_GATE)
+        return not free
+
+    def _lock(self, byte: int, *, wait: bool) -> bool:
+        assert self._descriptor is not None
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+            return True
+        except (BlockingIOError, PermissionError):
+            if not wait:
+                return False
+        # Polling would take time from the model that runs, and a blocking lock has no timeout of its own.
+        signal.signal(signal.SIGALRM, _give_up)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, _PATIENCE_SECONDS)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX, 1, byte)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except TimeoutError:
+            return False
+        finally:
+            self._stats.note_progress()  # Waiting for a turn is no hang.
         return True
 
     def _unlock(self, byte: int) -> None:
-        if self._descriptor is not None:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)
+        assert self._descriptor is not None
+        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hearthd.errors import shutting_down
+from hearthd.protocol.messages import CacheBudget
 from hearthd.runtime.engine.cpu_turns import CpuTurns
 from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.scheduler import Scheduler
@@ -18,11 +19,14 @@ class _Cancel:
     job: Job
 
 
+_Message = Job | _Cancel | CacheBudget | None
+
+
 class Engine:
     """`build` is given a function that wakes the loop."""
 
     def __init__(self, build: Callable[[Callable[[], None]], Scheduler], turns: CpuTurns) -> None:
-        self._inbox: queue.SimpleQueue[Job | _Cancel | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._scheduler = build(lambda: self._inbox.put(None))
         self._turns = turns
         self._stopping = False
@@ -36,6 +40,9 @@ class Engine:
         self._inbox.put(_Cancel(job))
         if job in self._scheduler.admission.running:
             self.interrupt()
+
+    def resize_cache(self, budget: CacheBudget) -> None:
+        self._inbox.put(budget)
 
     def interrupt(self) -> None:
         self._scheduler.backend.interrupt()
@@ -51,12 +58,15 @@ class Engine:
         while not self._stopping:
             self._receive(wait=not busy)
             had_jobs = not scheduler.idle
-            with self._turns:
-                busy = scheduler.step()
+            self._turns.take()
+            busy = scheduler.step()
+            if scheduler.idle or not busy:
+                self._turns.release()
             if had_jobs and scheduler.idle:
                 # An agent's next request comes at once, and saving the cache would take cores from it.
                 with contextlib.suppress(queue.Empty):
                     self._handle(self._inbox.get(timeout=_QUIET_SECONDS))
+        self._turns.release()
         self._receive(wait=False)
         scheduler.close(shutting_down())
 
@@ -68,8 +78,10 @@ class Engine:
         while not self._inbox.empty():
             self._handle(self._inbox.get())
 
-    def _handle(self, message: Job | _Cancel | None) -> None:
+    def _handle(self, message: _Message) -> None:
         if isinstance(message, Job):
             self._scheduler.submit(message)
+        elif isinstance(message, CacheBudget):
+            self._scheduler.resize_cache(message)
         elif message:
             self._scheduler.finish(message.job, "cancelled")

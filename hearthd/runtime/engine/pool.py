@@ -11,6 +11,8 @@ from hearthd.runtime.engine.backend import Backend
 from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
 
 _QUICK_SAVE = 4 * BLOCK
+_CHECKPOINT_BYTES_A_TOKEN = 256 << 10  # The most that checkpoints should add to the cache, on average.
+CLOSEST_CHECKPOINTS = 64  # Tokens. Each checkpoint also ends a slice of the prefill.
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class Pool:
         self._cache = cache
         self._clock = itertools.count(1)
         self.slots = [Slot(number) for number in range(backend.sequences)]
+        self.checkpoint_gap = max(CLOSEST_CHECKPOINTS, backend.checkpoint_bytes // _CHECKPOINT_BYTES_A_TOKEN)
         # How many leading cells each pair of slots has in common.
         self._shared = [[0] * len(self.slots) for _ in self.slots]
 
@@ -137,11 +140,19 @@ class Pool:
 
     def _saving(self, slot: Slot) -> Iterator[None]:
         if not slot.saved and self._cache.enabled:
-            self.checkpoint(slot)
+            if not self._near_a_large_checkpoint(slot):
+                self.checkpoint(slot)
             yield from self._cache.add_spans(
                 slot.owner, slot.tokens, lambda start, end: self._backend.save_span(slot.id, start, end)
             )
         slot.saved = True
+
+    def _near_a_large_checkpoint(self, slot: Slot) -> bool:
+        """Computing the answer's tokens again then costs less than keeping a second one."""
+        if self.checkpoint_gap == CLOSEST_CHECKPOINTS:
+            return False
+        found = self._cache.find_checkpoint(slot.owner, slot.tokens)
+        return found is not None and len(slot.tokens) - found[1] < self.checkpoint_gap
 
     def _save(self, slot: Slot) -> None:
         for _ in self._saving(slot):

@@ -14,12 +14,10 @@ from hearthd.runtime.engine.backend import Backend
 from hearthd.runtime.engine.cache.disk import Address
 from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
 from hearthd.runtime.engine.job import Job
-from hearthd.runtime.engine.pool import Pool, Slot
+from hearthd.runtime.engine.pool import CLOSEST_CHECKPOINTS, Pool, Slot
 from hearthd.runtime.engine.tokens import common_prefix
 
 _READ_AHEAD = 4
-# Checkpoints are large and each ends a slice, so they are not taken close together without a reason.
-_TURN_GAP = 64
 _LONGEST_GAP = 1024
 _NEAR = 8
 _GENERATION_PROMPT = 32
@@ -105,20 +103,25 @@ class PrefixRestorer:
 
         An edit or a regeneration begins after a turn's end, and so does the next turn when the template
         rewrites the last answer. Where this prompt diverged from a cached one, others may too.
+        Large checkpoints are kept further apart, so that most turns write only one.
         """
         if not (self._backend.needs_checkpoints and self._cache.enabled):
             return set()
         is_end = np.isin(np.frombuffer(tokens, np.int32), list(self._backend.end_tokens))
         turn_ends = [int(at) + 1 for at in np.flatnonzero(is_end)]
-        places = turn_ends[:-3:-1]
+        gap = self._pool.checkpoint_gap
+        open_ended = not turn_ends or len(tokens) - turn_ends[-1] > _GENERATION_PROMPT
+        places = [len(tokens) - 1] if open_ended else turn_ends[-1:]
+        if gap == CLOSEST_CHECKPOINTS:
+            places += turn_ends[:-3:-1]
         for place in reversed(turn_ends):
-            if places[-1] - place >= _TURN_GAP:
+            if places[-1] - place >= gap:
                 places.append(place)
-        if not turn_ends or len(tokens) - turn_ends[-1] > _GENERATION_PROMPT:
-            places.append(len(tokens) - 1)
-        if plan.fork - plan.length >= _TURN_GAP:
+        # These two are probably the end of a system prompt, which many chats will share.
+        places += [place for place in turn_ends[:1] if place >= CLOSEST_CHECKPOINTS]
+        if plan.fork - plan.length >= CLOSEST_CHECKPOINTS:
             places.append(plan.fork)
-        places += range(_LONGEST_GAP, len(tokens), _LONGEST_GAP)
+        places += range(max(gap, _LONGEST_GAP), len(tokens), max(gap, _LONGEST_GAP))
         return {place for place in places if plan.length + _NEAR <= place < len(tokens)}
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hearthd.errors import HearthError, internal_error
+from hearthd.protocol.messages import CacheBudget
 from hearthd.protocol.stats import Stats
 from hearthd.protocol.updates import FinishReason, PrefillProgress
 from hearthd.runtime.engine.admission import AdmissionQueue, Sequence
@@ -90,6 +91,9 @@ class Scheduler:
                 decoder.sampler.close()
             job.finish(reason, error)
 
+    def resize_cache(self, budget: CacheBudget) -> None:
+        self._cache.resize(budget.ram, budget.disk)
+
     def step(self) -> bool:
         """Returns False when there is nothing to do until a message arrives."""
         if self.idle:
@@ -155,7 +159,7 @@ class Scheduler:
             seqs = [seq for seq in seqs if not seq.job.background]
         taken = sum(entry.count for entry in decodes)
         small = self._sizer.slice(shared=True)
-        shared = bool(decodes) or len({seq.job.owner for seq in seqs}) > 1
+        shared = bool(decodes or self._stats.cpu_share) or len({seq.job.owner for seq in seqs}) > 1
         # Decode rows count towards the slice, but cannot squeeze it out.
         budget = max(self._sizer.slice(shared=shared) - taken, small // 2)
         budget = min(budget, room, self.backend.batch - taken)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -12,28 +13,37 @@ from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.vocab import Vocab
 
-_LONGEST_INPUT = 8192
+LONGEST_INPUT = 8192
 _BATCH_TOKENS = 512
 _BATCH_INPUTS = 32
 
 Tokens = Sequence[int]
 
 
+def context_params(limit: int, threads: int) -> Any:
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = params.n_batch = params.n_ubatch = max(limit, _BATCH_TOKENS)
+    params.n_seq_max = _BATCH_INPUTS
+    params.n_threads = params.n_threads_batch = threads
+    params.embeddings = params.kv_unified = True
+    return params
+
+
+def dimensions(model: native.Model) -> int:
+    count: int = llama_cpp.llama_model_n_embd_out(model.pointer)
+    return count
+
+
 class Embedder:
-    def __init__(self, model: native.Model, threads: int) -> None:
+    def __init__(self, model: native.Model, limit: int, threads: int) -> None:
         self.vocab = Vocab(model)
-        self.limit: int = min(llama_cpp.llama_model_n_ctx_train(model.pointer), _LONGEST_INPUT)
-        self.dimensions: int = llama_cpp.llama_model_n_embd_out(model.pointer)
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx = params.n_batch = params.n_ubatch = max(self.limit, _BATCH_TOKENS)
-        params.n_seq_max = _BATCH_INPUTS
-        params.n_threads = params.n_threads_batch = threads
-        params.embeddings = params.kv_unified = True
-        self._context = native.Context(model, params)
+        self.limit = limit
+        self.dimensions = dimensions(model)
+        self._context = native.Context(model, context_params(limit, threads))
         pooling = llama_cpp.llama_pooling_type(self._context.pointer)
         if pooling in (llama_cpp.LLAMA_POOLING_TYPE_NONE, llama_cpp.LLAMA_POOLING_TYPE_RANK):
             raise HearthError(
-                f"--embedding-model: {model.path.name} is not an embedding model: it does not say how to "
+                f"{model.path.name} is not an embedding model: it does not say how to "
                 "pool its output. Try sentence-transformers/all-MiniLM-L6-v2."
             )
 

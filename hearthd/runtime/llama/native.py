@@ -1,11 +1,12 @@
 """Loads llama.cpp and owns the memory of its models and contexts."""
 
+import contextlib
 import ctypes
 import logging
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,10 @@ log = logging.getLogger("hearthd.llama")
 VERSION: str = llama_cpp.__version__
 
 ABORTED = 2  # A status of `Context.process`.
-_LOG_ERROR = 4  # ggml_log_level
+_LOG_WARNING, _LOG_ERROR = 3, 4  # ggml_log_level
+_MOST_WARNINGS = 20
+# Warnings that sound models cause, or that hearthd gives in its own words.
+_ROUTINE = re.compile(r"n_ctx_train|control-looking token|special_eo|full-size SWA|rounding|default pooling")
 
 
 def keeping_gil(function: Any) -> Any:
@@ -34,7 +38,7 @@ def keeping_gil(function: Any) -> Any:
 
 
 class _Log(logging.Handler):
-    """Sends llama.cpp's output to the debug log and keeps its last errors for ours.
+    """Logs llama.cpp's warnings, once each, and the rest at debug level. It keeps the last errors for ours.
 
     llama.cpp keeps its callbacks for the life of the process. This is attached to the logger to live as long.
     """
@@ -44,6 +48,8 @@ class _Log(logging.Handler):
         self.errors: deque[str] = deque(maxlen=3)
         self.callback = llama_cpp.llama_log_callback(self._write)
         self.abort_callback: object = None
+        self.quiet = False
+        self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         """Records go on to the root logger's handlers."""
@@ -52,13 +58,30 @@ class _Log(logging.Handler):
         line = text.decode(errors="replace").strip()
         if level == _LOG_ERROR:
             self.errors.append(line)
-        if len(line) > 1:
+        if self.quiet:
+            return
+        warns = level in (_LOG_WARNING, _LOG_ERROR) and not _ROUTINE.search(line)
+        if warns and line not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(line)
+            log.warning("llama.cpp: %s", line)
+        elif len(line) > 1:
             log.debug("%s", line)
 
 
 def start() -> deque[str]:
     """Start the library if need be. Returns its latest error lines, which it keeps up to date."""
     return _capture().errors
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For trials, whose log would come again in the real load, or would not apply to it."""
+    capture = _capture()
+    capture.quiet = True
+    try:
+        yield
+    finally:
+        capture.quiet = False
 
 
 def _capture() -> _Log:
@@ -114,9 +137,10 @@ class Model:
         pointer = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not pointer:
             cause = errors[0] if errors else "no reason was given"
-            raise HearthError(f"llama.cpp could not load {path}: {cause}", status=500)
+            raise HearthError(f"llama.cpp could not load {path}: {cause}", status=500, code="bad_model")
         self.path = path
         self.pointer: Any = pointer
+        self.adapter: tuple[Any, float] | None = None  # llama.cpp frees it with the model.
 
     @classmethod
     def vocabulary_only(cls, path: Path) -> "Model":
@@ -133,6 +157,15 @@ class Model:
             llama_cpp.llama_model_is_hybrid,
         )
         return any(test(self.pointer) for test in tests)
+
+    def load_adapter(self, path: Path, scale: float) -> None:
+        """Contexts that are made after this apply it."""
+        errors = start()
+        errors.clear()
+        if not (adapter := llama_cpp.llama_adapter_lora_init(self.pointer, os.fsencode(path))):
+            cause = "; ".join(errors)
+            raise HearthError(f"Cannot use the adapter {path}: {cause}. It must be made for this model.")
+        self.adapter = adapter, scale
 
     def metadata(self, key: str) -> str | None:
         size = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), b"", 0)
@@ -168,6 +201,11 @@ class Context:
                 status=500,
             )
         self._batch: Any = llama_cpp.llama_batch_ext_init(self.pointer)
+        if model.adapter:
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(model.adapter[0])
+            llama_cpp.llama_set_adapters_lora(
+                self.pointer, adapters, 1, (ctypes.c_float * 1)(model.adapter[1])
+            )
 
     def fill(self, inputs: Sequence[BatchInput]) -> list[range]:
         """Returns, for each feed, the rows of the batch that will have output."""

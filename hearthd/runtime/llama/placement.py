@@ -1,87 +1,128 @@
-"""Decides which devices hold a model's layers, and loads it there."""
+"""Finds the devices that may hold a model's layers, and loads it onto them, really or in outline."""
 
 import ctypes
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import llama_cpp
 
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models.files import ProgressCallback
-from hearthd.models.find import check_fits
-from hearthd.models.header import read_metadata
-from hearthd.protocol.messages import ModelFile, ModelInfo
-from hearthd.runtime.llama import native, rpc, sizing
-from hearthd.runtime.llama.devices import all_devices, choose_devices
+from hearthd.models.header import model_value, read_metadata
+from hearthd.protocol.messages import Loading, ProcessSpec
+from hearthd.protocol.plans import Layout, Memory, Room
+from hearthd.runtime.llama import native, rpc
+from hearthd.runtime.llama.devices import Device, all_devices, choose_devices
 from hearthd.runtime.llama.kernels import plugin
-from settings import Settings
+from settings import ANY_DEVICE
 
 log = logging.getLogger(__name__)
 
-_HEADROOM = 1.25  # Beside the weights, a worker holds their part of the context, and its own system.
+_DEVICE_MARGIN = 1 << 30  # For the driver, and for other programs.
+_EXPERTS = r"blk\.({layers})\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
 class Placement:
-    def __init__(self, settings: Settings, file: ModelFile) -> None:
-        self._settings = settings
-        self._file = file
-        self.metadata = read_metadata(file.path)
+    def __init__(self, spec: ProcessSpec, room: Room) -> None:
+        settings = self._settings = spec.settings
+        self._file = spec.file
+        self.metadata = read_metadata(spec.file.path)
+        self.layers: int = model_value(self.metadata, "block_count") + 1
+        self.threads = settings.threads or machine.thread_count()
         self.kernels = plugin.STOCK
         self.devices = []
         if settings.gpu_layers != 0:
             # Workers come first, so that the last layers, and the logits, stay on this machine's GPU.
             self.devices = choose_devices(settings.device, rpc.worker_devices(settings.rpc) + all_devices())
-        self.threads = settings.threads or machine.thread_count()
         self._check_settings()
-        self.device_memory = sum(device.free_memory for device in self.devices)
-        check_fits(file, gpu_memory=self.device_memory)
-        self.memory = machine.available_memory()
-        self.spare = (self.device_memory or self.memory) - file.size  # Where the context will be.
-        self._layers = -1 if settings.gpu_layers is None else settings.gpu_layers
-        if settings.rpc and settings.gpu_layers is None and 0 < self.device_memory < _HEADROOM * file.size:
-            # The workers cannot hold it all, so this machine keeps layers in proportion to its memory.
-            blocks = sizing.model_value(self.metadata, "block_count")
-            self._layers = blocks * self.device_memory // (self.device_memory + self.memory)
-            self.spare = self.memory + self.device_memory - file.size
+        self.device_limits: Memory = {
+            device.name: room.limits.get(device.name, self._limit(device)) for device in self.devices
+        }
+        self._outline: tuple[object, native.Model] | None = None
 
-    def load(self, progress: ProgressCallback) -> native.Model:
-        settings, stage = self._settings, f"loading {self._file.name}"
-        progress(stage, 0.0)
-        if settings.kernels:
+    @property
+    def quantization(self) -> str:
+        prefixes = ("LLAMA_FTYPE_MOSTLY_", "LLAMA_FTYPE_ALL_")
+        names = {
+            number: name.split("_", 3)[3]
+            for name, number in vars(llama_cpp).items()
+            if name.startswith(prefixes)
+        }
+        return names.get(self.metadata.get("general.file_type"), "unknown")
+
+    def install_kernels(self) -> None:
+        if self._settings.kernels:
             self.kernels = plugin.install()
+
+    def outline(self, layout: Layout) -> native.Model:
+        """The model with its vocabulary and its tensors' shapes, but no weights. Valid until the next."""
+        placed = layout.gpu_layers, layout.cpu_experts, layout.shares, layout.paged
+        if not self._outline or self._outline[0] != placed:
+            self._close_outline()
+            params = llama_cpp.llama_model_default_params()
+            params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
+            with native.quietly():
+                self._outline = placed, self._open(layout, params, lambda _: None)
+        return self._outline[1]
+
+    def load(self, layout: Layout, progress: ProgressCallback) -> native.Model:
+        settings, stage = self._settings, f"loading {self._file.name}"
+        self._close_outline()
+        progress(Loading(stage, 0.0))
         params = llama_cpp.llama_model_default_params()
-        devices = (ctypes.c_void_p * (len(self.devices) + 1))(*(device.pointer for device in self.devices))
-        split = (ctypes.c_float * llama_cpp.llama_max_devices())(*settings.tensor_split)
-        params.devices = ctypes.addressof(devices)
-        params.tensor_split = split
-        params.n_gpu_layers = self._layers
         params.load_mode = {
             (True, False): llama_cpp.LLAMA_LOAD_MODE_AUTO,
             (True, True): llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK,
             (False, True): llama_cpp.LLAMA_LOAD_MODE_MLOCK,
             (False, False): llama_cpp.LLAMA_LOAD_MODE_NONE,
         }[settings.mmap, settings.mlock]
+        model = self._open(layout, params, lambda fraction: progress(Loading(stage, fraction)))
+        if settings.lora:
+            model.load_adapter(settings.lora, settings.lora_scale)
+        return model
+
+    def _open(self, layout: Layout, params: Any, progress: Callable[[float], None]) -> native.Model:
+        pointers = [device.pointer for device in self.devices if device.name in layout.shares]
+        devices = (ctypes.c_void_p * (len(pointers) + 1))(*pointers)
+        split = (ctypes.c_float * llama_cpp.llama_max_devices())(*layout.shares.values())
+        overrides = (_Override * 2)()  # The list ends with an empty one.
+        if layout.cpu_experts:
+            in_ram = native.ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+            overrides[0] = _Override(self._experts_pattern(layout).encode(), in_ram)
+            params.tensor_buft_overrides = ctypes.addressof(overrides)
+        params.devices = ctypes.addressof(devices)
+        params.tensor_split = split
+        params.n_gpu_layers = layout.gpu_layers
+        params.use_extra_bufts = not layout.paged  # Repacked weights are copies, which cannot be paged out.
         try:
-            return native.Model(self._file.path, params, lambda fraction: progress(stage, fraction))
+            return native.Model(self._file.path, params, progress)
         except HearthError as error:
-            if not settings.rpc:
+            if not self._settings.rpc:
                 raise
             hint = "Check that every worker is running and has room."
             raise HearthError(f"{error.message}. {hint}", status=500) from error
 
-    def describe(self, context: int, parallel: int) -> ModelInfo:
-        devices = ", ".join(device.name for device in self.devices) or "the CPU"
-        words = f"context {context}, parallel {parallel}, threads {self.threads}, on {devices}"
-        metadata = {key: value for key, value in self.metadata.items() if not key.startswith("tokenizer.")}
-        names = {
-            number: name.split("_", 3)[3]
-            for name, number in vars(llama_cpp).items()
-            if name.startswith(("LLAMA_FTYPE_MOSTLY_", "LLAMA_FTYPE_ALL_"))
-        }
-        quantization = names.get(metadata.get("general.file_type"), "unknown")
-        return ModelInfo(
-            self._file, metadata, quantization, f"{words}, with {self.kernels} CPU kernels", context, parallel
-        )
+    def _experts_pattern(self, layout: Layout) -> str:
+        """The layers are evenly spaced, so that every device is relieved alike."""
+        offloaded = range(self.layers - layout.gpu_layers, self.layers - 1)
+        count = min(layout.cpu_experts, len(offloaded))
+        chosen = [offloaded[number * len(offloaded) // count] for number in range(count)]
+        return _EXPERTS.format(layers="|".join(map(str, chosen)))
+
+    def _close_outline(self) -> None:
+        if self._outline:
+            self._outline[1].close()
+            self._outline = None
+
+    def _limit(self, device: Device) -> int:
+        spare, caps = max(0, device.free_memory - _DEVICE_MARGIN), self._settings.model_memory
+        return min(spare, caps.get(device.name.upper(), caps.get(ANY_DEVICE, spare)))
 
     def _check_settings(self) -> None:
         settings = self._settings
@@ -94,3 +135,8 @@ class Placement:
             log.warning("--rpc has no effect: --gpu-layers or --device keeps every layer on this machine")
         if settings.gpu_layers and not self.devices:
             log.warning("--gpu-layers has no effect: there is no GPU, or this build has no support for it")
+        known = {ANY_DEVICE, "RAM", *(device.name.upper() for device in all_devices())}
+        if unknown := [name for name in settings.model_memory if name not in known and name[:3] != "RPC"]:
+            raise HearthError(
+                f"--model-memory: there is no device {unknown[0]}. `python app.py doctor` lists them."
+            )

@@ -23,6 +23,8 @@ _WHOLE = 0
 _END_ONLY = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _STOCK_ATTENTION_TILE = 64
 _STATE_HEADER = 8  # Bytes: a magic number and the sequence.
+# llama.cpp aborts if a part of one of their sequences is copied. So all their state goes in checkpoints.
+_UNDIVIDED = ("deepseek4", "deepseek41", "glm5-next", "qwen4exp", "kimi-k31")
 
 _get_logits = native.keeping_gil(llama_cpp.llama_get_logits_ith)
 _remove = native.keeping_gil(llama_cpp.llama_memory_seq_rm)
@@ -46,7 +48,7 @@ class Runner:
         self.sequences = config.parallel
         self.outputs = config.parallel + WIDEST
         self._scratch = config.parallel  # One more sequence, empty between calls.
-        self._context = native.Context(model, _parameters(config, self.outputs))
+        self._context = native.Context(model, context_params(config))
         self._pointer = self._context.pointer
         self._memory: Any = llama_cpp.llama_get_memory(self._pointer)
         if not self._memory or llama_cpp.llama_model_has_encoder(model.pointer):
@@ -59,6 +61,10 @@ class Runner:
         # The sliding layers get a window for each sequence, but never more cells than the context.
         window: int = llama_cpp.llama_model_n_swa(model.pointer)
         self.window = window if window * config.parallel + self.batch > self.cells else 0
+        self._undivided = model.metadata("general.architecture") in _UNDIVIDED
+        self._checkpoint_flags = _WHOLE if self._undivided else _END_ONLY
+        if self._undivided:
+            self.window = self.cells
         self._samplers = Samplers(model, self.vocab, config.context)
 
         # llama.cpp asks a callback after each of a step's thousand operations whether to stop. One in
@@ -70,19 +76,22 @@ class Runner:
         self._interrupt_until = math.inf
 
         self._no_checkpoint = self.save_checkpoint(self._scratch)
-        self._probe()
+        self._probe(self.cells // 2 if self._undivided else window)
         self.can_interrupt = on_cpu and self.can_rewind
         self.on_cpu = on_cpu
         self.costs = StepCosts.measure(self._seconds_for)
         self.narrowest_slice = 1 if config.own_attention else _STOCK_ATTENTION_TILE
 
-    def _probe(self) -> None:
+    def _probe(self, window: int) -> None:
         """Learn the model's kind from how it behaves, which also warms it up."""
-        self.run([BatchInput(0, 0, [0, 0], 1)], 0.0)
-        checkpoint = self.save_checkpoint(0)
-        self.needs_checkpoints = len(checkpoint) > len(self._no_checkpoint)
+        self.run([BatchInput(0, 0, [0], 1)], 0.0)
+        first = self._size(0, self._checkpoint_flags)
+        self.run([BatchInput(0, 1, [0], 1)], 0.0)
+        per_token = self._size(0, self._checkpoint_flags) - first
+        self.needs_checkpoints = first > len(self._no_checkpoint)
         # If a full state ends with the checkpoint's body, that part can be left out of saved spans.
-        self._separable = self._save(0, _WHOLE).endswith(checkpoint[_STATE_HEADER:])
+        self._separable = self._save(0, _WHOLE).endswith(self.save_checkpoint(0)[_STATE_HEADER:])
+        self.checkpoint_bytes = first + per_token * min(window, self.cells)
         self.can_rewind: bool = _remove(self._memory, 0, 1, -1)
         self.cut(0, 0)
 
@@ -124,7 +133,10 @@ class Runner:
         return self._samplers.new(options, prompt)
 
     def copy(self, source: int, target: int, length: int) -> None:
-        _share(self._memory, source, self._scratch, 0, length)
+        if self._undivided and length <= llama_cpp.llama_memory_seq_pos_max(self._memory, source):
+            self.cut(target, 0)  # The checkpoint that follows a partial copy holds everything.
+            return
+        _share(self._memory, source, self._scratch, 0, -1 if self._undivided else length)
         checkpoint = self.save_checkpoint(self._scratch) if self.needs_checkpoints else None
         self.cut(target, 0)
         self._move_scratch(target)
@@ -134,22 +146,29 @@ class Runner:
             raise RuntimeError("llama.cpp refused a checkpoint that it had just saved")
 
     def cut(self, sequence: int, length: int) -> None:
+        if self._undivided and length > llama_cpp.llama_memory_seq_pos_max(self._memory, sequence):
+            return
         if not _remove(self._memory, sequence, length, -1):
             raise RuntimeError(f"llama.cpp could not cut a sequence to {length} tokens")
 
     def save_span(self, sequence: int, start: int, end: int) -> bytearray:
+        if self._undivided:
+            return bytearray(1)
         _share(self._memory, sequence, self._scratch, start, end)
+        if self.needs_checkpoints:
+            # A recurrent state comes along whatever the range, and may be many times the span's size.
+            # Loading an empty checkpoint drops it before anything is read.
+            self.load_checkpoint(self._scratch, self._no_checkpoint)
         state = self._save(self._scratch, _WHOLE)
-        if self.needs_checkpoints and self._separable:
-            body = (
-                llama_cpp.llama_state_seq_get_size_ext(self._pointer, self._scratch, _END_ONLY)
-                - _STATE_HEADER
-            )
-            state = state[: len(state) - body] + self._no_checkpoint[_STATE_HEADER:]
+        if self.needs_checkpoints and self._separable:  # That leaves a window's cells, so they are cut off.
+            body = self._size(self._scratch, _END_ONLY) - _STATE_HEADER
+            state[len(state) - body :] = self._no_checkpoint[_STATE_HEADER:]
         self.cut(self._scratch, 0)
         return state
 
     def load_span(self, sequence: int, data: bytearray) -> bool:
+        if self._undivided:
+            return True
         # Loading replaces a sequence, so the span is loaded beside it and then joined on.
         if loaded := self._load(self._scratch, data, _WHOLE):
             self._move_scratch(sequence)
@@ -157,10 +176,10 @@ class Runner:
         return loaded
 
     def save_checkpoint(self, sequence: int) -> bytearray:
-        return self._save(sequence, _END_ONLY)
+        return self._save(sequence, self._checkpoint_flags)
 
     def load_checkpoint(self, sequence: int, data: bytearray) -> bool:
-        return self._load(sequence, data, _END_ONLY)
+        return self._load(sequence, data, self._checkpoint_flags)
 
     def close(self) -> None:
         self._samplers.close()
@@ -174,8 +193,12 @@ class Runner:
         _share(self._memory, self._scratch, target, -1, -1)
         self.cut(self._scratch, 0)
 
+    def _size(self, sequence: int, flags: int) -> int:
+        size: int = llama_cpp.llama_state_seq_get_size_ext(self._pointer, sequence, flags)
+        return size
+
     def _save(self, sequence: int, flags: int) -> bytearray:
-        size = llama_cpp.llama_state_seq_get_size_ext(self._pointer, sequence, flags)
+        size = self._size(sequence, flags)
         state = bytearray(size)
         if (
             llama_cpp.llama_state_seq_get_data_ext(self._pointer, _bytes(state), size, sequence, flags)
@@ -197,13 +220,13 @@ def _bytes(state: bytearray) -> Any:
     return ctypes.byref(ctypes.c_uint8.from_buffer(state))
 
 
-def _parameters(config: ContextConfig, outputs: int) -> Any:
+def context_params(config: ContextConfig) -> Any:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = config.context
     # One physical batch per step, so that a failed or interrupted step is undone whole.
     params.n_batch = params.n_ubatch = config.batch
     params.n_seq_max = config.parallel + 1
-    params.n_outputs_max = outputs
+    params.n_outputs_max = config.parallel + WIDEST
     params.n_threads = params.n_threads_batch = config.threads
     params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{config.kv_type.upper()}")
     params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO  # On wherever the device has it.

@@ -45,17 +45,6 @@ class Address:
         return zlib.crc32(state, zlib.crc32(self.file_name.encode()))
 
 
-def clear(folder: Path) -> int:
-    """Delete the cache's files and return the bytes freed. A running server recomputes what it misses."""
-    freed = 0
-    for path in [*folder.glob("*.kv"), *folder.glob("*.part")]:
-        with contextlib.suppress(FileNotFoundError):
-            size = path.stat().st_size
-            path.unlink()
-            freed += size
-    return freed
-
-
 def _read_header(file: BinaryIO) -> tuple[Address, int, int]:
     magic, checkpoint, parent, token_bytes, size, checksum = _HEADER.unpack(file.read(_HEADER.size))
     address = Address(checkpoint, parent, file.read(token_bytes))
@@ -72,7 +61,8 @@ def _read_header(file: BinaryIO) -> tuple[Address, int, int]:
 
 class Disk:
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
         self._folder = folder
         # One writer keeps deletes ahead of the writes that they make room for.
         self._writer = ThreadPoolExecutor(1, "cache-writer")
@@ -128,7 +118,7 @@ class Disk:
         sizes = len(address.tokens), len(state)
         header = _HEADER.pack(_MAGIC, address.checkpoint, address.parent, *sizes, address.checksum(state))
         try:
-            self._folder.mkdir(mode=0o700, exist_ok=True)
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(header + address.tokens)
                 file.write(state)

@@ -13,12 +13,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Reversible
 from concurrent.futures import Future
 
+from hearthd.protocol.stats import CACHE_ENTRY_OVERHEAD
 from hearthd.runtime.engine.cache.disk import Address, Disk
 from hearthd.runtime.engine.tokens import TOKEN_BYTES, common_prefix
 
 BLOCK = 128
-# An entry's share of the index and of a file system's blocks, so that tiny states still count.
-_OVERHEAD = 4096
 
 
 def _hash(data: bytes) -> bytes:
@@ -36,7 +35,7 @@ class Tier:
     def add(
         self, address: Address, size: int, evict: Callable[[Address], None], keep: Container[Address] = ()
     ) -> bool:
-        size += _OVERHEAD
+        size += CACHE_ENTRY_OVERHEAD
         if size > self.budget:
             return False
         while self.used + size > self.budget:
@@ -75,6 +74,12 @@ class PromptCache:
     @property
     def enabled(self) -> bool:
         return self.ram.budget > 0 or self.files.budget > 0
+
+    def resize(self, ram_budget: int, disk_budget: int) -> None:
+        self.ram.budget, self.files.budget = ram_budget, disk_budget if self._disk else 0
+        for tier, evict in ((self.files, self._leave_disk), (self.ram, self._leave_ram)):
+            while tier.used > tier.budget:
+                evict(next(iter(tier.sizes)))
 
     def find_spans(self, owner: str, tokens: array[int]) -> tuple[list[Address], int]:
         """The blocks that cover the longest known prefix, and its length. The last may run on past it."""

@@ -1,0 +1,88 @@
+"""Ollama's routes that change which models there are, and which are loaded."""
+
+import asyncio
+import contextlib
+import hashlib
+
+from sanic import HTTPResponse
+
+from hearthd.api.common.fields import Json
+from hearthd.api.ollama.models import name_in
+from hearthd.errors import HearthError
+from hearthd.http.body import read_object
+from hearthd.http.context import Request
+from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
+from hearthd.models.model import Model
+from hearthd.models.pull import Pull
+from hearthd.models.shelf import edit
+from hearthd.protocol.messages import Loading
+
+_SUCCESS = line({"status": "success"})
+
+
+async def load(request: Request, model: Model) -> None:
+    request.caller.admit()(None)  # A key that is over its limit may not make another model leave.
+    async with model.lease(request.caller.tenant):
+        pass
+
+
+async def unload(model: Model) -> None:
+    """A model that someone is using stays, and so does a pinned one."""
+    if not model.supervisor.pinned:
+        await model.supervisor.unload_if_idle()
+
+
+async def pull(request: Request) -> HTTPResponse | None:
+    data = read_object(request)
+    name = name_in(data)
+    # Many apps pull their model at every start, to be sure of it. That needs no admin.
+    model = None if name.startswith(("/", ".", "~")) else request.models.find(name)
+    if model and (model.entry.file.path.exists() or model.entry.setting):
+        return HTTPResponse(_SUCCESS, content_type=NDJSON)
+    request.caller.require_admin()
+    progress = Pull(request.models, name).run()
+
+    async def frames() -> Frames:
+        async with contextlib.aclosing(progress):
+            async for loading in progress:
+                yield line(_progress(loading))
+        yield _SUCCESS
+
+    if data.get("stream") is False:
+        async with contextlib.aclosing(frames()) as all_frames:
+            async for _ in all_frames:
+                pass
+        return json_reply({"status": "success"})
+    await write_stream(request, frames(), lambda error: line({"error": error.message}), NDJSON)
+    return None
+
+
+def _progress(loading: Loading) -> Json:
+    """Ollama's command draws a bar for each digest."""
+    if not loading.size:
+        return {"status": loading.stage}
+    digest = hashlib.sha256(f"{loading.stage} {loading.size}".encode()).hexdigest()
+    completed = round(loading.size * (loading.fraction or 0))
+    return {
+        "status": loading.stage,
+        "digest": f"sha256:{digest}",
+        "total": loading.size,
+        "completed": completed,
+    }
+
+
+async def delete(request: Request) -> HTTPResponse:
+    request.caller.require_admin()
+    models, name = request.models, name_in(read_object(request))
+    if not (model := models.find(name)):
+        raise models.not_found(name)
+    await asyncio.to_thread(edit.remove, models.settings, model.entry, models.roster.entries)
+    await models.refresh()
+    return json_reply({"status": "success"})
+
+
+async def refuse(request: Request) -> HTTPResponse:
+    raise HearthError(
+        "hearthd does not create, copy or push models over its API. On the server, `python app.py model add "
+        "SOURCE --name NAME --system-prompt TEXT` gives a model a second name with options of its own."
+    )

@@ -1,0 +1,233 @@
+"""The `model` commands. They change shelf.json, which a running server watches."""
+
+import argparse
+import contextlib
+import difflib
+import json
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import settings as config
+from hearthd.cli import invocation
+from hearthd.cli.output import ProgressBar, moment, print_table
+from hearthd.errors import HearthError
+from hearthd.models.files import in_words, plan_in_words
+from hearthd.models.find import checked, unchecked
+from hearthd.models.model import offline_row
+from hearthd.models.resources.memory import ram_room, spare_ram
+from hearthd.models.shelf import catalog, edit, options, other_stores
+from hearthd.models.shelf.catalog import Entry
+from hearthd.models.shelf.status import Row, StatusFile
+from hearthd.models.shelf.store import ShelfFile
+from hearthd.models.source import Local, parse
+from hearthd.protocol.messages import KINDS, ModelInfo
+from settings import Settings
+
+_PREFIX = "option_"  # The same flags before `model` are the server's, and must not be stored.
+
+
+def add_option_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the model's own options")
+    fields = Settings.model_fields | options.Own.model_fields
+    for name in options.NAMES:
+        text = fields[name].description if name in fields else "For requests that do not set it"
+        details: dict[str, Any] = {"metavar": "X"}
+        if name == "pinned":
+            details = {"action": argparse.BooleanOptionalAction}
+        elif name == "stop" or (name in options.PROCESS and config.is_list(name)):
+            details["action"] = "append"
+        flags = ["--pinned", "--pin"] if name == "pinned" else [config.flag_of(name)]
+        text = str(text).replace("the default model", "this model")
+        group.add_argument(*flags, dest=_PREFIX + name, default=argparse.SUPPRESS, help=text, **details)
+
+
+class _View:
+    """The models as the running server has them, or else as one started with these settings would."""
+
+    def __init__(self, settings: Settings) -> None:
+        invocation.become_owner(settings.state_dir)
+        self.settings = settings
+        self._shelf_file, self._status_file = ShelfFile(settings.state_dir), StatusFile(settings.state_dir)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """It waits until a running server has taken the latest change."""
+        shelf = self._shelf_file.read()
+        status = self._status_file.running(shelf.revision)
+        self.served = status is not None and status.revision >= 0
+        if status and self.served:
+            self.rows = status.rows
+            self.entries = [_entry_of(row) for row in self.rows]
+            self.settings = self.settings.model_copy(update={"model_memory": status.model_memory})
+            self.room = ram_room(self.settings, status.spare_ram)
+            return
+        self.entries = catalog.merge(catalog.already_here(self.settings, shelf), self.settings, shelf)
+        defaults = [
+            each for kind in KINDS for each in catalog.by_preference(self.entries, shelf, kind, math.inf)[:1]
+        ]
+        used = {row.name: row.last_used for row in self._status_file.last().rows}
+        self.rows = [
+            offline_row(each, default=each in defaults, last_used=used.get(each.name))
+            for each in self.entries
+        ]
+        self.room = ram_room(self.settings, spare_ram())
+
+    def named(self, name: str) -> Entry:
+        if entry := catalog.find_entry(self.entries, name):
+            return entry
+        near = difflib.get_close_matches(name, [entry.name for entry in self.entries], 1)
+        hint = f"Did you mean {near[0]}?" if near else "`python app.py model list` shows the names."
+        raise HearthError(f"there is no model named {name!r} in {self.settings.state_dir}. {hint}")
+
+    def put(self, entry: Entry, repo: str = "") -> ModelInfo:
+        info = edit.verify(entry, self.settings, self.room)
+        edit.add(self.settings.state_dir, entry, self.entries, repo)
+        return info
+
+    def name_for(self, entry: Entry) -> str:
+        """Its own, unless a different model has that."""
+        same = entry.file.path, entry.source
+        others = [each for each in self.entries if not {each.file.path, each.source} & set(same)]
+        return catalog.free_name(entry, others)
+
+
+def add(settings: Settings, args: argparse.Namespace) -> None:
+    name = edit.check_name(args.name) if args.name is not None else None
+    wanted, view = _given_options(args), _View(settings)
+    source = _absolute(args.spec)
+    # The name of a model that is already there makes a second name for the same weights.
+    known = None if Path(source).is_absolute() else catalog.find_entry(view.entries, source)
+    if known and known.file.size:
+        file, own, source = known.file, known.options.given, known.source
+    else:
+        with contextlib.closing(ProgressBar()) as bar:
+            file, own = catalog.locate(source, settings.state_dir, bar.show)
+    entry = edit.with_options(Entry(file, source), own | wanted, f"{{}} of {file.name}")
+    entry = catalog.renamed(entry, name or view.name_for(entry))
+    repo = catalog.hub_repository(source)
+    try:
+        info = view.put(entry, repo)
+    except HearthError as error:
+        error.message += f" Its download is kept, in {file.path}." if repo and not known else ""
+        raise
+    view.refresh()
+    print(f"Added {entry.name} ({entry.kind}, {in_words(file.size)}): {plan_in_words(info.plan)}.")
+
+
+def import_all(settings: Settings, _: argparse.Namespace) -> None:
+    view, found = _View(settings), list(other_stores.everything())
+    if not found:
+        places = ", ".join(map(str, [*other_stores.ollama_folders(), other_stores.lm_studio_folder()]))
+        raise HearthError(f"there are no models in {places}. If Ollama's are elsewhere, set OLLAMA_MODELS.")
+    for model in found:
+        try:
+            if isinstance(model, HearthError):
+                raise model
+            entry = Entry(checked(model.path, model.name), model.source)
+            entry = edit.with_options(catalog.renamed(entry, view.name_for(entry)), model.options, "its {}")
+            if any(each.name == entry.name and each.file.path == entry.file.path for each in view.entries):
+                print(f"Already there: {entry.name}")
+                continue
+            view.put(entry)
+            view.entries.append(entry)
+            print(f"Added {entry.name} ({entry.kind}, {in_words(entry.file.size)})", flush=True)
+        except HearthError as error:
+            name = "a model" if isinstance(model, HearthError) else model.name
+            print(f"Left out {name}: {invocation.reword(error.message)}", flush=True)
+    view.refresh()
+
+
+def show(settings: Settings, args: argparse.Namespace) -> None:
+    rows = _View(settings).rows
+    if args.json:
+        print(json.dumps([asdict(row) | {"last_used": moment(row.last_used, "seconds")} for row in rows]))
+        return
+    if not rows:
+        print(f"There are no models in {settings.state_dir}. `model add SOURCE` adds one.")
+        return
+    print_table(
+        ["name", "kind", "size", "state", "memory", "last used", "default", "options"],
+        list(map(_cells, rows)),
+    )
+    for row in rows:
+        if row.problem:
+            print(f"\n{row.name}: {invocation.reword(row.problem)}")
+
+
+def change(settings: Settings, args: argparse.Namespace) -> None:
+    changes, unset = _given_options(args), [name.lstrip("-").replace("-", "_") for name in args.unset]
+    if unknown := [name for name in unset if name not in options.NAMES]:
+        raise HearthError(f"--unset: {unknown[0]} is not an option. `model set --help` lists them.")
+    if not changes and not unset:
+        raise HearthError("nothing to change. `model set --help` lists the options.")
+    view = _View(settings)
+    entry = view.named(args.name)
+    kept = {name: value for name, value in entry.options.given.items() if name not in unset}
+    entry = replace(entry, options=options.read_options(kept | changes, "{}"))
+    # A worker that is in use would not answer.
+    if changes.keys() & set(options.PROCESS) - {"idle_unload"} and not (
+        view.served and "rpc" in entry.options.given
+    ):
+        edit.verify(entry, view.settings, view.room)
+    edit.set_options(settings.state_dir, entry.name, changes, unset)
+    view.refresh()
+    print(f"Changed {entry.name}.")
+
+
+def make_default(settings: Settings, args: argparse.Namespace) -> None:
+    view = _View(settings)
+    entry = view.named(args.name)
+    edit.set_default(settings.state_dir, entry)
+    view.refresh()
+    print(f"{entry.name} is the default {entry.kind} model.")
+    flagged = [each for each in view.entries if each.kind == entry.kind and each.setting.startswith("--")]
+    if flagged and not (len(flagged) == 1 and flagged[0].name == entry.name):
+        print(f"When hearthd starts, its {flagged[0].setting} decides instead. Remove that to keep this.")
+
+
+def remove(settings: Settings, args: argparse.Namespace) -> None:
+    view = _View(settings)
+    entry = view.named(args.name)
+    freed = edit.remove(settings, entry, view.entries)
+    view.refresh()
+    print(f"Removed {entry.name}. " + (f"That freed {in_words(freed)}." if freed else "No file was deleted."))
+
+
+def _given_options(args: argparse.Namespace) -> dict[str, Any]:
+    given = {
+        name.removeprefix(_PREFIX): value for name, value in vars(args).items() if name.startswith(_PREFIX)
+    }
+    return options.read_options(given, "--{}").given
+
+
+def _absolute(spec: str) -> str:
+    """The shelf is read from other working directories."""
+    with contextlib.suppress(HearthError):
+        if isinstance(source := parse(spec), Local):
+            return f"{source.path}:{source.tag}" if source.tag else str(source.path)
+    return spec.strip()
+
+
+def _entry_of(row: Row) -> Entry:
+    file = unchecked(Path(row.path), row.name, row.kind)
+    return Entry(file, row.source, options.read_options(row.options, "{}"), row.setting)
+
+
+def _cells(row: Row) -> list[object]:
+    memory = ", ".join(f"{in_words(size)} {device}" for device, size in row.memory.items())
+    own = ", ".join(
+        name if len(str(value)) > 12 or value is True else f"{name}={value}"
+        for name, value in row.options.items()
+    )
+    return [
+        row.name,
+        row.kind,
+        in_words(row.size),
+        row.state,
+        memory or None,
+        moment(row.last_used),
+        row.default,
+        own or None,
+    ]

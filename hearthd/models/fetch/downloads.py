@@ -1,0 +1,40 @@
+"""Remembers which files hearthd itself put in the Hugging Face cache. Other tools share that cache."""
+
+from pathlib import Path
+
+from hearthd.models.files import digest, read_note, write_note
+
+_VERSION = 1
+
+
+def record(store: Path, repo: str, file: Path) -> None:
+    _write(store, repo, {*listed(store, repo), file})
+
+
+def listed(store: Path, repo: str) -> set[Path]:
+    return {Path(file) for file in read_note(_note(store, repo), _VERSION).get("files", [])}
+
+
+def delete(store: Path, repo: str, files: set[Path]) -> int:
+    """Those of `files` that hearthd downloaded. Returns the bytes freed."""
+    ours, freed = listed(store, repo), 0
+    for file in files & ours:
+        blob = file.resolve()
+        size = blob.stat().st_size if blob.exists() else 0
+        file.unlink(missing_ok=True)
+        snapshots = next(folder for folder in file.parents if folder.name == "snapshots")
+        # Another snapshot may link to the same blob, and one outside this folder is another repository's too.
+        in_use = any(other.resolve() == blob for other in snapshots.rglob("*"))
+        if not in_use and blob.is_relative_to(snapshots.parent.resolve()):
+            blob.unlink(missing_ok=True)
+            freed += size
+    _write(store, repo, ours - files)
+    return freed
+
+
+def _note(store: Path, repo: str) -> Path:
+    return store / "downloads" / f"{digest(repo)}.json"
+
+
+def _write(store: Path, repo: str, files: set[Path]) -> None:
+    write_note(_note(store, repo), _VERSION, repo=repo, files=sorted(map(str, files)))

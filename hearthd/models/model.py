@@ -1,0 +1,109 @@
+"""A model as a request sees it: one name, its options, and the process that serves it."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+
+from hearthd.errors import unavailable
+from hearthd.models.client import ModelClient
+from hearthd.models.shelf.catalog import Entry
+from hearthd.models.shelf.status import Row
+from hearthd.models.supervisor import State, Supervisor, Tenant
+from hearthd.protocol.messages import Kind, ModelInfo
+from hearthd.protocol.plans import Layout, Plan
+from hearthd.protocol.requests import GenerationRequest
+
+_UNKNOWN_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Model:
+    entry: Entry
+    supervisor: Supervisor
+    own_context: int | None  # Another name on the same process may have a longer one.
+    note_use: Callable[[float], None]
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def kind(self) -> Kind:
+        return self.entry.kind
+
+    @property
+    def info(self) -> ModelInfo:
+        """Until the model has been inspected or loaded, this claims as little as it can."""
+        plan = Plan(Layout(self.own_context or _UNKNOWN_CONTEXT), 0, 1, 0, {})
+        return self.supervisor.info or ModelInfo(self.entry.file, {}, "unknown", plan)
+
+    @property
+    def context(self) -> int:
+        return min(self.info.plan.context, self.own_context or self.info.plan.context)
+
+    @property
+    def capabilities(self) -> list[str]:
+        """In Ollama's words. Any chat model can call tools, because calls are held to a grammar."""
+        if self.kind != "chat":
+            return [self.kind]
+        offered = {
+            "completion": True,
+            "tools": True,
+            "thinking": self.info.thinks,
+            "insert": self.info.fills_in,
+        }
+        return [name for name in offered if offered[name]]
+
+    @property
+    def problem(self) -> str:
+        supervisor = self.supervisor
+        if supervisor.state not in ("stopped", "failed"):
+            return ""
+        # One crash is no problem of the model's: the next request starts it again.
+        lasting = supervisor.failure if supervisor.failing or not supervisor.total_loads else ""
+        return lasting or self.entry.problem or missing(self.entry)
+
+    @property
+    def state(self) -> State:
+        return "failed" if self.problem else self.supervisor.state
+
+    @property
+    def places(self) -> int:
+        """How many answers may run or wait."""
+        return self.info.plan.parallel + self.supervisor.spec.settings.queue
+
+    def lease(self, tenant: Tenant) -> AbstractAsyncContextManager[ModelClient]:
+        if self.entry.problem:
+            raise unavailable(f"{self.name} cannot be run. {self.entry.problem}", "model_unavailable", 60)
+        if tenant.owner:
+            self.note_use(time.time())
+        return self.supervisor.lease(tenant)
+
+    def fill_in(self, request: GenerationRequest) -> GenerationRequest:
+        request = self.entry.options.fill_in(request)
+        if self.own_context and self.own_context < (request.max_context or self.own_context + 1):
+            return replace(request, max_context=self.own_context)
+        return request
+
+    def row(self, *, default: bool, last_used: float | None) -> Row:
+        entry, supervisor = self.entry, self.supervisor
+        return replace(
+            offline_row(entry, default=default, last_used=last_used),
+            state=self.state,
+            context=self.context if supervisor.info else None,
+            memory=supervisor.plan.memory if supervisor.has_memory and supervisor.plan else {},
+            problem=self.problem,
+        )
+
+
+def missing(entry: Entry) -> str:
+    return "" if entry.file.path.exists() else f"{entry.file.path} is missing. Add the model again."
+
+
+def offline_row(entry: Entry, *, default: bool, last_used: float | None) -> Row:
+    file = entry.file
+    problem = entry.problem or missing(entry)
+    state = "failed" if problem else "stopped"
+    origin = entry.source, str(file.path), entry.setting, entry.options.given
+    return Row(entry.name, entry.kind, file.size, state, last_used, default, *origin, problem=problem)

@@ -1,0 +1,60 @@
+"""Adds a model from the hub while the server runs."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from hearthd.errors import HearthError
+from hearthd.models.host import ModelHost
+from hearthd.models.shelf import catalog, edit
+from hearthd.models.shelf.catalog import Entry
+from hearthd.models.source import parse_hub_name
+from hearthd.protocol.messages import Loading
+from hearthd.protocol.plans import Room
+
+_REPORT_SECONDS = 0.25
+
+
+class Pull:
+    """The model keeps the name that it was asked for by, as in Ollama. Making one checks that name."""
+
+    def __init__(self, host: ModelHost, name: str) -> None:
+        self._host = host
+        self._source = parse_hub_name(name.strip())
+        self._name = edit.check_name(name.strip().removeprefix("https://"))
+        self._latest = Loading(f"Looking for {self._source.repo}")
+        self._abandoned = False
+
+    async def run(self) -> AsyncGenerator[Loading, None]:
+        """Yields its progress. Closing it stops the download, which a later one resumes."""
+        roster = self._host.roster
+        work = asyncio.create_task(
+            asyncio.to_thread(self._add, roster.entries, roster.resources.memory.room_for(None))
+        )
+        try:
+            while not work.done():
+                yield self._latest
+                await asyncio.wait([work], timeout=_REPORT_SECONDS)
+            work.result()
+            await self._host.refresh()
+        finally:
+            self._abandoned = True
+            with contextlib.suppress(HearthError):
+                await work
+
+    def _add(self, others: list[Entry], room: Room) -> None:
+        settings = self._host.settings
+        file, _ = catalog.locate(self._source, settings.state_dir, self._report)
+        entry = catalog.renamed(Entry(file, self._name), self._name)
+        self._report(Loading("Checking that it runs here"))
+        edit.verify(entry, settings, room, self._keep_going)
+        edit.add(settings.state_dir, entry, others, self._source.repo)
+
+    def _report(self, loading: Loading) -> None:
+        self._keep_going()
+        self._latest = loading
+
+    def _keep_going(self) -> None:
+        self._host.check_running()
+        if self._abandoned:
+            raise HearthError("The download was stopped.")

@@ -1,0 +1,1 @@
+"""What the models share: memory, the prompt cache and the CPU."""

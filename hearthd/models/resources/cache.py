@@ -1,0 +1,82 @@
+"""Divides the prompt cache's budget on disk. Each model has a folder, and keeps it while it is unloaded."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from hearthd.protocol.stats import CACHE_ENTRY_OVERHEAD
+
+_LARGEST_DEFAULT = 20 << 30
+_HEADROOM = 8  # A loaded model may grow by this part of the budget before the shares are worked out again.
+_STALE_SECONDS = 30 * 86400
+
+
+def fair_shares(budget: int, sizes: Mapping[str, int], loaded: Collection[str]) -> dict[str, int]:
+    """Each folder may keep an equal share. What the small ones leave goes to the others, the loaded last."""
+    wanted = {key: size + (budget // _HEADROOM if key in loaded else 0) for key, size in sizes.items()}
+    shares: dict[str, int] = {}
+    for key in sorted(wanted, key=wanted.__getitem__):
+        shares[key] = min(wanted[key], (budget - sum(shares.values())) // (len(wanted) - len(shares)))
+    left = budget - sum(shares.values())
+    return {key: share + (left // len(loaded) if key in loaded else 0) for key, share in shares.items()}
+
+
+def clear(root: Path) -> int:
+    """Delete the cache's files and return the bytes freed. A running server recomputes what it misses."""
+    return sum(_delete(path, status) for folder in (root, *_folders(root)) for path, status in _files(folder))
+
+
+class CacheFolders:
+    """These methods block, and may touch only the folders of models that are not loaded."""
+
+    def __init__(self, root: Path, budget: int | None) -> None:
+        self.root = root
+        for path, status in _files(root):  # Release 1.0 kept one model's files here.
+            _delete(path, status)
+        for folder in _folders(root):
+            if all(status.st_mtime < time.time() - _STALE_SECONDS for _, status in _files(folder)):
+                self.forget(folder.name)
+        self.budget = self._default_budget() if budget is None else budget
+
+    def sizes(self, skipped: Collection[str] = ()) -> dict[str, int]:
+        return {
+            folder.name: sum(status.st_size + CACHE_ENTRY_OVERHEAD for _, status in _files(folder))
+            for folder in _folders(self.root)
+            if folder.name not in skipped
+        }
+
+    def trim(self, key: str, share: int) -> int:
+        """Delete the least recently used files. Returns the size that is left."""
+        files = sorted(_files(self.root / key), key=lambda file: -file[1].st_mtime_ns)
+        size = sum(status.st_size + CACHE_ENTRY_OVERHEAD for _, status in files)
+        while size > share:
+            size -= _delete(*files.pop()) + CACHE_ENTRY_OVERHEAD
+        return size
+
+    def forget(self, key: str) -> None:
+        shutil.rmtree(self.root / key, ignore_errors=True)
+
+    def _default_budget(self) -> int:
+        free = shutil.disk_usage(self.root.parent).free
+        return min(_LARGEST_DEFAULT, (free + sum(self.sizes().values())) // 10)
+
+
+def _folders(root: Path) -> list[Path]:
+    return [folder for folder in root.glob("[0-9a-f]" * 16) if folder.is_dir()]
+
+
+def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
+    found = []
+    for path in [*folder.glob("*.kv"), *folder.glob("*.part")]:
+        with contextlib.suppress(OSError):
+            found.append((path, path.stat()))
+    return found
+
+
+def _delete(path: Path, status: os.stat_result) -> int:
+    with contextlib.suppress(OSError):
+        path.unlink()
+    return status.st_size

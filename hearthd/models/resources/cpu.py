@@ -1,0 +1,22 @@
+"""Gives each busy model its share of the CPU, so that keys are treated alike whichever models they use."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import TypeVar
+
+from hearthd.models.supervisor import Tenant
+
+K = TypeVar("K")
+
+_BACKGROUND_WEIGHT = 0.05
+
+
+def cpu_shares(tenants: Mapping[K, Collection[Tenant]]) -> dict[K, float]:
+    """Each key counts once, divided between the models that it uses. With one busy model there are none."""
+    users = {model: set(each) for model, each in tenants.items() if each}
+    spread = Counter(tenant for each in users.values() for tenant in each)
+    weights = {
+        model: sum((_BACKGROUND_WEIGHT if tenant.background else 1) / spread[tenant] for tenant in each)
+        for model, each in users.items()
+    }
+    return {model: weight / sum(weights.values()) for model, weight in weights.items() if len(weights) > 1}

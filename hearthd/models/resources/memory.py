@@ -1,0 +1,137 @@
+"""Keeps the loaded models within the memory limits, and lets those that wait in, in their order."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Collection, Sequence
+
+from hearthd import machine
+from hearthd.models.resources.eviction import Resident, protected_until, victims
+from hearthd.models.supervisor import NotWantedError, Supervisor
+from hearthd.protocol.messages import Planned
+from hearthd.protocol.plans import RAM, Memory, Room, total
+from settings import ANY_DEVICE, Settings
+
+log = logging.getLogger("hearthd.models")
+
+_PROCESS_BYTES = 100 << 20  # Python, the vocabulary and the grammars, which llama.cpp does not count.
+_LARGEST_MARGIN = 512 << 20  # For the web process and the rest of the machine.
+_PAGING = 1.25
+
+
+def spare_ram(pids: Collection[int] = ()) -> int:
+    """For all models and their prompt caches. `pids` are the processes that hold some of it now."""
+    free = machine.available_memory() + sum(map(machine.private_memory, pids))
+    return max(0, free - min(_LARGEST_MARGIN, free // 16) - _PROCESS_BYTES * max(1, len(pids)))
+
+
+def ram_room(settings: Settings, spare: int) -> Room:
+    spare = max(0, spare - min(settings.cache_ram or 0, spare // 2))
+    cap = settings.model_memory.get(RAM, settings.model_memory.get(ANY_DEVICE, math.inf))
+    return Room({RAM: int(min(cap, spare))}, int(min(cap, _PAGING * spare)))
+
+
+class MemoryPlanner:
+    def __init__(self, settings: Settings, models: Collection[Supervisor]) -> None:
+        self._settings = settings
+        self._models = models
+        self._device_limits: Memory = {}
+        self._waiting: dict[Supervisor, asyncio.Future[None]] = {}
+        self._yielding: set[Supervisor] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self.companion: Supervisor | None = None  # The default embedding model.
+
+    @property
+    def used(self) -> Memory:
+        return total(model.plan.memory for model in self._models if model.has_memory and model.plan)
+
+    def spare(self) -> int:
+        return spare_ram([model.client.process.pid for model in self._models if model.client])
+
+    def planned_around(self) -> list[str]:
+        """The keys of the models whose memory every other model's plan leaves free."""
+        return sorted(
+            each.key for each in self._models if (each.pinned or each is self.companion) and not each.retired
+        )
+
+    def room_for(self, model: Supervisor | None) -> Room:
+        """A device that holds none of our models is measured afresh, because other programs use it too."""
+        room, used = ram_room(self._settings, self.spare()), self.used
+        plans = {
+            each: each.plan or (each.info and each.info.plan) for each in self._models if each is not model
+        }
+        others = {each: plan.memory for each, plan in plans.items() if plan and not each.retired}
+        return Room(
+            room.limits | {name: limit for name, limit in self._device_limits.items() if used.get(name)},
+            room.paged_limit,
+            total(memory for each, memory in others.items() if each.pinned),
+            total(memory for each, memory in others.items() if each is self.companion and not each.pinned),
+        )
+
+    async def reserve(self, model: Supervisor, planned: Planned) -> None:
+        self._device_limits |= planned.device_limits
+        granted = self._waiting[model] = asyncio.get_running_loop().create_future()
+        try:
+            self.reconsider()
+            await granted
+        finally:
+            del self._waiting[model]
+
+    def reconsider(self) -> None:
+        """Grants what fits. The first model that does not fit has the others make room, when it is time."""
+        if self._timer:
+            self._timer.cancel()
+        going: Sequence[Supervisor] = ()
+        first = True
+        for model in sorted(
+            (each for each, wait in self._waiting.items() if not wait.done()), key=_in_background
+        ):
+            in_the_way = self._in_the_way(model)
+            if not (model.waiters or model.unasked):
+                self._waiting[model].set_exception(NotWantedError())
+            elif not in_the_way:
+                model.has_memory = True
+                self._waiting[model].set_result(None)
+            elif first:
+                going, first = self._due(model, in_the_way), False
+        stay, self._yielding = self._yielding.difference(going), set(going)
+        for each in (*stay, *going):
+            each.give_way(each in going)
+
+    def _in_the_way(self, model: Supervisor) -> dict[Supervisor, Resident]:
+        assert model.plan
+        limits = self._device_limits | ram_room(self._settings, self.spare()).limits
+        residents = {each: _resident(each) for each in self._models if each.has_memory}
+        chosen = victims(list(residents.values()), model.plan.memory, limits)
+        return {each: resident for each, resident in residents.items() if resident in chosen}
+
+    def _due(self, model: Supervisor, in_the_way: dict[Supervisor, Resident]) -> list[Supervisor]:
+        loop, background = asyncio.get_running_loop(), _in_background(model)
+        due_at = max(protected_until(each, for_background=background) for each in in_the_way.values())
+        if due_at > loop.time():
+            if due_at < math.inf:
+                self._timer = loop.call_later(due_at - loop.time() + 0.001, self.reconsider)
+            return []
+        for each in in_the_way.keys() - self._yielding:
+            if each.state == "ready":
+                log.info("Unloading %s to make room for %s", each.spec.file.name, model.spec.file.name)
+        return list(in_the_way)
+
+
+def _in_background(model: Supervisor) -> bool:
+    return not model.pinned and all(tenant.background for tenant in model.waiters)
+
+
+def _resident(model: Supervisor) -> Resident:
+    assert model.plan
+    tenants = model.holders + model.waiters
+    return Resident(
+        model.plan.memory,
+        model.used_at,
+        model.state_since if model.state in ("ready", "stopping") else math.inf,
+        model.load_seconds,
+        busy=bool(tenants) or model.state != "ready",
+        background=all(tenant.background for tenant in tenants) if tenants else model.in_background,
+        leaving=model.state == "stopping",
+        pinned=model.pinned,
+    )

@@ -1,0 +1,111 @@
+"""Hands memory, the prompt cache and the CPU out to the supervisors."""
+
+import asyncio
+from pathlib import Path
+
+from hearthd.models.resources.cache import CacheFolders, fair_shares
+from hearthd.models.resources.cpu import cpu_shares
+from hearthd.models.resources.memory import MemoryPlanner
+from hearthd.models.supervisor import Supervisor
+from hearthd.protocol.messages import CacheBudget, Load, MakeWay, Planned, Proceed, ProcessSpec
+from hearthd.protocol.plans import RAM
+from hearthd.protocol.stats import shared_file
+from settings import Settings
+
+_LARGEST_RAM_CACHE = 8 << 30
+
+
+class SharedResources:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.models: list[Supervisor] = []  # Retired ones too, until their processes have ended.
+        self.memory = MemoryPlanner(settings, self.models)
+        self._cpu_descriptor = shared_file()
+        self._scheduled = False
+        self._folders: CacheFolders | None = None
+        self._dividing = asyncio.Lock()
+        self._idle_sizes: dict[str, int] = {}  # Of the folders of models that are not loaded.
+        self._budgets: dict[Supervisor, CacheBudget] = {}
+        self._ram_cache = 0
+
+    @property
+    def disk_cache_bytes(self) -> int:
+        return sum(self._idle_sizes.values()) + sum(model.stats.disk_cache_bytes for model in self._budgets)
+
+    def order_for(self, model: Supervisor, spec: ProcessSpec) -> Load:
+        descriptors = model.stats_descriptor, self._cpu_descriptor
+        return Load(spec, self.memory.room_for(model), model.plan, self._folder_of(model), *descriptors)
+
+    async def reserve(self, model: Supervisor, planned: Planned) -> Proceed:
+        await self.memory.reserve(model, planned)
+        await self.divide_cache(afresh=True)
+        return Proceed(self._budgets.get(model, CacheBudget(0, 0)))
+
+    def changed(self) -> None:
+        if not self._scheduled:  # Later, when whoever this change wakes has taken their lease.
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._react)
+
+    async def divide_cache(self, *, afresh: bool = False) -> None:
+        """Call it now and then. Unloaded models' folders shrink first, so that the budget always holds."""
+        async with self._dividing:
+            settings = self._settings
+            if not self._folders:
+                self._folders = await asyncio.to_thread(
+                    CacheFolders, settings.prompt_cache_dir, settings.cache_disk
+                )
+            folders = self._folders
+            loaded = {
+                each.key: each for each in self.models if each.has_memory and each.spec.file.kind == "chat"
+            }
+            if afresh or set(loaded.values()) != self._budgets.keys():
+                self._ram_cache = self._ram_cache_size()
+                writing = [
+                    model.key for model in self._budgets if model.has_memory and model.state == "ready"
+                ]
+                self._idle_sizes = await asyncio.to_thread(folders.sizes, writing)
+                for key, model in loaded.items():
+                    if key not in writing:
+                        model.stats.disk_cache_bytes = self._idle_sizes.pop(key, 0)
+            sizes = self._idle_sizes | {key: model.stats.disk_cache_bytes for key, model in loaded.items()}
+            shares = fair_shares(folders.budget, sizes, loaded)
+            for key, size in self._idle_sizes.items():
+                if folders.budget and size > shares[key]:
+                    self._idle_sizes[key] = await asyncio.to_thread(folders.trim, key, shares[key])
+            ram = self._ram_cache // max(1, len(loaded))
+            self._announce({model: CacheBudget(ram, shares[key]) for key, model in loaded.items()})
+
+    async def drop(self, model: Supervisor, *, forget_cache: bool) -> None:
+        """For a retired model whose process has ended."""
+        self.models.remove(model)
+        model.close()
+        if forget_cache and self._folders:
+            await asyncio.to_thread(self._folders.forget, model.key)
+        await self.divide_cache(afresh=True)
+
+    def _folder_of(self, model: Supervisor) -> Path:
+        return self._settings.prompt_cache_dir / model.key
+
+    def _ram_cache_size(self) -> int:
+        if self._settings.cache_ram is not None:
+            return self._settings.cache_ram
+        return max(0, min(_LARGEST_RAM_CACHE, (self.memory.spare() - self.memory.used.get(RAM, 0)) // 4))
+
+    def _announce(self, budgets: dict[Supervisor, CacheBudget]) -> None:
+        for model, budget in budgets.items():
+            # One that is still waiting gets its first budget with Proceed.
+            if model.client and model.state != "waiting" and budget != self._budgets.get(model):
+                model.client.send(budget)
+        self._budgets = budgets
+
+    def _react(self) -> None:
+        self._scheduled = False
+        self.memory.reconsider()
+        on_cpu = [model for model in self.models if model.has_memory and model.plan and model.plan.uses_cpu]
+        shares = cpu_shares(
+            {model: model.holders if model.available or model.holders else model.waiters for model in on_cpu}
+        )
+        for model in on_cpu:
+            was_alone, model.stats.cpu_share = not model.stats.cpu_share, shares.get(model, 0.0)
+            if was_alone and model in shares and model.client and model.state == "ready":
+                model.client.send(MakeWay())  # It may be in a long step.

@@ -1,0 +1,1 @@
+"""The models that the owner keeps: their names, files and options."""

@@ -1,0 +1,201 @@
+"""Every model that a server offers: those that the settings name, and those in shelf.json."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hearthd import machine
+from hearthd.errors import HearthError
+from hearthd.models import names
+from hearthd.models.files import ProgressCallback
+from hearthd.models.find import (
+    DEFAULT,
+    FALLBACK,
+    NotFetchedError,
+    checked,
+    find_model,
+    refuse_to_fetch,
+    require_kind,
+    unchecked,
+)
+from hearthd.models.shelf import other_stores
+from hearthd.models.shelf.options import ModelOptions, read_options
+from hearthd.models.shelf.store import Shelf
+from hearthd.models.source import Remote, parse
+from hearthd.protocol.messages import Kind, ModelFile
+from settings import Settings
+
+log = logging.getLogger("hearthd.models")
+
+BUILT_IN = "the built-in default"
+NOT_READY = "It is not ready yet. The next start prepares it."
+_KIND_OF_FLAG: dict[str, Kind] = {"--model": "chat", "--embedding-model": "embedding"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: ModelFile  # It carries the entry's name.
+    source: str
+    options: ModelOptions = field(default_factory=ModelOptions)
+    setting: str = ""  # The setting that names it. Without one it is from shelf.json.
+    added: float = 0.0
+    problem: str = ""  # Why its file could not be found.
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def kind(self) -> Kind:
+        return self.file.kind
+
+
+def normal(name: str) -> str:
+    """Names are the same in any case, and with or without the parts that Ollama's clients add."""
+    return re.sub(r"^(hf\.co|huggingface\.co)/|:latest$", "", name.strip().lower())
+
+
+def find_entry(entries: Iterable[Entry], name: str) -> Entry | None:
+    """By its name, or else by the source that it was added from."""
+    wanted, entries = normal(name), list(entries)
+    named = (entry for entry in entries if normal(entry.name) == wanted)
+    return next(named, None) or next((entry for entry in entries if normal(entry.source) == wanted), None)
+
+
+def locate(
+    spec: str | Remote, state_dir: Path, progress: ProgressCallback, *, embedding: bool = False
+) -> tuple[ModelFile, dict[str, Any]]:
+    """A model's file and the options that come with it. What is on this machine wins over a download."""
+
+    def find(progress: ProgressCallback) -> ModelFile:
+        cache = machine.cache_home()
+        return find_model(spec, cache_dir=cache, state_dir=state_dir, progress=progress, embedding=embedding)
+
+    try:
+        return find(refuse_to_fetch), {}
+    except (NotFetchedError, HearthError) as error:
+        if isinstance(spec, str) and (found := other_stores.in_ollama(spec.strip())):
+            return checked(found.path, found.name), found.options
+        if isinstance(error, HearthError):
+            raise
+    return find(progress), {}
+
+
+def from_settings(settings: Settings, shelf: Shelf, progress: ProgressCallback) -> list[Entry]:
+    """Downloads what they name. A model that cannot be found gets an entry that says why."""
+    entries: list[Entry] = []
+    for spec, setting, name in _named_by(settings):
+        kind = _KIND_OF_FLAG.get(setting)
+        try:
+            file, options = locate(spec, settings.state_dir, progress, embedding=kind == "embedding")
+            entry = Entry(
+                require_kind(file, kind or file.kind), spec, read_options(options, f"{{}} of {spec}"), setting
+            )
+        except (HearthError, NotFetchedError) as error:
+            if isinstance(error, HearthError) and error.code == "shutting_down":
+                raise
+            file = ModelFile(names.short_name(spec.rstrip("/")), Path(spec), 0, "", kind or "chat")
+            entry = Entry(file, spec, setting=setting, problem=str(error) or NOT_READY)
+        if name or not any(other.file == entry.file for other in entries):
+            entries.append(renamed(entry, name or free_name(entry, entries)))
+    if not settings.model:
+        has_chat = _has_chat(entries, shelf)
+        # A household that has been using the built-in model keeps it when it adds a second.
+        with contextlib.suppress(NotFetchedError):
+            report = refuse_to_fetch if has_chat else progress
+            file = find_model(
+                None, cache_dir=machine.cache_home(), state_dir=settings.state_dir, progress=report
+            )
+            if not find_entry(entries, file.name):
+                source = FALLBACK if FALLBACK.endswith(file.name) else DEFAULT
+                entries.insert(0, Entry(file, source, setting=BUILT_IN))
+    return entries
+
+
+def already_here(settings: Settings, shelf: Shelf) -> list[Entry]:
+    """Downloads nothing. A model that needs it gets an entry with the problem NOT_READY."""
+    return from_settings(settings, shelf, refuse_to_fetch)
+
+
+def merge(configured: list[Entry], settings: Settings, shelf: Shelf) -> list[Entry]:
+    """Options come from the model's source, then its TOML table, and then `model set`."""
+    removed = shelf.built_in_removed and _has_chat(configured, shelf)
+    entries = [entry for entry in configured if not (entry.setting == BUILT_IN and removed)]
+    for name, stored in shelf.models.items():
+        entry = Entry(unchecked(stored.path, name, stored.kind), stored.source, added=stored.added)
+        taken = next((other for other in entries if normal(other.name) == normal(name)), None)
+        if not taken:
+            entries.append(entry)
+        elif taken.file.path != stored.path:
+            log.warning("%s names %s, which hides the shelf's model of that name", taken.setting, name)
+    tables = {normal(name): table for name, table in settings.models.items()}
+    stored_options = {normal(name): options for name, options in shelf.options.items()}
+    for number, entry in enumerate(entries):
+        table = {key: value for key, value in tables.pop(normal(entry.name), {}).items() if key != "source"}
+        written = read_options(table, f"{{}} in [models.{entry.name}]").given
+        own = stored_options.get(normal(entry.name), {})
+        if beaten := [key for key in written if own.get(key, written[key]) != written[key]]:
+            log.warning(
+                "%s has its %s from `model set`, not from the TOML file", entry.name, ", ".join(beaten)
+            )
+        options = read_options(entry.options.given | written | own, f"{{}} of {entry.name} in shelf.json")
+        entries[number] = replace(entry, options=options)
+    for name in tables:
+        log.warning("[models.%s] has no effect: it has no source, and no model has that name", name)
+    return entries
+
+
+def by_preference(entries: list[Entry], shelf: Shelf, kind: Kind, started: float) -> list[Entry]:
+    """The default comes first. `model default` beats a flag only in the server that was running then."""
+    choice = shelf.defaults.get(kind)
+
+    def rank(entry: Entry) -> tuple[bool, ...]:
+        chosen = choice is not None and normal(choice.name) == normal(entry.name)
+        lately = chosen and choice is not None and choice.chosen > started
+        return bool(entry.problem), not lately, not entry.setting.startswith("--"), not chosen
+
+    return sorted((entry for entry in entries if entry.kind == kind), key=rank)
+
+
+def renamed(entry: Entry, name: str) -> Entry:
+    return replace(entry, file=replace(entry.file, name=name))
+
+
+def free_name(entry: Entry, others: Iterable[Entry]) -> str:
+    """Two quantizations of one repository have the same name, so the second gets its tag."""
+    taken = {normal(other.name) for other in others}
+    tag = names.quantization(entry.file.path.name)
+    choices = [
+        entry.name,
+        *([f"{entry.name}:{tag}"] if tag else []),
+        *(f"{entry.name}-{n}" for n in range(2, len(taken) + 3)),
+    ]
+    return next(name for name in choices if normal(name) not in taken)
+
+
+def hub_repository(spec: str | Remote) -> str:
+    with contextlib.suppress(HearthError):
+        source = parse(spec) if isinstance(spec, str) else spec
+        return source.repo if isinstance(source, Remote) else ""
+    return ""
+
+
+def _has_chat(configured: list[Entry], shelf: Shelf) -> bool:
+    """Other than the built-in model."""
+    kinds = [entry.kind for entry in configured if entry.setting != BUILT_IN]
+    return "chat" in [*kinds, *(stored.kind for stored in shelf.models.values())]
+
+
+def _named_by(settings: Settings) -> Iterator[tuple[str, str, str]]:
+    """Each source, its setting, and the name that the setting gives it. The default comes first."""
+    for spec in reversed(settings.model):
+        yield spec, "--model", ""
+    if settings.embedding_model:
+        yield settings.embedding_model, "--embedding-model", ""
+    for name, table in settings.models.items():
+        if "source" in table:
+            yield str(table["source"]), f"[models.{name}]", name

@@ -1,0 +1,148 @@
+"""Adds models to the shelf and removes them, for the commands and for the API. These functions block."""
+
+import re
+import shutil
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hearthd import machine
+from hearthd.errors import HearthError
+from hearthd.models import names
+from hearthd.models.fetch import downloads
+from hearthd.models.find import store_in
+from hearthd.models.header import read_metadata
+from hearthd.models.inspection import inspect
+from hearthd.models.shelf import other_stores
+from hearthd.models.shelf.catalog import BUILT_IN, Entry, hub_repository, normal
+from hearthd.models.shelf.options import read_options
+from hearthd.models.shelf.processes import processes, settings_for
+from hearthd.models.shelf.store import Choice, Shelf, ShelfFile, Stored
+from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
+from hearthd.protocol.plans import Room
+from settings import Settings
+
+_NAME = re.compile(r"\w[\w.:/+@()\[\] -]{0,199}")
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name) or name != name.strip():
+        raise HearthError(f"{name!r} cannot name a model. Use letters, digits and . : / + @ - _")
+    return name.removesuffix(":latest")
+
+
+def verify(
+    entry: Entry, settings: Settings, room: Room, keep_going: Callable[[], None] = lambda: None
+) -> ModelInfo:
+    """Raises unless llama.cpp can load the model, with its options, and it fits."""
+    own = settings_for(entry, settings, None)
+    if own.lora:
+        _check_adapter(own.lora, entry)
+    try:
+        return inspect(Inspect(ProcessSpec(entry.file, own), room), keep_going)
+    except HearthError as error:
+        if error.code == "bad_model":
+            architecture = str(read_metadata(entry.file.path).get("general.architecture"))
+            error.message += other_stores.advice(entry.file.path, architecture)
+        error.status = 400
+        raise
+
+
+def add(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str = "") -> None:
+    """`others` are the models that are served now. Adding the same file under the same name again is fine."""
+    with ShelfFile(state_dir).changing() as shelf:
+        taken = {normal(name): (stored.path, stored.source) for name, stored in shelf.models.items()}
+        taken |= {normal(other.name): (other.file.path, other.source) for other in others if other.setting}
+        path, source = taken.get(normal(entry.name), (entry.file.path, entry.source))
+        if path != entry.file.path and source != entry.source:
+            raise HearthError(
+                f"There is already a model named {entry.name}. Give this one a --name, or remove the other.",
+                status=409,
+                code="model_exists",
+            )
+        name = _own_spelling(shelf.models, entry.name)
+        added = shelf.models[name].added if name in shelf.models else time.time()
+        shelf.models[name] = Stored(
+            source=entry.source, path=entry.file.path, kind=entry.kind, added=added, repo=repo
+        )
+        _change_options(shelf, name, entry.options.given, ())
+
+
+def set_options(state_dir: Path, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:
+    with ShelfFile(state_dir).changing() as shelf:
+        _change_options(shelf, name, changes, unset)
+
+
+def set_default(state_dir: Path, entry: Entry) -> None:
+    with ShelfFile(state_dir).changing() as shelf:
+        shelf.defaults[entry.kind] = Choice(name=entry.name, chosen=time.time())
+
+
+def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> int:
+    """Returns the bytes freed. The entry goes first, so that a crash can leave only a file too many."""
+    if entry.setting not in ("", BUILT_IN):
+        raise HearthError(
+            f"{entry.name} is named by the setting {entry.setting}. Take it out there, and restart.",
+            status=409,
+            code="model_configured",
+        )
+    if entry.setting and not any(other.kind == "chat" and other is not entry for other in everything):
+        raise HearthError(
+            f"{entry.name} is served while there is no other chat model. Add one first.", status=409
+        )
+    with ShelfFile(settings.state_dir).changing() as shelf:
+        stored = shelf.models.pop(_own_spelling(shelf.models, entry.name), None)
+        shelf.options.pop(_own_spelling(shelf.options, entry.name), None)
+        shelf.defaults = {
+            kind: each for kind, each in shelf.defaults.items() if normal(each.name) != normal(entry.name)
+        }
+        shelf.built_in_removed |= entry.setting == BUILT_IN
+    configured = [other for other in everything if other.setting and other is not entry]
+    in_use = [*(each.path for each in shelf.models.values()), *(other.file.path for other in configured)]
+    if entry.file.path.resolve() in {path.resolve() for path in in_use}:
+        return 0
+    for key in processes([entry], settings, None):  # It holds conversations. A running server deletes it too.
+        shutil.rmtree(settings.prompt_cache_dir / key, ignore_errors=True)
+    repos = {
+        *(each.repo for each in shelf.models.values()),
+        *(hub_repository(other.source) for other in configured),
+    }
+    repo = stored.repo if stored else entry.source
+    return _free(entry, repo, keep_safetensors=repo in repos)
+
+
+def _free(entry: Entry, repo: str, *, keep_safetensors: bool) -> int:
+    store, path, freed = store_in(machine.cache_home()), entry.file.path, 0
+    files = set(names.shard_paths(path))
+    # A file that the user named directly is theirs, wherever it lies.
+    if path.parent == store and Path(entry.source).resolve() != path.resolve():
+        freed += entry.file.size
+        path.unlink(missing_ok=True)
+        if not keep_safetensors:
+            files = {file for file in downloads.listed(store, repo) if file.suffix.lower() != ".gguf"}
+    return freed + (downloads.delete(store, repo, files) if repo else 0)
+
+
+def _change_options(shelf: Shelf, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:
+    name = _own_spelling(shelf.options, name)
+    options = {key: value for key, value in shelf.options.pop(name, {}).items() if key not in unset} | changes
+    if options:
+        shelf.options[name] = options
+
+
+def _own_spelling(known: Collection[str], name: str) -> str:
+    return next((each for each in known if normal(each) == normal(name)), name)
+
+
+def _check_adapter(path: Path, entry: Entry) -> None:
+    adapter, model = read_metadata(path), read_metadata(entry.file.path)
+    if adapter.get("adapter.type") != "lora":
+        raise HearthError(f"{path} is not a LoRA adapter. llama.cpp's convert_lora_to_gguf.py makes one.")
+    if (family := adapter.get("general.architecture")) != model.get("general.architecture"):
+        raise HearthError(f"{path} is an adapter for {family} models, and {entry.name} is not one.")
+
+
+def with_options(entry: Entry, changes: dict[str, Any], where: str) -> Entry:
+    return replace(entry, options=read_options(entry.options.given | changes, where))

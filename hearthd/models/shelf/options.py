@@ -1,0 +1,92 @@
+"""What a model may have of its own, from `model set` or from its table in the TOML file."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from hearthd.errors import HearthError
+from hearthd.protocol.requests import GenerationRequest, Message, Sampling
+from settings import Settings, first_problem
+
+# These settings shape a model's process. The others here only fill in a request.
+PROCESS = (
+    *("ctx", "parallel", "kv_type", "gpu_layers", "cpu_experts", "device", "tensor_split", "rpc"),
+    *("chat_template_file", "lora", "lora_scale", "idle_unload"),
+)
+SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "repeat_penalty", "repeat_last_n"),
+    *("presence_penalty", "frequency_penalty", "seed"),
+)
+
+
+class Own(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    system_prompt: str = Field("", description="For chats that bring none")
+    stop: Annotated[
+        tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = Field((), description="A string that ends an answer, for chats that bring none", max_length=256)
+    pinned: bool = Field(False, description="Keep it loaded, whatever else needs the room")
+
+
+NAMES = (*PROCESS, *Own.model_fields, *SAMPLING)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    given: dict[str, Any] = field(default_factory=dict)  # As JSON.
+    settings: dict[str, Any] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)
+    system_prompt: str = ""
+    stop: tuple[str, ...] = ()
+    pinned: bool = False
+
+    def fill_in(self, request: GenerationRequest) -> GenerationRequest:
+        """What the request itself says always wins."""
+        asked = request.sampling.model_fields_set
+        unset = {name: value for name, value in self.sampling.items() if name not in asked}
+        request = replace(request, sampling=request.sampling.model_copy(update=unset)) if unset else request
+        if request.prompt is not None:
+            return request
+        if self.system_prompt and not any(message.role == "system" for message in request.messages):
+            request = replace(request, messages=(Message("system", self.system_prompt), *request.messages))
+        return replace(request, stop=self.stop) if self.stop and not request.stop else request
+
+
+def read_options(given: Mapping[str, Any], where: str) -> ModelOptions:
+    """`where` says how to name an option in an error, with {} for the option."""
+    given = {name.lower().replace("-", "_"): value for name, value in given.items()}
+    if not given:
+        return ModelOptions()
+    for name, value in given.items():
+        if name not in NAMES:
+            near = difflib.get_close_matches(name, NAMES, 1)
+            hint = f"Did you mean {near[0]}?" if near else "`python app.py model set --help` lists them."
+            raise HearthError(f"{where.replace('{}', name)} is not an option of a model. {hint}")
+        if isinstance(value, bool) and name != "pinned":
+            raise HearthError(f"{where.replace('{}', name)} takes a number or text, not true or false")
+    try:
+        settings = _validated(Settings, given, PROCESS)
+        sampling = _validated(Sampling, given, SAMPLING)
+        own = _validated(Own, given, tuple(Own.model_fields))
+    except ValidationError as error:
+        name, message = first_problem(error)
+        raise HearthError(f"{where.replace('{}', name)}: {message}") from None
+    # A relative path would mean another file to the server than to the command.
+    settings = {
+        name: value.absolute() if isinstance(value, Path) else value for name, value in settings.items()
+    }
+    plain = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
+    plain |= {name: "never" if name == "idle_unload" else "auto" for name in plain if plain[name] is None}
+    return ModelOptions(plain | own | sampling, settings, sampling, **own)
+
+
+def _validated(kind: type[BaseModel], given: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    chosen = {name: given[name] for name in names if name in given}
+    checked = kind.model_validate(chosen)
+    return {name: getattr(checked, name) for name in chosen}

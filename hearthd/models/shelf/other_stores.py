@@ -1,0 +1,119 @@
+"""Models that Ollama or LM Studio has downloaded. They are used where they lie, and never changed."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hearthd.errors import HearthError
+from hearthd.models import names
+from hearthd.models.shelf.options import SAMPLING
+
+log = logging.getLogger("hearthd.models")
+
+_REGISTRY, _LIBRARY = "registry.ollama.ai", "library"
+_OLLAMA_NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?")
+_LAYER = "application/vnd.ollama.image."
+# Ollama lays these families' files out in its own way. Each of these repositories has one that loads.
+_INSTEAD = {
+    "gemma3": "ggml-org/gemma-3-4b-it-GGUF",
+    "gemma4": "ggml-org/gemma-4-E2B-it-GGUF",
+    "gptoss": "ggml-org/gpt-oss-20b-GGUF",
+    "qwen35": "unsloth/Qwen3.5-9B-GGUF",
+}
+
+
+@dataclass(frozen=True)
+class Foreign:
+    name: str
+    source: str
+    path: Path
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def ollama_folders() -> list[Path]:
+    usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
+    return [Path(own).expanduser().absolute()] if (own := os.environ.get("OLLAMA_MODELS")) else usual
+
+
+def lm_studio_folder() -> Path:
+    return Path.home() / ".lmstudio/models"
+
+
+def in_ollama(name: str) -> Foreign | None:
+    if not (match := _OLLAMA_NAME.fullmatch(name)):
+        return None
+    parts = match[1].split("/")
+    place = "/".join([*[_REGISTRY, _LIBRARY][: 3 - len(parts)], *parts, match[2] or "latest"]).lower()
+    for folder, manifest in _manifests():
+        if manifest.relative_to(folder / "manifests").as_posix().lower() == place:
+            return _read_manifest(folder, manifest)
+    return None
+
+
+def everything() -> Iterator[Foreign | HearthError]:
+    for folder, manifest in _manifests():
+        try:
+            yield _read_manifest(folder, manifest)
+        except HearthError as error:
+            yield error
+    for file in names.models_among(map(str, lm_studio_folder().glob("*/*/**/*"))):
+        yield Foreign(names.short_name(file), file, Path(file))
+
+
+def advice(path: Path, architecture: str) -> str:
+    """For a file that llama.cpp cannot load."""
+    if not path.name.startswith("sha256-"):
+        return ""
+    example = f", such as {_INSTEAD[architecture]}" if architecture in _INSTEAD else ""
+    return f". Only Ollama reads this layout. Use the same model from huggingface.co{example}."
+
+
+def _manifests() -> Iterator[tuple[Path, Path]]:
+    for folder in ollama_folders():
+        try:
+            next((folder / "manifests").iterdir(), None)
+        except PermissionError:
+            log.warning("Cannot read Ollama's models in %s. Add this user to the group that owns it.", folder)
+        except OSError:
+            continue
+        else:
+            yield from ((folder, path) for path in sorted(folder.glob("manifests/*/*/*/[!.]*")))
+
+
+def _read_manifest(folder: Path, manifest: Path) -> Foreign:
+    *place, tag = manifest.relative_to(folder / "manifests").parts
+    name = "/".join(place).removeprefix(f"{_REGISTRY}/").removeprefix(f"{_LIBRARY}/")
+    name += "" if tag == "latest" else f":{tag}"
+    try:
+        blobs = {
+            layer["mediaType"].removeprefix(_LAYER): folder
+            / "blobs"
+            / Path(layer["digest"].replace(":", "-")).name
+            for layer in json.loads(manifest.read_bytes())["layers"] or []
+        }
+        if "model" not in blobs:
+            raise HearthError(f"Ollama's {name} has no GGUF file. It is a cloud model, or in another format.")
+        return Foreign(name, name, blobs["model"], _options(name, blobs))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise HearthError(f"Cannot read Ollama's {name} in {folder}: {error}. Pull it again.") from error
+
+
+def _options(name: str, blobs: dict[str, Path]) -> dict[str, Any]:
+    """What its Modelfile says, but for the template: that is in Go's language, so the GGUF's own is used."""
+    params = json.loads(blobs["params"].read_bytes()) if "params" in blobs else {}
+    options = {key: params.pop(key) for key in (*SAMPLING, "stop") if key in params}
+    with contextlib.suppress(KeyError):
+        options["ctx"] = params.pop("num_ctx")
+    if "system" in blobs:
+        options["system_prompt"] = blobs["system"].read_text(errors="replace")
+    if "adapter" in blobs:
+        options["lora"] = str(blobs["adapter"])
+    if left_out := [*params, *(["messages"] if "messages" in blobs else [])]:
+        log.warning("These parts of the Modelfile of %s are not used: %s", name, ", ".join(left_out))
+    return options

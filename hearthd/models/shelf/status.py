@@ -1,0 +1,98 @@
+"""server.json: what a running server tells the commands. It also keeps when each model was last used."""
+
+import contextlib
+import fcntl
+import logging
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+from hearthd.models.files import read_note, write_note
+from hearthd.protocol.messages import Kind
+
+log = logging.getLogger("hearthd.models")
+
+_VERSION = 1
+_PATIENCE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of `model list`."""
+
+    name: str
+    kind: Kind
+    size: int
+    state: str
+    last_used: float | None
+    default: bool
+    source: str
+    path: str
+    setting: str
+    options: dict[str, Any]
+    context: int | None = None
+    memory: dict[str, int] = field(default_factory=dict)
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class Status:
+    revision: int = -1  # Of the shelf that is being served.
+    rows: list[Row] = field(default_factory=list)
+    spare_ram: int = 0
+    model_memory: dict[str, int] = field(default_factory=dict)
+    has_api_key: bool = False
+
+
+class StatusFile:
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / "server.json"
+        self._lock_path = state_dir / "server.lock"
+        self._lock: TextIO | None = None
+        self._failing = False
+
+    def claim(self) -> None:
+        """For a server. The kernel drops the lock however the process ends."""
+        with contextlib.suppress(OSError):
+            self._lock = self._lock_path.open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+
+    def write(self, status: Status) -> None:
+        try:
+            write_note(self._path, _VERSION, **asdict(status))
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                log.warning(
+                    "Cannot write %s (%s), so `model list` will be out of date", self._path, error.strerror
+                )
+            self._failing = True
+
+    def last(self) -> Status:
+        """Of the server that runs, or that ran last."""
+        note = read_note(self._path, _VERSION)
+        try:
+            del note["version"]
+            note["rows"] = [Row(**row) for row in note["rows"]]
+            return Status(**note)
+        except (KeyError, TypeError):
+            return Status()
+
+    def running(self, revision: int = -1) -> Status | None:
+        """None if no server runs. It waits a moment for the server to take that revision of the shelf."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self._is_claimed():
+            status = self.last()
+            if status.revision >= revision or status.revision < 0 or time.monotonic() > deadline:
+                return status
+            time.sleep(0.05)
+        return None
+
+    def _is_claimed(self) -> bool:
+        try:
+            with self._lock_path.open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False

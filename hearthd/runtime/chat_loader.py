@@ -1,0 +1,101 @@
+"""Sets a chat model up: its context, its template and its prompt cache."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from hearthd.errors import HearthError
+from hearthd.models.files import stamp
+from hearthd.models.header import model_value
+from hearthd.protocol.messages import ModelInfo
+from hearthd.runtime.chat_model import ChatModel
+from hearthd.runtime.engine.cache.disk import Disk
+from hearthd.runtime.engine.cache.tiers import PromptCache
+from hearthd.runtime.llama import native
+from hearthd.runtime.llama.kernels import plugin
+from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
+from hearthd.runtime.llama.vocab import Vocab
+from hearthd.runtime.loader import Link, Loader
+from hearthd.runtime.preparer import RequestPreparer
+
+log = logging.getLogger(__name__)
+
+
+class ChatLoader(Loader[ChatModel]):
+    longest_default = 65536
+    can_stretch = True
+
+    def parallel(self, model: native.Model) -> int:
+        return self.settings.parallel or (4 if model.has_state_per_sequence else 8)
+
+    def context_params(self, model: native.Model, context: int) -> Any:
+        return context_params(self._config(model, context))
+
+    def describe(self, model: native.Model) -> ModelInfo:
+        vocab = Vocab(model)
+        return self._info(vocab, self._preparer(model, vocab))
+
+    def start(self, model: native.Model, link: Link) -> ChatModel:
+        trained = self._value("context_length")
+        if trained and self.plan.context > trained:
+            log.warning("The model was trained for %d tokens: longer chats will get poor answers", trained)
+        with link.turns:  # It times some steps.
+            runner = Runner(model, self._config(model, self.plan.context), on_cpu=not self.plan.layout.shares)
+        preparer = self._preparer(model, runner.vocab)
+        info = self._info(runner.vocab, preparer)
+        return ChatModel(runner, preparer, self._cache(link), link, info, drafts=self.settings.drafts)
+
+    def _value(self, key: str, default: Any = 0) -> Any:
+        return model_value(self.placement.metadata, key, default)
+
+    def _config(self, model: native.Model, context: int) -> ContextConfig:
+        settings, parallel = self.settings, self.parallel(model)
+        # Every running answer needs a row of each batch, and a batch cannot exceed the context.
+        if 2 * parallel > context:
+            raise HearthError(f"--parallel {parallel} needs a --ctx of at least {2 * parallel}.")
+        batch, threads = max(settings.batch, 2 * parallel), self.placement.threads
+        return ContextConfig(context, parallel, batch, threads, settings.kv_type, self._has_own_attention())
+
+    def _preparer(self, model: native.Model, vocab: Vocab) -> RequestPreparer:
+        path = self.settings.chat_template_file
+        try:
+            template = path.read_text("utf-8-sig") if path else None
+        except (OSError, UnicodeError) as error:
+            raise HearthError(f"--chat-template-file: cannot read {path}: {error}") from error
+        template = template or model.metadata("tokenizer.chat_template")
+        return RequestPreparer(
+            vocab, template, context=self.plan.context, max_output=self.settings.max_tokens
+        )
+
+    def _info(self, vocab: Vocab, preparer: RequestPreparer) -> ModelInfo:
+        return replace(
+            self.common_info(),
+            template=preparer.template_source,
+            thinks=preparer.thinks,
+            fills_in=vocab.fim_middle is not None,
+        )
+
+    def _cache(self, link: Link) -> PromptCache:
+        settings, budget, disk = self.settings, link.cache_budget, None
+        try:
+            disk = Disk(link.cache_folder) if budget.disk else None
+        except OSError as error:
+            log.warning("No prompt cache on disk: cannot use %s: %s", link.cache_folder, error.strerror)
+        # Some models switch their position encoding with the context's size.
+        original = self._value("rope.scaling.original_context_length")
+        stretched = bool(original and self.plan.context > original)
+        adapter = settings.lora and (stamp([settings.lora]), settings.lora_scale)
+        identity = (self.file.fingerprint, adapter, settings.kv_type, stretched, native.library_version())
+        return PromptCache(repr(identity), budget.ram, disk, budget.disk)
+
+    def _has_own_attention(self) -> bool:
+        """As Op::supported in kernels/attention.h decides. F32 is converted to F16 before it gets there."""
+        heads = self._value("attention.head_count")
+        most_heads = max(heads, default=0) if isinstance(heads, list) else heads
+        usual = self._value("embedding_length") // most_heads if most_heads else 0
+        odd_heads = any(self._value(f"attention.{part}_length", usual) % 16 for part in ("key", "value"))
+        return (
+            self.placement.kernels != plugin.STOCK
+            and self.settings.kv_type != "q4_0"
+            and not (self._value("attention.max_alibi_bias") or odd_heads)
+        )

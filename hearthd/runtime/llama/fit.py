@@ -1,0 +1,79 @@
+"""Chooses a model's context, and its layers on each device, so that it fits in memory.
+
+As llama-server does, it first shortens the context, then keeps a mixture's experts in RAM, and then whole
+layers. It only compares what `measure` reports, so it knows nothing about architectures.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from hearthd.protocol.plans import RAM, Layout, Memory
+
+T = TypeVar("T")
+
+FLOOR = 4096  # Layers leave the GPU before the context gets shorter than this.
+_STEP = 1024
+_SHORTEST = 512
+
+
+@dataclass(frozen=True)
+class Needs:
+    memory: Memory
+    weights_in_ram: int
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Each sequence goes from the most modest choice to the best. One that the user has fixed has one."""
+
+    contexts: Sequence[int]
+    gpu_layers: Sequence[int]
+    cpu_experts: Sequence[int]
+    shares: Memory
+
+
+def contexts_between(least: int, most: int) -> list[int]:
+    steps = [_SHORTEST, *range(_STEP, most, _STEP)]
+    return sorted(
+        {least or min(most, _SHORTEST), *(each for each in steps if least < each < most), max(least, most)}
+    )
+
+
+def fit(choices: Choices, room: Memory, measure: Callable[[Layout], Needs]) -> Layout:
+    """The best layout within `room`. If there is none, the most modest, which the caller finds too large."""
+    usual = [context for context in choices.contexts if context >= FLOOR] or choices.contexts[-1:]
+    best = Layout(usual[0], choices.gpu_layers[-1], choices.cpu_experts[-1], choices.shares)
+
+    def on_devices(layout: Layout) -> bool:
+        return all(measure(layout).memory.get(name, 0) <= room[name] for name in layout.shares)
+
+    def in_ram(layout: Layout, share: float = 1.0) -> bool:
+        needs = measure(layout)
+        return needs.memory[RAM] - needs.weights_in_ram <= share * (room[RAM] - needs.weights_in_ram)
+
+    layout = best
+    if best.shares and not on_devices(best):
+        lighter = [replace(best, cpu_experts=count) for count in choices.cpu_experts]
+        most = choices.cpu_experts[0]
+        fewer = [
+            replace(best, gpu_layers=count, cpu_experts=min(count, most)) for count in choices.gpu_layers[:-1]
+        ]
+        layout = _last([*fewer, *lighter], on_devices) or (fewer or lighter)[0]
+        if not layout.gpu_layers:
+            return fit(replace(choices, gpu_layers=[0], cpu_experts=[0], shares={}), room, measure)
+    else:
+        # Half of the RAM that the weights leave stays free, for the prompt cache and for other models.
+        longer = [replace(best, context=context) for context in usual]
+        layout = _last(longer, lambda each: on_devices(each) and in_ram(each, 0.5)) or best
+    shorter = [replace(layout, context=context) for context in choices.contexts if context <= layout.context]
+    return _last(shorter, in_ram) or shorter[0]
+
+
+def _last(candidates: Sequence[T], fits: Callable[[T], bool]) -> T | None:
+    """By bisection, after trying the best. What it returns has been tried, even if the order is not exact."""
+    low, high, at = -1, len(candidates), len(candidates) - 1
+    while high - low > 1:
+        low, high = (at, high) if fits(candidates[at]) else (low, at)
+        at = (low + high) // 2
+    return candidates[low] if low >= 0 else None

@@ -1,0 +1,50 @@
+"""Asks llama.cpp how much memory a context and its model take, or would take, on each device."""
+
+import ctypes
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from hearthd.protocol.plans import RAM, Memory
+from hearthd.runtime.llama import native
+from hearthd.runtime.llama.devices import CPU, INTEGRATED_GPU, describe
+from hearthd.runtime.llama.native import ggml
+
+# llama_get_memory_breakdown has no C form. It returns a std::map from buffer type to three sizes.
+_BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
+_ACCELERATOR = 3  # ggml_backend_dev_type: BLAS and the like, which work in RAM.
+
+
+class _Map(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_size_t * 6),)
+
+
+def breakdown(context: native.Context) -> tuple[Memory, int]:
+    """All that it takes, and the bytes of weights among what it takes of RAM."""
+    handle = ctypes.c_void_p
+    memory: Counter[str] = Counter({RAM: 0})
+    weights_in_ram = 0
+    for buffer_type, weights, cache, compute in _entries(ggml(_BREAKDOWN, _Map, handle)(context.pointer)):
+        pointer = ggml("ggml_backend_buft_get_device", handle, handle)(buffer_type)
+        on_host = ggml("ggml_backend_buft_is_host", ctypes.c_bool, handle)(buffer_type)
+        device = describe(pointer) if pointer and not on_host else None
+        if device and device.kind not in (CPU, _ACCELERATOR):
+            memory[device.name] += weights + cache + compute
+        else:
+            weights_in_ram += weights
+        if not device or device.kind in (CPU, _ACCELERATOR, INTEGRATED_GPU):  # That GPU's memory is RAM too.
+            memory[RAM] += weights + cache + compute
+    return dict(memory), weights_in_ram
+
+
+def _entries(found: Any) -> Iterator[list[int]]:
+    """Walks the map's tree. In both C++ libraries a node is four words, then its key and value."""
+    words = found.words
+    # Where libstdc++ keeps the root's address, libc++ keeps the number of entries.
+    root, left, right = (words[2], 2, 3) if words[2] > 0xFFFF else (words[1], 0, 1)
+    pending = [root]
+    while pending:
+        if address := pending.pop():
+            node = (ctypes.c_size_t * 8).from_address(address)
+            pending += [node[left], node[right]]
+            yield node[4:]

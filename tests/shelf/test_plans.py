@@ -1,0 +1,75 @@
+"""One model's plan. Plans for a device are in tests/ops/test_workers.py, where a worker is that device."""
+
+import logging
+
+import pytest
+
+from hearthd.errors import HearthError
+from hearthd.protocol.plans import RAM
+from hearthd.runtime.llama import fit, native
+from tests.shelf.thin import GEOMETRIES, allocated, loader_for, write_thin
+
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize("kind", GEOMETRIES)
+def test_the_plan_is_what_llama_cpp_then_allocates_and_takes_half_of_the_room(kind, tmp_path, caplog):
+    path = write_thin(kind, tmp_path)
+    room = int(1.1 * (2 * loader_for(path, 1 << 40, ctx=8192).plan.memory[RAM] - path.stat().st_size))
+    loader = loader_for(path, room)
+    assert 8192 <= loader.plan.context < 16384
+    assert allocated(loader, caplog) == pytest.approx(loader.plan.memory, rel=0.1)
+
+
+def test_a_model_is_shortened_then_paged_then_refused(real_model, caplog):
+    size = real_model.stat().st_size
+    assert loader_for(real_model, 2 * size).plan.context == 4096
+    assert loader_for(real_model, int(1.5 * size)).plan.context < 4096
+    assert "Memory is short" in caplog.text
+    assert loader_for(real_model, size, paged=2 * size, ctx=512).plan.layout.paged
+    assert "read from disk" in caplog.text
+    for paged, settings in ((size, {}), (2 * size, {"mlock": True})):
+        with pytest.raises(HearthError, match=r"does not fit in memory.*smaller model"):
+            loader_for(real_model, size // 10 * 9, paged, ctx=512, **settings)
+
+
+def test_llama_cpps_warnings_reach_the_log_once(caplog):
+    native.start()
+    for text in (b"warning: failed to mlock 4096-byte buffer", b"n_ctx_seq (8) < n_ctx_train (9)") * 2:
+        native._capture().callback(3, text, None)
+    warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert warnings == ["llama.cpp: warning: failed to mlock 4096-byte buffer"]
+
+
+def sized(weights, per_token, experts=0.0):
+    """Gibibytes of a model of 60 layers on one GPU, of which the share `experts` is experts."""
+
+    def measure(layout):
+        share = layout.gpu_layers / 60
+        on_gpu = weights * (share - experts * layout.cpu_experts / 60)
+        cache = per_token * layout.context
+        memory = {"GPU": on_gpu + share * cache, RAM: weights - on_gpu + (1 - share) * cache}
+        return fit.Needs(
+            {name: int(size * GIB) for name, size in memory.items()}, int((weights - on_gpu) * GIB)
+        )
+
+    return measure
+
+
+@pytest.mark.parametrize(
+    ("model", "vram", "expected"),
+    [
+        (sized(7, 1 / 16384), 23, (65536, 60, 0)),
+        (sized(17, 1 / 4096), 22, (20480, 60, 0)),
+        (sized(17, 1 / 4096), 10.5, (4096, 35, 0)),
+        (sized(12, 1 / 4096, experts=0.9), 7, (4096, 60, 34)),
+        (sized(60, 1 / 4096, experts=0.9), 3.6, (4096, 30, 30)),
+        (sized(17, 1 / 4096), 0.1, (65536, 0, 0)),
+    ],
+)
+def test_the_context_gives_way_first_then_experts_then_layers(model, vram, expected):
+    experts = range(59, -1, -1) if expected[2] else [0]
+    choices = fit.Choices(fit.contexts_between(0, 65536), range(61), experts, {"GPU": 1})
+    layout = fit.fit(choices, {"GPU": int(vram * GIB), RAM: 64 * GIB}, model)
+    assert (layout.context, layout.gpu_layers, layout.cpu_experts) == expected
+    assert model(layout).memory["GPU"] <= vram * GIB
