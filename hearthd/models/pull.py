@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncGenerator
 
 from hearthd.errors import HearthError
@@ -22,7 +23,8 @@ class Pull:
         self._host = host
         self._source = parse_hub_name(name.strip())
         self._name = edit.check_name(name.strip().removeprefix("https://"))
-        self._latest = Loading(f"Looking for {self._source.repo}")
+        # The latest report of each stage that has not been passed on, so that every bar reaches its end.
+        self._reports = deque([Loading(f"Looking for {self._source.repo}")])
         self._abandoned = False
 
     async def run(self) -> AsyncGenerator[Loading, None]:
@@ -33,8 +35,10 @@ class Pull:
         )
         try:
             while not work.done():
-                yield self._latest
                 await asyncio.wait([work], timeout=_REPORT_SECONDS)
+                while len(self._reports) > 1:
+                    yield self._reports.popleft()
+                yield self._reports[0]
             work.result()
             await self._host.refresh()
         finally:
@@ -52,7 +56,11 @@ class Pull:
 
     def _report(self, loading: Loading) -> None:
         self._keep_going()
-        self._latest = loading
+        last = self._reports[-1]
+        if (loading.stage, loading.size) == (last.stage, last.size):
+            self._reports[-1] = loading
+        else:
+            self._reports.append(loading)
 
     def _keep_going(self) -> None:
         self._host.check_running()
