@@ -1,6 +1,8 @@
 """Sets a chat model up: its context, its template and its prompt cache."""
 
+import contextlib
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -39,9 +41,17 @@ class ChatLoader(Loader[ChatModel]):
         trained = self._value("context_length")
         if trained and self.plan.context > trained:
             log.warning("The model was trained for %d tokens: longer chats will get poor answers", trained)
-        with link.turns:  # It times some steps.
-            runner = Runner(model, self._config(model, self.plan.context), on_cpu=not self.plan.layout.shares)
-        preparer = self._preparer(model, runner.vocab)
+        config, on_cpu = self._config(model, self.plan.context), not self.plan.layout.shares
+        # Indexing the vocabulary and clearing the context's memory each take a while, on one core.
+        with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as turn:
+            preparing = thread.submit(self._preparer, model, Vocab(model))
+
+            def before_timing_steps() -> None:
+                preparing.result()
+                turn.enter_context(link.turns)
+
+            runner = Runner(model, config, on_cpu=on_cpu, allocated=before_timing_steps)
+        preparer = preparing.result()
         info = self._info(runner.vocab, preparer)
         return ChatModel(runner, preparer, self._cache(link), link, info, drafts=self.settings.drafts)
 

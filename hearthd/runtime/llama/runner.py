@@ -3,7 +3,7 @@
 import ctypes
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,15 @@ class ContextConfig:
 
 
 class Runner:
-    def __init__(self, model: native.Model, config: ContextConfig, *, on_cpu: bool) -> None:
+    def __init__(
+        self,
+        model: native.Model,
+        config: ContextConfig,
+        *,
+        on_cpu: bool,
+        allocated: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`allocated` is called before the model first runs, and can hold that back for a quiet CPU."""
         self.vocab = Vocab(model)
         self.end_tokens = self.vocab.end_tokens
         self.sequences = config.parallel
@@ -75,6 +83,7 @@ class Runner:
         self._watching: object = None
         self._interrupt_until = math.inf
 
+        allocated()
         self._no_checkpoint = self.save_checkpoint(self._scratch)
         self._probe(self.cells // 2 if self._undivided else window)
         self.can_interrupt = on_cpu and self.can_rewind
