@@ -54,8 +54,11 @@ def available_memory(root: Path = Path("/")) -> int:
 
 def private_memory(pid: int) -> int:
     """The bytes that would become available if this process ended. Its mapped files count as free already."""
+    if sys.platform == "darwin":
+        return 1024 * int(_output("/bin/ps", "-o", "rss=", "-p", str(pid)) or 0)
     status = Path(f"/proc/{pid}/status")
-    return 1024 * (_field(status, "RssAnon:") + _field(status, "VmLck:"))
+    locked_files = min(_field(status, "VmLck:"), _field(status, "RssFile:"))
+    return 1024 * (_field(status, "RssAnon:") + locked_files)
 
 
 def cpu_features() -> list[str]:

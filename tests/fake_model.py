@@ -21,7 +21,7 @@ class FakeModels:
         self.script = HELLO
         self.load_result = None  # An error, or "hang".
         self.load_seconds = 0.0
-        self.size = 1 << 20
+        self.sizes = {}
         self.obeys_stop = True
         self.clients = []
 
@@ -49,7 +49,13 @@ class FakeClient(ModelClient):
 
     async def run(self):
         load, result = self._load, self._models.load_result
-        self._plan = Plan(Layout(load.spec.settings.ctx or 2048), 3, 4, 1, {RAM: self._models.size})
+        self._plan = Plan(
+            Layout(load.spec.settings.ctx or 2048),
+            3,
+            4,
+            1,
+            {RAM: self._models.sizes.get(load.spec.file.name, 1 << 20)},
+        )
         if result != "hang":
             self._receive(result or messages.Planned(self._plan, {}))
         await self._ended.wait()

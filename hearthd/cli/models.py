@@ -75,16 +75,15 @@ class _View:
         self.room = ram_room(self.settings, spare_ram())
 
     def named(self, name: str) -> Entry:
-        if entry := catalog.find_entry(self.entries, name):
-            return entry
+        for entry in self.entries:
+            if catalog.normal(entry.name) == catalog.normal(name):
+                return entry
         near = difflib.get_close_matches(name, [entry.name for entry in self.entries], 1)
         hint = f"Did you mean {near[0]}?" if near else "`python app.py model list` shows the names."
         raise HearthError(f"there is no model named {name!r} in {self.settings.state_dir}. {hint}")
 
     def put(self, entry: Entry, repo: str = "") -> ModelInfo:
-        info = edit.verify(entry, self.settings, self.room)
-        edit.add(self.settings.state_dir, entry, self.entries, repo)
-        return info
+        return edit.add(self.settings, entry, self.entries, self.room, repo)
 
     def name_for(self, entry: Entry) -> str:
         """Its own, unless a different model has that."""
@@ -106,12 +105,7 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
             file, own = catalog.locate(source, settings.state_dir, bar.show)
     entry = edit.with_options(Entry(file, source), own | wanted, f"{{}} of {file.name}")
     entry = catalog.renamed(entry, name or view.name_for(entry))
-    repo = catalog.hub_repository(source)
-    try:
-        info = view.put(entry, repo)
-    except HearthError as error:
-        error.message += f" Its download is kept, in {file.path}." if repo and not known else ""
-        raise
+    info = view.put(entry, catalog.hub_repository(source))
     view.refresh()
     print(f"Added {entry.name} ({entry.kind}, {in_words(file.size)}): {plan_in_words(info.plan)}.")
 

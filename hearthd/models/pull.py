@@ -51,8 +51,7 @@ class Pull:
         file, _ = catalog.locate(self._source, settings.state_dir, self._report)
         entry = catalog.renamed(Entry(file, self._name), self._name)
         self._report(Loading("Checking that it runs here"))
-        edit.verify(entry, settings, room, self._keep_going)
-        edit.add(settings.state_dir, entry, others, self._source.repo)
+        edit.add(settings, entry, others, room, self._source.repo, self._keep_going)
 
     def _report(self, loading: Loading) -> None:
         self._keep_going()

@@ -38,7 +38,7 @@ class Tenant:
 
 
 class NotWantedError(Exception):
-    """Everyone who was waiting for a model has left before there was room for it."""
+    """A model that waits for room need not load as planned: its requests have left or its plan is old."""
 
 
 class Resources(Protocol):
@@ -137,13 +137,17 @@ class Supervisor:
 
     def reconfigure(self, spec: ProcessSpec) -> None:
         """Running answers finish first. Then the process makes way for one with the new spec."""
-        self.spec, self.info, self.plan = spec, None, self.plan if self.has_memory else None
         self._outdated = self.state not in ("stopped", "failed")
+        self.spec, self.info, self.plan = spec, None, self.plan if self._outdated else None
         self.failure, self.failures = "", 0
         if self._retry and self.state == "failed":
             self._retry.cancel()
             self._end_backoff()
         self._leave_if_drained()
+
+    @property
+    def outdated(self) -> bool:
+        return self._outdated
 
     def give_way(self, wanted: bool) -> None:
         """While this is set, new leases wait, and the process leaves once the present ones have ended."""

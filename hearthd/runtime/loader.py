@@ -49,7 +49,8 @@ class Loader(ABC, Generic[M]):
         limits = order.room.limits | self.placement.device_limits
         room = _without(limits, order.room.pinned)
         earlier = order.earlier_plan if isinstance(order, Load) else None
-        self.plan = earlier if earlier and _within(earlier.memory, room) else self._make_plan(room)
+        keeps = earlier and _within(earlier.memory, room) and not self._is_cramped(earlier)
+        self.plan = earlier if earlier and keeps else self._make_plan(room)
 
     @abstractmethod
     def parallel(self, model: native.Model) -> int: ...
@@ -70,6 +71,11 @@ class Loader(ABC, Generic[M]):
         place = self.placement
         metadata = {key: value for key, value in place.metadata.items() if not key.startswith("tokenizer.")}
         return ModelInfo(self.file, metadata, place.quantization, self.plan, place.kernels)
+
+    def _is_cramped(self, plan: Plan) -> bool:
+        """Such a plan is made again at each load, since another program may have given memory back."""
+        partly_offloaded = bool(self.placement.devices) and plan.uses_cpu
+        return plan.layout.paged or partly_offloaded or plan.context < self._usual_context()
 
     def _make_plan(self, room: Memory) -> Plan:
         beside = _without(room, self._room.companion)

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -23,8 +24,8 @@ from tests.models.test_supervisor import JumpingLoop, now
 class Home:
     """Models a to d take 1 MiB each, and a second to load."""
 
-    def __init__(self, roster, limit):
-        self.roster, self.limit = roster, limit
+    def __init__(self, roster, limit, sizes):
+        self.roster, self.limit, self.sizes = roster, limit, sizes
 
     async def use(self, name, seconds=1.0, background=False):
         """Returns how long it waited."""
@@ -63,7 +64,7 @@ def run(tiny_model, tmp_path, monkeypatch):
             (path := tmp_path / f"{name}.gguf").write_bytes(tiny_model.read_bytes())
             entries.append(Entry(checked(path, name), name, read_options({"pinned": name in pinned}, "{}")))
         roster.serve(entries, {"chat": entries[0]})
-        await scenario(Home(roster, room_for << 20))
+        await scenario(Home(roster, room_for << 20, fake.sizes))
         roster.stop()
         await roster.wait_stopped()
 
@@ -114,6 +115,30 @@ def test_a_long_answer_finishes_before_its_model_leaves_and_later_ones_wait(run)
 
         _, other, latecomer = await asyncio.gather(home.use("a", 100), later("b", 10), later("a", 20))
         assert (round(other), round(latecomer)) == (92, 85)
+
+    run(scenario, 1)
+
+
+def test_a_small_model_that_keeps_coming_back_cannot_starve_a_large_one(run):
+    async def scenario(home):
+        home.sizes["c"] = 2 << 20
+        others = asyncio.gather(home.keep_using("a", 100, seconds=20), home.keep_using("b", 100, seconds=0.3))
+        await asyncio.sleep(10)
+        assert await home.use("c") < 15
+        await others
+
+    run(scenario, 2)
+
+
+def test_a_model_that_is_changed_while_it_waits_is_loaded_as_changed(run):
+    async def scenario(home):
+        answering = asyncio.create_task(home.use("a", 30))
+        await asyncio.sleep(10)
+        waiting, model = asyncio.create_task(home.use("b")), home.roster.models["b"].supervisor
+        await asyncio.sleep(5)
+        model.reconfigure(replace(model.spec, settings=Settings(ctx=700)))
+        await asyncio.gather(answering, waiting)
+        assert (model.plan.context, model.total_loads) == (700, 1)
 
     run(scenario, 1)
 

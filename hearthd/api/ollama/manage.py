@@ -8,13 +8,14 @@ from sanic import HTTPResponse
 
 from hearthd.api.common.fields import Json
 from hearthd.api.ollama.models import name_in
-from hearthd.errors import HearthError
+from hearthd.errors import HearthError, unavailable
 from hearthd.http.body import read_object
 from hearthd.http.context import Request
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
 from hearthd.models.model import Model
 from hearthd.models.pull import Pull
 from hearthd.models.shelf import edit
+from hearthd.models.shelf.catalog import normal
 from hearthd.protocol.messages import Loading
 
 _SUCCESS = line({"status": "success"})
@@ -37,7 +38,9 @@ async def pull(request: Request) -> HTTPResponse | None:
     name = name_in(data)
     # Many apps pull their model at every start, to be sure of it. That needs no admin.
     model = None if name.startswith(("/", ".", "~")) else request.models.find(name)
-    if model and (model.entry.file.path.exists() or model.entry.setting):
+    if model and model.entry.setting and model.problem:
+        raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
+    if model and model.entry.file.path.exists():
         return HTTPResponse(_SUCCESS, content_type=NDJSON)
     request.caller.require_admin()
     progress = Pull(request.models, name).run()
@@ -74,7 +77,8 @@ def _progress(loading: Loading) -> Json:
 async def delete(request: Request) -> HTTPResponse:
     request.caller.require_admin()
     models, name = request.models, name_in(read_object(request))
-    if not (model := models.find(name)):
+    model = models.find(name)
+    if not model or normal(model.name) != normal(name):  # Its source may be another name's too.
         raise models.not_found(name)
     await asyncio.to_thread(edit.remove, models.settings, model.entry, models.roster.entries)
     await models.refresh()

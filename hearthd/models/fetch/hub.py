@@ -109,7 +109,6 @@ class _Repository:
 
         report(0)
         for name in wanted:
-            downloads.record(self.store, self.repo, self.folder / name)
             try:
                 resume.download(self.repo, name, self.folder, report)
             except HearthError:
@@ -118,6 +117,7 @@ class _Repository:
                 if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
                     raise  # The disk's fault, not the hub's.
                 raise _explain(self.repo, error) from error
+            downloads.record(self.store, self.repo, self.folder / name)
             before += self.sizes[name]
 
     def _have(self, name: str) -> bool:

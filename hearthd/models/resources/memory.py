@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from hearthd import machine
 from hearthd.models.resources.eviction import Resident, protected_until, victims
@@ -37,13 +37,14 @@ class MemoryPlanner:
         self._models = models
         self._device_limits: Memory = {}
         self._waiting: dict[Supervisor, asyncio.Future[None]] = {}
+        self._planned_beside: dict[Supervisor, Memory] = {}  # The pinned memory that each plan allowed for.
         self._yielding: set[Supervisor] = set()
         self._timer: asyncio.TimerHandle | None = None
         self.companion: Supervisor | None = None  # The default embedding model.
 
     @property
     def used(self) -> Memory:
-        return total(model.plan.memory for model in self._models if model.has_memory and model.plan)
+        return _memory_of(self._staying(()))
 
     def spare(self) -> int:
         return spare_ram([model.client.process.pid for model in self._models if model.client])
@@ -68,6 +69,11 @@ class MemoryPlanner:
             total(memory for each, memory in others.items() if each is self.companion and not each.pinned),
         )
 
+    def room_to_load(self, model: Supervisor) -> Room:
+        room = self.room_for(model)
+        self._planned_beside[model] = room.pinned
+        return room
+
     async def reserve(self, model: Supervisor, planned: Planned) -> None:
         self._device_limits |= planned.device_limits
         granted = self._waiting[model] = asyncio.get_running_loop().create_future()
@@ -75,34 +81,50 @@ class MemoryPlanner:
             self.reconsider()
             await granted
         finally:
-            del self._waiting[model]
+            del self._waiting[model], self._planned_beside[model]
 
     def reconsider(self) -> None:
         """Grants what fits. The first model that does not fit has the others make room, when it is time."""
         if self._timer:
             self._timer.cancel()
         going: Sequence[Supervisor] = ()
-        first = True
+        first: Supervisor | None = None
         for model in sorted(
             (each for each, wait in self._waiting.items() if not wait.done()), key=_in_background
         ):
-            in_the_way = self._in_the_way(model)
-            if not (model.waiters or model.unasked):
+            if not (model.waiters or model.unasked) or model.outdated or self._pins_have_grown(model):
                 self._waiting[model].set_exception(NotWantedError())
-            elif not in_the_way:
+            elif in_the_way := self._in_the_way(model):
+                if not first:
+                    first, going = model, self._due(model, in_the_way)
+            # While room is being made for the first, a later one may take only what that will leave.
+            elif not (first and going) or self._fit_together([model, first, *self._staying(going)]):
                 model.has_memory = True
                 self._waiting[model].set_result(None)
-            elif first:
-                going, first = self._due(model, in_the_way), False
         stay, self._yielding = self._yielding.difference(going), set(going)
         for each in (*stay, *going):
             each.give_way(each in going)
 
+    def _staying(self, going: Collection[Supervisor]) -> list[Supervisor]:
+        return [each for each in self._models if each.has_memory and each not in going]
+
+    def _limits(self) -> Memory:
+        return self._device_limits | ram_room(self._settings, self.spare()).limits
+
+    def _fit_together(self, models: Iterable[Supervisor]) -> bool:
+        limits = self._limits()
+        return all(size <= limits[name] for name, size in _memory_of(models).items())
+
+    def _pins_have_grown(self, model: Supervisor) -> bool:
+        """Since its plan was made, so that it no longer fits beside them."""
+        pinned = [each for each in self._models if each.has_memory and each.pinned and not each.retired]
+        known = self._planned_beside.get(model, {})
+        grown = any(size > known.get(name, 0) for name, size in _memory_of(pinned).items())
+        return grown and not self._fit_together([model, *pinned])
+
     def _in_the_way(self, model: Supervisor) -> dict[Supervisor, Resident]:
-        assert model.plan
-        limits = self._device_limits | ram_room(self._settings, self.spare()).limits
         residents = {each: _resident(each) for each in self._models if each.has_memory}
-        chosen = victims(list(residents.values()), model.plan.memory, limits)
+        chosen = victims(list(residents.values()), _memory_of([model]), self._limits())
         return {each: resident for each, resident in residents.items() if resident in chosen}
 
     def _due(self, model: Supervisor, in_the_way: dict[Supervisor, Resident]) -> list[Supervisor]:
@@ -116,6 +138,10 @@ class MemoryPlanner:
             if each.state == "ready":
                 log.info("Unloading %s to make room for %s", each.spec.file.name, model.spec.file.name)
         return list(in_the_way)
+
+
+def _memory_of(models: Iterable[Supervisor]) -> Memory:
+    return total(model.plan.memory for model in models if model.plan)
 
 
 def _in_background(model: Supervisor) -> bool:
@@ -133,5 +159,5 @@ def _resident(model: Supervisor) -> Resident:
         busy=bool(tenants) or model.state != "ready",
         background=all(tenant.background for tenant in tenants) if tenants else model.in_background,
         leaving=model.state == "stopping",
-        pinned=model.pinned,
+        pinned=model.pinned and not model.retired,
     )

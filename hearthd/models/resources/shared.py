@@ -34,7 +34,7 @@ class SharedResources:
 
     def order_for(self, model: Supervisor, spec: ProcessSpec) -> Load:
         descriptors = model.stats_descriptor, self._cpu_descriptor
-        return Load(spec, self.memory.room_for(model), model.plan, self._folder_of(model), *descriptors)
+        return Load(spec, self.memory.room_to_load(model), model.plan, self._folder_of(model), *descriptors)
 
     async def reserve(self, model: Supervisor, planned: Planned) -> Proceed:
         await self.memory.reserve(model, planned)

@@ -50,8 +50,29 @@ def verify(
         raise
 
 
-def add(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str = "") -> None:
+def add(
+    settings: Settings,
+    entry: Entry,
+    others: Collection[Entry],
+    room: Room,
+    repo: str = "",
+    keep_going: Callable[[], None] = lambda: None,
+) -> ModelInfo:
     """`others` are the models that are served now. Adding the same file under the same name again is fine."""
+    try:
+        info = verify(entry, settings, room, keep_going)
+    except HearthError as error:
+        if error.code not in ("bad_model", "model_too_big") or not repo:
+            raise
+        # It goes on the shelf all the same, where it can get other options or be removed with its download.
+        _store(settings.state_dir, entry, others, repo)
+        error.message += f" It is on the shelf as {entry.name}: removing it there frees its download."
+        raise
+    _store(settings.state_dir, entry, others, repo)
+    return info
+
+
+def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) -> None:
     with ShelfFile(state_dir).changing() as shelf:
         taken = {normal(name): (stored.path, stored.source) for name, stored in shelf.models.items()}
         taken |= {normal(other.name): (other.file.path, other.source) for other in others if other.setting}
