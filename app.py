@@ -31,7 +31,9 @@ def create_app(settings: Settings) -> App:
     store = KeyStore(settings.state_dir)
     models = ModelHost(settings)
     ledger = Ledger(store)
-    trust = Trust(settings.trust_network, settings.trust_host, settings.cors_origin)
+    trust = Trust(
+        settings.trust_network, settings.trust_host, settings.cors_origin, admin=settings.trust_admin
+    )
 
     app: App = Sanic(
         "hearthd",

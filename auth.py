@@ -111,7 +111,7 @@ class Gate:
         if self._trust.covers(request):
             objection = self._trust.objection(request)
             if objection is None:
-                return Key(f"({request.ip})", f"address {request.ip}")
+                return Key(f"({request.ip})", f"address {request.ip}", admin=self._trust.admin)
             note = f" The request is not trusted by its address, because {objection}."
         if offered:
             raise self._refusal(request, f"The API key is wrong. The owner makes keys with `key add`.{note}")

@@ -127,6 +127,12 @@ class Settings(BaseModel):
     )
     lora: Location | None = _setting(None, "A LoRA adapter (GGUF) for the default model")
     lora_scale: float = _setting(1.0, "That adapter's strength", ge=-100, le=100)
+    projector: Location | None = _setting(
+        None, "The default model's vision projector (mmproj GGUF)", "its repository's, or the one beside it"
+    )
+    picture_tokens: int = _setting(
+        280, "About how many tokens a picture may take; 0 turns pictures off", ge=0, le=16384
+    )
 
     host: str = _setting("0.0.0.0", "The address to listen on; :: adds IPv6", min_length=1)
     port: int = _setting(8080, "The port to listen on; 0 picks a free one", ge=0, le=65535)
@@ -146,6 +152,7 @@ class Settings(BaseModel):
         (), "A web origin that may call the server; * is any, and http://localhost:* any port"
     )
     trust_network: Many[Network] = _setting((), "A network (CIDR) whose apps need no key")
+    trust_admin: bool = _setting(False, "Let those apps add and remove models, for `ollama pull` and `rm`")
     trust_host: Many[str] = _setting((), "A public DNS name by which those apps reach the server")
 
     ctx: Auto[Annotated[int, Field(ge=64, le=1 << 24)]] = _setting(

@@ -20,6 +20,7 @@ from bench import chart, depth, models, report, servers
 from bench.client import Answer, Client, Unmeasured, connect
 from bench.depth import DEPTH
 from bench.models import find_file
+from bench.pictures import PICTURES
 from bench.prompts import Prose
 from bench.report import ROWS, Results, Sample
 from bench.scaling import SCALING
@@ -27,9 +28,10 @@ from bench.shelf import PAIR, SWAP
 from bench.workloads import WORKLOADS, Trial
 from hearthd import machine
 from hearthd.errors import HearthError
+from hearthd.models import projectors
 from scripts import native
 
-CHOICES = WORKLOADS | DEPTH | SWAP | PAIR
+CHOICES = WORKLOADS | DEPTH | SWAP | PAIR | PICTURES
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -120,14 +122,18 @@ def take_turn(
     say(f"Round {number} of {options.rounds}: {report.label(name)}")
     samples = [Sample(name, workload, number) for workload in workloads]
     context = depth.CONTEXT if workloads[0] in DEPTH else servers.CONTEXT
-    shelf: dict[str, Any] = {}
+    extras: dict[str, Any] = {}
+    file = Path() if options.url else options.file
+    if workloads[0] in PICTURES and not options.url:
+        file = find_file(models.VISION)
+        extras = {"projector": projectors.beside(file)}
     if workloads[0] in SWAP | PAIR and not options.url:
-        shelf = {"second": find_file(models.SECOND), "room_for": 1 if workloads[0] in SWAP else 2}
+        extras = {"second": find_file(models.SECOND), "room_for": 1 if workloads[0] in SWAP else 2}
     with tempfile.TemporaryDirectory(prefix="hearthd-bench-") as home:
         server = (
             None
             if options.url
-            else servers.KINDS[name](program, options.file, options.threads, Path(home), context, **shelf)
+            else servers.KINDS[name](program, file, options.threads, Path(home), context, **extras)
         )
         try:
             if server:
@@ -172,7 +178,8 @@ def run(options: argparse.Namespace) -> Results:
     order = list(programs)
     # Each group gets processes of its own. More context or a second model would distort the memory figures.
     groups = [
-        [name for name in options.only if name in group] for group in (WORKLOADS | SCALING, DEPTH, SWAP, PAIR)
+        [name for name in options.only if name in group]
+        for group in (WORKLOADS | SCALING, DEPTH, SWAP, PAIR, PICTURES)
     ]
     for number in range(1, options.rounds + 1):
         for workloads, name in itertools.product(filter(None, groups), order):

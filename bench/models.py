@@ -17,6 +17,7 @@ from settings import Settings
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SECOND = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 
 

@@ -2,8 +2,9 @@
 
 import random
 from pathlib import Path
+from typing import Any
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 # Prompts are sized by length, so that all servers get the same text. The report gives the true token count.
 CHARACTERS_PER_TOKEN = 4.65

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bench.depth import DEPTH
+from bench.pictures import PICTURES
 from bench.scaling import SCALING
 from bench.shelf import PAIR, SWAP
 from bench.workloads import WORKLOADS, Workload
 
-ROWS = WORKLOADS | DEPTH | SWAP | PAIR | SCALING
+ROWS = WORKLOADS | DEPTH | SWAP | PAIR | PICTURES | SCALING
 LABELS = {
     "fa-off": "llama-server, -fa off",
     "tuned": "llama-server, tuned",
@@ -106,6 +107,7 @@ def notes(results: Results) -> list[str]:
         "cold": "The cold prompt",
         "shared": "A request with the shared prefix",
         "deep-cold": "The long chat",
+        "picture": "The picture and its question",
     }
     for name, what in sized.items():
         counts = {server: results.tokens(server, name, "prompt_tokens") for server in results.servers()}

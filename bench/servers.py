@@ -22,6 +22,7 @@ import psutil
 from bench.client import Unmeasured
 from bench.models import memory_for
 from scripts import compiler, native
+from settings import Settings
 
 CONTEXT = 8192
 TUNING = "-b 64 -ub 64 --spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12"
@@ -48,6 +49,7 @@ class Server:
     home: Path
     context: int = CONTEXT
     second: Path | None = None  # Another model, for the workloads that need two.
+    projector: Path | None = None  # hearthd finds it beside the model.
     room_for: int = 2  # How many models may be loaded at once.
     port: int = field(default_factory=free_port)
     key: str = field(default_factory=lambda: secrets.token_hex(16))
@@ -169,7 +171,8 @@ class LlamaServer(Server):
     def _model_flags(self) -> list[object]:
         """With two models it runs as a router."""
         if not self.second:
-            return ["--model", self.model]
+            sight = ["--mmproj", self.projector, "--image-max-tokens", Settings().picture_tokens]
+            return ["--model", self.model, *(sight if self.projector else [])]
         sections = (f"[{name}]\nmodel = {path}\n" for name, path in self.models.items())
         (presets := self.home / "models.ini").write_text("".join(sections))
         return ["--models-preset", presets, "--models-max", self.room_for]
@@ -203,6 +206,8 @@ class Ollama(Server):
         }
 
     def start(self) -> None:
+        if self.projector:
+            raise Unmeasured("its picture budget cannot be set")
         super().start()
         for name, path in self.models.items():
             if not (recipe := self.home / f"{name}.Modelfile").exists():
@@ -224,8 +229,8 @@ class PythonServer(Server):
     old_schema_format = True
 
     def command(self) -> list[object]:
-        if self.second:
-            raise Unmeasured("the benchmark gives it one model")
+        if self.second or self.projector:
+            raise Unmeasured("the benchmark gives it one text model")
         return [
             *(self.program, "-m", "llama_cpp.server", "--model", self.model, "--n_ctx", self.context),
             *("--n_threads", self.threads, "--n_threads_batch", self.threads),

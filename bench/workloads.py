@@ -125,8 +125,14 @@ async def short_question(trial: Trial) -> Figure:
 
 
 async def longest_pause(trial: Trial) -> Figure:
+    return await pause_during(trial, trial.prose.paste("pause"), 320)
+
+
+async def pause_during(trial: Trial, messages: Messages, story_tokens: int) -> Figure:
     story = Answer()
-    running = asyncio.create_task(trial.client.ask(prompts.LONG_STORY, 320, into=story, ignore_eos=True))
+    running = asyncio.create_task(
+        trial.client.ask(prompts.LONG_STORY, story_tokens, into=story, ignore_eos=True)
+    )
 
     async def until(condition: Callable[[], bool]) -> None:
         while not running.done() and not condition():  # noqa: ASYNC110
@@ -134,7 +140,7 @@ async def longest_pause(trial: Trial) -> Figure:
 
     try:
         await until(lambda: len(story.arrivals) >= 4)
-        paste = await trial.client.ask(trial.prose.paste("pause"), 2)
+        paste = await trial.client.ask(messages, 2)
         await until(lambda: story.arrivals[-1] > paste.arrivals[0])
     finally:
         running.cancel()

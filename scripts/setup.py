@@ -22,7 +22,7 @@ from scripts import compiler, native
 from scripts.native import ROOT, SetupError
 
 TRIM = ROOT / "scripts" / "trim.cmake"
-FLAGS = "-DLLAVA_BUILD=OFF -DGGML_RPC=ON"
+FLAGS = "-DMTMD_VIDEO=OFF -DGGML_RPC=ON"
 
 
 def say(text: str) -> None:

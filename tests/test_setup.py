@@ -74,7 +74,7 @@ def test_the_first_run_builds_trimmed_with_progress_and_the_second_does_nothing(
     assert checkout.update() == ["build", "binding.whl", "requirements.txt"]
     include, *flags = checkout.flags()
     assert "set(LLAMA_BUILD_COMMON OFF)" in Path(include.partition("_INCLUDE=")[2]).read_text()
-    assert flags == ["-DLLAVA_BUILD=OFF", "-DGGML_RPC=ON"]
+    assert flags == ["-DMTMD_VIDEO=OFF", "-DGGML_RPC=ON"]
     said = capsys.readouterr().err
     assert said.index("minutes") < said.index("25%") < said.index("100%")
     assert checkout.update() == []

@@ -59,7 +59,7 @@ def byte_tokens():
 
 
 def write_tiny(
-    kind, path, *, geometry=TOY, context=None, template=CHATML, seed=0, tensors_per_shard=0
+    kind, path, *, geometry=TOY, context=None, template=CHATML, seed=0, tensors_per_shard=0, fills_in=False
 ) -> Path:
     """`template=None` leaves the template out. Returns the first shard's path if the file is split."""
     path = Path(path)
@@ -68,6 +68,8 @@ def write_tiny(
     writer.add_context_length(context or geometry.context)
     _describe(writer, kind, geometry)
     _vocabulary(writer, template)
+    for token, part in enumerate(("pre", "suf", "mid") if fills_in else (), 2):
+        writer.add_uint32(f"tokenizer.ggml.fim_{part}_token_id", token)
     for name, values in _Weights(seed, geometry).model(kind).items():
         writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()

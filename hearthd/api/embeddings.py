@@ -19,6 +19,7 @@ from hearthd.protocol.messages import BatchTexts, Embed
 from hearthd.protocol.updates import Usage
 
 _LARGEST_AT_ONCE = 8  # For one key. Smaller requests count in proportion: indexers send hundreds together.
+_LARGE_BODY = 8 << 20
 
 
 @dataclass
@@ -26,7 +27,7 @@ class _Backlog:
     """One key's requests. It has one batch in line at a time, so that other keys get their turns."""
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    sizes: list[float] = field(default_factory=list)  # 1 is the largest that a request may be.
+    sizes: list[float] = field(default_factory=list)  # 1 is a request with the most inputs, or a large body.
 
 
 def _texts(value: Any) -> Any:
@@ -57,12 +58,12 @@ def blueprint() -> Blueprint:
 
 
 async def embed(
-    request: Request, model: Model, body: Inputs, *, base64: bool = False
+    request: Request, model: Model, body: Inputs, *, base64: bool = False, query: str | None = None
 ) -> tuple[list[orjson.Fragment], int]:
-    """Vectors of length one, and how many tokens they took."""
+    """Vectors of length one, and how many tokens they took. With a `query`, each is a reranker's score."""
     caller = request.caller
     backlog = request.app.ctx.state(_Backlog, caller.owner)
-    size = max(len(body.input) / limits.EMBEDDING_INPUTS, len(request.body) / limits.BODY_BYTES)
+    size = max(len(body.input) / limits.EMBEDDING_INPUTS, len(request.body) / _LARGE_BODY)
     if sum(backlog.sizes) + size > _LARGEST_AT_ONCE:
         raise busy()
     usage = Usage()
@@ -75,7 +76,9 @@ async def embed(
                 message = f"This model's vectors have {most} dimensions. Ask for that many or fewer."
                 raise HearthError(message, param="dimensions")
             async with backlog.turn:
-                batches = await call_in_turn(request, model, client, BatchTexts(body.input, body.truncate))
+                batches = await call_in_turn(
+                    request, model, client, BatchTexts(body.input, body.truncate, query)
+                )
             for batch in batches:
                 async with backlog.turn:
                     usage.prefill_tokens += sum(map(len, batch))

@@ -19,7 +19,7 @@ from hearthd.api.common.generation import (
     chat_model,
     generate,
 )
-from hearthd.api.common.messages import refuse_media
+from hearthd.api.common.messages import pictures_of, refuse_media
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
@@ -55,7 +55,7 @@ class _Generate(Controls, _Keyed):
     trim_stop: bool = True
     singleline: bool = False
     n: Literal[1] = 1
-    images: list[Any] = Field(default_factory=list)
+    images: list[str] = Field(default_factory=list)
     audio: list[Any] = Field(default_factory=list)
 
     def kept_stop(self, choice: Choice) -> str:
@@ -99,12 +99,13 @@ def _session(request: Request) -> KoboldSession:
 async def _generating(request: Request, *, stream: bool) -> AsyncIterator[tuple[_Generate, Generation]]:
     data = read_object(request)
     body = validate(_Generate, data)
-    if body.images or body.audio:
-        refuse_media("image" if body.images else "audio")
+    if body.audio:
+        refuse_media("audio")
     generation_request = replace(
         body.to_base_request(data),
         prompt=body.prompt,
         memory=body.memory,
+        attachments=tuple(pictures_of(body.images)),
         trim=True,
         max_context=body.max_context_length,
         max_tokens=body.max_tokens or _DEFAULT_LENGTH,
@@ -232,7 +233,10 @@ async def api_version(request: Request) -> HTTPResponse:
 
 
 async def extra_version(request: Request) -> HTTPResponse:
-    return json_reply({"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": True})
+    sees = any(model.sees for model in request.models.roster.defaults.values())
+    return json_reply(
+        {"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": True, "vision": sees}
+    )
 
 
 async def preloaded_story(request: Request) -> HTTPResponse:

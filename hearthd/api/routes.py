@@ -5,7 +5,7 @@ from typing import Any
 
 from sanic import HTTPResponse
 
-from hearthd.api import embeddings, kobold, page, status
+from hearthd.api import embeddings, infill, kobold, page, rerank, status
 from hearthd.api.anthropic import reply as anthropic
 from hearthd.api.common.generation import ActiveGenerations
 from hearthd.api.ollama import routes as ollama
@@ -28,7 +28,7 @@ def is_public(request: Request) -> bool:
 
 
 def add_routes(app: App) -> None:
-    for module in (status, page, openai, responses, embeddings, anthropic, kobold, ollama):
+    for module in (status, page, openai, responses, embeddings, rerank, infill, anthropic, kobold, ollama):
         app.blueprint(module.blueprint())
     app.register_middleware(finish_reply, "response")
     app.error_handler.add(Exception, _on_error)

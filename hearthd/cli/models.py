@@ -102,7 +102,10 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
         file, own, source = known.file, known.options.given, known.source
     else:
         with contextlib.closing(ProgressBar()) as bar:
-            file, own = catalog.locate(source, settings.state_dir, bar.show)
+            try:
+                file, own = catalog.locate(source, settings.state_dir, bar.show)
+            except KeyboardInterrupt:
+                raise HearthError("stopped. The same command goes on from here.") from None
     entry = edit.with_options(Entry(file, source), own | wanted, f"{{}} of {file.name}")
     entry = catalog.renamed(entry, name or view.name_for(entry))
     info = view.put(entry, catalog.hub_repository(source))

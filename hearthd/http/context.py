@@ -55,7 +55,11 @@ class Caller:
 
     def require_admin(self) -> None:
         if not self.admin:
-            message = "Only an admin's key may do this. The owner makes one with `key add NAME --admin`."
+            message = (
+                "Only an admin may add or remove models. The owner makes such a key with `key add NAME "
+                "--admin`, or uses the `model` commands. The ollama command sends no key: it needs "
+                "--trust-admin."
+            )
             raise HearthError(message, status=403, code="admin_only")
 
 

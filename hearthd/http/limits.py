@@ -1,6 +1,7 @@
 """How much a request may hold. docs/reliability.md lists these with those in runtime/limits.py."""
 
-BODY_BYTES = 8 << 20
+BODY_BYTES = 32 << 20
+ATTACHMENT_BYTES = 20 << 20
 HEADER_BYTES = 16384  # Sanic's ceiling
 JSON_DEPTH = 64
 JSON_VALUES = 250_000

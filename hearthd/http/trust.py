@@ -25,7 +25,15 @@ _LOCAL_SUFFIXES = (".local", ".localhost", ".internal", ".lan", ".home.arpa")
 
 
 class Trust:
-    def __init__(self, networks: Sequence[Network], hosts: Sequence[str], origins: Sequence[str]) -> None:
+    def __init__(
+        self,
+        networks: Sequence[Network],
+        hosts: Sequence[str],
+        origins: Sequence[str],
+        *,
+        admin: bool = False,
+    ) -> None:
+        self.admin = admin  # Whether trusted callers may add and remove models.
         self._networks = networks
         self._hosts = {socket.gethostname().lower(), *(host.lower() for host in hosts)}
         self._origins = [origin_pattern(origin) for origin in origins if origin != "*"]

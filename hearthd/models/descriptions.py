@@ -92,5 +92,12 @@ class Describer:
         shape = [getattr(settings, name) for name in (*PROCESS, "model_memory")]
         around = self._resources.memory.planned_around()
         return digest(
-            _VERSION, __version__, spec.file.fingerprint, spec.least_context, shape, template, around
+            _VERSION,
+            __version__,
+            spec.file.fingerprint,
+            spec.projector,
+            spec.least_context,
+            shape,
+            template,
+            around,
         )

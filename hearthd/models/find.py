@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models import names
+from hearthd.models import names, projectors
 from hearthd.models.fetch import prepare
 from hearthd.models.files import ProgressCallback, digest, read_note, stamp, write_note
-from hearthd.models.header import model_value, read_metadata
+from hearthd.models.header import RANK_POOLING, model_value, read_metadata
 from hearthd.models.source import Local, Remote, parse
 from hearthd.protocol.messages import Kind, Loading, ModelFile
 
@@ -53,6 +53,32 @@ def find_model(
     return _local(source, store, embedding, progress)
 
 
+def with_projector(model: ModelFile, repo: str, cache_dir: Path, progress: ProgressCallback) -> ModelFile:
+    """Fetches the projector of the commit that the model came from, if there is one. It asks only once.
+
+    The model serves text whatever happens here.
+    """
+    store, snapshot = store_in(cache_dir), projectors.snapshot_of(model.path)
+    if model.projector or model.kind != "chat" or not (repo and snapshot):
+        return model
+    note = store / "downloads" / f"no-projector-{digest(repo, snapshot.name)}.json"
+    if read_note(note, prepare.VERSION):
+        return model
+    try:
+        found = prepare.run(
+            prepare.PrepareTask(Remote(repo, revision=snapshot.name), store, projector=True), progress
+        )
+        if found.is_dir():
+            _remember(note, prepare.VERSION)
+    except NotFetchedError:
+        pass
+    except HearthError as error:
+        if error.code == "shutting_down":
+            raise
+        log.warning("%s If %s can see, its projector is fetched next time.", error.message, model.name)
+    return unchecked(model.path, model.name, model.kind)
+
+
 def store_in(cache_dir: Path) -> Path:
     return cache_dir.absolute() / "models"
 
@@ -60,6 +86,8 @@ def store_in(cache_dir: Path) -> Path:
 def require_kind(model: ModelFile, kind: Kind) -> ModelFile:
     if model.kind == kind:
         return model
+    if model.kind == "rerank":
+        raise HearthError(f"{model.name} is a reranker. Add it with `python app.py model add`.")
     if kind == "chat":
         raise HearthError(f"{model.name} makes embeddings and cannot chat. Pass it as --embedding-model.")
     raise HearthError(f"{model.name} is not an embedding model. Try --embedding-model {DEFAULT_EMBEDDING}.")
@@ -75,7 +103,8 @@ def unchecked(path: Path, name: str, kind: Kind) -> ModelFile:
     shards = names.shard_paths(path)
     try:
         size = sum(shard.stat().st_size for shard in shards)
-        return ModelFile(name, shards[0], size, digest(str(shards[0].resolve()), stamp(shards)), kind)
+        fingerprint = digest(str(shards[0].resolve()), stamp(shards))
+        return ModelFile(name, shards[0], size, fingerprint, kind, projectors.beside(shards[0]))
     except OSError:
         return ModelFile(name, path, 0, "", kind)
 
@@ -162,5 +191,6 @@ def checked(path: Path, name: str) -> ModelFile:
     architecture = metadata.get("general.architecture")
     if architecture in (None, "clip") or metadata.get("general.type") in ("adapter", "imatrix", "mmproj"):
         raise HearthError(f"{path} is a side file (a projector or an adapter). Name the model itself.")
-    embeds = model_value(metadata, "attention.causal", True) is False or model_value(metadata, "pooling_type")
-    return unchecked(path, name, "embedding" if embeds else "chat")
+    pooling = model_value(metadata, "pooling_type")
+    embeds = pooling or model_value(metadata, "attention.causal", True) is False
+    return unchecked(path, name, "rerank" if pooling == RANK_POOLING else "embedding" if embeds else "chat")

@@ -12,6 +12,7 @@ from typing import Any
 from hearthd.errors import HearthError
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+RANK_POOLING = 4  # llama_pooling_type
 _STRING, _ARRAY = 8, 9
 _LONGEST_ARRAY = 256  # Keeps lists with an entry for each layer and drops vocabularies.
 
@@ -71,6 +72,7 @@ class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
         self.at = 0
+        self.has_classifier = False  # Of the tensors so far.
 
     def number(self, code: str) -> Any:
         (value,) = struct.unpack_from("<" + code, self.data, self.at)
@@ -101,7 +103,7 @@ class _Cursor:
 
     def tensor_end(self) -> int:
         """Where the next listed tensor ends, counted from the start of the weights."""
-        self.string()
+        self.has_classifier |= self.string() in ("cls.weight", "cls.output.weight")
         dimensions = self.number("I")
         if dimensions > 4:
             raise OverflowError
@@ -126,6 +128,8 @@ def _read(path: Path, cursor: _Cursor) -> dict[str, Any]:
     if tensors > 1 << 20:
         raise OverflowError
     weights = max((cursor.tensor_end() for _ in range(tensors)), default=0)
+    if cursor.has_classifier:  # Many rerankers' files say so in no other way.
+        metadata.setdefault(f"{metadata.get('general.architecture')}.pooling_type", RANK_POOLING)
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise KeyError(alignment)

@@ -28,6 +28,8 @@ _NO_MODEL = {
     "chat": "This server has no chat model. Its owner can add one with `python app.py model add`.",
     "embedding": "This server has no embedding model. Add one with `python app.py model add "
     "sentence-transformers/all-MiniLM-L6-v2`, or start hearthd with --embedding-model.",
+    "rerank": "This server has no reranker. Add one with `python app.py model add "
+    "cross-encoder/ms-marco-MiniLM-L6-v2`.",
 }
 
 

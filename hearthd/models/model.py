@@ -43,6 +43,11 @@ class Model:
         return min(self.info.plan.context, self.own_context or self.info.plan.context)
 
     @property
+    def sees(self) -> bool:
+        info = self.supervisor.info
+        return info.sees if info else self.supervisor.spec.projector is not None
+
+    @property
     def capabilities(self) -> list[str]:
         """In Ollama's words. Any chat model can call tools, because calls are held to a grammar."""
         if self.kind != "chat":
@@ -50,6 +55,7 @@ class Model:
         offered = {
             "completion": True,
             "tools": True,
+            "vision": self.sees,
             "thinking": self.info.thinks,
             "insert": self.info.fills_in,
         }

@@ -88,3 +88,15 @@ def choose_file(listing: list[str], tag: str, *, embedding: bool, place: str) ->
     offered.update(IMPORT_TYPES if convertible else ())
     hint = " For another, use a GGUF of the model." if convertible else ""
     raise HearthError(f"{place} has no {tag}. It offers {', '.join(sorted(offered))}.{hint}")
+
+
+def projectors_among(names: Iterable[str]) -> list[str]:
+    """The best for a CPU first."""
+    order = {"Q8_0": 0, "F16": 1, "BF16": 2}
+    found = [name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf")]
+    return sorted(found, key=lambda name: (order.get(quantization(name), len(order)), name))
+
+
+def family(name: str) -> str:
+    """What a model's file and its projector's have in common. It is empty for mmproj-model-f16.gguf."""
+    return re.sub(r"MMPROJ|MODEL|VISION|[^A-Z0-9]", "", _QUANTIZATION.sub("", short_name(name).upper()))

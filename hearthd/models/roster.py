@@ -114,7 +114,10 @@ class Roster:
         if not supervisor:
             supervisor = self._supervisors[key] = Supervisor(key, spec, self.resources, self._on_loading)
             self.resources.models.append(supervisor)
-        elif replace(spec, file=supervisor.spec.file) != supervisor.spec:
+        elif (
+            replace(spec, file=supervisor.spec.file) != supervisor.spec
+            or spec.projector != supervisor.spec.projector
+        ):
             supervisor.reconfigure(spec)
         else:
             supervisor.spec = spec  # Its first name may be another now.

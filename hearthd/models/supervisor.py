@@ -191,7 +191,7 @@ class Supervisor:
             if self.available and self.client:
                 return self.client
             if self.state == "failed":
-                message = f"{self.spec.file.name} cannot be run now. {self.failure}"
+                message = f"The model cannot be run now. {self.failure}"
                 raise unavailable(
                     message, "model_unavailable", max(1, math.ceil(self._retry_at - self._now()))
                 )

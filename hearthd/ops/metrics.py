@@ -27,6 +27,7 @@ _COUNTERS = (
     ("pauses", "Times that a running answer gave up its place"),
     ("drafted_tokens", "Tokens guessed ahead"),
     ("accepted_draft_tokens", "Guessed tokens that proved right"),
+    ("encoded_tiles", "Parts of pictures that were encoded, not found in a cache"),
     ("step_seconds", "Time in engine steps"),
     ("model_seconds", "The part of the steps spent evaluating the model"),
 )

@@ -18,7 +18,7 @@ from hearthd.protocol.requests import GenerationRequest
 from settings import Settings
 
 T = TypeVar("T")
-Kind = Literal["chat", "embedding"]
+Kind = Literal["chat", "embedding", "rerank"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
@@ -29,6 +29,7 @@ class ModelFile:
     size: int  # Of all shards.
     fingerprint: str  # Changes whenever the weights could have.
     kind: Kind = "chat"
+    projector: Path | None = None  # One that was found beside it.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class ProcessSpec:
     file: ModelFile
     settings: Settings
     least_context: int = 0  # What another name for these weights asked for, if `settings.ctx` is None.
+
+    @property
+    def projector(self) -> Path | None:
+        wanted = self.settings.picture_tokens and self.file.kind == "chat"
+        return (self.settings.projector or self.file.projector) if wanted else None
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,7 @@ class ModelInfo:
     dimensions: int = 0  # Of an embedding model's vectors.
     template: str = ""
     thinks: bool = False
+    sees: bool = False
     fills_in: bool = False  # Whether it has fill-in-the-middle tokens.
 
 
@@ -120,11 +127,21 @@ class Prepare(Operation[Prepared]):
     """Validate, render and tokenize a request. The child keeps the prompt until Start or Cancel."""
 
     request: GenerationRequest
+    owner: str
 
 
 @dataclass(frozen=True)
 class CountTokens(Operation[int]):
     request: GenerationRequest
+    owner: str
+
+
+@dataclass(frozen=True)
+class Render(Operation[str]):
+    """The prompt as text."""
+
+    request: GenerationRequest
+    owner: str
 
 
 @dataclass(frozen=True)
@@ -145,11 +162,13 @@ class BatchTexts(Operation[list[list["array[int]"]]]):
 
     texts: list[str]
     truncate: bool
+    query: str | None = None  # For a reranker: each text is paired with it.
 
 
 @dataclass(frozen=True)
 class Embed(Operation[list[bytes]]):
-    """Each vector has length one, and comes as JSON, so that the web process needs no numpy."""
+    """Each vector has length one, or is a reranker's score. It comes as JSON,
+    so that the web process needs no numpy."""
 
     batch: list[array[int]]
     dimensions: int | None

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hearthd.protocol.attachments import Attachment
+
 Probability = Annotated[float, Field(ge=0, le=1)]
 # -1 means the whole context.
 Window = Annotated[int, Field(ge=-1, lt=2**31)]
@@ -62,6 +64,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""
+    attachments: tuple[Attachment, ...] = ()  # One for each PLACE in the content.
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ class GenerationRequest:
     prompt: str | tuple[int, ...] | None = None
     memory: str = ""  # Goes before a raw prompt and is kept when that is trimmed.
     suffix: str = ""  # Text after a raw prompt: the model fills in the middle.
+    files: tuple[tuple[str, str], ...] | None = None  # Other files' names and texts, to fill in with.
+    attachments: tuple[Attachment, ...] = ()  # Go before a raw prompt.
     trim: bool = False  # Drop the oldest turns, or a raw prompt's start, instead of refusing an overflow.
     max_context: int | None = None  # A client's own, smaller, context length.
 

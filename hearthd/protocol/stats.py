@@ -16,7 +16,7 @@ _INTEGERS = (
     *("waiting", "running", "ram_cache_bytes", "disk_cache_bytes"),
     "pool_tokens",  # Cells that running jobs hold.
     "prompt_tokens",  # Computed, not reused.
-    *("completion_tokens", "pauses", "drafted_tokens", "accepted_draft_tokens"),
+    *("completion_tokens", "pauses", "drafted_tokens", "accepted_draft_tokens", "encoded_tiles"),
 )
 _SECONDS = (
     "step_seconds",

@@ -4,23 +4,34 @@ import contextlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from hearthd.errors import HearthError
 from hearthd.models.files import stamp
-from hearthd.models.header import model_value
+from hearthd.models.header import model_value, read_metadata
 from hearthd.protocol.messages import ModelInfo
+from hearthd.protocol.plans import RAM, Layout, Memory
 from hearthd.runtime.chat_model import ChatModel
 from hearthd.runtime.engine.cache.disk import Disk
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.llama import native
+from hearthd.runtime.llama.devices import Device
 from hearthd.runtime.llama.kernels import plugin
 from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.loader import Link, Loader
-from hearthd.runtime.preparer import RequestPreparer
+from hearthd.runtime.preparer import RequestPreparer, Sight
+
+if TYPE_CHECKING:  # Only a vision model loads mtmd.
+    from hearthd.runtime.llama.projector import ProjectorConfig
 
 log = logging.getLogger(__name__)
+
+# Pictures are scaled down to this before the projector scales them further.
+_PIXELS_A_TOKEN = 64 * 64  # SmolVLM's, which is the most.
+_LEAST_PIXELS = 896 * 896  # Gemma 3 takes this size whatever the budget.
 
 
 class ChatLoader(Loader[ChatModel]):
@@ -32,6 +43,10 @@ class ChatLoader(Loader[ChatModel]):
 
     def context_params(self, model: native.Model, context: int) -> Any:
         return context_params(self._config(model, context))
+
+    def other_memory(self, layout: Layout) -> Memory:
+        device = self._projector_device(layout)
+        return {device.name if device else RAM: self._projector_bytes}
 
     def describe(self, model: native.Model) -> ModelInfo:
         vocab = Vocab(model)
@@ -74,7 +89,66 @@ class ChatLoader(Loader[ChatModel]):
             raise HearthError(f"--chat-template-file: cannot read {path}: {error}") from error
         template = template or model.metadata("tokenizer.chat_template")
         return RequestPreparer(
-            vocab, template, context=self.plan.context, max_output=self.settings.max_tokens
+            vocab,
+            template,
+            context=self.plan.context,
+            max_output=self.settings.max_tokens,
+            sight=self._sight(model),
+        )
+
+    def _projector_device(self, layout: Layout) -> Device | None:
+        """A GPU of this machine that holds the whole model. Otherwise its room is better spent on layers."""
+        local = [
+            each for each in self.placement.devices if each.name in layout.shares and each.name[:3] != "RPC"
+        ]
+        whole = layout.gpu_layers >= self.placement.layers and not layout.cpu_experts
+        return local[-1] if local and whole else None
+
+    def _projector_config(self, path: Path, device: Device | None = None) -> "ProjectorConfig":
+        from hearthd.runtime.llama.projector import ProjectorConfig
+
+        tokens = min(self.settings.picture_tokens, self.settings.batch)
+        return ProjectorConfig(
+            path,
+            f"{stamp([path])} {tokens}",
+            tokens,
+            self.placement.threads,
+            device.pointer if device else None,
+        )
+
+    @cached_property
+    def _projector_bytes(self) -> int:
+        """0 if the model cannot see. A bad projector costs it only its sight, unless it was named."""
+        if not (path := self.spec.projector):
+            return 0
+        try:
+            metadata = read_metadata(path)
+            if not metadata.get("clip.has_vision_encoder"):
+                raise HearthError(f"{path} is not a vision projector. Its name usually has mmproj in it.")
+            from hearthd.runtime.llama import projector
+        except (HearthError, OSError, RuntimeError) as error:
+            if isinstance(error, HearthError) and self.settings.projector:
+                raise
+            fix = (
+                ""
+                if isinstance(error, HearthError)
+                else ". Build llama-cpp-python with mtmd, as `make run` does"
+            )
+            log.warning("%s cannot see: %s%s", self.file.name, error, fix)
+            return 0
+        if not (size := projector.memory_of(self._projector_config(path))):
+            log.warning("%s cannot see: llama.cpp cannot load %s", self.file.name, path)
+        return size
+
+    def _sight(self, model: native.Model) -> Sight | None:
+        if not (self.spec.projector and self._projector_bytes):
+            return None
+        from hearthd.runtime.llama.projector import Projector
+
+        config = self._projector_config(self.spec.projector, self._projector_device(self.plan.layout))
+        batch = min(self._config(model, self.plan.context).batch, self.plan.context)
+        return Sight(
+            max(_LEAST_PIXELS, config.tokens * _PIXELS_A_TOKEN), Projector(model, config, batch).segments
         )
 
     def _info(self, vocab: Vocab, preparer: RequestPreparer) -> ModelInfo:
@@ -82,6 +156,7 @@ class ChatLoader(Loader[ChatModel]):
             self.common_info(),
             template=preparer.template_source,
             thinks=preparer.thinks,
+            sees=self._projector_bytes > 0,
             fills_in=vocab.fim_middle is not None,
         )
 

@@ -55,11 +55,13 @@ class ChatModel:
 
     def receive(self, message: Any) -> Callable[[], object] | None:
         match message:
-            case Call(call_id, Prepare(request)):
+            case Call(call_id, Prepare(request, owner)):
                 generation = self._generations[call_id] = _Generation(request)
-                return lambda: self._prepare(generation)
-            case Call(_, messages.CountTokens(request)):
-                return lambda: self._preparer.count(request)
+                return lambda: self._prepare(generation, owner)
+            case Call(_, messages.CountTokens(request, owner)):
+                return lambda: self._preparer.count(request, owner)
+            case Call(_, messages.Render(request, owner)):
+                return lambda: self._preparer.render(request, owner)
             case Call(_, messages.Tokenize(text, special, framed)):
                 return lambda: self._vocab.tokenize(text, special=special, framed=framed)
             case Call(_, messages.Detokenize(tokens)):
@@ -77,9 +79,9 @@ class ChatModel:
                 self._engine.stop()
         return None
 
-    def _prepare(self, generation: _Generation) -> Prepared:
+    def _prepare(self, generation: _Generation, owner: str) -> Prepared:
         self._vocab.check(generation.request.sampling.logit_bias, "logit_bias")
-        prepared = generation.prepared = self._preparer.prepare(generation.request)
+        prepared = generation.prepared = self._preparer.prepare(generation.request, owner)
         return Prepared(len(prepared.tokens), prepared.dropped_messages, prepared.dropped_tokens)
 
     def _start(self, start: messages.Start) -> None:
@@ -117,6 +119,7 @@ class ChatModel:
             emit,
             request.logprobs,
             start.background,
+            prepared.tiles,
         )
         return job
 

@@ -1,4 +1,4 @@
-"""An embedding model in its process. It takes turns on the CPU between operations."""
+"""An embedding model or a reranker in its process. It takes turns on the CPU between operations."""
 
 import base64
 import queue
@@ -15,6 +15,7 @@ from hearthd.protocol.messages import BatchTexts, Call, Cancel, Embed, ModelInfo
 from hearthd.runtime.llama import embedder, native
 from hearthd.runtime.llama.embedder import Embedder
 from hearthd.runtime.loader import Link, Loader
+from hearthd.runtime.prompt.pairs import PairBuilder
 
 _CHARACTERS_A_TOKEN = 32  # Far more than text ever has. What lies past this is never tokenized.
 _STOP, _FOREGROUND, _BACKGROUND = range(3)
@@ -23,15 +24,17 @@ _STOP, _FOREGROUND, _BACKGROUND = range(3)
 class EmbeddingModel:
     def __init__(self, model: native.Model, link: Link, info: ModelInfo) -> None:
         self.info = info
-        self._embedder = Embedder(model, info.plan.context, info.plan.threads)
+        ranks = info.file.kind == "rerank"
+        self._embedder = Embedder(model, info.plan.context, info.plan.threads, ranks=ranks)
+        self._pairs = PairBuilder(model, self._embedder.vocab, info.plan.context) if ranks else None
         self._turns, self._stats, self._send = link.turns, link.stats, link.send
         self._queue: queue.PriorityQueue[tuple[int, int, Embed | None]] = queue.PriorityQueue()
         self._wanted: set[int] = set()  # The calls in the queue that have not been cancelled.
 
     def receive(self, message: Any) -> Callable[[], object] | None:
         match message:
-            case Call(_, BatchTexts(texts, truncate)):
-                return lambda: list(self._embedder.batches(self._tokenize(texts, truncate)))
+            case Call(_, BatchTexts() as texts):
+                return lambda: list(self._embedder.batches(self._inputs(texts)))
             case Call(call_id, Embed() as embed):
                 self._wanted.add(call_id)
                 self._queue.put((_BACKGROUND if embed.background else _FOREGROUND, call_id, embed))
@@ -72,11 +75,20 @@ class EmbeddingModel:
         if rows is None:
             return None
         rows = rows[:, : embed.dimensions]
-        rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+        if not self._pairs:
+            rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
         if embed.base64:
             return [b'"%b"' % base64.b64encode(row.astype("<f4").tobytes()) for row in rows]
         # Half the digits that Python's floats would print.
         return [orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY) for row in rows]
+
+    def _inputs(self, asked: BatchTexts) -> "list[array[int]]":
+        if not self._pairs:
+            return self._tokenize(asked.texts, asked.truncate)
+        longest = self._embedder.limit * _CHARACTERS_A_TOKEN
+        return self._pairs.pairs(
+            (asked.query or "")[:longest], [text[:longest] for text in asked.texts], asked.truncate
+        )
 
     def _tokenize(self, texts: Sequence[str], truncate: bool) -> "list[array[int]]":
         vocab, limit = self._embedder.vocab, self._embedder.limit
@@ -107,7 +119,7 @@ class EmbeddingLoader(Loader[EmbeddingModel]):
         return 1
 
     def context_params(self, model: native.Model, context: int) -> Any:
-        return embedder.context_params(context, self.placement.threads)
+        return embedder.context_params(context, self.placement.threads, ranks=self.file.kind == "rerank")
 
     def describe(self, model: native.Model) -> ModelInfo:
         return replace(self.common_info(), dimensions=embedder.dimensions(model))

@@ -36,3 +36,9 @@ MASK_SECONDS = 0.5  # Processor time. A grammar that needs more fails its own an
 FORCED_BYTES = 64
 FORCED_SECONDS = 0.05
 CACHED_GRAMMARS = 16
+
+PICTURE_PIXELS = 64_000_000
+DOCUMENT_PAGES = 1_000
+DOCUMENT_CHARACTERS = 2_000_000
+DECODER_BYTES = 1 << 30  # Of address space, for the process that decodes files.
+DECODER_SECONDS = 30.0  # For one file.

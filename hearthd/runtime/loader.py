@@ -43,6 +43,7 @@ class Loader(ABC, Generic[M]):
 
     def __init__(self, order: Load | Inspect) -> None:
         self.file, self.settings = order.spec.file, order.spec.settings
+        self.spec = order.spec
         self._least_context, self._room = order.spec.least_context, order.room
         self.placement = Placement(order.spec, order.room)
         self._measured: dict[str, fit.Needs] = {}
@@ -64,6 +65,10 @@ class Loader(ABC, Generic[M]):
     @abstractmethod
     def start(self, model: native.Model, link: Link) -> M: ...
 
+    def other_memory(self, layout: Layout) -> Memory:
+        """What it will load later, beside the model."""
+        return {}
+
     def inspect(self) -> ModelInfo:
         return self.describe(self.placement.outline(self.plan.layout))
 
@@ -83,9 +88,7 @@ class Loader(ABC, Generic[M]):
         if self._measure(layout).memory[RAM] > beside[RAM] or layout.context < self._usual_context():
             layout = fit.fit(self._choices(room), room, self._measure)
         if self._measure(layout).memory[RAM] > room[RAM]:
-            layout = self._paged(
-                replace(layout, context=max(layout.context, self._usual_context())), room[RAM]
-            )
+            layout = self._paged(layout, room[RAM])
         elif layout.context < self._usual_context():
             log.warning("Memory is short, so %s holds only %d tokens", self.file.name, layout.context)
         needs = self._measure(layout).memory
@@ -133,7 +136,9 @@ class Loader(ABC, Generic[M]):
                 needs, weights = memory.breakdown(context)
                 context.close()
             adapter = {next(iter(layout.shares), RAM): self.adapter_size()}
-            self._measured[repr(layout)] = fit.Needs(total([needs, adapter]), weights)
+            self._measured[repr(layout)] = fit.Needs(
+                total([needs, adapter, self.other_memory(layout)]), weights
+            )
         return self._measured[repr(layout)]
 
     def adapter_size(self) -> int:
@@ -144,22 +149,24 @@ class Loader(ABC, Generic[M]):
 
     def _paged(self, layout: Layout, room: int) -> Layout:
         """A mapped model that is a little too large still runs, with its weights read as they are used."""
-        needs, name = self._measure(layout), self.file.name
-        size, weights = needs.memory[RAM], needs.weights_in_ram
+        usual, name = replace(layout, context=max(layout.context, self._usual_context())), self.file.name
+        size, weights = self._measure(usual).memory[RAM], self._measure(usual).weights_in_ram
         stretched = self._room.paged_limit - self._room.pinned.get(RAM, 0)
         if self.settings.mmap and not self.settings.mlock and size <= stretched and size - weights < room / 2:
             sizes = in_words(size), in_words(room)
             log.warning("%s needs %s of RAM and has %s, so it will be read from disk and slow", name, *sizes)
-            return replace(layout, paged=True)
+            return replace(usual, paged=True)
         fix = "Choose a smaller model or quantization"
-        if weights < room:
+        if weights < room and self.settings.ctx:
             fix = f"Its context is {layout.context} tokens. Lower it with --ctx, use --kv-type q8_0"
         if self._room.pinned.get(RAM):
             fix += ", unpin another model"
+        least = self._measure(layout).memory[RAM]
         more = "raise --model-memory" if self.settings.model_memory else "stop other programs"
         raise HearthError(
-            f"{name} does not fit in memory: it needs {in_words(size)} of RAM, of which its weights take "
-            f"{in_words(weights)}, and there is room for {in_words(room)}. {fix}, or {more}.",
+            f"{name} does not fit in memory: it needs {in_words(least)} of RAM, of "
+            f"which its weights take {in_words(weights)}, and there is room for {in_words(room)}. "
+            f"{fix}, or {more}.",
             code="model_too_big",
         )
 

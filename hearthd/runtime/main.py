@@ -74,7 +74,7 @@ def _loader(order: Load | Inspect, channel: Channel) -> "Loader[LoadedModel]":
 
     native.on_abort(lambda cause: channel.send(Aborting(cause)))
     # Each kind imports only what it needs.
-    if order.spec.file.kind == "embedding":
+    if order.spec.file.kind != "chat":
         from hearthd.runtime.embedding_model import EmbeddingLoader
 
         return EmbeddingLoader(order)

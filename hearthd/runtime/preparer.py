@@ -5,11 +5,15 @@ import logging
 import re
 import threading
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 from hearthd.errors import HearthError, context_overflow
 from hearthd.protocol.requests import GenerationRequest, Tool
 from hearthd.runtime import limits
+from hearthd.runtime.attachments.reader import AttachmentReader, Picture
+from hearthd.runtime.engine.tiles import Tile
 from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.output import syntaxes
@@ -21,6 +25,7 @@ from hearthd.runtime.output.spec import OutputSpec, Start
 from hearthd.runtime.prompt import trim
 from hearthd.runtime.prompt.builder import Prompt, PromptBuilder
 from hearthd.runtime.prompt.escaping import ControlTokenEscaper
+from hearthd.runtime.prompt.pictures import PictureCells
 from hearthd.runtime.prompt.raw import RawPromptBuilder
 from hearthd.runtime.prompt.template import CHATML
 
@@ -36,15 +41,32 @@ class PreparedRequest:
     dropped_messages: int
     dropped_tokens: int
     spec: OutputSpec = field(repr=False)
+    tiles: dict[int, Tile] = field(default_factory=dict, repr=False)
 
     def guide(self) -> OutputGuide:
         return OutputGuide(self.spec)
 
 
+@dataclass(frozen=True)
+class Sight:
+    """How a vision model takes pictures."""
+
+    most_pixels: int
+    segments: Callable[[Picture], list[list[int] | Tile]]
+
+
 class RequestPreparer:
     """Safe to use from several threads. Its calls can be slow, so keep them off the engine's thread."""
 
-    def __init__(self, vocab: Vocab, template: str | None, *, context: int, max_output: int | None) -> None:
+    def __init__(
+        self,
+        vocab: Vocab,
+        template: str | None,
+        *,
+        context: int,
+        max_output: int | None,
+        sight: Sight | None = None,
+    ) -> None:
         if not template:
             log.warning(
                 "The model has no chat template, so ChatML is used. Set one with --chat-template-file."
@@ -53,6 +75,8 @@ class RequestPreparer:
         self._vocab = vocab
         self._context = context
         self._max_output = max_output
+        self._sight = sight
+        self._reader = AttachmentReader(sight.most_pixels if sight else 0)
         generic = " ".join(syntaxes.GENERIC.markers) + " <tool_response> </tool_response>"
         escaper = ControlTokenEscaper(vocab, self.template_source + generic)
         self._builder = PromptBuilder(vocab, self.template_source, escaper)
@@ -70,39 +94,69 @@ class RequestPreparer:
         self._sorted: SortedVocab | None = None
         self._lock = threading.Lock()
 
-    def count(self, request: GenerationRequest) -> int:
-        _check(request)
-        return len(self._prompt(request, None).tokens)
+    def count(self, request: GenerationRequest, owner: str = "") -> int:
+        request, pictures, _ = self._read(request, owner)
+        return len(self._prompt(request, None, pictures).tokens)
 
-    def prepare(self, request: GenerationRequest) -> PreparedRequest:
-        _check(request)
+    def render(self, request: GenerationRequest, owner: str) -> str:
+        request, pictures, _ = self._read(request, owner)
+        runs = groupby(self._prompt(request, None, pictures).tokens, lambda token: token < 0)
+        return "".join(
+            "<__media__>" if is_tile else self._vocab.detokenize(list(run)) for is_tile, run in runs
+        )
+
+    def prepare(self, request: GenerationRequest, owner: str = "") -> PreparedRequest:
+        request, pictures, tiles = self._read(request, owner)
         context = min(self._context, request.max_context or self._context)
         most = min(request.max_tokens or context, self._max_output or context)
-        prompt = self._prompt(request, context)
+        prompt = self._prompt(request, context, pictures)
         if request.trim:
-            prompt = self._trimmed(request, prompt, context, most)
+            prompt = self._trimmed(request, prompt, context, most, pictures)
         if len(prompt.tokens) >= context:
             raise context_overflow(len(prompt.tokens), context, at_least=not prompt.whole)
         if not prompt.tokens:
             raise HearthError("The prompt is empty. Send some text.", param="prompt")
         most = max(min(most, context - len(prompt.tokens)), 1)
         spec = self._spec(request, prompt.start)
-        return PreparedRequest(prompt.tokens, most, prompt.dropped_messages, prompt.dropped_tokens, spec)
+        return PreparedRequest(
+            prompt.tokens,
+            most,
+            prompt.dropped_messages,
+            prompt.dropped_tokens,
+            spec,
+            _placed(tiles, prompt.tokens),
+        )
 
-    def _prompt(self, request: GenerationRequest, limit: int | None) -> Prompt:
-        return (self._builder if request.prompt is None else self._raw).prompt(request, limit)
+    def _read(
+        self, request: GenerationRequest, owner: str
+    ) -> tuple[GenerationRequest, PictureCells, list[Tile]]:
+        _check(request)
+        if not request.attachments and not any(message.attachments for message in request.messages):
+            return request, (), []
+        request, pictures = self._reader.read(request, owner)
+        parts = [self._sight.segments(picture) for picture in pictures if self._sight]
+        cells = [
+            [cell for part in each for cell in (part.ids if isinstance(part, Tile) else part)]
+            for each in parts
+        ]
+        return request, cells, [part for each in parts for part in each if isinstance(part, Tile)]
 
-    def _trimmed(self, request: GenerationRequest, whole: Prompt, context: int, most: int) -> Prompt:
+    def _prompt(self, request: GenerationRequest, limit: int | None, pictures: PictureCells) -> Prompt:
+        return (self._builder if request.prompt is None else self._raw).prompt(request, limit, pictures)
+
+    def _trimmed(
+        self, request: GenerationRequest, whole: Prompt, context: int, most: int, pictures: PictureCells
+    ) -> Prompt:
         room = context - max(min(most, context // 4), 1)  # The rest is kept for the answer.
         if len(whole.tokens) <= room:
             return whole
         if request.prompt is not None:
-            return self._raw.trimmed(request, whole, room, context)
+            return self._raw.trimmed(request, whole, room, context, pictures)
         return trim.trimmed(
             request.messages,
             whole,
             room,
-            lambda kept: self._prompt(replace(request, messages=tuple(kept)), context),
+            lambda kept: self._prompt(replace(request, messages=tuple(kept)), context, pictures),
         )
 
     def _spec(self, request: GenerationRequest, start: Start) -> OutputSpec:
@@ -137,6 +191,18 @@ class RequestPreparer:
         with self._lock:
             self._sorted = self._sorted or SortedVocab(self._vocab)
             return self._sorted
+
+
+def _placed(tiles: list[Tile], tokens: list[int]) -> dict[int, Tile]:
+    """Those that trimming has left, by where they start."""
+    placed, at = {}, 0 if tiles else len(tokens)
+    while at < len(tokens):
+        if tokens[at] < 0:
+            placed[at] = next(tile for tile in tiles if tokens[at : at + len(tile.ids)] == tile.ids)
+        at += len(placed[at].ids) if at in placed else 1
+    if placed and tokens[-1] < 0:
+        raise HearthError("The prompt ends in a picture. Add some text after it.")
+    return placed
 
 
 def _callable(request: GenerationRequest) -> tuple[Tool, ...]:

@@ -59,7 +59,7 @@ class FakeBackend:
         self.cells, self.sequences, self.batch, self.outputs = cells, sequences, batch, sequences + 15
         self.costs, self.narrowest_slice, self.on_cpu = costs, 1, True
         self.window = window
-        self.checkpoint_bytes = 0
+        self.checkpoint_bytes, self.mrope = 0, False
         self.needs_checkpoints = recurrent or window > 0
         self.can_rewind = self.can_interrupt = not recurrent
         self.held = [[] for _ in range(sequences)]

@@ -67,7 +67,8 @@ class Rig:
     def step(self, count=1):
         for _ in range(count):
             self.woken.clear()
-            if not self.scheduler.step() and not self.scheduler.idle:
+            moved = self.scheduler.step()
+            if not (self.scheduler.encode(self.scheduler.step) or moved or self.scheduler.idle):
                 assert self.woken.wait(5), "jobs are waiting, and nothing will wake the engine"
 
     def until(self, condition):

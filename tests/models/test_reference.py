@@ -1,4 +1,4 @@
-"""Compares converted models with transformers. Opt-in, as it needs torch: see docs/models.md.
+"""Compares converted models with transformers. Opt-in, as it needs torch: see docs/converting.md.
 
 TEST_REFERENCE=record also rewrites reference.json, against which the ordinary tests check.
 """

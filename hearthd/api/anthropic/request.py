@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
 
+from hearthd.api.common.attachments import read_attachment
 from hearthd.api.common.fields import Format, Json, OutputLimit, Stops, read_sampling
 from hearthd.api.common.generation import trims
-from hearthd.api.common.messages import Part, join_parts, refuse_media, skip_hosted
+from hearthd.api.common.messages import message_of, refuse_media, skip_hosted
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
+from hearthd.protocol.attachments import Attachment
 from hearthd.protocol.requests import GenerationRequest, Message, Tool, ToolCall
 
 # Claude Code's first line changes between requests, which would make all that follows it miss the cache.
@@ -21,36 +24,53 @@ _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 class _Source(Body):
     type: str
     data: str = ""
+    media_type: str = ""
+    content: "str | list[_Content]" = ""
 
 
-class _Text(Part):
-    """A block that stands for text."""
+class _Content(Body):
+    """A block that stands for text, a picture or a document."""
 
+    type: str = "text"
+    text: str = ""
     source: _Source | str = ""
     title: str = ""
+    context: str = ""
     tool_name: str = ""
 
-    def to_text(self) -> str:
-        if self.type == "document" and isinstance(self.source, _Source) and self.source.type == "text":
-            return f"{self.title}\n{self.source.data}" if self.title else self.source.data
-        if self.type == "tool_reference":
-            return self.tool_name
-        return self.text if self.type == "text" else refuse_media(self.type)
+    def contents(self) -> list[str | Attachment]:
+        source = self.source
+        if self.type in ("text", "tool_reference"):
+            return [self.text or self.tool_name]
+        if self.type not in ("image", "document") or isinstance(source, str):
+            refuse_media(self.type)
+        if source.type in ("text", "content"):
+            return [
+                *filter(None, [self.title, self.context, source.data]),
+                *(_contents(source.content) if source.content else ()),
+            ]
+        file = read_attachment(
+            source.data, picture=self.type == "image", name=self.title, media_type=source.media_type
+        )
+        return [*filter(None, [self.context]), file]
 
 
-class _Block(_Text):
+def _contents(content: str | list[_Content]) -> list[str | Attachment]:
+    return [content] if isinstance(content, str) else [part for block in content for part in block.contents()]
+
+
+class _Block(_Content):
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: str | list[_Text] = ""
+    content: str | list[_Content] = ""
     is_error: bool = False
 
     def to_result(self) -> Message:
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(block.to_text() for block in content)
-        return Message("tool", f"Error: {text}" if self.is_error else text, tool_call_id=self.tool_use_id)
+        result = message_of("tool", _contents(self.content), tool_call_id=self.tool_use_id)
+        return replace(result, content=f"Error: {result.content}") if self.is_error else result
 
 
 class _Message(Body):
@@ -61,7 +81,8 @@ class _Message(Body):
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
             return
-        texts, thoughts, calls, results = [], [], [], []
+        texts: list[str | Attachment] = []
+        thoughts, calls, results = [], [], []
         for block in self.content:
             match self.role, block.type:
                 case "user", "tool_result":
@@ -71,10 +92,10 @@ class _Message(Body):
                 case "assistant", "thinking" | "redacted_thinking":
                     thoughts.append(block.thinking)
                 case _:
-                    texts.append(block.to_text())
+                    texts.extend(block.contents())
         yield from results
         if texts or not results:
-            yield Message(self.role, "\n".join(texts), "\n".join(thoughts), tuple(calls))
+            yield message_of(self.role, texts, reasoning="\n".join(thoughts), tool_calls=tuple(calls))
 
 
 class _Tool(Body):
@@ -104,7 +125,7 @@ class _Output(Body):
 class Messages(Body):
     model: object = None
     messages: list[_Message] = Field(min_length=1, max_length=limits.MESSAGES)
-    system: str | list[Part] = ""
+    system: str | list[_Content] = ""
     stream: bool = False
     max_tokens: OutputLimit = None
     stop_sequences: Stops = ()
@@ -118,14 +139,15 @@ class Messages(Body):
 def read_messages(request: Request) -> tuple[Messages, GenerationRequest]:
     data = read_object(request)
     body = validate(Messages, data)
-    system = _BILLING.sub("", join_parts(body.system))
+    system = message_of("system", _contents(body.system))
+    system = replace(system, content=_BILLING.sub("", system.content))
     turns = [message for turn in body.messages for message in turn.to_messages()]
     skip_hosted(tool.type for tool in body.tools if tool.type != "custom")
     choice = body.tool_choice
     shape = body.output_config.format or body.output_format
     thinks = body.thinking.type != "disabled"
     return body, GenerationRequest(
-        messages=(Message("system", system), *turns) if system else tuple(turns),
+        messages=(system, *turns) if system.content else tuple(turns),
         trim=trims(request, None),
         sampling=read_sampling(data),
         max_tokens=body.max_tokens,

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from hearthd.api.common.attachments import check_attachments
 from hearthd.api.common.fields import Json
 from hearthd.errors import HearthError, busy
 from hearthd.http import limits
@@ -16,7 +17,7 @@ from hearthd.http.context import Request
 from hearthd.http.key_limiter import call_in_turn, call_model
 from hearthd.models.client import ModelClient
 from hearthd.models.model import Model
-from hearthd.protocol.messages import Cancel, CountTokens, Prepare, Prepared, Start
+from hearthd.protocol.messages import Cancel, CountTokens, Prepare, Prepared, Render, Start
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import (
     CallArguments,
@@ -94,6 +95,7 @@ async def generate(
     request: Request, model: Model, wanted: GenerationRequest, *, stream: bool
 ) -> AsyncIterator[Generation]:
     """Refusals are raised on entry, unless a stream's model is slow to load. Leaving stops the work."""
+    check_attachments(request, model, wanted)
     _check_queue(request, model)
     async with contextlib.AsyncExitStack() as held:
         generation = Generation(request, model, model.fill_in(wanted), held)
@@ -106,9 +108,21 @@ async def generate(
 
 async def count_tokens(request: Request, model: Model, wanted: GenerationRequest) -> int:
     """The length of the prompt that `generate` would build, even if that would not fit."""
+    return await call_model(
+        request, model, CountTokens(_bounded(request, model, wanted), request.caller.owner)
+    )
+
+
+async def render_prompt(request: Request, model: Model, wanted: GenerationRequest) -> str:
+    return await call_model(request, model, Render(_bounded(request, model, wanted), request.caller.owner))
+
+
+def _bounded(request: Request, model: Model, wanted: GenerationRequest) -> GenerationRequest:
+    """For work that no context limits."""
     if sum(len(message.content) for message in wanted.messages) > limits.TOKENIZE_CHARACTERS:
         raise HearthError(f"At most {limits.TOKENIZE_CHARACTERS} characters are counted at once. Send less.")
-    return await call_model(request, model, CountTokens(model.fill_in(wanted)))
+    check_attachments(request, model, wanted)
+    return model.fill_in(wanted)
 
 
 def chat_model(request: Request, data: Json) -> Model:
@@ -181,7 +195,9 @@ class Generation:
         request, model, asked_at = self._request, self.model, self._loop.time()
         client = self._client = await held.enter_async_context(model.lease(request.caller.tenant))
         self._call_id, self.load_seconds = client.new_id(), self._loop.time() - asked_at
-        prepared = self.prepared = await call_in_turn(request, model, client, Prepare(wanted), self._call_id)
+        prepared = self.prepared = await call_in_turn(
+            request, model, client, Prepare(wanted, self.owner), self._call_id
+        )
         _check_queue(request, model)
         self.waiting = Waiting(prompt_total=prepared.prompt_tokens)
         self.usage.prompt_tokens = prepared.prompt_tokens

@@ -8,27 +8,66 @@ from typing import Any, Literal, NoReturn
 import orjson
 from pydantic import Field
 
+from hearthd.api.common.attachments import read_attachment
 from hearthd.api.common.fields import Json
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, parse_json
-from hearthd.protocol.requests import Tool, ToolCall
+from hearthd.protocol.attachments import PLACE, Attachment
+from hearthd.protocol.requests import Message, Role, Tool, ToolCall
 
 log = logging.getLogger(__name__)
 
 
+class _File(Body):
+    url: str = ""
+    file_data: str = ""
+    filename: str = ""
+
+
 class Part(Body):
+    """In OpenAI's chat form, or the flatter one of Responses."""
+
     type: str = "text"
     text: str = ""
     refusal: str = ""
+    image_url: str | _File = ""
+    file: _File | None = None
+    file_data: str = ""
+    file_url: str = ""
+    filename: str = ""
+
+    def content(self) -> str | Attachment:
+        match self.type:
+            case "text" | "refusal" | "input_text" | "output_text":
+                return self.text or self.refusal
+            case "image_url" | "input_image":
+                return read_attachment(
+                    self.image_url if isinstance(self.image_url, str) else self.image_url.url, picture=True
+                )
+            case "file" | "input_file":
+                file = self.file or self
+                return read_attachment(file.file_data or self.file_url, name=file.filename)
+        return refuse_media(self.type)
 
 
-def join_parts(content: str | Sequence[Part]) -> str:
-    if isinstance(content, str):
-        return content
-    for part in content:
-        if part.type not in ("text", "refusal", "input_text", "output_text"):
-            refuse_media(part.type)
-    return "\n".join(part.text or part.refusal for part in content)
+def contents(content: str | Sequence[Part]) -> list[str | Attachment]:
+    return [content] if isinstance(content, str) else [part.content() for part in content]
+
+
+def message_of(role: Role, parts: Sequence[str | Attachment], **fields: Any) -> Message:
+    """Parts go on lines of their own, but a picture needs no line break."""
+    text, after_picture = "", True
+    for part in parts:
+        is_picture = isinstance(part, Attachment) and part.is_picture
+        text += ("" if is_picture or after_picture else "\n") + (part if isinstance(part, str) else PLACE)
+        after_picture = is_picture
+    return Message(
+        role, text, attachments=tuple(part for part in parts if isinstance(part, Attachment)), **fields
+    )
+
+
+def pictures_of(images: Iterable[str]) -> list[Attachment]:
+    return [read_attachment(image, picture=True) for image in images if image]
 
 
 class _Invocation(Body):
@@ -72,8 +111,8 @@ def read_arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
 
 def refuse_media(kind: str) -> NoReturn:
     raise HearthError(
-        f"hearthd reads only text for now, and this request holds {kind[:40]!r} content. "
-        "Remove images, audio and files.",
+        f"hearthd reads text, pictures and documents, and this request holds {kind[:40]!r} content. "
+        "Remove it.",
         code="unsupported_content",
     )
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 from sanic import HTTPResponse
@@ -16,8 +16,9 @@ from hearthd.api.common.messages import (
     FunctionTool,
     Part,
     ToolCallBody,
-    join_parts,
-    refuse_media,
+    contents,
+    message_of,
+    pictures_of,
     whole_arguments,
 )
 from hearthd.api.ollama.manage import load, unload
@@ -74,17 +75,22 @@ class _Message(Body):
     role: Literal["system", "user", "assistant", "tool"]
     content: str | list[Part] = ""
     thinking: str = ""
-    images: list[Any] = Field(default_factory=list)
+    images: list[str] = Field(default_factory=list)
     tool_calls: list[ToolCallBody] = Field(default_factory=list)
     tool_call_id: str = ""
     tool_name: str = ""
 
     def to_message(self) -> Message:
-        if self.images:
-            refuse_media("image")
         calls = tuple(call.to_call() for call in self.tool_calls)
-        text = join_parts(self.content)
-        return Message(self.role, text, self.thinking, calls, self.tool_call_id, self.tool_name)
+        parts = [*pictures_of(self.images), *contents(self.content)]
+        return message_of(
+            self.role,
+            parts,
+            reasoning=self.thinking,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+            name=self.tool_name,
+        )
 
 
 class _Chat(_Common):
@@ -104,23 +110,27 @@ class _Generate(_Common):
     system: str = ""
     suffix: str = ""
     raw: bool = False
-    images: list[Any] = Field(default_factory=list)
+    images: list[str] = Field(default_factory=list)
 
     def to_request(self, request: Request, data: Json) -> GenerationRequest:
-        if self.images:
-            refuse_media("image")
         if data.get("context"):
             raise HearthError("context is not supported. Send the conversation to /api/chat.")
         if data.get("template"):
             raise HearthError('template is not supported. Fill it in yourself, and send "raw": true.')
         generation_request = super().to_request(request, data)
+        pictures = pictures_of(self.images)
         if self.raw or self.suffix:
             if self.system:
                 raise HearthError("With raw or suffix there is no place for system. Put it in the prompt.")
-            return replace(generation_request, prompt=self.prompt, suffix=self.suffix)
+            return replace(
+                generation_request, prompt=self.prompt, suffix=self.suffix, attachments=tuple(pictures)
+            )
         system = [Message("system", self.system)] if self.system else []
         return replace(
-            generation_request, messages=(*system, Message("user", self.prompt)) if self.prompt else ()
+            generation_request,
+            messages=(*system, message_of("user", [*pictures, self.prompt]))
+            if self.prompt or pictures
+            else (),
         )
 
 

@@ -28,9 +28,10 @@ async def load(request: Request, model: Model) -> None:
 
 
 async def unload(model: Model) -> None:
-    """A model that someone is using stays, and so does a pinned one."""
-    if not model.supervisor.pinned:
-        await model.supervisor.unload_if_idle()
+    """A model that someone is using stays."""
+    if model.supervisor.pinned:
+        raise HearthError(f"{model.name} is pinned. Its owner can run `model set {model.name} --no-pin`.")
+    await model.supervisor.unload_if_idle()
 
 
 async def pull(request: Request) -> HTTPResponse | None:

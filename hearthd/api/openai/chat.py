@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions"""
+"""POST /v1/chat/completions, and llama-server's /apply-template, which shows its prompt."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,14 +8,15 @@ from pydantic import AliasChoices, Field
 from sanic import HTTPResponse
 
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Choice, Delta, chat_model, generate
+from hearthd.api.common.generation import Choice, Delta, chat_model, generate, render_prompt
 from hearthd.api.common.logprobs import described
-from hearthd.api.common.messages import FunctionTool, Part, ToolCallBody, join_parts, refuse_media
+from hearthd.api.common.messages import FunctionTool, Part, ToolCallBody, contents, message_of, refuse_media
 from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
+from hearthd.http.stream import json_reply
 from hearthd.protocol.requests import GenerationRequest, Message
 from hearthd.protocol.updates import CallArguments, CallStart, Logprob, Piece, Reasoning, Text
 
@@ -31,7 +32,14 @@ class _Message(Body):
     def to_message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
         calls = tuple(call.to_call() for call in self.tool_calls)
-        return Message(role, join_parts(self.content), self.reasoning, calls, self.tool_call_id, self.name)
+        return message_of(
+            role,
+            contents(self.content),
+            reasoning=self.reasoning,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+        )
 
 
 class _Chat(Common):
@@ -97,6 +105,12 @@ async def chat_completions(request: Request) -> HTTPResponse | None:
             return None
         choices = [_whole(choice) for choice in await generation.collect()]
         return whole_reply(generation, envelope(generation, "chatcmpl", "chat.completion"), choices)
+
+
+async def apply_template(request: Request) -> HTTPResponse:
+    data = read_object(request)
+    wanted = validate(_Chat, data).to_request(request, data)
+    return json_reply({"prompt": await render_prompt(request, chat_model(request, data), wanted)})
 
 
 def _delta(piece: Piece) -> Json:

@@ -104,21 +104,24 @@ def _usage(generation: Generation) -> Json:
     }
 
 
-def _extras(generation: Generation) -> Json:
-    """Beyond OpenAI's fields. `timings` uses llama-server's names, which several apps display."""
-    usage, prepared = generation.usage, generation.prepared
+def timings(generation: Generation) -> Json:
+    """In llama-server's names, which several apps display."""
+    usage = generation.usage
     later_tokens = usage.completion_tokens - len(generation.choices)
-    extras: Json = {
-        "timings": {
-            "queue_ms": round(usage.queue_seconds * 1000, 1),
-            "cache_n": usage.cached_tokens,
-            "prompt_n": usage.prefill_tokens,
-            "prompt_ms": round(usage.prompt_seconds * 1000, 1),
-            "predicted_n": usage.completion_tokens,
-            "predicted_ms": round(usage.answer_seconds * 1000, 1),
-            "predicted_per_second": round(max(0, later_tokens) / max(usage.answer_seconds, 1e-3), 2),
-        }
+    return {
+        "queue_ms": round(usage.queue_seconds * 1000, 1),
+        "cache_n": usage.cached_tokens,
+        "prompt_n": usage.prefill_tokens,
+        "prompt_ms": round(usage.prompt_seconds * 1000, 1),
+        "predicted_n": usage.completion_tokens,
+        "predicted_ms": round(usage.answer_seconds * 1000, 1),
+        "predicted_per_second": round(max(0, later_tokens) / max(usage.answer_seconds, 1e-3), 2),
     }
+
+
+def _extras(generation: Generation) -> Json:
+    """Beyond OpenAI's fields."""
+    prepared, extras = generation.prepared, {"timings": timings(generation)}
     if prepared.dropped_messages or prepared.dropped_tokens:
         extras["dropped"] = {"messages": prepared.dropped_messages, "tokens": prepared.dropped_tokens}
     return extras

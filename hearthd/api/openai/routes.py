@@ -2,7 +2,7 @@
 
 from sanic import Blueprint
 
-from hearthd.api.openai.chat import chat_completions
+from hearthd.api.openai.chat import apply_template, chat_completions
 from hearthd.api.openai.common import error_body
 from hearthd.api.openai.completions import completions
 
@@ -14,4 +14,5 @@ def blueprint() -> Blueprint:
     for path, handler in (("/chat/completions", chat_completions), ("/completions", completions)):
         routes.add_route(handler, f"/v1{path}", ["POST"])
         routes.add_route(handler, path, ["POST"], name=f"bare_{handler.__name__}")
+    routes.add_route(apply_template, "/apply-template", ["POST"])
     return routes

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field
 
 from hearthd.api.common.fields import Json
-from hearthd.api.common.messages import Part, join_parts, read_arguments
+from hearthd.api.common.messages import Part, contents, message_of, read_arguments
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body
@@ -43,7 +43,7 @@ class Item(Named):
     def to_message(self) -> Message | None:
         match self.type:
             case "message":
-                return Message("system" if self.role == "developer" else self.role, join_parts(self.content))
+                return message_of("system" if self.role == "developer" else self.role, contents(self.content))
             case "reasoning":
                 return Message("assistant", reasoning=self._reasoning())
             case "function_call":
@@ -51,7 +51,7 @@ class Item(Named):
             case "custom_tool_call":
                 return self._call({"input": self.input})
             case "function_call_output" | "custom_tool_call_output":
-                return Message("tool", join_parts(self.output), tool_call_id=self.call_id)
+                return message_of("tool", contents(self.output), tool_call_id=self.call_id)
         if self.type.endswith(("_call", "_output")):
             return None  # What a hosted tool did, in a conversation that began elsewhere.
         raise HearthError(
@@ -89,6 +89,7 @@ def _merged(parts: Sequence[Message]) -> Message:
         "\n\n".join(part.content for part in parts if part.content),
         "\n\n".join(part.reasoning for part in parts if part.reasoning),
         tuple(call for part in parts for call in part.tool_calls),
+        attachments=tuple(each for part in parts for each in part.attachments),
     )
 
 

@@ -21,14 +21,32 @@ _POOLING = {"mean": gguf.PoolingType.MEAN, "cls": gguf.PoolingType.CLS, "lasttok
 
 def read_config(folder: Path) -> dict[str, Any]:
     """config.json without its nulls, which mean the default."""
-    config = {key: value for key, value in read_json(folder / "config.json").items() if value is not None}
+    config = _without_nulls(read_json(folder / "config.json"))
+    if config.get("model_type") == "idefics3":  # Its text model is a plain llama.
+        outer = {
+            key: config[key]
+            for key in ("vision_config", "scale_factor", "tie_word_embeddings")
+            if key in config
+        }
+        config = _without_nulls(config["text_config"]) | outer
     if (kind := config.get("model_type", "unnamed")) not in ARCHITECTURES:
-        raise unsupported(f"the {kind} architecture (only {', '.join(ARCHITECTURES)})")
+        raise unsupported(f"the {kind} architecture (only {', '.join(ARCHITECTURES)}, idefics3)")
     if "quantization_config" in config or "quantization" in config:
         raise unsupported("a checkpoint that is already quantized")
     if "AutoModel" in config.get("auto_map", {}) or "AutoModelForCausalLM" in config.get("auto_map", {}):
         raise unsupported("a model that comes with its own code")
     return config
+
+
+def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def is_reranker(config: dict[str, Any]) -> bool:
+    return (
+        config.get("architectures") == ["BertForSequenceClassification"]
+        and len(config.get("id2label", "01")) == 1
+    )
 
 
 def head_size(config: dict[str, Any]) -> int:
@@ -45,7 +63,11 @@ def write_architecture(writer: gguf.GGUFWriter, config: dict[str, Any], folder: 
         _write_encoder(writer, config)
     else:
         _write_decoder(writer, config)
-    _write_pooling(writer, config, folder)
+    if is_reranker(config):
+        writer.add_pooling_type(gguf.PoolingType.RANK)
+        writer.add_uint32("bert.second_segment_offset", config["vocab_size"])
+    else:
+        _write_pooling(writer, config, folder)
 
 
 def _require(settings: dict[str, Any], **supported: object) -> None:

@@ -17,7 +17,7 @@ from hearthd.models.header import cut_short, explain_bad_download
 # Every file that the importer reads, apart from the weights.
 DESCRIPTIONS = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template|modules"
-    r"|sentence_bert_config|model\.safetensors\.index|\d+_Pooling/config)\.json"
+    r"|preprocessor_config|sentence_bert_config|model\.safetensors\.index|\d+_Pooling/config)\.json"
     r"|(chat_template|additional_chat_templates/tool_use)\.jinja"
 )
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}

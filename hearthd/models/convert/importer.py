@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
-from hearthd.models.convert import architecture
+from hearthd.models.convert import architecture, vision
 from hearthd.models.convert.checkpoint import Tensor, read_tensors, unsupported
 from hearthd.models.convert.tokenizer import write_tokenizer
 from hearthd.models.files import ProgressCallback, digest, need_disk
@@ -28,6 +29,7 @@ from hearthd.protocol.messages import Loading
 _BLOCK = 1 << 18  # Weights converted at once.
 # Buffers that llama.cpp computes for itself, and BERT's pre-training heads.
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^pooler\.|^cls\.")
+_RANKING_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 
 
 @dataclass(frozen=True)
@@ -66,22 +68,41 @@ def convert(
         with suppress(HearthError):
             read_metadata(target)
             return target
-        # One name for every import, so that killed ones cannot pile up.
-        partial = store / "import.partial"
-        partial.unlink(missing_ok=True)
-        outputs = list(_plan(read_tensors(folder), config, Type[tag]))
-        need_disk(store, sum(output.size for output in outputs), f"Converting {name}")
+        tensors = read_tensors(folder)
+        seeing = [tensor for tensor in tensors if tensor.name.startswith(vision.PREFIXES)]
+        if "vision_config" in config:  # First, so that a model that is there has its projector.
+            projector, layers = vision.describe_projector(config, folder)
+            outputs = list(_plan_projector(seeing, layers, Type.F16 if tag == "F16" else Type.Q8_0))
+            _publish(
+                projector,
+                outputs,
+                store / f"mmproj-{target.name}",
+                f"Converting the projector of {name}",
+                progress,
+            )
+        outputs = list(_plan([tensor for tensor in tensors if tensor not in seeing], config, Type[tag]))
         writer.add_name(name)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{tag}"])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        try:
-            _write(writer, outputs, partial, f"Converting {name} to {tag}", progress)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-        for older in set(store.glob(f"{glob.escape(prefix)}-*.gguf")) - {target}:
-            older.unlink()
+        _publish(writer, outputs, target, f"Converting {name} to {tag}", progress)
+        for older in store.glob(f"*{glob.escape(prefix)}-*.gguf"):
+            if not older.name.endswith(target.name):
+                older.unlink()
     return target
+
+
+def _publish(
+    writer: gguf.GGUFWriter, outputs: list[_Output], target: Path, stage: str, progress: ProgressCallback
+) -> None:
+    # One name for every import, so that killed ones cannot pile up.
+    partial = target.with_name("import.partial")
+    partial.unlink(missing_ok=True)
+    need_disk(target.parent, sum(output.size for output in outputs), stage)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    try:
+        _write(writer, outputs, partial, stage, progress)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -95,6 +116,7 @@ def _blaming(folder: Path) -> Iterator[None]:
 
 def _plan(tensors: list[Tensor], config: dict[str, Any], wanted: Type) -> Iterator[_Output]:
     kind, head = config["model_type"], architecture.head_size(config)
+    ranks = architecture.is_reranker(config)
     known = gguf.get_tensor_name_map(architecture.ARCHITECTURES[kind], config["num_hidden_layers"])
     if (factors := architecture.rope_factors(config)) is not None:
         yield _Output("rope_freqs.weight", factors.shape, Type.F32, [factors])
@@ -102,6 +124,12 @@ def _plan(tensors: list[Tensor], config: dict[str, Any], wanted: Type) -> Iterat
         raise unsupported("a checkpoint that lacks lm_head.weight")
     for tensor in tensors:
         source = tensor.name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
+        source = source.replace("model.text_model.", "model.")
+        if ranks and (layer := _RANKING_HEAD.get(source.rpartition(".")[0])):
+            yield _Output(
+                f"{layer}.{source.rpartition('.')[2]}", tensor.shape, Type.F32, tensor.blocks(_BLOCK)
+            )
+            continue
         if _UNUSED.search(source) or (source == "lm_head.weight" and config.get("tie_word_embeddings")):
             continue
         suffixes = (".weight", ".bias")
@@ -112,7 +140,33 @@ def _plan(tensors: list[Tensor], config: dict[str, Any], wanted: Type) -> Iterat
         blocks = tensor.blocks(rows)
         if kind == "llama" and re.search(r"\.attn_[qk]\.", name):
             blocks = (_interleave(block, head) for block in blocks)
-        yield _Output(name, tensor.shape, _stored_type(name, tensor.shape, wanted), blocks)
+        output = _Output(name, tensor.shape, _stored_type(name, tensor.shape, wanted), blocks)
+        yield (
+            _with_second_segment(output, tensor, tensors) if ranks and name == "token_embd.weight" else output
+        )
+
+
+def _with_second_segment(output: _Output, words: Tensor, tensors: list[Tensor]) -> _Output:
+    """A reranker marks the document's tokens as BERT's second segment, and llama.cpp marks all as the first.
+
+    So the table gets a second row for each token, with the difference between the two marks added.
+    """
+    [marks] = next(each for each in tensors if "token_type_embeddings" in each.name).blocks(2)
+    shifted = (block + (marks[1] - marks[0]) for block in words.blocks(512))
+    return _Output(
+        output.name, (2 * words.shape[0], words.shape[1]), output.type, chain(output.blocks, shifted)
+    )
+
+
+def _plan_projector(tensors: list[Tensor], layers: int, wanted: Type) -> Iterator[_Output]:
+    known = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, layers)
+    for tensor in tensors:
+        if not (name := known.get_name(tensor.name, (".weight", ".bias"))):
+            raise unsupported(f"a projector with the tensor {tensor.name}")
+        stored = Type.F32 if ".embeddings." in tensor.name else _stored_type(name, tensor.shape, wanted)
+        yield _Output(
+            name, tensor.shape, stored, tensor.blocks(max(1, _BLOCK // math.prod(tensor.shape[1:])))
+        )
 
 
 def _has_head(tensors: list[Tensor], config: dict[str, Any]) -> bool:

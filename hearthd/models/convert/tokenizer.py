@@ -12,6 +12,7 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
+from hearthd.models.convert.architecture import is_reranker
 from hearthd.models.convert.checkpoint import read_json, unsupported
 
 log = logging.getLogger("hearthd.models")
@@ -55,6 +56,11 @@ def write_tokenizer(writer: gguf.GGUFWriter, config: Json, folder: Path) -> None
             _write_byte_pairs(writer, tokenizer)
         _write_ends(writer, tokenizer, settings, config, read_json(folder / "generation_config.json"), ids)
         _write_templates(writer, settings, folder)
+    if is_reranker(config):  # The importer's `_with_second_segment` says why.
+        tokens, types = (
+            tokens + [f"[second {n}]" for n in range(len(tokens))],
+            types + [TokenType.UNUSED] * len(types),
+        )
     if len(set(tokens)) < len(tokens):  # llama.cpp would abort.
         raise unsupported("a vocabulary that holds a token twice")
     writer.add_token_list(tokens)

@@ -26,6 +26,8 @@ def fetch(
     # Its warnings are advice for programmers, printed by its own handler. Failures arrive as exceptions.
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
     repository = _Repository(source, store, progress)
+    if repository.outage and repository.sizes:
+        log.warning("%s Trying the copy in the cache.", repository.outage.message)
     try:
         chosen = _choose(source, list(repository.sizes), embedding)
     except HearthError as error:
@@ -48,6 +50,17 @@ def fetch(
         raise repository.outage or error from None
     repository.download(checkpoint.weight_files(repository.folder))
     return repository.folder
+
+
+def fetch_projector(source: Remote, store: Path, progress: ProgressCallback) -> Path:
+    """Returns the file, or the repository's folder if it has none."""
+    logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
+    repository = _Repository(source, store, progress)
+    if repository.outage:
+        raise repository.outage
+    best = names.projectors_among(name for name in repository.sizes if "/" not in name)[:1]
+    repository.download(best)
+    return repository.folder.joinpath(*best)
 
 
 def _choose(source: Remote, listing: list[str], embedding: bool) -> str | None:
@@ -82,8 +95,6 @@ class _Repository:
             self.folder = self._cached(source.revision)
             files = (file for file in self.folder.rglob("*") if file.is_file())
             self.sizes = {file.relative_to(self.folder).as_posix(): file.stat().st_size for file in files}
-            if self.sizes:
-                log.warning("%s Trying the copy in the cache.", self.outage.message)
 
     def _cached(self, revision: str) -> Path:
         """A download by commit leaves no reference, so the newest snapshot stands in for main."""

@@ -21,6 +21,7 @@ from hearthd.models.find import (
     refuse_to_fetch,
     require_kind,
     unchecked,
+    with_projector,
 )
 from hearthd.models.shelf import other_stores
 from hearthd.models.shelf.options import ModelOptions, read_options
@@ -60,10 +61,15 @@ def normal(name: str) -> str:
 
 
 def find_entry(entries: Iterable[Entry], name: str) -> Entry | None:
-    """By its name, or else by the source that it was added from."""
+    """By its name, its name without its tag if that is clear, or else the source that it was added from."""
     wanted, entries = normal(name), list(entries)
     named = (entry for entry in entries if normal(entry.name) == wanted)
-    return next(named, None) or next((entry for entry in entries if normal(entry.source) == wanted), None)
+    tagged = [entry for entry in entries if normal(entry.name).partition(":")[0] == wanted]
+    return (
+        next(named, None)
+        or (tagged[0] if len(tagged) == 1 else None)
+        or next((entry for entry in entries if normal(entry.source) == wanted), None)
+    )
 
 
 def locate(
@@ -76,13 +82,16 @@ def locate(
         return find_model(spec, cache_dir=cache, state_dir=state_dir, progress=progress, embedding=embedding)
 
     try:
-        return find(refuse_to_fetch), {}
+        file = find(refuse_to_fetch)
     except (NotFetchedError, HearthError) as error:
         if isinstance(spec, str) and (found := other_stores.in_ollama(spec.strip())):
             return checked(found.path, found.name), found.options
         if isinstance(error, HearthError):
+            if isinstance(spec, str) and re.fullmatch(r"[\w.-]+(:[\w.-]+)?", spec) and ".gguf" not in spec:
+                error.message += other_stores.NOT_IN_OLLAMA
             raise
-    return find(progress), {}
+        file = find(progress)
+    return with_projector(file, hub_repository(spec), machine.cache_home(), progress), {}
 
 
 def from_settings(settings: Settings, shelf: Shelf, progress: ProgressCallback) -> list[Entry]:
@@ -112,6 +121,7 @@ def from_settings(settings: Settings, shelf: Shelf, progress: ProgressCallback) 
             )
             if not find_entry(entries, file.name):
                 source = FALLBACK if FALLBACK.endswith(file.name) else DEFAULT
+                file = with_projector(file, source, machine.cache_home(), progress)
                 entries.insert(0, Entry(file, source, setting=BUILT_IN))
     return entries
 

@@ -131,18 +131,22 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
         *(hub_repository(other.source) for other in configured),
     }
     repo = stored.repo if stored else entry.source
-    return _free(entry, repo, keep_safetensors=repo in repos)
+    return _free(entry, repo, last_of_its_repo=repo not in repos)
 
 
-def _free(entry: Entry, repo: str, *, keep_safetensors: bool) -> int:
+def _free(entry: Entry, repo: str, *, last_of_its_repo: bool) -> int:
     store, path, freed = store_in(machine.cache_home()), entry.file.path, 0
     files = set(names.shard_paths(path))
     # A file that the user named directly is theirs, wherever it lies.
     if path.parent == store and Path(entry.source).resolve() != path.resolve():
         freed += entry.file.size
         path.unlink(missing_ok=True)
-        if not keep_safetensors:
-            files = {file for file in downloads.listed(store, repo) if file.suffix.lower() != ".gguf"}
+        if entry.file.projector:
+            freed += entry.file.projector.stat().st_size
+            entry.file.projector.unlink()
+    if last_of_its_repo:  # Its safetensors, or its projector.
+        listed = downloads.listed(store, repo)
+        files |= {file for file in listed if file.suffix.lower() != ".gguf" or file == entry.file.projector}
     return freed + (downloads.delete(store, repo, files) if repo else 0)
 
 

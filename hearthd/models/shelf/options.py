@@ -15,7 +15,7 @@ from settings import Settings, first_problem
 # These settings shape a model's process. The others here only fill in a request.
 PROCESS = (
     *("ctx", "parallel", "kv_type", "gpu_layers", "cpu_experts", "device", "tensor_split", "rpc"),
-    *("chat_template_file", "lora", "lora_scale", "idle_unload"),
+    *("chat_template_file", "lora", "lora_scale", "projector", "picture_tokens", "idle_unload"),
 )
 SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "repeat_penalty", "repeat_last_n"),
@@ -31,6 +31,7 @@ class Own(BaseModel):
         tuple[Annotated[str, Field(min_length=1, max_length=1000)], ...],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = Field((), description="A string that ends an answer, for chats that bring none", max_length=256)
+    answer_tokens: int = Field(0, ge=0, description="The longest answer, for requests that set no limit")
     pinned: bool = Field(False, description="Keep it loaded, whatever else needs the room")
 
 
@@ -44,6 +45,7 @@ class ModelOptions:
     sampling: dict[str, Any] = field(default_factory=dict)
     system_prompt: str = ""
     stop: tuple[str, ...] = ()
+    answer_tokens: int = 0
     pinned: bool = False
 
     def fill_in(self, request: GenerationRequest) -> GenerationRequest:
@@ -51,6 +53,8 @@ class ModelOptions:
         asked = request.sampling.model_fields_set
         unset = {name: value for name, value in self.sampling.items() if name not in asked}
         request = replace(request, sampling=request.sampling.model_copy(update=unset)) if unset else request
+        if self.answer_tokens and not request.max_tokens:
+            request = replace(request, max_tokens=self.answer_tokens)
         if request.prompt is not None:
             return request
         if self.system_prompt and not any(message.role == "system" for message in request.messages):

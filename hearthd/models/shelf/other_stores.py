@@ -19,6 +19,11 @@ log = logging.getLogger("hearthd.models")
 _REGISTRY, _LIBRARY = "registry.ollama.ai", "library"
 _OLLAMA_NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?")
 _LAYER = "application/vnd.ollama.image."
+_FILE_LAYERS = {"lora": "adapter", "projector": "projector"}
+NOT_IN_OLLAMA = (
+    " hearthd does not download from Ollama's library: use a GGUF repository on huggingface.co. "
+    "`python app.py model import` finds what Ollama has."
+)
 # Ollama lays these families' files out in its own way. Each of these repositories has one that loads.
 _INSTEAD = {
     "gemma3": "ggml-org/gemma-3-4b-it-GGUF",
@@ -110,10 +115,11 @@ def _options(name: str, blobs: dict[str, Path]) -> dict[str, Any]:
     options = {key: params.pop(key) for key in (*SAMPLING, "stop") if key in params}
     with contextlib.suppress(KeyError):
         options["ctx"] = params.pop("num_ctx")
+    if (longest := params.pop("num_predict", 0)) > 0:
+        options["answer_tokens"] = longest
     if "system" in blobs:
         options["system_prompt"] = blobs["system"].read_text(errors="replace")
-    if "adapter" in blobs:
-        options["lora"] = str(blobs["adapter"])
+    options |= {key: str(blobs[layer]) for key, layer in _FILE_LAYERS.items() if layer in blobs}
     if left_out := [*params, *(["messages"] if "messages" in blobs else [])]:
         log.warning("These parts of the Modelfile of %s are not used: %s", name, ", ".join(left_out))
     return options

@@ -12,7 +12,7 @@ from hearthd.protocol.messages import ProcessSpec
 from settings import Settings
 
 # The server's own values of these are for one model: a worker, for one, serves one process at a time.
-_DEFAULT_MODELS_ALONE = ("chat_template_file", "lora", "lora_scale", "rpc")
+_DEFAULT_MODELS_ALONE = ("chat_template_file", "lora", "lora_scale", "projector", "rpc")
 _SHAREABLE = ("ctx", "idle_unload")
 
 

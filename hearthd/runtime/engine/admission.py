@@ -13,6 +13,7 @@ from hearthd.runtime.engine.fairness import FairShare
 from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.pool import Pool, Slot
 from hearthd.runtime.engine.restorer import PrefixRestorer, RestorePlan
+from hearthd.runtime.engine.tiles import Tile, before_tile
 from hearthd.runtime.engine.tokens import common_prefix
 
 _TURN_TOKENS = 128  # A job may decode this many before it can be preempted.
@@ -34,6 +35,12 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.job.tokens) - len(self.slot.tokens)
+
+    @property
+    def tile(self) -> tuple[int, Tile] | None:
+        """The tile that its next cell is in, and where that starts."""
+        found = self.job.tile_from(len(self.slot.tokens))
+        return found if found and found[0] <= len(self.slot.tokens) else None
 
 
 class AdmissionQueue:
@@ -138,7 +145,7 @@ class AdmissionQueue:
         wanted = job.tokens[:-1]
         for seq in self.running.values():
             if seq.job.owner == job.owner and not seq.decoding:
-                shared = common_prefix(wanted, seq.job.tokens[:-1])
+                shared = before_tile(wanted, common_prefix(wanted, seq.job.tokens[:-1]))
                 worthwhile = shared - plan.length >= _WORTH_SHARING or plan.length < shared == len(wanted)
                 if worthwhile and max(len(seq.slot.tokens), seq.plan.length) < shared:
                     if self._backend.needs_checkpoints:

@@ -14,6 +14,13 @@ Logits = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)
+class PictureRows:
+    embeddings: NDArray[np.float32]
+    positions: NDArray[np.int32]  # Four for each row.
+    causal: bool
+
+
+@dataclass(frozen=True, slots=True)
 class BatchInput:
     """Tokens to append to a sequence. The last `outputs` of them yield logits."""
 
@@ -21,6 +28,7 @@ class BatchInput:
     position: int
     tokens: Sequence[int]
     outputs: int
+    picture: PictureRows | None = None  # In place of the tokens. Such an input is alone in its batch.
 
 
 class Sampler(Protocol):
@@ -37,6 +45,8 @@ class Backend(Protocol):
     A sequence's state has two parts. Its *spans* hold something for each token and can be cut anywhere.
     Sliding-window and recurrent layers add a part that describes only the sequence's end: saved, that is
     a *checkpoint*, and a sequence can resume only where it has one.
+
+    Lengths and ranges here are in positions, which after an M-RoPE picture are fewer than the cells.
     """
 
     cells: int
@@ -49,6 +59,7 @@ class Backend(Protocol):
     costs: StepCosts
     narrowest_slice: int  # Under this many rows, attention changes to a much slower kernel.
     on_cpu: bool
+    mrope: bool
     end_tokens: frozenset[int]
     needs_checkpoints: bool
     checkpoint_bytes: int  # Of one whose window is full.

@@ -9,6 +9,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from hearthd.runtime.engine.tokens import TOKEN_BYTES, common_prefix
 
@@ -51,7 +52,8 @@ class Drafter:
         self._learn(tokens)
         for match, odds in self._odds.items():
             if (match > 1 or extracting) and (start := self._after(match)):
-                guess = tokens[start : start + WIDEST]
+                # A picture's cells are no tokens.
+                guess = array("i", takewhile(lambda token: token >= 0, tokens[start : start + WIDEST]))
                 self._last = odds, len(tokens), guess
                 return guess[
                     : _best_width(odds.right / odds.tried, min(limit, len(guess)), slowdown, sequences)

@@ -60,6 +60,7 @@ class Engine:
             had_jobs = not scheduler.idle
             self._turns.take()
             busy = scheduler.step()
+            busy = scheduler.encode(self._while_encoding) or busy
             if scheduler.idle or not busy:
                 self._turns.release()
             if had_jobs and scheduler.idle:
@@ -69,6 +70,15 @@ class Engine:
         self._turns.release()
         self._receive(wait=False)
         scheduler.close(shutting_down())
+
+    def _while_encoding(self) -> bool:
+        self._receive(wait=False)
+        if self._stopping:
+            for job in list(self._scheduler.admission.running):
+                self._scheduler.finish(job, "error", shutting_down())
+            return False
+        self._turns.take()
+        return self._scheduler.step()
 
     def _receive(self, *, wait: bool) -> None:
         if wait:

@@ -11,6 +11,7 @@ from hearthd.errors import HearthError
 from hearthd.protocol.requests import Sampling
 from hearthd.protocol.updates import Finished, FinishReason, PrefillProgress, Queued, Usage
 from hearthd.runtime.engine.guide import Guide
+from hearthd.runtime.engine.tiles import Tile
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Job:
     emit: Callable[[Event], None]  # Called on the engine thread; must not block.
     logprobs: int | None = None
     background: bool = False
+    tiles: dict[int, Tile] = field(default_factory=dict)  # By the index of their first cell, in order.
 
     # The rest belongs to the engine.
     tokens: array[int] = field(init=False)  # The prompt, then the answer so far.
@@ -42,14 +44,19 @@ class Job:
     submitted_at: float = field(init=False, default_factory=time.monotonic)
     started_at: float | None = field(init=False, default=None)
     first_token_at: float | None = field(init=False, default=None)
+    ended: bool = field(init=False, default=False)
     position: int = field(init=False, default=0)  # The queue position last reported.
 
     def __post_init__(self) -> None:
         self.tokens = array("i", self.prompt)
         self.usage = Usage(prompt_tokens=len(self.prompt))
 
+    def tile_from(self, index: int) -> tuple[int, Tile] | None:
+        """The first tile that has cells at or after `index`, and where it starts."""
+        return next(((at, tile) for at, tile in self.tiles.items() if at + len(tile.ids) > index), None)
+
     def finish(self, reason: FinishReason, error: HearthError | None = None) -> None:
-        now = time.monotonic()
+        now, self.ended = time.monotonic(), True
         started = self.started_at or now
         answered = self.first_token_at or now
         self.usage.queue_seconds = started - self.submitted_at

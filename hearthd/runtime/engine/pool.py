@@ -6,9 +6,11 @@ import itertools
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from hearthd.runtime.engine.backend import Backend
 from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
+from hearthd.runtime.engine.tiles import position_of
 
 _QUICK_SAVE = 4 * BLOCK
 _CHECKPOINT_BYTES_A_TOKEN = 256 << 10  # The most that checkpoints should add to the cache, on average.
@@ -82,13 +84,18 @@ class Pool:
         slot.busy, slot.restored, slot.saved = False, True, not slot.tokens
         slot.last_used = next(self._clock)
 
+    def position(self, slot: Slot, index: int) -> int:
+        return position_of(slot.tokens, index) if self._backend.mrope else index
+
     def cut(self, slot: Slot, length: int) -> None:
-        self._backend.cut(slot.id, length)
+        self._backend.cut(slot.id, self.position(slot, length))
         del slot.tokens[length:]
         self._share(slot, [min(length, shared) for shared in self._shared[slot.id]])
 
     def checkpoint(self, slot: Slot) -> None:
-        if self._backend.needs_checkpoints and self._cache.enabled:
+        if (
+            self._backend.needs_checkpoints and self._cache.enabled and slot.tokens[-1] >= 0
+        ):  # Not within a tile.
             self._cache.add_checkpoint(
                 slot.owner, slot.tokens, lambda: self._backend.save_checkpoint(slot.id)
             )
@@ -142,10 +149,12 @@ class Pool:
         if not slot.saved and self._cache.enabled:
             if not self._near_a_large_checkpoint(slot):
                 self.checkpoint(slot)
-            yield from self._cache.add_spans(
-                slot.owner, slot.tokens, lambda start, end: self._backend.save_span(slot.id, start, end)
-            )
+            yield from self._cache.add_spans(slot.owner, slot.tokens, partial(self._span, slot))
         slot.saved = True
+
+    def _span(self, slot: Slot, start: int, end: int) -> bytearray:
+        """An M-RoPE tile cannot be divided, so all of it goes with the block in which it ends."""
+        return self._backend.save_span(slot.id, self.position(slot, start), self.position(slot, end))
 
     def _near_a_large_checkpoint(self, slot: Slot) -> bool:
         """Computing the answer's tokens again then costs less than keeping a second one."""
@@ -164,7 +173,7 @@ class Pool:
 
     def _copy(self, source: Slot, target: Slot, length: int) -> None:
         assert not target.busy
-        self._backend.copy(source.id, target.id, length)
+        self._backend.copy(source.id, target.id, self.position(source, length))
         target.tokens = source.tokens[:length]
         shared = [min(length, cells) for cells in self._shared[source.id]]
         shared[source.id] = length

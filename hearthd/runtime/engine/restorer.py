@@ -15,6 +15,7 @@ from hearthd.runtime.engine.cache.disk import Address
 from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
 from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.pool import CLOSEST_CHECKPOINTS, Pool, Slot
+from hearthd.runtime.engine.tiles import before_tile
 from hearthd.runtime.engine.tokens import common_prefix
 
 _READ_AHEAD = 4
@@ -47,10 +48,10 @@ class PrefixRestorer:
     def plan(self, job: Job) -> RestorePlan:
         wanted = job.tokens[:-1]  # The last token must run again to give logits.
         slots = [slot for slot in self._pool.slots if slot.owner == job.owner and slot.restored]
-        matches = [(common_prefix(slot.tokens, wanted), slot) for slot in slots]
+        matches = [(before_tile(wanted, common_prefix(slot.tokens, wanted)), slot) for slot in slots]
         live, source = _longest(matches)
         spans, stored = self._cache.find_spans(job.owner, wanted)
-        length = fork = max(live, stored)
+        length = fork = max(live, before_tile(wanted, stored))
         last = []
         if self._backend.needs_checkpoints:
             ended, ended_slot = _longest(
@@ -64,7 +65,10 @@ class PrefixRestorer:
         if length <= live:
             shared, spans = length, []
         else:
-            shared, spans = live - live % BLOCK, spans[live // BLOCK : -(-length // BLOCK)]
+            shared = live - live % BLOCK
+            while shared and wanted[shared - 1] < 0:  # A tile is shared whole or not at all.
+                shared -= BLOCK
+            spans = spans[shared // BLOCK : -(-length // BLOCK)]
         plan = RestorePlan(source if shared else None, shared, length, deque(spans + last), fork)
         plan.tiers["pool"] = shared
         return plan
@@ -122,6 +126,9 @@ class PrefixRestorer:
         if plan.fork - plan.length >= CLOSEST_CHECKPOINTS:
             places.append(plan.fork)
         places += range(max(gap, _LONGEST_GAP), len(tokens), max(gap, _LONGEST_GAP))
+        cells = np.flatnonzero(np.frombuffer(tokens, np.int32) < 0)
+        places += [int(cell) + 2 for cell in cells[-1:]]  # For another question about the same pictures.
+        places = [before_tile(tokens, min(place, len(tokens))) for place in places]
         return {place for place in places if plan.length + _NEAR <= place < len(tokens)}
 
 

@@ -14,17 +14,19 @@ from hearthd.protocol.messages import CacheBudget
 from hearthd.protocol.stats import Stats
 from hearthd.protocol.updates import FinishReason, PrefillProgress
 from hearthd.runtime.engine.admission import AdmissionQueue, Sequence
-from hearthd.runtime.engine.backend import Backend, BatchInput, Logits
+from hearthd.runtime.engine.backend import Backend, BatchInput, Logits, PictureRows
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.engine.coalescer import TokenCoalescer
 from hearthd.runtime.engine.decoder import Decoder
 from hearthd.runtime.engine.drafts import WIDEST
+from hearthd.runtime.engine.encoder import TileEncoder
 from hearthd.runtime.engine.fairness import FairShare
 from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.pool import Pool
 from hearthd.runtime.engine.prefill import PrefillSizer
 from hearthd.runtime.engine.restorer import PrefixRestorer
 from hearthd.runtime.engine.saver import IdleSaver
+from hearthd.runtime.engine.tiles import Tile
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +43,17 @@ class BatchEntry:
     def complete(self) -> bool:
         return self.count == self.seq.pending
 
-    def batch_input(self) -> BatchInput:
-        start = len(self.seq.slot.tokens)
+    def batch_input(self, pool: Pool) -> BatchInput:
+        slot, start, picture = self.seq.slot, len(self.seq.slot.tokens), None
         tokens = self.seq.job.tokens[start : start + self.count] + self.draft
-        return BatchInput(self.seq.slot.id, start, tokens, 1 + len(self.draft) if self.complete else 0)
+        if found := self.seq.tile:
+            first, tile = found
+            assert tile.embeddings is not None
+            rows = slice(start - first, start - first + self.count)
+            positions = tile.positions(pool.position(slot, first))
+            picture = PictureRows(tile.embeddings[rows], positions[rows], causal=not tile.whole)
+        outputs = 1 + len(self.draft) if self.complete else 0
+        return BatchInput(slot.id, pool.position(slot, start), tokens, outputs, picture)
 
 
 class Scheduler:
@@ -75,6 +84,7 @@ class Scheduler:
             backend, self.pool, PrefixRestorer(backend, self.pool, cache, wake), self._fair_share, stats
         )
         self._decoders: dict[Job, Decoder] = {}
+        self.encoder = TileEncoder(cache, stats)
         self._saver = IdleSaver(self.pool, cache, wake)
 
     @property
@@ -93,6 +103,12 @@ class Scheduler:
 
     def resize_cache(self, budget: CacheBudget) -> None:
         self._cache.resize(budget.ram, budget.disk)
+
+    def prefilling(self) -> list[Sequence]:
+        """Those that may read their prompts now, the most deserving first."""
+        seqs = [seq for seq in self.admission.in_order() if seq.slot.restored and not seq.decoding]
+        in_foreground = not all(job.background for job in self.admission.running)
+        return [seq for seq in seqs if not (in_foreground and seq.job.background)]
 
     def step(self) -> bool:
         """Returns False when there is nothing to do until a message arrives."""
@@ -117,6 +133,26 @@ class Scheduler:
         self._coalescer.send_if_due(seconds if may_hold else math.inf)
         return moved
 
+    def encode(self, meanwhile: Callable[[], bool]) -> bool:
+        """Encode a tile that a prefill has reached, if there is one. `meanwhile` may take steps, and says
+        whether it did anything."""
+        seq = next((seq for seq in self.prefilling() if seq.tile and seq.tile[1].embeddings is None), None)
+        if not seq or not seq.tile:
+            return False
+        job, running = seq.job, self.admission.running
+        self._coalescer.send()
+
+        def outranked() -> bool:
+            return job.background and any(
+                not other.background and not each.tile for other, each in running.items()
+            )
+
+        try:
+            self.encoder.encode(job, seq.tile[1], meanwhile, outranked)
+        except HearthError as error:
+            self.finish(job, "error", error)
+        return True
+
     def close(self, error: HearthError) -> None:
         """End every job, then save the pool and free the model."""
         for job in [*self.admission.running, *self.admission.waiting]:
@@ -135,15 +171,27 @@ class Scheduler:
             room = self.pool.room
             decodes = self._decode_entries([seq for seq in ready if seq.decoding])
             room -= sum(entry.count for entry in decodes)
-            prefills = self._prefill_entries([seq for seq in ready if not seq.decoding], decodes, room)
-            if not ready or room > 0 or (room == 0 and decodes):
-                break
+            reading = [seq for seq in self.prefilling() if not seq.tile or seq.tile[1].embeddings is not None]
+            # A tile's rows need a batch to themselves, so they take turns with the decoding steps.
+            if reading and reading[0].tile and not (decodes and self._sizer.decodes_turn):
+                entry = self._tile_entry(reading[0], *reading[0].tile)
+                if self.pool.make_room(entry.count):
+                    return [entry]
+            else:
+                prefills = self._prefill_entries([seq for seq in reading if not seq.tile], decodes, room)
+                if not ready or room > 0 or (room == 0 and decodes):
+                    break
             self.admission.preempt(seqs[-1])
         entries = decodes + prefills
         if self._drafts and (not prefills or len(entries) == 1):
             self._add_drafts(entries, room - sum(entry.count for entry in prefills))
         self.pool.make_room(sum(entry.count + len(entry.draft) for entry in entries))
         return entries
+
+    def _tile_entry(self, seq: Sequence, first: int, tile: Tile) -> BatchEntry:
+        left = first + len(tile.ids) - len(seq.slot.tokens)
+        shared = len(self.admission.running) > 1 or bool(self._stats.cpu_share)
+        return BatchEntry(seq, left if tile.whole else min(left, self._sizer.slice(shared=shared)))
 
     def _decode_entries(self, seqs: list[Sequence]) -> list[BatchEntry]:
         # More than one token is pending when a grammar has forced some.
@@ -155,8 +203,6 @@ class Scheduler:
     ) -> list[BatchEntry]:
         if not seqs:
             return []
-        if not all(job.background for job in self.admission.running):
-            seqs = [seq for seq in seqs if not seq.job.background]
         taken = sum(entry.count for entry in decodes)
         small = self._sizer.slice(shared=True)
         shared = bool(decodes or self._stats.cpu_share) or len({seq.job.owner for seq in seqs}) > 1
@@ -167,7 +213,8 @@ class Scheduler:
         for seq in seqs:
             done = len(seq.slot.tokens)
             long = seq.pending > budget
-            count = min([budget, seq.pending, *(place - done for place in seq.checkpoints)])
+            stops = [*seq.checkpoints, *(at for at in seq.job.tiles if at > done)]
+            count = min([budget, seq.pending, *(place - done for place in stops)])
             # A long prefill never joins a batch with a short one, whose first token it would delay.
             if count < 1 or (long and (entries or (decodes and self._sizer.decodes_turn))):
                 break
@@ -193,11 +240,12 @@ class Scheduler:
 
     def _decoder(self, job: Job) -> Decoder:
         if job not in self._decoders:
-            self._decoders[job] = Decoder(job, self.backend.sampler(job.sampling, job.prompt))
+            text = [token for token in job.prompt if token >= 0] if job.tiles else job.prompt
+            self._decoders[job] = Decoder(job, self.backend.sampler(job.sampling, text))
         return self._decoders[job]
 
     def _run(self, entries: list[BatchEntry]) -> None:
-        inputs = [entry.batch_input() for entry in entries]
+        inputs = [entry.batch_input(self.pool) for entry in entries]
         rows = sum(len(batch_input.tokens) for batch_input in inputs)
         decodes = any(entry.seq.decoding for entry in entries)
         prefills = [entry for entry in entries if not entry.seq.decoding]
@@ -205,7 +253,9 @@ class Scheduler:
             self._coalescer.send()  # A prefill step may take seconds.
         started = time.perf_counter()
         try:
-            results = self.backend.run(inputs, 0.0 if decodes else self._sizer.interruptible_for(rows))
+            # Undoing a step would also take out the earlier cells of an M-RoPE tile.
+            steady = decodes or inputs[0].picture
+            results = self.backend.run(inputs, 0.0 if steady else self._sizer.interruptible_for(rows))
         except HearthError as error:
             log.error("A step failed: %s", error)
             for entry in entries:
@@ -217,21 +267,24 @@ class Scheduler:
             self._sizer.interrupted(seconds)
             return
         held_up = decodes and any(not entry.complete for entry in prefills)
+        if inputs[0].picture:
+            held_up = any(seq.decoding for seq in self.admission.running.values())
         self._sizer.ran(rows, seconds, prefills=bool(prefills), delayed_decodes=held_up)
         self._fair_share.charge([(entry.seq.job, entry.count) for entry in entries])
         for entry, batch_input, logits in zip(entries, inputs, results, strict=True):
+            start = len(entry.seq.slot.tokens)
             entry.seq.slot.tokens.extend(batch_input.tokens)
             try:
-                self._deliver(entry, batch_input, logits)
+                self._deliver(entry, start, logits)
             except Exception as error:
                 self._fail(entry.seq, error)
 
-    def _deliver(self, entry: BatchEntry, batch_input: BatchInput, logits: list[Logits]) -> None:
+    def _deliver(self, entry: BatchEntry, start: int, logits: list[Logits]) -> None:
         seq, job, usage = entry.seq, entry.seq.job, entry.seq.job.usage
-        done = batch_input.position + entry.count
-        if batch_input.position < len(job.prompt):
+        done = start + entry.count
+        if start < len(job.prompt):
             read = min(done, len(job.prompt))
-            self._stats.prompt_tokens += read - batch_input.position
+            self._stats.prompt_tokens += read - start
             usage.prefill_tokens = max(usage.prefill_tokens, read - usage.cached_tokens)
             job.emit(PrefillProgress(read, len(job.prompt)))
         if done in seq.checkpoints:

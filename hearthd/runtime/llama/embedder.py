@@ -1,4 +1,4 @@
-"""Runs an embedding model."""
+"""Runs an embedding model, or a reranker, whose vector is its one score."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
@@ -20,11 +20,13 @@ _BATCH_INPUTS = 32
 Tokens = Sequence[int]
 
 
-def context_params(limit: int, threads: int) -> Any:
+def context_params(limit: int, threads: int, *, ranks: bool) -> Any:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = params.n_batch = params.n_ubatch = max(limit, _BATCH_TOKENS)
     params.n_seq_max = _BATCH_INPUTS
     params.n_threads = params.n_threads_batch = threads
+    if ranks:
+        params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_RANK
     params.embeddings = params.kv_unified = True
     return params
 
@@ -34,14 +36,25 @@ def dimensions(model: native.Model) -> int:
     return count
 
 
+def separator(model: native.Model) -> list[int]:
+    """What a reranker wants between a query's closing token and the document. XLM-RoBERTa has a second."""
+    vocab = llama_cpp.llama_model_get_vocab(model.pointer)
+    both = llama_cpp.llama_vocab_get_add_eos(vocab) and llama_cpp.llama_vocab_get_add_sep(vocab)
+    return (
+        [llama_cpp.llama_vocab_sep(vocab)]
+        if both and model.metadata("tokenizer.ggml.model") != "bert"
+        else []
+    )
+
+
 class Embedder:
-    def __init__(self, model: native.Model, limit: int, threads: int) -> None:
+    def __init__(self, model: native.Model, limit: int, threads: int, *, ranks: bool = False) -> None:
         self.vocab = Vocab(model)
         self.limit = limit
-        self.dimensions = dimensions(model)
-        self._context = native.Context(model, context_params(limit, threads))
+        self.dimensions = 1 if ranks else dimensions(model)
+        self._context = native.Context(model, context_params(limit, threads, ranks=ranks))
         pooling = llama_cpp.llama_pooling_type(self._context.pointer)
-        if pooling in (llama_cpp.LLAMA_POOLING_TYPE_NONE, llama_cpp.LLAMA_POOLING_TYPE_RANK):
+        if pooling == llama_cpp.LLAMA_POOLING_TYPE_NONE:
             raise HearthError(
                 f"{model.path.name} is not an embedding model: it does not say how to "
                 "pool its output. Try sentence-transformers/all-MiniLM-L6-v2."

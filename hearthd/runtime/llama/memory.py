@@ -15,8 +15,10 @@ _BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 _ACCELERATOR = 3  # ggml_backend_dev_type: BLAS and the like, which work in RAM.
 
 
-class _Map(ctypes.Structure):
-    _fields_ = (("words", ctypes.c_size_t * 6),)
+class CppMap(ctypes.Structure):
+    """Room for a std::map that a function returns, and for a few fields after it."""
+
+    _fields_ = (("words", ctypes.c_size_t * 8),)
 
 
 def breakdown(context: native.Context) -> tuple[Memory, int]:
@@ -24,7 +26,7 @@ def breakdown(context: native.Context) -> tuple[Memory, int]:
     handle = ctypes.c_void_p
     memory: Counter[str] = Counter({RAM: 0})
     weights_in_ram = 0
-    for buffer_type, weights, cache, compute in _entries(ggml(_BREAKDOWN, _Map, handle)(context.pointer)):
+    for buffer_type, weights, cache, compute in entries(ggml(_BREAKDOWN, CppMap, handle)(context.pointer), 4):
         pointer = ggml("ggml_backend_buft_get_device", handle, handle)(buffer_type)
         on_host = ggml("ggml_backend_buft_is_host", ctypes.c_bool, handle)(buffer_type)
         device = describe(pointer) if pointer and not on_host else None
@@ -37,14 +39,14 @@ def breakdown(context: native.Context) -> tuple[Memory, int]:
     return dict(memory), weights_in_ram
 
 
-def _entries(found: Any) -> Iterator[list[int]]:
-    """Walks the map's tree. In both C++ libraries a node is four words, then its key and value."""
+def entries(found: Any, size: int) -> Iterator[list[int]]:
+    """Walks the map's tree. In both C++ libraries a node is four words, then `size` for its entry."""
     words = found.words
     # Where libstdc++ keeps the root's address, libc++ keeps the number of entries.
     root, left, right = (words[2], 2, 3) if words[2] > 0xFFFF else (words[1], 0, 1)
     pending = [root]
     while pending:
         if address := pending.pop():
-            node = (ctypes.c_size_t * 8).from_address(address)
+            node = (ctypes.c_size_t * (4 + size)).from_address(address)
             pending += [node[left], node[right]]
             yield node[4:]

@@ -13,7 +13,7 @@ from typing import Any
 import llama_cpp
 
 from hearthd.errors import HearthError
-from hearthd.runtime.engine.backend import BatchInput
+from hearthd.runtime.engine.backend import BatchInput, PictureRows
 
 log = logging.getLogger("hearthd.llama")
 
@@ -23,7 +23,9 @@ ABORTED = 2  # A status of `Context.process`.
 _LOG_WARNING, _LOG_ERROR = 3, 4  # ggml_log_level
 _MOST_WARNINGS = 20
 # Warnings that sound models cause, or that hearthd gives in its own words.
-_ROUTINE = re.compile(r"n_ctx_train|control-looking token|special_eo|full-size SWA|rounding|default pooling")
+_ROUTINE = re.compile(
+    r"n_ctx_train|control-looking|special_eo|full-size SWA|rounding|non-consecutive|default pooling"
+)
 
 
 def keeping_gil(function: Any) -> Any:
@@ -82,6 +84,10 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         capture.quiet = False
+
+
+def log_callback() -> Any:
+    return _capture().callback
 
 
 def _capture() -> _Log:
@@ -215,7 +221,9 @@ class Context:
         _clear(batch)
         for batch_input in inputs:
             row = -1
-            for offset, token in enumerate(batch_input.tokens):
+            if batch_input.picture:
+                self._add_embeddings(batch_input.sequence, batch_input.picture)
+            for offset, token in enumerate(() if batch_input.picture else batch_input.tokens):
                 row = _add_token(batch, batch_input.sequence, token)
                 if row < 0:
                     raise HearthError(
@@ -227,6 +235,18 @@ class Context:
             for row in outputs[-1]:
                 _set_output(batch, row, True)
         return outputs
+
+    def _add_embeddings(self, sequence: int, rows: PictureRows) -> None:
+        for vector, position in zip(rows.embeddings, rows.positions, strict=True):
+            data = vector.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            row = llama_cpp.llama_batch_ext_add_embd(
+                self._batch, sequence, llama_cpp.llama_embd(data, 1, len(vector))
+            )
+            if row < 0:
+                raise HearthError(
+                    f"llama.cpp refused a picture (error {row}).", status=500, code="model_error"
+                )
+            _set_position(self._batch, row, position.ctypes.data_as(ctypes.POINTER(llama_cpp.llama_pos)))
 
     def process(self, kind: int, *, tolerate: int = 0) -> int:
         self._errors.clear()

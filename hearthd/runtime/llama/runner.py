@@ -69,6 +69,8 @@ class Runner:
         # The sliding layers get a window for each sequence, but never more cells than the context.
         window: int = llama_cpp.llama_model_n_swa(model.pointer)
         self.window = window if window * config.parallel + self.batch > self.cells else 0
+        grids = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
+        self.mrope: bool = llama_cpp.llama_model_rope_type(model.pointer) in grids
         self._undivided = model.metadata("general.architecture") in _UNDIVIDED
         self._checkpoint_flags = _WHOLE if self._undivided else _END_ONLY
         if self._undivided:
@@ -81,6 +83,7 @@ class Runner:
         self._never = ctypes.create_string_buffer(2)
         self._strlen = ctypes.cast(ctypes.CDLL(None).strlen, llama_cpp.ggml_abort_callback)
         self._watching: object = None
+        self._causal = True
         self._interrupt_until = math.inf
 
         allocated()
@@ -122,6 +125,9 @@ class Runner:
                 self._pointer, self._strlen, ctypes.cast(flag, ctypes.c_void_p)
             )
             self._watching = flag
+        if (causal := not inputs[0].picture or inputs[0].picture.causal) != self._causal:
+            llama_cpp.llama_set_causal_attn(self._pointer, causal)
+            self._causal = causal
         self._interrupt_until = time.monotonic() + interruptible_for
         try:
             status = self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=native.ABORTED)

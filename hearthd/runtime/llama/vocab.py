@@ -48,6 +48,8 @@ class Vocab:
         self.fim_prefix = self._optional(llama_cpp.llama_vocab_fim_pre(self.pointer))
         self.fim_suffix = self._optional(llama_cpp.llama_vocab_fim_suf(self.pointer))
         self.fim_middle = self._optional(llama_cpp.llama_vocab_fim_mid(self.pointer))
+        self.fim_repository = self._optional(llama_cpp.llama_vocab_fim_rep(self.pointer))
+        self.fim_file = self._optional(llama_cpp.llama_vocab_fim_sep(self.pointer))
         self._decomposes = _strips_accents(model)
         self.opening, self.closing = self._frame()
         self.adds_space = self.detokenize(self._native("a", special=False)).startswith(" ")

@@ -17,6 +17,7 @@ from hearthd.runtime.output.syntaxes import harmony
 from hearthd.runtime.prompt import gemma, history
 from hearthd.runtime.prompt.capabilities import probe_template
 from hearthd.runtime.prompt.escaping import ControlTokenEscaper, Encoded
+from hearthd.runtime.prompt.pictures import PictureCells, encode_with, places_in
 from hearthd.runtime.prompt.template import Refusal, Template
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
@@ -65,7 +66,7 @@ class PromptBuilder:
             return None
         return reasoning.EFFORT_BUDGETS.get(request.reasoning_effort or "")
 
-    def prompt(self, request: GenerationRequest, limit: int | None) -> Prompt:
+    def prompt(self, request: GenerationRequest, limit: int | None, pictures: PictureCells = ()) -> Prompt:
         if not request.messages:
             raise HearthError("There are no messages. Send at least one.", param="messages")
         messages = [history.split_reasoning(message, self.tags) for message in request.messages]
@@ -76,7 +77,11 @@ class PromptBuilder:
         if messages[-1].role == "assistant" and not messages[-1].tool_calls:
             begun = messages.pop()
         text, start = self._opened(self._render(messages, request), begun, self.budget(request))
-        encoded = self._escaper.encode(text, limit)
+        if pictures and any(places_in(message.content) - places_in(text) for message in messages):
+            raise HearthError("The model's chat template leaves a picture out. Put it in a user's message.")
+        encoded = encode_with(
+            pictures, text, lambda piece, later: self._escaper.encode(piece, limit, continued=later)
+        )
         return Prompt(with_bos(self._vocab, encoded.tokens), encoded.whole, start)
 
     def _far_too_long(self, messages: Sequence[Message], limit: int) -> Encoded | None:
@@ -138,7 +143,10 @@ class PromptBuilder:
 
         def render(turns: Sequence[Message]) -> str:
             fields = [
-                history.as_dict(one, always_reasoning=self.capabilities.always_reasoning) for one in turns
+                history.as_dict(
+                    one, always_reasoning=self.capabilities.always_reasoning, typed=self.capabilities.typed
+                )
+                for one in turns
             ]
             return self._template.render(fields, variables)
 

@@ -18,6 +18,7 @@ _TOOL = {"type": "function", "function": {"name": "probe", "description": "<D>",
 class TemplateCapabilities:
     no_tools: dict[str, Any]  # The variables that tell the template there are no tools.
     always_reasoning: bool  # Every assistant message needs the field, if only empty.
+    typed: bool  # It reads content only as a list of typed parts, as some vision models' templates do.
     system: bool
     late_system: bool
     syntax: Syntax
@@ -25,10 +26,12 @@ class TemplateCapabilities:
 
 
 def probe_template(template: Template) -> TemplateCapabilities:
-    always_reasoning = False
+    always_reasoning = typed = False
 
     def render(messages: list[Message], variables: dict[str, Any]) -> str:
-        fields = [history.as_dict(message, always_reasoning=always_reasoning) for message in messages]
+        fields = [
+            history.as_dict(message, always_reasoning=always_reasoning, typed=typed) for message in messages
+        ]
         try:
             return template.render(fields, variables)
         except Refusal:
@@ -36,6 +39,9 @@ def probe_template(template: Template) -> TemplateCapabilities:
 
     user, system, answer = Message("user", "<U>"), Message("system", "<S>"), Message("assistant", "<A>")
     options: list[dict[str, Any]] = [{"tools": None}, {}, {"tools": []}, {"functions": "[]", "datetime": ""}]
+    if not any("<U>" in render([user], option) for option in options):
+        typed = True
+        typed = any("<U>" in render([user], option) for option in options)
     no_tools = next((option for option in options if render([user], option)), {})
     always_reasoning = not render([user, answer, user], no_tools)
 
@@ -49,6 +55,7 @@ def probe_template(template: Template) -> TemplateCapabilities:
     return TemplateCapabilities(
         no_tools=no_tools,
         always_reasoning=always_reasoning,
+        typed=typed,
         system="<S>" in render([system, user], no_tools),
         late_system=bool(re.search("(?s)<A>.*<S>", render([user, answer, system, user], no_tools))),
         syntax=next(native, syntaxes.GENERIC) if "<D>" in called and "<R>" in called else syntaxes.GENERIC,

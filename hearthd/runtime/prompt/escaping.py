@@ -62,20 +62,22 @@ class ControlTokenEscaper:
             value = value.replace(opener, opener[0] + MARK + opener[1:])
         return value
 
-    def encode(self, text: str, limit: int | None = None) -> Encoded:
+    def encode(self, text: str, limit: int | None = None, *, continued: bool = False) -> Encoded:
         """Tokenize marked text. Counting may stop once it is past `limit`."""
         clean = unmarked(text)
-        encoded = self._encode([clean], limit)
+        encoded = self._encode([clean], limit, continued)
         if not encoded.whole or len(clean) == len(text):
             return encoded
         cuts = self._cuts(text, clean)
         if not cuts:
             return encoded
-        return self._encode((clean[start:end] for start, end in pairwise([0, *cuts, len(clean)])), limit)
+        return self._encode(
+            (clean[start:end] for start, end in pairwise([0, *cuts, len(clean)])), limit, continued
+        )
 
-    def encode_raw(self, text: str, limit: int | None = None) -> Encoded:
+    def encode_raw(self, text: str, limit: int | None = None, *, continued: bool = False) -> Encoded:
         """Tokenize text whose control tokens are meant as such."""
-        return self._encode([text], limit)
+        return self._encode([text], limit, continued)
 
     def _cuts(self, text: str, clean: str) -> list[int]:
         """The places in `clean` where a mark lay inside a marker."""
@@ -89,11 +91,11 @@ class ControlTokenEscaper:
             position = found.start() + 1  # Markers may overlap.
         return sorted(cuts)
 
-    def _encode(self, parts: Iterable[str], limit: int | None) -> Encoded:
+    def _encode(self, parts: Iterable[str], limit: int | None, continued: bool) -> Encoded:
         tokens: list[int] = []
         read = 0
         for part in parts:
-            for chunk in self._vocab.chunks(part, special=True, continued=bool(tokens)):
+            for chunk in self._vocab.chunks(part, special=True, continued=continued or bool(tokens)):
                 long = len(tokens) > limits.EXACT_COUNT_TOKENS or read > limits.EXACT_COUNT_CHARACTERS
                 if long and limit is not None and len(tokens) >= limit:
                     return Encoded(tokens, whole=False)

@@ -154,9 +154,11 @@ def alternate(messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
-def as_dict(message: Message, *, always_reasoning: bool) -> dict[str, Any]:
+def as_dict(message: Message, *, always_reasoning: bool, typed: bool = False) -> dict[str, Any]:
     """Absent fields are left out: templates test for a key as often as for its value."""
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    if typed:
+        fields["content"] = [{"type": "text", "text": message.content}]
     if message.reasoning or (always_reasoning and message.role == "assistant"):
         fields["reasoning_content"] = message.reasoning
         if not (message.tool_calls and message.content):  # gpt-oss refuses the three together.

@@ -4,7 +4,8 @@ from hearthd.errors import HearthError
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.prompt.builder import Prompt, with_bos
-from hearthd.runtime.prompt.escaping import ControlTokenEscaper
+from hearthd.runtime.prompt.escaping import ControlTokenEscaper, Encoded
+from hearthd.runtime.prompt.pictures import PictureCells, encode_with
 
 _CHARACTERS_A_TOKEN = 12  # More than prose ever has. Older text than this allows for is dropped unread.
 
@@ -14,17 +15,19 @@ class RawPromptBuilder:
         self._vocab = vocab
         self._escaper = escaper
 
-    def prompt(self, request: GenerationRequest, limit: int | None) -> Prompt:
+    def prompt(self, request: GenerationRequest, limit: int | None, pictures: PictureCells = ()) -> Prompt:
         if isinstance(request.prompt, tuple):
             self._vocab.check(request.prompt, "prompt")
-            memory = self._escaper.encode_raw(request.memory, limit)
+            memory = self._encode(request.memory, limit, pictures)
             return self._framed(request, [*memory.tokens, *request.prompt], memory.whole, limit)
-        encoded = self._escaper.encode_raw(request.memory + (request.prompt or ""), limit)
+        encoded = self._encode(request.memory + (request.prompt or ""), limit, pictures)
         return self._framed(request, encoded.tokens, encoded.whole, limit)
 
-    def trimmed(self, request: GenerationRequest, whole: Prompt, room: int, limit: int) -> Prompt:
+    def trimmed(
+        self, request: GenerationRequest, whole: Prompt, room: int, limit: int, pictures: PictureCells = ()
+    ) -> Prompt:
         """Drop the prompt's start in large steps, so that the next requests cut at the same place."""
-        memory = self._escaper.encode_raw(request.memory, limit)
+        memory = self._encode(request.memory, limit, pictures)
         free = room - len(self._framed(request, memory.tokens, memory.whole, limit).tokens)
         if free < 1:
             return whole
@@ -41,19 +44,49 @@ class RawPromptBuilder:
         kept = self._framed(request, memory.tokens + tokens[cut:], True, limit)
         return Prompt(kept.tokens, dropped_tokens=unread + cut)
 
+    def _encode(self, text: str, limit: int | None, pictures: PictureCells) -> Encoded:
+        return encode_with(
+            pictures, text, lambda piece, later: self._escaper.encode_raw(piece, limit, continued=later)
+        )
+
+    def _other_files(self, files: tuple[tuple[str, str], ...], limit: int | None) -> list[int]:
+        """As code models see a repository in training. The last files are kept, in half the context."""
+        vocab, tokens = self._vocab, list[int]()
+
+        def heading(name: str) -> list[int]:
+            if vocab.fim_file is None:
+                return vocab.tokenize(f"\n\n--- {name} ---\n\n", special=False)
+            return [vocab.fim_file, *vocab.tokenize(f"{name}\n", special=False)]
+
+        for name, text in reversed(files):
+            file = heading(name) + self._escaper.encode(self._escaper.mark(text), limit).tokens
+            if limit and len(tokens) + len(file) > limit // 2:
+                break
+            tokens = file + tokens
+        if tokens and vocab.fim_repository is not None:
+            tokens = [vocab.fim_repository, *vocab.tokenize("project\n", special=False), *tokens]
+        return tokens + heading("current") if tokens else []
+
     def _framed(
         self, request: GenerationRequest, tokens: list[int], whole: bool, limit: int | None
     ) -> Prompt:
         vocab = self._vocab
-        if request.suffix:
+        if request.suffix or request.files is not None:
             if vocab.fim_prefix is None or vocab.fim_suffix is None or vocab.fim_middle is None:
                 raise HearthError(
-                    "This model has no fill-in-the-middle tokens, so it cannot use suffix. "
+                    "This model has no fill-in-the-middle tokens, so it cannot use suffix or /infill. "
                     "Leave suffix out, or serve a code model.",
                     param="suffix",
                 )
             suffix = self._escaper.encode_raw(request.suffix, limit)
-            tokens = [vocab.fim_prefix, *tokens, vocab.fim_suffix, *suffix.tokens, vocab.fim_middle]
+            tokens = [
+                *self._other_files(request.files or (), limit),
+                vocab.fim_prefix,
+                *tokens,
+                vocab.fim_suffix,
+                *suffix.tokens,
+                vocab.fim_middle,
+            ]
             whole = whole and suffix.whole
         if not tokens and vocab.bos is not None:
             tokens = [vocab.bos]

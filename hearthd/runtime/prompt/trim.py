@@ -10,13 +10,16 @@ from dataclasses import replace
 
 from hearthd.protocol.requests import Message
 from hearthd.runtime.prompt.builder import Prompt
+from hearthd.runtime.prompt.pictures import places_in
 
 _TURN_BYTES = 16  # About what a template adds to a message.
+_PICTURE_BYTES = 1000  # Text of about as many tokens.
 
 
 def _size(message: Message) -> int:
     calls = sum(len(str(call.arguments)) for call in message.tool_calls)
-    return len(message.content.encode()) + calls + _TURN_BYTES
+    pictures = _PICTURE_BYTES * len(places_in(message.content))
+    return len(message.content.encode(errors="replace")) + pictures + calls + _TURN_BYTES
 
 
 def _cuts(messages: Sequence[Message], first: int, step: int) -> list[int]:

@@ -146,6 +146,16 @@ class PromptCache:
         else:
             self._add(address, save())
 
+    def find_tile(self, owner: str, ids: list[int]) -> bytearray | None:
+        """A tile's embeddings, which serve wherever its picture moves in a prompt. It waits for the disk."""
+        address = self._tile_address(owner, ids)
+        self.touch([address])
+        return self.read(address).result()
+
+    def add_tile(self, owner: str, ids: list[int], embeddings: bytearray) -> None:
+        self.discard(address := self._tile_address(owner, ids))  # Its file may have been unreadable.
+        self._add(address, embeddings)
+
     def promote(self, address: Address, state: bytearray) -> None:
         """Keep in RAM what was just read from disk."""
         if address not in self._states and self.ram.add(address, len(state), self._leave_ram):
@@ -190,6 +200,11 @@ class PromptCache:
             block = tokens[start : start + BLOCK].tobytes()
             yield parent, block
             parent = _hash(parent + block)
+
+    def _tile_address(self, owner: str, ids: list[int]) -> Address:
+        return Address(
+            True, _hash(f"{self._identity}\0{owner}\0tiles".encode()), _hash(array("i", ids).tobytes())
+        )
 
     def _neighbours(self, parent: bytes, block: bytes) -> list[bytes]:
         siblings = self._index.get((False, parent), [])

@@ -1,0 +1,52 @@
+"""POST /v1/rerank, in the form that Cohere, Jina and llama-server share."""
+
+from typing import Annotated, Any
+
+import orjson
+from pydantic import AliasChoices, BeforeValidator, Field
+from sanic import Blueprint, HTTPResponse
+
+from hearthd.api.embeddings import Inputs, embed
+from hearthd.http import limits
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.context import Request
+from hearthd.http.stream import json_reply
+
+
+def _text(document: Any) -> Any:
+    return document.get("text") if isinstance(document, dict) else document
+
+
+class _Rerank(Body):
+    model: object = None
+    query: Annotated[str, BeforeValidator(_text)]
+    documents: list[Annotated[str, BeforeValidator(_text)]] = Field(
+        max_length=limits.EMBEDDING_INPUTS, validation_alias=AliasChoices("documents", "texts")
+    )
+    top_n: int | None = Field(None, ge=0)
+    return_documents: bool = Field(False, validation_alias=AliasChoices("return_documents", "return_text"))
+    truncate: bool = True
+
+
+def blueprint() -> Blueprint:
+    routes = Blueprint("rerank")
+    for number, path in enumerate(("/v1/rerank", "/rerank", "/v2/rerank", "/v1/reranking", "/reranking")):
+        routes.add_route(rerank, path, ["POST"], name=f"rerank_{number}")
+    return routes
+
+
+async def rerank(request: Request) -> HTTPResponse:
+    data = read_object(request)
+    body = validate(_Rerank, data)
+    model = request.models.choose(body.model, "rerank")
+    inputs = Inputs(input=body.documents, truncate=body.truncate)
+    rows, tokens = await embed(request, model, inputs, query=body.query)
+    scores = [row[0] for row in orjson.loads(orjson.dumps(rows))]
+    best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
+    if "documents" not in data:  # Text Embeddings Inference has a shape of its own.
+        texts = [{"text": text} if body.return_documents else {} for text in body.documents]
+        return json_reply([{"index": index, "score": scores[index], **texts[index]} for index in best])
+    documents = [{"document": {"text": text}} if body.return_documents else {} for text in body.documents]
+    results = [{"index": index, "relevance_score": scores[index], **documents[index]} for index in best]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return json_reply({"model": model.name, "object": "list", "results": results, "usage": usage})

@@ -1,0 +1,14 @@
+"""Pictures and documents in a message. It imports nothing heavy, because their decoder starts often."""
+
+from dataclasses import dataclass, field
+
+# Stands in a message's text for its next attachment. It is a lone surrogate, which no request can hold.
+PLACE = "\udbf8"
+MOST_ATTACHMENTS = 64  # In one request. Each page of a scan counts as one.
+
+
+@dataclass(frozen=True)
+class Attachment:
+    data: bytes = field(repr=False)
+    is_picture: bool
+    name: str = ""

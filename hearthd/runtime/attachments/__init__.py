@@ -1,0 +1,1 @@
+"""Turns the files in a request into text and pictures."""

@@ -1,0 +1,156 @@
+"""Decodes files in a child process, under limits on memory and time, because they come from anyone."""
+
+import io
+import logging
+import math
+import resource
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from hearthd.child import Channel
+from hearthd.errors import HearthError
+from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
+from hearthd.runtime import limits
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "HEIF")
+# Unicode, and the commonest of what Windows writes. More Latin ones would be mistaken for each other.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
+_ASPECT = 50  # Encoders refuse a sliver, or round its short side to nothing.
+
+
+@dataclass(frozen=True)
+class Order:
+    attachment: Attachment
+    most_pixels: int  # 0 if the model cannot see.
+
+
+@dataclass(frozen=True)
+class Pixels:
+    width: int
+    height: int
+    rgb: bytes = field(repr=False)
+
+
+Part = str | Pixels
+
+
+def serve(channel: Channel) -> None:
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_AS, (limits.DECODER_BYTES, limits.DECODER_BYTES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    logging.disable()  # The libraries' complaints quote the file.
+    warnings.simplefilter("ignore")
+    while True:
+        order: Order = channel.receive()
+        try:
+            channel.send(list(_decode(order)))
+        except HearthError as error:
+            channel.send(error)
+        except MemoryError:
+            channel.send(_refusal(order.attachment, "takes too much memory to read. Send a smaller one"))
+        except Exception:
+            channel.send(_refusal(order.attachment, "is damaged or cut short. Save it again, and send that"))
+
+
+def _refusal(attachment: Attachment, problem: str) -> HearthError:
+    what = (
+        f"The file {attachment.name!r}"
+        if attachment.name
+        else "A picture"
+        if attachment.is_picture
+        else "A file"
+    )
+    return HearthError(f"{what} {problem}.", code="invalid_attachment")
+
+
+def _decode(order: Order) -> Iterator[Part]:
+    attachment = order.attachment
+    if attachment.is_picture:
+        yield _picture(attachment, order.most_pixels)
+        return
+    yield f"[File: {attachment.name or 'unnamed'}]\n"
+    yield from _pages(order) if b"%PDF-" in attachment.data[:1024] else [_text(attachment)]
+    yield "\n[End of file]"
+
+
+def _text(attachment: Attachment) -> str:
+    import charset_normalizer
+
+    if (found := charset_normalizer.from_bytes(attachment.data, cp_isolation=_ENCODINGS).best()) is None:
+        raise _refusal(attachment, "is neither a PDF nor text. Save it as one of those")
+    return _checked_length(attachment, str(found))
+
+
+def _checked_length(attachment: Attachment, text: str, before: int = 0) -> str:
+    if before + len(text) > limits.DOCUMENT_CHARACTERS:
+        raise _refusal(attachment, f"has over {limits.DOCUMENT_CHARACTERS:,} characters. Send a part of it")
+    return text.encode(errors="replace").decode()  # A lone surrogate could pose as a picture's place.
+
+
+def _pages(order: Order) -> Iterator[Part]:
+    import pypdf
+
+    attachment = order.attachment
+    try:
+        pages = list(pypdf.PdfReader(io.BytesIO(attachment.data)).pages)
+    except pypdf.errors.FileNotDecryptedError:
+        raise _refusal(attachment, "is locked. Remove its password, or print it to a new PDF") from None
+    if len(pages) > limits.DOCUMENT_PAGES:
+        raise _refusal(attachment, f"has over {limits.DOCUMENT_PAGES} pages. Send a part of it")
+    characters = scans = 0
+    for number, page in enumerate(pages, 1):
+        text = _checked_length(attachment, page.extract_text().strip(), characters)
+        characters += len(text)
+        yield f"{chr(10) * (number > 1)}[Page {number}]\n{text}"
+        if not text and page.images and not order.most_pixels:
+            yield "[This page is a scan, which the model cannot see.]"
+        elif not text and page.images:
+            if (scans := scans + 1) > MOST_ATTACHMENTS:
+                raise _refusal(attachment, f"has over {MOST_ATTACHMENTS} scanned pages. Send a part of it")
+            images = (each.image for each in page.images if each.image)
+            scan = max(images, key=lambda image: image.width * image.height)
+            yield _scaled(attachment, scan, order.most_pixels, turn=page.rotation)
+    if not characters and not scans:
+        fix = "If it is a scan, use a model that can see" if not order.most_pixels else "Send it as pictures"
+        error = _refusal(attachment, f"holds no text. {fix}")
+        error.code = "unsupported_content"
+        raise error
+
+
+def _picture(attachment: Attachment, most_pixels: int) -> Pixels:
+    from PIL import Image, UnidentifiedImageError
+
+    Image.MAX_IMAGE_PIXELS = None  # The limit below is lower, and has a better message.
+    if is_heif := attachment.data[4:8] == b"ftyp":
+        import pi_heif  # type: ignore[import-untyped]
+
+        pi_heif.register_heif_opener(decode_threads=1)
+    try:
+        image = Image.open(io.BytesIO(attachment.data), formats=_FORMATS if is_heif else _FORMATS[:-1])
+    except UnidentifiedImageError:
+        raise _refusal(
+            attachment, "is damaged, or is not JPEG, PNG, WebP, GIF or HEIC. Send one of those"
+        ) from None
+    return _scaled(attachment, image, most_pixels)
+
+
+def _scaled(attachment: Attachment, image: Any, most_pixels: int, turn: int = 0) -> Pixels:
+    """Upright, on white, and within the budget."""
+    from PIL import Image, ImageOps
+
+    if image.width * image.height > limits.PICTURE_PIXELS:
+        raise _refusal(attachment, f"has over {limits.PICTURE_PIXELS // 10**6} megapixels. Scale it down")
+    scale = min(1.0, math.sqrt(most_pixels / (image.width * image.height)))
+    size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
+    image.draft("RGB", size)  # A JPEG is then decoded at a fraction of its size.
+    if image.mode.startswith("I"):
+        image = image.convert("I").point(lambda value: value * (1 / 257))  # Converting would clip 16 bits.
+    image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    image = ImageOps.exif_transpose(image.resize(size, Image.Resampling.BICUBIC)).rotate(-turn, expand=True)
+    least = max(2, max(image.size) // _ASPECT)
+    page = Image.new("RGB", (max(image.width, least), max(image.height, least)), "white")
+    page.paste(image, mask=image if image.mode == "RGBA" else None)
+    return Pixels(page.width, page.height, page.tobytes())

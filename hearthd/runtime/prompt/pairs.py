@@ -1,0 +1,39 @@
+"""Joins a query and a document in the way that a reranker was trained on."""
+
+from array import array
+
+from hearthd.errors import HearthError
+from hearthd.runtime.llama import embedder, native
+from hearthd.runtime.llama.vocab import Vocab
+
+
+class PairBuilder:
+    def __init__(self, model: native.Model, vocab: Vocab, limit: int) -> None:
+        self._vocab, self._limit = vocab, limit
+        self._offset = int(model.metadata("bert.second_segment_offset") or 0)  # See the importer.
+        self._frame = vocab.opening, vocab.closing + embedder.separator(model), vocab.closing
+        if template := model.metadata("tokenizer.chat_template.rerank"):
+            before, _, rest = template.partition("{query}")
+            between, _, after = rest.partition("{document}")
+            opening, middle, closing = (
+                vocab.tokenize(text, special=True) for text in (before, between, after)
+            )
+            self._frame = opening, middle, closing
+
+    def pairs(self, query: str, documents: list[str], truncate: bool) -> "list[array[int]]":
+        """Of a pair that is too long, the longer text is cut, as sentence-transformers does."""
+        opening, middle, closing = self._frame
+        room, asked, pairs = (
+            self._limit - sum(map(len, self._frame)),
+            self._vocab.tokenize(query, special=False),
+            [],
+        )
+        for index, document in enumerate(documents):
+            found = self._vocab.tokenize(document, special=False)
+            if len(asked) + len(found) > room and not truncate:
+                message = f"The query and document {index} are over {self._limit} tokens. Shorten them."
+                raise HearthError(message, code="context_length_exceeded", param="documents")
+            first = asked[: max(room - len(found), room // 2)]
+            second = [token + self._offset for token in found[: room - len(first)] + closing]
+            pairs.append(array("i", opening + first + middle + second))
+        return pairs
