@@ -26,7 +26,7 @@ def write_architecture(arch, path, geometry=TOY):
     _vocabulary(writer, CHATML)
     base = weights.model("sliding" if arch == "gemma4" else "attention")
     tensors = {name: values for name, values in base.items() if not name.startswith("blk.")}
-    others = {"qwen35": _qwen35, "gpt-oss": _gpt_oss, "deepseek2": _deepseek2}
+    others = {"qwen35": _qwen35, "qwen2vl": _qwen2vl, "gpt-oss": _gpt_oss, "deepseek2": _deepseek2}
     layers = _gemma4(writer, weights, tensors) if arch == "gemma4" else others[arch](writer, weights)
     writer.add_block_count(len(layers))
     for number, parts in enumerate(layers):
@@ -112,6 +112,12 @@ def _qwen35(writer, weights):
     for parts in layers:
         parts["post_attention_norm.weight"] = parts.pop("ffn_norm.weight")
     return layers
+
+
+def _qwen2vl(writer, weights):
+    """M-RoPE with plain attention."""
+    writer.add_array("qwen2vl.rope.dimension_sections", [4, 6, 6, 0])
+    return [weights.attention("attention") | weights.feed_forward() for _ in range(weights.geometry.layers)]
 
 
 def _experts(writer, weights):

@@ -27,7 +27,7 @@ from tests.tiny_models import CHATML, REAL, TOY, write_tiny
 KINDS = {
     "non-causal": ("sliding", replace(REAL["sliding"], layers=6), "gemma3"),
     "m-rope": ("qwen35", replace(REAL["qwen35"], layers=4), "qwen2vl_merger"),
-    "m-rope, no state": ("qwen35", replace(TOY, period=1), "qwen2vl_merger"),
+    "m-rope, no state": ("qwen2vl", TOY, "qwen2vl_merger"),
 }
 PICTURES = [Attachment(noise(seed, (600, 400)), True) for seed in range(3)]
 
