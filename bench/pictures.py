@@ -46,11 +46,11 @@ async def picture_after_restart(trial: Trial) -> Figure:
 
 
 PICTURES = {
-    "picture": Workload("A first 12-megapixel picture: first token", "s", first_picture),
+    "picture": Workload("SmolVLM, a first 12-megapixel picture: first token", "s", first_picture),
     "picture-pause": Workload(
-        "A running stream during a picture: longest pause",
+        "SmolVLM, a running stream during a picture: longest pause",
         "s",
-        lambda trial: pause_during(trial, question("WINDOW"), 1500),
+        lambda trial: pause_during(trial, question("WINDOW"), 6000),
     ),
-    "picture-restart": Workload("That picture after a restart: first token", "s", picture_after_restart),
+    "picture-restart": Workload("SmolVLM, that picture after a restart: first token", "s", picture_after_restart),
 }

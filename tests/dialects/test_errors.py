@@ -2,6 +2,8 @@
 
 import json
 
+import re
+
 import pytest
 
 from hearthd.protocol.updates import Text
@@ -84,16 +86,16 @@ def test_a_keys_limit(scripted):
 @pytest.mark.parametrize(
     ("route", "body"),
     [
-        ("/v1/messages", {"messages": user([{"type": "image", "source": {"type": "base64", "data": ""}}])}),
-        ("/v1/messages", {"messages": user([{"type": "tool_result", "content": [{"type": "image"}]}])}),
+        ("/v1/messages", {"messages": user([{"type": "image", "source": {"type": "base64", "data": "AA=="}}])}),
+        ("/v1/messages", {"messages": user([{"type": "tool_result", "content": [{"type": "video"}]}])}),
         ("/v1/responses", {"input": user([{"type": "input_image", "image_url": "data:,"}])}),
         ("/api/chat", {"messages": [{"role": "user", "images": ["AA=="]}]}),
         ("/api/generate", {"prompt": "Hi", "images": ["AA=="]}),
         ("/api/extra/generate/stream", {"prompt": "Hi", "audio": ["AA=="]}),
     ],
 )
-def test_media_is_refused(faked, route, body):
-    assert "only text" in refusal(route, faked.http.post(route, json=body), 400)
+def test_media_that_the_model_cannot_read_is_refused(faked, route, body):
+    assert re.search("reads (only )?text", refusal(route, faked.http.post(route, json=body), 400))
 
 
 @each_route

@@ -127,7 +127,7 @@ def add_to_ollama(folder, name, **layers):
 
 def test_ollamas_and_lm_studios_models_are_used_in_place(model, start, tiny_model, tmp_path):
     store, data = tmp_path / "home/.ollama/models", tiny_model.read_bytes()
-    params = b'{"temperature": 0.5, "stop": ["END"], "num_keep": 4}'
+    params = b'{"temperature": 0.5, "stop": ["END"], "num_predict": 7, "num_keep": 4}'
     add_to_ollama(store, "registry.ollama.ai/library/smol/135m", model=data, system=b"s" * 99, params=params)
     add_to_ollama(store, "hf.co/Owner/Name-GGUF/latest", model=data)
     add_to_ollama(store, "registry.ollama.ai/library/far/cloud")
@@ -140,13 +140,14 @@ def test_ollamas_and_lm_studios_models_are_used_in_place(model, start, tiny_mode
     server = start("smol:135m")
     reply = server.chat("hi").json()
     assert (reply["model"], reply["usage"]["prompt_tokens"] > 99) == ("smol:135m", True)
+    assert llama(server).chat("smol", user("hi")).eval_count == 7
     server.stop()
     said = model("import")
     assert "far:cloud has no GGUF" in said and "are not used: num_keep" in said
     assert "Left out gemma3:4b: llama.cpp could not load" in said and "ggml-org/gemma-3" in said
     rows = model.rows()
     assert list(rows) == ["hf.co/Owner/Name-GGUF", "smol:135m", "Model-Q4_K_M"]
-    assert rows["smol:135m"]["options"] == {"temperature": 0.5, "stop": ["END"], "system_prompt": "s" * 99}
+    assert rows["smol:135m"]["options"] == {"temperature": 0.5, "stop": ["END"], "answer_tokens": 7, "system_prompt": "s" * 99}
     assert all("No file" in model("remove", name) for name in rows)
     assert len(list(store.glob("blobs/*"))) == 4
 
@@ -189,6 +190,13 @@ def test_pull_and_delete_are_for_admins_and_take_only_hub_names(start, hub, tiny
     assert not list(tmp_path.glob("hf/hub/*/blobs/*"))
     with pytest.raises(ollama.ResponseError, match="404"):
         admin.delete("hf.co/o/m-GGUF:Q4_K_M")
+
+
+def test_a_trusted_address_is_an_admin_only_if_the_owner_says_so(start_server, tiny_model):
+    for flags, status in (([], 403), (["--trust-admin"], 404)):
+        server = start_server(tiny_model, "--trust-network", "127.0.0.1", *flags)
+        keyless = {"json": {"name": "absent"}, "headers": {"authorization": ""}}
+        assert server.http.request("DELETE", "/api/delete", **keyless).status_code == status
 
 
 def test_only_a_new_installs_first_key_is_an_admins(tmp_path):

@@ -205,7 +205,8 @@ class Scheduler:
             return []
         taken = sum(entry.count for entry in decodes)
         small = self._sizer.slice(shared=True)
-        shared = bool(decodes or self._stats.cpu_share) or len({seq.job.owner for seq in seqs}) > 1
+        owners = {seq.job.owner for seq in self.prefilling()}  # With those who are at a picture.
+        shared = bool(decodes or self._stats.cpu_share) or len(owners) > 1
         # Decode rows count towards the slice, but cannot squeeze it out.
         budget = max(self._sizer.slice(shared=shared) - taken, small // 2)
         budget = min(budget, room, self.backend.batch - taken)
