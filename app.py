@@ -1,11 +1,13 @@
 """hearthd: a private language model server for one household. This file wires the server together."""
 
+import asyncio
 import logging
 import math
+import signal
 from collections.abc import Sequence
+from functools import partial
 
 import orjson
-from sanic import Sanic
 
 from auth import Gate
 from hearthd import __version__
@@ -13,31 +15,39 @@ from hearthd.api import routes
 from hearthd.cli import invocation, keys
 from hearthd.cli import main as command_line
 from hearthd.errors import HearthError
-from hearthd.http import limits, transport
+from hearthd.http import connections, limits, transport
+from hearthd.http.admission import Admission
 from hearthd.http.context import App, AppContext, Request
 from hearthd.http.cors import install_cors
 from hearthd.http.trust import Trust
 from hearthd.models.host import ModelHost
+from hearthd.models.resources import cache
 from hearthd.ops import systemd
-from hearthd.ops.metrics import Metrics
+from hearthd.store.database import Database
+from hearthd.store.directory import Directory
 from hearthd.store.keys import KeyStore
 from hearthd.store.ledger import Ledger
+from hearthd.store.people import PeopleStore
 from settings import Settings
 
 log = logging.getLogger("hearthd")
 
 
 def create_app(settings: Settings) -> App:
-    store = KeyStore(settings.state_dir)
+    database = Database(settings.state_dir).prepare()
+    if settings.api_key:
+        PeopleStore(database).add_shared()
     models = ModelHost(settings)
-    ledger = Ledger(store)
+    ledger = Ledger(database)
+    directory = Directory(database, ledger, settings.api_key)
+    admission = Admission(models, directory, ledger)
     trust = Trust(
         settings.trust_network, settings.trust_host, settings.cors_origin, admin=settings.trust_admin
     )
 
-    app: App = Sanic(
+    app = App(
         "hearthd",
-        ctx=AppContext(models, Metrics(models)),
+        ctx=AppContext(models, database, directory, admission),
         request_class=Request,  # type: ignore[arg-type]
         dumps=orjson.dumps,
         env_prefix=None,
@@ -52,7 +62,8 @@ def create_app(settings: Settings) -> App:
     )
     routes.add_routes(app)
     install_cors(app, settings.cors_origin)
-    app.add_signal(Gate(store, ledger, settings.api_key, trust).check, "http.lifecycle.handle")
+    app.add_signal(Gate(directory, admission, trust).check, "http.lifecycle.handle")
+    directory.on_removed = partial(routes.forget_person, app)
 
     @app.after_server_start
     async def load_models(_: App) -> None:
@@ -61,7 +72,9 @@ def create_app(settings: Settings) -> App:
             if models.failure:
                 app.stop(terminate=False)
 
-        models.start(changed)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, signal.raise_signal, signal.SIGTERM)
+        models.start(changed, app.ctx.url)
         app.add_task(systemd.feed_watchdog(), name="watchdog")
 
     @app.before_server_stop
@@ -74,24 +87,28 @@ def create_app(settings: Settings) -> App:
     async def free_models(_: App) -> None:
         await ledger.close()  # First, because saving the cache may be slow enough to be cut short.
         await systemd.wait_for_cache(models.close(), settings.prompt_cache_dir)
+        # The models may just have written what they held of someone whom a command has removed.
+        directory.on_removed = partial(cache.forget, settings.prompt_cache_dir)
+        await directory.reload()
 
     return app
 
 
 def serve(settings: Settings) -> None:
     tls = transport.tls_context(*settings.tls_files) if settings.tls_files else None
+    connections.raise_descriptor_limit()
     app = create_app(settings)
     sock = transport.listen(settings.host, settings.port)
-    url = transport.url_of(sock, tls=tls is not None)
+    url = app.ctx.url = transport.url_of(sock, tls=tls is not None)
     log.info("hearthd %s is listening on %s", __version__, url)
-    store = KeyStore(settings.state_dir)
+    store = KeyStore(app.ctx.database)
     if not settings.api_key and not store.all_keys():
         if systemd.output_is_kept():
             log.warning("There is no key yet. Make one with: %s key add NAME", invocation.program())
         else:
-            print(keys.welcome(url, store.add("owner", admin=store.is_unused())), flush=True)
+            print(keys.welcome(url, store.add("owner", admin=store.is_unused()).secret), flush=True)
     app.run(
-        sock=sock, ssl=tls, protocol=transport.Protocol, single_process=True, motd=False, access_log=False
+        sock=sock, ssl=tls, protocol=connections.Protocol, single_process=True, motd=False, access_log=False
     )
     if failure := app.ctx.models.failure:
         raise HearthError(failure)

@@ -19,6 +19,7 @@ from hearthd.errors import HearthError
 PREFIX = "HEARTHD_"
 ANY_DEVICE = ""
 TABLES = ("models",)  # Settings that only the TOML file can hold.
+_NOT_SETTINGS = ("CONFIG", "KEY", "URL")  # The last two are for clients in the same shell.
 T = TypeVar("T")
 
 
@@ -39,6 +40,12 @@ def _size(value: Any) -> Any:
     if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])i?b?", value.strip().lower())):
         raise ValueError("give a size with its unit, like 512M or 4G, or 0 to turn it off")
     return int(float(size[1]) * 1024 ** ("kmgt".index(size[2]) + 1))
+
+
+def seconds_in(value: Any) -> Any:
+    """A duration like 90s, 5m, 12h, 30d or 2w. Anything else is returned as it is."""
+    span = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", str(value).strip().lower())
+    return float(span[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[span[2]] if span else value
 
 
 def _specs(value: Any) -> Any:
@@ -94,6 +101,7 @@ Keyword = Annotated[T, BeforeValidator(lambda value: str(value).strip().lower())
 Auto = Annotated[T | None, _unless("auto")]
 Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 Size = Annotated[int, BeforeValidator(_size)]
+Duration = Annotated[float, Field(gt=0, le=1e8), BeforeValidator(seconds_in)]
 Network = Annotated[
     ipaddress.IPv4Network | ipaddress.IPv6Network,
     BeforeValidator(lambda text: ipaddress.ip_network(str(text), strict=False)),
@@ -140,7 +148,7 @@ class Settings(BaseModel):
     tls_key: Location | None = _setting(None, "That certificate's PEM key")
     state_dir: Location = Field(
         default_factory=_state_home,
-        description="Where keys, usage and the prompt cache are kept",
+        description="Where keys, chats, usage and the prompt cache are kept",
         title="$XDG_STATE_HOME/hearthd",
     )
     api_key: Annotated[str, AfterValidator(_secret)] | None = _setting(
@@ -205,11 +213,11 @@ class Settings(BaseModel):
         "The prompt cache's size on disk for all models; 0 turns it off",
         "a tenth of free space, up to 20G",
     )
-    idle_unload: Annotated[Annotated[float, Field(gt=0, le=1e8)] | None, _unless("0", "off", "never")] = (
-        _setting(None, "Seconds without a request after which a model is freed", "never")
+    idle_unload: Annotated[Duration | None, _unless("0", "off", "never")] = _setting(
+        None, "How long a model stays loaded with no request, like 5m", "never"
     )
-    step_timeout: float = _setting(
-        300, "Seconds without progress after which a model's process is replaced", gt=0, le=1e8
+    step_timeout: Duration = _setting(
+        300, "How long a model's process may make no progress before it is replaced", "5m"
     )
     log_level: Keyword[Literal["debug", "info", "warning", "error"]] = _setting(
         "info", "debug, info, warning or error"
@@ -269,7 +277,11 @@ def load(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
                 raise HearthError(f"{config} sets {name} twice. Keep one.")
             given[name] = value, f"{key} in {config}"
     for variable, value in environ.items():
-        if variable.startswith(PREFIX) and variable != f"{PREFIX}CONFIG" and value.strip():
+        if (
+            variable.startswith(PREFIX)
+            and variable.removeprefix(PREFIX) not in _NOT_SETTINGS
+            and value.strip()
+        ):
             given[variable.removeprefix(PREFIX).lower()] = value, variable
     given |= {name: (value, flag_of(name)) for name, value in flags.items() if name in Settings.model_fields}
 

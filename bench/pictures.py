@@ -52,5 +52,7 @@ PICTURES = {
         "s",
         lambda trial: pause_during(trial, question("WINDOW"), 6000),
     ),
-    "picture-restart": Workload("SmolVLM, that picture after a restart: first token", "s", picture_after_restart),
+    "picture-restart": Workload(
+        "SmolVLM, that picture after a restart: first token", "s", picture_after_restart
+    ),
 }

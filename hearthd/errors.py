@@ -25,7 +25,10 @@ class HearthError(Exception):
 
     def copy(self) -> "HearthError":
         """For a failure that ends several requests."""
-        return HearthError(**vars(self))
+        details = {
+            name: getattr(self, name) for name in ("status", "code", "param", "retry_after", "overflow")
+        }
+        return HearthError(self.message, **details)
 
 
 def context_overflow(tokens: int, limit: int, *, at_least: bool = False) -> HearthError:
@@ -50,6 +53,12 @@ def busy() -> HearthError:
 
 def shutting_down() -> HearthError:
     return unavailable("The server is shutting down. Try again when it is back.", "shutting_down")
+
+
+def key_ended(*, expired: bool) -> HearthError:
+    what = "has expired" if expired else "was revoked"
+    message = f"This API key {what}. Ask the server's owner for a new one."
+    return HearthError(message, status=401, code="invalid_api_key")
 
 
 def internal_error() -> HearthError:

@@ -10,6 +10,9 @@ from tests.harness import SCRIPTED_APP, Server
 from tests.models.stand_in_hub import Hub
 from tests.tiny_models import write_tiny
 
+# Hundreds of processes start, and each would compile all of hearthd again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 ORIGIN = "https://chat.example.org"
 
 

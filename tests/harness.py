@@ -14,6 +14,12 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from hearthd.cli import rules
+from hearthd.cli.main import build_parser
+from hearthd.store.database import Database
+from hearthd.store.keys import KeyStore
+from hearthd.store.rules import KeyRules
+
 ROOT = Path(__file__).resolve().parent.parent
 KEY = "test-key"
 APP = (sys.executable, str(ROOT / "app.py"))
@@ -87,16 +93,15 @@ class Server:
 
     def add_key(self, name, *flags):
         """Returns headers that carry the key, once the server accepts it."""
-        started = time.monotonic()
-        result = self.cli("key", "add", name, "--json", *flags)
-        headers = {"authorization": f"Bearer {json.loads(result.stdout)['key']}"}
-        self.await_keys(started)
-        return headers
+        args = build_parser().parse_args(["key", "add", name, *map(str, flags)])
+        key = KeyStore(Database(self.state_dir)).add(name, args.person, **rules.given(args, KeyRules))
+        self.await_keys()
+        return {"authorization": f"Bearer {key.secret}"}
 
-    def await_keys(self, since=None):
+    def await_keys(self):
         """Until the server will read its keys again. Polling would count as wrong keys."""
         if not self._scripted:
-            time.sleep(max(0, (since or time.monotonic()) + 1.05 - time.monotonic()))
+            time.sleep(1.05)
 
     def children(self, module):
         found = []

@@ -49,13 +49,13 @@ def serve(channel):
 
 if __name__ == "__main__":
     import app
-    import auth
     from hearthd.http import limits
     from hearthd.models import client
     from hearthd.models.shelf import catalog
+    from hearthd.store import directory
 
     client.RUNTIME = "tests.scripted"
-    auth._FRESH_SECONDS = 0  # So that tests need not wait for a new key.
+    directory.FRESH_SECONDS = 0  # So that tests need not wait for a new key.
     vars(limits).update(json.loads(os.environ.get("SCRIPT_LIMITS", "{}")))
     if os.environ.get("SCRIPT_LOAD_FOREVER"):
         catalog.locate = load_forever

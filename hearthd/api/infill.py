@@ -81,7 +81,7 @@ class _Completion:
 
 def blueprint() -> Blueprint:
     routes = Blueprint("infill")
-    routes.add_route(infill, "/infill", ["POST"])
+    routes.add_route(infill, "/infill", ["POST"], ctx_work="answer")
     return routes
 
 

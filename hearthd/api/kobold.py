@@ -24,7 +24,7 @@ from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
-from hearthd.http.key_limiter import call_model
+from hearthd.http.model_calls import call_model
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.protocol.messages import Tokenize
 from hearthd.protocol.updates import Text, Usage
@@ -69,11 +69,11 @@ class _Count(Body):
 
 def blueprint() -> Blueprint:
     routes = Blueprint("kobold")
-    routes.add_route(generate_whole, "/api/v1/generate", ["POST"])
-    routes.add_route(generate_stream, "/api/extra/generate/stream", ["POST"])
+    routes.add_route(generate_whole, "/api/v1/generate", ["POST"], ctx_work="answer")
+    routes.add_route(generate_stream, "/api/extra/generate/stream", ["POST"], ctx_work="answer")
     routes.add_route(check, "/api/extra/generate/check", ["GET", "POST"])
     routes.add_route(abort, "/api/extra/abort", ["POST"])
-    routes.add_route(token_count, "/api/extra/tokencount", ["POST"])
+    routes.add_route(token_count, "/api/extra/tokencount", ["POST"], ctx_work="tokenizer")
     routes.add_route(performance, "/api/extra/perf")
     routes.add_route(model, "/api/v1/model")
     routes.add_route(max_length, "/api/v1/config/max_length")
@@ -92,7 +92,7 @@ def error_body(error: HearthError) -> Json:
 
 
 def _session(request: Request) -> KoboldSession:
-    return request.app.ctx.state(KoboldSession, request.caller.owner)
+    return request.app.ctx.state(KoboldSession, request.caller.key.hash or request.caller.owner)
 
 
 @contextlib.asynccontextmanager
@@ -169,7 +169,7 @@ def _meant(request: Request) -> list[Generation]:
     running = _session(request).running
     if (
         not genkey
-        and sum(other.owner == request.caller.owner for other in request.app.ctx.state(ActiveGenerations)) > 1
+        and sum(other.key == request.caller.key for other in request.app.ctx.state(ActiveGenerations)) > 1
     ):
         return []
     return [generation for generation, key in running.items() if key == genkey]

@@ -7,14 +7,20 @@ from importlib import resources
 
 from sanic import Blueprint, HTTPResponse, NotFound
 
-from hearthd.api.markdown import Renderer
+from hearthd.api.markdown.renderer import Renderer
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import App, Request
 
 MARKDOWN_CHARACTERS = 100_000
 
-_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_TYPES = {
+    "css": "text/css; charset=utf-8",
+    "js": "text/javascript; charset=utf-8",
+    "json": "application/manifest+json",
+    "png": "image/png",
+    "svg": "image/svg+xml; charset=utf-8",
+}
 
 
 class _Markdown(Body):
@@ -52,7 +58,7 @@ def index(request: Request) -> HTTPResponse:
     html = _files()["index.html"].replace(b'="./', b'="./web/')
     # It carries its own policy for the same reason. Only a header can forbid framing.
     policy = re.findall(r'"Content-Security-Policy" content="([^"]+)"', html.decode())[0]
-    response = _reply(request, html, "text/html")
+    response = _reply(request, html, "text/html; charset=utf-8")
     response.headers["content-security-policy"] = " ".join(policy.split()) + "; frame-ancestors 'none'"
     return response
 
@@ -76,4 +82,4 @@ def _reply(request: Request, content: bytes, kind: str) -> HTTPResponse:
     headers = {"etag": tag, "cache-control": "no-cache"}
     if tag in request.headers.get("if-none-match", ""):
         return HTTPResponse(status=304, headers=headers)
-    return HTTPResponse(content, headers=headers, content_type=f"{kind}; charset=utf-8")
+    return HTTPResponse(content, headers=headers, content_type=kind)

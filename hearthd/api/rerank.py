@@ -31,14 +31,14 @@ class _Rerank(Body):
 def blueprint() -> Blueprint:
     routes = Blueprint("rerank")
     for number, path in enumerate(("/v1/rerank", "/rerank", "/v2/rerank", "/v1/reranking", "/reranking")):
-        routes.add_route(rerank, path, ["POST"], name=f"rerank_{number}")
+        routes.add_route(rerank, path, ["POST"], name=f"rerank_{number}", ctx_work="embedding")
     return routes
 
 
 async def rerank(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Rerank, data)
-    model = request.models.choose(body.model, "rerank")
+    model = request.allowed.choose(body.model, "rerank")
     inputs = Inputs(input=body.documents, truncate=body.truncate)
     rows, tokens = await embed(request, model, inputs, query=body.query)
     scores = [row[0] for row in orjson.loads(orjson.dumps(rows))]

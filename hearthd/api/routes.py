@@ -5,8 +5,10 @@ from typing import Any
 
 from sanic import HTTPResponse
 
-from hearthd.api import embeddings, infill, kobold, page, rerank, status
+from hearthd.api import admin, embeddings, infill, kobold, me, page, rerank, status
 from hearthd.api.anthropic import reply as anthropic
+from hearthd.api.chats import live
+from hearthd.api.chats import routes as chats
 from hearthd.api.common.generation import ActiveGenerations
 from hearthd.api.ollama import routes as ollama
 from hearthd.api.openai import routes as openai
@@ -28,7 +30,8 @@ def is_public(request: Request) -> bool:
 
 
 def add_routes(app: App) -> None:
-    for module in (status, page, openai, responses, embeddings, rerank, infill, anthropic, kobold, ollama):
+    dialects = (openai, responses, embeddings, rerank, infill, anthropic, kobold, ollama)
+    for module in (status, page, me, chats, admin, *dialects):
         app.blueprint(module.blueprint())
     app.register_middleware(finish_reply, "response")
     app.error_handler.add(Exception, _on_error)
@@ -38,9 +41,17 @@ async def drain(app: App) -> None:
     """Wait until the engine has ended every answer. Its current step may take a while on a large model."""
     for _ in range(_DRAIN_SECONDS * 20):
         if not app.ctx.state(ActiveGenerations):
-            return
+            break
         await asyncio.sleep(0.05)
-    app.ctx.models.abandon_jobs()
+    else:
+        app.ctx.models.abandon_jobs()
+    await asyncio.gather(*(each.close() for each in app.ctx.states(live.LiveChats)))
+
+
+def forget_person(app: App, person: str) -> None:
+    """For one who has been removed."""
+    app.ctx.drop_states(person)
+    app.add_task(app.ctx.models.forget(person))
 
 
 def _error_body(request: Request, error: HearthError) -> dict[str, Any]:
@@ -57,6 +68,7 @@ def _error_body(request: Request, error: HearthError) -> dict[str, Any]:
 
 def _on_error(request: Request, exception: Exception) -> HTTPResponse:
     error = explain(exception)
+    request.ctx.error = error.copy()  # Without its traceback, which holds the request.
     if request.method == "OPTIONS" and error.status == 404:
         return HTTPResponse(status=204)  # Or a browser would hide the 404 behind a CORS failure.
     response = json_reply(_error_body(request, error), error.status)

@@ -13,7 +13,7 @@ from hearthd.api.common.generation import chat_model
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
-from hearthd.http.key_limiter import call_model
+from hearthd.http.model_calls import call_model
 from hearthd.http.stream import json_reply
 from hearthd.models.model import Model
 from hearthd.protocol.messages import Detokenize, Tokenize
@@ -24,8 +24,8 @@ def blueprint() -> Blueprint:
     routes.add_route(index, "/")
     routes.add_route(health, "/health")
     routes.add_route(metrics, "/metrics")
-    routes.add_route(tokenize, "/tokenize", ["POST"])
-    routes.add_route(detokenize, "/detokenize", ["POST"])
+    routes.add_route(tokenize, "/tokenize", ["POST"], ctx_work="tokenizer")
+    routes.add_route(detokenize, "/detokenize", ["POST"], ctx_work="tokenizer")
     routes.add_route(models, "/v1/models")
     routes.add_route(models, "/models", name="bare_models")
     routes.add_route(one_model, "/v1/models/<name:path>")
@@ -98,15 +98,17 @@ def _model_entry(request: Request, model: Model) -> dict[str, Any]:
 
 
 async def models(request: Request) -> HTTPResponse:
-    data = [_model_entry(request, model) for model in await request.models.listing()]
+    data = [_model_entry(request, model) for model in await request.allowed.listing()]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return json_reply({"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": False})
 
 
 async def one_model(request: Request, name: str) -> HTTPResponse:
-    await request.models.listing()
+    await request.allowed.listing()
     name = unquote(name)
-    return json_reply(_model_entry(request, request.models.find(name) or request.models.choose(name, "chat")))
+    return json_reply(
+        _model_entry(request, request.allowed.find(name) or request.allowed.choose(name, "chat"))
+    )
 
 
 class _Text(Body):

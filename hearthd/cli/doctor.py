@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hearthd import __version__, machine
-from hearthd.cli.invocation import reword
+from hearthd.cli.invocation import as_owner, reword
 from hearthd.errors import HearthError
 from hearthd.http import transport
 from hearthd.models.files import in_words, plan_in_words
@@ -25,6 +25,8 @@ from hearthd.models.shelf.processes import processes
 from hearthd.models.shelf.store import ShelfFile
 from hearthd.protocol.messages import Inspect
 from hearthd.protocol.plans import total
+from hearthd.store import backup
+from hearthd.store.database import Database
 from settings import Settings, default_of
 
 # The features that decide llama.cpp's speed, by its name for each and by Linux's.
@@ -78,6 +80,9 @@ def run(settings: Settings) -> None:
     for topic, folder in (("state", settings.state_dir), ("downloads", machine.cache_home())):
         with report.about(topic):
             _check_folder(report, folder.absolute())
+
+    with report.about("database"), as_owner(settings.state_dir):
+        _check_database(report, Database(settings.state_dir))
 
     usable = False
     with report.about("CPU"):
@@ -156,6 +161,20 @@ def _check_folder(report: Report, folder: Path) -> None:
         report.say(f"{folder} has only {in_words(free)} free. Free some space.", "note")
     else:
         report.say(f"{folder}, {in_words(free)} free")
+
+
+def _check_database(report: Report, database: Database) -> None:
+    if not os.access(database.path, os.R_OK):  # The check of its folder says why, if it is there.
+        return
+    if not database.path.stat().st_size:
+        raise database.unusable("is empty, though it should hold the keys")
+    if fault := backup.damage(database.path):
+        raise database.unusable(f"is damaged ({fault})", repair=True)
+    last = database.last_backup()
+    report.say(
+        f"sound, with {backup.summary(database.path)}. "
+        + (f"The last backup is {last}." if last else "There is no backup yet.")
+    )
 
 
 def _check_cpu(report: Report, threads: int | None) -> None:

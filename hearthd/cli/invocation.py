@@ -1,8 +1,10 @@
 """What the commands need to know about whoever runs them."""
 
+import contextlib
 import importlib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -30,13 +32,33 @@ def reword(message: str) -> str:
 
 def become_owner(state_dir: Path) -> None:
     """Root acts as the state's owner, so that it leaves no file there that the server cannot use."""
+    if owner := _other_owner(state_dir):
+        importlib.import_module(
+            "segno"
+        )  # `key add` needs it later, when root's own files may be out of reach.
+        os.setgroups([])
+        os.setgid(owner.st_gid)
+        os.setuid(owner.st_uid)
+
+
+@contextlib.contextmanager
+def as_owner(state_dir: Path) -> Iterator[None]:
+    """For a command that must be root again afterwards."""
+    owner, group = _other_owner(state_dir), os.getegid()
+    if owner:
+        os.setegid(owner.st_gid)
+        os.seteuid(owner.st_uid)
+    try:
+        yield
+    finally:
+        if owner:
+            os.seteuid(0)
+            os.setegid(group)
+
+
+def _other_owner(state_dir: Path) -> os.stat_result | None:
     if os.geteuid() != 0:
-        return
+        return None
     # In a container the server may be root, in a folder of someone else's. The database shows who it is.
     status = next((path.stat() for path in (state_dir / "hearthd.db", state_dir) if path.exists()), None)
-    if status is None or status.st_uid == 0:
-        return
-    importlib.import_module("segno")  # `key add` needs it later, when root's own files may be out of reach.
-    os.setgroups([])
-    os.setgid(status.st_gid)
-    os.setuid(status.st_uid)
+    return status if status and status.st_uid else None

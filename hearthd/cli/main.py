@@ -11,13 +11,14 @@ from typing import NoReturn
 
 import settings as config
 from hearthd import __version__
-from hearthd.cli import invocation, keys, models
+from hearthd.cli import backup, invocation, keys, models, people
 from hearthd.errors import HearthError
 from hearthd.http import transport
 from hearthd.models.resources import cache
 from hearthd.models.shelf import options
 from hearthd.models.shelf.status import StatusFile
 from hearthd.ops import systemd
+from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
 from settings import Settings
 
@@ -26,13 +27,23 @@ Command = Callable[[Settings, argparse.Namespace], None]
 _ABOUT = "hearthd: a private language model server for one household. With no command, it serves."
 
 
-def add_key(settings: Settings, args: argparse.Namespace) -> None:
-    url = transport.public_url(settings.host, settings.port, tls=settings.tls_cert is not None)
+def open_database(settings: Settings) -> Database:
     invocation.become_owner(settings.state_dir)
-    store = KeyStore(settings.state_dir)
+    return Database(settings.state_dir).prepare()
+
+
+def add_key(settings: Settings, args: argparse.Namespace) -> None:
+    database, status = open_database(settings), StatusFile(settings.state_dir)
+    url = transport.public_url(settings.host, settings.port, tls=settings.tls_cert is not None)
+    if not {"host", "port", "tls_cert"} & vars(args).keys() and (running := status.running()):
+        url = running.url if running.url.startswith("http") else url
     # Where --api-key is set, that is the install's first key.
-    first = store.is_unused() and not (settings.api_key or StatusFile(settings.state_dir).last().has_api_key)
-    keys.add(store, args, url, first=first)
+    first = KeyStore(database).is_unused() and not (settings.api_key or status.last().has_api_key)
+    keys.add(database, args, url, first=first)
+
+
+def remove_person(settings: Settings, args: argparse.Namespace) -> None:
+    people.remove(settings, open_database(settings), args)
 
 
 def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
@@ -41,12 +52,8 @@ def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
     print(f"Cleared the prompt cache on disk: {freed / 2**20:.1f} MiB.")
 
 
-def on_store(action: Callable[[KeyStore, argparse.Namespace], None]) -> Command:
-    def run(settings: Settings, args: argparse.Namespace) -> None:
-        invocation.become_owner(settings.state_dir)
-        action(KeyStore(settings.state_dir), args)
-
-    return run
+def on_store(action: Callable[[Database, argparse.Namespace], None]) -> Command:
+    return lambda settings, args: action(open_database(settings), args)
 
 
 def run_doctor(settings: Settings, _: argparse.Namespace) -> None:
@@ -83,6 +90,7 @@ def build_parser() -> Parser:
     config.add_flags(parser)
     top = parser.add_subparsers(title="commands", metavar="COMMAND", prog=parser.prog)
     key = top.add_parser("key", help="add, set, list or revoke API keys").add_subparsers(required=True)
+    person = top.add_parser("person", help="list, set or remove people").add_subparsers(required=True)
     model = top.add_parser("model", help="add, list, set or remove models").add_subparsers(required=True)
     caches = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)
 
@@ -95,14 +103,19 @@ def build_parser() -> Parser:
             models.add_option_flags(sub)
         if "NAME" in arguments:
             sub.add_argument("name", metavar="NAME")
+        if "FILE" in arguments:
+            sub.add_argument("file", metavar="FILE")
         if "--json" in arguments:
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub
 
-    keys.add_limit_flags(command(key, "add NAME --json", add_key, "make a key and show it once"))
-    keys.add_limit_flags(command(key, "set NAME", on_store(keys.change), "change a key's limits"))
+    keys.add_flags(command(key, "add NAME --json", add_key, "make a key and show it once"))
+    keys.add_flags(command(key, "set NAME", on_store(keys.change), "change a key's limits"))
     command(key, "list --json", on_store(keys.show_keys), "list the keys")
     command(key, "revoke NAME", on_store(keys.revoke), "stop a key from working")
+    command(person, "list --json", on_store(people.show), "list the people")
+    people.add_flags(command(person, "set NAME", on_store(people.change), "change a person's rules"))
+    command(person, "remove NAME", remove_person, "remove a person, with their keys and chats")
     keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
     adding = command(model, "add OPTIONS", models.add, "put a model on the shelf, downloading it if need be")
     adding.add_argument("spec", metavar="SOURCE", help="whatever --model takes, or a name on the shelf")
@@ -116,6 +129,9 @@ def build_parser() -> Parser:
     command(model, "remove NAME", models.remove, "remove a model, and what hearthd downloaded for it")
     command(model, "import", models.import_all, "add the models that Ollama and LM Studio have, in place")
     command(caches, "clear", clear_cache, "delete the prompt cache on disk")
+    command(top, "backup FILE", backup.write, "copy people, keys, usage and chats to a file")
+    command(top, "restore FILE", backup.restore, "replace them with a backup")
+    command(top, "repair", backup.repair, "rescue what can be read of a damaged database")
     command(top, "doctor", run_doctor, "check this machine and the settings")
     command(top, "worker", run_worker, "hold layers for a server; takes --host, --port, --threads, --device")
     return parser

@@ -1,6 +1,7 @@
 """One log line for each request. It holds neither keys nor message text."""
 
 import logging
+import re
 import time
 
 from sanic.response import BaseHTTPResponse
@@ -11,29 +12,33 @@ from hearthd.protocol.updates import Usage
 log = logging.getLogger("hearthd.requests")
 
 # Monitors and the page call these so often that they are logged only at debug level.
-_ROUTINE = ("/health", "/metrics", "/markdown", "/web/")
+_POLLED = ("/health", "/metrics", "/web/", "/me", "/chats", "/admin/")
+# Words that APIs use in paths. Any other part of an unknown path could be a pasted key, or a user's text.
+_PLAIN_PART = re.compile(r"v\d|[a-z_]{1,24}(\.[a-z]{2,4})?|[a-z]{1,12}-[a-z]{1,12}")
 
 
 def log_request(request: Request, outcome: object, usage: Usage | None = None) -> None:
-    # A path that no route knows could hold anything, a pasted key too.
-    path = request.path if request.route and not request.match_info else _route_of(request)
-    name = request.ctx.caller.name if request.ctx.caller else None
+    path = _path_of(request)
+    name = request.ctx.caller.key.name if request.ctx.caller else None
     line = f"{request.ctx.id} {request.ip} key={name!r} {ascii(request.method[:10])[1:-1]} {path} {outcome}"
     if usage:
         line += f" prompt={usage.prompt_tokens} cached={usage.cached_tokens} answer={usage.completion_tokens}"
-    routine = request.method == "OPTIONS" or (path.startswith(_ROUTINE) and outcome in (200, 304, 503))
-    log.log(
-        logging.DEBUG if routine else logging.INFO, "%s %.2fs", line, time.monotonic() - request.ctx.started
-    )
+    line += f" {time.monotonic() - request.ctx.started:.2f}s"
+    if error := request.ctx.error:
+        line += f" error={error.code}" + (f" param={_plain(error.param, '.')}" if error.param else "")
+    polled = request.method == "GET" and path.startswith(_POLLED)
+    routine = request.method == "OPTIONS" or ((polled or path == "/markdown") and outcome in (200, 304, 503))
+    log.log(logging.DEBUG if routine else logging.INFO, "%s", line)
 
 
-def _route_of(request: Request) -> str:
-    if request.route:
-        return f"/{request.route.path}"
-    return (
-        request.path
-        if tuple(request.path[1:].split("/")) in request.app.router.routes_static
-        else "(no route)"
+def _path_of(request: Request) -> str:
+    return re.sub(r":\w+>", ">", f"/{request.route.path}") if request.route else _plain(request.path, "/")
+
+
+def _plain(text: str, separator: str) -> str:
+    parts = text.split(separator)[:8]
+    return separator.join(
+        part if _PLAIN_PART.fullmatch(part) or re.fullmatch(r"[0-9]{0,4}", part) else "…" for part in parts
     )
 
 
@@ -41,6 +46,8 @@ def finish_reply(request: Request, response: BaseHTTPResponse) -> None:
     response.headers.update(request.ctx.headers)
     response.headers["x-request-id"] = request.ctx.id
     response.headers["x-content-type-options"] = "nosniff"
+    if request.ctx.caller:  # A shared browser must not keep one person's replies for the next.
+        response.headers.setdefault("cache-control", "no-store")
     if not request.ctx.logged:
         request.ctx.logged = True
         log_request(request, response.status)

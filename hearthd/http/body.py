@@ -34,15 +34,15 @@ def without_nulls(data: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in data.items() if value is not None}
 
 
-def read_object(request: Request) -> dict[str, Any]:
-    """The body as a JSON object without its nulls, whatever its content type claims."""
+def read_object(request: Request, *, nulls: bool = False) -> dict[str, Any]:
+    """The body as a JSON object whatever its content type claims. Its nulls are dropped unless asked for."""
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise HearthError("Compressed request bodies are not supported. Send plain JSON.", status=415)
     _, options = request.headers.get("content-type", "").lower().partition("charset=")[::2]
     data = parse_json(_as_utf8(request.body, options.strip(' ";')), "The request body")
     if not isinstance(data, dict):
         raise HearthError("The request body must be a JSON object.", code="invalid_json")
-    return without_nulls(data)
+    return data if nulls else without_nulls(data)
 
 
 def parse_json(data: bytes, what: str) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import secrets
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -14,19 +13,27 @@ import sanic
 from sanic.http import Http
 
 from hearthd.errors import HearthError
+from hearthd.http.admission import Admission, Ticket
+from hearthd.http.caller import AllowedModels, Caller
 from hearthd.models.host import ModelHost
-from hearthd.models.supervisor import Tenant
 from hearthd.ops.metrics import Metrics
-from hearthd.protocol.updates import Usage
+from hearthd.store.database import Database
+from hearthd.store.directory import Directory
 
 T = TypeVar("T")
 
 
 class AppContext(SimpleNamespace):
-    def __init__(self, models: ModelHost, metrics: Metrics) -> None:
+    def __init__(
+        self, models: ModelHost, database: Database, directory: Directory, admission: Admission
+    ) -> None:
         self.models = models
-        self.metrics = metrics
-        self._states: dict[object, Any] = {}
+        self.metrics = Metrics(models)
+        self.database = database
+        self.directory = directory
+        self.admission = admission
+        self.url = ""  # Where others in the house reach the server.
+        self._states: dict[tuple[type, str | None], Any] = {}
 
     def state(self, kind: type[T], owner: str | None = None) -> T:
         """The app's one object of this class, or that owner's, made on first use.
@@ -38,29 +45,11 @@ class AppContext(SimpleNamespace):
         found: T = self._states[kind, owner]
         return found
 
+    def states(self, kind: type[T]) -> list[T]:
+        return [state for (each, _), state in self._states.items() if each is kind]
 
-@dataclass(frozen=True)
-class Caller:
-    name: str  # For logs and usage.
-    owner: str  # Whose cache and stored responses these are. Unlike a name, never reused.
-    background: bool
-    admin: bool
-    # Counts a request against the caller's limits, or refuses it. Call the result when the work has ended,
-    # with None if it never began.
-    admit: Callable[[], Callable[[Usage | None], None]]
-
-    @property
-    def tenant(self) -> Tenant:
-        return Tenant(self.owner, self.background)
-
-    def require_admin(self) -> None:
-        if not self.admin:
-            message = (
-                "Only an admin may add or remove models. The owner makes such a key with `key add NAME "
-                "--admin`, or uses the `model` commands. The ollama command sends no key: it needs "
-                "--trust-admin."
-            )
-            raise HearthError(message, status=403, code="admin_only")
+    def drop_states(self, owner: str) -> None:
+        self._states = {key: state for key, state in self._states.items() if key[1] != owner}
 
 
 @dataclass
@@ -68,11 +57,20 @@ class RequestContext(SimpleNamespace):
     id: str = field(default_factory=lambda: "req_" + secrets.token_hex(8))
     started: float = field(default_factory=time.monotonic)
     caller: Caller | None = None  # None on public routes.
+    ticket: Ticket | None = None
+    error: HearthError | None = None  # What it was refused with.
     headers: dict[str, str] = field(default_factory=dict)  # To add to the reply.
     logged: bool = False  # A generation writes its own line, when it ends.
 
 
-App = sanic.Sanic[sanic.Config, AppContext]
+class App(sanic.Sanic[sanic.Config, AppContext]):
+    async def handle_request(self, request: Any) -> None:
+        """No middleware or signal runs when a client leaves, and its ticket must be released then too."""
+        try:
+            await super().handle_request(request)
+        finally:
+            if request.ctx.ticket:
+                request.ctx.ticket.release()
 
 
 class Request(sanic.Request[App, RequestContext]):
@@ -94,6 +92,15 @@ class Request(sanic.Request[App, RequestContext]):
     def caller(self) -> Caller:
         assert self.ctx.caller is not None, "the gate sets this on every route that is not public"
         return self.ctx.caller
+
+    @property
+    def ticket(self) -> Ticket:
+        assert self.ctx.ticket is not None, "the gate sets this with the caller"
+        return self.ctx.ticket
+
+    @property
+    def allowed(self) -> AllowedModels:
+        return AllowedModels(self.models, self.caller.person)
 
     @property
     def models(self) -> ModelHost:

@@ -1,6 +1,9 @@
 """How much a request may hold. docs/reliability.md lists these with those in runtime/limits.py."""
 
 BODY_BYTES = 32 << 20
+BODIES_BYTES = 64 << 20  # Of all requests in flight.
+SMALL_BODY_BYTES = 64 << 10  # These do not count, so that a Stop never waits.
+SMALL_REQUESTS = 512  # In flight, of each kind that is not an answer.
 ATTACHMENT_BYTES = 20 << 20
 HEADER_BYTES = 16384  # Sanic's ceiling
 JSON_DEPTH = 64
@@ -16,7 +19,11 @@ EMBEDDING_INPUTS = 2048
 TOKENIZE_CHARACTERS = 1 << 20
 STORED_RESPONSES = 4096  # For all keys together, like the bytes.
 STORED_RESPONSE_BYTES = 64 << 20
+TEMPORARY_CHAT_BYTES = 64 << 20  # For each person.
+KEYS_A_PERSON = 20  # Of those that they add themselves.
 
+UNWATCHED_SECONDS = 1800  # A stored chat's answer goes on this long with no device showing it.
+TEMPORARY_CHAT_SECONDS = 3600  # After the last device has left it.
 HEADER_SECONDS = 30
 BODY_SECONDS = 60
 SEND_SECONDS = 60

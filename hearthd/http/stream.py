@@ -1,15 +1,13 @@
 """Writes replies: whole, or as a stream of SSE events or JSON lines."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any
 
 import orjson
 from sanic import HTTPResponse
 
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.context import Request
 from hearthd.http.errors import explain
 
@@ -42,26 +40,13 @@ async def write_stream(
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     response = await request.respond(headers=headers, content_type=content_type)
     assert response is not None
-    transport = cast(asyncio.Transport, request.transport)
-
-    async def send(frame: bytes, *, last: bool = False) -> None:
-        if not transport.get_write_buffer_size():  # It cannot block, so it needs no timer.
-            await response.send(frame, end_stream=last)
-            return
-        try:
-            async with asyncio.timeout(limits.SEND_SECONDS):
-                await response.send(frame, end_stream=last)
-        except TimeoutError:
-            transport.abort()
-            raise asyncio.CancelledError from None
-
     try:
         async with aclosing(frames):
             async for frame in frames:
-                await send(frame)
+                await response.send(frame)
     except Exception as error:
         # The status line has gone, so without this a failure would look like a finished answer.
-        await send(on_error(explain(error)))
+        await response.send(on_error(explain(error)))
     if request.models.stopping:
         request.close_afterwards()  # An open connection would hold up the exit.
-    await send(b"", last=True)
+    await response.send(b"", end_stream=True)

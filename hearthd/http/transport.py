@@ -1,4 +1,4 @@
-"""The listening socket, and deadlines for clients that send slowly."""
+"""The listening socket, and reading a body from it."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,9 @@ import ssl
 from pathlib import Path
 from typing import cast
 
-from sanic.http.constants import Stage
-from sanic.server.protocols.http_protocol import HttpProtocol
-
 from hearthd.errors import HearthError
 from hearthd.http import limits
+from hearthd.http.connections import Connections
 from hearthd.http.context import Request
 
 _FIRST_INHERITED_FD = 3
@@ -79,6 +77,18 @@ def url_of(sock: socket.socket, *, tls: bool) -> str:
     return public_url(*address[:2], tls=tls) if isinstance(address, tuple) else f"unix:{address}"
 
 
+def body_size(request: Request) -> int:
+    """The most that it can be. A chunked body does not say."""
+    if not (request.stream and request.stream.request_body):
+        return 0
+    length = request.headers.get("content-length", "")
+    return (
+        int(length)
+        if length.isdecimal() and "transfer-encoding" not in request.headers
+        else limits.BODY_BYTES
+    )
+
+
 async def receive_body(request: Request) -> None:
     if request.stream and request.stream.request_body:
         try:
@@ -92,15 +102,6 @@ async def receive_body(request: Request) -> None:
         cast(asyncio.Transport, request.transport).resume_reading()
 
 
-class Protocol(HttpProtocol):
-    """Sanic's timeouts restart with every byte, so a trickle of headers could hold a connection for ever."""
-
-    __slots__ = ()
-
-    def data_received(self, data: bytes) -> None:
-        http, since = getattr(self, "_http", None), getattr(self, "_time", 0.0)  # Unset at first.
-        unwanted_body = http is not None and http.stage is Stage.IDLE and getattr(http, "request_body", None)
-        trickling = unwanted_body or (http is not None and http.stage is Stage.REQUEST)
-        super().data_received(data)
-        if trickling:
-            self._time = since
+def vouch_for(request: Request) -> None:
+    """Its connection has shown a key, so it is no longer a stranger's."""
+    request.app.ctx.state(Connections).strangers.pop(request.protocol, None)

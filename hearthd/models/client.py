@@ -12,7 +12,17 @@ from typing import Any, TypeVar
 from hearthd.child import HEADER, Child, LogLine, encode
 from hearthd.errors import HearthError
 from hearthd.protocol import messages
-from hearthd.protocol.messages import Call, Cancel, Embed, Loading, ModelInfo, Operation, Planned, Result
+from hearthd.protocol.messages import (
+    Call,
+    Cancel,
+    Embed,
+    Forget,
+    Loading,
+    ModelInfo,
+    Operation,
+    Planned,
+    Result,
+)
 from hearthd.protocol.updates import ChoiceUpdate, Finished, Usage
 
 T = TypeVar("T")
@@ -75,7 +85,9 @@ class ModelClient:
             result.set_exception(self._error.copy())
         else:
             self.send(Call(call_id, operation))
-            self._pending[call_id] = _Pending(result, self._loop.time(), isinstance(operation, Embed))
+            self._pending[call_id] = _Pending(
+                result, self._loop.time(), isinstance(operation, Embed | Forget)
+            )
             result.add_done_callback(lambda _: self.send(Cancel(call_id)) if result.cancelled() else None)
         return result
 
@@ -152,7 +164,7 @@ class ModelClient:
             if isinstance(result.value, HearthError):
                 pending.result.set_exception(result.value)
             else:
-                self.finished_work |= pending.runs_model
+                self.finished_work |= pending.runs_model and result.value is not None
                 pending.result.set_result(result.value)
 
     def _update(self, update: ChoiceUpdate) -> None:

@@ -49,6 +49,25 @@ def need_disk(folder: Path, size: int, purpose: str) -> None:
         )
 
 
+def relocated(path: Path, store: Path) -> Path:
+    """Where a recorded file is now, if the caches have moved with the home folder."""
+    home = os.environ.get("HF_HOME") or Path(
+        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"
+    )
+    hub = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
+    places = [
+        path,
+        *(
+            hub.joinpath(*path.parts[at:])
+            for at, part in enumerate(path.parts)
+            if part.startswith("models--")
+        ),
+    ]
+    if path.parent.name == store.name:
+        places.append(store / path.name)
+    return next(filter(os.path.exists, places), path)
+
+
 def read_note(path: Path, version: int) -> dict[str, Any]:
     """A note that is missing, damaged or of another version reads as empty."""
     try:

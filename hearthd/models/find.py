@@ -10,7 +10,7 @@ from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import names, projectors
 from hearthd.models.fetch import prepare
-from hearthd.models.files import ProgressCallback, digest, read_note, stamp, write_note
+from hearthd.models.files import ProgressCallback, digest, read_note, relocated, stamp, write_note
 from hearthd.models.header import RANK_POOLING, model_value, read_metadata
 from hearthd.models.source import Local, Remote, parse
 from hearthd.protocol.messages import Kind, Loading, ModelFile
@@ -161,7 +161,7 @@ def _prepared(task: prepare.PrepareTask, progress: ProgressCallback) -> ModelFil
     known = read_note(note, prepare.VERSION)
     if known.get("inputs") == task.inputs:
         with suppress(HearthError):
-            return checked(Path(str(known.get("file"))), name)
+            return checked(relocated(Path(str(known.get("file"))), task.store), name)
     path = prepare.run(task, progress)
     model = checked(path, name)
     _remember(note, prepare.VERSION, inputs=task.inputs, file=str(path))

@@ -1,6 +1,7 @@
 """The server's models. The app's listeners start and stop them, and requests choose among them."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -9,13 +10,14 @@ from dataclasses import replace
 from hearthd.errors import HearthError, shutting_down, unavailable
 from hearthd.models.descriptions import Describer
 from hearthd.models.model import Model
+from hearthd.models.resources import cache
 from hearthd.models.roster import Roster
 from hearthd.models.shelf import catalog
 from hearthd.models.shelf.catalog import Entry
 from hearthd.models.shelf.status import Status, StatusFile
 from hearthd.models.shelf.store import Shelf, ShelfFile
 from hearthd.models.supervisor import Tenant
-from hearthd.protocol.messages import KINDS, Kind, Loading
+from hearthd.protocol.messages import KINDS, Forget, Kind, Loading
 from settings import Settings
 
 log = logging.getLogger("hearthd.models")
@@ -53,12 +55,13 @@ class ModelHost:
         self._refreshing = asyncio.Lock()
         self._unknown_names: set[tuple[str, Kind]] = set()
         self._reported_at = 0.0
+        self._url = ""
         self._on_change: Callable[[], None] = lambda: None
         self._running: asyncio.Task[None] | None = None
 
-    def start(self, on_change: Callable[[], None]) -> None:
+    def start(self, on_change: Callable[[], None], url: str = "") -> None:
         """`on_change` is called when the first load moves on, ends or fails."""
-        self._on_change = on_change
+        self._on_change, self._url = on_change, url
         self._running = asyncio.create_task(self._run())
 
     def choose(self, name: object, kind: Kind) -> Model:
@@ -113,6 +116,16 @@ class ModelHost:
             self._describer.catch_up()
             await self._publish()
 
+    async def forget(self, scope: str) -> None:
+        """Returns when no model's cache holds anything of the scope, in memory or on disk."""
+        for supervisor in list(self.roster.resources.models):
+            if supervisor.state == "ready" and supervisor.client and supervisor.spec.file.kind == "chat":
+                with contextlib.suppress(HearthError):
+                    await supervisor.client.call(Forget(scope))
+            if supervisor.state == "stopping":  # It is writing its cache out.
+                await supervisor.wait_stopped()
+        await asyncio.to_thread(cache.forget, self.settings.prompt_cache_dir, scope)
+
     def check_running(self) -> None:
         if self.stopping:
             raise shutting_down()
@@ -165,8 +178,17 @@ class ModelHost:
     async def _load_first(self) -> None:
         last = self._status_file.last()
         self.roster.last_used |= {row.name: row.last_used for row in last.rows if row.last_used}
-        self._status_file.claim()
-        self._status_file.write(replace(last, revision=-1, has_api_key=bool(self.settings.api_key)))
+        if not self._status_file.claim():
+            self.roster.resources.leave_disk_alone()
+            log.warning(
+                "Another hearthd is serving from %s. This one shares its people and their tokens a day, "
+                "counts "
+                "the other limits by itself, and keeps no prompt cache on disk. Give it its own --state-dir.",
+                self.settings.state_dir,
+            )
+        self._status_file.write(
+            replace(last, revision=-1, has_api_key=bool(self.settings.api_key), url=self._url)
+        )
         loop = asyncio.get_running_loop()
 
         def progress(loading: Loading) -> None:
@@ -232,7 +254,7 @@ class ModelHost:
         ):
             spare, settings = self.roster.resources.memory.spare(), self.settings
             self._published = Status(
-                self._shelf.revision, rows, spare, settings.model_memory, bool(settings.api_key)
+                self._shelf.revision, rows, spare, settings.model_memory, bool(settings.api_key), self._url
             )
             await asyncio.to_thread(self._status_file.write, self._published)
 

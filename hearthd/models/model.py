@@ -74,11 +74,6 @@ class Model:
     def state(self) -> State:
         return "failed" if self.problem else self.supervisor.state
 
-    @property
-    def places(self) -> int:
-        """How many answers may run or wait."""
-        return self.info.plan.parallel + self.supervisor.spec.settings.queue
-
     def lease(self, tenant: Tenant) -> AbstractAsyncContextManager[ModelClient]:
         if self.entry.problem:
             raise unavailable(f"{self.name} cannot be run. {self.entry.problem}", "model_unavailable", 60)

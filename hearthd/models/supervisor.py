@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from hearthd.child import describe_exit
-from hearthd.errors import HearthError, busy, shutting_down, unavailable
+from hearthd.errors import HearthError, shutting_down, unavailable
 from hearthd.models.client import ModelClient
 from hearthd.models.files import plan_in_words
 from hearthd.models.find import check_again
@@ -111,10 +111,6 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def lease(self, tenant: Tenant) -> AsyncIterator[ModelClient]:
         """The model, started if need be. It is not unloaded until the block ends."""
-        places = (self.plan.parallel if self.plan else 1) + self.spec.settings.queue
-        # One key's flood must not shut out a key that has nothing in the queue.
-        if not self.available and len(self.waiters) >= places and tenant in self.waiters:
-            raise busy()
         self.waiters.append(tenant)
         try:
             client = await self._ready_client()

@@ -120,6 +120,7 @@ class Prepared:
     prompt_tokens: int
     dropped_messages: int
     dropped_tokens: int
+    max_tokens: int = 0  # Of each answer, within the context and the server's cap.
 
 
 @dataclass(frozen=True)
@@ -127,13 +128,13 @@ class Prepare(Operation[Prepared]):
     """Validate, render and tokenize a request. The child keeps the prompt until Start or Cancel."""
 
     request: GenerationRequest
-    owner: str
+    scope: str
 
 
 @dataclass(frozen=True)
 class CountTokens(Operation[int]):
     request: GenerationRequest
-    owner: str
+    scope: str
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,14 @@ class Render(Operation[str]):
     """The prompt as text."""
 
     request: GenerationRequest
-    owner: str
+    scope: str
+
+
+@dataclass(frozen=True)
+class Forget(Operation[None]):
+    """Drop all that is cached in a scope. A person's scope takes their chats' with it."""
+
+    scope: str
 
 
 @dataclass(frozen=True)
@@ -191,8 +199,9 @@ class Result:
 @dataclass(frozen=True)
 class Start:
     call: int  # Of the Prepare.
-    owner: str  # Jobs share cached work only with others of the same owner.
+    owner: str  # Owners take turns.
     background: bool
+    at_once: int  # How many of its choices may run together.
 
 
 @dataclass(frozen=True)

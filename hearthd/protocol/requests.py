@@ -87,6 +87,7 @@ class GenerationRequest:
     attachments: tuple[Attachment, ...] = ()  # Go before a raw prompt.
     trim: bool = False  # Drop the oldest turns, or a raw prompt's start, instead of refusing an overflow.
     max_context: int | None = None  # A client's own, smaller, context length.
+    read_ahead: bool = False  # The last message is still being typed: cache the prompt so far, and stop.
 
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None

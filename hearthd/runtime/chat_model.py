@@ -9,6 +9,7 @@ from hearthd.errors import HearthError, internal_error
 from hearthd.protocol import messages
 from hearthd.protocol.messages import Call, ModelInfo, Prepare, Prepared
 from hearthd.protocol.requests import GenerationRequest
+from hearthd.protocol.scopes import prefix_of
 from hearthd.protocol.updates import ChoiceUpdate, Finished, Logprob
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.engine.engine import Engine
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Generation:
     request: GenerationRequest
+    scope: str
     prepared: PreparedRequest | None = None
     unfinished: dict[int, Job] = field(default_factory=dict)  # By choice.
 
@@ -55,13 +57,16 @@ class ChatModel:
 
     def receive(self, message: Any) -> Callable[[], object] | None:
         match message:
-            case Call(call_id, Prepare(request, owner)):
-                generation = self._generations[call_id] = _Generation(request)
-                return lambda: self._prepare(generation, owner)
-            case Call(_, messages.CountTokens(request, owner)):
-                return lambda: self._preparer.count(request, owner)
-            case Call(_, messages.Render(request, owner)):
-                return lambda: self._preparer.render(request, owner)
+            case Call(call_id, Prepare(request, scope)):
+                generation = self._generations[call_id] = _Generation(request, scope)
+                return lambda: self._prepare(generation)
+            case Call(call_id, messages.Forget(scope)):
+                self._preparer.reader.forget(prefix_of(scope))
+                self._engine.forget(prefix_of(scope), lambda: self._send(messages.Result(call_id, None)))
+            case Call(_, messages.CountTokens(request, scope)):
+                return lambda: self._preparer.count(request, scope)
+            case Call(_, messages.Render(request, scope)):
+                return lambda: self._preparer.render(request, scope)
             case Call(_, messages.Tokenize(text, special, framed)):
                 return lambda: self._vocab.tokenize(text, special=special, framed=framed)
             case Call(_, messages.Detokenize(tokens)):
@@ -79,14 +84,18 @@ class ChatModel:
                 self._engine.stop()
         return None
 
-    def _prepare(self, generation: _Generation, owner: str) -> Prepared:
+    def _prepare(self, generation: _Generation) -> Prepared:
         self._vocab.check(generation.request.sampling.logit_bias, "logit_bias")
-        prepared = generation.prepared = self._preparer.prepare(generation.request, owner)
-        return Prepared(len(prepared.tokens), prepared.dropped_messages, prepared.dropped_tokens)
+        prepared = generation.prepared = self._preparer.prepare(generation.request, generation.scope)
+        return Prepared(
+            len(prepared.tokens), prepared.dropped_messages, prepared.dropped_tokens, prepared.max_tokens
+        )
 
     def _start(self, start: messages.Start) -> None:
         generation = self._generations[start.call]
         jobs = [self._job(generation, start, index) for index in range(generation.request.n)]
+        for earlier, job in zip(jobs, jobs[start.at_once :], strict=False):
+            job.after = earlier
         generation.unfinished.update(enumerate(jobs))
         for job in jobs:
             self._engine.submit(job)
@@ -120,6 +129,7 @@ class ChatModel:
             request.logprobs,
             start.background,
             prepared.tiles,
+            generation.scope,
         )
         return job
 

@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from hearthd.errors import HearthError, context_overflow
 from hearthd.protocol.requests import GenerationRequest, Tool
@@ -76,7 +76,7 @@ class RequestPreparer:
         self._context = context
         self._max_output = max_output
         self._sight = sight
-        self._reader = AttachmentReader(sight.most_pixels if sight else 0)
+        self.reader = AttachmentReader(sight.most_pixels if sight else 0)
         generic = " ".join(syntaxes.GENERIC.markers) + " <tool_response> </tool_response>"
         escaper = ControlTokenEscaper(vocab, self.template_source + generic)
         self._builder = PromptBuilder(vocab, self.template_source, escaper)
@@ -94,19 +94,21 @@ class RequestPreparer:
         self._sorted: SortedVocab | None = None
         self._lock = threading.Lock()
 
-    def count(self, request: GenerationRequest, owner: str = "") -> int:
-        request, pictures, _ = self._read(request, owner)
+    def count(self, request: GenerationRequest, scope: str = "") -> int:
+        request, pictures, _ = self._read(request, scope)
         return len(self._prompt(request, None, pictures).tokens)
 
-    def render(self, request: GenerationRequest, owner: str) -> str:
-        request, pictures, _ = self._read(request, owner)
+    def render(self, request: GenerationRequest, scope: str) -> str:
+        request, pictures, _ = self._read(request, scope)
         runs = groupby(self._prompt(request, None, pictures).tokens, lambda token: token < 0)
         return "".join(
             "<__media__>" if is_tile else self._vocab.detokenize(list(run)) for is_tile, run in runs
         )
 
-    def prepare(self, request: GenerationRequest, owner: str = "") -> PreparedRequest:
-        request, pictures, tiles = self._read(request, owner)
+    def prepare(self, request: GenerationRequest, scope: str = "") -> PreparedRequest:
+        if request.read_ahead:
+            return self._beginning(request, scope)
+        request, pictures, tiles = self._read(request, scope)
         context = min(self._context, request.max_context or self._context)
         most = min(request.max_tokens or context, self._max_output or context)
         prompt = self._prompt(request, context, pictures)
@@ -127,13 +129,35 @@ class RequestPreparer:
             _placed(tiles, prompt.tokens),
         )
 
+    def _beginning(self, request: GenerationRequest, scope: str) -> PreparedRequest:
+        """The tokens that stay, however the last message goes on.
+
+        A model that cannot rewind needs just those.
+        """
+        *earlier, last = request.messages
+        one, other = (
+            self.prepare(
+                replace(
+                    request, read_ahead=False, messages=(*earlier, replace(last, content=last.content + more))
+                ),
+                scope,
+            )
+            for more in ("a", "1")
+        )
+        pairs = zip(one.tokens, other.tokens, strict=False)
+        length = max(1, sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        while one.tokens[length - 1] < 0:  # A prompt cannot end in a picture.
+            length += 1
+        tiles = {at: tile for at, tile in one.tiles.items() if at < length}
+        return replace(one, tokens=one.tokens[:length], tiles=tiles, max_tokens=1)
+
     def _read(
-        self, request: GenerationRequest, owner: str
+        self, request: GenerationRequest, scope: str
     ) -> tuple[GenerationRequest, PictureCells, list[Tile]]:
         _check(request)
         if not request.attachments and not any(message.attachments for message in request.messages):
             return request, (), []
-        request, pictures = self._reader.read(request, owner)
+        request, pictures = self.reader.read(request, scope)
         parts = [self._sight.segments(picture) for picture in pictures if self._sight]
         cells = [
             [cell for part in each for cell in (part.ids if isinstance(part, Tile) else part)]

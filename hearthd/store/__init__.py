@@ -1,1 +1,1 @@
-"""SQLite: keys and their usage. `auth.py` enforces them."""
+"""SQLite: people, their keys, usage and chats."""

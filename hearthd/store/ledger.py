@@ -1,15 +1,20 @@
-"""Counts each key's usage in memory, and writes it out away from requests."""
+"""Counts usage in memory, and writes it out away from requests."""
 
 import asyncio
 import logging
 from collections import Counter, defaultdict
 from datetime import date
+from typing import Literal
 
 from hearthd.errors import HearthError
 from hearthd.protocol.updates import Usage
-from hearthd.store.keys import KeyStore, UsageRow
+from hearthd.store.database import Database
+from hearthd.store.keys import Key
+from hearthd.store.usage import UsageRow, add_usage, read_usage
 
 log = logging.getLogger(__name__)
+
+Account = tuple[Literal["key", "person"], str]  # With a key's name, or a person's id.
 
 _DELAY_SECONDS = 1.0
 _RETRY_SECONDS = 30.0
@@ -18,26 +23,42 @@ _RETRY_SECONDS = 30.0
 class Ledger:
     """For the event loop only. Days are the server's local ones."""
 
-    def __init__(self, store: KeyStore) -> None:
-        self._store = store
-        self._unwritten: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._unwritten: defaultdict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
         self._writer: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
-        rows = store.usage(since=date.today().isoformat())
-        self._tokens = Counter(
-            {(row.name, row.day): row.prompt_tokens + row.completion_tokens for row in rows}
-        )
+        self._tokens: Counter[tuple[Account, str]] = Counter()
+        self._unreadable = False
 
-    def tokens_today(self, name: str) -> int:
-        return self._tokens[name, date.today().isoformat()]
+    def tokens_today(self, account: Account) -> int:
+        return self._tokens[account, date.today().isoformat()]
 
-    def record(self, name: str, usage: Usage) -> None:
+    def read_today(self) -> list[UsageRow]:
+        """It blocks. Damage in the usage table must not keep the server from serving."""
+        try:
+            rows, self._unreadable = read_usage(self._database, days=1), False
+        except HearthError as error:
+            if not self._unreadable:
+                log.warning("Today's usage cannot be read: %s", error)
+            rows, self._unreadable = [], True
+        return rows
+
+    def catch_up(self, rows: list[UsageRow]) -> None:
+        """Take in what was counted before this start, or by another server on the same folder."""
+        saved: Counter[tuple[Account, str]] = Counter()
+        for row in rows:
+            for account in _accounts(row.name, row.person):
+                saved[account, row.day] += row.prompt_tokens + row.completion_tokens
+        self._tokens |= saved
+
+    def record(self, key: Key, usage: Usage, *, requests: int = 1) -> None:
         # A cancelled prompt counts as far as it got.
-        prompt = usage.cached_tokens + usage.prefill_tokens
-        key = name, date.today().isoformat()
-        self._tokens[key] += prompt + usage.completion_tokens
-        self._unwritten[key].update(
-            requests=1,
+        prompt, day = usage.cached_tokens + usage.prefill_tokens, date.today().isoformat()
+        for account in _accounts(key.name, key.person):
+            self._tokens[account, day] += prompt + usage.completion_tokens
+        self._unwritten[key.name, day, key.person].update(
+            requests=requests,
             prompt_tokens=prompt,
             cached_tokens=usage.cached_tokens,
             completion_tokens=usage.completion_tokens,
@@ -57,9 +78,11 @@ class Ledger:
             await asyncio.wait([closing], timeout=delay)
             closing.cancel()
             batch, self._unwritten = self._unwritten, defaultdict(Counter)
-            rows = [UsageRow(name, day, **counts) for (name, day), counts in batch.items()]
+            rows = [
+                UsageRow(name, day, **counts, person=person) for (name, day, person), counts in batch.items()
+            ]
             try:
-                await asyncio.to_thread(self._store.add_usage, rows)
+                await asyncio.to_thread(add_usage, self._database, rows)
                 delay = _DELAY_SECONDS
             except HearthError as error:
                 log.warning("Usage is not saved yet: %s", error)
@@ -68,3 +91,7 @@ class Ledger:
                 for key, counts in batch.items():
                     self._unwritten[key].update(counts)
                 delay = _RETRY_SECONDS
+
+
+def _accounts(key_name: str, person: str) -> tuple[Account, Account]:
+    return ("key", key_name), ("person", person)

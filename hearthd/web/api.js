@@ -1,122 +1,138 @@
 // Every request to the server, and the words for each way that one can fail.
 
-import { currentServer, keyFor } from "./settings.js";
+import { account } from "./accounts.js";
 
-const SILENT_SECONDS = 45; // A live stream has a heartbeat every five.
+const REPLY_SECONDS = 20;
+const SILENT_SECONDS = 15; // A live stream has a heartbeat every five.
+const OLD_KEY = "Your key no longer works. Ask whoever runs this server for a new link: your chats are kept.";
+const NO_KEY = "Open your link to sign in. Whoever runs this server can give you one.";
 
 export class Failure extends Error {
-  // `code` is the server's, or "settings" where the fix is in that dialog, or "network".
+  // `code` is the server's, or "sign-in" where that dialog has the fix, or "network".
   constructor(message, code, retryAfter = 2) {
     super(message);
     Object.assign(this, { code, retryAfter });
   }
 }
 
-export const lostConnection = () =>
-  new Failure("The connection to the server was lost. Check your network, then try again.", "network");
+export const lostConnection = () => new Failure("The connection to the server was lost.", "network");
 
-export async function request(path, body, signal = timeout(20)) {
-  const server = currentServer();
-  if (!server) throw new Failure("Enter your hearthd server’s URL and your key in Settings.", "settings");
-  const key = path === "/health" ? "" : keyFor(server);
-  const headers = {};
-  if (key) headers.authorization = `Bearer ${key}`;
-  if (body) headers["content-type"] = "application/json";
-  const options = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
+export const notHearthd = (server) =>
+  new Failure(`${server} does not answer as hearthd does. Check the server’s address.`, "sign-in");
+
+// `seconds` bounds the wait for the reply's headers. `as` is a server and a key that are not signed in yet.
+export async function request(method, path, body, { signal, seconds = REPLY_SECONDS, as = account } = {}) {
+  const { server, key } = as;
+  if (!server) throw new Failure("Sign in with your hearthd server’s address and your key.", "sign-in");
+  const isFile = body instanceof Blob;
+  const headers = key && path !== "/health" ? { authorization: `Bearer ${key}` } : {};
+  if (body) headers["content-type"] = isFile ? body.type || "application/octet-stream" : "application/json";
+  const limit = new AbortController();
+  const timer = setTimeout(() => limit.abort(), seconds * 1000);
+  if (signal?.aborted) limit.abort();
+  signal?.addEventListener("abort", () => limit.abort());
   let response;
   try {
+    const options = { method, headers, body: isFile ? body : JSON.stringify(body), signal: limit.signal };
     response = await fetch(server + path, { ...options, redirect: "error" });
   } catch {
-    throw signal.aborted ? lostConnection() : await diagnose(server);
+    if (signal?.aborted) throw lostConnection();
+    throw limit.signal.aborted ? notAnswering(server) : await diagnose(server);
+  } finally {
+    clearTimeout(timer);
   }
   if (!response.ok) throw await refusal(response, server, key);
   return response;
 }
 
-function timeout(seconds) {
-  const controller = new AbortController();
-  setTimeout(() => controller.abort(), seconds * 1000);
-  return controller.signal;
+// The reply's JSON.
+export async function call(method, path, body, options) {
+  const response = await request(method, path, body, options);
+  return response.json().catch((error) => {
+    throw error instanceof SyntaxError ? notHearthd((options?.as ?? account).server) : lostConnection();
+  });
 }
+
+const notAnswering = (server) => new Failure(`${server} is not answering. Is hearthd running?`, "network");
 
 // A browser reports all of these alike. A request that needs no CORS tells them apart.
 async function diagnose(server) {
-  const probe = (mode) => fetch(`${server}/health`, { mode, signal: timeout(4) }).then(Boolean, () => false);
+  const probe = (mode) =>
+    fetch(`${server}/health`, { mode, signal: AbortSignal.timeout(4000) }).then(Boolean, () => false);
+  if (!navigator.onLine) return new Failure("This device is offline.", "network");
   if (await probe("cors")) return lostConnection();
   if (await probe("no-cors")) {
-    const fix = `Start hearthd with --cors-origin ${location.origin}`;
-    return new Failure(`${server} does not allow this page to call it. ${fix}`, "network");
+    // A proxy's own error page has no CORS headers either, and the browser hides which of the two it was.
+    const fix = `start hearthd with --cors-origin ${location.origin}`;
+    const text = `${server} answers, but not in a way that this page may read.`;
+    return new Failure(`${text} If a proxy is in front, hearthd may be down. Otherwise, ${fix}`, "network");
   }
   if (location.protocol === "https:" && server.startsWith("http:")) {
     const fix = `Open ${server} itself, or give hearthd HTTPS with --tls-cert and --tls-key.`;
     return new Failure(
       `This page is on HTTPS, and browsers block its calls to plain HTTP. ${fix}`,
-      "settings",
+      "sign-in",
     );
   }
-  return new Failure(
-    `Cannot reach ${server}. Check that hearthd is running and that the URL is right.`,
-    "network",
-  );
+  return new Failure(`Cannot reach ${server}. Check that hearthd is running, and your network.`, "network");
 }
+
+const refusedKey = (key) =>
+  Object.assign(new Failure(key ? OLD_KEY : NO_KEY, "sign-in"), { keyRefused: true });
 
 async function refusal(response, server, key) {
   const body = (await response.json().catch(() => null)) ?? {};
-  const { code = body.status, message, prompt_tokens: tokens, context_length: limit } = body.error ?? {};
+  const { code = body.status, message = typeof body.error === "string" && body.error } = body.error ?? {};
   const wait = Number(response.headers.get("retry-after")) || 2;
-  if (response.status === 401 || code === "too_many_wrong_keys") {
-    const cause = key ? "The key is wrong, expired or revoked." : "This server needs a key.";
-    const fix = "Open your chat link, or enter a key in Settings. “python app.py key add NAME” makes one.";
-    return new Failure(`${cause} ${fix}`, "settings");
-  }
+  if (response.status === 401 || code === "too_many_wrong_keys") return refusedKey(key);
   if (code === "loading") {
     const stage = [body.stage, body.progress && `${Math.round(body.progress * 100)}%`]
       .filter(Boolean)
       .join(", ");
-    const text = `The model is still loading${stage && ` (${stage})`}. Keep this page open and it will carry on.`;
-    return new Failure(text, code, wait);
+    return new Failure(`The model is still loading${stage && ` (${stage})`}.`, code, wait);
   }
-  if (code === "server_busy") {
-    const text = "The server is busy, so this will be tried again shortly. A larger --queue lets more wait.";
-    return new Failure(text, code, wait);
-  }
-  if (code === "context_length_exceeded" && limit) {
-    const fix = "Shorten it, or start hearthd with a larger --ctx.";
-    return new Failure(
-      `That is too long: ${tokens} tokens or more, where the model holds ${limit}. ${fix}`,
-      code,
-    );
-  }
+  if (code === "server_busy") return new Failure("The server is busy.", code, wait);
+  if (code === "shutting_down" || code === "stopping")
+    return new Failure("The server is restarting.", "network");
   if (message) return new Failure(String(message), code, wait);
-  if (response.status >= 500)
-    return new Failure(`${server} is not answering. Check that hearthd is running.`, "network");
-  return notHearthd(server);
+  return response.status >= 500 ? notAnswering(server) : notHearthd(server);
 }
 
-export const notHearthd = (server) =>
-  new Failure(`${server} does not answer as hearthd does. Check the server URL in Settings.`, "settings");
-
-// Yields the JSON of each event and comment. Throws unless the stream ends properly.
+// Yields the JSON of each event or line. Throws the error that a stream ends with.
 export async function* events(response) {
-  const reader = response.body.getReader();
-  const decoder = new TextDecoder();
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let buffer = "";
   let silent = 0;
   // Counting ticks, not reading the clock, forgives a device that slept.
-  const watchdog = setInterval(() => (silent += 5) >= SILENT_SECONDS && reader.cancel(), 5000);
+  const watchdog = setInterval(() => (silent += 5) > SILENT_SECONDS && reader.cancel(), 5000);
   try {
     for (;;) {
       const { value, done } = await reader.read().catch(() => ({ done: true }));
-      if (done) throw lostConnection();
+      if (done) return;
       silent = 0;
-      const lines = (buffer + decoder.decode(value, { stream: true })).split("\n");
+      buffer += value;
+      if (!value.includes("\n")) continue;
+      const lines = buffer.split("\n");
       buffer = lines.pop();
-      for (const line of lines) {
-        if (line.startsWith("data: [DONE]")) return;
-        if (/^(data)?: ?\{/.test(line)) yield JSON.parse(line.slice(line.indexOf("{")));
+      for (const line of lines.filter((each) => /^(data: )?\{/.test(each))) {
+        const event = JSON.parse(line.slice(line.indexOf("{")));
+        if (event.error?.code === "invalid_api_key") throw refusedKey(true);
+        if (event.error) throw new Failure(String(event.error.message ?? event.error), event.error.code);
+        yield event;
       }
     }
   } finally {
     clearInterval(watchdog);
+    reader.cancel().catch(() => {});
   }
+}
+
+// Ends early if the signal aborts or the network comes back.
+export function pause(seconds, signal) {
+  const over = new AbortController();
+  return new Promise((resolve) => {
+    setTimeout(resolve, seconds * 1000);
+    addEventListener("online", resolve, { signal: over.signal });
+    signal?.addEventListener("abort", resolve, { signal: over.signal });
+  }).then(() => over.abort());
 }

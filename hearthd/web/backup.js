@@ -1,96 +1,115 @@
-// Exports and imports every chat as one JSON file. It holds no settings, keys or HTML.
+// Exports and imports chats as one JSON file, with their attachments. It holds no settings, keys or HTML.
 
-import { $, el } from "./dom.js";
-import * as store from "./store.js";
+import { call } from "./api.js";
+import { counted, download } from "./dom.js";
+import { fileData, upload } from "./files.js";
 
 const FORMAT = "hearthd-chats";
-const VERSION = 1;
+const VERSION = 2; // Version 1 had no files.
 
 // Each field with its default, which also gives its type.
 const CHAT = { id: "", title: "Untitled", updated: 0, leaf: "" };
 const QUESTION = { id: "", role: "", content: "", created: 0 };
-const ANSWER = {
-  ...QUESTION,
-  reasoning: "",
-  model: "",
-  state: "done",
-  error: "",
-  tokens: 0,
-  rate: 0,
-  used: 0,
-  context: 0,
-  dropped: 0,
-};
+const FIGURES = { tokens: 0, rate: 0, used: 0, context: 0, dropped: 0 };
+const ANSWER = { ...QUESTION, ...FIGURES, reasoning: "", model: "", state: "done", error: "", code: "" };
 
 function pick(source, fields) {
   const valueOf = (name, usual) => (typeof source?.[name] === typeof usual ? source[name] : usual);
   return Object.fromEntries(Object.entries(fields).map(([name, usual]) => [name, valueOf(name, usual)]));
 }
 
-function clean(source) {
+export function clean(source) {
   const damaged = new Error("That file is damaged, so nothing was imported. Export it again.");
   const chat = pick(source, CHAT);
   if (!chat.id || !Array.isArray(source.messages)) throw damaged;
-  const earlier = new Map([[null, -1]]); // A parent comes first, which rules out loops.
+  const earlier = new Set([null]); // A parent comes first, which rules out loops.
   chat.messages = source.messages.map((raw) => {
     const message = { ...pick(raw, raw?.role === "user" ? QUESTION : ANSWER), parent: raw?.parent ?? null };
-    const known = ["user", "assistant"].includes(message.role) && typeof raw.content === "string";
+    const known = ["user", "assistant"].includes(message.role) && typeof (raw.content ?? "") === "string";
     if (!known || !message.id || earlier.has(message.id) || !earlier.has(message.parent)) throw damaged;
-    // Stored messages are sorted by time, so a child must be later than its parent.
-    message.created = Math.max(message.created, earlier.get(message.parent) + 1);
-    earlier.set(message.id, message.created);
-    return message;
+    earlier.add(message.id);
+    const files = raw.files ?? [];
+    if (!Array.isArray(files) || !files.every((file) => typeof file?.name === "string")) throw damaged;
+    return files.length ? { ...message, files } : message;
   });
   return chat;
 }
 
-// A message that could not be saved leaves its children without a parent. That must not block a backup.
-function mended(chat) {
-  const earlier = new Set();
-  for (const message of chat.messages) {
-    if (!earlier.has(message.parent)) message.parent = null;
-    earlier.add(message.id);
+// Gives whether the server gained anything.
+export async function sendChat(chat) {
+  for (const message of chat.messages.filter(({ files }) => files)) {
+    const stored = [];
+    for (const { name, picture, data } of message.files) {
+      const bytes = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
+      stored.push(
+        await upload(`/chats/${chat.id}`, new Blob([bytes], { type: picture ? "image/*" : "" }), name),
+      );
+    }
+    message.files = stored;
   }
-  return chat;
+  return (await call("POST", "/chats", chat)).gained;
 }
 
-async function exportChats() {
-  const stored = await Promise.all((await store.listChats()).map(({ id }) => store.readChat(id)));
-  const chats = stored.filter(Boolean).map(mended).map(clean);
-  const text = JSON.stringify({ format: FORMAT, version: VERSION, chats }, null, 1);
-  const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
-  el("a", { href, download: `${FORMAT}-${new Date().toISOString().slice(0, 10)}.json` }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  return `Exported ${counted(chats.length)}.`;
+const base64 = (blob) =>
+  new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onerror: reject });
+    reader.onload = () => resolve(reader.result.slice(reader.result.indexOf(",") + 1));
+    reader.readAsDataURL(blob);
+  });
+
+// In pieces, because one string could not hold a large collection.
+export function saveFile(pieces) {
+  const parts = [
+    `{"format": "${FORMAT}", "version": ${VERSION}, "chats": [\n`,
+    ...pieces.flatMap((piece, at) => (at ? [",\n", piece] : [piece])),
+    "\n]}\n",
+  ];
+  download(
+    new Blob(parts, { type: "application/json" }),
+    `${FORMAT}-${new Date().toISOString().slice(0, 10)}.json`,
+  );
+  return `Exported ${counted(pieces.length, "chat")}.`;
 }
 
-async function importChats(file) {
-  const data = await file
-    .text()
-    .then(JSON.parse)
-    .catch(() => null);
+export async function exportChats() {
+  const pieces = [];
+  for (const { id } of (await call("GET", "/chats")).chats) {
+    const chat = clean(await call("GET", `/chats/${id}`));
+    for (const file of chat.messages.flatMap(({ files }) => files ?? [])) {
+      file.data = await base64(await fileData(`/chats/${id}`, file));
+    }
+    pieces.push(new Blob([JSON.stringify(chat)]));
+  }
+  return saveFile(pieces);
+}
+
+async function readJson(file) {
+  const bytes = new Uint8Array(await file.arrayBuffer());
+  try {
+    // Notepad's "Unicode" begins with 0xFF.
+    return JSON.parse(
+      new TextDecoder(bytes[0] === 0xff ? "utf-16le" : "utf-8", { fatal: true }).decode(bytes),
+    );
+  } catch {
+    return null;
+  }
+}
+
+export async function importChats(file) {
+  const data = await readJson(file);
   if (data?.format === FORMAT && data.version > VERSION) {
     throw new Error("That file is from a newer version of this page. Update hearthd, then import it.");
   }
-  if (data?.format !== FORMAT || data.version !== VERSION || !Array.isArray(data.chats)) {
+  if (data?.format !== FORMAT || !(data.version >= 1) || !Array.isArray(data.chats)) {
     throw new Error("That is not a hearthd export. Choose a file that the Export button made.");
   }
-  const gained = await store.addChats(data.chats.map(clean));
-  if (gained === undefined)
-    throw new Error("This browser could not save the chats. Make room and try again.");
-  dispatchEvent(new Event("chats"));
-  return gained ? `Imported ${counted(gained)}.` : "Everything in that file is already here.";
+  let gained = 0;
+  for (const chat of data.chats.map(clean)) {
+    gained += await sendChat(chat).catch((error) => {
+      throw new Error(
+        `Imported ${counted(gained, "chat")}, then stopped at “${chat.title}”. ${error.message}`,
+      );
+    });
+  }
+  return gained ? `Imported ${counted(gained, "chat")}.` : "Everything in that file is already here.";
 }
-
-const counted = (count) => `${count} chat${count === 1 ? "" : "s"}`;
-
-async function report(work) {
-  $("#backup-result").textContent = await work.catch((error) => error.message);
-}
-
-$("#export").onclick = () => report(exportChats());
-$("#import").onclick = () => $("#import-file").click();
-$("#import-file").onchange = async ({ target }) => {
-  if (target.files.length) await report(importChats(target.files[0]));
-  target.value = "";
-};

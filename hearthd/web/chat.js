@@ -1,34 +1,46 @@
 // One conversation: a tree of messages. Editing and regenerating add a branch, so nothing is lost.
 
-import * as store from "./store.js";
+import { newId } from "./storage.js";
 
-// crypto.randomUUID is missing over plain HTTP.
-const newId = () =>
-  Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join(
-    "",
-  );
+const TEMPORARY = "temp-";
+// The server leaves out what is empty.
+const BLANK = { parent: null, content: "", reasoning: "", files: [], state: "done", created: 0 };
+
+export const newChatId = (temporary) => (temporary ? TEMPORARY : "") + newId();
 
 export class Chat {
   #messages = new Map();
-  #own = new Set(); // Written here, so the stored copy is never newer.
+  #storedLeaf = null;
   title = "";
   leaf = null; // The last message of the branch on show.
+  writing = null; // The message that the server is writing.
+  unsaved = ""; // Why the server could not save the last answer.
+  loaded = false;
 
-  constructor(id = newId()) {
-    this.id = id;
+  // A `local` chat is one that release 1.0 left in this browser. It can only be read.
+  constructor(id, local = false) {
+    Object.assign(this, { id, local, temporary: id.startsWith(TEMPORARY) && !local });
   }
 
-  // Takes in what other tabs have added. False if the chat has been deleted.
-  async refresh() {
-    const stored = await store.readChat(this.id);
-    if (!stored) return stored === undefined;
-    this.title = stored.title;
-    for (const message of stored.messages) {
-      if (!this.#own.has(message.id)) this.#messages.set(message.id, message);
-    }
-    const start = this.leaf ?? stored.leaf;
-    this.leaf = this.#newestBelow(this.#messages.has(start) ? start : null);
-    return true;
+  get url() {
+    return `/chats/${this.id}`;
+  }
+
+  has(id) {
+    return this.#messages.has(id);
+  }
+
+  take(stored) {
+    this.#messages = new Map(
+      (stored?.messages ?? []).map((message) => [message.id, { ...BLANK, ...message }]),
+    );
+    if (stored?.leaf !== this.#storedLeaf || !this.has(this.leaf))
+      this.leaf = this.#storedLeaf = stored?.leaf;
+    if (!this.has(this.leaf)) this.leaf = this.#latestBelow(null);
+    this.title = stored?.title ?? "";
+    this.writing = this.#messages.get(stored?.writing) ?? null;
+    this.unsaved = stored?.unsaved ?? "";
+    this.loaded = true;
   }
 
   path(id = this.leaf) {
@@ -39,48 +51,22 @@ export class Chat {
     return path.reverse();
   }
 
-  // The message and its alternatives. An unfinished answer that a later one carries on is not one.
   versions(message) {
-    const all = this.#children(message.parent);
-    const carriedOn = (old, at) =>
-      old.role === "assistant" &&
-      old.state !== "done" &&
-      all.slice(at + 1).some((later) => later.content.startsWith(old.content)) &&
-      !this.#children(old.id).length;
-    return all.filter((other, at) => other === message || !carriedOn(other, at));
+    return [...this.#messages.values()].filter(({ parent }) => parent === message.parent);
   }
 
   choose(message) {
-    this.leaf = this.#newestBelow(message.id);
-    store.changeChat(this.id, { leaf: this.leaf });
+    this.leaf = this.#latestBelow(message.id);
   }
 
-  add(parent, fields) {
-    // Rising even if the clock is set back, so that a parent always sorts before its children.
-    const created = [...this.#messages.values()].reduce(
-      (time, old) => Math.max(time, old.created + 1),
-      Date.now(),
-    );
-    const message = { chat: this.id, id: newId(), parent, created, ...fields };
-    if (!this.#messages.size) {
-      this.title = [...message.content.trim().replace(/\s+/g, " ")].slice(0, 80).join("");
-      store.addChats([{ id: this.id, title: this.title, updated: created, messages: [] }]);
+  // Where the conversation last went on, whichever versions lead there. Parents come before their children.
+  #latestBelow(id) {
+    const below = new Map([[id, -1]]);
+    for (const message of this.#messages.values()) {
+      if (!below.has(message.parent)) continue;
+      below.set(message.id, Math.max(message.created, below.get(message.parent)));
+      if (below.get(message.id) >= below.get(id)) id = message.id;
     }
-    this.#messages.set(message.id, message);
-    this.#own.add(message.id);
-    this.leaf = message.id;
-    store.saveMessage(message);
-    store.changeChat(this.id, { leaf: this.leaf, updated: created });
-    return message;
-  }
-
-  #children(id) {
-    const children = [...this.#messages.values()].filter((message) => message.parent === id);
-    return children.sort((a, b) => a.created - b.created);
-  }
-
-  #newestBelow(id) {
-    for (let child; (child = this.#children(id).at(-1));) id = child.id;
     return id;
   }
 }

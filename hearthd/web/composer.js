@@ -1,15 +1,80 @@
-// The box to type in. Each tab keeps its own draft for each chat.
+// The box to type in. Each tab keeps its own draft for each chat, until the server has stored it.
 
-import { $, fitHeight, isComposing, isTouch, submitOnEnter } from "./dom.js";
-import { recall, remember } from "./settings.js";
+import { account } from "./accounts.js";
+import { call } from "./api.js";
+import { $, el, fitHeight, iconButton, isComposing, isTouch, submitOnEnter } from "./dom.js";
+import { chip, fileView, scaledDown, upload } from "./files.js";
+import { complain } from "./notices.js";
+import { recall, remember } from "./storage.js";
+
+const SECOND_TAP_MS = 600;
 
 const text = $("#text");
-let draftName = "";
+const drafts = new Map(); // By chat id.
+let draft = null;
+let handlers = null;
+let resting = false;
 
-function changed() {
-  $("#send").disabled = !text.value.trim();
+const nameOf = (chat) => `draft.${account.slot}.${chat.id}`;
+const isReady = () => (draft.content.trim() || draft.files.length) && !draft.uploading.size;
+
+function save(changed = draft) {
+  const { chat, content, files } = changed;
+  // Browsers write sessionStorage to the disk.
+  if (!chat.temporary)
+    remember("sessionStorage", nameOf(chat), (content || files.length) && { content, files });
+  if (changed !== draft) return;
+  showButtons();
   fitHeight(text);
-  remember("sessionStorage", draftName, text.value);
+  handlers.typed(draft);
+}
+
+function showButtons() {
+  $("#send").disabled = resting || !isReady();
+  $("#stop").disabled = resting;
+}
+
+function showFiles() {
+  const { chat, files, uploading } = draft;
+  const remove = (file) => {
+    draft.files = files.filter((other) => other !== file);
+    call("DELETE", `${chat.url}/files/${file.id}`).catch(() => {}); // The server clears away what is left.
+    showFiles();
+    save();
+  };
+  $("#attached").replaceChildren(
+    ...files.map((file) =>
+      el(
+        "li",
+        {},
+        fileView(chat.url, file),
+        iconButton("close", `Remove ${file.name}`, () => remove(file)),
+      ),
+    ),
+    ...[...uploading].map(({ name }) =>
+      el("li", {}, el("span", { className: "file" }, ...chip(name, "Sending…"))),
+    ),
+  );
+}
+
+async function attach(list) {
+  const target = draft;
+  if (target.chat.local) return;
+  const files = [...list];
+  for (const file of files) target.uploading.add(file);
+  showFiles();
+  showButtons();
+  for (const file of files) {
+    try {
+      const stored = await upload(target.chat.url, await scaledDown(file), file.name);
+      if (!target.files.some(({ id }) => id === stored.id)) target.files = [...target.files, stored];
+    } catch (error) {
+      complain(error);
+    }
+    target.uploading.delete(file);
+    showFiles();
+    save(target);
+  }
 }
 
 // On a touch screen, focus would cover the answer with the keyboard.
@@ -17,11 +82,22 @@ export function focusComposer() {
   if (!isTouch()) text.focus();
 }
 
-export function showDraft(name) {
-  draftName = `draft.${name}`;
-  text.value = recall("sessionStorage", draftName) ?? "";
-  changed();
+export function showDraft(chat) {
+  const kept = () => ({
+    content: "",
+    files: [],
+    uploading: new Set(),
+    ...recall("sessionStorage", nameOf(chat)),
+  });
+  draft = Object.assign(drafts.get(chat.id) ?? kept(), { chat });
+  drafts.set(chat.id, draft);
+  text.value = draft.content;
+  $("#composer").hidden = chat.local;
+  showFiles();
+  save();
 }
+
+export const currentDraft = () => draft;
 
 export function showBusy(busy) {
   if (document.activeElement === $(busy ? "#send" : "#stop")) focusComposer();
@@ -29,20 +105,64 @@ export function showBusy(busy) {
   $("#stop").hidden = !busy;
 }
 
-export function startComposer({ send, stop }) {
-  text.oninput = changed;
+// Send and Stop share a place, so a second tap would undo the first.
+function rest() {
+  resting = true;
+  setTimeout(showButtons); // Disabling Send at once would cancel its own submit.
+  setTimeout(() => {
+    resting = false;
+    showButtons();
+  }, SECOND_TAP_MS);
+}
+
+async function submit(event) {
+  event.preventDefault();
+  if (!isReady() || $("#send").hidden) return;
+  if (event.submitter) rest();
+  const sending = draft;
+  const { content, files } = sending;
+  if (!(await handlers.send(content, files))) return;
+  // What was typed meanwhile stays.
+  if (sending.content.startsWith(content)) sending.content = sending.content.slice(content.length);
+  sending.files = sending.files.filter((file) => !files.includes(file));
+  if (sending === draft) showDraft(draft.chat);
+  else save(sending);
+}
+
+export function startComposer(given) {
+  handlers = given;
+  text.oninput = () => save(Object.assign(draft, { content: text.value }));
   submitOnEnter(text);
-  $("#composer").onsubmit = (event) => {
-    event.preventDefault();
-    const message = text.value;
-    if (!message.trim() || $("#send").hidden) return;
-    text.value = "";
-    changed();
-    send(message);
+  $("#composer").onsubmit = submit;
+  $("#stop").onclick = () => {
+    rest();
+    handlers.stop();
   };
-  $("#stop").onclick = stop;
+  for (const name of ["attach", "camera"]) {
+    const input = $(`#${name}-input`);
+    $(`#${name}`).onclick = () => input.click();
+    input.onchange = () => {
+      attach(input.files);
+      input.value = "";
+    };
+  }
+  // A word processor puts a picture of the text on the clipboard beside the text.
+  text.onpaste = (event) => {
+    const { files, types } = event.clipboardData;
+    if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+    event.preventDefault();
+    attach(files);
+  };
+  for (const name of ["dragover", "dragleave", "drop"]) {
+    addEventListener(name, (event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault();
+      $("#composer").classList.toggle("target", name === "dragover");
+      if (name === "drop") attach(event.dataTransfer.files);
+    });
+  }
   addEventListener("keydown", (event) => {
     const elsewhere = event.target.closest("dialog, nav, form:not(#composer)");
-    if (event.key === "Escape" && !elsewhere && !isComposing(event)) stop();
+    if (event.key === "Escape" && !elsewhere && !isComposing(event) && $("#send").hidden) handlers.stop();
   });
 }

@@ -1,50 +1,112 @@
-// Finds out whether the server can be used, and says so until it can.
+// The one stream from the server. It tells of the chat on show, and finds its way back when it is cut.
 
-import { Failure, notHearthd, request } from "./api.js";
-import { $, button } from "./dom.js";
+import { account, noteIdentity } from "./accounts.js";
+import { Failure, call, events, lostConnection, notHearthd, pause, request } from "./api.js";
+import { button } from "./dom.js";
 import { notify } from "./notices.js";
-import { showModels } from "./picker.js";
-import { openSettings } from "./settings-dialog.js";
-import { currentServer } from "./settings.js";
 
-export const connection = { ready: false };
+// `me` is the server's /me, once it has answered.
+export const connection = { ready: false, me: null, models: [] };
+
+export const canStore = () => connection.me?.storage.limit !== 0;
+export const announce = (name) => dispatchEvent(new Event(name));
 
 // On a small machine that also runs the server, the model pays for each frame.
 export function paintInterval() {
-  const sameMachine = /^https?:\/\/(localhost|127\.[\d.]+|\[::1\])([:/]|$)/.test(currentServer());
+  const sameMachine = /^https?:\/\/(localhost|127\.[\d.]+|\[::1\])([:/]|$)/.test(account.server);
   return sameMachine && navigator.hardwareConcurrency <= 4 ? 400 : 80;
 }
 
-let latest = 0;
-let timer;
-
-const listModels = async () => [...(await (await request("/v1/models")).json()).data];
-
-// The owner may have added a model since the page was opened.
-function refreshModels() {
-  if (connection.ready) listModels().then(showModels, () => {});
+export async function refreshMe() {
+  const me = await call("GET", "/me");
+  if (!me?.preferences) throw notHearthd(account.server);
+  noteIdentity((connection.me = me));
+  announce("me");
 }
-addEventListener("focus", refreshModels);
-$("#model").onfocus = refreshModels;
 
-export async function connect() {
-  const attempt = ++latest;
-  clearTimeout(timer);
-  let models, failure;
+let modelsTimer;
+
+// While the server's first model loads, chats can be read already.
+export async function refreshModels() {
+  clearTimeout(modelsTimer);
   try {
-    if ((await (await request("/health")).json()).status !== "ok") throw notHearthd(currentServer());
-    if (attempt !== latest) return;
-    models = await listModels();
+    connection.models = (await call("GET", "/v1/models")).data.filter(({ kind }) => kind === "chat");
+    notify("loading");
+    announce("models");
   } catch (error) {
-    failure = error instanceof Failure ? error : notHearthd(currentServer());
+    if (error.code !== "loading") return;
+    const progress = await call("GET", "/health").then(
+      () => null,
+      (failure) => failure.message,
+    );
+    notify("loading", progress);
+    modelsTimer = setTimeout(refreshModels, 1000);
   }
-  if (attempt !== latest) return;
-  connection.ready = !failure;
-  showModels(models ?? []);
-  const fix = failure?.code === "loading" ? null : button("Open settings", () => openSettings());
-  notify("connection", failure?.message, fix);
-  // Retrying a wrong key would only get this address throttled.
-  if (failure && failure.code !== "settings")
-    timer = setTimeout(connect, failure.code === "loading" ? 1000 : 5000);
-  dispatchEvent(new Event("connection"));
 }
+
+let watched = null;
+let running = new AbortController();
+
+export function watch(chat, receive) {
+  watched = { chat, receive };
+  restart();
+}
+
+// A hidden tab lets go of its stream: browsers allow only six connections to a server.
+function restart() {
+  running.abort();
+  running = new AbortController();
+  if (watched && !document.hidden) follow(watched, running.signal);
+}
+
+async function follow({ chat, receive }, signal) {
+  for (let failures = 0; !signal.aborted; failures++) {
+    try {
+      if (!connection.ready) await refreshMe();
+      const response = await request("GET", `/chats/${chat}/events`, undefined, { signal });
+      for await (const news of events(response)) {
+        if (signal.aborted) return;
+        failures = 0;
+        if (!connection.ready) setReady();
+        if (news.me) refreshMe().catch(() => {});
+        if (news.list) announce("chats");
+        receive(news);
+      }
+      throw lostConnection();
+    } catch (error) {
+      if (signal.aborted) return;
+      if (!(error instanceof Failure)) reportError(error);
+      connection.ready = false;
+      const needsKey = error.code === "sign-in";
+      // One failure is often only a blink, and the next try succeeds.
+      if (needsKey)
+        notify(
+          "connection",
+          error.message,
+          button("Sign in", () => announce("sign-in")),
+        );
+      else if (failures) notify("connection", `${error.message} Trying again…`);
+      // Retrying a wrong key would only get this address throttled.
+      if (needsKey) return announce("connection");
+      await pause(Math.min(0.3 + failures, 5), signal);
+    }
+  }
+}
+
+function setReady() {
+  connection.ready = true;
+  notify("connection");
+  refreshModels();
+  announce("chats");
+  announce("connection");
+}
+
+// Much may have changed while there was no stream.
+function reconnect() {
+  connection.ready &&= document.hidden;
+  restart();
+}
+document.addEventListener("visibilitychange", reconnect);
+addEventListener("online", reconnect);
+addEventListener("account", reconnect);
+addEventListener("focus", () => connection.ready && refreshModels());

@@ -18,11 +18,16 @@ export function setText(node, text) {
 export const button = (label, onclick, className = "") =>
   el("button", { type: "button", onclick, className }, label);
 
+export function svg(tag, attributes = {}) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  return node;
+}
+
 export function icon(name) {
-  const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
-  use.setAttribute("href", `#i-${name}`);
-  svg.append(use);
-  return svg;
+  const node = svg("svg");
+  node.append(svg("use", { href: `#i-${name}` }));
+  return node;
 }
 
 export function iconButton(name, label, onclick) {
@@ -48,7 +53,7 @@ async function copy(text) {
     // Plain HTTP on a LAN address has no navigator.clipboard.
     const focused = document.activeElement;
     const holder = el("textarea", { value: text, readOnly: true, className: "offscreen" });
-    document.body.append(holder);
+    ($("dialog:last-of-type") ?? document.body).append(holder); // All outside a dialog is inert.
     holder.select();
     holder.setSelectionRange(0, text.length);
     const copied = document.execCommand("copy");
@@ -74,4 +79,18 @@ export function submitOnEnter(textarea) {
     event.preventDefault();
     textarea.form.requestSubmit();
   });
+}
+
+export function download(blob, name) {
+  const href = URL.createObjectURL(blob);
+  el("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+export const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
+
+export function sizeInWords(bytes) {
+  const unit = bytes >= 2 ** 30 ? 3 : bytes >= 2 ** 20 ? 2 : 1;
+  const number = bytes / 1024 ** unit;
+  return `${unit > 1 ? +number.toFixed(number < 10 ? 1 : 0) : Math.ceil(number)} ${" KMG"[unit]}iB`;
 }

@@ -1,126 +1,184 @@
 // Wires the parts together, and holds what is on show.
 
-import { Answer } from "./answer.js";
-import "./backup.js";
-import { Chat } from "./chat.js";
-import { focusComposer, showBusy, showDraft, startComposer } from "./composer.js";
-import { connect, connection } from "./connection.js";
+import { account } from "./accounts.js";
+import { call } from "./api.js";
+import { Chat, newChatId } from "./chat.js";
+import { currentDraft, focusComposer, showBusy, showDraft, startComposer } from "./composer.js";
+import { canStore, connection, paintInterval, watch } from "./connection.js";
 import { $, setText } from "./dom.js";
-import { followChat } from "./picker.js";
-import { acceptLink } from "./settings-dialog.js";
-import { loadSettings, recall, remember } from "./settings.js";
+import { offerToMove, readLocalChat } from "./local-chats.js";
+import { complain, notify } from "./notices.js";
+import { currentModel, followChat } from "./picker.js";
+import { readAhead, stopReading } from "./read-ahead.js";
+import { deliver } from "./sending.js";
+import "./settings-dialog.js";
 import { openSearch, showList } from "./sidebar.js";
-import * as store from "./store.js";
-import { follow, showChat, showProgress } from "./transcript.js";
+import { acceptLink } from "./sign-in.js";
+import { newId, recall, remember } from "./storage.js";
+import { follow, holdPosition, showChat, showProgress } from "./transcript.js";
 
-const answers = new Map(); // Those being written in this tab, by chat id.
-const latest = new Map(); // The last answer begun in each, finished or not.
-let chat = new Chat();
+const sending = new Map(); // By chat id: an answer that has been asked for, and has not appeared yet.
+let chat = null;
+let status = null; // Of the answer being written.
+let painter = 0;
+
+const isBusy = () => Boolean(chat.writing) || sending.has(chat.id);
+
+async function ask(body) {
+  if (isBusy()) return false;
+  const asked = chat;
+  const attempt = { id: body.id ?? newId(), abort: new AbortController() };
+  sending.set(asked.id, attempt);
+  stopReading({ handOver: true });
+  show();
+  follow();
+  focusComposer();
+  const stored = await deliver(
+    asked,
+    { ...body, id: attempt.id, model: currentModel()?.id },
+    attempt.abort.signal,
+  );
+  attempt.stored = stored;
+  if (!stored || asked !== chat || chat.has(attempt.id)) sending.delete(asked.id);
+  if (stored && asked.id === blankId()) remember("sessionStorage", `draft.${account.slot}.new`, null);
+  show();
+  return stored;
+}
 
 const actions = {
-  ask(content, parent = chat.leaf) {
-    if (answers.has(chat.id)) return false;
-    actions.answer(chat.add(parent, { role: "user", content }).id);
-    return true;
-  },
-
-  async answer(parent, start) {
-    const answer = new Answer(chat, parent, start);
-    answers.set(chat.id, answer);
-    latest.set(chat.id, answer.message);
-    history.replaceState(null, "", `#chat=${encodeURIComponent(chat.id)}`);
-    show();
-    follow();
-    focusComposer();
-    await answer.run(() => answer.chat === chat && showProgress(answer));
-    answers.delete(answer.chat.id);
-    show();
-    if (!connection.ready && answer.message.state !== "failed") connect();
-  },
+  ask: (content, files, parent = chat.leaf) =>
+    ask({ question: newId(), parent, content, files: files.map(({ id }) => id) }),
+  regenerate: ({ parent }) => ask({ parent }),
+  resume: ({ id }) => ask({ id, resume: true }),
 
   choose(message, label) {
+    holdPosition();
     chat.choose(message);
+    if (!chat.local) call("PATCH", chat.url, { leaf: chat.leaf }).catch(() => {});
     show();
-    const article = $("#log").children[chat.path().indexOf(message)];
+    const article = $("#log").children[chat.path().findIndex(({ id }) => id === message.id)];
     const buttons = [...article.querySelectorAll(".versions button:enabled")];
-    (buttons.find(({ title }) => title === label) ?? buttons[0])?.focus();
+    (buttons.find(({ title }) => title === label) ?? buttons[0])?.focus({ preventScroll: true });
   },
 };
 
+function stop() {
+  const attempt = sending.get(chat.id);
+  attempt?.abort.abort();
+  // A request that was cut short may have arrived all the same.
+  call("POST", `${chat.url}/stop`).catch((error) => attempt || complain(error));
+}
+
+function typed({ content, files }) {
+  if (!connection.ready || !chat.loaded || chat.local || isBusy()) return;
+  readAhead(chat, {
+    parent: chat.leaf,
+    model: currentModel()?.id,
+    files: files.map(({ id }) => id),
+    content,
+  });
+}
+
 function show() {
-  showChat(chat, answers.get(chat.id), actions);
-  showBusy(answers.has(chat.id));
-  showList(chat.id);
-  setText($("#title"), chat.title || "New chat");
-  document.title = chat.title ? `${chat.title} · hearthd` : "hearthd";
+  const busy = isBusy();
+  showChat(chat, { busy, status }, actions);
+  showBusy(busy);
+  const title = chat.temporary ? "Temporary chat" : chat.title;
+  setText($("#title"), title || "New chat");
+  document.title = title ? `${title} · hearthd` : "hearthd";
+  document.body.classList.toggle("temporary", chat.temporary);
+  notify("unsaved", chat.unsaved && `The last answer is not saved yet. ${chat.unsaved}`);
+}
+
+function receive(news) {
+  status = news.status ?? status;
+  if (chat.local) return;
+  if ("chat" in news) return takeChat(news.chat);
+  if (!news.status || !chat.writing) return;
+  const first = !chat.writing.content && !chat.writing.reasoning;
+  chat.writing.content += news.content;
+  chat.writing.reasoning += news.reasoning;
+  // Tokens only change the message, however fast they come. The first word does not wait for the timer.
+  if (first) paint();
+  else painter ||= setTimeout(paint, paintInterval());
+}
+
+function paint() {
+  painter = 0;
+  if (chat.writing) showProgress(chat.writing, status);
+}
+
+function takeChat(stored) {
+  const [fresh, named] = [!chat.loaded, location.hash.startsWith("#chat=")];
+  if (!stored && named && (!fresh || !chat.temporary) && !sending.has(chat.id)) return goTo("");
+  chat.take(stored);
+  const attempt = sending.get(chat.id);
+  if (attempt?.stored && chat.has(attempt.id)) sending.delete(chat.id);
+  if (stored && !named) history.replaceState(null, "", `#chat=${chat.id}`);
+  if (stored && chat.id === blankId()) remember("sessionStorage", `draft.${account.slot}.new`, null);
+  if (fresh) followChat(chat);
+  show();
+  showList(chat);
+  if (fresh) follow();
+  typed(currentDraft());
+}
+
+// A new chat has its id from the start, so that its draft and files survive a reload.
+function blankId(make = false) {
+  const name = `draft.${account.slot}.new`;
+  const id = recall("sessionStorage", name) ?? (make ? newChatId() : null);
+  if (make) remember("sessionStorage", name, id);
+  return id;
+}
+
+function goTo(hash) {
+  history.replaceState(null, "", location.pathname + location.search + hash);
+  navigate();
 }
 
 async function navigate() {
   acceptLink();
-  const { hash } = location;
-  const id = new URLSearchParams(hash.slice(1)).get("chat");
-  showDraft(id ?? "new");
-  const wanted = id && (answers.get(id)?.chat ?? new Chat(id));
-  const found = wanted && (await wanted.refresh());
-  if (location.hash !== hash) return;
-  if (!found) history.replaceState(null, "", location.pathname + location.search);
-  chat = found ? wanted : new Chat();
-  if (!found) showDraft("new");
+  const wanted = new URLSearchParams(location.hash.slice(1));
+  const [id, local] = [wanted.get("chat"), wanted.get("local")];
+  if (id && !/^[\w-]{1,64}$/.test(id)) return goTo("");
+  if (id && !id.startsWith("temp-") && !canStore()) return goTo("");
+  // Leaving a temporary chat ends it.
+  if (chat?.temporary && chat.id !== id) call("DELETE", chat.url).catch(() => {});
+  if (sending.get(chat?.id)?.stored) sending.delete(chat.id);
+  stopReading();
+  const temporary = wanted.has("temporary") || !canStore();
+  const shown = (chat = new Chat(
+    local ?? id ?? (temporary ? newChatId(true) : blankId(true)),
+    local !== null,
+  ));
+  $("main").classList.toggle("waiting", Boolean(id || local));
+  showDraft(chat);
   followChat(chat);
   show();
-  follow();
+  showList(chat);
+  offerToMove(chat);
+  watch(chat.local ? newChatId(true) : chat.id, receive);
   if (!$("dialog[open]")) focusComposer();
+  if (!chat.local) return;
+  const stored = await readLocalChat(local);
+  if (shown !== chat) return;
+  if (!stored) return goTo("");
+  chat.take(stored);
+  show();
+  follow();
 }
 
-// The stored chats changed, here or in another tab.
-async function refresh() {
-  for (const answer of answers.values()) {
-    if ((await store.readChat(answer.chat.id)) === null) answer.stop();
-  }
-  if (chat.leaf && !(await chat.refresh())) await navigate();
-  else show();
-}
-
-// A closing page may not finish an IndexedDB write, so the latest text also waits in sessionStorage.
-// That includes answers that have ended: leaving can cut a stream just before the page is told.
-function saveUnfinished() {
-  remember(
-    "sessionStorage",
-    "unfinished",
-    [...latest.values()].filter((message) => !message.html),
-  );
-  for (const { message } of answers.values()) store.saveMessage(message);
-}
-
-async function restoreUnfinished() {
-  for (const message of recall("sessionStorage", "unfinished") ?? []) {
-    const stored = (await store.readChat(message.chat))?.messages.find(({ id }) => id === message.id);
-    const length = ({ content, reasoning }) => content.length + reasoning.length;
-    if (message.code === "network") message.state = "writing"; // It was the reload that cut it.
-    if (!stored || length(stored) < length(message)) await store.saveMessage(message);
-  }
-  remember("sessionStorage", "unfinished", null);
-}
-
-startComposer({
-  send(text) {
-    actions.ask(text);
-    showDraft(chat.id);
-  },
-  stop: () => answers.get(chat.id)?.stop(),
-});
-store.otherTabs.onmessage = refresh;
-addEventListener("chats", refresh);
+startComposer({ send: actions.ask, stop, typed });
 addEventListener("hashchange", navigate);
+addEventListener("chats", () => showList());
 addEventListener("connection", show);
-addEventListener("settings", connect);
-addEventListener("pagehide", saveUnfinished);
-document.addEventListener("visibilitychange", () => document.hidden && saveUnfinished());
-addEventListener("storage", ({ key }) => {
-  if (key !== "hearthd.settings") return;
-  loadSettings();
-  connect();
+addEventListener("model", () => typed(currentDraft()));
+addEventListener("me", () => {
+  $("#open-admin").hidden = !connection.me.admin;
+  if (!canStore() && !chat.temporary && !chat.local) goTo("");
+  else offerToMove(chat);
 });
+$("#open-admin").onclick = () => import("./admin.js").then(({ openAdmin }) => openAdmin(), complain);
 addEventListener("keydown", (event) => {
   if (!(event.ctrlKey || event.metaKey) || $("dialog[open]")) return;
   const key = event.key.toLowerCase();
@@ -130,6 +188,4 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
 });
 
-acceptLink();
-connect();
-restoreUnfinished().then(navigate);
+navigate();

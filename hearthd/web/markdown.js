@@ -1,45 +1,49 @@
 // Shows Markdown, which the server renders. While an answer arrives, plain words are appended here,
 // and only the unfinished block goes to the server, when it has gained some markup.
 
-import { request } from "./api.js";
+import { call } from "./api.js";
 import { connection, paintInterval } from "./connection.js";
 import { el, setText } from "./dom.js";
 import { sanitize } from "./sanitize.js";
-import { saveMessage } from "./store.js";
 
-const MARKUP = /[\n*_`~[\])<>|#\\&]|$/;
+const MARKUP = /[\n*_`~[\])<>|#\\$]|$/;
 const PATIENCE_MS = 1500; // Then text is shown raw, not held back for the server.
+const RETRY_MS = 2000;
+const REMEMBERED = 500;
 
 const unixLines = (text) => text.replace(/\r\n?/g, "\n"); // As the server counts lines.
 
-const wholes = new WeakMap();
+const wholes = new Map(); // HTML by text.
 let queue = Promise.resolve();
 
+// Gives null if trying again may help, and false if the server will never render this.
 async function render(text) {
   if (!connection.ready) return null;
   try {
-    const reply = await (await request("/markdown", { text })).json();
-    return typeof reply.settled === "string" ? reply : null;
-  } catch {
-    return null;
+    const reply = await call("POST", "/markdown", { text });
+    return typeof reply.settled === "string" && reply;
+  } catch (error) {
+    return ["too_large", "too_complex"].includes(error.code) ? false : null;
   }
 }
 
-// A finished message's HTML, or null. One at a time, so that a long chat does not flood the server.
-export function renderWhole(message) {
-  if (!wholes.has(message)) {
-    queue = queue.then(async () => {
-      const reply = await render(message.content);
-      if (!reply && !connection.ready) wholes.delete(message);
-      if (!reply) return null;
-      const html = reply.settled + reply.rest;
-      // Stored, so that opening the chat again needs no server. But another tab may still be writing it.
-      if (message.state !== "writing") saveMessage(Object.assign(message, { html }));
-      return html;
-    });
-    wholes.set(message, queue);
-  }
-  return wholes.get(message);
+// One at a time, so that a long chat does not flood the server.
+function renderWhole(text, isWanted) {
+  return (queue = queue.then(async () => {
+    if (!isWanted() || wholes.has(text)) return wholes.get(text);
+    const reply = await render(text);
+    if (reply === null) return undefined;
+    if (wholes.size >= REMEMBERED) wholes.delete(wholes.keys().next().value);
+    return wholes.set(text, reply && reply.settled + reply.rest).get(text);
+  }));
+}
+
+// Code and tables are replaced as they grow, and must stay where the reader has scrolled them.
+function keepingScroll(node, change) {
+  const boxes = () => [...node.querySelectorAll("pre, .table")];
+  const before = boxes().map((box) => box.scrollLeft);
+  change();
+  if (before.some(Boolean)) boxes().forEach((box, at) => before[at] && (box.scrollLeft = before[at]));
 }
 
 export class Markdown {
@@ -53,11 +57,14 @@ export class Markdown {
   #askedAt = 0;
   #asking = false;
   #failed = false;
-  #finished = null; // The message, once it is no longer streaming here.
-  #shown = null; // The HTML that it was given.
+  #finished = null; // The whole text, once it is no longer streaming.
 
   constructor() {
     this.#showRest([]);
+  }
+
+  get isFinished() {
+    return this.#finished !== null;
   }
 
   stream(text) {
@@ -72,28 +79,38 @@ export class Markdown {
     const pause =
       (plain < pending.length ? 1 : 4) * (200 + paintInterval()) + (this.#rendered - this.#settled) / 5;
     const wanted = plain < pending.length || pending.includes("\n");
-    if (wanted && waited > pause && !this.#asking && !this.#failed) this.#ask();
+    if (wanted && waited > (this.#failed ? RETRY_MS : pause) && !this.#asking) this.#ask();
   }
 
   async finish(message) {
-    if (this.#shown && this.#finished.content === message.content) return;
-    this.#finished = message;
-    setText(this.#pending, unixLines(message.content).slice(this.#rendered).trimEnd());
-    const html = message.html || (message.content && (await renderWhole(message)));
-    if (this.#finished !== message || (html && html === this.#shown)) return;
-    this.#shown = html;
-    if (!html) {
-      if (!this.node.contains(this.#pending))
-        this.node.replaceChildren(el("p", { className: "plain" }, message.content));
-      return;
+    if (this.#finished === message.content) return;
+    const text = (this.#finished = message.content);
+    setText(this.#pending, unixLines(text).slice(this.#rendered).trimEnd());
+    // Release 1.0 stored the HTML too, so its chats can be read with no server.
+    const known = wholes.get(text) ?? (connection.ready ? undefined : message.html);
+    if (known) return this.#showWhole(known);
+    if (!this.node.contains(this.#pending)) this.node.replaceChildren(el("p", { className: "plain" }, text));
+    const isWanted = () => this.#finished === text && this.node.isConnected;
+    for (let failures = 0; text; failures++) {
+      const html = await renderWhole(text, isWanted);
+      if (html && isWanted()) this.#showWhole(html);
+      if (html !== undefined || !isWanted()) return;
+      await new Promise((resolve) =>
+        setTimeout(resolve, connection.ready ? RETRY_MS * Math.min(failures + 1, 15) : RETRY_MS),
+      );
     }
-    // Keeping the blocks that are already right keeps the reader's selection.
+  }
+
+  // Keeping the blocks that are already right keeps the reader's selection.
+  #showWhole(html) {
     const nodes = sanitize(html);
     const old = [...this.node.children];
     const same = nodes.findIndex((node, at) => !node.isEqualNode(old[at] ?? null));
     const keep = same < 0 ? nodes.length : same;
-    for (const node of old.slice(keep)) node.remove();
-    this.node.append(...nodes.slice(keep));
+    keepingScroll(this.node, () => {
+      for (const node of old.slice(keep)) node.remove();
+      this.node.append(...nodes.slice(keep));
+    });
   }
 
   // How much of the pending text looks the same rendered or not.
@@ -114,12 +131,14 @@ export class Markdown {
     const reply = await render(text);
     this.#asking = false;
     this.#failed = !reply;
-    if (!reply || this.#finished) return;
+    if (!reply || this.isFinished) return;
     const lines = text.split("\n");
     this.#rendered = this.#settled + text.length;
     this.#settled += lines.slice(0, reply.lines).reduce((sum, line) => sum + line.length + 1, 0);
-    this.#rest[0].before(...sanitize(reply.settled));
-    this.#showRest(sanitize(reply.rest));
+    keepingScroll(this.node, () => {
+      this.#rest[0].before(...sanitize(reply.settled));
+      this.#showRest(sanitize(reply.rest));
+    });
     this.#inCode = this.#pending.parentNode.matches("pre code") && !/^\s*(```|~~~)/.test(lines.at(-1));
     this.stream(this.#text);
   }

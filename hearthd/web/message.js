@@ -3,6 +3,7 @@
 import {
   button,
   copyButton,
+  counted,
   el,
   fitHeight,
   icon,
@@ -11,18 +12,34 @@ import {
   setText,
   submitOnEnter,
 } from "./dom.js";
+import { fileView } from "./files.js";
 import { Markdown } from "./markdown.js";
-import { openSettings } from "./settings-dialog.js";
 
+const LONG_QUESTION = 1500; // Characters, with a line break counted as a line's worth.
+
+// By the answer's code, or else by its state.
 const ENDINGS = {
   stopped: "You stopped this answer.",
+  unwatched: "This answer was stopped, because no device had shown it for half an hour.",
   writing: "This answer is unfinished.",
-  length: "This answer reached the output length in Settings, or filled the context.",
+  length: "This answer reached a limit on its length.",
+  own_length: "This answer reached the output length in your Settings.",
+  server_length: "This answer reached the longest that the server allows.",
+  context: "This answer filled the context. Going on leaves out the oldest messages.",
+  full: "This question and its answer fill the model’s context, so it cannot go on.",
 };
+const REFUSED = ["context_length_exceeded", "invalid_attachment", "unsupported_content"];
 
+function waitingInWords({ loading, queue_position: place, prompt_done: done, prompt_total: total }, model) {
+  if (loading) return `Loading ${model || "the model"}…`;
+  if (place) return `Waiting in the queue: number ${place}`;
+  return total ? `Reading the prompt: ${done} of ${total} tokens` : "Waiting for the server…";
+}
+
+// It stands above its message, so that it stays under the finger when the message's height changes.
 function versionSwitch(message, versions, actions) {
-  if (versions.length < 2) return null;
-  const at = versions.indexOf(message);
+  if (versions.length < 2) return "";
+  const at = versions.findIndex(({ id }) => id === message.id);
   const step = (name, label, other) =>
     Object.assign(
       iconButton(name, label, () => actions.choose(other, label)),
@@ -36,10 +53,12 @@ function versionSwitch(message, versions, actions) {
 }
 
 class View {
+  header = el("div", { className: "actions" });
   footer = el("div", { className: "actions" });
   #drawn;
 
-  constructor(actions, className, label) {
+  constructor(chat, actions, className, label) {
+    this.chat = chat;
     this.actions = actions;
     this.node = el("article", { className });
     this.node.setAttribute("aria-label", label);
@@ -55,26 +74,38 @@ class View {
 
 export class QuestionView extends View {
   #bubble = el("div", { className: "bubble plain", dir: "auto" });
+  #files = el("div", { className: "files" });
+  #more = button(
+    "Show all",
+    () => setText(this.#more, this.#bubble.classList.toggle("folded") ? "Show all" : "Show less"),
+    "more",
+  );
+  #parts = [this.header, this.#files, this.#bubble, this.footer];
 
-  constructor(actions) {
-    super(actions, "user", "You");
-    this.node.append(this.#bubble, this.footer);
+  constructor(chat, actions, { content, files }) {
+    super(chat, actions, "user", "You");
+    this.#more.hidden = content.length + 60 * content.split("\n").length < LONG_QUESTION;
+    this.#bubble.classList.toggle("folded", !this.#more.hidden);
+    this.#bubble.append(content);
+    this.#bubble.hidden = !content;
+    this.#files.append(...files.map((file) => fileView(chat.url, file)));
+    this.node.append(...this.#parts);
   }
 
   update(message, { versions, busy }) {
     if (!this.changed(versions.length, busy)) return;
-    setText(this.#bubble, message.content);
+    this.header.replaceChildren(versionSwitch(message, versions, this.actions));
     const tools = [
+      this.#more,
       copyButton("Copy", () => message.content),
-      !busy && iconButton("edit", "Edit", () => this.#edit(message)),
-      !busy && versionSwitch(message, versions, this.actions),
+      !busy && !this.chat.local && iconButton("edit", "Edit", () => this.#edit(message)),
     ];
     this.footer.replaceChildren(...tools.filter(Boolean));
   }
 
   #edit(message) {
     const close = () => {
-      this.node.replaceChildren(this.#bubble, this.footer);
+      this.node.replaceChildren(...this.#parts);
       this.footer.querySelector("[title=Edit]")?.focus();
     };
     const text = el("textarea", { value: message.content, dir: "auto", oninput: () => fitHeight(text) });
@@ -82,12 +113,13 @@ export class QuestionView extends View {
     const submit = el("button", { className: "primary" }, "Submit");
     const form = el("form", {}, text, el("div", { className: "buttons" }, button("Cancel", close), submit));
     form.addEventListener("keydown", (event) => event.key === "Escape" && !isComposing(event) && close());
-    form.onsubmit = (event) => {
+    form.onsubmit = async (event) => {
       event.preventDefault();
-      if (text.value.trim() && this.actions.ask(text.value, message.parent)) close();
+      const { files, parent } = message;
+      if ((text.value.trim() || files.length) && (await this.actions.ask(text.value, files, parent))) close();
     };
     submitOnEnter(text);
-    this.node.replaceChildren(form);
+    this.node.replaceChildren(this.#files, form);
     fitHeight(text);
     text.focus();
   }
@@ -102,59 +134,87 @@ export class AnswerView extends View {
   #ending = el("div");
   #status = el("span", { className: "status" });
   #progress = el("progress");
+  #since = null; // When this tab saw its first token, and how many there were then.
 
-  constructor(actions) {
-    super(actions, "assistant", "Answer");
-    this.node.append(this.#dropped, this.#reasoning, this.#markdown.node, this.#ending, this.footer);
+  constructor(chat, actions) {
+    super(chat, actions, "assistant", "Answer");
+    this.node.append(
+      this.header,
+      this.#dropped,
+      this.#reasoning,
+      this.#markdown.node,
+      this.#ending,
+      this.footer,
+    );
   }
 
-  // `answer` is given while this tab is writing the message.
-  update(message, { versions, busy, last, answer }) {
-    const { content, reasoning, dropped, state } = message;
+  // `status` is given while the server is writing the message.
+  update(message, { versions, busy, last, status }) {
+    const { content, reasoning, state } = message;
+    const dropped = (status ?? message).dropped;
     const count = dropped === 1 ? "message was" : `${dropped} messages were`;
     setText(this.#dropped, dropped ? `The oldest ${count} left out to fit the context.` : "");
     if (reasoning) {
       if (this.#reasoning.hidden) this.#reasoning.hidden = false;
-      setText(this.#label, answer && !content ? "Thinking…" : "Reasoning");
+      setText(this.#label, status && !content ? "Thinking…" : "Reasoning");
       setText(this.#thoughts, reasoning.trim());
     }
-    if (answer) {
-      this.#markdown.stream(content);
-      setText(this.#status, answer.status);
-      this.#progress.toggleAttribute("hidden", answer.progress === null);
-      if (answer.progress !== null) this.#progress.value = answer.progress;
-    } else {
-      this.#markdown.finish(message);
-    }
-    if (!this.changed(versions.length, busy, last, !answer, state, answer ? "" : content.length)) return;
-    this.node.setAttribute("aria-busy", Boolean(answer)); // Screen readers wait for the whole answer.
-    if (answer) return this.footer.replaceChildren(this.#progress, this.#status);
+    if (status) this.#stream(message, status);
+    else this.#markdown.finish(message);
+    if (!versions || !this.changed(versions.length, busy, last, !status, state, status ? "" : content.length))
+      return;
+    this.header.replaceChildren(versionSwitch(message, versions, this.actions));
+    this.node.setAttribute("aria-busy", Boolean(status)); // Screen readers wait for the whole answer.
+    const open = last && !busy && !this.chat.local;
+    this.#ending.replaceChildren(status || state === "done" ? "" : this.#explain(message, open));
+    if (status) return this.footer.replaceChildren(this.#progress, this.#status);
 
-    const open = last && !busy;
-    this.#ending.replaceChildren(state === "done" ? "" : this.#explain(message, open));
+    this.#since = null;
     const figures = [
-      message.tokens && `${message.tokens} token${message.tokens === 1 ? "" : "s"}`,
+      message.tokens && counted(message.tokens, "token"),
       message.rate && `${Number(message.rate).toFixed(1)} tokens/s`,
     ];
     setText(this.#status, figures.filter(Boolean).join(" · "));
     const tools = [
       content && copyButton("Copy", () => content),
-      open && iconButton("again", "Regenerate", () => this.actions.answer(message.parent)),
-      !busy && versionSwitch(message, versions, this.actions),
+      open && message.parent && iconButton("again", "Regenerate", () => this.actions.regenerate(message)),
       this.#status,
     ];
     this.footer.replaceChildren(...tools.filter(Boolean));
   }
 
+  #stream(message, status) {
+    if (this.#markdown.isFinished) this.#markdown.node.replaceWith((this.#markdown = new Markdown()).node);
+    this.#markdown.stream(message.content);
+    const { prompt_done: done, prompt_total: total, tokens } = status;
+    const writing = total && done === total && tokens;
+    this.#progress.hidden = writing || !total || status.queue_position;
+    if (!this.#progress.hidden) this.#progress.value = done / total;
+    if (!writing) return setText(this.#status, waitingInWords(status, message.model));
+    const now = performance.now();
+    this.#since ??= (setText(this.#status, ""), { time: now, tokens, shown: now });
+    if (now - this.#since.shown < 2000) return;
+    this.#since.shown = now;
+    setText(
+      this.#status,
+      `${Math.round(((tokens - this.#since.tokens) * 1000) / (now - this.#since.time))} tokens/s`,
+    );
+  }
+
   #explain(message, open) {
-    const failed = message.state === "failed";
-    const retry = () => this.actions.answer(message.parent, message.content ? message : null);
+    const { state, code, content, reasoning } = message;
+    const failed = state === "failed";
+    const refused = failed && REFUSED.includes(code) && !content;
+    const text = failed
+      ? message.error + (refused ? " Later answers leave this message out." : "")
+      : (ENDINGS[code] ?? ENDINGS[state]);
+    const canGoOn =
+      open && message.parent && code !== "full" && !(failed && code === "context_length_exceeded");
     const node = el(
       "div",
       { className: failed ? "notice error" : "ending" },
-      el("p", {}, failed ? message.error : ENDINGS[message.state]),
-      open && message.code === "settings" && button("Open settings", () => openSettings()),
-      open && button(message.content ? "Continue" : "Try again", retry),
+      el("p", {}, text),
+      canGoOn && button(content || reasoning ? "Continue" : "Try again", () => this.actions.resume(message)),
     );
     if (failed && open) node.setAttribute("role", "alert");
     return node;

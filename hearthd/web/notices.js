@@ -1,4 +1,4 @@
-// What the page tells and asks outside the transcript.
+// What the page tells outside the transcript.
 
 import { $, button, el } from "./dom.js";
 
@@ -6,36 +6,19 @@ import { $, button, el } from "./dom.js";
 export function notify(topic, text, ...buttons) {
   const id = `notice-${topic}`;
   const old = document.getElementById(id);
-  if (old?.firstChild.textContent === text) return;
+  if (old && old.firstChild.textContent === text) return;
   old?.remove();
   if (text) $("#notices").append(el("div", { id, className: "notice" }, el("p", {}, text), ...buttons));
 }
 
-export function storageFailed(error) {
-  const text =
-    error?.name === "VersionError"
-      ? "These chats were saved by a newer version of this page. Reload, or update hearthd."
-      : "This browser cannot save. Allow site data for this page, or delete old chats to make room.";
+export const tell = (topic, text) =>
   notify(
-    "storage",
+    topic,
     text,
-    button("Dismiss", () => notify("storage")),
+    button("Dismiss", () => notify(topic)),
   );
-}
 
-export function confirm(title, text, verb) {
-  const cancel = el("button", { autofocus: true }, "Cancel");
-  const accept = el("button", { value: "yes", className: "primary" }, verb);
-  const buttons = el("div", { className: "buttons" }, cancel, accept);
-  const form = el("form", { method: "dialog" }, el("h2", {}, title), el("p", {}, text), buttons);
-  const dialog = el("dialog", {}, form);
-  dialog.setAttribute("aria-label", title);
-  document.body.append(dialog);
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.onclose = () => {
-      dialog.remove();
-      resolve(dialog.returnValue === "yes");
-    };
-  });
-}
+export const complain = (error) => tell("error", error.message);
+
+export const storageFailed = () =>
+  tell("storage", "This browser cannot save, so a reload may lose your draft or sign you out.");

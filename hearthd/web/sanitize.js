@@ -4,8 +4,12 @@
 import { copyButton, el } from "./dom.js";
 
 const TAGS = /^(p|br|hr|h[1-6]|ul|ol|li|blockquote|pre|code|span|em|strong|s|a|table|thead|tbody|tr|th|td)$/;
-const CLASSES = /^(t-[\w-]+|align-\w+)$/;
-const BARE_LINK = /(https?:\/\/[^\s<>"]*[^\s<>"'.,;:!?)\]])/;
+const CLASSES = /^(t-[\w-]+|align-\w+|task-\w+)$/;
+const MATHML = "http://www.w3.org/1998/Math/MathML";
+const MATHS_TAGS =
+  /^m(ath|[ino]|text|space|row|frac|sqrt|root|style|padded|phantom|enclose|su[bp]|subsup|under|over|underover|t[rd]|table)$/;
+const MATHS_ATTRIBUTES =
+  /^(display(style)?|scriptlevel|mathvariant|stretchy|fence|form|accent(under)?|linethickness|[lr]space|m(in|ax)size|width|height|depth|movablelimits|columnalign)$/;
 
 const asIs = { createHTML: (html) => html };
 const inert = window.trustedTypes?.createPolicy("inert", asIs) ?? asIs;
@@ -14,19 +18,27 @@ const inert = window.trustedTypes?.createPolicy("inert", asIs) ?? asIs;
 export function sanitize(html) {
   const template = el("template"); // Nothing in one loads or runs.
   template.innerHTML = inert.createHTML(html);
-  return [...rebuild(template.content, el("div")).children];
+  const blocks = [...rebuild(template.content, el("div")).children];
+  // Only here: a block takes its direction from its text, but skips children that have their own.
+  for (const block of blocks) if (!block.matches(".code")) block.dir = "auto";
+  return blocks;
 }
 
 function rebuild(source, target) {
   for (const child of source.childNodes) {
-    if (child.nodeType === Node.TEXT_NODE) {
-      if (source.closest?.("a, code")) target.append(child.data);
-      else child.data.split(BARE_LINK).forEach((part, at) => target.append(at % 2 ? link(part, part) : part));
-    } else if (TAGS.test(child.localName)) {
-      target.append(copyOf(child));
-    }
+    if (child.nodeType === Node.TEXT_NODE) target.append(child.data);
+    else if (child.namespaceURI === MATHML)
+      target.append(MATHS_TAGS.test(child.localName) ? maths(child) : "");
+    else if (TAGS.test(child.localName)) target.append(copyOf(child));
   }
   return target;
+}
+
+function maths(source) {
+  const node = document.createElementNS(MATHML, source.localName);
+  for (const { name, value } of source.attributes)
+    if (MATHS_ATTRIBUTES.test(name)) node.setAttribute(name, value);
+  return rebuild(source, node);
 }
 
 function link(href, ...children) {
@@ -38,7 +50,7 @@ function copyOf(source) {
   const tag = source.localName;
   const node = rebuild(source, tag === "a" ? link(source.getAttribute("href") ?? "") : el(tag));
   if (CLASSES.test(source.className)) node.className = source.className;
-  if (/^(p|h\d|ul|ol|blockquote)$/.test(tag)) node.dir = "auto";
+  if (tag === "li" && source.value) node.value = source.value;
   if (tag === "ol") node.start = source.start;
   if (tag === "table") return el("div", { className: "table" }, node);
   if (tag === "pre") return codeBlock(node, source.firstElementChild?.getAttribute("class") ?? "");

@@ -1,69 +1,111 @@
-// The two ways to change the settings: the dialog, and a link.
+// A person's settings, their devices, and their chats as a file.
 
-import { $ } from "./dom.js";
-import { confirm, notify } from "./notices.js";
-import { HOME, currentServer, keyFor, parseServer, saveSettings, settings } from "./settings.js";
+import { call } from "./api.js";
+import { exportChats, importChats } from "./backup.js";
+import { announce, connection, refreshMe } from "./connection.js";
+import { ask, changedFields, confirm, field, listRow } from "./dialogs.js";
+import { $, button, el, sizeInWords } from "./dom.js";
+import { linkStart, showInvitation } from "./invitation.js";
 
-const dialog = $("#settings");
-const form = dialog.querySelector("form");
-const field = (name) => form.elements.namedItem(name);
-const number = (name) => (field(name).value === "" ? null : field(name).valueAsNumber);
-const announce = () => dispatchEvent(new Event("settings"));
+function devices() {
+  const list = el("ul", { className: "list" });
+  const draw = () =>
+    list.replaceChildren(...connection.me.keys.map(row), listRow("", "", button("Add a device", add)));
+  const redraw = () => refreshMe().then(draw, () => {});
 
-let keyIsNew = false;
+  function row({ name, created }) {
+    const since = `Added ${new Date(created * 1000).toLocaleDateString()}`;
+    if (name === connection.me.key) return listRow(name, `${since} · this device`);
+    const revoke = () => call("DELETE", `/me/keys/${encodeURIComponent(name)}`).then(redraw);
+    const text = "Its key stops working. Your chats are kept.";
+    return listRow(
+      name,
+      since,
+      button("Remove", () => confirm(`Remove ${name}?`, text, "Remove", revoke)),
+    );
+  }
 
-export function openSettings(newKey = "") {
-  keyIsNew = Boolean(newKey);
-  field("server").value = currentServer();
-  field("server").placeholder = HOME || "http://192.168.1.20:8080";
-  field("server").setCustomValidity("");
-  field("key").value = newKey || keyFor(currentServer());
-  for (const name of ["system", "temperature", "length"]) field(name).value = settings[name] ?? "";
-  $("#backup-result").textContent = "";
-  dialog.showModal();
+  function add() {
+    const usual = `${connection.me.name.replace(/[()]/g, "").slice(0, 50)} phone`;
+    ask(
+      "Add a device",
+      [field("Its name", "device", usual, { required: true })],
+      "Make a QR code",
+      async (fields) => {
+        showInvitation(await call("POST", "/me/keys", { name: fields.device.value, link: linkStart() }));
+        redraw();
+      },
+    );
+  }
+
+  draw();
+  return list;
 }
 
-field("key").oninput = () => (keyIsNew = true);
-
-field("server").oninput = ({ target }) => {
-  const server = parseServer(target.value);
-  target.setCustomValidity(server === null ? "Give an address like http://192.168.1.20:8080" : "");
-  if (!keyIsNew) field("key").value = keyFor(server);
-};
-
-form.onsubmit = () => {
-  const server = parseServer(field("server").value);
-  saveSettings(server, keyIsNew ? field("key").value.trim() : keyFor(server), {
-    system: field("system").value,
-    temperature: number("temperature"),
-    length: number("length"),
+function backup() {
+  const { used, limit } = connection.me.storage;
+  const result = el("small", { role: "status" });
+  const report = async (work) => {
+    result.textContent = "Working…";
+    result.textContent = await work.catch((error) => error.message);
+  };
+  const input = el("input", {
+    id: "import-file",
+    type: "file",
+    accept: ".json,application/json",
+    hidden: true,
   });
-  announce();
-};
-
-$("#open-settings").onclick = () => openSettings();
-$("#close-settings").onclick = () => dialog.close();
-
-// Takes #key=... and #server=... Anyone can write such a link, so it replaces nothing without asking.
-export async function acceptLink() {
-  const link = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B"));
-  if (!link.has("key") && !link.has("server")) return;
-  history.replaceState(null, "", location.pathname + location.search);
-  const key = link.get("key")?.trim() ?? "";
-  const server = parseServer(link.get("server") ?? "");
-  const broken = server === null || /[^ -~]/.test(key);
-  notify("link", broken ? "That link is damaged. Ask for a new one, or fill in Settings." : "");
-  if (broken) return;
-  if (!server) return openSettings(key); // On a static host, nothing says whose key this is.
-
-  if (server !== currentServer()) {
-    const text = `This link sends your chats to ${server} from now on. Go on only if you trust that server.`;
-    if (!(await confirm("Use another server?", text, "Connect"))) return;
-  }
-  if (key && keyFor(server) && key !== keyFor(server)) {
-    const text = `This browser already has a different key for ${server}.`;
-    if (!(await confirm("Replace your key?", text, "Replace"))) return;
-  }
-  saveSettings(server, key || keyFor(server));
-  announce();
+  input.onchange = async () => {
+    if (input.files.length) await report(importChats(input.files[0]));
+    input.value = "";
+  };
+  const room = sizeInWords(used) + (limit === null ? "" : ` of ${sizeInWords(limit)}`);
+  const buttons = [button("Export", () => report(exportChats())), button("Import", () => input.click())];
+  return [el("ul", { className: "list" }, listRow("All your chats", room, ...buttons)), input, result];
 }
+
+async function openSettings() {
+  await refreshMe().catch(() => {});
+  if (!connection.me?.key) return announce("sign-in");
+  const { preferences: own, fixed_system_prompt: fixed } = connection.me;
+  const prompt = fixed
+    ? { rows: 1, disabled: true, placeholder: "Set by the server’s owner" }
+    : { rows: 3, placeholder: "How should the model behave?" };
+  const parts = [
+    field("System prompt", "system", fixed ? "" : own.system, prompt, "textarea"),
+    el(
+      "div",
+      { className: "pair" },
+      field("Temperature", "temperature", own.temperature, {
+        type: "number",
+        min: 0,
+        max: 2,
+        step: "any",
+        placeholder: "Model’s own",
+      }),
+      field("Output length, tokens", "most", own.length, {
+        type: "number",
+        min: 1,
+        max: 1 << 24,
+        placeholder: "No limit",
+      }),
+    ),
+    el("h3", {}, "Your devices"),
+    devices(),
+    ...backup(),
+  ];
+  ask("Settings", parts, "Save", async (fields) => {
+    const { system, temperature, most } = changedFields(fields);
+    const number = (text) => text && Number(text);
+    const changes = {
+      system,
+      temperature: temperature === "" ? null : number(temperature),
+      length: most === "" ? null : number(most),
+    };
+    connection.me.preferences = await call("PATCH", "/me/preferences", changes);
+  });
+  $("dialog:last-of-type h2").tabIndex = -1;
+  $("dialog:last-of-type h2").focus(); // A field would bring up the keyboard.
+}
+
+$("#open-settings").onclick = openSettings;

@@ -1,18 +1,23 @@
 // The list of chats: search, rename and delete. On a narrow screen it is a drawer.
 
-import { $, el, iconButton, isComposing } from "./dom.js";
-import { confirm } from "./notices.js";
-import * as store from "./store.js";
+import { call } from "./api.js";
+import { canStore, connection } from "./connection.js";
+import { confirm } from "./dialogs.js";
+import { $, button, el, iconButton, isComposing } from "./dom.js";
+import { deleteLocalChat, listLocalChats, openMove } from "./local-chats.js";
+import { complain } from "./notices.js";
+
+const PAGE = 200;
 
 const narrow = matchMedia("(max-width: 800px)");
 const search = $("#search");
 
-let currentId = null;
-let latest = 0;
+let current = null;
+let stored = [];
+let most = PAGE;
 let drawn = "";
-
-const announce = () => dispatchEvent(new Event("chats"));
-const fold = (text) => text.normalize("NFD").replace(/\p{M}/gu, "").toLowerCase();
+let fetching = false;
+let again = false;
 
 function period(time) {
   const days = Math.ceil((new Date().setHours(0, 0, 0, 0) - time) / 86_400_000);
@@ -22,44 +27,65 @@ function period(time) {
   return new Date(time).toLocaleDateString(undefined, { month: "long", year: "numeric" });
 }
 
-async function matches(chat, words) {
-  const messages = (await store.readChat(chat.id))?.messages ?? [];
-  const text = fold([chat.title, ...messages.map((message) => message.content)].join("\n"));
-  return words.every((word) => text.includes(word));
+// With a chat, it only marks that one. Without, it asks the server, one request at a time.
+export async function showList(chat) {
+  if (chat) return draw((current = chat));
+  again = true;
+  if (fetching) return;
+  fetching = true;
+  while (again) {
+    again = false;
+    if (connection.ready && connection.me.key) {
+      const path = `/chats?q=${encodeURIComponent(search.value)}`;
+      stored = (await call("GET", path).catch(() => null))?.chats ?? stored;
+    }
+    await draw();
+  }
+  fetching = false;
 }
 
-export async function showList(id = currentId) {
-  currentId = id;
-  const attempt = ++latest;
-  const words = fold(search.value).split(/\s+/).filter(Boolean);
-  const chats = [];
-  for (const chat of await store.listChats()) {
-    if (attempt === latest && (!words.length || (await matches(chat, words)))) chats.push(chat);
-  }
-  // Another tab's answer announces itself often, and must not undo a rename or move the focus.
-  const facts = JSON.stringify([id, words, chats.map((chat) => [chat.id, chat.title, period(chat.updated)])]);
-  if (attempt !== latest || facts === drawn || $("#chats input")) return;
+async function draw() {
+  const local = (await listLocalChats(search.value)).map(({ id, title }) => ({ id, title, local: true }));
+  const chats = [
+    ...stored.map(({ id, title, updated }) => ({ id, title, heading: period(updated) })).slice(0, most),
+    ...local,
+  ];
+  // Every answer announces itself, and must not undo a rename or move the focus.
+  const facts = JSON.stringify([current?.id, current?.local, search.value, chats, canStore()]);
+  if (facts === drawn || $("#chats input")) return;
   drawn = facts;
-  const rows = chats.flatMap((chat, at) => {
-    const heading = period(chat.updated);
-    return at && heading === period(chats[at - 1].updated) ? row(chat) : [el("h2", {}, heading), row(chat)];
-  });
-  const nothing = el("p", {}, words.length ? "No chat matches." : "Your chats will appear here.");
+  const showMore = button("Show older chats", () => draw((most += 5 * PAGE)), "row");
+  const rows = chats.flatMap((chat, at) => [
+    at && chat.heading === chats[at - 1].heading ? "" : heading(chat),
+    row(chat),
+    at === most - 1 && stored.length > most ? showMore : "",
+  ]);
+  const usual = canStore() ? "Your chats will appear here." : "Chats are not kept for you.";
   const focused = $("#chats a:focus")?.hash;
-  $("#chats").replaceChildren(...(rows.length ? rows : [nothing]));
+  $("#chats").replaceChildren(
+    ...(rows.length ? rows : [el("p", {}, search.value.trim() ? "No chat matches." : usual)]),
+  );
   if (focused) $(`#chats a[href="${focused}"]`)?.focus();
 }
 
+const heading = (chat) =>
+  chat.local
+    ? el(
+        "h2",
+        {},
+        "Only in this browser",
+        button("Move…", () => openMove()),
+      )
+    : el("h2", {}, chat.heading);
+
 function row(chat) {
-  const link = el(
-    "a",
-    { href: `#chat=${encodeURIComponent(chat.id)}`, title: chat.title, dir: "auto" },
-    chat.title,
-  );
-  if (chat.id === currentId) link.setAttribute("aria-current", "page");
+  const href = `#${chat.local ? "local" : "chat"}=${encodeURIComponent(chat.id)}`;
+  const link = el("a", { href, title: chat.title, dir: "auto" }, chat.title);
+  if (chat.id === current?.id && Boolean(chat.local) === current.local)
+    link.setAttribute("aria-current", "page");
   const tools = [
-    iconButton("edit", "Rename", () => rename(chat, link)),
-    iconButton("delete", "Delete", () => remove(chat)),
+    !chat.local && iconButton("edit", "Rename", () => rename(chat, link)),
+    iconButton("delete", "Delete", () => remove(chat, href)),
   ];
   return el("div", { className: "chat" }, link, ...tools);
 }
@@ -75,20 +101,26 @@ function rename(chat, link) {
     link.focus();
   };
   input.onblur = async () => {
-    await store.changeChat(chat.id, { title: input.value.trim() || chat.title });
+    if (input.value !== chat.title)
+      await call("PATCH", `/chats/${chat.id}`, { title: input.value }).catch(complain);
     input.remove();
     drawn = "";
-    announce();
+    showList();
   };
   link.before(input);
   input.focus();
   input.select();
 }
 
-async function remove(chat) {
-  if (!(await confirm("Delete this chat?", `“${chat.title}” will be gone for good.`, "Delete"))) return;
-  await store.deleteChat(chat.id);
-  announce();
+function remove(chat, href) {
+  const where = chat.local ? "" : ", on all your devices";
+  confirm("Delete this chat?", `“${chat.title}” will be gone for good${where}.`, "Delete", async () => {
+    await (chat.local
+      ? deleteLocalChat(chat.id)
+      : call("DELETE", `/chats/${chat.id}`, undefined, { seconds: 120 }));
+    if (location.hash === href) location.replace("#");
+    showList();
+  });
 }
 
 function setOpen(open) {
@@ -114,7 +146,7 @@ $("#menu").onclick = () => {
   if (narrow.matches) $("#sidebar a").focus();
 };
 $("#scrim").onclick = closeDrawer;
-$("#sidebar").addEventListener("click", ({ target }) => target.closest("a, #open-settings") && closeDrawer());
+$("#sidebar").addEventListener("click", ({ target }) => target.closest("a, button.row[id]") && closeDrawer());
 $("#sidebar").addEventListener("keydown", ({ key }) => key === "Escape" && closeDrawer());
 search.oninput = () => showList();
 narrow.onchange = () => setOpen(!narrow.matches);

@@ -8,32 +8,45 @@ const log = $("#log");
 
 let views = new Map();
 let following = true;
+let holding = false; // Until the reader scrolls.
 let lastTop = 0;
 
-export function showChat(chat, answer, actions) {
+export function showChat(chat, { busy, status }, actions) {
   const path = chat.path();
-  const viewOf = ({ id, role }) =>
-    views.get(id) ?? new (role === "user" ? QuestionView : AnswerView)(actions);
+  const viewOf = (message) => {
+    const known = views.get(message.id);
+    return known?.chat === chat
+      ? known
+      : new (message.role === "user" ? QuestionView : AnswerView)(chat, actions, message);
+  };
   const next = new Map(path.map((message) => [message.id, viewOf(message)]));
-  for (const [id, view] of views) if (!next.has(id)) view.node.remove();
+  for (const [id, view] of views) if (next.get(id) !== view) view.node.remove();
   views = next;
+  log.append(...[...views.values()].map((view) => view.node).filter((node) => !node.isConnected));
   // From the end, so that what is in sight is rendered first.
   for (const message of [...path].reverse()) {
     views.get(message.id).update(message, {
       versions: chat.versions(message),
-      busy: Boolean(answer),
+      busy,
       last: message === path.at(-1),
-      answer: answer?.message === message ? answer : null,
+      status: message === chat.writing ? status : null,
     });
   }
-  log.append(...[...views.values()].map((view) => view.node).filter((node) => !node.isConnected));
-  $("main").classList.toggle("empty", !path.length);
+  if (chat.loaded) $("main").classList.remove("waiting");
+  $("main").classList.toggle("empty", !path.length && !$("main.waiting"));
   showContext(path.findLast((message) => message.used));
 }
 
-export function showProgress(answer) {
-  views.get(answer.message.id)?.update(answer.message, { versions: [], busy: true, last: true, answer });
-  if (answer.message.used) showContext(answer.message);
+export function showProgress(message, status) {
+  views.get(message.id)?.update(message, { status });
+  if (status.used) showContext(status);
+}
+
+// Before switching versions: a shorter one must not pull the page down.
+export function holdPosition() {
+  log.style.minHeight = `${scroller.scrollTop + scroller.clientHeight}px`;
+  holding = true;
+  following = false;
 }
 
 function showContext({ used = 0, context = 0 } = {}) {
@@ -51,6 +64,8 @@ function setFollowing(value) {
 
 export function follow() {
   setFollowing(true);
+  holding = false;
+  log.style.minHeight = "";
   scroller.scrollTop = scroller.scrollHeight;
   lastTop = scroller.scrollTop;
 }
@@ -58,6 +73,8 @@ export function follow() {
 scroller.onscroll = () => {
   const top = scroller.scrollTop;
   const gap = scroller.scrollHeight - scroller.clientHeight - top;
+  if (holding && top === lastTop) return;
+  holding = false;
   if (gap < 2 || (top > lastTop && gap < 60)) setFollowing(true);
   else if (top < lastTop) setFollowing(false);
   lastTop = top;
@@ -72,7 +89,8 @@ log.onclick = ({ target }) => {
 // It runs after the browser's own layout, so following forces none.
 const observer = new ResizeObserver(() => {
   if (following) follow();
-  else if (scroller.scrollHeight - scroller.clientHeight - scroller.scrollTop < 2) setFollowing(true);
+  else if (!holding && scroller.scrollHeight - scroller.clientHeight - scroller.scrollTop < 2)
+    setFollowing(true);
 });
 observer.observe(log);
 observer.observe(scroller);

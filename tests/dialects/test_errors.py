@@ -1,7 +1,6 @@
 """Every failure, in each dialect's own shape."""
 
 import json
-
 import re
 
 import pytest
@@ -86,7 +85,10 @@ def test_a_keys_limit(scripted):
 @pytest.mark.parametrize(
     ("route", "body"),
     [
-        ("/v1/messages", {"messages": user([{"type": "image", "source": {"type": "base64", "data": "AA=="}}])}),
+        (
+            "/v1/messages",
+            {"messages": user([{"type": "image", "source": {"type": "base64", "data": "AA=="}}])},
+        ),
         ("/v1/messages", {"messages": user([{"type": "tool_result", "content": [{"type": "video"}]}])}),
         ("/v1/responses", {"input": user([{"type": "input_image", "image_url": "data:,"}])}),
         ("/api/chat", {"messages": [{"role": "user", "images": ["AA=="]}]}),

@@ -157,7 +157,7 @@ def test_stored_responses_are_private_and_can_be_deleted(scripted, other_key):
 def test_a_short_request_cannot_name_a_huge_conversation(scripted):
     scripted.say("y" * 1000)
     reference = {"type": "item_reference", "id": create(scripted).output[0].id}
-    assert post(scripted, input=[reference] * 9000).status_code == 413
+    assert post(scripted, input=[reference] * 36_000).status_code == 413
 
     scripted.say("Hello.")
     unread = [{"type": "web_search_call", "action": "x" * (5 << 20)}, *user("Hi")]

@@ -27,8 +27,8 @@ pathlib.Path.replace = lambda path, to: (die if path.suffix == ".part" else repl
 """
 DIE_IN_KEY_WRITE = """
 import os, pathlib, sys
-from hearthd.store.keys import KeyStore
-with KeyStore(pathlib.Path(sys.argv[1]))._open() as db:
+from hearthd.store.database import Database
+with Database(pathlib.Path(sys.argv[1])).writing() as db:
     db.execute("PRAGMA cache_size = 1")  # So that changed pages reach the file before the commit.
     db.execute("DELETE FROM keys")
     db.executemany("INSERT INTO usage VALUES (?, 'day', 0, 0, 0, 0)", ([str(n) * 99] for n in range(5000)))

@@ -73,7 +73,11 @@ def nested(depth):
     [
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "robot"}]}, 400, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, 400, "'input_audio' content"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
+            400,
+            "'input_audio' content",
+        ),
         ({"messages": user("") * (limits.MESSAGES + 1)}, 400, str(limits.MESSAGES)),
         ({"temperature": -1}, 400, "temperature"),
         ({"seed": 1e30}, 400, "seed"),

@@ -147,7 +147,12 @@ def test_ollamas_and_lm_studios_models_are_used_in_place(model, start, tiny_mode
     assert "Left out gemma3:4b: llama.cpp could not load" in said and "ggml-org/gemma-3" in said
     rows = model.rows()
     assert list(rows) == ["hf.co/Owner/Name-GGUF", "smol:135m", "Model-Q4_K_M"]
-    assert rows["smol:135m"]["options"] == {"temperature": 0.5, "stop": ["END"], "answer_tokens": 7, "system_prompt": "s" * 99}
+    assert rows["smol:135m"]["options"] == {
+        "temperature": 0.5,
+        "stop": ["END"],
+        "answer_tokens": 7,
+        "system_prompt": "s" * 99,
+    }
     assert all("No file" in model("remove", name) for name in rows)
     assert len(list(store.glob("blobs/*"))) == 4
 

@@ -20,8 +20,8 @@ _SIGNATURE = "unsigned"  # Clients drop thinking that has none. hearthd never ch
 
 def blueprint() -> Blueprint:
     routes = Blueprint("anthropic")
-    routes.add_route(create_message, "/v1/messages", ["POST"])
-    routes.add_route(count_message, "/v1/messages/count_tokens", ["POST"])
+    routes.add_route(create_message, "/v1/messages", ["POST"], ctx_work="answer")
+    routes.add_route(count_message, "/v1/messages/count_tokens", ["POST"], ctx_work="tokenizer")
     return routes
 
 
@@ -45,13 +45,13 @@ def error_body(error: HearthError) -> Json:
 
 async def count_message(request: Request) -> HTTPResponse:
     body, wanted = read_messages(request)
-    model = request.models.choose(body.model, "chat")
+    model = request.allowed.choose(body.model, "chat")
     return json_reply({"input_tokens": await count_tokens(request, model, wanted)})
 
 
 async def create_message(request: Request) -> HTTPResponse | None:
     body, wanted = read_messages(request)
-    model = request.models.choose(body.model, "chat")
+    model = request.allowed.choose(body.model, "chat")
     async with generate(request, model, wanted, stream=body.stream) as generation:
         identity = "msg_" + secrets.token_hex(12)
         head = {"id": identity, "type": "message", "role": "assistant", "model": model.name}

@@ -29,12 +29,16 @@ def read_attachment(data: str, *, picture: bool = False, name: str = "", media_t
         raw = binascii.a2b_base64(raw.translate(_URL_SAFE) + b"==") if "base64" in head.lower() else raw
     except ValueError:
         raise HearthError("A file's base64 is damaged. Encode it again.", code="invalid_attachment") from None
+    return checked_attachment(raw, picture=picture, name=name, media_type=media_type or head)
+
+
+def checked_attachment(
+    raw: bytes, *, picture: bool = False, name: str = "", media_type: str = ""
+) -> Attachment:
     if len(raw) > limits.ATTACHMENT_BYTES:
         message = f"A picture or file may have {limits.ATTACHMENT_BYTES >> 20} MiB. Send a smaller one."
         raise HearthError(message, code="invalid_attachment")
-    picture = (
-        picture or (media_type or head).lower().startswith("image/") or name.lower().endswith(_PICTURE_NAMES)
-    )
+    picture = picture or media_type.lower().startswith("image/") or name.lower().endswith(_PICTURE_NAMES)
     return Attachment(raw, picture, "" if picture else " ".join(name.split())[:200])
 
 
@@ -46,9 +50,7 @@ def check_attachments(request: Request, model: Model, wanted: GenerationRequest)
     answered = max((at for at, each in enumerate(messages[:-1]) if each.role == "assistant"), default=-1)
     newest = [*wanted.attachments, *(one for each in messages[answered + 1 :] for one in each.attachments)]
     if not model.sees and any(each.is_picture for each in newest):
-        seeing = [
-            other.name for other in request.models.roster.in_order() if other.sees and not other.problem
-        ]
+        seeing = [other.name for other in request.allowed.in_order() if other.sees and not other.problem]
         fix = (
             f"Ask {' or '.join(seeing[:3])}, which can."
             if seeing

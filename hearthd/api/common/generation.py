@@ -5,20 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 from hearthd.api.common.attachments import check_attachments
 from hearthd.api.common.fields import Json
-from hearthd.errors import HearthError, busy
+from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.access_log import log_request
 from hearthd.http.context import Request
-from hearthd.http.key_limiter import call_in_turn, call_model
+from hearthd.http.model_calls import call_in_turn, call_model
 from hearthd.models.client import ModelClient
 from hearthd.models.model import Model
+from hearthd.models.supervisor import Tenant
 from hearthd.protocol.messages import Cancel, CountTokens, Prepare, Prepared, Render, Start
-from hearthd.protocol.requests import GenerationRequest
+from hearthd.protocol.requests import GenerationRequest, Message
 from hearthd.protocol.updates import (
     CallArguments,
     CallStart,
@@ -92,13 +93,12 @@ class ActiveGenerations(set["Generation"]):
 
 @contextlib.asynccontextmanager
 async def generate(
-    request: Request, model: Model, wanted: GenerationRequest, *, stream: bool
+    request: Request, model: Model, wanted: GenerationRequest, *, stream: bool, scope: str = ""
 ) -> AsyncIterator[Generation]:
     """Refusals are raised on entry, unless a stream's model is slow to load. Leaving stops the work."""
-    check_attachments(request, model, wanted)
-    _check_queue(request, model)
+    wanted = _for_caller(request, model, wanted)
     async with contextlib.AsyncExitStack() as held:
-        generation = Generation(request, model, model.fill_in(wanted), held)
+        generation = Generation(request, model, wanted, scope or request.caller.owner, held)
         try:
             await generation.wait_for_start(limits.SILENT_LOAD_SECONDS if stream else None)
             yield generation
@@ -121,12 +121,36 @@ def _bounded(request: Request, model: Model, wanted: GenerationRequest) -> Gener
     """For work that no context limits."""
     if sum(len(message.content) for message in wanted.messages) > limits.TOKENIZE_CHARACTERS:
         raise HearthError(f"At most {limits.TOKENIZE_CHARACTERS} characters are counted at once. Send less.")
+    return _for_caller(request, model, wanted)
+
+
+def _for_caller(request: Request, model: Model, wanted: GenerationRequest) -> GenerationRequest:
     check_attachments(request, model, wanted)
+    if fixed := request.caller.person.rules.system_prompt:
+        wanted = _under_system_prompt(wanted, fixed)
     return model.fill_in(wanted)
 
 
+def _under_system_prompt(wanted: GenerationRequest, fixed: str) -> GenerationRequest:
+    """The client's own system messages are kept, as the user's words."""
+    # A raw prompt can write turns of its own, and some templates take a system prompt as a variable.
+    if wanted.prompt is not None or wanted.template_kwargs.keys() - {
+        "enable_thinking",
+        "thinking",
+        "reasoning_effort",
+    }:
+        what = "chat_template_kwargs" if wanted.prompt is None else "A raw prompt"
+        message = (
+            f"{what} could get around the system prompt that the server's owner has set for you. Use a plain "
+            "chat."
+        )
+        raise HearthError(message, status=403, code="fixed_system_prompt")
+    others = (replace(each, role="user") if each.role == "system" else each for each in wanted.messages)
+    return replace(wanted, messages=(Message("system", fixed), *others))
+
+
 def chat_model(request: Request, data: Json) -> Model:
-    return request.models.choose(data.get("model") or request.args.get("model"), "chat")
+    return request.allowed.choose(data.get("model") or request.args.get("model"), "chat")
 
 
 def trims(request: Request, truncation: str | None) -> bool:
@@ -134,21 +158,18 @@ def trims(request: Request, truncation: str | None) -> bool:
     return truncation == "auto" if truncation else request.models.settings.overflow == "trim"
 
 
-def _check_queue(request: Request, model: Model) -> None:
-    active = [
-        each for each in request.app.ctx.state(ActiveGenerations) if each.model.supervisor is model.supervisor
-    ]
-    full = sum(len(other.choices) for other in active) >= model.places
-    # One key's flood must not shut out a key that has nothing in the queue.
-    if full and any(other.owner == request.caller.owner for other in active):
-        raise busy()
-
-
 class Generation:
     def __init__(
-        self, request: Request, model: Model, wanted: GenerationRequest, held: contextlib.AsyncExitStack
+        self,
+        request: Request,
+        model: Model,
+        wanted: GenerationRequest,
+        scope: str,
+        held: contextlib.AsyncExitStack,
     ) -> None:
         self._request = request
+        self._ticket = request.ticket
+        self.tokens = 0  # Of the longest answer so far.
         self._client: ModelClient | None = None
         self._call_id = 0
         self._loop = asyncio.get_running_loop()
@@ -157,16 +178,16 @@ class Generation:
         self._endings: list[Finished] = []
         self._heard_at = 0.0
         self._heartbeat: asyncio.TimerHandle | None = None  # From when the engine has the request.
-        self.owner = request.caller.owner
+        self.owner, self.key = request.caller.owner, request.caller.key
         self.model = model
         self.prepared = Prepared(0, 0, 0)
         self.choices = [Choice(index) for index in range(wanted.n)]
         self.waiting = Waiting(loading=True)
         self.usage = Usage()  # Complete once every choice has ended.
         self.load_seconds = 0.0
-        # First, so that a key that is over its limit cannot make another model leave.
-        self._settle = request.caller.admit()
-        self._starting = asyncio.create_task(self._start(wanted, held))
+        self._at_once = self._ticket.take_places(wanted.n)
+        self._ticket.on_end, self._ticket.describe = self.cancel, self._describe
+        self._starting = asyncio.create_task(self._start(wanted, scope, held))
 
     @property
     def ended(self) -> bool:
@@ -175,8 +196,11 @@ class Generation:
     async def wait_for_start(self, patience: float | None) -> None:
         """`patience` covers only the wait for the model. Preparing the request is always waited for."""
         await asyncio.wait([self._starting], timeout=patience)
-        if self._starting.done() or self._client:
-            await self._starting
+        if self._client:
+            await asyncio.wait([self._starting])
+        self._check_ticket()
+        if self._starting.done():
+            self._starting.result()
 
     def cancel(self) -> None:
         """If anyone is still reading, the answers end as they stand."""
@@ -188,17 +212,20 @@ class Generation:
     async def leave(self) -> None:
         self.cancel()
         if self._heartbeat is None:
-            self._settle(None)
+            self._ticket.keep_tokens(0)
             await asyncio.gather(self._starting, return_exceptions=True)
 
-    async def _start(self, wanted: GenerationRequest, held: contextlib.AsyncExitStack) -> None:
-        request, model, asked_at = self._request, self.model, self._loop.time()
-        client = self._client = await held.enter_async_context(model.lease(request.caller.tenant))
+    async def _start(self, wanted: GenerationRequest, scope: str, held: contextlib.AsyncExitStack) -> None:
+        request, model, ticket = self._request, self.model, self._ticket
+        background = request.caller.key.background or wanted.read_ahead
+        # First, so that a caller who is over the limit cannot make another model leave.
+        await ticket.reserve_tokens(wanted.n * model.context)
+        asked_at = self._loop.time()
+        client = self._client = await held.enter_async_context(model.lease(Tenant(self.owner, background)))
         self._call_id, self.load_seconds = client.new_id(), self._loop.time() - asked_at
-        prepared = self.prepared = await call_in_turn(
-            request, model, client, Prepare(wanted, self.owner), self._call_id
-        )
-        _check_queue(request, model)
+        prepared = self.prepared = await call_in_turn(request, client, Prepare(wanted, scope), self._call_id)
+        ticket.keep_tokens(prepared.prompt_tokens + wanted.n * prepared.max_tokens)
+        ticket.hold()  # Until the engine has said what it used, which comes after a cancel.
         self.waiting = Waiting(prompt_total=prepared.prompt_tokens)
         self.usage.prompt_tokens = prepared.prompt_tokens
         self._heard_at = self._loop.time()
@@ -208,13 +235,14 @@ class Generation:
         if prepared.dropped_tokens or prepared.dropped_messages:
             request.ctx.headers["x-dropped-messages"] = str(prepared.dropped_messages)
             request.ctx.headers["x-dropped-tokens"] = str(prepared.dropped_tokens)
-        client.start(Start(self._call_id, self.owner, request.caller.background), wanted.n, self._receive)
+        client.start(Start(self._call_id, self.owner, background, self._at_once), wanted.n, self._receive)
 
     async def updates(self) -> AsyncIterator[Update]:
         """Ends when every choice has, or raises the engine's error."""
         while not self._starting.done():
             yield self.waiting
             await asyncio.wait([self._starting], timeout=limits.HEARTBEAT_SECONDS)
+        self._check_ticket()
         if self._starting.cancelled():
             for choice in self.choices:
                 yield _ended(choice, Finished("cancelled", self.usage))
@@ -241,6 +269,7 @@ class Generation:
                     self.waiting = Waiting(0, event.done, event.total)
                     yield self.waiting
                 case Finished():
+                    self._check_ticket()
                     yield _ended(choice, event)
 
     async def collect(self) -> list[Choice]:
@@ -251,13 +280,20 @@ class Generation:
     def _receive(self, update: ChoiceUpdate) -> None:
         """Runs even when the client has gone, so that cancelled work is counted too."""
         self._inbox.put_nowait(update)
-        self._heard_at = self._loop.time()
+        self._heard_at, self.tokens = self._loop.time(), max(self.tokens, update.usage.completion_tokens)
         if isinstance(update.event, PrefillProgress) and not (update.index or self._endings):
             self.usage.cached_tokens = update.usage.cached_tokens
         if isinstance(update.event, Finished):
             self._endings.append(update.event)
             if self.ended:
                 self._record_usage()
+
+    def _check_ticket(self) -> None:
+        if self._ticket.error:
+            raise self._ticket.error.copy()
+
+    def _describe(self) -> Json:
+        return {"model": self.model.name, "tokens": self.tokens, **asdict(self.waiting)}
 
     def _beat(self) -> None:
         """One timer for the whole answer. A timeout on each event would cost more than the event."""
@@ -279,8 +315,10 @@ class Generation:
         )
         last = next((ended for ended in self._endings if ended.error), self._endings[-1])
         self._request.app.ctx.state(ActiveGenerations).discard(self)
-        self._request.app.ctx.metrics.observe(self.usage, last.reason)
-        self._settle(self.usage)
+        if self._ticket.work != "read-ahead":
+            self._request.app.ctx.metrics.observe(self.usage, last.reason)
+        self._ticket.charge(self.usage)
+        self._ticket.release()
         log_request(self._request, last.error.code if last.error else last.reason, self.usage)
 
 

@@ -22,7 +22,6 @@ _SUCCESS = line({"status": "success"})
 
 
 async def load(request: Request, model: Model) -> None:
-    request.caller.admit()(None)  # A key that is over its limit may not make another model leave.
     async with model.lease(request.caller.tenant):
         pass
 
@@ -38,7 +37,7 @@ async def pull(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     name = name_in(data)
     # Many apps pull their model at every start, to be sure of it. That needs no admin.
-    model = None if name.startswith(("/", ".", "~")) else request.models.find(name)
+    model = None if name.startswith(("/", ".", "~")) else request.allowed.find(name)
     if model and model.entry.setting and model.problem:
         raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
     if model and model.entry.file.path.exists():

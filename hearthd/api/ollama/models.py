@@ -73,19 +73,19 @@ async def version(request: Request) -> HTTPResponse:
 
 
 async def tags(request: Request) -> HTTPResponse:
-    return json_reply({"models": [_entry(request, model) for model in await request.models.listing()]})
+    return json_reply({"models": [_entry(request, model) for model in await request.allowed.listing()]})
 
 
 async def running(request: Request) -> HTTPResponse:
-    loaded = [model for model in await request.models.listing() if model.state == "ready"]
+    loaded = [model for model in await request.allowed.listing() if model.state == "ready"]
     return json_reply({"models": [_loaded_entry(request, model) for model in loaded]})
 
 
 async def show(request: Request) -> HTTPResponse:
     """Any other name gets the default, as it does in a chat."""
     name = name_in(read_object(request))
-    await request.models.listing()
-    model = request.models.find(name) or request.models.choose(name, "chat")
+    await request.allowed.listing()
+    model = request.allowed.find(name) or request.allowed.choose(name, "chat")
     info, options, template = model.info, model.entry.options, ""
     if model.kind == "chat":
         # LiteLLM and Continue look for these words in the template.

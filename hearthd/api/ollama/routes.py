@@ -11,11 +11,13 @@ from hearthd.http.stream import json_reply
 
 __all__ = ["blueprint", "error_body"]
 
+_WORK = {"chat": "answer", "generate": "answer", "embed": "embedding", "embeddings": "embedding"}
+
 
 class _Prompt(Body):
     model: object = None
     prompt: str = ""
-    truncate: bool = False
+    truncate: bool = True
 
 
 def blueprint() -> Blueprint:
@@ -35,13 +37,15 @@ def blueprint() -> Blueprint:
         ("copy", manage.refuse, "POST"),
         ("delete", manage.delete, "DELETE"),
     ):
-        routes.add_route(handler, f"/api/{path}", [method], name=f"ollama_{path}")
+        routes.add_route(
+            handler, f"/api/{path}", [method], name=f"ollama_{path}", ctx_work=_WORK.get(path, "other")
+        )
     return routes
 
 
 async def embed_many(request: Request) -> HTTPResponse:
-    body = validate(Inputs, {"input": [], **read_object(request)})
-    model = request.models.choose(body.model, "embedding")
+    body = validate(Inputs, {"input": [], "truncate": True, **read_object(request)})
+    model = request.allowed.choose(body.model, "embedding")
     vectors, tokens = await embed(request, model, body)
     return json_reply(
         {
@@ -56,7 +60,7 @@ async def embed_many(request: Request) -> HTTPResponse:
 
 async def embed_one(request: Request) -> HTTPResponse:
     body = validate(_Prompt, read_object(request))
-    model = request.models.choose(body.model, "embedding")
+    model = request.allowed.choose(body.model, "embedding")
     vectors, _ = await embed(
         request, model, Inputs(input=[body.prompt] if body.prompt else [], truncate=body.truncate)
     )

@@ -15,7 +15,7 @@ from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
-from hearthd.http.key_limiter import call_model
+from hearthd.http.model_calls import call_model
 from hearthd.protocol.messages import Detokenize
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import Logprob, Text

@@ -12,7 +12,7 @@ __all__ = ["blueprint", "error_body"]
 def blueprint() -> Blueprint:
     routes = Blueprint("openai")
     for path, handler in (("/chat/completions", chat_completions), ("/completions", completions)):
-        routes.add_route(handler, f"/v1{path}", ["POST"])
-        routes.add_route(handler, path, ["POST"], name=f"bare_{handler.__name__}")
-    routes.add_route(apply_template, "/apply-template", ["POST"])
+        routes.add_route(handler, f"/v1{path}", ["POST"], ctx_work="answer")
+        routes.add_route(handler, path, ["POST"], name=f"bare_{handler.__name__}", ctx_work="answer")
+    routes.add_route(apply_template, "/apply-template", ["POST"], ctx_work="tokenizer")
     return routes

@@ -18,9 +18,9 @@ from hearthd.http.stream import Frames, json_reply, write_stream
 
 def blueprint() -> Blueprint:
     routes = Blueprint("responses")
-    routes.add_route(create_response, "/v1/responses", ["POST"])
-    routes.add_route(create_response, "/responses", ["POST"], name="bare_responses")
-    routes.add_route(count_response, "/v1/responses/input_tokens", ["POST"])
+    routes.add_route(create_response, "/v1/responses", ["POST"], ctx_work="answer")
+    routes.add_route(create_response, "/responses", ["POST"], name="bare_responses", ctx_work="answer")
+    routes.add_route(count_response, "/v1/responses/input_tokens", ["POST"], ctx_work="tokenizer")
     routes.add_route(stored_response, "/v1/responses/<identity>", ["GET", "DELETE"])
     return routes
 

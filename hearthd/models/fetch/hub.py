@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub into its standard cache."""
 
 import logging
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from hearthd.models.source import Remote
 from hearthd.protocol.messages import Loading
 
 log = logging.getLogger("hearthd.models")
+
+_REPLY_SECONDS = float(os.environ.get("HF_HUB_ETAG_TIMEOUT", 20))
 
 
 def fetch(
@@ -84,8 +87,11 @@ class _Repository:
         self.progress = progress
         self.outage: HearthError | None = None
         self.home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repo, repo_type="model"))
+        huggingface_hub.get_session().timeout = _REPLY_SECONDS  # For the calls that take none of their own.
         try:
-            commit = str(huggingface_hub.model_info(self.repo, revision=source.revision, timeout=20).sha)
+            commit = str(
+                huggingface_hub.model_info(self.repo, revision=source.revision, timeout=_REPLY_SECONDS).sha
+            )
             self.folder = self.home / "snapshots" / commit
             # Mirrors leave the sizes out of model_info.
             tree = huggingface_hub.list_repo_tree(self.repo, revision=commit, recursive=True)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from hearthd.protocol.scopes import prefix_of
 from hearthd.protocol.stats import CACHE_ENTRY_OVERHEAD
 
 _LARGEST_DEFAULT = 20 << 30
@@ -27,6 +28,13 @@ def fair_shares(budget: int, sizes: Mapping[str, int], loaded: Collection[str]) 
 def clear(root: Path) -> int:
     """Delete the cache's files and return the bytes freed. A running server recomputes what it misses."""
     return sum(_delete(path, status) for folder in (root, *_folders(root)) for path, status in _files(folder))
+
+
+def forget(root: Path, scope: str) -> None:
+    """Delete a scope's files, whichever model they are of."""
+    for folder in _folders(root):
+        for path in folder.glob(f"{prefix_of(scope).hex()}*"):
+            path.unlink(missing_ok=True)
 
 
 class CacheFolders:

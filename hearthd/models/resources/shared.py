@@ -32,6 +32,10 @@ class SharedResources:
     def disk_cache_bytes(self) -> int:
         return sum(self._idle_sizes.values()) + sum(model.stats.disk_cache_bytes for model in self._budgets)
 
+    def leave_disk_alone(self) -> None:
+        """For a second server on one state folder, whose budget the first already fills."""
+        self._folders = CacheFolders(self._settings.prompt_cache_dir, 0)
+
     def order_for(self, model: Supervisor, spec: ProcessSpec) -> Load:
         descriptors = model.stats_descriptor, self._cpu_descriptor
         return Load(spec, self.memory.room_to_load(model), model.plan, self._folder_of(model), *descriptors)

@@ -1,6 +1,5 @@
 """server.json: what a running server tells the commands. It also keeps when each model was last used."""
 
-import contextlib
 import fcntl
 import logging
 import time
@@ -43,22 +42,34 @@ class Status:
     spare_ram: int = 0
     model_memory: dict[str, int] = field(default_factory=dict)
     has_api_key: bool = False
+    url: str = ""
 
 
 class StatusFile:
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / "server.json"
         self._lock_path = state_dir / "server.lock"
-        self._lock: TextIO | None = None
+        self._locks: list[TextIO] = []
+        self._is_second = False
         self._failing = False
 
-    def claim(self) -> None:
-        """For a server. The kernel drops the lock however the process ends."""
-        with contextlib.suppress(OSError):
-            self._lock = self._lock_path.open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_SH)
+    def claim(self) -> bool:
+        """For a server. Returns False if another has the folder. The kernel drops a dead process's locks."""
+        # Commands test the first lock by taking it for a moment, so it cannot tell of another server.
+        for path, kind in (
+            (self._lock_path, fcntl.LOCK_SH),
+            (self._path.with_name("first.lock"), fcntl.LOCK_EX | fcntl.LOCK_NB),
+        ):
+            try:
+                self._locks.append(path.open("w"))
+                fcntl.flock(self._locks[-1], kind)
+            except OSError as error:
+                self._is_second = isinstance(error, BlockingIOError)
+        return not self._is_second
 
     def write(self, status: Status) -> None:
+        if self._is_second:
+            return
         try:
             write_note(self._path, _VERSION, **asdict(status))
             self._failing = False

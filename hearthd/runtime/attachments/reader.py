@@ -11,6 +11,7 @@ from hearthd.child import Child
 from hearthd.errors import HearthError
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, PLACE, Attachment
 from hearthd.protocol.requests import GenerationRequest
+from hearthd.protocol.scopes import tag_of
 from hearthd.runtime import limits
 from hearthd.runtime.attachments import decoder
 from hearthd.runtime.attachments.decoder import Order, Part, Pixels
@@ -67,20 +68,20 @@ def _decode_again(order: Order, number: int) -> bytes:
 
 class AttachmentReader:
     """Safe to use from several threads. Clients send a chat's files again with each turn, so it remembers
-    each key's latest: their text and their pictures' sizes, but no pixels."""
+    each scope's latest: their text and their pictures' sizes, but no pixels."""
 
     def __init__(self, most_pixels: int) -> None:
         self._most_pixels = most_pixels
         self._known: OrderedDict[tuple[str, bytes], list[Part]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def read(self, request: GenerationRequest, owner: str) -> tuple[GenerationRequest, list[Picture]]:
+    def read(self, request: GenerationRequest, scope: str) -> tuple[GenerationRequest, list[Picture]]:
         pictures: list[Picture] = []
         decoding = _Decoding()
 
         def filled(text: str, attachments: tuple[Attachment, ...]) -> str:
             first, *rest = text.split(PLACE)
-            pieces = (self._text_of(each, owner, decoding, pictures) for each in attachments)
+            pieces = (self._text_of(each, scope, decoding, pictures) for each in attachments)
             return first + "".join(piece + after for piece, after in zip(pieces, rest, strict=True))
 
         try:
@@ -94,17 +95,22 @@ class AttachmentReader:
             decoding.close()
         return replace(request, messages=messages, memory=memory, attachments=()), pictures
 
+    def forget(self, prefix: bytes) -> None:
+        with self._lock:
+            for key in [key for key in self._known if tag_of(key[0]).startswith(prefix)]:
+                del self._known[key]
+
     def _text_of(
-        self, attachment: Attachment, owner: str, decoding: _Decoding, pictures: list[Picture]
+        self, attachment: Attachment, scope: str, decoding: _Decoding, pictures: list[Picture]
     ) -> str:
         if attachment.is_picture and not self._most_pixels:
             return _UNSEEN
         order = Order(attachment, self._most_pixels)
         digest = hashlib.sha256(repr(attachment).encode() + attachment.data).digest()
         with self._lock:
-            parts = self._known.get((owner, digest))
+            parts = self._known.get((scope, digest))
         parts = parts or decoding.decode(order)
-        self._remember((owner, digest), parts)
+        self._remember((scope, digest), parts)
         text = ""
         for number, part in enumerate(parts):
             if isinstance(part, str):

@@ -99,6 +99,8 @@ class AdmissionQueue:
             self._last_plans.clear()  # A prefill adds to what others can reuse.
         self.waiting.sort(key=self.rank)
         for job in list(self.waiting):
+            if job.after and not job.after.ended:
+                continue
             if len(self.running) == self._backend.sequences and not self._preemptible_for(job):
                 break
             last = self._last_plans.get(job)
@@ -144,7 +146,7 @@ class AdmissionQueue:
         """Whether to wait for a running job that is about to prefill a prefix of this one."""
         wanted = job.tokens[:-1]
         for seq in self.running.values():
-            if seq.job.owner == job.owner and not seq.decoding:
+            if seq.job.scope == job.scope and not seq.decoding and seq.job.background <= job.background:
                 shared = before_tile(wanted, common_prefix(wanted, seq.job.tokens[:-1]))
                 worthwhile = shared - plan.length >= _WORTH_SHARING or plan.length < shared == len(wanted)
                 if worthwhile and max(len(seq.slot.tokens), seq.plan.length) < shared:
@@ -189,7 +191,7 @@ class AdmissionQueue:
         return [seq for seq in self.in_order() if rank < self.rank(seq.job) and preemptible(seq)]
 
     def _start(self, job: Job, plan: RestorePlan) -> None:
-        slot = self._pool.acquire(job.owner, plan.source, plan.shared)
+        slot = self._pool.acquire(job.scope, plan.source, plan.shared)
         slot.restored = not plan.entries
         places = self._restorer.checkpoint_places(job.tokens[: len(job.prompt)], plan)
         seq = Sequence(job, slot, plan, places, job.usage.completion_tokens)

@@ -24,7 +24,7 @@ class TileEncoder:
         self, job: Job, tile: Tile, meanwhile: Callable[[], bool], outranked: Callable[[], bool]
     ) -> None:
         """Sets the tile's embeddings, unless the job ends first. The others get half of the time."""
-        if saved := self._cache.find_tile(job.owner, tile.ids):
+        if saved := self._cache.find_tile(job.scope, tile.ids):
             tile.embeddings = np.frombuffer(saved, np.float32).reshape(len(tile.ids), -1)
             return
         resumed_at, owed = time.monotonic(), 0.0
@@ -43,4 +43,4 @@ class TileEncoder:
         tile.embeddings = tile.encode(go_on)
         if tile.embeddings is not None:
             self._stats.encoded_tiles += 1
-            self._cache.add_tile(job.owner, tile.ids, bytearray(tile.embeddings.tobytes()))
+            self._cache.add_tile(job.scope, tile.ids, bytearray(tile.embeddings.tobytes()))

@@ -19,7 +19,13 @@ class _Cancel:
     job: Job
 
 
-_Message = Job | _Cancel | CacheBudget | None
+@dataclass(frozen=True)
+class _Forget:
+    prefix: bytes
+    done: Callable[[], None]
+
+
+_Message = Job | _Cancel | _Forget | CacheBudget | None
 
 
 class Engine:
@@ -40,6 +46,10 @@ class Engine:
         self._inbox.put(_Cancel(job))
         if job in self._scheduler.admission.running:
             self.interrupt()
+
+    def forget(self, prefix: bytes, done: Callable[[], None]) -> None:
+        self._inbox.put(_Forget(prefix, done))
+        self.interrupt()
 
     def resize_cache(self, budget: CacheBudget) -> None:
         self._inbox.put(budget)
@@ -93,5 +103,7 @@ class Engine:
             self._scheduler.submit(message)
         elif isinstance(message, CacheBudget):
             self._scheduler.resize_cache(message)
+        elif isinstance(message, _Forget):
+            self._scheduler.forget(message.prefix).add_done_callback(lambda _: message.done())
         elif message:
             self._scheduler.finish(message.job, "cancelled")

@@ -28,7 +28,7 @@ Event = Queued | PrefillProgress | SampledToken | Finished
 
 @dataclass(eq=False)
 class Job:
-    owner: str  # Jobs share cached work only with others of the same owner.
+    owner: str  # Owners take turns.
     prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling
@@ -37,6 +37,8 @@ class Job:
     logprobs: int | None = None
     background: bool = False
     tiles: dict[int, Tile] = field(default_factory=dict)  # By the index of their first cell, in order.
+    scope: str = ""  # Jobs share cached work only within one. By default it is the owner's.
+    after: Job | None = None  # It waits until that one has ended.
 
     # The rest belongs to the engine.
     tokens: array[int] = field(init=False)  # The prompt, then the answer so far.
@@ -48,6 +50,7 @@ class Job:
     position: int = field(init=False, default=0)  # The queue position last reported.
 
     def __post_init__(self) -> None:
+        self.scope = self.scope or self.owner
         self.tokens = array("i", self.prompt)
         self.usage = Usage(prompt_tokens=len(self.prompt))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from hearthd.protocol.scopes import tag_of
 from hearthd.runtime.engine.backend import Backend
 from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
 from hearthd.runtime.engine.tiles import position_of
@@ -22,7 +23,7 @@ class Slot:
     """One of the pool's sequences. When its job ends it keeps its tokens for the chat's next turn."""
 
     id: int
-    owner: str = ""
+    scope: str = ""
     tokens: array[int] = field(default_factory=lambda: array("i"))
     busy: bool = False
     restored: bool = True  # False while it is being restored, when its state is not yet usable.
@@ -63,7 +64,7 @@ class Pool:
             self._evict(slot)
         return self._backend.cells - self.used() >= cells
 
-    def acquire(self, owner: str, source: Slot | None, length: int) -> Slot:
+    def acquire(self, scope: str, source: Slot | None, length: int) -> Slot:
         """A slot with the first `length` tokens of `source`: a copy, or else `source` itself."""
         slot = self._slot_for(source, length)
         if not (slot is source and length == len(source.tokens)):
@@ -75,7 +76,7 @@ class Pool:
                 self._save(slot)
             if source:
                 self._copy(source, slot, length)
-        slot.owner, slot.busy = owner, True
+        slot.scope, slot.busy = scope, True
         return slot
 
     def release(self, slot: Slot) -> None:
@@ -83,6 +84,13 @@ class Pool:
             self.cut(slot, 0)
         slot.busy, slot.restored, slot.saved = False, True, not slot.tokens
         slot.last_used = next(self._clock)
+
+    def forget(self, prefix: bytes) -> None:
+        """Empty the idle slots whose scope's tag begins so, without saving them."""
+        for slot in self.slots:
+            if not slot.busy and tag_of(slot.scope).startswith(prefix):
+                self.cut(slot, 0)
+                slot.saved = True
 
     def position(self, slot: Slot, index: int) -> int:
         return position_of(slot.tokens, index) if self._backend.mrope else index
@@ -97,7 +105,7 @@ class Pool:
             self._backend.needs_checkpoints and self._cache.enabled and slot.tokens[-1] >= 0
         ):  # Not within a tile.
             self._cache.add_checkpoint(
-                slot.owner, slot.tokens, lambda: self._backend.save_checkpoint(slot.id)
+                slot.scope, slot.tokens, lambda: self._backend.save_checkpoint(slot.id)
             )
 
     def unsaved(self) -> list[Slot]:
@@ -149,7 +157,7 @@ class Pool:
         if not slot.saved and self._cache.enabled:
             if not self._near_a_large_checkpoint(slot):
                 self.checkpoint(slot)
-            yield from self._cache.add_spans(slot.owner, slot.tokens, partial(self._span, slot))
+            yield from self._cache.add_spans(slot.scope, slot.tokens, partial(self._span, slot))
         slot.saved = True
 
     def _span(self, slot: Slot, start: int, end: int) -> bytearray:
@@ -160,7 +168,7 @@ class Pool:
         """Computing the answer's tokens again then costs less than keeping a second one."""
         if self.checkpoint_gap == CLOSEST_CHECKPOINTS:
             return False
-        found = self._cache.find_checkpoint(slot.owner, slot.tokens)
+        found = self._cache.find_checkpoint(slot.scope, slot.tokens)
         return found is not None and len(slot.tokens) - found[1] < self.checkpoint_gap
 
     def _save(self, slot: Slot) -> None:

@@ -47,17 +47,17 @@ class PrefixRestorer:
 
     def plan(self, job: Job) -> RestorePlan:
         wanted = job.tokens[:-1]  # The last token must run again to give logits.
-        slots = [slot for slot in self._pool.slots if slot.owner == job.owner and slot.restored]
+        slots = [slot for slot in self._pool.slots if slot.scope == job.scope and slot.restored]
         matches = [(before_tile(wanted, common_prefix(slot.tokens, wanted)), slot) for slot in slots]
         live, source = _longest(matches)
-        spans, stored = self._cache.find_spans(job.owner, wanted)
+        spans, stored = self._cache.find_spans(job.scope, wanted)
         length = fork = max(live, before_tile(wanted, stored))
         last = []
         if self._backend.needs_checkpoints:
             ended, ended_slot = _longest(
                 [(count, slot) for count, slot in matches if count == len(slot.tokens)]
             )
-            found = self._cache.find_checkpoint(job.owner, wanted[:fork])
+            found = self._cache.find_checkpoint(job.scope, wanted[:fork])
             if found and found[1] > ended:
                 last, length = [found[0]], found[1]
             else:
@@ -88,6 +88,9 @@ class PrefixRestorer:
             return False
         load = self._backend.load_checkpoint if address.checkpoint else self._backend.load_span
         state = read.result()
+        if state == bytearray():  # An I/O error is not damage.
+            self._cache.unlist_files([address])
+            return False
         if state is None or not load(slot.id, state):
             self._cache.discard(address)
             # The later files are probably gone too. Unlisting them lets them be written again.

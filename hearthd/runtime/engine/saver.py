@@ -19,6 +19,9 @@ class IdleSaver:
         self._saving: Iterator[None] | None = None
         self._next_at: float | None = None
 
+    def start_afresh(self) -> None:
+        self._saving = None
+
     def save_a_block(self) -> bool:
         """Returns False if no block is unsaved, or the disk is behind."""
         if backlog := self._cache.backlog():

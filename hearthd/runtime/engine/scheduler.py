@@ -7,10 +7,12 @@ import math
 import time
 from array import array
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from hearthd.errors import HearthError, internal_error
 from hearthd.protocol.messages import CacheBudget
+from hearthd.protocol.scopes import tag_of
 from hearthd.protocol.stats import Stats
 from hearthd.protocol.updates import FinishReason, PrefillProgress
 from hearthd.runtime.engine.admission import AdmissionQueue, Sequence
@@ -100,6 +102,15 @@ class Scheduler:
             if decoder := self._decoders.pop(job, None):
                 decoder.sampler.close()
             job.finish(reason, error)
+
+    def forget(self, prefix: bytes) -> Future[None]:
+        """End the jobs of the scopes whose tag begins so, and drop all that is cached for them."""
+        for job in [*self.admission.running, *self.admission.waiting]:
+            if tag_of(job.scope).startswith(prefix):
+                self.finish(job, "cancelled")
+        self._saver.start_afresh()
+        self.pool.forget(prefix)
+        return self._cache.forget(prefix)
 
     def resize_cache(self, budget: CacheBudget) -> None:
         self._cache.resize(budget.ram, budget.disk)

@@ -16,12 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from hearthd.protocol.scopes import TAG_BYTES
 from hearthd.runtime.engine.tokens import TOKEN_BYTES
 
 log = logging.getLogger(__name__)
 
-_MAGIC = b"hearthd\x01"  # The last byte is the format's version.
-_HEADER = struct.Struct("<8s?16sHQI")  # magic, is checkpoint, parent, token bytes, state bytes, CRC-32
+_MAGIC = b"hearthd\x02"  # The last byte is the format's version.
+_HEADER = struct.Struct("<8s?32sHQI")  # magic, is checkpoint, parent, token bytes, state bytes, CRC-32
 _MAX_BACKLOG = 256 << 20
 
 
@@ -30,13 +31,13 @@ class Address:
     """Names cached state by everything that led to it."""
 
     checkpoint: bool
-    parent: bytes  # A hash of the model, the owner and all earlier blocks.
+    parent: bytes  # The scope's tag, and a hash of the model, the scope and all earlier blocks.
     tokens: bytes
 
     @property
     def file_name(self) -> str:
         digest = hashlib.blake2b(bytes([self.checkpoint]) + self.parent + self.tokens, digest_size=16)
-        return digest.hexdigest() + ".kv"
+        return f"{self.parent[:TAG_BYTES].hex()}-{digest.hexdigest()}.kv"
 
     def file_size(self, state_size: int) -> int:
         return _HEADER.size + len(self.tokens) + state_size
@@ -80,8 +81,10 @@ class Disk:
                 with path.open("rb") as file:
                     address, size, _ = _read_header(file)
                     found.append((os.fstat(file.fileno()).st_mtime_ns, address, size))
-            except (OSError, ValueError, struct.error):
+            except (ValueError, struct.error):
                 self._unlink(path)
+            except OSError as error:  # No sign of damage: the file may be readable at the next start.
+                log.warning("Cannot read the prompt cache file %s: %s", path.name, error.strerror)
         found.sort(key=lambda row: row[0])
         return [(address, size) for _, address, size in found]
 
@@ -98,6 +101,7 @@ class Disk:
         self._writer.submit(self._write, address, state)
 
     def read(self, address: Address) -> Future[bytearray | None]:
+        """Resolves to None if the file is gone or damaged, and to no bytes if it cannot be read just now."""
         return self._reader.submit(self._read, address)
 
     def delete(self, address: Address) -> None:
@@ -145,7 +149,10 @@ class Disk:
                 return state
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, struct.error) as error:
+        except OSError as error:
+            log.warning("Cannot read the prompt cache file %s: %s", address.file_name, error.strerror)
+            return bytearray()
+        except (ValueError, struct.error) as error:
             log.warning("Discarding the prompt cache file %s: %s", address.file_name, error)
             return None
 

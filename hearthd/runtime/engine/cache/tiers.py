@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Reversible
 from concurrent.futures import Future
 
+from hearthd.protocol.scopes import is_temporary, tag_of
 from hearthd.protocol.stats import CACHE_ENTRY_OVERHEAD
 from hearthd.runtime.engine.cache.disk import Address, Disk
 from hearthd.runtime.engine.tokens import TOKEN_BYTES, common_prefix
@@ -81,11 +82,11 @@ class PromptCache:
             while tier.used > tier.budget:
                 evict(next(iter(tier.sizes)))
 
-    def find_spans(self, owner: str, tokens: array[int]) -> tuple[list[Address], int]:
+    def find_spans(self, scope: str, tokens: array[int]) -> tuple[list[Address], int]:
         """The blocks that cover the longest known prefix, and its length. The last may run on past it."""
         found: list[Address] = []
         length = 0
-        for parent, block in self._blocks(owner, tokens):
+        for parent, block in self._blocks(scope, tokens):
             near = self._neighbours(parent, block)
             matched, best = max(((common_prefix(block, other), other) for other in near), default=(0, b""))
             if matched:
@@ -95,9 +96,9 @@ class PromptCache:
                 break
         return found, length
 
-    def find_checkpoint(self, owner: str, tokens: array[int]) -> tuple[Address, int] | None:
+    def find_checkpoint(self, scope: str, tokens: array[int]) -> tuple[Address, int] | None:
         """The latest checkpoint within `tokens`, and its position."""
-        for number, (parent, block) in reversed(list(enumerate(self._blocks(owner, tokens)))):
+        for number, (parent, block) in reversed(list(enumerate(self._blocks(scope, tokens)))):
             if (True, parent) not in self._index:
                 continue
             for count in range(len(block) // TOKEN_BYTES, 0, -1):
@@ -115,11 +116,11 @@ class PromptCache:
         return result
 
     def add_spans(
-        self, owner: str, tokens: array[int], save: Callable[[int, int], bytearray]
+        self, scope: str, tokens: array[int], save: Callable[[int, int], bytearray]
     ) -> Iterator[None]:
         """Save the blocks that are missing, pausing after each so that the caller can stop early."""
         path: dict[Address, None] = {}  # An ordered set. Saving a block must not evict one before it.
-        for number, (parent, block) in enumerate(self._blocks(owner, tokens)):
+        for number, (parent, block) in enumerate(self._blocks(scope, tokens)):
             near = self._neighbours(parent, block)
             known = next((other for other in near if other.startswith(block)), None)
             address = Address(False, parent, known or block)
@@ -138,22 +139,22 @@ class PromptCache:
             yield
         self.touch(path)
 
-    def add_checkpoint(self, owner: str, tokens: array[int], save: Callable[[], bytearray]) -> None:
-        *_, (parent, block) = self._blocks(owner, tokens)
+    def add_checkpoint(self, scope: str, tokens: array[int], save: Callable[[], bytearray]) -> None:
+        *_, (parent, block) = self._blocks(scope, tokens)
         address = Address(True, parent, block)
         if self._holds(address):
             self.touch([address])
         else:
             self._add(address, save())
 
-    def find_tile(self, owner: str, ids: list[int]) -> bytearray | None:
+    def find_tile(self, scope: str, ids: list[int]) -> bytearray | None:
         """A tile's embeddings, which serve wherever its picture moves in a prompt. It waits for the disk."""
-        address = self._tile_address(owner, ids)
+        address = self._tile_address(scope, ids)
         self.touch([address])
         return self.read(address).result()
 
-    def add_tile(self, owner: str, ids: list[int], embeddings: bytearray) -> None:
-        self.discard(address := self._tile_address(owner, ids))  # Its file may have been unreadable.
+    def add_tile(self, scope: str, ids: list[int], embeddings: bytearray) -> None:
+        self.discard(address := self._tile_address(scope, ids))  # Its file may have been unreadable.
         self._add(address, embeddings)
 
     def promote(self, address: Address, state: bytearray) -> None:
@@ -172,6 +173,22 @@ class PromptCache:
     def discard(self, address: Address) -> None:
         self._leave_ram(address)
         self._leave_disk(address)
+
+    def forget(self, prefix: bytes) -> Future[None]:
+        """Discard all whose tag begins so. The future resolves when the files are gone."""
+        for address in [
+            each for each in (*self._states, *self.files.sizes) if each.parent.startswith(prefix)
+        ]:
+            self.discard(address)
+        nothing: Future[None] = Future()
+        nothing.set_result(None)
+        return self._disk.caught_up() if self._disk else nothing
+
+    def unlist_files(self, addresses: Iterable[Address]) -> None:
+        """They are written again if their tokens are computed again. Until then the files stay."""
+        for address in addresses:
+            if self.files.remove(address):
+                self._reindex(address)
 
     def distrust_files(self, addresses: Iterable[Address]) -> None:
         for address in addresses:
@@ -194,16 +211,19 @@ class PromptCache:
                     on_progress()
             self._disk.close(self.files.sizes)
 
-    def _blocks(self, owner: str, tokens: array[int]) -> Iterator[tuple[bytes, bytes]]:
-        parent = _hash(f"{self._identity}\0{owner}".encode())
+    def _blocks(self, scope: str, tokens: array[int]) -> Iterator[tuple[bytes, bytes]]:
+        tag = tag_of(scope)
+        parent = tag + _hash(f"{self._identity}\0{scope}".encode())
         for start in range(0, len(tokens), BLOCK):
             block = tokens[start : start + BLOCK].tobytes()
             yield parent, block
-            parent = _hash(parent + block)
+            parent = tag + _hash(parent + block)
 
-    def _tile_address(self, owner: str, ids: list[int]) -> Address:
+    def _tile_address(self, scope: str, ids: list[int]) -> Address:
         return Address(
-            True, _hash(f"{self._identity}\0{owner}\0tiles".encode()), _hash(array("i", ids).tobytes())
+            True,
+            tag_of(scope) + _hash(f"{self._identity}\0{scope}\0tiles".encode()),
+            _hash(array("i", ids).tobytes()),
         )
 
     def _neighbours(self, parent: bytes, block: bytes) -> list[bytes]:
@@ -224,7 +244,7 @@ class PromptCache:
         disk = self._disk
         if (
             disk
-            and not disk.behind
+            and not (disk.behind or is_temporary(address.parent))
             and self.files.add(address, address.file_size(len(state)), self._leave_disk, keep)
         ):
             disk.write(address, state)

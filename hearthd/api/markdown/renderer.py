@@ -9,8 +9,7 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from hearthd.child import Channel, Child
 from hearthd.errors import HearthError, unavailable
@@ -66,68 +65,6 @@ class Renderer:
             child.close()
 
 
-def to_html(text: str, *, colours: bool = True) -> dict[str, Any]:
-    """`settled` is the first `lines` lines, which no added text can change. `rest` is the others."""
-    parser = _parser(colours)
-    tokens = parser.parse(text)
-    for token in tokens:
-        if style := token.attrs.pop("style", None):  # The page's policy forbids inline styles.
-            token.attrs["class"] = style.removeprefix("text-").replace(":", "-")
-    # A block whose first line is still growing may yet join the one before: "2" becomes "2." in a list.
-    whole_lines = text.replace("\r\n", "\n").replace("\r", "\n").count("\n")
-    starts = [(at, token.map[0]) for at, token in enumerate(tokens) if token.level == 0 and token.map]
-    cut, lines = max((start for start in starts if start[1] < whole_lines), default=(0, 0))
-    settled, rest = (
-        parser.renderer.render(part, parser.options, {}) for part in (tokens[:cut], tokens[cut:])
-    )
-    return {"settled": settled, "lines": lines, "rest": rest}
-
-
-@lru_cache
-def _parser(colours: bool) -> Any:
-    from markdown_it import MarkdownIt
-
-    options = {"html": False, "breaks": True, "highlight": _highlight if colours else None}
-    # A reference lets a later line change an earlier block, and a small text become a huge one.
-    parser = MarkdownIt("js-default", options).disable("reference")
-    parser.add_render_rule("image", _image_as_link)
-    return parser
-
-
-def _image_as_link(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
-    """Loading an image would tell its host what the model chose to put in the address."""
-    from html import escape
-
-    address = tokens[at].attrs["src"]
-    label = renderer.renderInlineAsText(tokens[at].children, options, env) or address
-    return f'<a href="{escape(address)}">{escape(label)}</a>'
-
-
-def _highlight(code: str, language: str, _: str) -> str:
-    """An empty result leaves the code plain."""
-    import pygments  # type: ignore[import-untyped]
-
-    lexer = _lexer(language.lower()) if language else None
-    return str(pygments.highlight(code, lexer, _formatter())) if lexer else ""
-
-
-@lru_cache
-def _lexer(language: str) -> Any:
-    from pygments.lexers import get_lexer_by_name  # type: ignore[import-untyped]
-    from pygments.util import ClassNotFound  # type: ignore[import-untyped]
-
-    with suppress(ClassNotFound):
-        return get_lexer_by_name(language, stripnl=False)
-    return None
-
-
-@lru_cache
-def _formatter() -> Any:
-    from pygments.formatters.html import HtmlFormatter  # type: ignore[import-untyped]
-
-    return HtmlFormatter(nowrap=True, classprefix="t-")
-
-
 class _OutOfTime(BaseException):
     """Not an Exception, so that no library swallows it."""
 
@@ -137,6 +74,8 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def _within_limits(text: str) -> str:
+    from hearthd.api.markdown.html import to_html
+
     for colours in (True, False):
         # Any lexer of hundreds may fail on some input. Its message could quote the text, so it is not logged.
         with suppress(_OutOfTime, Exception):
@@ -153,7 +92,9 @@ def _within_limits(text: str) -> str:
 def serve(channel: Channel) -> None:
     """The child's side: JSON out for each text in."""
     signal.signal(signal.SIGPROF, _interrupt)
-    to_html("```text\nImports happen here, outside the time limit.")
+    from hearthd.api.markdown.html import to_html
+
+    to_html("$x$\n```text\nImports happen here, outside the time limit.")
     while True:
         text = channel.receive()
         signal.alarm(_WAIT_SECONDS)  # Ends the process, should some call never notice the interruption.

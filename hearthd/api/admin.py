@@ -1,0 +1,210 @@
+"""/admin: the owner's view. The gate lets only admins' keys in here. Nothing here reads a chat."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from typing import Any
+from urllib.parse import unquote
+
+from sanic import Blueprint, HTTPResponse
+
+from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of
+from hearthd.api.ollama import manage
+from hearthd.api.ollama.models import name_in
+from hearthd.errors import HearthError
+from hearthd.http.body import read_object, validate
+from hearthd.http.context import Request
+from hearthd.http.stream import json_reply
+from hearthd.models.model import Model
+from hearthd.store.keys import Key, KeyStore
+from hearthd.store.people import PeopleStore, Person, check_removable
+from hearthd.store.rules import KeyRules, PersonRules
+from hearthd.store.usage import COUNTS, read_usage
+
+_USAGE_DAYS = 30
+
+
+class _NewKey(Invitation):
+    person: str = ""  # An id. Without one, the key is a new person's.
+    admin: bool = False
+
+
+def blueprint() -> Blueprint:
+    routes = Blueprint("admin")
+    for method, path, handler in (
+        ("GET", "people", people),
+        ("PATCH", "people/<person>", change_person),
+        ("DELETE", "people/<person>", remove_person),
+        ("POST", "keys", add_key),
+        ("PATCH", "keys/<name>", change_key),
+        ("DELETE", "keys/<name>", revoke_key),
+        ("GET", "usage", usage),
+        ("GET", "models", models),
+        ("POST", "models/load", load),
+        ("POST", "models/unload", unload),
+        ("GET", "work", work),
+    ):
+        routes.add_route(handler, f"/admin/{path}", [method])
+    return routes
+
+
+async def people(request: Request) -> HTTPResponse:
+    directory = request.app.ctx.directory
+    storage = await asyncio.to_thread(PeopleStore(request.app.ctx.database).storage)
+    listed = [
+        {
+            "id": person.id,
+            "name": person.name,
+            "rules": dict(person.rules),
+            "keys": [describe_key(key) for key in keys_of(request, person.id)],
+            "chats": storage.get(person.id, (0, 0))[0],
+            "bytes": storage.get(person.id, (0, 0))[1],
+            "may_add_key": _may_add_key(request, person, storage),
+        }
+        for person in directory.people.values()
+    ]
+    return json_reply({"people": listed})
+
+
+async def change_person(request: Request, person: str) -> HTTPResponse:
+    data = read_object(request, nulls=True)
+    name = data.pop("name", None)
+    rules = validate(PersonRules, data).model_dump(exclude_unset=True)
+    if rules.get("models"):
+        rules["models"] = [_model(request, each).name for each in rules["models"]]
+    store = PeopleStore(request.app.ctx.database)
+    return await _changed(
+        request, store.change, _person(request, person), rules, None if name is None else str(name).strip()
+    )
+
+
+async def remove_person(request: Request, person: str) -> HTTPResponse:
+    found = _person(request, person)
+    if found.id == request.caller.owner:
+        raise HearthError("You cannot remove yourself here. On the server, `person remove` can.", status=409)
+    check_removable(found, api_key_is_set=bool(request.models.settings.api_key))
+    return await _changed(request, PeopleStore(request.app.ctx.database).remove, found)
+
+
+async def add_key(request: Request) -> HTTPResponse:
+    body, database = validate(_NewKey, read_object(request)), request.app.ctx.database
+    person, name = _person(request, body.person) if body.person else None, body.name.strip()
+    if person and not _may_add_key(request, person, await asyncio.to_thread(PeopleStore(database).storage)):
+        raise HearthError(
+            f"A key for {person.name} would open their chats, so an admin cannot make one here. They can "
+            "add a "
+            "device themselves, in Settings. If they have lost every key, run `key add NAME --person "
+            "PERSON` on the server.",
+            status=403,
+            code="private_chats",
+        )
+    if not person and any(
+        each.name.casefold() == name.casefold() for each in request.app.ctx.directory.people.values()
+    ):
+        raise HearthError(
+            f"There is already a person named {name}. Pick another name.", status=409, param="name"
+        )
+    new = await asyncio.to_thread(
+        lambda: KeyStore(database).add(name, person, numbered=True, admin=body.admin)
+    )
+    await request.app.ctx.directory.reload()
+    return json_reply(invitation(request, body, new))
+
+
+async def change_key(request: Request, name: str) -> HTTPResponse:
+    rules = validate(KeyRules, read_object(request, nulls=True)).model_dump(exclude_unset=True)
+    key = _key(request, name, locks_out=rules.get("admin") is False)
+    return await _changed(request, KeyStore(request.app.ctx.database).change, key.name, rules)
+
+
+async def revoke_key(request: Request, name: str) -> HTTPResponse:
+    key = _key(request, name, locks_out=True)
+    return await _changed(request, KeyStore(request.app.ctx.database).change, key.name, {"revoked": True})
+
+
+async def usage(request: Request) -> HTTPResponse:
+    known = request.app.ctx.directory.people
+    sums: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for row in await asyncio.to_thread(read_usage, request.app.ctx.database, _USAGE_DAYS):
+        person = known[row.person].name if row.person in known else row.name
+        sums[row.day, person].update({name: getattr(row, name) for name in COUNTS})
+    rows = [{"day": day, "person": person, **counts} for (day, person), counts in sums.items()]
+    return json_reply({"today": time.strftime("%Y-%m-%d"), "days": _USAGE_DAYS, "usage": rows})
+
+
+async def models(request: Request) -> HTTPResponse:
+    roster = request.models.roster
+    memory = roster.resources.memory
+    # Free memory moves all the time, and the view is drawn again whenever a figure does.
+    limits = {device: limit >> 26 << 26 or limit for device, limit in memory.room_for(None).limits.items()}
+    return json_reply(
+        {
+            "models": list(map(asdict, roster.rows())),
+            "used": memory.used,
+            "limits": limits,
+        }
+    )
+
+
+async def load(request: Request) -> HTTPResponse:
+    await manage.load(request, _model(request, name_in(read_object(request))))
+    return json_reply({})
+
+
+async def unload(request: Request) -> HTTPResponse:
+    model = _model(request, name_in(read_object(request)))
+    await manage.unload(model)
+    if model.state == "ready":
+        raise HearthError(f"{model.name} is in use. Try again when its answers have ended.", status=409)
+    return json_reply({})
+
+
+async def work(request: Request) -> HTTPResponse:
+    tickets = sorted(request.app.ctx.admission.tickets, key=lambda ticket: ticket.admitted_at)
+    listed = [
+        {
+            "person": each.caller.person.name,
+            "key": each.caller.key.name,
+            "work": each.work,
+            "seconds": round(time.monotonic() - each.admitted_at),
+            **details,
+        }
+        for each in tickets
+        if (details := each.describe())
+    ]
+    return json_reply({"work": listed})
+
+
+def _may_add_key(request: Request, person: Person, storage: dict[str, tuple[int, int]]) -> bool:
+    """Only where it would open nobody else's chats, now or while another key of theirs works."""
+    keys = request.app.ctx.directory.keys.values()
+    in_use = person.id in storage or any(key.person == person.id and not key.revoked for key in keys)
+    return person.id == request.caller.owner or not in_use
+
+
+def _person(request: Request, identity: str) -> Person:
+    if person := request.app.ctx.directory.people.get(unquote(identity)):
+        return person
+    raise HearthError("There is no such person. They may have been removed.", status=404, code="not_found")
+
+
+def _key(request: Request, name: str, *, locks_out: bool) -> Key:
+    key = key_named(
+        [key for person in request.app.ctx.directory.people for key in keys_of(request, person)], name
+    )
+    if locks_out and key.hash == request.caller.key.hash:
+        raise HearthError("That is the key that you are using. Do this from another admin's key.", status=409)
+    return key
+
+
+def _model(request: Request, name: str) -> Model:
+    if model := request.models.find(name):
+        return model
+    raise request.models.not_found(name)
+
+
+async def _changed(request: Request, change: Any, *arguments: Any) -> HTTPResponse:
+    await asyncio.to_thread(change, *arguments)
+    await request.app.ctx.directory.reload()
+    return json_reply({})

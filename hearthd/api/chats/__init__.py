@@ -1,0 +1,1 @@
+"""The page's chats, which are stored on the server."""

@@ -1,0 +1,42 @@
+"""Where a request's chat is kept: on the disk, or in memory if it is temporary."""
+
+import asyncio
+import re
+
+from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.context import Request
+from hearthd.protocol.scopes import scope_of
+from hearthd.store.chats import ChatStore, Memory, not_found
+
+CHAT_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
+TEMPORARY = "temp-"  # Begins the id of a temporary chat.
+
+
+def stored_chats(request: Request) -> ChatStore:
+    caller = request.caller
+    if caller.by_address:
+        message = "Chats are kept only for someone with a key. Sign in, or use a temporary chat."
+        raise HearthError(message, status=403, code="needs_key")
+    return ChatStore(request.app.ctx.database, caller.owner, caller.person.rules.storage)
+
+
+class Place:
+    def __init__(self, request: Request, chat: str) -> None:
+        if not CHAT_ID.fullmatch(chat):
+            raise not_found()
+        owner = request.caller.owner
+        self.chat = chat
+        self.temporary = chat.startswith(TEMPORARY)
+        self.scope = scope_of(owner, chat, temporary=self.temporary)
+        self.store = (
+            ChatStore(request.app.ctx.state(Memory, owner), owner, limits.TEMPORARY_CHAT_BYTES)
+            if self.temporary
+            else stored_chats(request)
+        )
+        self._models = request.models
+
+    async def erase(self) -> bool:
+        """The cache goes first: a crash between the two leaves a chat that can be deleted again."""
+        await self._models.forget(self.scope)
+        return await asyncio.to_thread(self.store.delete, self.chat)

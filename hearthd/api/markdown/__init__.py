@@ -1,0 +1,1 @@
+"""POST /markdown's rendering."""

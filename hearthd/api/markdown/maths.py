@@ -1,0 +1,99 @@
+"""TeX between $, $$, \\( \\) or \\[ \\], as MathML."""
+
+import re
+from html import escape, unescape
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from latex2mathml.converter import convert_to_element
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
+
+_INLINE = re.compile(
+    r"\$\$(?P<dollars>[^$`]{1,4000})\$\$"
+    r"|\\\[(?P<brackets>[^`]{1,4000}?)\\\]"
+    r"|\\\((?P<round>[^`]{1,4000}?)\\\)"
+    # As in Pandoc, so that prices and shell variables stay text.
+    r"|(?<![A-Za-z0-9/])\$(?P<dollar>(?![\s,.;:!?)])(?:\\.|[^$\\`\n]){1,1000}(?<![\s(/:,]))\$(?![A-Za-z0-9${])"
+)
+_CLOSERS = {"$$": "$$", "\\[": "\\]"}
+_PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{3,} [A-Za-z]{3,}|[\u3040-\u9fff]")
+_SIGNS = re.compile(r"[\\^_=+<>]")
+_ATTRIBUTES = re.compile(
+    "display|displaystyle|scriptlevel|mathvariant|stretchy|fence|form|accent|accentunder|linethickness"
+    "|[lr]space|(min|max)size|width|height|depth|movablelimits|columnalign"
+)
+
+
+def install(parser: MarkdownIt) -> None:
+    parser.block.ruler.before("fence", "maths", _block, {"alt": ["paragraph", "blockquote", "list"]})
+    parser.inline.ruler.after("text", "maths", _inline)
+    parser.add_render_rule("maths", _render)
+
+
+def _inline(state: StateInline, silent: bool) -> bool:
+    found = _INLINE.match(state.src, state.pos, state.posMax)
+    if not found or not found.lastgroup:
+        return False
+    kind, tex = found.lastgroup, found[found.lastgroup]
+    padded = tex != tex.strip()
+    # "\[1\]" is a citation, "\(a\|b\)" a pattern, and "$5 for tea and 6$" a sentence.
+    plain = (
+        not (padded or _SIGNS.search(tex)) if kind == "brackets" else "\\" not in tex and _PROSE.search(tex)
+    )
+    if plain or (kind == "round" and (("\\|" in tex and not padded) or ".*" in tex)):
+        return False
+    if not silent:
+        token = state.push("maths", "math", 0)
+        token.content, token.markup, token.block = tex, found[0], kind in ("dollars", "brackets")
+    state.pos = found.end()
+    return True
+
+
+def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Lines of TeX can look like lists and headings.
+
+    An open block ends at a blank line, as a paragraph does.
+    """
+
+    def line(number: int) -> str:
+        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
+
+    opener = line(start)
+    if opener not in _CLOSERS or state.is_code_block(start):
+        return False
+    if silent:
+        return True
+    last, closed = start + 1, False
+    while not closed and last < end and line(last) and state.sCount[last] >= state.blkIndent:
+        last, closed = last + 1, line(last).endswith(_CLOSERS[opener])
+    source = "\n".join(map(line, range(start, last)))
+    state.push("paragraph_open", "p", 1).map = [start, last]
+    token = state.push("maths", "math", 0)
+    token.content, token.markup = source[2:-2] if closed else "", source
+    state.push("paragraph_close", "p", -1)
+    state.line = last
+    return True
+
+
+def _render(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
+    """What cannot be converted is shown as it was written."""
+    token = tokens[at]
+    # The converter knows align* but not aligned, which means the same.
+    tex = re.sub(r"\\(begin|end)\{(aligned|align|gathered)\}", r"\\\1{align*}", token.content)
+    try:
+        if tex.strip():
+            return _markup(convert_to_element(tex, display="block" if token.block else "inline"))
+    except Exception:  # It has a dozen errors of its own, with no common base.
+        pass
+    return escape(token.markup).replace("\n", "<br>")
+
+
+def _markup(element: Element) -> str:
+    """The converter's own writer leaves text unescaped."""
+    attributes = "".join(
+        f' {name}="{escape(value)}"' for name, value in element.items() if _ATTRIBUTES.fullmatch(name)
+    )
+    inside = escape(unescape(element.text or "")) + "".join(map(_markup, element))
+    return f"<{element.tag}{attributes}>{inside}</{element.tag}>"

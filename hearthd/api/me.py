@@ -1,0 +1,97 @@
+"""/me: who is signed in, their settings, and the keys of their devices."""
+
+import asyncio
+
+from sanic import Blueprint, HTTPResponse
+
+from hearthd.api.chats.live import live_chats
+from hearthd.api.chats.place import stored_chats
+from hearthd.api.chats.preferences import Preferences
+from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of
+from hearthd.errors import HearthError
+from hearthd.http import limits
+from hearthd.http.body import read_object, validate
+from hearthd.http.context import Request
+from hearthd.http.stream import json_reply
+from hearthd.store.keys import KeyStore
+from hearthd.store.people import PeopleStore
+from hearthd.store.rules import Limits
+
+
+def blueprint() -> Blueprint:
+    routes = Blueprint("me")
+    routes.add_route(describe, "/me")
+    routes.add_route(change_preferences, "/me/preferences", ["PATCH"])
+    routes.add_route(add_device, "/me/keys", ["POST"])
+    routes.add_route(revoke_device, "/me/keys/<name>", ["DELETE"])
+    return routes
+
+
+async def describe(request: Request) -> HTTPResponse:
+    caller, rules = request.caller, request.caller.person.rules
+    saved = await asyncio.to_thread(PeopleStore(request.app.ctx.database).preferences, caller.owner)
+    used = 0 if caller.by_address else await asyncio.to_thread(stored_chats(request).used)
+    return json_reply(
+        {
+            "id": caller.owner,
+            "name": caller.person.name,
+            "key": None if caller.by_address else caller.key.name,
+            "admin": caller.key.admin and not caller.by_address,
+            "keys": [describe_key(key) for key in keys_of(request, caller.owner)],
+            "preferences": Preferences.model_validate(saved).model_dump(),
+            "fixed_system_prompt": bool(rules.system_prompt),
+            "storage": {"used": used, "limit": 0 if caller.by_address else rules.storage},
+            "url": request.app.ctx.url,
+        }
+    )
+
+
+async def change_preferences(request: Request) -> HTTPResponse:
+    """Here null is a value: it leaves the choice to the server."""
+    _require_key(request)
+    changes = validate(Preferences, read_object(request, nulls=True)).model_dump(exclude_unset=True)
+    saved = await asyncio.to_thread(
+        PeopleStore(request.app.ctx.database).change_preferences, request.caller.owner, changes
+    )
+    live_chats(request).announce("me")
+    return json_reply(Preferences.model_validate(saved).model_dump())
+
+
+async def add_device(request: Request) -> HTTPResponse:
+    """The new key can do just what this one can."""
+    _require_key(request)
+    key, person, body = request.caller.key, request.caller.person, validate(Invitation, read_object(request))
+    if any(getattr(key, name) for name in Limits.model_fields):
+        message = (
+            "This key has limits of its own, which a second key would escape. Ask the server's owner to set "
+            "them on you instead, or for another key."
+        )
+        raise HearthError(message, status=403, code="key_has_limits")
+    if len(keys_of(request, person.id)) >= limits.KEYS_A_PERSON:
+        raise HearthError(f"You have {limits.KEYS_A_PERSON} keys already. Remove one first.", status=409)
+    alike = {"admin": key.admin, "background": key.background, "expires": key.expires}
+    new = await asyncio.to_thread(
+        lambda: KeyStore(request.app.ctx.database).add(body.name.strip(), person, numbered=True, **alike)
+    )
+    await request.app.ctx.directory.reload()
+    return json_reply(invitation(request, body, new))
+
+
+async def revoke_device(request: Request, name: str) -> HTTPResponse:
+    key = key_named(keys_of(request, request.caller.owner), name)
+    if key.admin and not request.caller.key.admin:
+        raise HearthError(
+            "That is an admin's key, and only another can revoke it.", status=403, code="admin_only"
+        )
+    await asyncio.to_thread(KeyStore(request.app.ctx.database).change, key.name, {"revoked": True})
+    await request.app.ctx.directory.reload()
+    return json_reply({})
+
+
+def _require_key(request: Request) -> None:
+    if request.caller.by_address:
+        raise HearthError(
+            "This needs a key. Open your link, or ask the server's owner for one.",
+            status=403,
+            code="needs_key",
+        )

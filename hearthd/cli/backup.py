@@ -1,0 +1,63 @@
+"""The `backup`, `restore` and `repair` commands."""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from hearthd.cli import invocation
+from hearthd.errors import HearthError
+from hearthd.store import backup
+from hearthd.store.database import Database, scratch_file
+from settings import Settings
+
+
+def write(settings: Settings, args: argparse.Namespace) -> None:
+    database, target = Database(settings.state_dir), Path(args.file).expanduser().absolute()
+    if not database.path.exists():
+        raise HearthError(f"there is no database in {settings.state_dir}. Give the server's --state-dir.")
+    if (
+        target.is_dir()
+        or target.resolve() == database.path.resolve()
+        or (target.exists() and not backup.is_database(target))
+    ):
+        raise HearthError(f"{target} exists and is no earlier backup. Give a new file's name.")
+    with _explained(f"write {target}"), scratch_file(target.parent) as part:
+        with part.open("wb") as file, invocation.as_owner(settings.state_dir):
+            held = backup.write_backup(database.prepare(), file)
+            file.flush()
+            os.fsync(file.fileno())
+        part.replace(target)
+        with invocation.as_owner(settings.state_dir):
+            database.note_backup(target)
+    print(f"Wrote {held} to {target}. Anyone who can read that file can read the chats.")
+
+
+def restore(settings: Settings, args: argparse.Namespace) -> None:
+    database, source = Database(settings.state_dir), Path(args.file).expanduser()
+    with _explained(f"read {source}"), source.open("rb") as file:
+        invocation.become_owner(settings.state_dir)
+        kept = backup.restore(database, file, str(source))
+    print(f"Restored {backup.summary(database.path)}." + (f" What was there is now {kept}." if kept else ""))
+
+
+def repair(settings: Settings, _: argparse.Namespace) -> None:
+    database = Database(settings.state_dir)
+    invocation.become_owner(settings.state_dir)
+    if not database.path.exists():
+        raise database.unusable("is missing")
+    if database.path.stat().st_size and not backup.damage(database.path):
+        print(f"{database.path} is sound. Nothing was changed.")
+        return
+    harmed, kept = backup.repair(database)
+    lost = f" Some rows of {', '.join(harmed)} could not be read." if harmed else ""
+    print(f"Rescued {backup.summary(database.path)}.{lost} The damaged file is now {kept}.")
+
+
+@contextlib.contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HearthError(f"cannot {action}: {error.strerror}.") from error

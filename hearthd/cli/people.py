@@ -1,0 +1,99 @@
+"""The `person` commands."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from hearthd.cli import rules
+from hearthd.cli.output import moment, print_table
+from hearthd.errors import HearthError
+from hearthd.models.resources import cache
+from hearthd.models.shelf.catalog import normal
+from hearthd.models.shelf.status import StatusFile
+from hearthd.store.database import Database
+from hearthd.store.keys import KeyStore
+from hearthd.store.people import PeopleStore, check_removable
+from hearthd.store.rules import PersonRules
+from settings import Settings
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rename", metavar="NAME", help="their new name")
+    rules.add_flags(parser, PersonRules)
+
+
+def show(database: Database, args: argparse.Namespace) -> None:
+    store, keys = PeopleStore(database), KeyStore(database).all_keys()
+    storage = store.storage()
+    people = [
+        {
+            "name": person.name,
+            "created": moment(person.created),
+            "keys": [key.name for key in keys if key.person == person.id and not key.revoked],
+            **dict(zip(("chats", "bytes"), storage.get(person.id, (0, 0)), strict=True)),
+            **dict(person.rules),
+        }
+        for person in store.everyone()
+    ]
+    if args.json:
+        print(json.dumps(people))
+    elif people:
+        print_table(["name", "keys", "chats", "storage", "rules"], list(map(_row, people)))
+    else:
+        print(f"There are no people in {database.path.parent}. `key add NAME --person PERSON` adds one.")
+
+
+def change(database: Database, args: argparse.Namespace) -> None:
+    store = PeopleStore(database)
+    if not (given := rules.given(args, PersonRules)) and args.rename is None:
+        raise HearthError("nothing to change. `person set --help` lists the rules.")
+    store.change(store.named(args.name), given, args.rename)
+    print(f"Changed {args.rename or args.name}.")
+    served = {
+        normal(name)
+        for row in StatusFile(database.path.parent).last().rows
+        for name in (row.name, row.source)
+    }
+    if unknown := [name for name in given.get("models", ()) if served and normal(name) not in served]:
+        print(f"There is no model named {' or '.join(unknown)} yet. `model list` shows the names.")
+
+
+def remove(settings: Settings, database: Database, args: argparse.Namespace) -> None:
+    store = PeopleStore(database)
+    person, running = store.named(args.name), StatusFile(settings.state_dir).running()
+    check_removable(person, api_key_is_set=bool(settings.api_key or (running and running.has_api_key)))
+    chats = store.storage().get(person.id, (0, 0))[0]
+    if (
+        chats
+        and sys.stdin.isatty()
+        and input(f"Delete {person.name}'s {chats} chats for good? [y/N] ").strip().lower()
+        not in ("y", "yes")
+    ):
+        raise HearthError("nothing was changed.")
+    store.remove(person)
+    cache.forget(settings.prompt_cache_dir, person.id)
+    print(f"Removed {person.name}, with their keys and {chats} chat{'s' * (chats != 1)}.")
+
+
+def _row(person: dict[str, Any]) -> list[object]:
+    def shown(name: str) -> str:
+        value = person[name]
+        text = (
+            "fixed"
+            if name == "system_prompt"
+            else ",".join(value)
+            if isinstance(value, list | tuple)
+            else value
+        )
+        return f"{name.replace('_', '-')}={text}"
+
+    room = "" if person["storage"] is None else f" of {person['storage'] / 2**20:.0f}M"
+    given = [shown(name) for name in PersonRules.model_fields if person[name] and name != "storage"]
+    return [
+        person["name"],
+        ", ".join(person["keys"]) or None,
+        person["chats"],
+        f"{person['bytes'] / 2**20:.1f}M{room}",
+        " ".join(given) or None,
+    ]

@@ -1,0 +1,75 @@
+"""Who is making a request, and which models they may use."""
+
+from dataclasses import dataclass
+
+from hearthd.errors import HearthError
+from hearthd.models.host import ModelHost
+from hearthd.models.model import Model
+from hearthd.models.supervisor import Tenant
+from hearthd.protocol.messages import Kind
+from hearthd.store.keys import Key
+from hearthd.store.people import Person
+
+
+@dataclass(frozen=True)
+class Caller:
+    key: Key
+    person: Person
+    by_address: bool = False  # Trusted without a key. An address may pass to another device, so it is no one.
+
+    @property
+    def owner(self) -> str:
+        """Whose cache, turns and stored responses these are."""
+        return self.person.id
+
+    @property
+    def tenant(self) -> Tenant:
+        return Tenant(self.owner, self.key.background)
+
+    def require_admin(self) -> None:
+        if not self.key.admin:
+            message = (
+                "Only an admin may add or remove models. The owner makes such a key with `key add NAME "
+                "--admin`, or uses the `model` commands. The ollama command sends no key: it needs "
+                "--trust-admin."
+            )
+            raise HearthError(message, status=403, code="admin_only")
+
+
+class AllowedModels:
+    """The shelf as one person sees it."""
+
+    def __init__(self, host: ModelHost, person: Person) -> None:
+        self._host = host
+        self._names = person.rules.models
+
+    def allows(self, model: Model) -> bool:
+        return not self._names or any(self._host.roster.find(name) is model for name in self._names)
+
+    def in_order(self) -> list[Model]:
+        return list(filter(self.allows, self._host.roster.in_order()))
+
+    async def listing(self) -> list[Model]:
+        return list(filter(self.allows, await self._host.listing()))
+
+    def find(self, name: str) -> Model | None:
+        model = self._host.find(name)
+        if model and not self.allows(model):
+            raise self._refusal(model.name)
+        return model
+
+    def choose(self, name: object, kind: Kind) -> Model:
+        """A name that gets the default gets the first allowed model, if the default is not one."""
+        model = self._host.choose(name, kind)
+        if self.allows(model):
+            return model
+        stand_in = next((each for each in self.in_order() if each.kind == kind), None)
+        if not stand_in or (isinstance(name, str) and self._host.find(name) is model):
+            raise self._refusal(model.name)
+        return stand_in
+
+    def _refusal(self, name: str) -> HearthError:
+        message = (
+            f"You may not use {name}. The server's owner has allowed you only: {', '.join(self._names)}."
+        )
+        return HearthError(message, status=403, code="model_not_allowed", param="model")

@@ -1,0 +1,103 @@
+"""Keeps slow and idle connections from using up the server's descriptors."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import resource
+import time
+from typing import Any
+
+from sanic.http.constants import Stage
+from sanic.server.protocols.http_protocol import HttpProtocol
+
+from hearthd.http import limits
+
+log = logging.getLogger("hearthd.requests")
+
+_WANTED_DESCRIPTORS = 16384
+_WARN_SECONDS = 60
+
+
+def raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # A sandbox may forbid it.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class Connections:
+    def __init__(self) -> None:
+        # The other half is for the database, the models' processes, and a burst that is accepted at once.
+        self._most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        self._warned_at = -math.inf
+        self.open: dict[Any, None] = {}  # Ordered sets, the oldest first.
+        self.strangers: dict[Any, None] = {}  # Those that have not shown a key.
+
+    def add(self, connection: "Protocol") -> None:
+        if 0 < self._most <= len(self.open):
+            idle = (each for each in self.open if each.is_idle)
+            victim = next(iter(self.strangers), None) or next(idle, connection)
+            self.remove(victim)
+            victim.abort()
+            if time.monotonic() > self._warned_at + _WARN_SECONDS:
+                self._warned_at = time.monotonic()
+                log.warning(
+                    "%d connections are open, so idle ones are closed. `ulimit -Hn` sets the limit.",
+                    self._most,
+                )
+            if victim is connection:
+                return
+        self.open[connection] = self.strangers[connection] = None
+
+    def remove(self, connection: "Protocol") -> None:
+        self.open.pop(connection, None)
+        self.strangers.pop(connection, None)
+
+
+class Protocol(HttpProtocol):
+    __slots__ = ("_stalled",)
+
+    @property
+    def is_idle(self) -> bool:
+        http = getattr(self, "_http", None)  # Unset at first.
+        return http is None or getattr(http, "stage", Stage.IDLE) is Stage.IDLE
+
+    def connection_made(self, transport: Any) -> None:
+        self._stalled: asyncio.TimerHandle | None = None
+        super().connection_made(transport)  # type: ignore[no-untyped-call]
+        self.app.ctx.state(Connections).add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.app.ctx.state(Connections).remove(self)
+        if self._stalled:
+            self._stalled.cancel()
+        super().connection_lost(exc)  # type: ignore[no-untyped-call]
+
+    def pause_writing(self) -> None:
+        """The client has stopped reading, whether a stream, a large reply or many small ones."""
+        super().pause_writing()  # type: ignore[no-untyped-call]
+        self._drop_if_stalled(math.inf)
+
+    def resume_writing(self) -> None:
+        if self._stalled:
+            self._stalled.cancel()
+        super().resume_writing()  # type: ignore[no-untyped-call]
+
+    def data_received(self, data: bytes) -> None:
+        """Sanic's timeouts restart with every byte, so a trickle of headers could hold a connection for
+        ever."""
+        http, since = getattr(self, "_http", None), getattr(self, "_time", 0.0)
+        unwanted_body = http is not None and http.stage is Stage.IDLE and getattr(http, "request_body", None)
+        trickling = unwanted_body or (http is not None and http.stage is Stage.REQUEST)
+        super().data_received(data)
+        if trickling:
+            self._time = since
+
+    def _drop_if_stalled(self, before: float) -> None:
+        transport: Any = self.transport
+        if transport and (waiting := transport.get_write_buffer_size()) < before:
+            self._stalled = self.loop.call_later(limits.SEND_SECONDS, self._drop_if_stalled, waiting)
+        else:
+            self.abort()  # type: ignore[no-untyped-call]

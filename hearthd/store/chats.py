@@ -1,0 +1,267 @@
+"""One person's chats. Every statement here is limited to that person. These methods block."""
+
+import hashlib
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from hearthd.errors import HearthError
+from hearthd.store import schema, search
+from hearthd.store.database import Database
+from hearthd.store.messages import Chat, File, StoredMessage
+
+_TITLE_CHARACTERS = 80
+_ROW_BYTES = 256  # What a row costs beside its text, so that empty ones count too.
+_UNSENT_SECONDS = 86400
+
+
+class Memory:
+    """A database for temporary chats, which never touches the disk."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect(":memory:", check_same_thread=False)
+        self._db.executescript(";".join(["PRAGMA temp_store = MEMORY", *schema.CHAT_TABLES]))
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, self._db:
+            yield self._db
+
+    reading = writing
+
+
+def not_found(what: str = "chat") -> HearthError:
+    return HearthError(f"There is no such {what}. It may have been deleted.", status=404, code="not_found")
+
+
+def erase(db: sqlite3.Connection, numbers: list[int]) -> None:
+    search.erase(db, numbers)
+    for table, column in (("messages", "chat"), ("files", "chat"), ("unsent", "chat"), ("chats", "number")):
+        db.executemany(f"DELETE FROM {table} WHERE {column} = ?", [(number,) for number in numbers])
+
+
+class ChatStore:
+    def __init__(self, database: Database | Memory, person: str, room: int | None) -> None:
+        self._database = database
+        self._person = person
+        self._room = room
+
+    def listing(self, query: str = "") -> list[dict[str, Any]]:
+        with self._database.reading() as db:
+            found = search.matching(db, query) if query.strip() else None
+            rows = db.execute(
+                "SELECT number, id, title, updated FROM chats WHERE person = ? AND leaf NOT NULL ORDER "
+                "BY updated DESC",
+                (self._person,),
+            )
+            return [
+                {"id": chat, "title": title, "updated": updated}
+                for number, chat, title, updated in rows
+                if found is None or number in found
+            ]
+
+    def used(self) -> int:
+        with self._database.reading() as db:
+            return self._used(db)
+
+    def read(self, chat: str) -> Chat | None:
+        with self._database.reading() as db:
+            found = self._read(db, chat)
+            return found if found.messages else None
+
+    def add(self, chat: str, messages: Sequence[StoredMessage]) -> Chat:
+        """Adds a branch, or makes one longer, and puts it on show. Returns the chat as it then is."""
+        with self._changing(chat) as (db, number):
+            whole = self._read(db, chat)
+            for message in messages:
+                if message.parent is not None and message.parent not in whole.messages:
+                    raise not_found()
+                latest = max((each.created for each in whole.messages.values()), default=0)
+                message.created = max(
+                    round(time.time() * 1000), latest + 1
+                )  # Even if the clock was set back.
+                if whole.messages.setdefault(message.id, message) is message:
+                    self._put(db, number, message)
+            first = next(iter(whole.messages.values()))
+            whole.title = (
+                whole.title
+                or " ".join(first.content.split())[:_TITLE_CHARACTERS]
+                or ", ".join(file.name for file in first.files)[:_TITLE_CHARACTERS]
+            )
+            whole.leaf, whole.updated = messages[-1].id, messages[-1].created
+            self._describe(db, number, whole)
+            return whole
+
+    def save(self, chat: str, answer: StoredMessage) -> None:
+        """An answer that has begun is saved even past the limit, but it never brings a deleted chat back."""
+        with self._database.writing() as db:
+            if number := self._number(db, chat):
+                self._put(db, number, answer)
+
+    def merge(self, incoming: Chat) -> bool:
+        """Adds what is missing, and removes nothing. Returns whether the chat gained anything."""
+        with self._changing(incoming.id) as (db, number):
+            whole, gained = self._read(db, incoming.id), None
+            for message in incoming.messages.values():
+                old = whole.messages.get(message.id)
+                longer = old and message.content != old.content and message.content.startswith(old.content)
+                if not old or longer:
+                    gained = whole.messages[message.id] = message.model_copy(
+                        update={"parent": old.parent} if old else {}
+                    )
+                    self._put(db, number, gained)
+            if gained:
+                whole.title, whole.updated = (
+                    whole.title or incoming.title,
+                    max(whole.updated, incoming.updated),
+                )
+                whole.leaf = (
+                    incoming.leaf if incoming.leaf in whole.messages and not whole.leaf else gained.id
+                )
+                self._describe(db, number, whole)
+            return gained is not None
+
+    def change(self, chat: str, title: str | None, leaf: str | None) -> None:
+        with self._database.writing() as db:
+            whole, number = self._read(db, chat), self._number(db, chat)
+            if not number or not whole.messages or (leaf and leaf not in whole.messages):
+                raise not_found()
+            whole.title, whole.leaf = title or whole.title, leaf or whole.leaf
+            self._describe(db, number, whole)
+
+    def delete(self, chat: str) -> bool:
+        with self._database.writing() as db:
+            number = self._number(db, chat)
+            erase(db, [number] if number else [])
+            return number is not None
+
+    def add_file(self, chat: str, name: str, data: bytes, *, picture: bool) -> File:
+        file = File(
+            id=hashlib.sha256(name.encode() + b"\0" + data).hexdigest()[:32],
+            name=name,
+            picture=picture,
+            size=len(data),
+        )
+        with self._changing(chat) as (db, number):
+            stale = db.execute(
+                "SELECT chat, files.id FROM unsent JOIN files USING (chat, id) JOIN chats ON chat = "
+                "number WHERE person = ? AND added < ?",
+                (self._person, time.time() - _UNSENT_SECONDS),
+            )
+            for row in stale.fetchall():
+                self._drop_unsent(db, *row)
+            row = (number, file.id, name, picture, time.time(), data)
+            if db.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?)", row).rowcount:
+                db.execute("INSERT INTO unsent VALUES (?, ?)", (number, file.id))
+                self._grow(db, number, len(data) + _ROW_BYTES)
+        return file
+
+    def drop_unsent(self, chat: str, file: str) -> bool:
+        with self._database.writing() as db:
+            return self._drop_unsent(db, self._number(db, chat), file)
+
+    def files(self, chat: str, ids: Sequence[str]) -> list[File]:
+        with self._database.reading() as db:
+            return self._files(db, self._number(db, chat), ids)
+
+    def file_data(self, chat: str, file: str) -> bytes:
+        with self._database.reading() as db:
+            row = db.execute(
+                "SELECT data FROM files WHERE chat = ? AND id = ?", (self._number(db, chat), file)
+            ).fetchone()
+        if not row:
+            raise not_found("file")
+        return bytes(row[0])
+
+    @contextmanager
+    def _changing(self, chat: str) -> Iterator[tuple[sqlite3.Connection, int]]:
+        """Makes the chat if it is new. A change that grows past the person's limit is undone."""
+        with self._database.writing() as db:
+            before = self._used(db)
+            db.execute(
+                "INSERT OR IGNORE INTO chats VALUES (NULL, ?, ?, '', 0, NULL, ?)",
+                (self._person, chat, _ROW_BYTES),
+            )
+            number = self._number(db, chat)
+            assert number
+            yield db, number
+            if self._room is not None and self._used(db) > max(before, self._room):
+                raise HearthError(
+                    f"Your chats may take {self._room / 2**20:,.1f} MiB, and there is no room for this. "
+                    "Delete "
+                    "some, or ask the server's owner for more storage.",
+                    status=413,
+                    code="storage_full",
+                )
+
+    def _used(self, db: sqlite3.Connection) -> int:
+        return int(
+            db.execute("SELECT total(bytes) FROM chats WHERE person = ?", (self._person,)).fetchone()[0]
+        )
+
+    def _number(self, db: sqlite3.Connection, chat: str) -> int | None:
+        row = db.execute(
+            "SELECT number FROM chats WHERE person = ? AND id = ?", (self._person, chat)
+        ).fetchone()
+        return int(row[0]) if row else None
+
+    def _read(self, db: sqlite3.Connection, chat: str) -> Chat:
+        number = self._number(db, chat)
+        title, updated, leaf = db.execute(
+            "SELECT title, updated, leaf FROM chats WHERE number = ?", (number,)
+        ).fetchone() or ("", 0, None)
+        rows = db.execute("SELECT id, json FROM messages WHERE chat = ? ORDER BY number", (number,))
+        return Chat(
+            chat, title, updated, leaf, {each: StoredMessage.model_validate_json(text) for each, text in rows}
+        )
+
+    def _describe(self, db: sqlite3.Connection, number: int, chat: Chat) -> None:
+        db.execute(
+            "UPDATE chats SET title = ?, updated = ?, leaf = ? WHERE number = ?",
+            (chat.title, chat.updated, chat.leaf, number),
+        )
+        search.index(db, number, 0, chat.title)
+
+    def _put(self, db: sqlite3.Connection, chat: int, message: StoredMessage) -> None:
+        message.files = self._files(db, chat, [file.id for file in message.files])
+        db.executemany(
+            "DELETE FROM unsent WHERE chat = ? AND id = ?", [(chat, file.id) for file in message.files]
+        )
+        text = message.model_dump_json(exclude_defaults=True)
+        number, old_size = (
+            db.execute(
+                "SELECT number, length(CAST(json AS BLOB)) FROM messages WHERE chat = ? AND id = ?",
+                (chat, message.id),
+            ).fetchone()
+            or db.execute(
+                "SELECT count(*) + 1, ? FROM messages WHERE chat = ?", (-_ROW_BYTES, chat)
+            ).fetchone()
+        )
+        if number > search.MOST_MESSAGES:
+            raise HearthError("This chat is full. Start a new one.")
+        db.execute("REPLACE INTO messages VALUES (?, ?, ?, ?)", (chat, number, message.id, text))
+        search.index(db, chat, number, "\n".join([message.content, *(file.name for file in message.files)]))
+        self._grow(db, chat, len(text.encode()) - old_size)
+
+    def _files(self, db: sqlite3.Connection, chat: int | None, ids: Sequence[str]) -> list[File]:
+        select = "SELECT id, name, picture, length(data) FROM files WHERE chat = ? AND id = ?"
+        rows = [db.execute(select, (chat, each)).fetchone() for each in ids]
+        if not all(rows):
+            raise HearthError(
+                "An attachment is no longer on the server. Attach it again.", status=404, code="not_found"
+            )
+        return [File(**dict(zip(File.model_fields, row, strict=True))) for row in rows]
+
+    def _drop_unsent(self, db: sqlite3.Connection, chat: int | None, file: str) -> bool:
+        if not (chat and db.execute("DELETE FROM unsent WHERE chat = ? AND id = ?", (chat, file)).rowcount):
+            return False
+        self._grow(db, chat, -self._files(db, chat, [file])[0].size - _ROW_BYTES)
+        db.execute("DELETE FROM files WHERE chat = ? AND id = ?", (chat, file))
+        return True
+
+    def _grow(self, db: sqlite3.Connection, chat: int, size: int) -> None:
+        db.execute("UPDATE chats SET bytes = bytes + ? WHERE number = ?", (size, chat))

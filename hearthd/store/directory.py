@@ -1,0 +1,72 @@
+"""The server's copy of the keys and people, which commands in other processes may change at any time."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from hearthd.errors import HearthError
+from hearthd.store.database import Database
+from hearthd.store.keys import Key, hash_key, read_keys
+from hearthd.store.ledger import Ledger
+from hearthd.store.people import SHARED, Person, read_people
+
+log = logging.getLogger("hearthd.auth")
+
+FRESH_SECONDS = 1.0
+_PATIENCE_SECONDS = 0.25
+
+
+class Directory:
+    """It reads on demand, not on a timer, so that idling costs nothing."""
+
+    def __init__(self, database: Database, ledger: Ledger, api_key: str | None) -> None:
+        self._database = database
+        self._ledger = ledger
+        self._fixed = [Key(SHARED, hash_key(api_key), person=SHARED)] if api_key else []
+        self.keys, self.people = self._read()
+        self.on_removed: Callable[[str], object] = lambda person: None
+        self._read_at = -math.inf  # The first start adds its key after this.
+        self._reading: asyncio.Task[None] | None = None
+        self._problem = ""
+
+    def person_of(self, key: Key) -> Person:
+        """A trusted address has no entry, and so no rules."""
+        return self.people.get(key.person) or Person(key.person, key.name)
+
+    async def refresh(self) -> None:
+        if self._reading is None and time.monotonic() - self._read_at > FRESH_SECONDS:
+            self._reading = asyncio.create_task(self._reread())
+        if self._reading:
+            # A writer on a slow disk can hold the file for seconds. The keys in hand will do until then.
+            await asyncio.wait([self._reading], timeout=_PATIENCE_SECONDS)
+
+    async def reload(self) -> None:
+        """After a change that this process has made."""
+        if self._reading:
+            await asyncio.wait([self._reading])
+        self._reading = self._reading or asyncio.create_task(self._reread())
+        await asyncio.wait([self._reading])
+
+    async def _reread(self) -> None:
+        self._read_at, before = time.monotonic(), self.people
+        try:
+            (self.keys, self.people), today = await asyncio.to_thread(
+                lambda: (self._read(), self._ledger.read_today())
+            )
+            self._ledger.catch_up(today)
+            self._problem = ""
+        except HearthError as error:
+            if error.message != self._problem:
+                log.error("Keeping the keys as they were: %s", error)
+            self._problem = error.message
+        finally:
+            self._reading = None
+        for person in before.keys() - self.people.keys():
+            self.on_removed(person)
+
+    def _read(self) -> tuple[dict[str, Key], dict[str, Person]]:
+        with self._database.reading() as db:
+            keys = {key.hash: key for key in [*self._fixed, *read_keys(db)]}
+            return keys, {person.id: person for person in read_people(db)}

@@ -1,0 +1,148 @@
+"""People. A person owns keys and chats, and has one prompt cache and one turn at the model."""
+
+import itertools
+import json
+import re
+import secrets
+import sqlite3
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hearthd.errors import HearthError
+from hearthd.store import chats
+from hearthd.store.database import Database
+from hearthd.store.rules import PersonRules
+
+SHARED = "(api-key)"  # The id and the name of whoever uses --api-key. No other name can hold brackets.
+_NAME = re.compile(r"\w[\w .@'’-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Person:
+    id: str  # Unlike a name, never reused.
+    name: str
+    created: float = 0.0
+    rules: PersonRules = field(default_factory=PersonRules)
+
+
+def check_name(name: str, what: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise HearthError(
+            f"{name[:80]!r} cannot name a {what}: use up to 64 letters, digits, spaces or . @ ' - _"
+        )
+    return name
+
+
+def check_removable(person: Person, *, api_key_is_set: bool) -> None:
+    if person.id == SHARED and api_key_is_set:
+        raise HearthError(f"{SHARED} is whoever uses --api-key. Take that setting out first.", status=409)
+
+
+def free_name(db: sqlite3.Connection, table: str, name: str) -> str:
+    taken = {each for (each,) in db.execute(f"SELECT name FROM {table}")}
+    numbered = (f"{name[:58]} {number}" for number in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
+
+
+def read_people(db: sqlite3.Connection) -> list[Person]:
+    rows = db.execute("SELECT id, name, created, rules FROM people ORDER BY name")
+    return [
+        Person(identity, name, created, PersonRules.model_construct(**json.loads(rules)))
+        for identity, name, created, rules in rows
+    ]
+
+
+def find_person(db: sqlite3.Connection, name: str) -> Person | None:
+    """Whatever its case, unless two names differ only in that."""
+    alike = [person for person in read_people(db) if person.name.casefold() == name.casefold()]
+    return min(alike, key=lambda person: person.name != name, default=None)
+
+
+def insert_person(db: sqlite3.Connection, name: str) -> Person:
+    person = Person(secrets.token_hex(8), check_name(name, "person"), time.time())
+    db.execute("INSERT INTO people (id, name, created) VALUES (?, ?, ?)", (person.id, name, person.created))
+    return person
+
+
+def drop_if_bare(db: sqlite3.Connection, person: str) -> None:
+    """A person who has lost their last key stays only if there is something to come back to."""
+    db.execute(
+        """DELETE FROM people WHERE id = :id AND id != :shared AND rules = '{}' AND preferences = '{}'
+        AND NOT EXISTS (SELECT 1 FROM keys WHERE person = :id AND NOT revoked)
+        AND NOT EXISTS (SELECT 1 FROM chats WHERE person = :id)""",
+        {"id": person, "shared": SHARED},
+    )
+
+
+class PeopleStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def everyone(self) -> list[Person]:
+        with self._database.reading() as db:
+            return read_people(db)
+
+    def named(self, name: str) -> Person:
+        with self._database.reading() as db:
+            if person := find_person(db, name):
+                return person
+        raise HearthError(
+            f"there is no person named {name[:80]!r}. `person list` shows the names.", status=404
+        )
+
+    def storage(self) -> dict[str, tuple[int, int]]:
+        """How many chats each person has, and their bytes."""
+        with self._database.reading() as db:
+            rows = db.execute("SELECT person, count(leaf), sum(bytes) FROM chats GROUP BY person")
+            return {person: (count, size) for person, count, size in rows}
+
+    def add_shared(self) -> None:
+        if not any(person.id == SHARED for person in self.everyone()):
+            with self._database.writing() as db:
+                db.execute(
+                    "INSERT OR IGNORE INTO people (id, name, created) VALUES (?1, ?1, ?2)",
+                    (SHARED, time.time()),
+                )
+
+    def change(self, person: Person, rules: Mapping[str, Any], name: str | None = None) -> None:
+        with self._database.writing() as db:
+            if name is not None and name != person.name:
+                if (other := find_person(db, check_name(name, "person"))) and other.id != person.id:
+                    raise HearthError(f"there is already a person named {other.name!r}.", status=409)
+                db.execute("UPDATE people SET name = ? WHERE id = ?", (name, person.id))
+            _merge(db, "rules", person.id, rules)
+
+    def preferences(self, person: str) -> dict[str, Any]:
+        with self._database.reading() as db:
+            return _read(db, "preferences", person)
+
+    def change_preferences(self, person: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Only the named ones change, so two devices do not undo each other."""
+        with self._database.writing() as db:
+            return _merge(db, "preferences", person, changes)
+
+    def remove(self, person: Person) -> None:
+        """Their keys stop working and their chats are deleted. Their usage stays."""
+        with self._database.writing() as db:
+            chats.erase(
+                db,
+                [
+                    number
+                    for (number,) in db.execute("SELECT number FROM chats WHERE person = ?", (person.id,))
+                ],
+            )
+            db.execute("UPDATE keys SET revoked = 1 WHERE person = ?", (person.id,))
+            db.execute("DELETE FROM people WHERE id = ?", (person.id,))
+
+
+def _read(db: sqlite3.Connection, column: str, person: str) -> dict[str, Any]:
+    row = db.execute(f"SELECT {column} FROM people WHERE id = ?", (person,)).fetchone()
+    return dict(json.loads(row[0])) if row else {}
+
+
+def _merge(db: sqlite3.Connection, column: str, person: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = _read(db, column, person) | dict(changes)
+    db.execute(f"UPDATE people SET {column} = ? WHERE id = ?", (json.dumps(merged), person))
+    return merged

@@ -1,0 +1,83 @@
+"""What the owner may lay down for a person or a key. The commands and the owner's view both set these."""
+
+import re
+import time
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from settings import Many, Size, seconds_in
+
+_SPAN = re.compile(r"(\d{1,2})(?:[:.](\d\d))? ?[-–] ?(\d{1,2})(?:[:.](\d\d))?")
+
+
+def _unless(*words: str, then: Any = None) -> BeforeValidator:
+    return BeforeValidator(
+        lambda value: then if value is None or str(value).strip().lower() in words else value
+    )
+
+
+def _hours(text: str) -> str:
+    if not (span := _SPAN.fullmatch(text)):
+        raise ValueError(f"{text[:40]!r} is not like 07:00-20:30")
+    numbers = [int(part or 0) for part in span.groups()]
+    start, end = (f"{hour:02}:{minute:02}" for hour, minute in (numbers[:2], numbers[2:]))
+    if max(start, end) > "24:00" or max(numbers[1::2]) > 59 or start == end:
+        raise ValueError(f"{text!r} needs two different times of day, like 07:00-20:30")
+    return f"{start}-{end}"
+
+
+def _expiry(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"\d{1,5}[smhdw]", value.strip().lower()):
+        return time.time() + seconds_in(value)
+    try:
+        return datetime.fromisoformat(value).timestamp()
+    except (ValueError, OverflowError):
+        raise ValueError(f"{value[:40]!r} is not like 30d, 2030-01-31 or 'never'") from None
+
+
+Count = Annotated[Annotated[int, Field(ge=1, lt=10**18)] | None, _unless("none", "")]
+
+
+class Limits(BaseModel):
+    """A key has these, and so has a person, for all their keys together."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    requests_per_minute: Count = Field(None, description="or 'none'")
+    tokens_per_day: Count = Field(None, description="prompt and answer together, or 'none'")
+    max_parallel: Count = Field(None, description="answers at once, or 'none'")
+
+
+class KeyRules(Limits):
+    expires: Annotated[
+        Annotated[float, Field(ge=0, le=25e10), BeforeValidator(_expiry)] | None, _unless("never", "none", "")
+    ] = Field(None, description="a span (12h, 30d), a date (2030-01-31) or 'never'")
+    background: bool = Field(False, description="yield to people who are waiting")
+    admin: bool = Field(False, description="may use the owner's view, and add and remove models")
+
+
+class PersonRules(Limits):
+    models: Annotated[Many[str], _unless("all", "none", then=())] = Field(
+        (), description="the only models they may use, with commas, or 'all'"
+    )
+    hours: Annotated[Many[Annotated[str, AfterValidator(_hours)]], _unless("all", "none", then=())] = Field(
+        (), description="when they may use them, like 07:00-20:30, with commas, or 'all'"
+    )
+    system_prompt: Annotated[str, _unless("none", then="")] = Field(
+        "", max_length=20_000, description="one that they cannot change or get around, or 'none'"
+    )
+    storage: Annotated[Size | None, _unless("none", "")] = Field(
+        1 << 30, description="room for their chats, like 200M, or 'none' (default 1G)"
+    )
+
+    def within_hours(self, now: datetime) -> bool:
+        """A span whose end comes before its start runs past midnight."""
+        clock = f"{now:%H:%M}"
+        spans = [span.split("-") for span in self.hours]
+        return not spans or any(
+            start <= clock < end if start < end else not end <= clock < start for start, end in spans
+        )

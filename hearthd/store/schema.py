@@ -1,0 +1,66 @@
+"""The database's tables, as the steps from each format version to the next."""
+
+import sqlite3
+
+CHAT_TABLES = (
+    """CREATE TABLE chats (
+        number INTEGER PRIMARY KEY, person TEXT NOT NULL REFERENCES people (id), id TEXT NOT NULL,
+        title TEXT NOT NULL, updated INTEGER NOT NULL, leaf TEXT, bytes INTEGER NOT NULL,
+        UNIQUE (person, id))""",
+    """CREATE TABLE messages (
+        chat INTEGER NOT NULL, number INTEGER NOT NULL, id TEXT NOT NULL, json TEXT NOT NULL,
+        PRIMARY KEY (chat, id))""",
+    """CREATE TABLE files (
+        chat INTEGER NOT NULL, id TEXT NOT NULL, name TEXT NOT NULL, picture INTEGER NOT NULL,
+        added REAL NOT NULL, data BLOB NOT NULL, PRIMARY KEY (chat, id))""",
+    # Files that no message holds yet. A column in `files` would rewrite the whole file when it changed.
+    "CREATE TABLE unsent (chat INTEGER NOT NULL, id TEXT NOT NULL, PRIMARY KEY (chat, id))",
+    """CREATE VIRTUAL TABLE search USING fts5 (
+        text, tokenize = "unicode61 remove_diacritics 0 categories 'L* N* M* So'")""",
+)
+
+# Append; never edit a step that is released.
+MIGRATIONS = (
+    (
+        """CREATE TABLE keys (
+            name TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, created REAL NOT NULL, expires REAL,
+            requests_per_minute INTEGER, tokens_per_day INTEGER, max_parallel INTEGER,
+            background INTEGER NOT NULL, revoked INTEGER NOT NULL)""",
+        """CREATE TABLE usage (
+            name TEXT NOT NULL, day TEXT NOT NULL, requests INTEGER NOT NULL, prompt_tokens INTEGER NOT NULL,
+            cached_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL, PRIMARY KEY (day, name))""",
+    ),
+    (
+        """CREATE TABLE people (
+            id TEXT PRIMARY KEY, name TEXT NOT NULL UNIQUE, created REAL NOT NULL,
+            rules TEXT NOT NULL DEFAULT '{}', preferences TEXT NOT NULL DEFAULT '{}')""",
+        "ALTER TABLE keys ADD COLUMN admin INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE keys ADD COLUMN person TEXT NOT NULL DEFAULT ''",
+        # Each key becomes a person of its own, so that nothing becomes shared.
+        "UPDATE keys SET person = lower(hex(randomblob(8)))",
+        "INSERT INTO people (id, name, created) SELECT person, name, created FROM keys WHERE NOT revoked",
+        "ALTER TABLE usage RENAME TO usage_1",
+        """CREATE TABLE usage (
+            name TEXT NOT NULL, day TEXT NOT NULL, requests INTEGER NOT NULL, prompt_tokens INTEGER NOT NULL,
+            cached_tokens INTEGER NOT NULL, completion_tokens INTEGER NOT NULL, person TEXT NOT NULL,
+            PRIMARY KEY (day, name, person))""",
+        """INSERT INTO usage SELECT usage_1.*, coalesce(person, name)
+            FROM usage_1 LEFT JOIN keys USING (name)""",
+        "DROP TABLE usage_1",
+        *CHAT_TABLES,
+    ),
+)
+VERSION = len(MIGRATIONS)
+
+
+def version_of(db: sqlite3.Connection) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    return version
+
+
+def migrate(db: sqlite3.Connection, to: int = VERSION) -> None:
+    """Within the caller's transaction, so that a crash leaves the old format whole."""
+    for step in MIGRATIONS[version_of(db) : to]:
+        for statement in step:
+            db.execute(statement)
+    db.execute(f"PRAGMA user_version = {to}")

@@ -1,0 +1,177 @@
+// The owner's view of people and their keys.
+
+import { call } from "./api.js";
+import { connection } from "./connection.js";
+import { ask, changedFields, checkbox, confirm, field, listRow } from "./dialogs.js";
+import { button, counted, el, iconButton, sizeInWords } from "./dom.js";
+import { linkStart, showInvitation } from "./invitation.js";
+
+const LIMITS = {
+  tokens_per_day: "Tokens a day",
+  requests_per_minute: "Requests a minute",
+  max_parallel: "Answers at once",
+};
+
+const limitFields = (rules) =>
+  Object.entries(LIMITS).map(([name, label]) =>
+    field(label, name, rules[name], { type: "number", min: 1, placeholder: "No limit" }),
+  );
+
+const limitsInWords = (rules) =>
+  Object.entries(LIMITS).map(
+    ([name, label]) => rules[name] && `${rules[name].toLocaleString()} ${label.toLowerCase()}`,
+  );
+
+const joined = (...parts) => parts.flat().filter(Boolean).join(" · ");
+const day = (seconds) => new Date(seconds * 1000).toLocaleDateString("sv"); // As 2030-01-31.
+
+function addKey(person, refresh) {
+  const parts = [
+    field(
+      person ? "The device or app" : "Their name",
+      "given",
+      person ? `${person.name.replace(/[()]/g, "")} app` : "",
+      { required: true },
+    ),
+    checkbox("An admin, who can open this view", "admin", false),
+  ];
+  ask(
+    person ? `A key for ${person.name}` : "Add a person or an app",
+    parts,
+    "Make a QR code",
+    async (fields) => {
+      const body = {
+        name: fields.given.value,
+        person: person?.id,
+        admin: fields.admin.checked,
+        link: linkStart(),
+      };
+      showInvitation(await call("POST", "/admin/keys", body));
+      refresh();
+    },
+  );
+}
+
+async function editPerson({ id, name, rules }, refresh) {
+  const served = (await call("GET", "/admin/models").catch(() => ({ models: [] }))).models.map(
+    (model) => model.name,
+  );
+  const boxes = [...new Set([...served, ...rules.models])].map((each) =>
+    checkbox(each, "models", rules.models.includes(each), each),
+  );
+  const room = rules.storage === null ? "" : `${+(rules.storage / 2 ** 20).toFixed(2)}M`.replace(/^1024M/, "1G");
+  const parts = [
+    field("Name", "name", name, { required: true }),
+    el(
+      "div",
+      { className: "pair" },
+      ...limitFields(rules),
+      field("Room for chats", "storage", room, { placeholder: "No limit" }),
+    ),
+    field("Hours", "hours", rules.hours.join(", "), { placeholder: "Any time, or like 07:00-20:30" }),
+    field(
+      "Fixed system prompt",
+      "system_prompt",
+      rules.system_prompt,
+      { rows: 3, placeholder: "They choose their own" },
+      "textarea",
+    ),
+    el("h3", {}, "Only these models"),
+    el("div", { className: "choices" }, ...boxes),
+    el("small", {}, "With none ticked, they may use them all."),
+  ];
+  ask(`Rules for ${name}`, parts, "Save", async (fields) => {
+    const changes = changedFields(fields);
+    if ("models" in changes)
+      changes.models = boxes
+        .map((box) => box.firstChild)
+        .filter((box) => box.checked)
+        .map((box) => box.value);
+    await call("PATCH", `/admin/people/${encodeURIComponent(id)}`, changes);
+    refresh();
+  });
+}
+
+function keyRow(key, refresh) {
+  const path = `/admin/keys/${encodeURIComponent(key.name)}`;
+  const edit = () => {
+    const parts = [
+      el(
+        "div",
+        { className: "pair" },
+        ...limitFields(key),
+        field("Expires", "expires", key.expires && day(key.expires), { type: "date" }),
+      ),
+      checkbox("Background: it yields to people who are waiting", "background", key.background),
+      checkbox("An admin’s key", "admin", key.admin),
+    ];
+    ask(`Limits of the key ${key.name}`, parts, "Save", (fields) =>
+      call("PATCH", path, changedFields(fields)).then(refresh),
+    );
+  };
+  const revoke = () =>
+    confirm(`Revoke ${key.name}?`, "It stops working at once. The person’s chats are kept.", "Revoke", () =>
+      call("DELETE", path).then(refresh),
+    );
+  const own = key.name === connection.me.key;
+  const expiry = key.expires && `${key.expired ? "expired" : "expires"} ${day(key.expires)}`;
+  const note = joined(
+    own && "this device",
+    key.admin && "admin",
+    key.background && "background",
+    expiry,
+    limitsInWords(key),
+  );
+  return listRow(
+    key.name,
+    note,
+    iconButton("settings", `Limit ${key.name}`, edit),
+    !own && iconButton("delete", `Revoke ${key.name}`, revoke),
+  );
+}
+
+function card(person, refresh) {
+  const { name, rules, keys } = person;
+  const text = `Their keys stop working, and their ${counted(person.chats, "chat")} will be gone for good.`;
+  const remove = () =>
+    confirm(`Remove ${name}?`, text, "Remove", () =>
+      call("DELETE", `/admin/people/${encodeURIComponent(person.id)}`).then(refresh),
+    );
+  const note = joined(
+    `${counted(person.chats, "chat")}, ${sizeInWords(person.bytes)}`,
+    limitsInWords(rules),
+    rules.hours.join(", "),
+    rules.models.join(", "),
+    rules.system_prompt && "fixed system prompt",
+  );
+  const head = listRow(
+    name,
+    note,
+    person.may_add_key && button("Add key", () => addKey(person, refresh)),
+    button("Rules", () => editPerson(person, refresh)),
+    person.id !== connection.me.id && iconButton("delete", `Remove ${name}`, remove),
+  );
+  return el(
+    "ul",
+    { className: "list card", ariaLabel: name },
+    head,
+    ...keys.map((key) => keyRow(key, refresh)),
+  );
+}
+
+export const people = {
+  path: "/admin/people",
+  draw: (reply, refresh) => [
+    el(
+      "div",
+      { className: "buttons" },
+      button("Add a person", () => addKey(null, refresh), "primary"),
+    ),
+    ...reply.people.map((person) => card(person, refresh)),
+    el(
+      "p",
+      { className: "quiet" },
+      "People add their own further devices, in Settings. A key made here for them would open their chats.",
+    ),
+  ],
+};

@@ -1,0 +1,93 @@
+// The owner's view. It is loaded only when an admin opens it, and shows no message text.
+
+import { models } from "./admin-models.js";
+import { people } from "./admin-people.js";
+import { usage } from "./admin-usage.js";
+import { call } from "./api.js";
+import { listRow } from "./dialogs.js";
+import { button, counted, el, iconButton } from "./dom.js";
+
+const POLL_MS = 1500;
+
+document.head.append(el("link", { rel: "stylesheet", href: new URL("admin.css", import.meta.url) }));
+
+function stateOf({ work, loading, queue_position: place, prompt_done: done, prompt_total: total, tokens }) {
+  if (work === "embedding") return `Indexing: ${done} of ${total} texts`;
+  if (loading) return "Waiting for its model";
+  if (place) return `Waiting: number ${place}`;
+  if (tokens) return `Writing: ${counted(tokens, "token")}`;
+  return `${work === "read-ahead" ? "Reading ahead" : "Reading"}: ${done} of ${total} tokens`;
+}
+
+const now = {
+  path: "/admin/work",
+  polls: true,
+  draw({ work }) {
+    const row = (each) =>
+      listRow(`${each.person} · ${stateOf(each)}`, `${each.model} · key ${each.key} · ${each.seconds} s`);
+    return [
+      work.length
+        ? el("ul", { className: "list" }, ...work.map(row))
+        : el("p", { className: "quiet" }, "Nothing is running or waiting."),
+    ];
+  },
+};
+
+// Each has a `path` to read, and `draw(reply, refresh)`.
+const TABS = { People: people, Usage: usage, Models: models, Now: now };
+
+export function openAdmin() {
+  const panel = el("section", { role: "tabpanel" });
+  const problem = el("p", { className: "problem", role: "alert" });
+  const tabs = Object.keys(TABS).map((name) =>
+    Object.assign(
+      button(name, () => choose(name)),
+      { role: "tab" },
+    ),
+  );
+  const head = el(
+    "header",
+    {},
+    el("h2", {}, "Owner’s view"),
+    iconButton("close", "Close", () => dialog.close()),
+  );
+  const dialog = el(
+    "dialog",
+    { id: "admin", ariaLabel: "Owner’s view" },
+    head,
+    el("div", { role: "tablist" }, ...tabs),
+    problem,
+    panel,
+  );
+  let shown, drawn, timer;
+
+  async function refresh(force = true) {
+    const tab = shown;
+    clearTimeout(timer);
+    try {
+      const reply = document.hidden ? drawn : await call("GET", tab.path);
+      if (tab !== shown) return;
+      problem.textContent = "";
+      // Drawing the same again would take the focus from a button.
+      if (force || JSON.stringify(reply) !== JSON.stringify(drawn))
+        panel.replaceChildren(...tab.draw((drawn = reply), refresh).filter(Boolean));
+    } catch (error) {
+      problem.textContent = error.message;
+      if (error.code === "sign-in") return;
+    }
+    clearTimeout(timer);
+    if (shown.polls && dialog.open) timer = setTimeout(() => refresh(false), POLL_MS);
+  }
+
+  function choose(name) {
+    shown = TABS[name];
+    for (const tab of tabs) tab.ariaSelected = tab.textContent === name;
+    panel.replaceChildren();
+    refresh();
+  }
+
+  dialog.onclose = () => dialog.remove();
+  document.body.append(dialog);
+  dialog.showModal();
+  choose("People");
+}

@@ -1,0 +1,55 @@
+// Attachments: sending one to the server, and showing one that is there.
+
+import { call, request } from "./api.js";
+import { button, download, el, icon, sizeInWords } from "./dom.js";
+import { complain } from "./notices.js";
+
+const SMALL_BYTES = 1 << 20;
+const LONGEST_SIDE = 2048; // More than any model's budget, and a tenth of a phone photo's bytes.
+const MOST_BYTES = 20 << 20;
+
+const addresses = new Map();
+
+export async function upload(chatUrl, blob, name) {
+  if (blob.size > MOST_BYTES)
+    throw new Error(`${name} is over ${sizeInWords(MOST_BYTES)}. Send a smaller file.`);
+  return call("POST", `${chatUrl}/files?name=${encodeURIComponent(name)}`, blob, { seconds: 120 });
+}
+
+export const fileData = async (chatUrl, file) => (await request("GET", `${chatUrl}/files/${file.id}`)).blob();
+
+// A picture that this browser cannot decode goes as it is. The server reads more formats.
+export async function scaledDown(file) {
+  // To the model a drawing is its source.
+  if (file.type === "image/svg+xml") return new Blob([file], { type: "text/plain" });
+  if (!file.type.startsWith("image/") || file.size <= SMALL_BYTES) return file;
+  const picture = await createImageBitmap(file).catch(() => null);
+  if (!picture) return file;
+  const scale = Math.min(1, LONGEST_SIDE / Math.max(picture.width, picture.height));
+  const [width, height] = [picture.width, picture.height].map((side) => Math.ceil(side * scale));
+  const canvas = el("canvas", { width, height });
+  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+  pen.fillRect(0, 0, width, height);
+  pen.drawImage(picture, 0, 0, width, height);
+  const smaller = await new Promise((resolve) => canvas.toBlob(resolve, "image/jpeg", 0.88));
+  return smaller && smaller.size < file.size ? smaller : file;
+}
+
+export const chip = (name, note) => [icon("file"), el("span", { dir: "auto" }, name), el("small", {}, note)];
+
+export function fileView(chatUrl, file) {
+  const save = () => fileData(chatUrl, file).then((blob) => download(blob, file.name), complain);
+  const node = Object.assign(button("", save, "file"), { title: file.name });
+  node.append(...chip(file.name, sizeInWords(file.size)));
+  if (file.picture) showPicture(node, chatUrl, file).catch(() => addresses.delete(file.id));
+  return node;
+}
+
+async function showPicture(node, chatUrl, file) {
+  if (!addresses.has(file.id)) addresses.set(file.id, fileData(chatUrl, file).then(URL.createObjectURL));
+  const picture = el("img", { src: await addresses.get(file.id), alt: file.name });
+  await picture.decode();
+  node.className = "picture";
+  node.onclick = () => node.classList.toggle("large");
+  node.replaceChildren(picture);
+}

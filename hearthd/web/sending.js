@@ -1,0 +1,31 @@
+// Asks for an answer, and keeps asking while the server is out of reach. The server takes it only once.
+
+import { call, pause } from "./api.js";
+import { button } from "./dom.js";
+import { notify } from "./notices.js";
+import { announce } from "./connection.js";
+
+const PASSING = ["network", "loading", "server_busy"];
+
+// Gives true once the server has stored it.
+export async function deliver(chat, body, signal) {
+  notify("send");
+  while (!signal.aborted) {
+    try {
+      await call("POST", `${chat.url}/answers`, body, { signal });
+      notify("send");
+      return true;
+    } catch (error) {
+      if (signal.aborted) break;
+      if (!PASSING.includes(error.code)) {
+        const fix = error.code === "sign-in" ? button("Sign in", () => announce("sign-in")) : null;
+        notify("send", `Not sent. ${error.message}`, fix ?? button("Dismiss", () => notify("send")));
+        return false;
+      }
+      notify("send", `Not sent yet. ${error.message} It will be sent as soon as it can be.`);
+      await pause(error.retryAfter, signal);
+    }
+  }
+  notify("send");
+  return false;
+}
