@@ -5,13 +5,17 @@ BIN := .venv/bin
 # PYTHON is needed only once, and only where python3 is too old: make run PYTHON=python3.12
 PYTHON ?= $(shell test -x $(BIN)/python && echo $(BIN)/python || echo python3)
 
-.PHONY: run test lint bench soak dist docs setup setup-dev
+.PHONY: run test test-apps lint bench soak dist docs setup setup-dev
 
 run: setup
 	@$(BIN)/python app.py $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# The real Home Assistant and Open WebUI. Without python3.14 on PATH: make test-apps HA_PYTHON=/path/to/python
+test-apps: setup-dev
+	TEST_APPS=1 $(BIN)/python -m pytest tests/apps $(ARGS)
 
 lint: setup-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,131 @@
+"""Home Assistant's Ollama and llama.cpp integrations, set up through their own forms."""
+
+import datetime
+import json
+from subprocess import PIPE
+
+import pytest
+
+from tests.apps.kit import HERE, free_port, install, running
+from tests.harness import KEY, SCRIPTED_APP, Server
+from tests.pictures.kit import word
+
+PORCH = "input_boolean.porch"
+TURN_ON = {"name": "intent__HassTurnOn", "arguments": {"name": "Porch"}}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """home(method, *arguments) calls ha_driver.py."""
+    python = install("home-assistant", "HA_PYTHON", "3.14") / "python"
+    folder = tmp_path_factory.mktemp("home-assistant")
+    command = [python, "-P", HERE / "ha_driver.py", free_port()]
+    with running(command, folder, stdin=PIPE, stdout=PIPE) as process:
+
+        def call(*request):
+            print(json.dumps(request), file=process.stdin, flush=True)
+            line = process.stdout.readline()
+            assert line, (folder / "app.log").read_text()
+            reply = json.loads(line)
+            assert "error" not in reply, reply["error"]
+            return reply["result"]
+
+        yield call
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory, real_model):
+    """SmolLM2's own vocabulary and template, but it would never choose to call a tool."""
+    server = Server(tmp_path_factory.mktemp("scripted"), real_model, "--ctx", 8192, command=SCRIPTED_APP)
+    server.say("Paris.")
+    yield server
+    assert server.stop() == 0
+
+
+def add_ollama(home, server):
+    return home("add_integration", "ollama", [{"url": server.url, "api_key": KEY}])["entry"]
+
+
+def add_llama_cpp(home, server, model):
+    forms = [{"base_url": f"{server.url}/v1", "api_key": KEY}, {"chat_model": model}]
+    return home("add_integration", "llama_cpp", forms)
+
+
+@pytest.fixture(scope="module")
+def task(home, hearthd):
+    """task(model, instructions, ...) gives the data of ai_task.generate_data."""
+    entry, entities = add_ollama(home, hearthd), {}
+    for model in ("words", "eyes"):
+        added = home("add_subentry", entry, "ai_task_data", [{"name": model, "model": f"{model}:latest"}])
+        assert f"{model}:latest (downloaded)" in [choice["label"] for choice in added["offered"]["model"]]
+        [entities[model]] = added["entities"]
+
+    def run(model, instructions, **fields):
+        data = {"entity_id": entities[model], "task_name": "test", "instructions": instructions, **fields}
+        return home("call", "ai_task", "generate_data", data)["data"]
+
+    return run
+
+
+@pytest.mark.parametrize("integration", ["ollama", "llama_cpp"])
+def test_assist_switches_an_entity_and_speaks_the_answer_to_the_result(home, scripted, integration):
+    if integration == "ollama":
+        model = scripted.http.get("/api/tags").json()["models"][0]["model"]
+        form = {"name": "Assist", "model": model, "llm_hass_api": ["assist"]}
+        added = home("add_subentry", add_ollama(home, scripted), "conversation", [form])
+    else:
+        added = add_llama_cpp(home, scripted, scripted.openai.models.list().data[0].id)
+    [agent] = added["entities"]
+    home("call", "input_boolean", "turn_off", {"entity_id": PORCH})
+    # The switch itself changes the script from the call to the answer, so no timing is involved.
+    scripted.say("The porch is lit.")
+    home("write_on_change", PORCH, str(scripted.script), scripted.script.read_text())
+    scripted.say(f"<tool_call>\n{json.dumps(TURN_ON)}\n</tool_call>")
+    response = home("call", "conversation", "process", {"agent_id": agent, "text": "It is dark."})["response"]
+    assert response["speech"]["plain"]["speech"] == "The porch is lit."
+    assert home("state", PORCH) == "on"
+
+
+def test_llama_cpp_offers_the_models_and_streams_a_real_answer(home, hearthd):
+    added = add_llama_cpp(home, hearthd, "words")
+    assert {"words", "eyes"} <= set(added["offered"]["chat_model"])
+    assert added["data"]["streaming"]
+    # When this fails, the integration has gained AI tasks: test them, and correct docs/clients.md.
+    assert added["kinds"] == ["conversation"]
+    form = {"chat_model": "words", "recommended": False, "max_tokens": 16, "temperature": 0}
+    [agent] = home("add_subentry", added["entry"], "conversation", [form])["entities"]
+    said = home(
+        "call", "conversation", "process", {"agent_id": agent, "text": "What is the capital of France?"}
+    )
+    assert "Paris" in said["response"]["speech"]["plain"]["speech"]
+
+
+def test_a_task_with_a_multi_select_gives_a_list_without_repeats(task):
+    rooms = ["hall", "attic", "kitchen"]
+    field = {"required": True, "selector": {"select": {"options": rooms, "multiple": True}}}
+    data = task("words", 'Repeat exactly: {"rooms": ["hall", "hall", "attic"]}', structure={"rooms": field})
+    assert "hall" in data["rooms"] and set(data["rooms"]) <= set(rooms)
+    assert len(data["rooms"]) == len(set(data["rooms"]))
+
+
+def test_a_task_with_a_time_gives_that_time(task):
+    field = {"required": True, "selector": {"time": {}}}
+    data = task("words", 'Repeat exactly: {"alarm": "07:00:00"}', structure={"alarm": field})
+    assert datetime.time.fromisoformat(data["alarm"]).replace(tzinfo=None) == datetime.time(7)
+
+
+def test_a_task_reads_a_camera_picture(home, task, tmp_path):
+    (picture := tmp_path / "door.jpg").write_bytes(word("GARDEN"))
+    [camera] = home("add_integration", "local_file", [{"file_path": str(picture)}])["entities"]
+    shot = [{"media_content_id": f"media-source://camera/{camera}", "media_content_type": "image/jpeg"}]
+    assert "garden" in task("eyes", "What word is written?", attachments=shot).lower()
+    picture.write_bytes(word("WINTER"))
+    field = {"required": True, "selector": {"select": {"options": ["GARDEN", "WINTER"]}}}
+    data = task("eyes", "What word is written?", attachments=shot, structure={"word": field})
+    assert data == {"word": "WINTER"}
+
+
+def test_nothing_that_discovers_or_reports_was_started(home):
+    started = set(home("components"))
+    assert "conversation" in started
+    assert not started & {"zeroconf", "ssdp", "dhcp", "usb", "bluetooth", "cloud", "analytics"}
