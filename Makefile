@@ -1,11 +1,12 @@
 # ARGS goes to the command: make run ARGS="--port 9000"
 # CMAKE_ARGS goes to llama.cpp's build and is remembered: make run CMAKE_ARGS=-DGGML_CUDA=ON
-# An empty one goes back to the CPU build: make run CMAKE_ARGS=
+# Without it, set-up builds for a GPU that it finds. An empty one keeps to the CPU, and auto looks again.
+# PORTABLE installs a build that `make dist ARGS=--portable` made: make run PORTABLE=FILE
 BIN := .venv/bin
 # PYTHON is needed only once, and only where python3 is too old: make run PYTHON=python3.12
 PYTHON ?= $(shell test -x $(BIN)/python && echo $(BIN)/python || echo python3)
 
-.PHONY: run test test-apps lint bench soak dist docs setup setup-dev
+.PHONY: run test test-apps test-vm lint bench soak dist docs setup setup-dev
 
 run: setup
 	@$(BIN)/python app.py $(ARGS)
@@ -16,6 +17,10 @@ test: lint
 # The real Home Assistant and Open WebUI. Without python3.14 on PATH: make test-apps HA_PYTHON=/path/to/python
 test-apps: setup-dev
 	TEST_APPS=1 $(BIN)/python -m pytest tests/apps $(ARGS)
+
+# Installs and upgrades the service in a virtual machine. It needs root, debootstrap and qemu.
+test-vm: setup-dev
+	TEST_VM=1 $(BIN)/python -m pytest --verbose tests/vm $(ARGS)
 
 lint: setup-dev
 	$(BIN)/ruff check .
@@ -37,7 +42,7 @@ docs: setup
 	$(BIN)/python -m scripts.settings_doc $(ARGS)
 
 setup:
-	@$(PYTHON) -m scripts.setup
+	@$(PYTHON) -m scripts.setup $(if $(PORTABLE),--portable '$(PORTABLE)')
 
 setup-dev:
 	@$(PYTHON) -m scripts.setup --dev

@@ -20,6 +20,7 @@ PREFIX = "HEARTHD_"
 ANY_DEVICE = ""
 TABLES = ("models",)  # Settings that only the TOML file can hold.
 _NOT_SETTINGS = ("CONFIG", "KEY", "URL")  # The last two are for clients in the same shell.
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 T = TypeVar("T")
 
 
@@ -45,7 +46,13 @@ def _size(value: Any) -> Any:
 def seconds_in(value: Any) -> Any:
     """A duration like 90s, 5m, 12h, 30d or 2w. Anything else is returned as it is."""
     span = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", str(value).strip().lower())
-    return float(span[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[span[2]] if span else value
+    return float(span[1]) * _UNIT_SECONDS[span[2]] if span else value
+
+
+def duration_in_words(seconds: float) -> str:
+    """As `seconds_in` reads it."""
+    unit = next((unit for unit in "dhm" if seconds and not seconds % _UNIT_SECONDS[unit]), "s")
+    return f"{seconds / _UNIT_SECONDS[unit]:g}{unit}"
 
 
 def _specs(value: Any) -> Any:
@@ -247,22 +254,60 @@ def default_of(name: str) -> str:
     return field.title or ("none" if field.default in (None, (), {}) else str(field.default))
 
 
+# How --help groups the settings, the most wanted first. The rest come last.
+_GROUPS = {
+    "everyday settings": ("model", "embedding_model", "port", "host", "ctx", "config", "state_dir"),
+    "access": ("api_key", "cors_origin", "trust_network", "trust_admin", "trust_host", "tls_cert", "tls_key"),
+    "memory and GPUs": (
+        *("model_memory", "idle_unload", "cache_ram", "cache_disk", "kv_type"),
+        *("gpu_layers", "cpu_experts", "device", "tensor_split", "rpc", "mmap", "mlock"),
+    ),
+}
+_METAVARS = {
+    "NAME": ("model", "embedding_model", "device", "trust_host"),
+    "FILE": ("config", "chat_template_file", "lora", "projector", "tls_cert", "tls_key"),
+    "SIZE": ("model_memory", "cache_ram", "cache_disk"),
+    "TIME": ("idle_unload", "step_timeout"),
+    "N": (
+        "port",
+        "ctx",
+        "parallel",
+        "threads",
+        "batch",
+        "gpu_layers",
+        "cpu_experts",
+        "queue",
+        "max_tokens",
+        "picture_tokens",
+    ),
+}
+
+
 def add_flags(
     parser: argparse.ArgumentParser, *, hidden: bool = False, without: Collection[str] = ()
 ) -> None:
-    def add(name: str, text: str, **details: Any) -> None:
-        shown = argparse.SUPPRESS if hidden and name not in ("config", "state_dir") else text
-        parser.add_argument(flag_of(name), default=argparse.SUPPRESS, help=shown, **details)
+    grouped = {name for names in _GROUPS.values() for name in names}
+    others = tuple(name for name in Settings.model_fields if name not in {*grouped, *TABLES})
+    for title, names in (_GROUPS | {"other settings": others}).items():
+        group = parser if hidden else parser.add_argument_group(title)
+        for name in [name for name in names if name not in without]:
+            details = _flag_details(name)
+            if hidden and name not in ("config", "state_dir"):
+                details["help"] = argparse.SUPPRESS
+            group.add_argument(flag_of(name), default=argparse.SUPPRESS, **details)
 
-    add("config", "A TOML file of settings", metavar="FILE")
-    for name, field in Settings.model_fields.items():
-        if name in TABLES or name in without:
-            continue
-        text = f"{field.description} ({'repeatable; ' if is_list(name) else ''}default: {default_of(name)})"
-        if field.annotation is bool:
-            add(name, text, action=argparse.BooleanOptionalAction)
-        else:
-            add(name, text, action="append" if is_list(name) else "store", metavar="X")
+
+def _flag_details(name: str) -> dict[str, Any]:
+    metavar = next(
+        (word for word, names in _METAVARS.items() if name in names), name.rpartition("_")[2].upper()
+    )
+    if name == "config":
+        return {"help": "A TOML file of settings", "metavar": metavar}
+    field = Settings.model_fields[name]
+    text = f"{field.description} ({'repeatable; ' if is_list(name) else ''}default: {default_of(name)})"
+    if field.annotation is bool:
+        return {"help": text, "action": argparse.BooleanOptionalAction}
+    return {"help": text, "action": "append" if is_list(name) else "store", "metavar": metavar}
 
 
 def load(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
@@ -312,7 +357,7 @@ def first_problem(error: ValidationError) -> tuple[str, str]:
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise HearthError(f"--config: cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:

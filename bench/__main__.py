@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 from bench import chart, depth, models, report, servers
+from bench.chats import CHATS
 from bench.client import Answer, Client, Unmeasured, connect
 from bench.depth import DEPTH
 from bench.models import find_file
@@ -31,7 +32,7 @@ from hearthd.errors import HearthError
 from hearthd.models import projectors
 from scripts import native
 
-CHOICES = WORKLOADS | DEPTH | SWAP | PAIR | PICTURES
+CHOICES = WORKLOADS | DEPTH | SWAP | PAIR | PICTURES | CHATS
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -179,10 +180,12 @@ def run(options: argparse.Namespace) -> Results:
     # Each group gets processes of its own. More context or a second model would distort the memory figures.
     groups = [
         [name for name in options.only if name in group]
-        for group in (WORKLOADS | SCALING, DEPTH, SWAP, PAIR, PICTURES)
+        for group in (WORKLOADS | SCALING, DEPTH, SWAP, PAIR, PICTURES, CHATS)
     ]
     for number in range(1, options.rounds + 1):
         for workloads, name in itertools.product(filter(None, groups), order):
+            if workloads[0] in CHATS and name != "hearthd":
+                continue
             results.samples += take_turn(options, name, programs[name], number, workloads)
             if options.json:  # After every turn, so that an interrupted run leaves what it had.
                 options.json.write_text(json.dumps(asdict(results), indent=1) + "\n")

@@ -86,6 +86,7 @@ def ask_bare(http: httpx.Client, tokens: int) -> None:
 
 def set_up(page: Page, server: servers.Server, tokens: int) -> None:
     page.goto(f"{server.url}/#key={server.key}")
+    page.wait_for_selector("#model")
     page.get_by_role("button", name="Settings", exact=True).click()
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Output length").fill(str(tokens))
@@ -120,7 +121,7 @@ def measure(server: servers.Server, rounds: int, tokens: int) -> dict[str, list[
 
     def answers_logged() -> int:
         """Reading the log costs the server nothing. Polling /metrics would."""
-        return (server.home / "server.log").read_text().count("POST /v1/chat/completions")
+        return (server.home / "server.log").read_text().count("/answers ")
 
     with http, chromium(server.home / "profile") as address, sync_playwright() as playwright:
         with attached(playwright, address) as page:

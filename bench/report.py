@@ -5,13 +5,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from bench.chats import CHATS
 from bench.depth import DEPTH
 from bench.pictures import PICTURES
 from bench.scaling import SCALING
 from bench.shelf import PAIR, SWAP
 from bench.workloads import WORKLOADS, Workload
 
-ROWS = WORKLOADS | DEPTH | SWAP | PAIR | PICTURES | SCALING
+ROWS = WORKLOADS | DEPTH | SWAP | PAIR | PICTURES | CHATS | SCALING
 LABELS = {
     "fa-off": "llama-server, -fa off",
     "tuned": "llama-server, tuned",

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+_GPU_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
+_LEAST_GPU_MEMORY = 3 << 30  # An AMD GPU with less has only a slice of the RAM.
 
 
 def thread_count(root: Path = Path("/")) -> int:
@@ -65,6 +69,21 @@ def cpu_features() -> list[str]:
     """Code that is compiled for one CPU can die of an illegal instruction on another with other features."""
     lines = _read(Path("/proc/cpuinfo")).splitlines() or [platform.processor()]
     return sorted({line for line in lines if line.startswith(("flags", "Features", "isa"))} or lines[:1])
+
+
+def gpu_makers(root: Path = Path("/")) -> set[str]:
+    """The makers of the GPUs that have memory of their own. One inside the CPU is rarely faster than it."""
+    found = {"NVIDIA"} if any(root.glob("dev/nvidia[0-9]")) else set()
+    for device in root.glob("sys/bus/pci/devices/*"):
+        with contextlib.suppress(OSError, ValueError):
+            maker = _GPU_VENDORS.get((device / "vendor").read_text().strip())
+            memory = device / "mem_info_vram_total"
+            built_in = (maker == "Intel" and device.name.endswith(":00:02.0")) or (
+                memory.exists() and int(memory.read_text()) < _LEAST_GPU_MEMORY
+            )
+            if maker and (device / "class").read_text().startswith("0x03") and not built_in:
+                found.add(maker)
+    return found
 
 
 def cache_home() -> Path:

@@ -13,11 +13,52 @@ from pathlib import Path
 from scripts.native import SetupError
 
 INSTALL = {
-    "apt-get": ("sudo apt-get install", {"compiler": "build-essential", "venv": "python3-venv"}),
-    "dnf": ("sudo dnf install", {"compiler": "gcc-c++", "venv": "python3"}),
-    "pacman": ("sudo pacman -S", {"compiler": "base-devel", "venv": "python", "python3.11": "python"}),
-    "zypper": ("sudo zypper install", {"compiler": "gcc-c++", "venv": "python3", "python3.11": "python311"}),
-    "apk": ("sudo apk add", {"compiler": "build-base", "venv": "python3", "python3.11": "python3"}),
+    "apt-get": (
+        "sudo apt-get install",
+        {
+            "compiler": "build-essential",
+            "venv": "python3-venv",
+            "cuda": "nvidia-cuda-toolkit",
+            "vulkan": "build-essential glslc libvulkan-dev spirv-headers mesa-vulkan-drivers",
+        },
+    ),
+    "dnf": (
+        "sudo dnf install",
+        {
+            "compiler": "gcc-c++",
+            "venv": "python3",
+            "cuda": "cuda-toolkit",
+            "vulkan": "gcc-c++ glslc vulkan-loader-devel spirv-headers-devel mesa-vulkan-drivers",
+        },
+    ),
+    "pacman": (
+        "sudo pacman -S",
+        {
+            "compiler": "base-devel",
+            "venv": "python",
+            "python3.11": "python",
+            "vulkan": "base-devel shaderc vulkan-devel spirv-headers vulkan-driver",
+        },
+    ),
+    "zypper": (
+        "sudo zypper install",
+        {
+            "compiler": "gcc-c++",
+            "venv": "python3",
+            "python3.11": "python311",
+            "cuda": "cuda-toolkit",
+            "vulkan": "gcc-c++ shaderc vulkan-devel spirv-headers",
+        },
+    ),
+    "apk": (
+        "sudo apk add",
+        {
+            "compiler": "build-base",
+            "venv": "python3",
+            "python3.11": "python3",
+            "vulkan": "build-base shaderc vulkan-loader-dev spirv-headers",
+        },
+    ),
     "brew": ("brew install", {"venv": "python", "python3.11": "python@3.11"}),
 }
 # Ninja prints "[12/91]" and Make prints "[ 13%]".
@@ -33,14 +74,21 @@ def install_command(need: str) -> str:
     return "your system's package manager"
 
 
-def require_compiler() -> None:
+def missing_compiler() -> str | None:
+    """The name of the one that is not there, of C and C++."""
     for variable, usual in (("CC", ["cc", "gcc", "clang"]), ("CXX", ["c++", "g++", "clang++"])):
         names = os.environ.get(variable, "").split()[:1] or usual
         if not any(shutil.which(name) for name in names):
-            raise SetupError(
-                f"llama.cpp needs a C and C++ compiler, and {names[0]} was not found. "
-                f"Install one with: {install_command('compiler')}"
-            )
+            return names[0]
+    return None
+
+
+def require_compiler() -> None:
+    if name := missing_compiler():
+        raise SetupError(
+            f"llama.cpp needs a C and C++ compiler, and {name} was not found. "
+            f"Install one with: {install_command('compiler')}"
+        )
 
 
 def job_count() -> int:

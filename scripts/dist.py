@@ -3,6 +3,7 @@
 import argparse
 import base64
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,10 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from scripts.native import ROOT
+from hearthd.errors import HearthError
+from hearthd.runtime.llama.kernels import build as kernels
+from scripts import portable, setup, zig
+from scripts.native import ROOT, SetupError
 
 
 def build_wheel(folder: Path) -> Path:
@@ -43,13 +47,40 @@ def build_script(wheel: Path) -> Path:
     return script
 
 
+def build_portable(folder: Path, name: str) -> Path:
+    level, python = portable.LEVELS[name], Path(sys.executable)
+    wheel = setup.build_wheel(python, level.cmake_args, level.cpu)
+    target = folder / f"hearthd-portable-{name}.zip"
+    os.environ.update(zig.toolchain(python, level.cpu))
+    with tempfile.TemporaryDirectory() as scratch:
+        library = Path(scratch, portable.KERNELS) if name != "x86-64-v2" else None  # They need AVX2.
+        if library:
+            kernels.compile_to(library, [os.environ["CXX"]])
+        portable.pack(target, name, wheel, library, kernels.sources_digest())
+    return target
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Build the wheel and the one-file server.")
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "dist")
-    folder = parser.parse_args().folder
+    levels = portable.levels_here()
+    parser.add_argument(
+        "--portable",
+        nargs="?",
+        choices=levels,
+        const=levels[0] if levels else None,
+        help="also compile llama.cpp and the kernels for other machines with at least this CPU",
+    )
+    args = parser.parse_args()
+    folder = args.folder
     folder.mkdir(parents=True, exist_ok=True)
     wheel = build_wheel(folder)
-    for path in (build_script(wheel), wheel):
+    made = [build_script(wheel), wheel]
+    try:
+        made += [build_portable(folder, args.portable)] if args.portable else []
+    except (SetupError, HearthError) as error:
+        sys.exit(str(error))
+    for path in made:
         print(f"{path} ({path.stat().st_size // 1000} kB)")
 
 

@@ -12,13 +12,14 @@ import json
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from hearthd import machine
-from scripts import compiler, native
+from scripts import compiler, gpu, native, portable, zig
 from scripts.native import ROOT, SetupError
 
 TRIM = ROOT / "scripts" / "trim.cmake"
@@ -33,28 +34,33 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def wheel_folder(cmake_args: str) -> Path:
+def wheel_folder(cmake_args: str, zig_cpu: str = "") -> Path:
     """pip's own wheel cache ignores CMAKE_ARGS, so it would hand a CPU build to someone asking for CUDA."""
     recipe = [line for line in TRIM.read_text().splitlines() if not line.startswith("#")]
-    system = (sys.platform, platform.machine(), platform.libc_ver(), machine.cpu_features())
-    key = digest(recipe, FLAGS, cmake_args.split(), system)
+    features = machine.cpu_features() if zig_cpu in ("", "native") else []
+    system = (sys.platform, platform.machine(), platform.libc_ver(), features)
+    key = digest(recipe, FLAGS, cmake_args.split(), system, *([zig.VERSION, zig_cpu] if zig_cpu else []))
     return native.build_home() / f"wheel-{native.version()}-{key}"
 
 
-def build_wheel(python: Path, cmake_args: str) -> Path:
-    folder = wheel_folder(cmake_args)
+def build_wheel(python: Path, cmake_args: str, zig_cpu: str = "") -> Path:
+    """With `zig_cpu`, Zig compiles it for that CPU."""
+    folder = wheel_folder(cmake_args, zig_cpu)
     if not any(folder.glob("*.whl")):
-        compiler.require_compiler()
-        say("Compiling llama.cpp, once. It takes 3 to 5 minutes on two cores; a GPU build takes longer.")
+        if not zig_cpu:
+            compiler.require_compiler()
+        variables = zig.toolchain(python, zig_cpu) if zig_cpu else {}
+        say("Compiling llama.cpp, once. It takes 5 to 15 minutes on two cores; a GPU build takes longer.")
         # The user's flags come last, so that they win.
-        flags = f"-DCMAKE_PROJECT_llama_cpp_INCLUDE={shlex.quote(str(TRIM))} {FLAGS} {cmake_args}"
+        ours = f"-DCMAKE_PROJECT_llama_cpp_INCLUDE={shlex.quote(str(TRIM))} {FLAGS}"
+        variables["CMAKE_ARGS"] = f"{ours} {variables.get('CMAKE_ARGS', '')} {cmake_args}".strip()
         folder.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             # Not from source_tree(): the build writes its libraries into the tree that it is given.
             archive = native.download_archive(Path(scratch), str(python))
             options = ["--verbose", "--no-deps", "--no-cache-dir", "--wheel-dir", scratch]
             command = [str(python), "-m", "pip", "wheel", *options, str(archive)]
-            compiler.run_build(command, folder / "build.log", {"CMAKE_ARGS": flags.strip()})
+            compiler.run_build(command, folder / "build.log", variables)
             wheel = next(Path(scratch).glob("*.whl"))
             wheel.replace(folder / wheel.name)
     return next(folder.glob("*.whl"))
@@ -87,60 +93,123 @@ def create_venv(venv: Path) -> None:
         raise SetupError(f"Could not make {venv}: see the message above.")
 
 
+def can_use_zig() -> bool:
+    """Where there is no compiler and the user has named none."""
+    named = os.environ.get("CC") or os.environ.get("CXX")
+    return sys.platform == "linux" and bool(compiler.missing_compiler()) and not named
+
+
+def wanted_flags(state: dict[str, str]) -> str:
+    """The user's CMAKE_ARGS are remembered, even empty ones.
+
+    Until there are any, or with "auto", set-up chooses.
+    """
+    given = os.environ.get("CMAKE_ARGS", state.get("chosen", state.get("cmake_args") or "auto"))
+    state["chosen"] = given
+    if given != "auto":
+        return given
+    choice = gpu.choose()
+    if choice.note:
+        say(choice.note)
+    return choice.cmake_args
+
+
 def update_binding(python: Path, state: dict[str, str]) -> None:
-    """An unset CMAKE_ARGS means "as before", so that a plain `make run` keeps a GPU build."""
     present = installed(python, "llama_cpp_python")
-    if present and "wheel" not in state and "CMAKE_ARGS" not in os.environ:
+    if present and state.get("wheel", "portable") == "portable" and "CMAKE_ARGS" not in os.environ:
         if present == native.version():
             return  # The user installed it, with flags that we cannot know.
-        say(f"Replacing llama-cpp-python {present} with a CPU build. For a GPU build, set CMAKE_ARGS.")
-    cmake_args = os.environ.get("CMAKE_ARGS", state.get("cmake_args", ""))
-    wanted = wheel_folder(cmake_args).name
-    if present == native.version() and state.get("wheel") == wanted:
-        return
-    say(f"Installing llama-cpp-python {native.version()} with CMAKE_ARGS={shlex.quote(cmake_args)}")
-    install(python, "--no-deps", "--force-reinstall", build_wheel(python, cmake_args))
-    state.update(cmake_args=cmake_args, wheel=wanted)
+        say(
+            f"Replacing llama-cpp-python {present} with a build for this machine. CMAKE_ARGS chooses its "
+            "flags."
+        )
+    after = dict(state)
+    cmake_args = wanted_flags(after)
+    # A build that exists serves, whichever compiler made it. A GPU's toolkit needs the system's own.
+    usual, by_zig = wheel_folder(cmake_args), wheel_folder(cmake_args, "native")
+    if present != native.version() or state.get("wheel") not in (usual.name, by_zig.name):
+        zig_cpu = "native" if can_use_zig() and not cmake_args and not any(usual.glob("*.whl")) else ""
+        say(f"Installing llama-cpp-python {native.version()} with CMAKE_ARGS={shlex.quote(cmake_args)}")
+        try:
+            wheel = build_wheel(python, cmake_args, zig_cpu)
+        except SetupError as error:
+            if cmake_args and after["chosen"] == "auto":
+                raise SetupError(
+                    f"{error}\nThis was a build for the GPU. For the CPU, set CMAKE_ARGS to nothing."
+                ) from None
+            raise
+        install(python, "--no-deps", "--force-reinstall", wheel)
+        after["wheel"] = wheel.parent.name
+    state.update(after, cmake_args=cmake_args)
 
 
-def build_kernels(python: Path, code: Path) -> None:
+def build_kernels(python: Path, code: Path, *prebuilt: str) -> None:
     """Takes seconds, and only after a change. If it fails it says why, and hearthd runs without them."""
-    subprocess.run([python, "-B", "-m", "hearthd.runtime.llama.kernels.build"], cwd=code)
+    command = [str(python), "-B", "-m", "hearthd.runtime.llama.kernels.build"]
+    variables = {}
+    if can_use_zig():
+        if subprocess.run([*command, "--only-prebuilt", *prebuilt], cwd=code).returncode == 0:
+            return
+        try:
+            variables = zig.toolchain(python)
+        except SetupError as error:
+            say(f"{error} hearthd will run without its fast kernels.")
+            return
+    subprocess.run([*command, *prebuilt], cwd=code, env={**os.environ, **variables})
 
 
-def update(venv: Path, requirements: list[Path]) -> None:
+def update(venv: Path, requirements: list[Path], portable_file: Path | None = None) -> str:
+    """Returns the CMAKE_ARGS of the build that is installed, as far as they are known."""
     python, record = venv / "bin" / "python", venv / "hearthd-setup.json"
     state: dict[str, str] = json.loads(record.read_text()) if record.exists() else {}
     if not installed(python, "pip"):
         create_venv(venv)
-        state = {"cmake_args": state.get("cmake_args", "")}
+        state = {name: state[name] for name in ("cmake_args", "chosen") if name in state}
+    scratch = Path(tempfile.mkdtemp())
     try:
         # The binding goes first. Otherwise pip would compile its own, untrimmed.
-        update_binding(python, state)
+        prebuilt: tuple[str, ...] = ()
+        if portable_file:
+            wheel, sources = portable.unpack(portable_file, scratch)
+            say(f"Installing llama-cpp-python {native.version()} from {portable_file}")
+            if machine.gpu_makers():
+                say(
+                    "This machine has a GPU, which a portable build does not use. CMAKE_ARGS=auto "
+                    "builds for it."
+                )
+            install(python, "--no-deps", "--force-reinstall", wheel)
+            state.update(wheel="portable", cmake_args="")
+            prebuilt = "--prebuilt", str(scratch / portable.KERNELS), sources
+        else:
+            update_binding(python, state)
         for file in requirements:
             name, key = os.path.relpath(file, venv.parent), digest(file.read_text())
             if state.get(name) != key:
                 say(f"Installing the packages in {name}. It takes about a minute.")
                 install(python, "-r", file)
                 state[name] = key
-        build_kernels(python, requirements[0].parent)
+        build_kernels(python, requirements[0].parent, *prebuilt)
     finally:
+        shutil.rmtree(scratch)
         draft = record.with_suffix(f".{os.getpid()}")
         draft.write_text(json.dumps(state))
         draft.replace(record)
+    return state.get("cmake_args", "")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Bring .venv up to date.")
     parser.add_argument("--dev", action="store_true", help="add the tools for tests and benchmarks")
-    dev = [ROOT / "tests" / "requirements.txt"] if parser.parse_args().dev else []
+    parser.add_argument("--portable", type=Path, metavar="FILE", help="install this portable build")
+    args = parser.parse_args()
+    dev = [ROOT / "tests" / "requirements.txt"] if args.dev else []
     if sys.version_info[:2] < (3, 11):  # noqa: UP036
         sys.exit(
             f"hearthd needs Python 3.11 or newer, and this is {platform.python_version()}. Install it with: "
             f"{compiler.install_command('python3.11')}\nThen run: make run PYTHON=python3.11"
         )
     try:
-        update(ROOT / ".venv", [ROOT / "requirements.txt", *dev])
+        update(ROOT / ".venv", [ROOT / "requirements.txt", *dev], args.portable)
     except (SetupError, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

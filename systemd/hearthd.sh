@@ -19,7 +19,11 @@ fi
 
 export HOME=/var/lib/hearthd STATE_DIRECTORY=/var/lib/hearthd CACHE_DIRECTORY=/var/cache/hearthd
 export HF_HOME=/var/cache/hearthd/huggingface HEARTHD_CONFIG=/etc/hearthd/hearthd.toml
-cd "$HOME"
 umask 077
+case "$1" in
+# These read or write a file of root's choosing, and become the service's user by themselves.
+backup | restore) exec "$python" -B "$code/app.py" "$@" ;;
+esac
+cd "$HOME"
 exec setpriv --reuid "$user" --regid "$(id -g "$user")" --init-groups --no-new-privs \
     "$python" "$code/app.py" "$@"

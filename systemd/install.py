@@ -1,13 +1,15 @@
 #!/usr/bin/env python3
-"""Install hearthd as a systemd service. Run it again to upgrade: settings, keys and models are kept."""
+"""Install hearthd as a systemd service. Run it again to upgrade: settings, chats and models are kept."""
 
 # Standard library only: this is what installs the rest.
 from __future__ import annotations
 
 import argparse
 import compileall
+import errno
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -91,7 +93,9 @@ def install(root: Path, args: argparse.Namespace) -> None:
     code, staged = root / HOME / "code", root / HOME / "code.new"
     # All that is slow or likely to fail comes first, while the old version still serves.
     stage_code(staged)
-    setup.update(root / HOME / "venv", [staged / "requirements.txt"])
+    flags = setup.update(root / HOME / "venv", [staged / "requirements.txt"], args.portable)
+    if args.gpu is None and re.search(r"GGML_(CUDA|HIP|VULKAN|SYCL)=(ON|on|1)", flags):
+        args.gpu = True  # Or the sandbox would hide the GPU that it was built for.
     run("systemd-sysusers", f"--root={root}", "-", text=ACCOUNT + (GPU_GROUPS if args.gpu else ""))
     run("systemd-tmpfiles", f"--root={root}", "--create", "-", text=FOLDERS)
 
@@ -122,20 +126,40 @@ def install(root: Path, args: argparse.Namespace) -> None:
         print(f"hearthd is installed.\n\n  sudo systemctl start {' '.join(units(root))}{NEXT_STEPS}")
 
 
+def remove(path: Path) -> None:
+    """Models are often kept on a disk of their own, whose mount point can only be emptied."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink()
+        return
+    for inner in path.iterdir():
+        remove(inner)
+    remove_if_empty(path)
+
+
+def remove_if_empty(folder: Path) -> None:
+    try:
+        folder.rmdir()
+    except OSError as error:
+        # EBUSY is a mount point. is_mount() would miss a bind mount from the same disk.
+        if error.errno not in (errno.EBUSY, errno.ENOTEMPTY, errno.ENOENT):
+            raise
+
+
 def uninstall(root: Path, *, purge: bool) -> None:
     if present := units(root):
         run("systemctl", "disable", "--now", *present)
     for file in (SERVICE, SOCKET, GPU, COMMAND):
         (root / file).unlink(missing_ok=True)
+    remove_if_empty((root / GPU).parent)  # The owner's own drop-ins stay.
     for folder in (HOME, *(DATA if purge else ())):
         if (root / folder).is_symlink():
             print(f"/{folder} is a link, so it was left. Delete what it points to yourself.")
         elif (root / folder).exists():
-            shutil.rmtree(root / folder)
+            remove(root / folder)
     run("systemctl", "daemon-reload")
     print("hearthd is uninstalled. `sudo userdel hearthd` removes its user.")
     if not purge:
-        print(f"Settings, keys and models are kept in: {' '.join(f'/{folder}' for folder in DATA)}")
+        print(f"Settings, keys, chats and models are kept in: {' '.join(f'/{folder}' for folder in DATA)}")
 
 
 def main() -> None:
@@ -143,15 +167,18 @@ def main() -> None:
     switch = argparse.BooleanOptionalAction
     parser.add_argument("action", nargs="?", choices=["install", "uninstall"], default="install")
     parser.add_argument("--socket", action=switch, help="let systemd hold the port (default: as before)")
-    parser.add_argument("--gpu", action=switch, help="let the service reach GPUs (default: as before)")
+    parser.add_argument("--gpu", action=switch, help="let the service reach GPUs (default: if built for one)")
+    parser.add_argument("--portable", type=Path, metavar="FILE", help="a portable build, to compile nothing")
     parser.add_argument("--no-start", dest="start", action="store_false", help="to edit the settings first")
-    parser.add_argument("--purge", action="store_true", help="uninstall the settings, keys and models too")
+    parser.add_argument(
+        "--purge", action="store_true", help="uninstall the settings, keys, chats and models too"
+    )
     # For tests, which also put a stand-in for systemctl on PATH.
     parser.add_argument("--root", type=Path, default=Path("/"), help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.purge and args.action == "install":
         parser.error("--purge goes with uninstall")
-    root = args.root.absolute()
+    root, args.portable = args.root.absolute(), args.portable and args.portable.absolute()
     os.chdir("/")  # `python -m pip` would import from the current folder, which others may write in.
     os.umask(0o022)
     try:

@@ -6,14 +6,16 @@ import shlex
 import subprocess
 import sys
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from scripts import compiler, native, setup
+from scripts import compiler, gpu, native, portable, setup, zig
 from scripts.native import ROOT, SetupError
 
 CUDA = "-DGGML_CUDA=ON"
+CHOOSE = gpu.choose
 # Stands in for a virtual environment's Python. Its wheels hold the flags that they were built with.
 FAKE_PYTHON = r"""#!/bin/sh
 here=$(dirname "$0")
@@ -21,7 +23,7 @@ for last; do :; done
 case "$1 $3" in
 "-c "*) case "$2" in *llama*) cat "$here/version" ;; *) echo 1 ;; esac; exit ;;
 "-m wheel")
-    echo build >> "$here/calls"
+    echo "build${CXX:+-with-$(basename "$(dirname "$CXX")")}" >> "$here/calls"
     case "$CMAKE_ARGS" in *BROKEN*) echo "CMake Error at x:"; echo "  no toolkit"; exit 1 ;; esac
     for step in 1 2 3 4; do echo "  [$step/4] c++ file$step.cpp"; done
     echo "$CMAKE_ARGS" > "$(dirname "$last")/binding.whl" ;;
@@ -42,10 +44,10 @@ class Checkout:
         self.requirements = folder / "requirements.txt"
         self.requirements.write_text("sanic\n")
 
-    def update(self):
+    def update(self, *portable_file):
         """Returns what was built and installed."""
         (self.bin / "calls").write_text("")
-        setup.update(self.bin.parent, [self.requirements])
+        setup.update(self.bin.parent, [self.requirements], *portable_file)
         return (self.bin / "calls").read_text().split()
 
     def flags(self):
@@ -57,6 +59,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for name in ("CMAKE_ARGS", "CC", "CXX", "MAKEFLAGS"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(gpu, "choose", partial(CHOOSE, tmp_path / "machine"))
 
 
 @pytest.fixture
@@ -111,7 +114,7 @@ def test_a_binding_that_the_user_installed_is_kept(checkout):
 def test_replacing_the_users_older_binding_is_announced(checkout, capsys):
     (checkout.bin / "version").write_text("0.1.0")
     assert "build" in checkout.update()
-    assert "Replacing llama-cpp-python 0.1.0 with a CPU build" in capsys.readouterr().err
+    assert "Replacing llama-cpp-python 0.1.0 with a build for this machine" in capsys.readouterr().err
 
 
 def test_a_second_checkout_needs_no_compiler(checkout, tmp_path, monkeypatch):
@@ -139,9 +142,73 @@ def test_changed_requirements_are_installed_even_after_a_failure(checkout):
     assert checkout.update() == ["requirements.txt"]
 
 
-def test_a_missing_compiler_is_named_with_its_fix(checkout, bare_debian):
+def test_without_a_compiler_one_comes_from_pypi_but_a_gpu_build_needs_the_systems(
+    checkout, bare_debian, monkeypatch
+):
+    assert checkout.update()[:3] == [f"ziglang=={zig.VERSION}", "build-with-native", "binding.whl"]
+    assert "-DGGML_OPENMP=OFF" in checkout.flags()
+    assert not {"binding.whl", "requirements.txt"} & set(checkout.update())
+    monkeypatch.setenv("CMAKE_ARGS", CUDA)
     with pytest.raises(SetupError, match=r"compiler.*sudo apt-get install build-essential"):
         checkout.update()
+
+
+def plug_in(root, vendor, *tools, address="0000:01:00.0", memory=None):
+    (device := root / "sys/bus/pci/devices" / address).mkdir(parents=True)
+    for name, value in {"vendor": vendor, "class": "0x030000", "mem_info_vram_total": memory}.items():
+        if value:
+            (device / name).write_text(f"{value}\n")
+    for tool in tools:
+        (root / tool).parent.mkdir(parents=True, exist_ok=True)
+        (root / tool).touch(0o755)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "details", "tools", "flag", "advice"),
+    [
+        ("0x10de", {}, ["usr/local/cuda/bin/nvcc"], CUDA, ""),
+        ("0x10de", {}, [], "", "sudo apt-get install nvidia-cuda-toolkit"),
+        ("0x1002", {"memory": 8 << 30}, ["opt/rocm/bin/hipconfig"], "-DGGML_HIP=ON", ""),
+        ("0x1002", {}, [], "", "glslc libvulkan-dev"),
+        ("0x8086", {}, ["bin/glslc", "usr/include/vulkan/vulkan.h"], "-DGGML_VULKAN=ON", ""),
+        ("0x8086", {"address": "0000:00:02.0"}, [], "", ""),
+        ("0x1002", {"memory": 512 << 20}, [], "", ""),
+        ("0x1a03", {}, [], "", ""),  # A server's management chip.
+    ],
+)
+def test_a_gpu_is_built_for_or_its_toolkit_is_named(
+    tmp_path, monkeypatch, vendor, details, tools, flag, advice
+):
+    plug_in(tmp_path, vendor, "bin/apt-get", *tools, **details)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    choice = CHOOSE(tmp_path)
+    assert choice.cmake_args.partition(" ")[0] == flag
+    assert advice in choice.note and bool(advice) == bool(choice.note)
+
+
+def test_a_toolkit_that_comes_later_is_used_unless_the_cpu_was_chosen(checkout, monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "choose", lambda: gpu.Choice(note="Install the toolkit."))
+    checkout.update()
+    assert checkout.update() == [] and capsys.readouterr().err.count("Install the toolkit.") == 2
+    monkeypatch.setattr(gpu, "choose", lambda: gpu.Choice(CUDA))
+    assert checkout.update() == ["build", "binding.whl"] and checkout.flags()[-1] == CUDA
+    monkeypatch.setenv("CMAKE_ARGS", "")
+    checkout.update()
+    monkeypatch.delenv("CMAKE_ARGS")
+    assert checkout.update() == [] and CUDA not in checkout.flags()
+
+
+def test_a_portable_build_is_installed_and_kept_on_a_cpu_that_can_run_it(checkout, tmp_path, monkeypatch):
+    (wheel := tmp_path / "portable.whl").write_text("flags")
+    level = portable.levels_here()[-1]
+    portable.pack(file := tmp_path / "build.zip", level, wheel, None, "")
+    assert checkout.update(file) == ["portable.whl", "requirements.txt"]
+    assert checkout.update() == []
+    with pytest.raises(SetupError, match="not a portable build"):
+        checkout.update(wheel)
+    monkeypatch.setattr(setup.machine, "cpu_features", lambda: ["flags: sse2"])
+    with pytest.raises(SetupError, match=f"is for {level} CPUs"):
+        checkout.update(file)
 
 
 def test_a_missing_venv_module_is_named_with_its_fix(tmp_path, bare_debian, monkeypatch):

@@ -32,6 +32,7 @@ from hearthd.protocol.updates import Text, Usage
 # Kobold Lite picks features by this number. 1.74 brings XTC; 1.88 would leave its placeholders to us.
 _KOBOLDCPP_VERSION = "1.74"
 _DEFAULT_LENGTH = 512
+_LENGTHS = ("max_length", "max_context_length")
 
 
 @dataclass
@@ -97,12 +98,15 @@ def _session(request: Request) -> KoboldSession:
 
 @contextlib.asynccontextmanager
 async def _generating(request: Request, *, stream: bool) -> AsyncIterator[tuple[_Generate, Generation]]:
-    data = read_object(request)
+    # KoboldCpp takes 0 for "the usual".
+    data = {
+        name: value for name, value in read_object(request).items() if not (name in _LENGTHS and value == 0)
+    }
     body = validate(_Generate, data)
     if body.audio:
         refuse_media("audio")
     generation_request = replace(
-        body.to_base_request(data),
+        body.to_base_request(data, clamp=True),
         prompt=body.prompt,
         memory=body.memory,
         attachments=tuple(pictures_of(body.images)),

@@ -27,7 +27,7 @@ from hearthd.protocol.messages import Inspect
 from hearthd.protocol.plans import total
 from hearthd.store import backup
 from hearthd.store.database import Database
-from settings import Settings, default_of
+from settings import Settings, duration_in_words
 
 # The features that decide llama.cpp's speed, by its name for each and by Linux's.
 _FEATURES = {"AVX": "avx", "AVX2": "avx2", "AVX512": "avx512f", "NEON": "asimd", "DOTPROD": "asimddp"}
@@ -40,7 +40,7 @@ class Report(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self.problems = 0
+        self.problems: list[str] = []
         self._topic = ""
 
     @contextlib.contextmanager
@@ -49,7 +49,7 @@ class Report(logging.Handler):
         try:
             yield
         except HearthError as error:
-            self.problems += 1
+            self.problems.append(error.message)
             self.say(error.message, "PROBLEM")
 
     def say(self, text: str, verdict: str = "ok") -> None:
@@ -67,9 +67,6 @@ def run(settings: Settings) -> None:
 
     with report.about("hearthd"):
         report.say(f"{__version__} on Python {platform.python_version()}, {platform.machine()}")
-    with report.about("settings"):
-        for name, value in _shown(settings).items():
-            report.say(f"{name} = {', '.join(map(str, value)) if isinstance(value, tuple) else value}")
     running = False
     with report.about("port"):
         running = _check_port(report, settings.host, settings.port, tls=settings.tls_files is not None)
@@ -103,14 +100,22 @@ def run(settings: Settings) -> None:
             report.say(
                 "The running server holds its share already, so no plan was made. See `model list`.", "note"
             )
-    if report.problems:
-        raise HearthError(f"found {report.problems} problem{'s' if report.problems > 1 else ''}.")
+    with report.about("settings"):
+        for name, value in _shown(settings).items():
+            report.say(f"{name} = {', '.join(map(str, value)) if isinstance(value, tuple) else value}")
+        report.say("The others have their defaults, which --help gives.")
+    if count := len(report.problems):
+        raise HearthError(
+            "\n  ".join([f"found {count} problem{'s' if count > 1 else ''}.", *report.problems])
+        )
+    print("No problems were found.")
 
 
 def _shown(settings: Settings) -> dict[str, object]:
-    shown: dict[str, object] = {name: f"{default_of(name)} (default)" for name in Settings.model_fields}
-    shown |= {
-        name: value for name, value in settings if name in settings.model_fields_set and value is not None
+    shown: dict[str, object] = {
+        name: duration_in_words(value) if name in ("idle_unload", "step_timeout") else value
+        for name, value in settings
+        if name in settings.model_fields_set and value is not None
     }
     return shown | {"api_key": "(hidden)"} if settings.api_key else shown
 
@@ -218,8 +223,10 @@ def _check_devices(report: Report, settings: Settings, *, running: bool) -> None
     for device in present:
         memory = "" if device.kind == devices.CPU else f", {in_words(device.free_memory)} free"
         report.say(f"{device.name}: {device.description.strip()}{memory}")
-    if asking_workers and not devices.choose_devices((), present) and any(Path("/dev").glob("nvidia[0-9]")):
-        report.say("This build cannot use the NVIDIA GPU. docs/deploy.md shows how to build for it.", "note")
+    if asking_workers and not devices.choose_devices((), present) and (makers := machine.gpu_makers()):
+        report.say(
+            f"This build does not use the {min(makers)} GPU. Set up again with CMAKE_ARGS=auto.", "note"
+        )
     if asking_workers:
         devices.choose_devices(settings.device, present)
 

@@ -87,12 +87,11 @@ def build_parser() -> Parser:
     usage = "%(prog)s [settings] [command]"
     parser = Parser(invocation.program(), usage, _ABOUT, invocation.install_hint(), allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"hearthd {__version__}")
-    config.add_flags(parser)
     top = parser.add_subparsers(title="commands", metavar="COMMAND", prog=parser.prog)
+    config.add_flags(parser)
     key = top.add_parser("key", help="add, set, list or revoke API keys").add_subparsers(required=True)
     person = top.add_parser("person", help="list, set or remove people").add_subparsers(required=True)
     model = top.add_parser("model", help="add, list, set or remove models").add_subparsers(required=True)
-    caches = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)
 
     def command(group: "argparse._SubParsersAction[Parser]", words: str, run: Command, text: str) -> Parser:
         name, *arguments = words.split()
@@ -116,6 +115,7 @@ def build_parser() -> Parser:
     command(person, "list --json", on_store(people.show), "list the people")
     people.add_flags(command(person, "set NAME", on_store(people.change), "change a person's rules"))
     command(person, "remove NAME", remove_person, "remove a person, with their keys and chats")
+    command(top, "doctor", run_doctor, "check this machine, the database and the settings")
     keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
     adding = command(model, "add OPTIONS", models.add, "put a model on the shelf, downloading it if need be")
     adding.add_argument("spec", metavar="SOURCE", help="whatever --model takes, or a name on the shelf")
@@ -128,11 +128,11 @@ def build_parser() -> Parser:
     command(model, "default NAME", models.make_default, "choose the model that unknown names get")
     command(model, "remove NAME", models.remove, "remove a model, and what hearthd downloaded for it")
     command(model, "import", models.import_all, "add the models that Ollama and LM Studio have, in place")
-    command(caches, "clear", clear_cache, "delete the prompt cache on disk")
     command(top, "backup FILE", backup.write, "copy people, keys, usage and chats to a file")
     command(top, "restore FILE", backup.restore, "replace them with a backup")
     command(top, "repair", backup.repair, "rescue what can be read of a damaged database")
-    command(top, "doctor", run_doctor, "check this machine and the settings")
+    caches = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)
+    command(caches, "clear", clear_cache, "delete the prompt cache on disk")
     command(top, "worker", run_worker, "hold layers for a server; takes --host, --port, --threads, --device")
     return parser
 

@@ -157,19 +157,16 @@ class Ticket:
                 raise too_many(message, "tokens_per_day", midnight.timestamp() - time.time())
 
     async def reserve_memory(self, size: int) -> None:
-        """Waits while memory is short, unless this person holds none. A small request never waits."""
+        """While memory is short, waits for this person's earlier requests. A small one never waits."""
 
         def has_room() -> bool:
-            others = [each for each in self._admission.tickets if each.memory and each is not self]
-            fits = sum(each.memory for each in others) + self.memory + size <= limits.BODIES_BYTES
-            return fits or all(each.caller.owner != self.caller.owner for each in others)
+            holders = [each for each in self._admission.tickets if each.memory]
+            earlier = (each for each in holders if each.admitted_at < self.admitted_at)
+            fits = sum(each.memory for each in holders) + size <= limits.BODIES_BYTES
+            return fits or all(each.caller.owner != self.caller.owner for each in earlier)
 
         if size > limits.SMALL_BODY_BYTES:
-            try:
-                async with asyncio.timeout(limits.BODY_SECONDS):
-                    await self._admission.until(has_room)
-            except TimeoutError:
-                raise busy() from None
+            await self._admission.until(has_room)
             self.memory += size
 
     def keep_memory(self, size: int) -> None:

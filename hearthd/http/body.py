@@ -1,7 +1,7 @@
 """Reads request bodies as people really send them, within limits, and says exactly what is wrong."""
 
-import codecs
 import json
+import re
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NoReturn, TypeVar
@@ -15,6 +15,7 @@ from hearthd.http.context import Request
 
 M = TypeVar("M", bound=BaseModel)
 
+_LATIN = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)  # Windows PowerShell's
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
@@ -38,8 +39,14 @@ def read_object(request: Request, *, nulls: bool = False) -> dict[str, Any]:
     """The body as a JSON object whatever its content type claims. Its nulls are dropped unless asked for."""
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise HearthError("Compressed request bodies are not supported. Send plain JSON.", status=415)
-    _, options = request.headers.get("content-type", "").lower().partition("charset=")[::2]
-    data = parse_json(_as_utf8(request.body, options.strip(' ";')), "The request body")
+    encoding: str = json.detect_encoding(request.body)
+    if encoding == "utf-8" and _LATIN.search(request.headers.get("content-type", "")):
+        encoding = "cp1252"
+    try:
+        text = request.body.decode(encoding, "surrogatepass")
+    except UnicodeError as error:
+        raise HearthError(f"The request body is not valid {encoding.upper()}. Send it as UTF-8.") from error
+    data = parse_json(text.encode(errors="backslashreplace"), "The request body")
     if not isinstance(data, dict):
         raise HearthError("The request body must be a JSON object.", code="invalid_json")
     return data if nulls else without_nulls(data)
@@ -82,20 +89,6 @@ def _is_field(part: str) -> bool:
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(constant)
-
-
-def _as_utf8(body: bytes, charset: str) -> bytes:
-    encoding: str = json.detect_encoding(body)
-    if encoding == "utf-8" and charset in ("iso-8859-1", "latin1", "latin-1", "windows-1252"):
-        encoding = "cp1252"
-    try:
-        text = codecs.decode(body, encoding, "surrogatepass")
-    except UnicodeError as error:
-        raise HearthError(f"The request body is not valid {encoding.upper()}. Send it as UTF-8.") from error
-    try:
-        return text.encode()
-    except UnicodeError:
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
 def _check_shape(data: bytes, what: str) -> None:

@@ -19,6 +19,7 @@ from hearthd.models.watch import FileWatch
 from hearthd.protocol.messages import Load, Loading, ModelInfo, Planned, Proceed, ProcessSpec, Stop
 from hearthd.protocol.plans import Plan
 from hearthd.protocol.stats import Stats, shared_file
+from settings import duration_in_words
 
 log = logging.getLogger("hearthd.models")
 
@@ -321,7 +322,9 @@ class Supervisor:
             self._kill("did not stop")
         elif since is not None and now - since > settings.step_timeout:
             hint = "A worker may be frozen" if settings.rpc else "Raise that if the machine is so slow"
-            self._kill(f"made no progress within --step-timeout ({settings.step_timeout:g} s). {hint}")
+            self._kill(
+                f"made no progress within --step-timeout ({duration_in_words(settings.step_timeout)}). {hint}"
+            )
         elif self.state == "ready" and (self.holders or self.waiters or client.busy):
             self.used_at = now
             if self.holders:

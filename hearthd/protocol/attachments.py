@@ -12,3 +12,5 @@ class Attachment:
     data: bytes = field(repr=False)
     is_picture: bool
     name: str = ""
+    problem: str = ""  # Why it cannot be read, if that is known already. It then has no data.
+    optional: bool = False  # It is from an earlier turn. If it cannot be read, a note takes its place.

@@ -11,6 +11,8 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 # -1 means the whole context.
 Window = Annotated[int, Field(ge=-1, lt=2**31)]
 
+Stage = Literal["top_n_sigma", "top_k", "top_a", "tfs", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+
 # A bias this low bans a token. It is finite so that a grammar can still force the token.
 BAN = -1e9
 
@@ -25,6 +27,15 @@ class Sampling(BaseModel):
     top_p: Probability = 0.95
     min_p: Probability = 0.05
     typical_p: Probability = 1.0
+    top_a: float = Field(0.0, ge=0, le=100)
+    tfs: Probability = 1.0
+    top_n_sigma: float = Field(0.0, le=100)  # 0 and below turn it off, as for adaptive_target.
+    adaptive_target: float = Field(0.0, le=1)
+    adaptive_decay: float = Field(0.9, ge=0, le=0.99)
+    dynatemp_range: float = Field(0.0, le=100)
+    dynatemp_exponent: float = Field(1.0, ge=0, le=100)
+    smoothing_factor: float = Field(0.0, le=100)
+    smoothing_curve: float = Field(1.0, ge=0, le=100)
     repeat_penalty: float = Field(1.0, ge=0.01, le=100)
     repeat_last_n: Window = 64
     presence_penalty: float = Field(0.0, ge=-100, le=100)
@@ -44,6 +55,7 @@ class Sampling(BaseModel):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)  # None and -1 pick one at random.
     logit_bias: dict[int, Annotated[float, Field(ge=BAN, le=-BAN)]] = Field(default_factory=dict)
     ignore_eos: bool = False  # Bans every token that ends a turn.
+    stages: tuple[Stage, ...] = ()  # Their order. Those that are left out follow, in the usual one.
 
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -90,7 +102,7 @@ class GenerationRequest:
     read_ahead: bool = False  # The last message is still being typed: cache the prompt so far, and stop.
 
     sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # With 0 the prompt is read, and nothing is written.
     n: int = 1
     stop: tuple[str, ...] = ()
     banned: tuple[str, ...] = ()  # Strings that the answer may not contain.

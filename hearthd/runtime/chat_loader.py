@@ -87,13 +87,13 @@ class ChatLoader(Loader[ChatModel]):
             template = path.read_text("utf-8-sig") if path else None
         except (OSError, UnicodeError) as error:
             raise HearthError(f"--chat-template-file: cannot read {path}: {error}") from error
-        template = template or model.metadata("tokenizer.chat_template")
         return RequestPreparer(
             vocab,
-            template,
+            template or model.metadata("tokenizer.chat_template"),
             context=self.plan.context,
             max_output=self.settings.max_tokens,
             sight=self._sight(model),
+            tool_template=None if template else model.metadata("tokenizer.chat_template.tool_use"),
         )
 
     def _projector_device(self, layout: Layout) -> Device | None:

@@ -31,6 +31,7 @@ STEP_ITEMS = 2_000_000
 ROW_ITEMS = 20_000
 LEXER_STATES = 100_000
 
+VALIDATION_SECONDS = 1.0  # Processor time, for a finished answer.
 MASK_SECONDS = 0.5  # Processor time. A grammar that needs more fails its own answer.
 # How far ahead, and for how long, to look for text that a grammar forces.
 FORCED_BYTES = 64

@@ -66,6 +66,7 @@ class RequestPreparer:
         context: int,
         max_output: int | None,
         sight: Sight | None = None,
+        tool_template: str | None = None,
     ) -> None:
         if not template:
             log.warning(
@@ -78,10 +79,12 @@ class RequestPreparer:
         self._sight = sight
         self.reader = AttachmentReader(sight.most_pixels if sight else 0)
         generic = " ".join(syntaxes.GENERIC.markers) + " <tool_response> </tool_response>"
-        escaper = ControlTokenEscaper(vocab, self.template_source + generic)
+        escaper = ControlTokenEscaper(vocab, self.template_source + (tool_template or "") + generic)
         self._builder = PromptBuilder(vocab, self.template_source, escaper)
+        # Some models have a second template, for conversations with tools.
+        self._tool_builder = PromptBuilder(vocab, tool_template, escaper) if tool_template else self._builder
         self._raw = RawPromptBuilder(vocab, escaper)
-        self._syntax, self._tags = self._builder.capabilities.syntax, self._builder.tags
+        self._syntax, self._tags = self._tool_builder.capabilities.syntax, self._builder.tags
         self.tool_syntax = self._syntax.name
         self.thinks = self._tags is not None
 
@@ -118,8 +121,8 @@ class RequestPreparer:
             raise context_overflow(len(prompt.tokens), context, at_least=not prompt.whole)
         if not prompt.tokens:
             raise HearthError("The prompt is empty. Send some text.", param="prompt")
-        most = max(min(most, context - len(prompt.tokens)), 1)
-        spec = self._spec(request, prompt.start)
+        most = 0 if request.max_tokens == 0 else max(min(most, context - len(prompt.tokens)), 1)
+        spec = self._spec(request, prompt.start, scope)
         return PreparedRequest(
             prompt.tokens,
             most,
@@ -149,12 +152,19 @@ class RequestPreparer:
         while one.tokens[length - 1] < 0:  # A prompt cannot end in a picture.
             length += 1
         tiles = {at: tile for at, tile in one.tiles.items() if at < length}
-        return replace(one, tokens=one.tokens[:length], tiles=tiles, max_tokens=1)
+        return replace(one, tokens=one.tokens[:length], tiles=tiles, max_tokens=0)
 
     def _read(
         self, request: GenerationRequest, scope: str
     ) -> tuple[GenerationRequest, PictureCells, list[Tile]]:
-        _check(request)
+        # Some agents list a tool twice.
+        tools = tuple(
+            {
+                (tool.name, json.dumps([tool.description, tool.parameters], sort_keys=True)): tool
+                for tool in request.tools
+            }.values()
+        )
+        _check(request := replace(request, tools=tools))
         if not request.attachments and not any(message.attachments for message in request.messages):
             return request, (), []
         request, pictures = self.reader.read(request, scope)
@@ -166,7 +176,10 @@ class RequestPreparer:
         return request, cells, [part for each in parts for part in each if isinstance(part, Tile)]
 
     def _prompt(self, request: GenerationRequest, limit: int | None, pictures: PictureCells) -> Prompt:
-        return (self._builder if request.prompt is None else self._raw).prompt(request, limit, pictures)
+        if request.prompt is not None:
+            return self._raw.prompt(request, limit, pictures)
+        has_tools = request.tools or any(message.tool_calls for message in request.messages)
+        return (self._tool_builder if has_tools else self._builder).prompt(request, limit, pictures)
 
     def _trimmed(
         self, request: GenerationRequest, whole: Prompt, context: int, most: int, pictures: PictureCells
@@ -183,10 +196,11 @@ class RequestPreparer:
             lambda kept: self._prompt(replace(request, messages=tuple(kept)), context, pictures),
         )
 
-    def _spec(self, request: GenerationRequest, start: Start) -> OutputSpec:
+    def _spec(self, request: GenerationRequest, start: Start, scope: str) -> OutputSpec:
         tools = _callable(request)
         parallel = request.parallel_tool_calls and request.tool_name is None
-        calls = self._constraints.calls(tools, parallel) if tools else None
+        calls = self._constraints.calls(tools, parallel, scope) if tools else None
+        answer = self._constraints.answer(request, scope)
         is_chat = request.prompt is None
         alphabet = self._tool_alphabet if calls else self._chat_alphabet if is_chat else self._raw_alphabet
         ends = self._vocab.end_tokens - alphabet.stand_ins.keys()
@@ -208,7 +222,8 @@ class RequestPreparer:
             tools=calls.tools if calls else {},
             calls=calls.grammar if calls else None,
             must_call=bool(calls) and (request.tool_choice == "required" or request.tool_name is not None),
-            answer=self._constraints.answer(request),
+            answer=answer.grammar if answer else None,
+            validators=(calls.validators if calls else {}) | (answer.validators if answer else {}),
         )
 
     def _sorted_vocab(self) -> SortedVocab:
@@ -242,7 +257,7 @@ def _check(request: GenerationRequest) -> None:
             message = f"{name[:130]!r} is no name for a tool. Use 1 to 128 characters, no quotes or brackets."
             raise HearthError(message, param="tools")
         if count > 1:
-            raise HearthError(f"Two tools are named {name}. Give each its own name.", param="tools")
+            raise HearthError(f"Two different tools are named {name}. Give each its own name.", param="tools")
     if request.tool_name is not None and request.tool_name not in names:
         raise HearthError(
             f"tool_choice names {request.tool_name[:130]!r}, which is not in tools.", param="tool_choice"

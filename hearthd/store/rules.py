@@ -31,8 +31,8 @@ def _hours(text: str) -> str:
 def _expiry(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if re.fullmatch(r"\d{1,5}[smhdw]", value.strip().lower()):
-        return time.time() + seconds_in(value)
+    if isinstance(seconds := seconds_in(value), float):
+        return time.time() + seconds
     try:
         return datetime.fromisoformat(value).timestamp()
     except (ValueError, OverflowError):

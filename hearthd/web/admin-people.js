@@ -59,7 +59,8 @@ async function editPerson({ id, name, rules }, refresh) {
   const boxes = [...new Set([...served, ...rules.models])].map((each) =>
     checkbox(each, "models", rules.models.includes(each), each),
   );
-  const room = rules.storage === null ? "" : `${+(rules.storage / 2 ** 20).toFixed(2)}M`.replace(/^1024M/, "1G");
+  const room =
+    rules.storage === null ? "" : `${+(rules.storage / 2 ** 20).toFixed(2)}M`.replace(/^1024M/, "1G");
   const parts = [
     field("Name", "name", name, { required: true }),
     el(

@@ -83,20 +83,11 @@ export async function exportChats() {
   return saveFile(pieces);
 }
 
-async function readJson(file) {
-  const bytes = new Uint8Array(await file.arrayBuffer());
-  try {
-    // Notepad's "Unicode" begins with 0xFF.
-    return JSON.parse(
-      new TextDecoder(bytes[0] === 0xff ? "utf-16le" : "utf-8", { fatal: true }).decode(bytes),
-    );
-  } catch {
-    return null;
-  }
-}
-
 export async function importChats(file) {
-  const data = await readJson(file);
+  const data = await file
+    .text()
+    .then(JSON.parse)
+    .catch(() => null);
   if (data?.format === FORMAT && data.version > VERSION) {
     throw new Error("That file is from a newer version of this page. Update hearthd, then import it.");
   }

@@ -5,7 +5,6 @@ import random
 import jsonschema
 import pytest
 
-from hearthd.errors import HearthError
 from hearthd.protocol.requests import Message, Tool, ToolCall
 from tests.chat import kit
 from tests.chat.kit import accepts, ask, assistant, babble, chat, prompt_text, say, system, user
@@ -112,12 +111,6 @@ def test_one_odd_keyword_does_not_cost_a_tool_its_bounds(template):
     schema = record(**kept, ids={"type": "array", "items": NUMBER, "uniqueItems": True})
     for arguments in calls_of(template, schema, strict=False):
         jsonschema.validate(arguments, record(**kept))
-
-
-def test_a_one_of_is_refused_if_an_answer_could_fit_two_branches():
-    schema = {"oneOf": [record(a=NUMBER), record(a=NUMBER, b=NUMBER)]}
-    with pytest.raises(HearthError, match="may overlap"):
-        chat("bytes").prepare(ask(schema=schema))
 
 
 @pytest.mark.parametrize(

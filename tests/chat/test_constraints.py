@@ -134,9 +134,9 @@ def chain(length):
         ({"grammar": "#" * (limits.GRAMMAR_CHARACTERS + 1)}, "longer than"),
         ({"grammar": 'root ::= "a"', "schema": {}}, "not both"),
         ({"schema": {"type": "text"}}, "text"),
-        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"schema": {"$ref": "#/nowhere"}}, "nowhere"),
-        ({"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use anyOf"),
+        ({"schema": {"$ref": "http://schemas.test/a.json"}}, "schemas.test"),
+        ({"schema": {"type": "string", "pattern": "(?=("}}, "pattern"),
         ({"schema": {"$ref": "#"}}, "schema"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"schema": {"const": "x" * limits.SCHEMA_BYTES}}, "larger than"),
@@ -195,6 +195,7 @@ def test_compiled_grammars_are_reused_and_few_are_kept():
     talk = chat("bytes")
     first = talk.prepare(ask(schema=PERSON)).spec.answer
     assert talk.prepare(ask(schema=PERSON)).spec.answer is first
+    assert talk.prepare(ask(schema=PERSON), "another person").spec.answer is not first
     for number in range(limits.CACHED_GRAMMARS):
         talk.prepare(ask(schema={"const": number}))
     assert talk.prepare(ask(schema=PERSON)).spec.answer is not first

@@ -208,8 +208,8 @@ def test_mistral_gets_ids_that_its_template_takes_back():
 
 ODD = [
     obj(a={"type": "array", "items": TEXT, "uniqueItems": True}),
-    obj(a={"$ref": "#/nowhere"}),
     obj(a={"type": "string", "pattern": "(?=x)"}),
+    obj(a={"$ref": "#/nowhere"}),
     obj(a={"type": "text"}),
     obj(a=7),
     {"properties": ["a"], "required": True},
@@ -225,8 +225,12 @@ def test_only_the_schema_that_cannot_be_compiled_is_loosened(template, caplog):
             prepared = talk.prepare(ask(tools=(Tool("odd", "", schema), NOTE), thinking=False))
         assert ["'odd'" in message for message in caplog.messages] == [True], schema
         assert prepared.spec.tools["note"]["required"] == ["body"]
-        with pytest.raises(HearthError, match="strict tool odd"):
-            talk.prepare(ask(tools=(Tool("odd", "", schema, strict=True),)))
+        strict = ask(tools=(Tool("odd", "", schema, strict=True),))
+        if schema in ODD[:2]:
+            assert "odd" in talk.prepare(strict).spec.validators
+        else:
+            with pytest.raises(HearthError, match="strict tool odd"):
+                talk.prepare(strict)
 
 
 def random_schema(rng, depth=0):
@@ -271,7 +275,7 @@ def test_nonsense_schemas_still_give_calls(template):
     ("options", "cause"),
     [
         ({"tools": (Tool('a"b'),)}, "no name for a tool"),
-        ({"tools": (NOW, NOW)}, "Two tools"),
+        ({"tools": (NOW, Tool(NOW.name, "Another."))}, "Two different tools"),
         ({"tools": TOOLS, "tool_name": "other"}, "not in tools"),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": (Tool("a", "x" * 3_000_000),)}, "larger than"),

@@ -9,6 +9,7 @@ import ollama
 import openai
 import pytest
 
+from hearthd.http import limits
 from tests.dialects.kit import llama
 from tests.harness import wait_until
 
@@ -64,11 +65,11 @@ def test_refusals(scripted, texts, fields, words):
         embed(scripted, texts, **fields)
 
 
-def test_long_input_is_cut_only_on_request(scripted):
+def test_ollamas_route_cuts_long_input_unless_told_not_to(scripted):
     with llama(scripted) as client:
         with pytest.raises(ollama.ResponseError, match="truncate"):
-            client.embed("x", "word " * 700)
-        cut = client.embed("x", "word " * 700, truncate=True)
+            client.embed("x", "word " * 700, truncate=False)
+        cut = client.embed("x", "word " * 700)
     assert cut.prompt_eval_count == 512
     assert cut.embeddings[0] == pytest.approx(embed(scripted, "word " * 510)[0], abs=1e-6)
 
@@ -92,7 +93,10 @@ def begin(server, key, texts):
 
 def test_one_key_cannot_pile_up_work_without_end(scripted, other_key):
     with ExitStack() as stack:
-        connections = [stack.enter_context(begin(scripted, other_key, ["Hi"] * 2048)) for _ in range(9)]
+        connections = [
+            stack.enter_context(begin(scripted, other_key, ["Hi"] * 2048))
+            for _ in range(limits.SMALL_REQUESTS + 1)
+        ]
         [refused], _, _ = select.select(connections, [], [], 60)
         assert refused.recv(12) == b"HTTP/1.1 503"
         assert len(embed(scripted, "Hi")) == 1

@@ -117,7 +117,10 @@ def test_a_busy_server_and_a_stream_that_fails(start_scripted):
     server = start_scripted("--parallel", 1, "--queue", len(ROUTES) - 1)
     server.say("y" * 500, delay=0.05)
     streams = {
-        route: server.http.send(server.http.build_request("POST", route, json=streamed(route)), stream=True)
+        route: server.http.send(
+            server.http.build_request("POST", route, json=streamed(route) | {"return_progress": True}),
+            stream=True,
+        )
         for route in ROUTES
     }
     for route in ROUTES:

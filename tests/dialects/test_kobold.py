@@ -91,8 +91,14 @@ def test_seeds(tiny_server):
         ({"seed": 0}, {"seed": 0}),
         ({"sampler_seed": 2**40}, {"seed": 2**40}),
         ({"logit_bias": [[1, 2]], "custom_token_bans": [3]}, {"logit_bias": {1: 2, 3: BAN}}),
-        ({"temperature": 2, "min_p": 0.5, "sampler_order": [5, 6, 2]}, {"temperature": 2, "min_p": 0.25}),
-        ({"temperature": 2, "min_p": 0.5, "sampler_order": [6, 2, 5]}, {"temperature": 2, "min_p": 0.5}),
+        ({"sampler_order": [5, 6, 2]}, {"stages": ("top_n_sigma", "temperature", "top_p", "min_p")}),
+        ({"seed": -1, "sampler_seed": 5}, {"seed": 5}),
+        ({"nsigma": 1, "tfs_z": 0.5}, {"top_n_sigma": 1, "tfs": 0.5}),
+        ({"dynatemp_low": 1, "dynatemp_high": 2}, {}),
+        (
+            {"dynatemp_low": 1, "dynatemp_high": 2, "dynamic_temperature": True},
+            {"temperature": 1.5, "dynatemp_range": 0.5},
+        ),
         ({"do_sample": False}, {"temperature": 0}),
     ],
 )
@@ -100,9 +106,7 @@ def test_synonyms(sent, read):
     assert read_sampling(sent).model_dump(exclude_unset=True) == read
 
 
-@pytest.mark.parametrize(
-    "field", [{"tfs": 0.9}, {"top_a": 0.5}, {"bypass_eos": True}, {"rep_pen": 0}, {"custom_token_bans": "a"}]
-)
+@pytest.mark.parametrize("field", [{"bypass_eos": True}, {"rep_pen": -1}, {"custom_token_bans": "a"}])
 def test_what_cannot_be_done_is_refused_by_its_name(scripted, field):
     response = scripted.http.post("/api/v1/generate", json={"prompt": "Hi", **field})
     assert response.status_code == 400

@@ -79,7 +79,8 @@ def test_streaming_is_the_default_and_every_line_is_a_reply(scripted):
     assert response.headers["content-type"] == "application/x-ndjson"
     lines = [json.loads(line) for line in response.text.removesuffix("\n").split("\n")]
     assert "".join(line["message"]["content"] for line in lines) == "Hel"
-    assert any(line.get("prompt_total") for line in lines)
+    assert [not line["message"]["content"] for line in lines] == [line["done"] for line in lines]
+    assert '"prompt_total":' in scripted.http.post("/api/chat", json=body | {"return_progress": True}).text
 
 
 def test_raw_skips_the_template(scripted):

@@ -160,7 +160,7 @@ def test_a_short_request_cannot_name_a_huge_conversation(scripted):
     assert post(scripted, input=[reference] * 36_000).status_code == 413
 
     scripted.say("Hello.")
-    unread = [{"type": "web_search_call", "action": "x" * (5 << 20)}, *user("Hi")]
+    unread = [{"type": "web_search_call", "action": "x" * (17 << 20)}, *user("Hi")]
     first = post(scripted, input=unread).json()["id"]
     second = post(scripted, input=unread, previous_response_id=first).json()["id"]
     assert post(scripted, previous_response_id=second).status_code == 413

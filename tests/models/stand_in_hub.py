@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}  # name: {file: bytes}
         self.claimed_size = None  # Listed in place of every file's true size.
         self.failure = None  # (status, X-Error-Code) for every request.
+        self.silent = None  # A request whose path holds this is never answered.
         self.requests = []
         self.downloads = []
         self.bytes_sent = 0
@@ -38,7 +39,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(revision|tree)/.+", path)
         file = re.fullmatch(rf"/([^/]+/[^/]+)/resolve/{COMMIT}/(.+)", path)
-        if hub.failure:
+        if hub.silent and hub.silent in path:
+            hub.closing.wait(60)
+        elif hub.failure:
             self.reply(hub.failure[0], b"{}", {"X-Error-Code": hub.failure[1]})
         elif listing and listing[1] in hub.repos:
             files = [

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -185,3 +186,30 @@ def test_a_disk_that_fills_up(during, hub, find, tmp_path):
     assert "Check the free space" in start(spec, tmp_path, limit).communicate()[1]
     assert not leftovers(tmp_path)
     assert find(spec).size > 100_000
+
+
+def test_a_listing_that_is_never_answered_is_an_outage(hub, tmp_path):
+    hub.silent = "/tree/"
+    script = """
+import pathlib
+from hearthd.models.fetch import hub
+hub._REPLY_SECONDS = 0.3
+hub.fetch(hub.Remote("o/m-GGUF"), pathlib.Path("unused"), print, embedding=False, room=None)
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=30,
+    )
+    assert "Cannot reach the hub" in result.stderr
+
+
+def test_a_converted_model_is_found_offline_after_its_home_has_moved(hub, tmp_path):
+    hub.add_folder("o/safe", write_checkpoint(tmp_path / "checkpoint"))
+    assert start("o/safe", tmp_path / "old").wait() == 0
+    (tmp_path / "old").rename(tmp_path / "new")
+    shutil.rmtree(tmp_path / "hf")
+    hub.requests.clear()
+    assert start("o/safe", tmp_path / "new").wait() == 0 and not hub.requests

@@ -9,9 +9,16 @@ import pytest
 from tests.harness import ROOT, clean_environment
 from tests.models.checkpoints import write_checkpoint
 from tests.ops.kit import borrowing_venv, need, run
+from tests.pictures.kit import asking, noise, picture_part, write_projector
+
+
+def sight(folder):
+    return "--projector", write_projector("qwen2vl_merger", folder / "mmproj.gguf")
 
 
 def assert_serves(server):
+    assert server.chat(asking(picture_part(noise(1)), "What?")).status_code == 200
+    assert server.metric("encoded_tiles_total") == 1
     assert server.chat("Hello", ignore_eos=True).json()["usage"]["completion_tokens"] == 4
     assert "with hearthd's " in server.log  # Its kernels.
     for name in ("main.js", "page.css", "icon.svg"):
@@ -21,9 +28,9 @@ def assert_serves(server):
 def test_the_one_file_converts_a_model_and_answers_on_its_own(dist, tmp_path, start_server):
     # Converting takes a child process, which must find the package and not the script of the same name.
     shutil.copy(dist / "hearthd.py", tmp_path)
-    model = write_checkpoint(tmp_path / "model")
+    model = write_checkpoint(tmp_path / "model", hidden_size=64)
     command, env = (sys.executable, "hearthd.py"), {"XDG_CACHE_HOME": tmp_path / "cache", "UV": None}
-    assert_serves(start_server(model, command=command, cwd=tmp_path, env=env))
+    assert_serves(start_server(model, *sight(tmp_path), command=command, cwd=tmp_path, env=env))
     refusal = run(*command, check=False, cwd=tmp_path, env=clean_environment(**env, HEARTHD_QQQ=1))
     assert "`python hearthd.py --help`" in refusal.stderr
 
@@ -68,4 +75,4 @@ def test_an_installation_answers_outside_the_checkout(source, dist, tmp_path, st
     run(venv / "bin/python", "-m", "pip", "install", "--no-deps", "--no-compile", wanted, cwd=tmp_path)
     metadata = next(packages.glob("hearthd-*/METADATA")).read_text()
     assert "Requires-Dist: llama-cpp-python==" in metadata
-    assert_serves(start_server(tiny_model, command=[venv / "bin/hearthd"], cwd=tmp_path))
+    assert_serves(start_server(tiny_model, *sight(tmp_path), command=[venv / "bin/hearthd"], cwd=tmp_path))

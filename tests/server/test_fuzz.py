@@ -102,7 +102,72 @@ REQUESTS = [
     ("/v1/embeddings", {"input": ["a", "b"], "encoding_format": "base64", "dimensions": 8}),
     ("/tokenize", {"content": "hi", "add_special": True}),
     ("/detokenize", {"tokens": [1, 2]}),
-    ("/markdown", {"text": "# hi", "blocks": ["*a*"]}),
+    ("/markdown", {"text": "# hi $x$", "blocks": ["*a*"]}),
+    (
+        "/api/generate",
+        {"prompt": "hi", "system": "s", "template": "{{ .System }} {{ .Prompt }}", "context": []},
+    ),
+    (
+        "/v1/completions",
+        {
+            "prompt": ["a", "b"],
+            "top_a": 0.1,
+            "tfs": 0.9,
+            "nsigma": 1,
+            "smoothing_factor": 1,
+            "dynatemp_range": 1,
+            "adaptive_target": 0.5,
+            "sampler_order": [5, 0],
+        },
+    ),
+    (
+        "/v1/chat/completions",
+        {
+            "messages": [HI],
+            "json_schema": SCHEMA | {"dependencies": {"a": ["a"]}, "not": {"required": ["b"]}},
+            "functions": [FUNCTION],
+        },
+    ),
+    (
+        "/chats",
+        {
+            "id": "c",
+            "title": "t",
+            "updated": 1,
+            "leaf": "m",
+            "messages": [{"id": "m", "created": 1, "files": [], "tokens": 1, **HI}],
+        },
+    ),
+    (
+        "/chats/c/answers",
+        {
+            "id": "a",
+            "question": "q",
+            "parent": "m",
+            "content": "hi",
+            "files": [],
+            "model": "m",
+            "resume": False,
+        },
+    ),
+    ("/chats/c/read-ahead", {"parent": "m", "content": "hi", "files": [], "model": "m"}),
+    ("PATCH /chats/c", {"title": "t", "leaf": "m"}),
+    ("PATCH /me/preferences", {"system": "s", "temperature": 1, "length": 2, "model": "m"}),
+    ("/me/keys", {"name": "phone", "link": "http://a.test/#key="}),
+    ("/admin/keys", {"name": "new", "person": "", "admin": False, "link": "l"}),
+    ("PATCH /admin/keys/other", {"tokens_per_day": 1, "expires": "1d", "background": True}),
+    (
+        "PATCH /admin/people/(api-key)",
+        {
+            "name": "(api-key)",
+            "hours": "1-2",
+            "models": ["tiny"],
+            "storage": "1M",
+            "system_prompt": "s",
+            "max_parallel": 1,
+        },
+    ),
+    ("/admin/models/load", {"model": "tiny"}),
 ]
 NUMBERS = [0, -1, 1, 2, 0.5, 100, -100, 1e-45, 1e38, -1e308, 2**31 - 1, 2**31, 2**63, -(2**63) - 1, 10**30]
 TEXTS = ["", " ", "\0", "\ud800", "🦔", "<|im_end|>", "{{ 1/0 }}", "a" * 3000, "-1", "1e999", "[", '"', "é"]
@@ -135,6 +200,9 @@ def damaged(body, rng):
 def target(tmp_path_factory, tiny_model, embedding_model):
     flags = "--max-tokens", 6, "--embedding-model", embedding_model
     server = Server(tmp_path_factory.mktemp("fuzz"), tiny_model, *flags)
+    server.add_key("other")
+    server.http.headers.update(server.add_key("admin", "--admin"))
+    server.http.post("/chats", json={"id": "c", "messages": [{"id": "m", **HI}]})
     yield server
     assert server.stop() == 0
 
@@ -142,12 +210,14 @@ def target(tmp_path_factory, tiny_model, embedding_model):
 @pytest.mark.parametrize("number", range(len(REQUESTS)))
 def test_damaged_requests(target, number):
     path, body = REQUESTS[number]
-    assert target.http.post(path, json=body).status_code == 200
+    method, _, path = path.rpartition(" ")
+    assert target.http.request(method or "POST", path, json=body).status_code == 200
     rng = random.Random(number)
     for _ in range(int(os.environ.get("TEST_FUZZ_ROUNDS", "40"))):
         data = damaged(body, rng)
         known = len(target.log)
-        response = target.http.post(path, content=data)
-        assert response.status_code in (200, 400, 404, 413), data[:2000]
+        response = target.http.request(method or "POST", path, content=data)
+        assert response.status_code in (200, 400, 404, 409, 413), data[:2000]
         assert response.status_code == 200 or response.json()
         assert "ERROR" not in target.log[known:], data[:2000]
+        assert not path.startswith("/chats") or target.http.get("/chats?q=hi").is_success

@@ -28,7 +28,8 @@ FLAGS += ["--embedding-model", "sentence-transformers/all-MiniLM-L6-v2"]
 KEYS = {
     "one": [],
     "two": [],
-    "three": [],
+    "three": ["--person", "two"],
+    "narrow": ["--max-parallel", 2, "--tokens-per-day", 20_000],
     "limited": ["--requests-per-minute", 20],
     "batch": ["--background"],
 }

@@ -14,7 +14,14 @@ from tests.soak.dialects import DIALECTS, Anthropic, OpenAI
 
 CODE_WORD = re.compile(r"ZX\d{6}")
 FOLLOW_UPS = ("Say it again.", "Repeat the code word.", "Once more, please.")
-LIMITS = ("requests a minute", "queue is full", "process ended during this request", "cannot be run now")
+LIMITS = (
+    "requests a minute",
+    "at once",
+    "used today's",
+    "queue is full",
+    "process ended during this request",
+    "cannot be run now",
+)
 
 
 @dataclass
@@ -46,7 +53,9 @@ class Client:
 
     async def act(self):
         actions = [self.chat, self.cancel, self.stall, self.overflow, self.nonsense, self.schema, self.embed]
-        (action,) = self.rng.choices(actions, [58, 14, 4, 6, 10, 4, 4])
+        (action,) = self.rng.choices(
+            [*actions, self.stored_chat, self.large_body], [50, 14, 4, 6, 10, 4, 4, 8, 1]
+        )
         try:
             outcome = await action()
         except (AssertionError, KeyError, IndexError, ValueError, httpx.HTTPError) as error:
@@ -77,7 +86,7 @@ class Client:
         if outcome := self.refused(response, self.dialect):
             return outcome
         assert response.status_code == 200, response.text
-        if stream and "process ended during this request" in response.text.strip().splitlines()[-1]:
+        if stream and any(words in response.text.strip().splitlines()[-1] for words in LIMITS):
             return "ended with an error event"
         answer = self.dialect.answer(response.text, stream)
         foreign = (set(CODE_WORD.findall(answer)) & self.tally.words) - {self.word}
@@ -114,6 +123,8 @@ class Client:
         path, body = self.dialect.request(self.history, "many", False)
         content = self.rng.choice([json.dumps(body), json.dumps(body)[:-9], "[" * 500, ""])
         response = await self.http.post(path, content=content, headers=self.headers)
+        if outcome := self.refused(response, self.dialect):
+            return outcome
         assert response.status_code == 400, response.text
         assert self.dialect.refusal(response.json())
         return "bad request 400"
@@ -134,3 +145,40 @@ class Client:
             return outcome
         assert [len(row["embedding"]) for row in response.json()["data"]] == [384] * len(self.history)
         return "embedded"
+
+    async def stored_chat(self):
+        """As the page does: attach, read ahead, ask, leave, come back, search and delete."""
+        chat = f"{self.rng.choice(['', 'temp-'])}{self.rng.randrange(10**12)}"
+        path, options = f"/chats/{chat}", {"headers": self.headers}
+        text = f"The code word is {self.word}.".encode()
+        file = (
+            (await self.http.post(f"{path}/files?name=a.txt", content=text, **options))
+            .raise_for_status()
+            .json()
+        )
+        draft = {"content": "What is the code word?", "files": [file["id"]]}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await self.send(f"{path}/read-ahead", draft)
+        response = await self.send(f"{path}/answers", draft | {"id": "a", "question": "q"})
+        if not (outcome := self.refused(response, OpenAI)):
+            assert response.status_code == 200, response.text
+            await asyncio.sleep(self.rng.choice([0, 2]))
+            async with self.http.stream("GET", f"{path}/events", **options) as events:
+                async for line in events.aiter_lines():
+                    news = json.loads(line[6:] or "{}")
+                    if news.get("status", {}).get("tokens", 0) > 14:
+                        await self.http.post(f"{path}/stop", **options)
+                    if "chat" in news and not news["chat"]["writing"]:
+                        break
+            answer = news["chat"]["messages"][1].get("content", "")
+            assert not (set(CODE_WORD.findall(answer)) & self.tally.words) - {self.word}
+            found = (await self.http.get("/chats?q=code", **options)).json()["chats"]
+            assert (chat in [each["id"] for each in found]) != chat.startswith("temp-")
+        assert (await self.http.delete(path, **options)).status_code == 200
+        return outcome or "stored chat"
+
+    async def large_body(self):
+        path, body = OpenAI.request(self.history, 1, False)
+        response = await self.send(path, body | {"padding": "x" * (7 << 20)})
+        return self.refused(response, OpenAI) or f"large body {response.raise_for_status().status_code}"

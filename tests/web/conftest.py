@@ -1,3 +1,4 @@
+import os
 import shutil
 import threading
 from functools import partial
@@ -7,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bench.page import FLAGS, find_chromium
+from hearthd.errors import HearthError
 from tests.harness import ROOT, SCRIPTED_APP, Server
 from tests.web.tab import Tab
 
@@ -17,12 +19,22 @@ THINKING_TEMPLATE = (
 )
 
 
+@pytest.fixture(scope="session")
+def chromium():
+    try:
+        return find_chromium()
+    except HearthError as error:
+        if os.environ.get("TEST_NEEDS_CHROMIUM"):
+            raise
+        pytest.skip(f"The page's tests were skipped. {error}")
+
+
 @pytest.fixture(scope="module")  # No wider: Playwright's event loop would break other tests' asyncio.run.
-def browser():
+def browser(chromium):
     """Names under .test lead to loopback but, like a LAN address, are not secure contexts."""
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)
+        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +48,7 @@ def open_tab(browser, blank_page):
     """open_tab(url): a tab. A test's tabs share their storage, unless given a profile's options."""
     pages, errors, origins = [], [], set()
 
-    def open_(url=None, **options):
+    def open_(url=None, *, ready=True, **options):
         page = browser.new_page(**options) if options else blank_page.context.new_page()
         pages.append(page)
         page.on("framenavigated", lambda frame: origins.add("/".join(frame.url.split("/")[:3])))
@@ -45,7 +57,7 @@ def open_tab(browser, blank_page):
         tab = Tab(page, errors)
         if url:
             page.goto(url)
-        return tab
+        return tab.ready() if url and ready else tab
 
     yield open_
     for page in pages:
@@ -69,7 +81,7 @@ def real(tmp_path_factory, real_model):
 def scripted(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("scripted")
     (folder / "template.jinja").write_text(THINKING_TEMPLATE)
-    flags = ("--ctx", 2048, "--parallel", 1, "--queue", 0, "--chat-template-file", folder / "template.jinja")
+    flags = ("--ctx", 2048, "--parallel", 2, "--queue", 0, "--chat-template-file", folder / "template.jinja")
     running = Server(folder, tiny_model, *flags, "--cors-origin", "*", command=SCRIPTED_APP)
     yield running
     assert running.stop() == 0

@@ -2,11 +2,12 @@
 
 from playwright.sync_api import expect
 
-from tests.harness import KEY
+from tests.household.kit import Device
 
 
-def link(server):
-    return f"{server.url}/#key={KEY}"
+def link(server, device=None):
+    """Without a device, a new person's."""
+    return f"{server.url}/#key={(device or Device(server)).key}"
 
 
 class Tab:
@@ -25,27 +26,38 @@ class Tab:
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 
+    def in_dialog(self, name):
+        return self.page.get_by_role("dialog").last.get_by_role("button", name=name, exact=True)
+
+    def ready(self):
+        """Signed in and connected."""
+        expect(self.page.locator("#model")).to_be_visible()
+        return self
+
     def send(self, text):
         self.page.bring_to_front()
         self.box.fill(text)
         self.button("Send").click()
 
     def ask(self, text):
+        before = self.questions.count()
         self.send(text)
+        expect(self.questions).to_have_count(before + 1)
         self.wait()
 
     def wait(self):
         self.page.wait_for_selector("[aria-label=Regenerate]")
 
     def new_chat(self):
-        self.page.get_by_role("link", name="New chat").click()
+        self.page.get_by_role("link", name="New chat").first.click()
         expect(self.questions).to_have_count(0)
 
     def configure(self, **fields):
         self.button("Settings").click()
         for name, value in fields.items():
-            self.page.locator(f"#settings [name={name}]").fill(str(value))
+            self.page.locator(f"dialog [name={name}]").fill(str(value))
         self.button("Save").click()
+        expect(self.page.locator("dialog")).to_have_count(0)
 
     def posted(self, path):
         return [r.post_data_json for r in self.requests if r.url.endswith(path) and r.method == "POST"]

@@ -1,10 +1,11 @@
-"""Conversations in the browser's storage."""
+"""A person's chats: listed, searched, exported, and shared between devices."""
 
 import json
+import re
 
 from playwright.sync_api import expect
 
-from tests.harness import KEY
+from tests.household.kit import Device
 from tests.web.tab import link
 
 
@@ -12,12 +13,15 @@ def import_file(tab, content, result):
     data = content if isinstance(content, bytes) else json.dumps(content).encode()
     file = {"name": "chats.json", "mimeType": "application/json", "buffer": data}
     tab.page.locator("#import-file").set_input_files(file)
-    expect(tab.page.locator("#backup-result")).to_contain_text(result)
+    expect(tab.page.get_by_role("dialog").get_by_role("status")).to_contain_text(result)
 
 
 def test_list_search_rename_delete_export_and_import(scripted, open_tab):
     tab = open_tab(link(scripted))
     scripted.say("Try **crêpes**.")
+    tab.page.locator("#attach-input").set_input_files(
+        {"name": "eggs.txt", "mimeType": "text/plain", "buffer": b"Six"}
+    )
     tab.ask("Dinner")
     tab.box.fill("a draft")
     tab.new_chat()
@@ -41,7 +45,7 @@ def test_list_search_rename_delete_export_and_import(scripted, open_tab):
     with tab.page.expect_download() as download:
         tab.button("Export").click()
     exported = download.value.path().read_bytes()
-    assert json.loads(exported)["version"] == 1 and KEY.encode() not in exported
+    assert json.loads(exported)["version"] == 2 and not re.search(rb"hd-[0-9a-f]{48}", exported)
     tab.button("Cancel").click()
 
     tab.chats.last.hover()
@@ -58,6 +62,7 @@ def test_list_search_rename_delete_export_and_import(scripted, open_tab):
     expect(tab.chats).to_have_text(["Holiday", "Supper"])
     tab.chats.last.click()
     expect(tab.answers.locator("strong")).to_have_text("crêpes")
+    expect(tab.log).to_contain_text("eggs.txt")
 
 
 def test_bad_files_import_nothing_and_no_file_brings_its_own_html(scripted, open_tab):
@@ -71,45 +76,56 @@ def test_bad_files_import_nothing_and_no_file_brings_its_own_html(scripted, open
     tab.button("Settings").click()
     import_file(tab, b"\xff not JSON", "not a hearthd export")
     import_file(tab, export(answer | {"parent": "a"}), "damaged")
-    import_file(tab, export(answer, version=2), "newer version")
+    import_file(tab, export(answer, version=3), "newer version")
     import_file(tab, export(None), "damaged")
     question = {"id": "z", "role": "user", "content": "no time, and an id that sorts last"}
     import_file(tab, export(question, answer | {"parent": "z"}), "Imported 2 chats.")
-
-    # Neither that nor a message whose parent was never saved may spoil the next export.
-    orphan = answer | {"chat": "good", "parent": "unsaved", "created": 5}
-    tab.page.evaluate("(message) => import('/web/store.js').then((s) => s.saveMessage(message))", orphan)
-    with tab.page.expect_download() as download:
-        tab.button("Export").click()
-    chats = json.loads(download.value.path().read_bytes())["chats"]
-    parents = [[(message["id"], message["parent"]) for message in chat["messages"]] for chat in chats]
-    assert parents == [[("z", None), ("a", "z")], [("q", None), ("a", None)]]
     tab.button("Cancel").click()
     tab.chats.filter(has_text="Other").click()
     expect(tab.answers.locator("em")).to_have_text("true")
 
 
-def test_two_tabs_do_not_overwrite_each_other(scripted, open_tab):
+def test_two_devices_follow_each_other_and_keep_each_others_settings(scripted, open_tab):
     scripted.say("Yes.")
-    left = open_tab(link(scripted))
+    person = Device(scripted)
+    left = open_tab(link(scripted, person))
+    left.button("Settings").click()
+    left.button("Add a device").click()
+    left.button("Make a QR code").click()
+    expect(left.page.get_by_role("img", name="QR code")).to_be_visible()
+    right = open_tab(left.page.get_by_label("link", exact=True).inner_text(), locale="en")
+    left.button("Done").click()
+    right.configure(most=50)
+    left.page.get_by_label("System prompt").fill("Be brief.")
+    left.button("Save").click()
     left.ask("start")
-    right = open_tab(left.page.url)
-    expect(right.answers).to_have_text(["Yes."])
+    assert {"system": "Be brief.", "length": 50}.items() <= person.get("/me")["preferences"].items()
+
+    right.chats.click()
     right.box.fill("right's draft")
     left.ask("from the left")
     expect(right.questions).to_have_text(["start", "from the left"])
     right.page.reload()
     expect(right.box).to_have_value("right's draft")
+    left.chats.hover()
+    left.button("Delete").click()
+    left.in_dialog("Delete").click()
+    expect(right.questions).to_have_count(0)
 
-    # A frozen tab hears nothing, and writes from what it last knew.
-    right.page.evaluate("import('/web/store.js').then((store) => { store.otherTabs.onmessage = null })")
-    expect(right.answers).to_have_count(2)
-    left.ask("left again")
-    right.ask("right, unaware")
-    left.page.reload()
-    expect(left.questions.last).to_have_text("right, unaware")
-    left.button("Previous version").click()
-    expect(left.questions).to_have_text(["start", "from the left", "left again"])
+
+def test_a_temporary_chat_is_not_listed_and_ends_when_it_is_left(scripted, open_tab):
+    scripted.say("Yes.")
+    person = Device(scripted)
+    tab = open_tab(link(scripted, person))
+    tab.page.get_by_role("link", name="Temporary chat").click()
+    expect(tab.page.get_by_text("not saved anywhere")).to_be_visible()
+    tab.ask("fleeting")
+    tab.box.fill("fleeting draft")
+    assert "fleeting" not in tab.page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+    path = "/chats/" + tab.page.url.partition("#chat=")[2]
+    assert person.get(path)["title"] == "fleeting" and person.titles() == []
+    tab.new_chat()
+    tab.until(lambda: person.call("GET", path).status_code == 404)
 
 
 def test_deleting_a_chat_stops_its_answer_for_good(scripted, open_tab):
@@ -122,24 +138,14 @@ def test_deleting_a_chat_stops_its_answer_for_good(scripted, open_tab):
     tab.page.get_by_role("dialog").get_by_role("button", name="Delete").click()
     expect(tab.questions).to_have_count(0)
     scripted.wait_idle()
-    assert " cancelled " in [line for line in scripted.log.splitlines() if "completions" in line][-1]
+    assert " cancelled " in [line for line in scripted.log.splitlines() if "/answers" in line][-1]
     tab.page.reload()
     expect(tab.page.locator("#chats")).to_have_text("Your chats will appear here.")
 
 
-def test_a_newer_database_is_left_alone_and_chatting_goes_on(scripted, open_tab):
-    scripted.say("Still here.")
-    tab = open_tab(link(scripted))
-    tab.page.evaluate(
-        "new Promise((resolve) => { indexedDB.open('hearthd', 2).onsuccess = () => resolve() })"
-    )
-    tab.ask("hi")
-    expect(tab.answers).to_have_text(["Still here."])
-    expect(tab.notices).to_contain_text("newer version")
-
-
-def test_a_chat_keeps_the_model_that_was_picked_for_it(start_server, tiny_model, embedding_model, open_tab):
-    server = start_server(tiny_model, "--embedding-model", embedding_model, "--max-tokens", 5)
+def test_a_chat_keeps_the_model_that_was_picked_for_it(start_scripted, open_tab):
+    server = start_scripted()
+    server.say("Yes.")
     tab = open_tab(link(server))
     picker = tab.page.get_by_role("combobox", name="Model")
     expect(picker).to_be_disabled()
@@ -151,7 +157,7 @@ def test_a_chat_keeps_the_model_that_was_picked_for_it(start_server, tiny_model,
     picker.select_option("second")
     tab.ask("Second")
     expect(tab.page.locator("#context")).to_contain_text("of 300 tokens")
-    assert [body["model"] for body in tab.posted("/v1/chat/completions")] == ["tiny", "second"]
+    assert [body["model"] for body in tab.posted("/answers")] == ["tiny", "second"]
     tab.page.reload()
     tab.chats.last.click()
     expect(picker).to_have_value("tiny")

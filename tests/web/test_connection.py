@@ -1,4 +1,4 @@
-"""Keys, links, and the message for each way that the server can be out of reach."""
+"""Each way that the server can be out of reach, and what the page does about it."""
 
 import re
 import signal
@@ -6,6 +6,7 @@ import signal
 from playwright.sync_api import expect
 
 from tests.harness import KEY, ROOT, user
+from tests.household.kit import Device
 from tests.web.tab import link
 
 
@@ -13,49 +14,22 @@ def keys_sent(tab, origin):
     return {r.headers.get("authorization") for r in tab.requests if r.url.startswith(origin)} - {None}
 
 
-def test_a_missing_or_wrong_key_names_the_fix(scripted, open_tab):
-    scripted.say("In.")
-    tab = open_tab(scripted.url)
-    expect(tab.notices).to_contain_text("needs a key")
-    tab.page.goto(f"{scripted.url}/#key=wr+ong")
-    expect(tab.notices).to_contain_text(re.compile("key is wrong.*Settings"))
-    assert keys_sent(tab, scripted.url) == {"Bearer wr+ong"}
-    tab.ask("hi")
-    tab.log.get_by_role("button", name="Open settings").click()
-    tab.page.get_by_label("Key").fill(f" {KEY} ")
-    tab.button("Save").click()
-    expect(tab.notices).to_be_empty()
-    tab.button("Try again").click()
-    expect(tab.answers).to_have_text(["In."])
-
-
 def test_a_key_stays_with_its_server(scripted, open_tab, static_host):
     # The same server under another name stands in for a stranger's.
-    other = scripted.url.replace("127.0.0.1", "other.test")
-    tab = open_tab(link(scripted))
-    for fragment in (f"server={other}", "key=another"):
-        tab.page.goto(f"{scripted.url}/#{fragment}")
-        tab.button("Cancel").click()
-        expect(tab.page.locator("dialog")).to_have_count(1)
+    other, device = scripted.url.replace("127.0.0.1", "other.test"), Device(scripted)
+    tab = open_tab(link(scripted, device))
+    tab.page.goto(f"{scripted.url}/#server={other}")
+    tab.button("Cancel").click()
     assert not any(request.url.startswith(other) for request in tab.requests)
-
     tab.page.goto(f"{scripted.url}/#server={other}")
     tab.button("Connect").click()
-    expect(tab.notices).to_contain_text("needs a key")
-    tab.configure(server=scripted.url)
-    expect(tab.notices).to_be_empty()
-    tab.configure(server=other)
-    expect(tab.notices).to_contain_text("needs a key")
-    tab.page.goto(link(scripted))  # A link with only a key is for the server that it names.
-    tab.button("Connect").click()
-    expect(tab.notices).to_be_empty()
-    assert keys_sent(tab, other) == set()
-    assert keys_sent(tab, scripted.url) == {f"Bearer {KEY}"}
+    expect(tab.notices).to_contain_text("does not work")
+    assert (keys_sent(tab, other), keys_sent(tab, scripted.url)) == (set(), {f"Bearer {device.key}"})
 
     tab.page.goto(f"{static_host.page('copy')}#key={KEY}")
     tab.page.get_by_label("Server URL").fill(scripted.url)
-    tab.button("Save").click()
-    expect(tab.page.locator("#model")).not_to_be_empty()
+    tab.in_dialog("Sign in").click()
+    tab.ready()
     assert not any(key for _, key in static_host.seen)
 
 
@@ -67,23 +41,26 @@ def test_a_loading_model_is_waited_for(scripted, open_tab):
     tab = open_tab()
     tab.page.route("**/health", lambda route: route.fulfill(status=503, json=health))
     tab.page.route(
-        "**/completions", lambda r: r.fulfill(status=503, json=refusal, headers={"retry-after": "1"})
+        re.compile("/(answers|models)$"),
+        lambda r: r.fulfill(status=503, json=refusal, headers={"retry-after": "1"}),
     )
     tab.page.goto(link(scripted))
     expect(tab.notices).to_contain_text("still loading (loading tiny, 40%)")
     tab.send("hi")
-    expect(tab.log).to_contain_text("still loading")
+    expect(tab.notices).to_contain_text("Not sent yet")
     tab.page.unroute_all()
     expect(tab.answers).to_have_text(["Ready."])
     expect(tab.notices).to_be_empty()
 
 
 def test_a_busy_server_is_tried_again(scripted, open_tab):
-    tab = open_tab(link(scripted))
+    device = Device(scripted)
+    tab = open_tab(link(scripted, device))
     scripted.say("word " * 300, delay=0.05)
-    with scripted.http.stream("POST", "/v1/chat/completions", json={"messages": user("hi"), "stream": True}):
+    body = {"messages": user("hi"), "stream": True, "n": 2}
+    with scripted.http.stream("POST", "/v1/chat/completions", json=body, headers=device.headers):
         tab.send("hi")
-        expect(tab.log).to_contain_text(re.compile("busy.*--queue"))
+        expect(tab.notices).to_contain_text("busy")
         scripted.say("Your turn.")
     expect(tab.answers).to_have_text(["Your turn."])
 
@@ -100,25 +77,32 @@ def test_an_https_page_explains_why_it_cannot_call_http(scripted, open_tab):
     expect(tab.notices).to_contain_text(re.compile(f"HTTPS.*Open {server} itself.*--tls-cert"))
 
 
-def test_a_dropped_connection_keeps_the_partial_answer(start_scripted, open_tab):
+def test_an_answer_outlives_a_cut_connection_a_silent_server_and_a_closed_tab(start_scripted, open_tab):
     server = start_scripted()
-    server.say("Some *first* words " * 50, delay=0.02)
+    text = " ".join(f"w{number}" for number in range(120))
+    server.say(text, delay=0.025)
+    device = Device(server)
     tab = open_tab(locale="en")  # A profile of its own, whose clock can be moved.
     tab.page.clock.install()
-    tab.page.goto(link(server))
-    tab.send("hi")
+    tab.page.goto(link(server, device))
+    tab.ready().send("hi")
+    expect(tab.answers).to_contain_text("w3 ")
     tab.box.fill("a draft")
-    expect(tab.answers.locator("em").first).to_be_visible()
-    server.process.send_signal(signal.SIGSTOP)  # Silence, as when a phone leaves the network.
-    lost = tab.log.get_by_role("alert").filter(has_text="connection to the server was lost")
-    tab.until(lambda: tab.page.clock.fast_forward(5000) or lost.count())
-    server.process.send_signal(signal.SIGCONT)
 
-    tab.button("Continue").click()
-    expect(tab.log.locator("[aria-busy=true] em").first).to_be_visible()
-    server.process.kill()
-    expect(lost).to_be_visible()
-    tab.button("Continue").click()
-    expect(tab.log.get_by_role("alert")).to_contain_text(f"Cannot reach {server.url}")
-    expect(tab.answers).to_contain_text("first")
+    tab.page.context.set_offline(True)
+    server.process.send_signal(signal.SIGSTOP)  # Silence, as when a phone leaves the network.
+    tab.until(lambda: tab.page.clock.fast_forward(5000) or "offline" in tab.notices.inner_text())
+    tab.page.context.set_offline(False)
+    tab.until(lambda: tab.page.clock.fast_forward(5000) or "not answering" in tab.notices.inner_text())
+    server.process.send_signal(signal.SIGCONT)
+    expect(tab.notices).to_be_empty()
+    expect(tab.answers).to_contain_text("w20 ")
     expect(tab.box).to_have_value("a draft")
+    tab.page.close()
+
+    laptop = open_tab(link(server, Device(server, person=device.person)))
+    laptop.chats.click()
+    laptop.wait()
+    expect(laptop.answers).to_have_text(text)
+    server.process.kill()
+    expect(laptop.notices).to_contain_text(f"Cannot reach {server.url}")

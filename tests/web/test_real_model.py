@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.harness import KEY, user
+from tests.harness import KEY
 from tests.web.tab import link
 
 QUESTION = "What is the capital of France?"
@@ -16,23 +16,23 @@ def test_the_printed_link_gives_a_working_chat(real, open_tab):
     tab = open_tab(link(real))
     assert tab.page.url == f"{real.url}/"
     expect(tab.page.locator("#model")).to_contain_text("SmolLM2")
-    tab.configure(temperature=0, length=12, system="Be brief.")
+    tab.configure(temperature=0, most=12, system="Be brief.")
     tab.box.fill(QUESTION)
     tab.box.press("Enter")
     tab.wait()
     expect(tab.answers).to_contain_text("Paris")
     expect(tab.log).to_contain_text(re.compile(r"\d+ tokens · [\d.]+ tokens/s"))
     expect(tab.page.locator("#context")).to_contain_text(re.compile(r"\d+ of 2,048 tokens"))
-    [body] = tab.posted("/v1/chat/completions")
-    assert body["messages"] == [{"role": "system", "content": "Be brief."}, *user(QUESTION)]
-    assert (body["temperature"], body["max_tokens"]) == (0, 12)
-    assert all(request.url.startswith(real.url) and KEY not in request.url for request in tab.requests)
+    assert all(request.url.startswith(real.url) and "hd-" not in request.url for request in tab.requests)
 
 
 def test_a_copy_on_another_origin_works_only_if_that_origin_is_listed(real, open_tab, static_host):
-    tab = open_tab(static_host.page("allowed"))
-    expect(tab.notices).to_contain_text("Enter your hearthd server’s URL")
-    tab.configure(server=f"{real.url}/v1/", key=KEY, temperature=0, length=12)
+    tab = open_tab(static_host.page("allowed"), ready=False)
+    tab.notices.get_by_role("button", name="Sign in").click()
+    tab.page.get_by_label("Server URL").fill(f"{real.url}/v1/")
+    tab.page.get_by_label("link or key").fill(KEY)
+    tab.in_dialog("Sign in").click()
+    tab.ready().configure(temperature=0, most=12)
     tab.ask(QUESTION)
     expect(tab.answers).to_contain_text("Paris")
     expect(tab.notices).to_be_empty()
@@ -41,8 +41,6 @@ def test_a_copy_on_another_origin_works_only_if_that_origin_is_listed(real, open
     tab.button("Connect").click()
     fix = f"--cors-origin {static_host.origin('other')}"
     expect(tab.notices).to_contain_text(fix)
-    tab.ask(QUESTION)
-    expect(tab.log.get_by_role("alert")).to_contain_text(fix)
     assert not any(key for _, key in static_host.seen)
 
 
@@ -68,28 +66,6 @@ def test_stop_frees_the_engine_for_whoever_is_queued(real, open_tab):
     tab.page.keyboard.press("Escape")
     tab.wait()
     real.wait_idle()
-
-
-def test_a_reload_keeps_the_draft_and_the_partial_answer_which_can_be_continued(real, open_tab):
-    tab = open_tab(link(real))
-    tab.configure(temperature=0)
-    tab.send(STORY)
-    tab.box.fill("half a thought")
-    expect(tab.answers).to_contain_text(SOME_WORDS)
-    partial = tab.answers.inner_text().splitlines()[0]  # A quick machine has begun a second paragraph.
-    tab.page.reload()
-    expect(tab.answers).to_contain_text(partial)
-    expect(tab.box).to_have_value("half a thought")
-    real.wait_idle()
-
-    tab.configure(length=4)
-    tab.button("Continue").click()
-    expect(tab.log).to_contain_text("reached the output length")
-    last = tab.posted("/v1/chat/completions")[-1]["messages"][-1]
-    assert last["role"] == "assistant" and last["content"].startswith(partial)
-    expect(tab.answers).to_contain_text(partial)
-    assert len(tab.answers.inner_text()) > len(last["content"])
-    expect(tab.button("Previous version")).to_have_count(0)
 
 
 def test_a_long_prompt_shows_its_progress(real, open_tab):

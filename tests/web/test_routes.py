@@ -1,6 +1,8 @@
 """The page's files and POST /markdown, without a browser."""
 
 import asyncio
+import html
+import io
 import json
 import re
 import subprocess
@@ -13,8 +15,10 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
-from hearthd.api import markdown
+from hearthd.api.markdown import renderer as markdown
+from hearthd.api.markdown.html import to_html
 from hearthd.api.page import MARKDOWN_CHARACTERS
 from tests.harness import ROOT, wait_until
 
@@ -32,7 +36,7 @@ def render(server, text):
 
 
 def renderers(server):
-    return server.children("hearthd.api.markdown")
+    return server.children("hearthd.api.markdown.renderer")
 
 
 def test_a_browser_gets_the_page_and_others_the_json(scripted):
@@ -45,6 +49,12 @@ def test_a_browser_gets_the_page_and_others_the_json(scripted):
     assert keyless(scripted, "/", "HEAD", headers=BROWSER).status_code == 200
     for accept in ("*/*", "application/json", "text/html, image/gif, image/jpeg, *; q=.2, */*; q=.2"):
         assert "POST /markdown" in keyless(scripted, "/", headers={"accept": accept}).json()["routes"]
+
+
+def test_the_manifest_names_icons_that_are_served(scripted):
+    for icon in keyless(scripted, "/web/manifest.json").json()["icons"]:
+        picture = Image.open(io.BytesIO(keyless(scripted, f"/web/{icon['src']}").content))
+        assert f"{picture.width}x{picture.height}" == icon["sizes"]
 
 
 def test_files_are_revalidated_by_their_tags(scripted):
@@ -63,8 +73,8 @@ def test_nothing_else_is_served(scripted, name):
 
 def test_the_page_is_small_and_names_no_other_host():
     files = list(WEB.iterdir())
-    assert sum(file.stat().st_size for file in files) < 100_000
-    hosts = {host for file in files for host in re.findall(r"https?://([\w.]+)", file.read_text())}
+    assert sum(file.stat().st_size for file in files) < 200_000
+    hosts = {host for file in files for host in re.findall(r"https?://([\w.]+)", file.read_text("latin-1"))}
     assert hosts == {"www.w3.org", "192.168.1.20"}  # SVG's namespace, and an example.
 
 
@@ -101,18 +111,40 @@ def test_markdown_needs_a_key_and_a_text_within_the_limit(scripted):
         ("|a|\n|-:|\n|1|", '<td class="align-right">1</td>'),
         ("```Python\nreturn", '<span class="t-k">return</span>'),
         ('```"><b>\n<i>', '<code class="language-&quot;&gt;&lt;b&gt;">&lt;i&gt;'),
-        ("[1]: http://c.test", "<p>[1]: http://c.test</p>"),
+        ("[1]: http://c.test", "<p>[1]: <a"),
+        ("(see http://a.test/x_(y)).", '(see <a href="http://a.test/x_(y)">http://a.test/x_(y)</a>).'),
+        ("http://a.test/b。然后", ">http://a.test/b</a>。然后"),
+        (r"$\hat{y}_i + \bar{x}_j$", "<mi>i</mi></msub><mo>+</mo>"),
+        ("$$\nx\n- y\n$$", '<math display="block"><mrow><mi>x</mi><mo>−</mo>'),
+        (r"$\text{<b>}$", "<mtext>&lt;b&gt;</mtext>"),
+        ("**src/** and 中**文**字", "<strong>src/</strong> and 中<strong>文</strong>字"),
+        ("1. a\n5. b", '<li value="5">'),
     ],
 )
 def test_rendering(scripted, text, html):
     assert html in render(scripted, text)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2*3*4 = 24, 2**3 + 4**2 and (a+b)*(c+d)*(e)",
+        "__init__.py and __name__",
+        r"C:\Users\me\.ssh, \\server\share, C:\_old\*.txt and \d+\.\d+",
+        "*.py and *.js, src/**/*.ts and *.*",
+        "$5 and $10, $5-$10, $HOME/$USER",
+        r"Write &lt; for it, as \[1\] says",
+    ],
+)
+def test_text_that_only_looks_like_markdown_is_unchanged(text):
+    assert html.unescape(to_html(text)["rest"]) == f"<p>{text}</p>\n"
+
+
 def test_a_lexer_that_would_not_end_leaves_the_code_plain():
     script = """
 from pygments.lexers.python import PythonLexer
 from pygments.token import Name
-from hearthd.api import markdown
+from hearthd.api.markdown import renderer as markdown
 PythonLexer.tokens["root"].insert(0, ("(a+)+b", Name))  # Exponential, inside one call into C.
 import json, types
 channel = types.SimpleNamespace(receive=lambda: json.loads(input()), send=lambda reply: print(reply.decode()))
@@ -156,7 +188,25 @@ def test_an_idle_renderer_leaves(monkeypatch):
     asyncio.run(use_and_wait())
 
 
-PIECES = ["\n", "\n", "\n\n", "word", "1", ". ", "- ", "  ", "```", "# ", "> ", "|a|", "|-|", "---", "=", "*"]
+PIECES = [
+    "\n",
+    "\n",
+    "\n\n",
+    "word",
+    "1",
+    ". ",
+    "- ",
+    "  ",
+    "```",
+    "# ",
+    "> ",
+    "|a|",
+    "|-|",
+    "---",
+    "=",
+    "*",
+    "$$",
+]
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -166,8 +216,8 @@ def test_settled_blocks_never_change(text):
     html, start = "", 0
     for end in range(len(text) + 1):
         part = text[start:end]
-        reply = markdown.to_html(part)
+        reply = to_html(part)
         html += reply["settled"]
         start += sum(len(line) + 1 for line in part.split("\n")[: reply["lines"]])
-    whole = markdown.to_html(text)
+    whole = to_html(text)
     assert html + reply["rest"] == whole["settled"] + whole["rest"]

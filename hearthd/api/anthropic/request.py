@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from hearthd.api.common.attachments import read_attachment
 from hearthd.api.common.fields import Format, Json, OutputLimit, Stops, read_sampling
 from hearthd.api.common.generation import trims
-from hearthd.api.common.messages import message_of, refuse_media, skip_hosted
+from hearthd.api.common.messages import Parts, message_of, other_media, role_of, skip_hosted
 from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
@@ -37,13 +37,19 @@ class _Content(Body):
     title: str = ""
     context: str = ""
     tool_name: str = ""
+    content: "Annotated[str | list[_Content], Parts]" = ""
 
     def contents(self) -> list[str | Attachment]:
         source = self.source
         if self.type in ("text", "tool_reference"):
             return [self.text or self.tool_name]
+        if self.type in ("search_result", "compaction", "mcp_tool_result"):
+            return [
+                *filter(None, [self.title, source if isinstance(source, str) else ""]),
+                *_contents(self.content),
+            ]
         if self.type not in ("image", "document") or isinstance(source, str):
-            refuse_media(self.type)
+            return [other_media(self.type)]
         if source.type in ("text", "content"):
             return [
                 *filter(None, [self.title, self.context, source.data]),
@@ -65,7 +71,6 @@ class _Block(_Content):
     name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: str | list[_Content] = ""
     is_error: bool = False
 
     def to_result(self) -> Message:
@@ -74,8 +79,8 @@ class _Block(_Content):
 
 
 class _Message(Body):
-    role: Literal["system", "user", "assistant"]
-    content: str | list[_Block] = ""
+    role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(role_of)]
+    content: Annotated[str | list[_Block], Parts] = ""
 
     def to_messages(self) -> Iterator[Message]:
         if isinstance(self.content, str):
@@ -91,6 +96,8 @@ class _Message(Body):
                     calls.append(ToolCall(block.id, block.name, block.input))
                 case "assistant", "thinking" | "redacted_thinking":
                     thoughts.append(block.thinking)
+                case "assistant", kind if kind.endswith(("_tool_use", "_tool_result")):
+                    pass  # What a hosted tool did, in a conversation that began elsewhere.
                 case _:
                     texts.extend(block.contents())
         yield from results
@@ -127,7 +134,7 @@ class Messages(Body):
     messages: list[_Message] = Field(min_length=1, max_length=limits.MESSAGES)
     system: str | list[_Content] = ""
     stream: bool = False
-    max_tokens: OutputLimit = None
+    max_tokens: OutputLimit | Literal[0] = None  # 0 only puts the prompt in the cache.
     stop_sequences: Stops = ()
     tools: list[_Tool] = Field(default_factory=list, max_length=limits.TOOLS)
     tool_choice: _ToolChoice = Field(default_factory=_ToolChoice)

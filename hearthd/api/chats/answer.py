@@ -56,7 +56,7 @@ class Answer:
         self._model = model
         self._audience = audience
         self._writing: asyncio.Task[None] | None = None
-        self._stopped = self._abandoned = False
+        self._stopped = self._abandoned = self._accepted = False
         self._hurry = asyncio.Event()
         self.message = new[-1]
         self.waiting = Waiting()
@@ -119,7 +119,7 @@ class Answer:
         elif failure := writing.exception():
             error = explain(failure)
             message.state, message.code, message.error = "failed", error.code, _in_plain_words(error)
-            if not message.used:
+            if not self._accepted:
                 log_request(self._request, error.code)
 
     async def _write(self, path: list[StoredMessage]) -> None:
@@ -127,6 +127,7 @@ class Answer:
         wanted = await request_for(request, self._place, path)
         earlier = message.tokens
         async with generate(request, self._model, wanted, stream=True, scope=self._place.scope) as generation:
+            self._accepted = True
             async for update in generation.updates():
                 if isinstance(update, Waiting):
                     self.waiting = update

@@ -220,9 +220,13 @@ async def add_file(request: Request, chat: str) -> HTTPResponse:
     place, name = Place(request, chat), " ".join(request.args.get("name", "").split())[:200] or "unnamed"
     if not request.body:
         raise HearthError(f"{name} is empty. Choose another file.", code="invalid_attachment")
-    picture = checked_attachment(request.body, name=name, media_type=request.content_type).is_picture
+    attachment = checked_attachment(request.body, name=name, media_type=request.content_type)
+    if attachment.problem:
+        raise HearthError(attachment.problem, code="invalid_attachment")
     live_chats(request).keep(place)
-    file = await asyncio.to_thread(place.store.add_file, chat, name, request.body, picture=picture)
+    file = await asyncio.to_thread(
+        place.store.add_file, chat, name, request.body, picture=attachment.is_picture
+    )
     return json_reply(file.model_dump())
 
 

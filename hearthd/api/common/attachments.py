@@ -1,6 +1,8 @@
 """Pictures and documents as the dialects send them. They are decoded later, away from this process."""
 
 import binascii
+from collections.abc import Sequence
+from dataclasses import replace
 from urllib.parse import unquote_to_bytes
 
 from hearthd.errors import HearthError
@@ -8,10 +10,18 @@ from hearthd.http import limits
 from hearthd.http.context import Request
 from hearthd.models.model import Model
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
-from hearthd.protocol.requests import GenerationRequest
+from hearthd.protocol.requests import GenerationRequest, Message
 
 _PICTURE_NAMES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".heic", ".heif")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def unreadable(problem: str) -> Attachment:
+    """It is refused in the newest turn.
+
+    In an earlier one it becomes a note, or the chat could never go on.
+    """
+    return Attachment(b"", False, problem=problem)
 
 
 def read_attachment(data: str, *, picture: bool = False, name: str = "", media_type: str = "") -> Attachment:
@@ -20,15 +30,14 @@ def read_attachment(data: str, *, picture: bool = False, name: str = "", media_t
     if encoded[:5].lower() == "data:":
         head, _, encoded = encoded[5:].partition(",")
     elif not encoded or ":" in encoded[:16]:
-        raise HearthError(
-            "hearthd does not fetch addresses or stored files. Send the file's own data, as base64.",
-            code="unsupported_content",
+        return unreadable(
+            "hearthd does not fetch addresses or stored files. Send the file's own data, as base64."
         )
     try:
         raw = unquote_to_bytes(encoded) if "%" in encoded else encoded.encode()
         raw = binascii.a2b_base64(raw.translate(_URL_SAFE) + b"==") if "base64" in head.lower() else raw
     except ValueError:
-        raise HearthError("A file's base64 is damaged. Encode it again.", code="invalid_attachment") from None
+        return unreadable("A file's base64 is damaged. Encode it again.")
     return checked_attachment(raw, picture=picture, name=name, media_type=media_type or head)
 
 
@@ -36,19 +45,43 @@ def checked_attachment(
     raw: bytes, *, picture: bool = False, name: str = "", media_type: str = ""
 ) -> Attachment:
     if len(raw) > limits.ATTACHMENT_BYTES:
-        message = f"A picture or file may have {limits.ATTACHMENT_BYTES >> 20} MiB. Send a smaller one."
-        raise HearthError(message, code="invalid_attachment")
+        return unreadable(
+            f"A picture or file may have {limits.ATTACHMENT_BYTES >> 20} MiB. Send a smaller one."
+        )
     picture = picture or media_type.lower().startswith("image/") or name.lower().endswith(_PICTURE_NAMES)
     return Attachment(raw, picture, "" if picture else " ".join(name.split())[:200])
 
 
-def check_attachments(request: Request, model: Model, wanted: GenerationRequest) -> None:
-    """A picture in an earlier turn becomes a note for a text model, or the chat could never go on."""
-    messages = wanted.messages
-    if len(wanted.attachments) + sum(len(each.attachments) for each in messages) > MOST_ATTACHMENTS:
+def with_usable_attachments(request: Request, model: Model, wanted: GenerationRequest) -> GenerationRequest:
+    """Those of the newest turn must be readable.
+
+    Earlier ones become notes if they are not, or are too many.
+    """
+    messages, start = list(wanted.messages), _newest_turn(wanted.messages)
+    newest = [*wanted.attachments, *(one for each in messages[start:] for one in each.attachments)]
+    if len(newest) > MOST_ATTACHMENTS:
         raise HearthError(f"A request may hold {MOST_ATTACHMENTS} pictures and files. Send fewer.")
-    answered = max((at for at, each in enumerate(messages[:-1]) if each.role == "assistant"), default=-1)
-    newest = [*wanted.attachments, *(one for each in messages[answered + 1 :] for one in each.attachments)]
+    if problem := next(filter(None, (each.problem for each in newest)), None):
+        raise HearthError(problem, code="unsupported_content")
+    _check_sight(request, model, newest)
+    room = MOST_ATTACHMENTS - len(newest)
+    for at in reversed([at for at in range(start) if messages[at].attachments]):
+        own = messages[at].attachments
+        room -= len(own)
+        kept = (each if room >= 0 else unreadable("There are too many.") for each in own)
+        messages[at] = replace(messages[at], attachments=tuple(replace(each, optional=True) for each in kept))
+    return replace(wanted, messages=tuple(messages))
+
+
+def _newest_turn(messages: Sequence[Message]) -> int:
+    """Where it starts: at the user's last message, or at the results of the last calls."""
+    start = max((at for at, each in enumerate(messages) if each.role in ("user", "tool")), default=0)
+    while start and messages[start].role == messages[start - 1].role == "tool":
+        start -= 1
+    return start
+
+
+def _check_sight(request: Request, model: Model, newest: Sequence[Attachment]) -> None:
     if not model.sees and any(each.is_picture for each in newest):
         seeing = [other.name for other in request.allowed.in_order() if other.sees and not other.problem]
         fix = (

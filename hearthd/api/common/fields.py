@@ -1,6 +1,6 @@
 """Request fields that several dialects have in common, under all the names that clients give them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
@@ -33,6 +33,8 @@ _SYNONYMS = (
     ("rep_pen_range", "repeat_last_n"),
     ("repetition_penalty_range", "repeat_last_n"),
     ("typical", "typical_p"),
+    ("tfs_z", "tfs"),
+    ("nsigma", "top_n_sigma"),
     ("mirostat_mode", "mirostat"),
     ("sampler_seed", "seed"),
     ("ban_eos_token", "ignore_eos"),
@@ -41,11 +43,8 @@ _SYNONYMS = (
 
 # Options that hearthd lacks, with the value that turns each off. Role-play apps send them all every time.
 _LACKING = (
-    ("adaptive_target", 0),
     ("add_bos_token", True),
     ("bypass_eos", False),
-    ("dynamic_temperature", False),
-    ("dynatemp_range", 0),
     ("encoder_repetition_penalty", 1),
     ("epsilon_cutoff", 0),
     ("eta_cutoff", 0),
@@ -53,20 +52,21 @@ _LACKING = (
     ("min_length", 0),
     ("min_tokens", 0),
     ("no_repeat_ngram_size", 0),
-    ("nsigma", 0),
     ("num_beams", 1),
     ("penalty_alpha", 0),
     ("render_special", False),
     ("skew", 0),
     ("skip_special_tokens", True),
-    ("smoothing_factor", 0),
-    ("tfs", 1),
-    ("tfs_z", 1),
-    ("top_a", 0),
-    ("top_n_sigma", 0),
 )
 
-_KOBOLD_TOP_P, _KOBOLD_TEMPERATURE = 2, 5  # In `sampler_order`. min_p goes with top_p.
+# By their numbers in `sampler_order`. The penalties, number 6, always come first.
+_KOBOLD_STAGES = (("top_k",), ("top_a",), ("top_p", "min_p"), ("tfs",), ("typ_p",), ("temperature",))
+# What Ollama and KoboldCpp take to mean "off", as (name, the test, the value that is meant).
+_OUT_OF_RANGE: tuple[tuple[str, Callable[[float], bool], float], ...] = (
+    *((name, lambda value: value > 1, 1) for name in ("top_p", "typical_p", "tfs")),
+    *((name, lambda value: value < 0, 0) for name in ("temperature", "top_k", "min_p", "top_a")),
+    ("repeat_penalty", lambda value: value == 0, 1),
+)
 
 
 class _NamedSchema(Body):
@@ -108,14 +108,14 @@ class Controls(Body):
         names = ("stop", "stop_sequence", "grammar")
         return {name: value for name, value in data.items() if name not in names or value not in ("", [])}
 
-    def to_base_request(self, data: Json) -> GenerationRequest:
+    def to_base_request(self, data: Json, *, clamp: bool = False) -> GenerationRequest:
         if self.grammar and self.grammar_retain_state:
             raise HearthError(
                 "A grammar cannot go on from an earlier answer. Generate it anew, or leave the grammar out.",
                 param="grammar_retain_state",
             )
         return GenerationRequest(
-            sampling=read_sampling(data),
+            sampling=read_sampling(data, clamp=clamp),
             max_tokens=self.max_tokens,
             stop=self.stop,
             banned=self.banned_strings + self.banned_tokens,
@@ -123,10 +123,13 @@ class Controls(Body):
         )
 
 
-def read_sampling(data: Mapping[str, Any]) -> Sampling:
+def read_sampling(data: Mapping[str, Any], *, clamp: bool = False) -> Sampling:
+    """`clamp` is for the APIs whose own servers take numbers that are out of range."""
     _refuse_lacking(data)
     values = {name: data[name] for name in Sampling.model_fields if data.get(name) is not None}
     names = {}
+    if values.get("seed") == -1 and data.get("sampler_seed") is not None:
+        del values["seed"]
     for synonym, name in _SYNONYMS:
         if name not in values and data.get(synonym) is not None:
             values[name], names[name] = data[synonym], synonym
@@ -134,16 +137,19 @@ def read_sampling(data: Mapping[str, Any]) -> Sampling:
         values["logit_bias"] = _bias(values.get("logit_bias", {}), data.get("custom_token_bans") or [])
     if "dry_sequence_breakers" in values:
         values["dry_sequence_breakers"] = _breakers(values["dry_sequence_breakers"])
-    sampling = validate(Sampling, values, names)
+    for name, is_outside, meant in _OUT_OF_RANGE if clamp else ():
+        if isinstance(values.get(name), int | float) and is_outside(values[name]):
+            values[name] = meant
+    values.pop("stages", None)
+    sampling = validate(
+        Sampling, values | _dynamic_temperature(data) | _order(data.get("sampler_order")), names
+    )
 
     changes: Json = {}
     if "seed" in names and ((sampling.seed or 0) <= 0 or sampling.seed == 0xFFFFFFFF):
         changes["seed"] = None  # Kobold's ways to say "random".
     if sampling.dry_penalty_last_n == 0:
         changes["dry_penalty_last_n"] = -1  # SillyTavern's default. It must not undo dry_multiplier.
-    if _temperature_first(data.get("sampler_order")):
-        # Keeps just the tokens that min_p would keep if it came after the temperature.
-        changes["min_p"] = sampling.min_p**sampling.temperature
     if data.get("do_sample") is False:
         changes["temperature"] = 0.0
     return sampling.model_copy(update=changes)
@@ -157,10 +163,22 @@ def _refuse_lacking(data: Mapping[str, Any]) -> None:
             raise HearthError(f"hearthd does not have {name}. Set it to {str(off).lower()}.", param=name)
 
 
-def _temperature_first(order: Any) -> bool:
-    if not (isinstance(order, list) and _KOBOLD_TEMPERATURE in order and _KOBOLD_TOP_P in order):
-        return False
-    return order.index(_KOBOLD_TEMPERATURE) < order.index(_KOBOLD_TOP_P)
+def _order(order: Any) -> Json:
+    numbers = (
+        [each for each in order if each in range(len(_KOBOLD_STAGES))] if isinstance(order, list) else []
+    )
+    stages = [stage for number in dict.fromkeys(numbers) for stage in _KOBOLD_STAGES[int(number)]]
+    if stages[-1:] == ["temperature"]:
+        stages.pop()  # So that it stays behind the stages that have no number.
+    return {"stages": ["top_n_sigma", *stages]} if numbers else {}
+
+
+def _dynamic_temperature(data: Mapping[str, Any]) -> Json:
+    """text-generation-webui gives the range by its ends, and sends them even when it is switched off."""
+    low, high = data.get("dynatemp_low"), data.get("dynatemp_high")
+    if data.get("dynamic_temperature") and isinstance(low, int | float) and isinstance(high, int | float):
+        return {"temperature": (low + high) / 2, "dynatemp_range": abs(high - low) / 2}
+    return {}
 
 
 def _bias(value: Any, bans: Any) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
-from hearthd.api.common.attachments import check_attachments
+from hearthd.api.common.attachments import with_usable_attachments
 from hearthd.api.common.fields import Json
 from hearthd.errors import HearthError
 from hearthd.http import limits
@@ -67,7 +67,6 @@ class Choice:
     text: str = ""
     reasoning: str = ""
     calls: list[StreamedCall] = field(default_factory=list)
-    tokens: list[Logprob] = field(default_factory=list)  # Only when logprobs were asked for.
     finish: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str | None = None
     reasoning_tokens: int = 0
@@ -125,7 +124,7 @@ def _bounded(request: Request, model: Model, wanted: GenerationRequest) -> Gener
 
 
 def _for_caller(request: Request, model: Model, wanted: GenerationRequest) -> GenerationRequest:
-    check_attachments(request, model, wanted)
+    wanted = with_usable_attachments(request, model, wanted)
     if fixed := request.caller.person.rules.system_prompt:
         wanted = _under_system_prompt(wanted, fixed)
     return model.fill_in(wanted)
@@ -176,6 +175,7 @@ class Generation:
         # Unbounded, so the engine never waits for a client. It cannot outgrow max_tokens.
         self._inbox: asyncio.Queue[ChoiceUpdate | None] = asyncio.Queue()
         self._endings: list[Finished] = []
+        self._accepted = False  # From then on it writes the request's log line itself.
         self._heard_at = 0.0
         self._heartbeat: asyncio.TimerHandle | None = None  # From when the engine has the request.
         self.owner, self.key = request.caller.owner, request.caller.key
@@ -201,6 +201,7 @@ class Generation:
         self._check_ticket()
         if self._starting.done():
             self._starting.result()
+        self._request.ctx.logged = self._accepted = True
 
     def cancel(self) -> None:
         """If anyone is still reading, the answers end as they stand."""
@@ -213,7 +214,9 @@ class Generation:
         self.cancel()
         if self._heartbeat is None:
             self._ticket.keep_tokens(0)
-            await asyncio.gather(self._starting, return_exceptions=True)
+            [outcome] = await asyncio.gather(self._starting, return_exceptions=True)
+            if self._accepted:
+                log_request(self._request, outcome.code if isinstance(outcome, HearthError) else "cancelled")
 
     async def _start(self, wanted: GenerationRequest, scope: str, held: contextlib.AsyncExitStack) -> None:
         request, model, ticket = self._request, self.model, self._ticket
@@ -230,7 +233,6 @@ class Generation:
         self.usage.prompt_tokens = prepared.prompt_tokens
         self._heard_at = self._loop.time()
         self._heartbeat = self._loop.call_later(limits.HEARTBEAT_SECONDS, self._beat)
-        request.ctx.logged = True
         request.app.ctx.state(ActiveGenerations).add(self)
         if prepared.dropped_tokens or prepared.dropped_messages:
             request.ctx.headers["x-dropped-messages"] = str(prepared.dropped_messages)
@@ -257,8 +259,6 @@ class Generation:
             for piece in update.pieces:
                 choice.add(piece)
             token = event if isinstance(event, Logprob) else None
-            if token:
-                choice.tokens.append(token)
             if update.pieces or token:
                 yield Delta(update.index, update.pieces, token)
             match event:
@@ -272,9 +272,14 @@ class Generation:
                     self._check_ticket()
                     yield _ended(choice, event)
 
-    async def collect(self) -> list[Choice]:
-        async for _ in self.updates():
-            pass
+    async def collect(self, on_token: Callable[[int, Logprob], None] | None = None) -> list[Choice]:
+        """`on_token` gets each choice's logprobs as they come.
+
+        Writing them all at the end would take seconds.
+        """
+        async for update in self.updates():
+            if on_token and isinstance(update, Delta) and update.token:
+                on_token(update.choice, update.token)
         return self.choices
 
     def _receive(self, update: ChoiceUpdate) -> None:

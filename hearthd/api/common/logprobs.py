@@ -1,6 +1,6 @@
 """Log probabilities in the form that OpenAI's chat and Ollama share."""
 
-from collections.abc import Sequence
+import orjson
 
 from hearthd.api.common.fields import Json
 from hearthd.protocol.updates import Logprob
@@ -10,12 +10,17 @@ def text_of(token: Logprob) -> str:
     return token.token.decode(errors="replace")
 
 
-def described(tokens: Sequence[Logprob]) -> list[Json]:
+def written(value: object) -> orjson.Fragment:
+    """JSON that is kept for later takes a tenth of the memory of its objects, and no time when it is sent."""
+    return orjson.Fragment(bytes(memoryview(orjson.dumps(value))))
+
+
+def described(token: Logprob | None) -> list[orjson.Fragment]:
+    """One entry, or none for the token that ends a turn."""
+
     def entry(token: Logprob) -> Json:
         return {"token": text_of(token), "logprob": token.logprob, "bytes": list(token.token)}
 
-    return [
-        {**entry(token), "top_logprobs": [entry(other) for other in token.alternatives]}
-        for token in tokens
-        if not token.ends_turn
-    ]
+    if not token or token.ends_turn:
+        return []
+    return [written({**entry(token), "top_logprobs": list(map(entry, token.alternatives))})]

@@ -3,12 +3,12 @@
 import json
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import orjson
-from pydantic import Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from hearthd.api.common.attachments import read_attachment
+from hearthd.api.common.attachments import read_attachment, unreadable
 from hearthd.api.common.fields import Json
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, parse_json
@@ -16,6 +16,8 @@ from hearthd.protocol.attachments import PLACE, Attachment
 from hearthd.protocol.requests import Message, Role, Tool, ToolCall
 
 log = logging.getLogger(__name__)
+
+_ROLES = {"developer": "system", "human": "user", "ai": "assistant", "model": "assistant", "function": "tool"}
 
 
 class _File(Body):
@@ -40,6 +42,8 @@ class Part(Body):
         match self.type:
             case "text" | "refusal" | "input_text" | "output_text":
                 return self.text or self.refusal
+            case "thinking" | "reasoning" | "redacted_thinking":  # Another provider's, sent back.
+                return ""
             case "image_url" | "input_image":
                 return read_attachment(
                     self.image_url if isinstance(self.image_url, str) else self.image_url.url, picture=True
@@ -47,7 +51,29 @@ class Part(Body):
             case "file" | "input_file":
                 file = self.file or self
                 return read_attachment(file.file_data or self.file_url, name=file.filename)
-        return refuse_media(self.type)
+        return other_media(self.type)
+
+
+def _as_parts(value: Any) -> Any:
+    """Also a lone part, a list of strings, or a tool's result that was never made into text."""
+    if isinstance(value, str):
+        return value
+    items = value if isinstance(value, list) else [value]
+    if all(
+        isinstance(item, str) or (isinstance(item, dict) and ("type" in item or "text" in item))
+        for item in items
+    ):
+        return [{"text": item} if isinstance(item, str) else item for item in items]
+    return orjson.dumps(value).decode()
+
+
+def role_of(name: Any) -> Any:
+    """The roles of other APIs and libraries, in any case."""
+    return _ROLES.get(name.lower(), name.lower()) if isinstance(name, str) else name
+
+
+Parts = BeforeValidator(_as_parts)
+Content = Annotated[str | list[Part], Parts]
 
 
 def contents(content: str | Sequence[Part]) -> list[str | Attachment]:
@@ -70,17 +96,25 @@ def pictures_of(images: Iterable[str]) -> list[Attachment]:
     return [read_attachment(image, picture=True) for image in images if image]
 
 
-class _Invocation(Body):
+class Invocation(Body):
     name: str
     arguments: str | Json = ""
+    input: str | None = None  # A custom tool's.
+
+    def to_call(self, identity: str = "") -> ToolCall:
+        return ToolCall(
+            identity,
+            self.name,
+            read_arguments(self.arguments) if self.input is None else {"input": self.input},
+        )
 
 
 class ToolCallBody(Body):
     id: str = ""
-    function: _Invocation
+    function: Invocation = Field(validation_alias=AliasChoices("function", "custom"))
 
     def to_call(self) -> ToolCall:
-        return ToolCall(self.id, self.function.name, read_arguments(self.function.arguments))
+        return self.function.to_call(self.id)
 
 
 class Function(Body):
@@ -93,9 +127,52 @@ class Function(Body):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
+class _Grammar(Body):
+    definition: str = ""
+
+
+class _InputFormat(Body):
+    grammar: _Grammar = Field(default_factory=_Grammar)
+
+
+class _Custom(Function):
+    format: _InputFormat = Field(default_factory=_InputFormat)
+
+
 class FunctionTool(Body):
-    type: Literal["function"] = "function"
-    function: Function
+    """With neither a function nor a custom tool, it is one that runs at its vendor."""
+
+    type: str = "function"
+    function: Function | None = None
+    custom: _Custom | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, data: Any) -> Any:
+        """Some clients send the flat form of the Responses API."""
+        is_flat = (
+            isinstance(data, dict) and data.get("type") in (None, "", "function") and not data.get("function")
+        )
+        return {"function": data} if is_flat else data
+
+    def to_tool(self) -> Tool | None:
+        if custom := self.custom:
+            return custom_tool(custom.name, custom.description, custom.format.grammar.definition)
+        return self.function.to_tool() if self.function else None
+
+
+def tools_of(offered: Sequence[FunctionTool]) -> tuple[Tool, ...]:
+    skip_hosted(each.type for each in offered if not (each.function or each.custom))
+    return tuple(filter(None, (each.to_tool() for each in offered)))
+
+
+def custom_tool(name: str, description: str, grammar: str) -> Tool:
+    """It takes free text, which models can only write as a function's one argument."""
+    text = {"type": "string"} | (
+        {"description": f"Text that follows this grammar:\n{grammar}"} if grammar else {}
+    )
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return Tool(name, description, parameters | {"additionalProperties": False})
 
 
 def read_arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
@@ -109,12 +186,15 @@ def read_arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"arguments": arguments}
 
 
-def refuse_media(kind: str) -> NoReturn:
-    raise HearthError(
+def other_media(kind: str) -> Attachment:
+    return unreadable(
         f"hearthd reads text, pictures and documents, and this request holds {kind[:40]!r} content. "
-        "Remove it.",
-        code="unsupported_content",
+        "Remove it."
     )
+
+
+def refuse_media(kind: str) -> NoReturn:
+    raise HearthError(other_media(kind).problem, code="unsupported_content")
 
 
 def whole_arguments(arguments: str) -> orjson.Fragment | None:

@@ -1,35 +1,27 @@
 """POST /api/chat and /api/generate"""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Literal
 
-from pydantic import Field
+import orjson
 from sanic import HTTPResponse
 
-from hearthd.api.common import logprobs
-from hearthd.api.common.fields import Json, Stops, read_sampling
-from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, chat_model, generate, trims
-from hearthd.api.common.messages import (
-    FunctionTool,
-    Part,
-    ToolCallBody,
-    contents,
-    message_of,
-    pictures_of,
-    whole_arguments,
-)
+from hearthd.api.common.fields import Json
+from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, chat_model, generate
+from hearthd.api.common.logprobs import described
+from hearthd.api.common.messages import whole_arguments
+from hearthd.api.ollama import context
 from hearthd.api.ollama.manage import load, unload
 from hearthd.api.ollama.models import tagged
+from hearthd.api.ollama.requests import Chat, Common, Generate
 from hearthd.errors import HearthError
-from hearthd.http import limits
-from hearthd.http.body import Body, read_object, validate
+from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
 from hearthd.protocol.requests import GenerationRequest, Message
-from hearthd.protocol.updates import Logprob, Reasoning, Text
+from hearthd.protocol.updates import Reasoning, Text
 
 TextFields = Callable[[Choice], Json]  # Where a route's replies hold their text.
 
@@ -38,108 +30,12 @@ def error_body(error: HearthError) -> Json:
     return {"error": error.message}
 
 
-class _Options(Body):
-    num_predict: int = -1
-    num_ctx: int = 0
-    stop: Stops = ()
-
-
-class _Common(Body):
-    stream: bool = True
-    options: _Options = Field(default_factory=_Options)
-    format: Literal["", "json"] | Json = ""
-    think: bool | Literal["minimal", "low", "medium", "high", "max"] | None = None
-    truncate: bool | None = None
-    keep_alive: float | str = ""
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=limits.LOGPROBS)
-
-    def to_request(self, request: Request, data: Json) -> GenerationRequest:
-        options = self.options
-        trim = trims(request, None) if self.truncate is None else self.truncate
-        return GenerationRequest(
-            trim=trim,
-            # To Ollama num_ctx is memory to set aside. It is no reason to refuse a prompt that fits.
-            max_context=options.num_ctx if trim and options.num_ctx > 0 else None,
-            sampling=read_sampling(data.get("options", {})),
-            max_tokens=options.num_predict if options.num_predict > 0 else None,
-            stop=options.stop,
-            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
-            schema={"type": "object"} if self.format == "json" else self.format or None,
-            thinking=None if self.think is None else bool(self.think),
-            reasoning_effort=self.think if isinstance(self.think, str) else None,
-        )
-
-
-class _Message(Body):
-    role: Literal["system", "user", "assistant", "tool"]
-    content: str | list[Part] = ""
-    thinking: str = ""
-    images: list[str] = Field(default_factory=list)
-    tool_calls: list[ToolCallBody] = Field(default_factory=list)
-    tool_call_id: str = ""
-    tool_name: str = ""
-
-    def to_message(self) -> Message:
-        calls = tuple(call.to_call() for call in self.tool_calls)
-        parts = [*pictures_of(self.images), *contents(self.content)]
-        return message_of(
-            self.role,
-            parts,
-            reasoning=self.thinking,
-            tool_calls=calls,
-            tool_call_id=self.tool_call_id,
-            name=self.tool_name,
-        )
-
-
-class _Chat(_Common):
-    messages: list[_Message] = Field(default_factory=list, max_length=limits.MESSAGES)
-    tools: list[FunctionTool] = Field(default_factory=list, max_length=limits.TOOLS)
-
-    def to_request(self, request: Request, data: Json) -> GenerationRequest:
-        return replace(
-            super().to_request(request, data),
-            messages=tuple(message.to_message() for message in self.messages),
-            tools=tuple(tool.function.to_tool() for tool in self.tools),
-        )
-
-
-class _Generate(_Common):
-    prompt: str = ""
-    system: str = ""
-    suffix: str = ""
-    raw: bool = False
-    images: list[str] = Field(default_factory=list)
-
-    def to_request(self, request: Request, data: Json) -> GenerationRequest:
-        if data.get("context"):
-            raise HearthError("context is not supported. Send the conversation to /api/chat.")
-        if data.get("template"):
-            raise HearthError('template is not supported. Fill it in yourself, and send "raw": true.')
-        generation_request = super().to_request(request, data)
-        pictures = pictures_of(self.images)
-        if self.raw or self.suffix:
-            if self.system:
-                raise HearthError("With raw or suffix there is no place for system. Put it in the prompt.")
-            return replace(
-                generation_request, prompt=self.prompt, suffix=self.suffix, attachments=tuple(pictures)
-            )
-        system = [Message("system", self.system)] if self.system else []
-        return replace(
-            generation_request,
-            messages=(*system, message_of("user", [*pictures, self.prompt]))
-            if self.prompt or pictures
-            else (),
-        )
-
-
 async def chat(request: Request) -> HTTPResponse | None:
-    return await _answer(request, _Chat, _as_message)
+    return await _answer(request, Chat, _as_message)
 
 
 async def generate_text(request: Request) -> HTTPResponse | None:
-    return await _answer(request, _Generate, _as_response)
+    return await _answer(request, Generate, _as_response)
 
 
 def _as_response(choice: Choice) -> Json:
@@ -158,7 +54,7 @@ def _as_message(choice: Choice) -> Json:
     return {"message": message | ({"tool_calls": calls} if calls else {})}
 
 
-async def _answer(request: Request, kind: type[_Common], shape: TextFields) -> HTTPResponse | None:
+async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(kind, data)
     generation_request = body.to_request(request, data)
@@ -168,26 +64,36 @@ async def _answer(request: Request, kind: type[_Common], shape: TextFields) -> H
     model = named or chat_model(request, data)
     name = tagged(model.name)
 
-    def reply(choice: Choice, tokens: Sequence[Logprob] = (), **fields: object) -> Json:
+    def reply(choice: Choice, tokens: list[orjson.Fragment] | None = None, **fields: object) -> Json:
         head = {"model": name, "created_at": datetime.now(UTC)}
-        odds = {"logprobs": logprobs.described(tokens)} if tokens else {}
+        odds = {"logprobs": tokens} if tokens else {}
         return {**head, **shape(choice), **odds, "done": False, **fields}
 
+    def ending(generation: Generation) -> Json:
+        remembers = isinstance(body, Generate) and generation_request.prompt is None
+        return _ending(request, generation) | (
+            {"context": _context(generation_request, generation)} if remembers else {}
+        )
+
     async def frames(generation: Generation) -> Frames:
+        tokens: list[orjson.Fragment] = []
         async for update in generation.updates():
             if isinstance(update, Waiting):
-                # A blank line would crash the Python client.
-                yield line(reply(Choice(0), **asdict(update)))
+                # Open WebUI takes a line with no text for the end, and a blank one crashes the Python client.
+                # A space only begins the next line.
+                yield line(reply(Choice(0), **asdict(update))) if body.return_progress else b" "
             elif isinstance(update, Delta):
                 news = Choice(0)
                 for piece in update.pieces:
                     if isinstance(piece, Text | Reasoning):
                         news.add(piece)
-                if news.text or news.reasoning or update.token:
-                    yield line(reply(news, [update.token] if update.token else []))
+                tokens += described(update.token)
+                if news.text or news.reasoning:
+                    yield line(reply(news, tokens))
+                    tokens = []
             elif update.calls:  # Calls go whole.
                 yield line(reply(Choice(0, calls=update.calls)))
-        yield line(reply(Choice(0), **_ending(request, generation)))
+        yield line(reply(Choice(0), tokens, **ending(generation)))
 
     if empty:
         reason = "unload" if body.keep_alive in (0, "0", "0s", "0m") else "load"
@@ -202,8 +108,15 @@ async def _answer(request: Request, kind: type[_Common], shape: TextFields) -> H
         if body.stream:
             await write_stream(request, frames(generation), lambda error: line(error_body(error)), NDJSON)
             return None
-        [choice] = await generation.collect()
-        return json_reply(reply(choice, choice.tokens, **_ending(request, generation)))
+        odds: list[orjson.Fragment] = []
+        [choice] = await generation.collect(lambda _, token: odds.extend(described(token)))
+        return json_reply(reply(choice, odds, **ending(generation)))
+
+
+def _context(wanted: GenerationRequest, generation: Generation) -> list[int]:
+    system = [each for each in wanted.messages if each.role == "system"]
+    turns = wanted.messages[len(system) + generation.prepared.dropped_messages :]
+    return context.pack([*system, *turns, Message("assistant", generation.choices[0].text)])
 
 
 def nanoseconds_so_far(request: Request) -> int:

@@ -1,145 +1,117 @@
 """POST /v1/chat/completions, and llama-server's /apply-template, which shows its prompt."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Literal
+import contextlib
+import json
+from collections.abc import Iterator
 
-from pydantic import AliasChoices, Field
+import orjson
 from sanic import HTTPResponse
 
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Choice, Delta, chat_model, generate, render_prompt
+from hearthd.api.common.generation import Choice, Delta, StreamedCall, chat_model, generate, render_prompt
 from hearthd.api.common.logprobs import described
-from hearthd.api.common.messages import FunctionTool, Part, ToolCallBody, contents, message_of, refuse_media
-from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
-from hearthd.errors import HearthError
-from hearthd.http import limits
-from hearthd.http.body import Body, read_object, validate
+from hearthd.api.openai.chat_request import Chat
+from hearthd.api.openai.common import ChunkWriter, envelope, whole_reply
+from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
-from hearthd.protocol.requests import GenerationRequest, Message
-from hearthd.protocol.updates import CallArguments, CallStart, Logprob, Piece, Reasoning, Text
+from hearthd.protocol.updates import CallArguments, CallStart, Piece, Reasoning, Text
 
 
-class _Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] = ""
-    reasoning: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: list[ToolCallBody] = Field(default_factory=list)
-    tool_call_id: str = ""
-    name: str = ""
+class _Shape:
+    """Writes calls as the request's tools were offered: as functions, custom tools or the older
+    `functions`."""
 
-    def to_message(self) -> Message:
-        role = "system" if self.role == "developer" else self.role
-        calls = tuple(call.to_call() for call in self.tool_calls)
-        return message_of(
-            role,
-            contents(self.content),
-            reasoning=self.reasoning,
-            tool_calls=calls,
-            tool_call_id=self.tool_call_id,
-            name=self.name,
-        )
+    def __init__(self, body: Chat) -> None:
+        self._older = body.wants_function_call
+        self._custom = {tool.custom.name for tool in body.tools if tool.custom}
+        self._held: set[tuple[int, int]] = set()  # Custom calls, by choice and index. They are sent whole.
 
+    def whole(self, choice: Choice, tokens: list[orjson.Fragment]) -> Json:
+        message: Json = {"role": "assistant", "content": choice.text}
+        if choice.reasoning:
+            message["reasoning_content"] = choice.reasoning
+        if choice.calls:
+            message |= {"content": choice.text or None, **self._calls(list(map(self._call, choice.calls)))}
+        return {
+            "index": choice.index,
+            "message": message,
+            "logprobs": _logprobs(tokens),
+            "finish_reason": self._finish(choice),
+        }
 
-class _Chat(Common):
-    messages: list[_Message] = Field(min_length=1, max_length=limits.MESSAGES)
-    prompt: str = ""
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=limits.LOGPROBS)
-    tools: list[FunctionTool] = Field(default_factory=list, max_length=limits.TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    thinking_budget: int | None = Field(
-        None,
-        ge=-1,
-        validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "reasoning_budget"),
-    )
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    modalities: list[str] = Field(default_factory=list)
+    def chunks(self, update: Delta | Choice) -> Iterator[Json]:
+        if isinstance(update, Choice):
+            for index, call in enumerate(update.calls):
+                if (update.index, index) in self._held:
+                    yield {
+                        "index": update.index,
+                        "delta": self._calls([{"index": index, **self._call(call)}]),
+                    }
+            yield {"index": update.index, "delta": {}, "finish_reason": self._finish(update)}
+            return
+        logprobs = _logprobs(described(update.token))
+        # A chunk for each piece, because some clients read only a chunk's first call.
+        for delta in [self._delta(update.choice, piece) for piece in update.pieces] or [{}]:
+            yield {"index": update.choice, "delta": delta, "logprobs": logprobs}
+            logprobs = None
 
-    def to_request(self, request: Request, data: Json) -> GenerationRequest:
-        if data.get("functions"):
-            raise HearthError("`functions` is not supported. Send `tools` instead.", param="functions")
-        if "audio" in self.modalities:
-            refuse_media("audio")
-        system = [Message("system", self.prompt)] if self.prompt else []
-        choice = self.tool_choice
-        return replace(
-            super().to_request(request, data),
-            messages=(*system, *(message.to_message() for message in self.messages)),
-            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
-            tools=tuple(tool.function.to_tool() for tool in self.tools),
-            tool_choice=choice if isinstance(choice, str) else "required",
-            tool_name=None if isinstance(choice, str) else choice.function.name,
-            parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning_effort,
-            thinking_budget=None if self.thinking_budget == -1 else self.thinking_budget,
-            template_kwargs=self.chat_template_kwargs,
-        )
+    def _delta(self, choice: int, piece: Piece) -> Json:
+        match piece:
+            case Text():
+                return {"content": piece.text}
+            case Reasoning():
+                return {"reasoning_content": piece.text}
+            case CallStart() if piece.name in self._custom:
+                self._held.add((choice, piece.index))
+            case CallStart():
+                return self._calls([{"index": piece.index, **self._call(StreamedCall(piece.id, piece.name))}])
+            case CallArguments() if (choice, piece.index) not in self._held:
+                return self._calls([{"index": piece.index, "function": {"arguments": piece.text}}])
+        return {}
+
+    def _call(self, call: StreamedCall) -> Json:
+        if call.name not in self._custom:
+            return {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+        text = ""
+        with contextlib.suppress(ValueError):  # The output limit cut it short.
+            text = json.loads(call.arguments)["input"].encode(errors="replace").decode()
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
+
+    def _calls(self, calls: list[Json]) -> Json:
+        return {"function_call": calls[0]["function"]} if self._older else {"tool_calls": calls}
+
+    def _finish(self, choice: Choice) -> str | None:
+        return "function_call" if self._older and choice.finish == "tool_calls" else choice.finish
 
 
 async def chat_completions(request: Request) -> HTTPResponse | None:
     data = read_object(request)
-    body = validate(_Chat, data)
-
-    def translate(update: Delta | Choice) -> Iterator[Json]:
-        if isinstance(update, Choice):
-            yield {"index": update.index, "delta": {}, "finish_reason": update.finish}
-            return
-        logprobs = _logprobs([update.token] if update.token else [])
-        # A chunk for each piece, because some clients read only a chunk's first call.
-        for delta in [_delta(piece) for piece in update.pieces] or [{}]:
-            yield {"index": update.choice, "delta": delta, "logprobs": logprobs}
-            logprobs = None
-
-    wanted = body.to_request(request, data)
+    body = validate(Chat, data)
+    wanted, shape = body.to_request(request, data), _Shape(body)
     async with generate(request, chat_model(request, data), wanted, stream=body.stream) as generation:
         if body.stream:
-            head = envelope(generation, "chatcmpl", "chat.completion.chunk")
+            writer = ChunkWriter(body, envelope(generation, "chatcmpl", "chat.completion.chunk"))
             opening = [
                 {"index": index, "delta": {"role": "assistant", "content": ""}} for index in range(body.n)
             ]
-            await stream_reply(request, body, generation, head, opening, translate)
+            await writer.write(request, writer.frames(generation, opening, shape.chunks))
             return None
-        choices = [_whole(choice) for choice in await generation.collect()]
-        return whole_reply(generation, envelope(generation, "chatcmpl", "chat.completion"), choices)
+        tokens: list[list[orjson.Fragment]] = [[] for _ in range(body.n)]
+        ended = await generation.collect(lambda index, token: tokens[index].extend(described(token)))
+        choices = [shape.whole(choice, tokens[choice.index]) for choice in ended]
+        return whole_reply([generation], envelope(generation, "chatcmpl", "chat.completion"), choices)
 
 
 async def apply_template(request: Request) -> HTTPResponse:
     data = read_object(request)
-    wanted = validate(_Chat, data).to_request(request, data)
+    wanted = validate(Chat, data).to_request(request, data)
     return json_reply({"prompt": await render_prompt(request, chat_model(request, data), wanted)})
 
 
-def _delta(piece: Piece) -> Json:
-    match piece:
-        case Text():
-            return {"content": piece.text}
-        case Reasoning():
-            return {"reasoning_content": piece.text}
-        case CallStart():
-            return {"tool_calls": [{"index": piece.index, **_call(piece.id, piece.name, "")}]}
-        case CallArguments():
-            return {"tool_calls": [{"index": piece.index, "function": {"arguments": piece.text}}]}
-
-
-def _call(identity: str, name: str, arguments: str) -> Json:
-    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _whole(choice: Choice) -> Json:
-    message: Json = {"role": "assistant", "content": choice.text}
-    if choice.reasoning:
-        message["reasoning_content"] = choice.reasoning
-    if choice.calls:
-        message["content"] = choice.text or None
-        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in choice.calls]
-    logprobs = _logprobs(choice.tokens)
-    return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": choice.finish}
-
-
-def _logprobs(tokens: Sequence[Logprob]) -> Json | None:
-    content = described(tokens)
+def _logprobs(content: list[orjson.Fragment]) -> Json | None:
     return {"content": content} if content else None

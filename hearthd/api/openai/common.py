@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import aclosing
 from dataclasses import asdict, replace
 from typing import Literal
 
@@ -58,49 +59,65 @@ def envelope(generation: Generation, prefix: str, kind: str) -> Json:
     return {"id": identity, "object": kind, "created": int(time.time()), "model": generation.model.name}
 
 
-def whole_reply(generation: Generation, head: Json, choices: list[Json]) -> HTTPResponse:
-    return json_reply({**head, "choices": choices, "usage": _usage(generation), **_extras(generation)})
+def whole_reply(generations: Sequence[Generation], head: Json, choices: list[Json]) -> HTTPResponse:
+    return json_reply({**head, "choices": choices, "usage": _usage(generations), **_extras(generations[-1])})
 
 
-async def stream_reply(
-    request: Request,
-    body: Common,
-    generation: Generation,
-    head: Json,
-    opening: Iterable[Json],
-    translate: Callable[[Delta | Choice], Iterable[Json]],
-) -> None:
-    def chunk(choice: Json, extras: Json) -> bytes:
-        # Some pages take a chunk without finish_reason for the end.
-        return event({**head, "choices": [{"logprobs": None, "finish_reason": None, **choice}], **extras})
+class ChunkWriter:
+    """One stream, of one generation or of several in turn."""
 
-    async def frames() -> Frames:
+    def __init__(self, body: Common, head: Json) -> None:
+        self._body = body
+        self._head = head
+        self._generations: list[Generation] = []
+
+    async def frames(
+        self,
+        generation: Generation,
+        opening: Iterable[Json],
+        translate: Callable[[Delta | Choice], Iterable[Json]],
+    ) -> Frames:
+        self._generations.append(generation)
         for choice in opening:
-            yield chunk(choice, {})
+            yield self._chunk(choice, {})
         async for update in generation.updates():
             if isinstance(update, Waiting):
                 yield comment(asdict(update))
                 continue
             last = isinstance(update, Choice) and all(choice.finish for choice in generation.choices)
             for choice in translate(update):
-                yield chunk(choice, _extras(generation) if last else {})
-        if body.stream_options.include_usage:
-            yield event({**head, "choices": [], "usage": _usage(generation)})
-        yield b"data: [DONE]\n\n"
+                yield self._chunk(choice, _extras(generation) if last else {})
 
-    await write_stream(request, frames(), lambda error: event(error_body(error)))
+    async def write(self, request: Request, frames: Frames) -> None:
+        async def ended() -> Frames:
+            async with aclosing(frames):
+                async for frame in frames:
+                    yield frame
+            if self._body.stream_options.include_usage:
+                yield event({**self._head, "choices": [], "usage": _usage(self._generations)})
+            yield b"data: [DONE]\n\n"
+
+        await write_stream(request, ended(), lambda error: event(error_body(error)))
+
+    def _chunk(self, choice: Json, extras: Json) -> bytes:
+        # Some pages take a chunk without finish_reason for the end.
+        return event(
+            {**self._head, "choices": [{"logprobs": None, "finish_reason": None, **choice}], **extras}
+        )
 
 
-def _usage(generation: Generation) -> Json:
-    usage = generation.usage
+def _usage(generations: Sequence[Generation]) -> Json:
+    prompt, completion, cached = (
+        sum(getattr(each.usage, name) for each in generations)
+        for name in ("prompt_tokens", "completion_tokens", "cached_tokens")
+    )
+    reasoning = sum(choice.reasoning_tokens for each in generations for choice in each.choices)
     return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {
-            "reasoning_tokens": sum(choice.reasoning_tokens for choice in generation.choices)
-        },
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }
 
 

@@ -1,6 +1,7 @@
 """POST /v1/completions"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
@@ -8,21 +9,22 @@ from pydantic import Field, StrictInt, field_validator
 from sanic import HTTPResponse
 
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Choice, Delta, chat_model, generate
-from hearthd.api.common.logprobs import text_of
-from hearthd.api.openai.common import Common, envelope, stream_reply, whole_reply
+from hearthd.api.common.generation import Choice, Delta, Generation, chat_model, generate
+from hearthd.api.common.logprobs import text_of, written
+from hearthd.api.openai.common import ChunkWriter, Common, envelope, whole_reply
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.model_calls import call_model
+from hearthd.http.stream import Frames
 from hearthd.protocol.messages import Detokenize
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import Logprob, Text
 
 
 class _Completion(Common):
-    prompt: str | tuple[StrictInt, ...]
+    prompt: list[str | tuple[StrictInt, ...]] = Field(max_length=limits.PROMPTS)
     suffix: str = ""
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=limits.LOGPROBS)
@@ -31,14 +33,8 @@ class _Completion(Common):
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _one_prompt(cls, value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], str | list):
-            if len(value) > 1:
-                raise ValueError(
-                    "send one prompt in each request; hearthd batches requests that run together"
-                )
-            return value[0]
-        return value
+    def _listed(cls, value: Any) -> Any:
+        return value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
 
     def to_request(self, request: Request, data: Json) -> GenerationRequest:
         if self.best_of > self.n:
@@ -48,61 +44,97 @@ class _Completion(Common):
         generation_request = super().to_request(request, data)
         if self.truncation_length and self.truncation != "disabled":
             generation_request = replace(generation_request, trim=True, max_context=self.truncation_length)
-        return replace(generation_request, prompt=self.prompt, suffix=self.suffix, logprobs=self.logprobs)
+        return replace(generation_request, suffix=self.suffix, logprobs=self.logprobs)
+
+
+class _Logprobs:
+    """One choice's, in the columns of this API."""
+
+    def __init__(self) -> None:
+        self._offset = 0  # In the text, where the next token starts.
+        self._rows: list[tuple[str, float, object, int]] = []
+
+    def add(self, token: Logprob) -> None:
+        if not token.ends_turn:
+            others = written({text_of(other): other.logprob for other in token.alternatives})
+            self._rows.append((text_of(token), token.logprob, others, self._offset))
+            self._offset += len(text_of(token))
+
+    def take(self) -> Json | None:
+        rows, self._rows = self._rows, []
+        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return dict(zip(names, zip(*rows, strict=True), strict=True)) if rows else None
+
+
+class _Prompt:
+    """One of a request's prompts. They run in turn, and their choices are numbered on from each other."""
+
+    def __init__(self, first_index: int, choices: int, echo: str) -> None:
+        self._first = first_index
+        self._echo = echo
+        self._logprobs = [_Logprobs() for _ in range(choices)]
+
+    async def whole(self, generation: Generation) -> list[Json]:
+        ended = await generation.collect(lambda index, token: self._logprobs[index].add(token))
+        return [
+            self._choice(each.index, self._echo + each.text) | {"finish_reason": each.finish}
+            for each in ended
+        ]
+
+    def frames(self, writer: ChunkWriter, generation: Generation) -> Frames:
+        opening = [self._choice(each.index, self._echo) for each in generation.choices if self._echo]
+        return writer.frames(generation, opening, self._chunks)
+
+    def _chunks(self, update: Delta | Choice) -> Iterator[Json]:
+        if isinstance(update, Choice):
+            yield self._choice(update.index, "") | {"finish_reason": update.finish}
+            return
+        if update.token:
+            self._logprobs[update.choice].add(update.token)
+        yield self._choice(
+            update.choice, "".join(piece.text for piece in update.pieces if isinstance(piece, Text))
+        )
+
+    def _choice(self, index: int, text: str) -> Json:
+        return {"index": self._first + index, "text": text, "logprobs": self._logprobs[index].take()}
 
 
 async def completions(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(_Completion, data)
-    offsets = [0] * body.n
+    wanted, model = body.to_request(request, data), chat_model(request, data)
 
-    def logprobs(index: int, tokens: Sequence[Logprob]) -> Json | None:
-        result, offsets[index] = _logprobs(tokens, offsets[index])
-        return result if tokens else None
+    async def each_prompt() -> AsyncGenerator[tuple[_Prompt, Generation], None]:
+        for number, prompt in enumerate(body.prompt):
+            echo = (
+                ""
+                if not body.echo
+                else prompt
+                if isinstance(prompt, str)
+                else await call_model(request, model, Detokenize(prompt))
+            )
+            async with generate(
+                request, model, replace(wanted, prompt=prompt), stream=body.stream
+            ) as generation:
+                yield _Prompt(number * body.n, body.n, echo), generation
 
-    def translate(update: Delta | Choice) -> Iterator[Json]:
-        if isinstance(update, Choice):
-            yield {"index": update.index, "text": "", "finish_reason": update.finish}
-        else:
-            text = "".join(piece.text for piece in update.pieces if isinstance(piece, Text))
-            tokens = [update.token] if update.token else []
-            yield {"index": update.choice, "text": text, "logprobs": logprobs(update.choice, tokens)}
-
-    generation_request, echo = body.to_request(request, data), ""
-    model = chat_model(request, data)
-    if body.echo:
-        echo = (
-            body.prompt
-            if isinstance(body.prompt, str)
-            else await call_model(request, model, Detokenize(body.prompt))
-        )
-    async with generate(request, model, generation_request, stream=body.stream) as generation:
+    async with aclosing(each_prompt()) as prompts:
+        first, generation = await anext(prompts)  # Its refusal still has a status of its own.
         head = envelope(generation, "cmpl", "text_completion")
-        if body.stream:
-            opening = [{"index": index, "text": echo} for index in range(body.n) if echo]
-            await stream_reply(request, body, generation, head, opening, translate)
-            return None
-        choices = [
-            {
-                "index": choice.index,
-                "text": echo + choice.text,
-                "logprobs": logprobs(choice.index, choice.tokens),
-                "finish_reason": choice.finish,
-            }
-            for choice in await generation.collect()
-        ]
-        return whole_reply(generation, head, choices)
+        if not body.stream:
+            generations, choices = [generation], await first.whole(generation)
+            async for prompt, later in prompts:
+                generations.append(later)
+                choices += await prompt.whole(later)
+            return whole_reply(generations, head, choices)
+        writer = ChunkWriter(body, head)
 
+        async def frames() -> Frames:
+            async for frame in first.frames(writer, generation):
+                yield frame
+            async for prompt, later in prompts:
+                async for frame in prompt.frames(writer, later):
+                    yield frame
 
-def _logprobs(tokens: Sequence[Logprob], offset: int) -> tuple[Json, int]:
-    """Also returns the offset in the text at which the next token starts."""
-    result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-    for token in tokens:
-        if not token.ends_turn:
-            text = text_of(token)
-            result["tokens"].append(text)
-            result["token_logprobs"].append(token.logprob)
-            result["top_logprobs"].append({text_of(other): other.logprob for other in token.alternatives})
-            result["text_offset"].append(offset)
-            offset += len(text)
-    return result, offset
+        await writer.write(request, frames())
+        return None

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from hearthd.api.common.attachments import unreadable
 from hearthd.api.common.fields import Json
-from hearthd.api.common.messages import Part, contents, message_of, read_arguments
-from hearthd.errors import HearthError
+from hearthd.api.common.messages import (
+    Content,
+    Part,
+    contents,
+    custom_tool,
+    message_of,
+    read_arguments,
+    role_of,
+)
 from hearthd.http import limits
 from hearthd.http.body import Body
 from hearthd.protocol.requests import Message, Tool, ToolCall
@@ -31,19 +39,19 @@ class Named(Body):
 
 class Item(Named):
     type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[Part] = ""
+    role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(role_of)] = "user"
+    content: Content = ""
     summary: list[Part] = Field(default_factory=list)
     encrypted_content: str = ""
     call_id: str = ""
     arguments: str | Json = ""
     input: str = ""
-    output: str | list[Part] = ""
+    output: Content = ""
 
     def to_message(self) -> Message | None:
         match self.type:
             case "message":
-                return message_of("system" if self.role == "developer" else self.role, contents(self.content))
+                return message_of(self.role, contents(self.content))
             case "reasoning":
                 return Message("assistant", reasoning=self._reasoning())
             case "function_call":
@@ -52,11 +60,10 @@ class Item(Named):
                 return self._call({"input": self.input})
             case "function_call_output" | "custom_tool_call_output":
                 return message_of("tool", contents(self.output), tool_call_id=self.call_id)
-        if self.type.endswith(("_call", "_output")):
+        if self.type.endswith(("_call", "_output", "_list_tools")):
             return None  # What a hosted tool did, in a conversation that began elsewhere.
-        raise HearthError(
-            f"hearthd cannot read input items of the type {self.type[:40]!r}. Leave them out.", param="input"
-        )
+        problem = f"hearthd cannot read input items of the type {self.type[:40]!r}. Leave them out."
+        return message_of("user", [unreadable(problem)])
 
     def _call(self, arguments: Json) -> Message:
         return Message("assistant", tool_calls=(ToolCall(self.call_id, self.flat_name, arguments),))
@@ -112,9 +119,4 @@ class Offer(Named):
     def to_tool(self) -> Tool:
         if self.type == "function":
             return Tool(self.flat_name, self.description, self.parameters, self.strict)
-        # A custom tool takes free text, which models can only write as a function's one argument.
-        text: Json = {"type": "string"}
-        if self.format.definition:
-            text["description"] = f"Text that follows this grammar:\n{self.format.definition}"
-        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return Tool(self.flat_name, self.description, parameters | {"additionalProperties": False})
+        return custom_tool(self.flat_name, self.description, self.format.definition)

@@ -1,9 +1,9 @@
 """Downloads from the Hugging Face hub into its standard cache."""
 
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -19,7 +19,7 @@ from hearthd.protocol.messages import Loading
 
 log = logging.getLogger("hearthd.models")
 
-_REPLY_SECONDS = float(os.environ.get("HF_HUB_ETAG_TIMEOUT", 20))
+_REPLY_SECONDS = 20.0
 
 
 def fetch(
@@ -78,6 +78,14 @@ def _choose(source: Remote, listing: list[str], embedding: bool) -> str | None:
     return names.choose_file(listing, source.tag, embedding=embedding, place=place)
 
 
+def _bound_wait(request: Any) -> None:
+    """The hub's client sends a listing with no timeout, and has no setting for one."""
+    limits = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {
+        name: limits.get(name) or _REPLY_SECONDS for name in ("connect", "read", "write", "pool")
+    }
+
+
 class _Repository:
     """One commit of a repository. While the hub is out of reach, only what the cache holds of it."""
 
@@ -87,7 +95,8 @@ class _Repository:
         self.progress = progress
         self.outage: HearthError | None = None
         self.home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repo, repo_type="model"))
-        huggingface_hub.get_session().timeout = _REPLY_SECONDS  # For the calls that take none of their own.
+        if _bound_wait not in (hooks := huggingface_hub.get_session().event_hooks["request"]):
+            hooks.append(_bound_wait)
         try:
             commit = str(
                 huggingface_hub.model_info(self.repo, revision=source.revision, timeout=_REPLY_SECONDS).sha

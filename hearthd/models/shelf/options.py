@@ -53,7 +53,7 @@ class ModelOptions:
         asked = request.sampling.model_fields_set
         unset = {name: value for name, value in self.sampling.items() if name not in asked}
         request = replace(request, sampling=request.sampling.model_copy(update=unset)) if unset else request
-        if self.answer_tokens and not request.max_tokens:
+        if self.answer_tokens and request.max_tokens is None:
             request = replace(request, max_tokens=self.answer_tokens)
         if request.prompt is not None:
             return request

@@ -9,8 +9,10 @@ from typing import Any
 import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
+from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models.files import replace_file
+from hearthd.models.files import relocated, replace_file
+from hearthd.models.find import store_in
 from hearthd.protocol.messages import Kind
 
 VERSION = 1
@@ -59,7 +61,10 @@ class ShelfFile:
             data = orjson.loads(self.path.read_text("utf-8-sig"))
             if data["version"] > VERSION:
                 raise HearthError(f"{self.path} was written by a newer hearthd. Upgrade this one.")
-            return Shelf.model_validate(data)
+            shelf = Shelf.model_validate(data)
+            for stored in shelf.models.values():
+                stored.path = relocated(stored.path, store_in(machine.cache_home()))
+            return shelf
         except (FileNotFoundError, NotADirectoryError):
             return Shelf()
         except OSError as error:

@@ -20,6 +20,7 @@ from hearthd.runtime.attachments.decoder import Order, Part, Pixels
 FIRST_PLACE = 0xDA00
 PLACES = f"[{chr(FIRST_PLACE)}-{chr(FIRST_PLACE + MOST_ATTACHMENTS)}]"
 _UNSEEN = "[A picture was here, which the model cannot see.]"
+_UNREAD = "[An attachment was here, which the model cannot read.]"
 _REMEMBERED_CHARACTERS = 4 << 20
 
 
@@ -54,6 +55,7 @@ class _Decoding:
     def close(self) -> None:
         if self._child:
             self._child.close()
+        self._child = None
 
 
 def _decode_again(order: Order, number: int) -> bytes:
@@ -105,11 +107,22 @@ class AttachmentReader:
     ) -> str:
         if attachment.is_picture and not self._most_pixels:
             return _UNSEEN
+        if attachment.problem:
+            return _UNREAD
+        optional, attachment = attachment.optional, replace(attachment, optional=False)
         order = Order(attachment, self._most_pixels)
         digest = hashlib.sha256(repr(attachment).encode() + attachment.data).digest()
         with self._lock:
             parts = self._known.get((scope, digest))
-        parts = parts or decoding.decode(order)
+            if optional and (scope, b"unread" + digest) in self._known:
+                return _UNREAD
+        try:
+            parts = parts or decoding.decode(order)
+        except HearthError:
+            decoding.close()  # It may still be at that file.
+            if not optional:
+                raise
+            digest, parts = b"unread" + digest, [_UNREAD]
         self._remember((scope, digest), parts)
         text = ""
         for number, part in enumerate(parts):

@@ -241,7 +241,7 @@ class Scheduler:
         def slowdown(more: int) -> float:
             return self.backend.costs.seconds(rows + more) / self.backend.costs.seconds(rows)
 
-        for entry in [entry for entry in entries if entry.complete]:
+        for entry in [entry for entry in entries if entry.complete and entry.seq.job.max_tokens]:
             try:
                 entry.draft = self._decoder(entry.seq.job).draft(spare, slowdown, len(entries))
                 rows += len(entry.draft)
@@ -303,6 +303,9 @@ class Scheduler:
             seq.checkpoints.remove(done)
             self.pool.checkpoint(seq.slot)
         if not logits:
+            return
+        if not job.max_tokens:
+            self.finish(job, "length")
             return
         seq.decoding = True
         decoder = self._decoder(job)

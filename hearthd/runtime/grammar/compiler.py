@@ -191,7 +191,5 @@ def _limits() -> LLParserLimits:
 def _cause(error: str) -> str:
     """llguidance goes on to quote the grammar that was made from the user's, which would not help them."""
     first = error.strip().partition("\n")[0]
-    if "coerce_one_of" in first:  # Its advice names an option that clients cannot set.
-        return "the branches of a oneOf may overlap, so use anyOf"
     first = re.sub(r"^(at )?\d+\(\d+\): ", "", first)
     return first.removeprefix("failed to compile JSON schema: ")[:300].rstrip(".: ")

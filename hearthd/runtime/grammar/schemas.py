@@ -1,7 +1,8 @@
-"""Prepares JSON Schemas for llguidance, and loosens those that it cannot enforce."""
+"""Prepares JSON Schemas for llguidance."""
 
+import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,53 +19,127 @@ _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible":
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "additionalItems", "anyOf", "oneOf", "allOf")
+_DEFINITIONS = ("$defs", "definitions")
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment"}
+_MARK = "x-required"
 _COMBINERS = {"anyOf", "oneOf", "allOf", "$ref"}
-_SHAPE = {"type", "properties", "required", "items", "enum", "const", "anyOf", "$ref", "$defs", "definitions"}
-_SHAPE |= {"additionalProperties"}
 BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 BOUNDS |= {"minLength", "maxLength", "pattern", "minItems", "maxItems"}
 _RECORD = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _RECORD |= {"$schema", "title", "description"}
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_FORMATS = ("date", "ipv4", "ipv6", "uuid", "email", "hostname", "uri")
+_LONGEST = {"email": 254, "hostname": 253, "uri": 2000}
+# llguidance's own patterns for these have no end, and its time needs a zone. A model that wants to stop
+# after the seconds is then pushed into a fraction, and writes zeros for ever.
+_CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?"
+_ZONE = r"(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_SPAN = "T(NH(NM(NS)?)?|NM(NS)?|NS)"
+_PATTERNS = {
+    "time": f"^{_CLOCK}{_ZONE}?$",
+    "date-time": f"^{_DATE}T{_CLOCK}{_ZONE}$",
+    "duration": f"^P((NY(NM(ND)?)?|NM(ND)?|ND)({_SPAN})?|{_SPAN}|NW)$".replace("N", "[0-9]{1,9}"),
+}
+_MOST_ARRANGEMENTS = 400
 
 
-def _rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     """A copy with `change` applied to every subschema."""
     if isinstance(schema, list):
-        return [_rewritten(item, change) for item in schema]
+        return [rewritten(item, change) for item in schema]
     if not isinstance(schema, dict):
         return schema
     copy = dict(schema)
     for key, value in schema.items():
         if key in _MAPS and isinstance(value, dict):
-            copy[key] = {name: _rewritten(item, change) for name, item in value.items()}
+            copy[key] = {name: rewritten(item, change) for name, item in value.items()}
         elif key in _NESTED:
-            copy[key] = _rewritten(value, change)
+            copy[key] = rewritten(value, change)
     return change(copy)
 
 
-def _subschemas(schema: Schema) -> list[Schema]:
+def subschemas(schema: Schema) -> list[Schema]:
     found: list[Schema] = []
 
     def note(node: Schema) -> Schema:
         found.append(node)
         return node
 
-    _rewritten(schema, note)
+    rewritten(schema, note)
     return found
 
 
 def _tidy(node: Schema) -> Schema:
     """Drop what restricts nothing but would be refused, and a client's own llguidance options."""
     node.pop("x-guidance", None)
-    if node.get("format") not in _FORMATS:
-        node.pop("format", None)
+    node.pop(_MARK, None)
+    kind = node.pop("format", None)
+    if isinstance(kind, str) and not node.keys() & {"enum", "const"}:
+        node |= {"format": kind} if kind in _FORMATS else {}
+        node = ({"pattern": _PATTERNS[kind]} if kind in _PATTERNS else {}) | node
+        node = ({"maxLength": _LONGEST[kind]} if kind in _LONGEST and "pattern" not in node else {}) | node
     if isinstance(node.get("anyOf"), list):  # zod writes `undefined` as a branch that nothing fits.
         node["anyOf"] = [False if option == {"not": {}} else option for option in node["anyOf"]]
     for key, idle in (("uniqueItems", False), ("propertyNames", {"type": "string"})):
         if node.get(key) == idle:
             del node[key]
-    return {key: value for key, value in node.items() if value is not None or key == "const"}
+    return node
+
+
+def choices_of(items: Any, root: Schema) -> list[Any] | None:
+    """The values that an array's items may have, if they are listed."""
+    if isinstance(items, dict) and items.keys() - _ANNOTATIONS == {"$ref"}:
+        items = _defined(items["$ref"], root)
+    if not isinstance(items, dict) or items.keys() - _ANNOTATIONS - {"type"} != {"enum"}:
+        return None
+    values = items["enum"]
+    is_uniform = all(isinstance(each, str) for each in values) or all(type(each) is int for each in values)
+    fits = items.get("type") in (None, "string" if values and isinstance(values[0], str) else "integer")
+    return list(dict.fromkeys(values)) if values and is_uniform and fits else None
+
+
+def _arranged(node: Schema, root: Schema) -> Schema:
+    """A grammar cannot remember what it has written, but it can list every way to pick from a few values."""
+    rest = node.keys() - _ANNOTATIONS - {"type", "items", "uniqueItems", "minItems", "maxItems", "$defs"}
+    if node.get("uniqueItems") is not True or node.get("type") != "array" or rest:
+        return node
+    values = choices_of(node.get("items"), root) or []
+    sizes = range(node.get("minItems", 0), min(len(values), node.get("maxItems", len(values))) + 1)
+    picks = (list(pick) for size in sizes for pick in itertools.permutations(values, size))
+    listed = list(itertools.islice(picks, _MOST_ARRANGEMENTS + 1))
+    definitions = {"$defs": node["$defs"]} if "$defs" in node else {}
+    return {"enum": listed, **definitions} if values and 0 < len(listed) <= _MOST_ARRANGEMENTS else node
+
+
+def _defined(reference: Any, root: Schema) -> Any:
+    folder, _, name = str(reference).removeprefix("#/").partition("/")
+    return root.get(folder, {}).get(name) if folder in _DEFINITIONS else None
+
+
+def _modern(node: Schema) -> Schema:
+    """Null is absent. Draft 3, and many tools since, mark a required property in its own schema."""
+    node = {key: value for key, value in node.items() if value is not None or key == "const"}
+    if isinstance(node.get("required"), bool):
+        node[_MARK] = node.pop("required")
+    listed = node["properties"].items() if isinstance(node.get("properties"), dict) else ()
+    if marked := [name for name, each in listed if isinstance(each, dict) and each.get(_MARK)]:
+        node["required"] = list(dict.fromkeys([*node.get("required", ()), *marked]))
+    return node
+
+
+def as_meant(schema: Schema) -> Schema:
+    """Generators paste one schema into another, so its definitions end up where its references do not
+    look."""
+    whole: Schema = rewritten(schema, _modern)
+    nodes = subschemas(whole)
+    for folder in _DEFINITIONS:
+        wanted = {node["$ref"] for node in nodes if isinstance(node.get("$ref"), str)}
+        nested = (
+            each for node in nodes if isinstance(node.get(folder), dict) for each in node[folder].items()
+        )
+        if found := {name: value for name, value in nested if f"#/{folder}/{name}" in wanted}:
+            whole[folder] = found | whole.get(folder, {})
+    return whole
 
 
 def _close(node: Schema) -> Schema:
@@ -100,39 +175,37 @@ def _inspect(value: Any, depth: int, base: int, references: dict[tuple[int, str]
         _inspect(item, depth + 1, base, references)
 
 
-def exact(schema: Schema, check: Callable[[str], None]) -> Schema:
-    """A schema all of whose answers fit the given one. `check` refuses a grammar that does not compile."""
+def check_size(schema: Schema) -> None:
     text = json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
     if len(text.encode()) > limits.SCHEMA_BYTES:
         raise Unsupported(f"it is larger than {limits.SCHEMA_BYTES} bytes")
-    nodes = _subschemas(schema)
-    if len(nodes) > limits.SUBSCHEMAS:
+    if len(subschemas(schema)) > limits.SUBSCHEMAS:
         raise Unsupported(f"it has more than {limits.SUBSCHEMAS} parts")
     references: dict[tuple[int, str], int] = {}
     _inspect(schema, 0, 0, references)
     if sum(references.values()) > limits.REFERENCE_DEPTH:
         raise Unsupported("it has too many definitions, or refers to them from too deep")
-    tidy: Schema = _rewritten(schema, _tidy)
+
+
+def tidied(schema: Schema) -> Schema:
+    tidy: Schema = rewritten(schema, lambda node: _arranged(_tidy(node), schema))
+    return tidy
+
+
+def exact(schema: Schema, check: Callable[[str], None]) -> Schema:
+    """A schema all of whose answers fit the given one. `check` refuses a grammar that does not compile."""
+    tidy = tidied(schema)
+    nodes = subschemas(tidy)
     if any("oneOf" in node for node in nodes):
         check(f"start: {lark(tidy)}")  # Closing objects would make branches that overlap look distinct.
-    return tidy if any(map(_merges, nodes)) else _rewritten(tidy, _close)
-
-
-def _keeping(keywords: set[str], node: Schema) -> Schema:
-    parts = node.get("allOf")
-    if "oneOf" in node or (isinstance(parts, list) and len(parts) == 1):
-        node.setdefault("anyOf", node.get("oneOf", parts))
-    if "prefixItems" in node or isinstance(node.get("items"), list):
-        node.pop("items", None)  # A tuple's.
-    if "properties" in node:
-        node.pop("anyOf", None)  # Mostly "one of these is required". The properties matter more.
-    if "patternProperties" in node:
-        node.pop("additionalProperties", None)
-    return {key: value for key, value in node.items() if key in keywords}
+    return tidy if any(map(_merges, nodes)) else rewritten(tidy, _close)
 
 
 def arguments(schema: Schema) -> Schema:
     """A tool's parameters. Arguments are always an object, and a tool that lists nothing takes nothing."""
+    named = _defined(schema.get("$ref"), schema)
+    if isinstance(named, dict) and not schema.keys() - _ANNOTATIONS - {"$ref", "type", *_DEFINITIONS}:
+        schema = named | {key: value for key, value in schema.items() if key != "$ref"}
     others = schema.keys() - {"type", "properties", "required", "title", "description", "$schema"}
     if (not schema or schema.get("properties") == {}) and not schema.get("required") and not others:
         return {"type": "object", "additionalProperties": False}
@@ -160,18 +233,27 @@ def part(schema: Schema, root: Schema) -> Schema:
     if '"$ref"' not in json.dumps(schema):
         return schema
     whole = {key: value for key, value in root.items() if key != "$id"}
-    alone: Schema = _rewritten({**schema, "$defs": {"root": whole}}, moved)
+    alone: Schema = rewritten({**schema, "$defs": {"root": whole}}, moved)
     return alone
 
 
-def looser(schema: Schema) -> Iterator[Schema]:
-    """Ever less of a tool's schema: its structure with bounds, then without, then only its names."""
-    yield _rewritten(schema, partial(_keeping, _SHAPE | BOUNDS))
-    yield _rewritten(schema, partial(_keeping, _SHAPE))
-    listed, required = schema.get("properties"), schema.get("required")
-    if isinstance(listed, dict):
-        needed = [name for name in listed if isinstance(required, list) and name in required]
-        yield {"type": "object", "properties": {name: {} for name in listed}, "required": needed}
+def inlined(schema: Any, root: Schema, depth: int = 3) -> Any:
+    """With its references to definitions written out.
+
+    One that is too deep, or leads nowhere, allows anything.
+    """
+    left = limits.SUBSCHEMAS
+
+    def expand(depth: int, node: Schema) -> Schema:
+        nonlocal left
+        left -= 1
+        target = _defined(node.pop("$ref", None), root)
+        if not (depth and left > 0 and isinstance(target, dict)):
+            return node
+        expanded: Schema = rewritten(target, partial(expand, depth - 1))
+        return expanded | node
+
+    return rewritten(schema, partial(expand, depth))
 
 
 def lark(schema: Schema) -> str:

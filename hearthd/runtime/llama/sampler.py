@@ -1,18 +1,21 @@
 """Picks tokens with llama.cpp's samplers."""
 
+import contextlib
 import ctypes
 import math
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
-from hearthd.protocol.requests import BAN, Sampling
+from hearthd.protocol.requests import BAN, Sampling, Stage
 from hearthd.runtime.engine.backend import Logits
+from hearthd.runtime.llama import kobold_samplers
 from hearthd.runtime.llama.native import Model, keeping_gil
 from hearthd.runtime.llama.vocab import Vocab
 
@@ -21,6 +24,7 @@ _apply = keeping_gil(llama_cpp.llama_sampler_apply)
 _accept = keeping_gil(llama_cpp.llama_sampler_accept)
 _FEW_CANDIDATES = 1000
 _GROUP = 32
+_STAGES: tuple[Stage, ...] = get_args(Stage)
 _COLD = 1e-4  # Dividing by less could overflow, and would pick the likeliest token anyway.
 
 # Where a GGUF file keeps its makers' recommendations.
@@ -31,6 +35,10 @@ _RECOMMENDED = (
     ("min_p", "min_p"),
     ("repeat_penalty", "penalty_repeat"),
     ("repeat_last_n", "penalty_last_n"),
+    *(
+        (name, name)
+        for name in ("xtc_probability", "xtc_threshold", "mirostat", "mirostat_tau", "mirostat_eta")
+    ),
 )
 
 
@@ -48,11 +56,17 @@ class Samplers:
         count = ctypes.c_int32()
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab.pointer, ctypes.pointer(count))
         self.suppressed = [t for at in range(count.value) if 0 <= (t := suppressed[at]) < vocab.size]
-        found = {name: model.metadata(f"general.sampling.{key}") for name, key in _RECOMMENDED}
-        try:
-            self._defaults = Sampling.model_validate({name: value for name, value in found.items() if value})
-        except ValueError:
-            self._defaults = Sampling()
+        found: dict[str, Any] = {
+            name: model.metadata(f"general.sampling.{key}") for name, key in _RECOMMENDED
+        }
+        sequence = (model.metadata("general.sampling.sequence") or "").split(";")
+        found["stages"] = [name for name in sequence if name in _STAGES]
+        found["mirostat"] = {"1": 1, "2": 2}.get(found["mirostat"])
+        self._defaults = Sampling()
+        for name, value in found.items():
+            with contextlib.suppress(ValueError):  # One odd value must not cost the others.
+                checked = getattr(Sampling.model_validate({name: value}), name)
+                self._defaults = self._defaults.model_copy(update={name: checked})
 
     def new(self, options: Sampling, prompt: Sequence[int]) -> "SamplerChain":
         chosen = {name: getattr(options, name) for name in options.model_fields_set}
@@ -84,14 +98,23 @@ class SamplerChain:
         self._biased = np.fromiter(bias.keys(), np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
         penalties = list(self._penalties(options, prompt))
-        kept = 1 if options.temperature < _COLD else 0 if options.mirostat else max(0, options.top_k)
+        order = list(dict.fromkeys([*options.stages, *_STAGES]))
+        # These keep the same tokens whether top_k comes before them or after.
+        top_k_leads = options.top_n_sigma <= 0 and set(order[: order.index("top_k")]) <= {
+            "top_n_sigma",
+            "min_p",
+        }
+        kept = max(0, options.top_k) if top_k_leads and not options.mirostat else 0
+        kept = 1 if _is_greedy(options) else kept
         # How many of the best tokens can matter. 0 is all: a penalty may reorder them.
         self._needed = 0 if penalties else kept
         # Sorting the whole vocabulary takes long enough to let other threads run meanwhile.
         self._apply = _apply if 0 < kept < _FEW_CANDIDATES else llama_cpp.llama_sampler_apply
         self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
-        for stage in (*penalties, *self._choosers(options)):
+        stages = [*penalties, *self._choosers(options, order)]
+        for stage in [stage for stage in stages if not callable(stage)]:
             llama_cpp.llama_sampler_chain_add(self._chain, stage)
+        self._stages = stages if any(map(callable, stages)) else [self._chain]
 
     def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> int:
         if len(self._biased):
@@ -114,7 +137,11 @@ class SamplerChain:
         candidates["id"] = ids
         candidates["logit"] = logits if len(ids) == len(logits) else logits[ids]
         choice = llama_cpp.llama_token_data_array(self._shared.pointer, len(ids), -1, False)
-        self._apply(self._chain, ctypes.byref(choice))
+        for stage in self._stages:
+            if callable(stage):
+                choice.size, choice.sorted = _filtered(stage, candidates[: choice.size]), False
+            else:
+                self._apply(stage, ctypes.byref(choice))
         return int(choice.data[choice.selected].id)
 
     def _candidates(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> NDArray[Any]:
@@ -161,8 +188,9 @@ class SamplerChain:
             shape = options.dry_multiplier, options.dry_base, min(options.dry_allowed_length, context), size
             yield primed(self._shared.dry(shape, options.dry_sequence_breakers), size)
 
-    def _choosers(self, options: Sampling) -> Iterator[Any]:
-        if options.temperature < _COLD:
+    def _choosers(self, options: Sampling, order: list[Stage]) -> Iterator[Any]:
+        """llama.cpp's samplers, and functions for those that it lacks."""
+        if _is_greedy(options):
             yield llama_cpp.llama_sampler_init_greedy()
             return
         # 2**32 - 1 would mean "random" to llama.cpp.
@@ -175,11 +203,51 @@ class SamplerChain:
             else:
                 yield llama_cpp.llama_sampler_init_mirostat_v2(seed, *target)
             return
-        # top_k goes first because the others sort what is left.
-        yield llama_cpp.llama_sampler_init_top_k(options.top_k)
-        yield llama_cpp.llama_sampler_init_typical(options.typical_p, 1)
-        yield llama_cpp.llama_sampler_init_top_p(options.top_p, 1)
-        yield llama_cpp.llama_sampler_init_min_p(options.min_p, 1)
-        yield llama_cpp.llama_sampler_init_xtc(options.xtc_probability, options.xtc_threshold, 1, seed)
-        yield llama_cpp.llama_sampler_init_temp(options.temperature)
-        yield llama_cpp.llama_sampler_init_dist(seed)
+        for stage in order:
+            yield from _stage(stage, options, seed)
+        if options.adaptive_target > 0:
+            yield llama_cpp.llama_sampler_init_adaptive_p(
+                options.adaptive_target, options.adaptive_decay, seed
+            )
+        else:
+            yield llama_cpp.llama_sampler_init_dist(seed)
+
+
+def _filtered(stage: Any, candidates: NDArray[Any]) -> int:
+    """Returns how many are left, at the start of the array. llama.cpp's later stages dislike minus
+    infinity."""
+    stage(candidates["logit"])
+    left = candidates[np.isfinite(candidates["logit"])]
+    candidates[: len(left)] = left
+    return len(left)
+
+
+def _is_greedy(options: Sampling) -> bool:
+    return options.temperature < _COLD and (options.dynatemp_range <= 0 or bool(options.mirostat))
+
+
+def _stage(stage: Stage, options: Sampling, seed: int) -> Iterator[Any]:
+    match stage:
+        case "top_n_sigma" if options.top_n_sigma > 0:
+            yield llama_cpp.llama_sampler_init_top_n_sigma(options.top_n_sigma)
+        case "top_k":
+            yield llama_cpp.llama_sampler_init_top_k(options.top_k)
+        case "top_a" if options.top_a:
+            yield partial(kobold_samplers.top_a, options.top_a)
+        case "tfs" if 0 < options.tfs < 1:
+            yield partial(kobold_samplers.tail_free, options.tfs)
+        case "typ_p":
+            yield llama_cpp.llama_sampler_init_typical(options.typical_p, 1)
+        case "top_p":
+            yield llama_cpp.llama_sampler_init_top_p(options.top_p, 1)
+        case "min_p":
+            yield llama_cpp.llama_sampler_init_min_p(options.min_p, 1)
+        case "xtc":
+            yield llama_cpp.llama_sampler_init_xtc(options.xtc_probability, options.xtc_threshold, 1, seed)
+        case "temperature":
+            spread = max(0.0, options.dynatemp_range)
+            yield llama_cpp.llama_sampler_init_temp_ext(
+                options.temperature, spread, options.dynatemp_exponent
+            )
+            if options.smoothing_factor > 0:
+                yield partial(kobold_samplers.smooth, options.smoothing_factor, options.smoothing_curve)

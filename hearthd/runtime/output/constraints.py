@@ -7,25 +7,34 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import GenerationRequest, Tool
 from hearthd.runtime import limits
-from hearthd.runtime.grammar import gbnf, schemas
+from hearthd.runtime.grammar import gbnf, loosening, schemas
 from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.grammar.compiler import Compiler, Grammar, Unsupported
 from hearthd.runtime.grammar.schemas import Schema
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
 
+if TYPE_CHECKING:  # Few schemas need jsonschema, so it is imported for the first that does.
+    from hearthd.runtime.grammar.validation import Validator
+
 log = logging.getLogger("hearthd.chat")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Constraint:
     grammar: Grammar
     tools: Tools = field(default_factory=dict)
+    validators: dict[str, "Validator"] = field(default_factory=dict)  # By tool. An answer's has no name.
 
 
 def _cause(error: Exception) -> str:
@@ -43,22 +52,22 @@ class Constraints:
         self._cache: OrderedDict[bytes, Constraint] = OrderedDict()
         self._lock = threading.Lock()
 
-    def answer(self, request: GenerationRequest) -> Grammar | None:
+    def answer(self, request: GenerationRequest, scope: str) -> Constraint | None:
         schema, grammar = request.schema, request.grammar
         if schema is not None and grammar:
             raise HearthError("Send a schema or a grammar, not both.", param="grammar")
         try:
             if schema is not None:
-                return self._cached(["schema", schema], lambda: self._schema(schema)).grammar
+                return self._cached([scope, "schema", schema], lambda: self._schema(schema))
             if grammar:
-                return self._cached(["grammar", grammar], lambda: self._gbnf(grammar)).grammar
+                return self._cached([scope, "grammar", grammar], lambda: self._gbnf(grammar))
         except schemas.FAULTS as error:
             what, param = ("grammar", "grammar") if grammar else ("JSON schema", "response_format")
             raise HearthError(f"The {what} cannot be enforced: {_cause(error)}.", param=param) from None
         return None
 
-    def calls(self, tools: tuple[Tool, ...], parallel: bool) -> Constraint:
-        source = ["tools", parallel, [(tool.name, tool.parameters, tool.strict) for tool in tools]]
+    def calls(self, tools: tuple[Tool, ...], parallel: bool, scope: str) -> Constraint:
+        source = [scope, "tools", parallel, [(tool.name, tool.parameters, tool.strict) for tool in tools]]
         try:
             return self._cached(source, lambda: self._tools(tools, parallel))
         except schemas.FAULTS as error:
@@ -66,7 +75,7 @@ class Constraints:
             raise HearthError(message, param="tools") from None
 
     def _cached(self, source: object, build: Callable[[], Constraint]) -> Constraint:
-        """The key is the whole input, so a hit gives just what compiling would."""
+        """The key holds the caller's scope, or a quick reply would tell what someone else had sent."""
         key = hashlib.sha256(json.dumps(source).encode()).digest()
         with self._lock:
             constraint = self._cache.get(key)
@@ -90,25 +99,62 @@ class Constraints:
             return building.result()
 
     def _schema(self, schema: Schema) -> Constraint:
-        exact = schemas.exact(schema, self._compiler.check)
-        return Constraint(self._compiler.compile(f"start: {schemas.lark(exact)}"))
+        def compiled(each: Schema) -> Grammar:
+            return self._compiler.compile(f"start: {schemas.lark(schemas.exact(each, self._compiler.check))}")
+
+        grammar, validator = self._most_of(_as_meant(schema), compiled, validated=True)
+        return Constraint(grammar, validators={"": validator} if validator else {})
 
     def _gbnf(self, grammar: str) -> Constraint:
         return Constraint(self._compiler.compile(gbnf.to_lark(grammar, self._markers)))
 
     def _tools(self, tools: tuple[Tool, ...], parallel: bool) -> Constraint:
-        held = {tool.name: self._enforceable(tool) for tool in tools}
-        return Constraint(self._compiler.compile(self._lark(held, parallel)), held)
+        found = {tool.name: self._enforceable(tool) for tool in tools}
+        held = {name: schema for name, (schema, _) in found.items()}
+        validators = {name: validator for name, (_, validator) in found.items() if validator}
+        return Constraint(self._compiler.compile(self._lark(held, parallel)), held, validators)
 
     def _lark(self, tools: Tools, parallel: bool) -> str:
         rules = Rules(self._alphabet)
         call = rules.rule(" | ".join(self._syntax.call(rules, name, tools[name]) for name in tools))
         return rules.source(self._syntax.calls(rules, call, parallel))
 
-    def _enforceable(self, tool: Tool) -> Schema:
-        """As much of the tool's schema as can be enforced. Agents send large, irregular ones."""
+    def _most_of(
+        self, schema: Schema, attempt: Callable[[Schema], T], *, validated: bool
+    ) -> tuple[T, "Validator | None"]:
+        """The first form of the schema that `attempt` takes.
+
+        If that is not the whole, a validator for the rest.
+        """
         try:
-            return self._checked(tool.name, tool.parameters)
+            return attempt(schema), None
+        except schemas.FAULTS as error:
+            if "Unsatisfiable" in str(error):
+                raise
+            first = error
+        for loose in loosening.looser(schema, self._compiler.check):
+            try:
+                result = attempt(loose)
+            except schemas.FAULTS:
+                continue
+            if not validated:
+                return result, None
+            from hearthd.runtime.grammar.validation import Validator
+
+            return result, Validator(schema, loose)
+        raise first
+
+    def _enforceable(self, tool: Tool) -> tuple[Schema, "Validator | None"]:
+        """As much of the tool's schema as can be enforced. Agents send large, irregular ones."""
+        attempt = partial(self._checked, tool.name)
+        try:
+            schema = schemas.arguments(_as_meant(tool.parameters))
+            if tool.strict:
+                return self._most_of(schema, attempt, validated=True)
+            with suppress(*schemas.FAULTS):
+                return attempt(schema), None
+            log.warning("The schema of the tool %r cannot be enforced in full, so it is loosened.", tool.name)
+            return attempt(next(loosening.looser(schema, self._compiler.check))), None
         except schemas.FAULTS as error:
             if tool.strict:
                 raise HearthError(
@@ -116,15 +162,36 @@ class Constraints:
                     "Simplify it, or send the tool without strict.",
                     param="tools",
                 ) from None
-        log.warning("The schema of the tool %r cannot be enforced in full, so it is loosened.", tool.name)
-        for schema in schemas.looser(tool.parameters):
-            try:
-                return self._checked(tool.name, schema)
-            except schemas.FAULTS:
-                continue
-        return {"type": "object"}
+        with suppress(*schemas.FAULTS):
+            return attempt(self._by_parameter(tool)), None
+        return {"type": "object"}, None
+
+    def _by_parameter(self, tool: Tool) -> Schema:
+        """Each parameter is loosened by itself, so that a faulty one costs the others nothing."""
+        schema = schemas.arguments(schemas.as_meant(tool.parameters))
+        listed, required = schema["properties"], schema.get("required")
+
+        def attempt(alone: Schema) -> Any:
+            self._checked(tool.name, alone)
+            return alone["properties"]["value"]
+
+        properties: Schema = {}
+        for name, value in listed.items():
+            properties[name] = {}
+            with suppress(*schemas.FAULTS):
+                alone = _as_meant({"type": "object", "properties": {"value": schemas.inlined(value, schema)}})
+                properties[name] = self._most_of(alone, attempt, validated=False)[0]
+        needed = [name for name in listed if isinstance(required, list) and name in required]
+        return {"type": "object", "properties": properties, "required": needed}
 
     def _checked(self, name: str, parameters: Schema) -> Schema:
-        schema = schemas.exact(schemas.arguments(parameters), self._compiler.check)
+        schema = schemas.exact(parameters, self._compiler.check)
         self._compiler.check(self._lark({name: schema}, parallel=False))
         return schema
+
+
+def _as_meant(schema: Schema) -> Schema:
+    schemas.check_size(schema)
+    meant = schemas.as_meant(schema)
+    schemas.check_size(meant)  # Its references may lead somewhere now.
+    return meant

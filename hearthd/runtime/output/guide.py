@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from hearthd.errors import HearthError
-from hearthd.protocol.updates import Piece
+from hearthd.protocol.updates import CallArguments, CallStart, Piece, Text
 from hearthd.runtime.grammar.token_mask import Mask
 from hearthd.runtime.output.parser import OutputParser
 from hearthd.runtime.output.spec import OutputSpec
@@ -16,6 +16,9 @@ class OutputGuide:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._tail = b""
         self._closed = False
+        self._drained: list[Piece] = []  # Kept only to be validated.
+        # Repeats can be taken out of a list only before it is sent.
+        self._holds_text = "" in spec.validators and spec.validators[""].has_unique_items
         self._parser = OutputParser(spec)
         self._parsing = self._parser.read()
         self._complete = next(self._parsing, True)
@@ -61,7 +64,28 @@ class OutputGuide:
             if not self._complete and not self.stop_string:
                 return False
         self.close()
+        if self._spec.validators:
+            self._validate()
         return True
+
+    def _validate(self) -> None:
+        """Raises unless the finished answer, or each call of a strict tool, fits its schema."""
+        pieces, validators = [*self._drained, *self._parser.output.pieces], self._spec.validators
+        calls = [piece for piece in pieces if isinstance(piece, CallStart)]
+        for call in [call for call in calls if call.name in validators]:
+            text = "".join(
+                each.text for each in pieces if isinstance(each, CallArguments) and each.index == call.index
+            )
+            validators[call.name].check(text, f"call of {call.name}")
+        if not calls and (validator := validators.get("")):
+            text = "".join(each.text for each in pieces if isinstance(each, Text))
+            if self._holds_text:
+                text = validator.without_repeats(text)
+                self._parser.output.pieces = [
+                    *(each for each in self._parser.output.pieces if not isinstance(each, Text)),
+                    Text(text),
+                ]
+            validator.check(text, "answer")
 
     def _text(self, token: int) -> str:
         spec = self._spec
@@ -84,6 +108,11 @@ class OutputGuide:
     def drain(self) -> list[Piece]:
         output = self._parser.output
         pieces, output.pieces = output.pieces, []
+        if self._holds_text and not self._closed:
+            output.pieces = [piece for piece in pieces if isinstance(piece, Text)]
+            pieces = [piece for piece in pieces if not isinstance(piece, Text)]
+        if self._spec.validators:
+            self._drained += pieces
         return pieces
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
 """All that is settled about an answer before its first token. Shared by a request's choices."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.grammar.compiler import Grammar
@@ -10,6 +11,9 @@ from hearthd.runtime.output.bans import BannedStrings
 from hearthd.runtime.output.matcher import StringMatcher
 from hearthd.runtime.output.reasoning import ReasoningTags
 from hearthd.runtime.output.syntaxes.base import Syntax, Tools
+
+if TYPE_CHECKING:
+    from hearthd.runtime.grammar.validation import Validator
 
 # Where the prompt leaves off: at a new turn, inside or after its reasoning, or in the middle of its text.
 Start = Literal["turn", "reasoning", "answer", "text"]
@@ -30,6 +34,7 @@ class OutputSpec:
     calls: Grammar | None
     must_call: bool
     answer: Grammar | None
+    validators: Mapping[str, "Validator"]  # By tool. The answer's has no name.
 
     @property
     def constrained(self) -> bool:

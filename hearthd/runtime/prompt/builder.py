@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hearthd.errors import HearthError
-from hearthd.protocol.requests import GenerationRequest, Message, Tool, ToolCall
+from hearthd.protocol.requests import GenerationRequest, Message, Role, Tool, ToolCall
 from hearthd.runtime import limits
 from hearthd.runtime.grammar import schemas
 from hearthd.runtime.llama.vocab import Vocab
@@ -55,6 +55,7 @@ class PromptBuilder:
         self.capabilities = probe_template(self._template)
         self._is_gemma = self.capabilities.syntax.name == "gemma4"
         self.tags = reasoning.reasoning_tags_of(source)
+        self._prove_template()
 
     def budget(self, request: GenerationRequest) -> int | None:
         """How many tokens the model may reason for."""
@@ -83,6 +84,30 @@ class PromptBuilder:
             pictures, text, lambda piece, later: self._escaper.encode(piece, limit, continued=later)
         )
         return Prompt(with_bos(self._vocab, encoded.tokens), encoded.whole, start)
+
+    def _prove_template(self) -> None:
+        """A template that leaves text out would give answers that look fine.
+
+        One that raises is no such risk.
+        """
+        roles: dict[str, Role] = {
+            "the system prompt": "system",
+            "an earlier question": "user",
+            "an earlier answer": "assistant",
+            "the question": "user",
+        }
+        messages = [Message(role, f"Probe{number}") for number, role in enumerate(roles.values())]
+        with suppress(Refusal):
+            text = self._render(messages, GenerationRequest())
+            if lost := [
+                what for what, message in zip(roles, messages, strict=True) if message.content not in text
+            ]:
+                raise HearthError(
+                    f"The model's chat template leaves {' and '.join(lost)} out of the prompt, so the "
+                    "model would "
+                    "never see it. Give a working one with --chat-template-file.",
+                    code="bad_template",
+                )
 
     def _far_too_long(self, messages: Sequence[Message], limit: int) -> Encoded | None:
         """Avoids rendering a conversation whose text alone is far past the limit."""

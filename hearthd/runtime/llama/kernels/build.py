@@ -1,9 +1,11 @@
 """Compiles the kernels for this CPU, once. Standard library only, so that set-up can run it quickly."""
 
+import argparse
 import hashlib
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -37,29 +39,41 @@ def _file_name() -> str:
         raise HearthError(
             f"they need llama-cpp-python {BINDING_VERSION}, and this is {found}. Install that version"
         )
-    sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
-    recipe = (sources, FLAGS, _LINK, platform.machine(), machine.cpu_features())
+    recipe = (sources_digest(), platform.machine(), machine.cpu_features())
     return f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
 
 
-def _build(folder: Path) -> Path:
+def sources_digest() -> str:
+    sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
+    return hashlib.sha256(repr((sources, FLAGS, _LINK)).encode()).hexdigest()
+
+
+def compile_to(target: Path, compiler: list[str], *flags: str) -> None:
+    # llama.cpp's symbols are found when the library is loaded.
+    late = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
+    command = [*compiler, *FLAGS, *_LINK, *flags, *late, str(SOURCES / "plugin.cpp"), "-o", str(target)]
+    result = subprocess.run(command, capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS)
+    if result.returncode:
+        lines = result.stderr.splitlines() or [f"status {result.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise HearthError(f"{compiler[0]} could not compile them: {cause}")
+
+
+def _build(folder: Path, prebuilt: Path | None = None) -> Path:
     target = folder / _file_name()
     if os.access(target, os.R_OK):
         return target
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    # llama.cpp's symbols are found when the library is loaded.
-    late = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, target.name)
-            command = [*compiler, *FLAGS, *_LINK, native, *late, SOURCES / "plugin.cpp", "-o", draft]
-            result = subprocess.run(command, capture_output=True, errors="replace", timeout=_PATIENCE_SECONDS)
-            if result.returncode:
-                lines = result.stderr.splitlines() or [f"status {result.returncode}"]
-                cause = next((line for line in lines if "error" in line), lines[-1])
-                raise HearthError(f"{compiler[0]} could not compile them: {cause}")
+            if prebuilt:
+                shutil.copyfile(prebuilt, draft)
+            else:
+                compile_to(
+                    draft, compiler, "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+                )
             with draft.open("rb") as file:
                 os.fsync(file.fileno())  # Loading a library that a power cut has shortened ends the process.
             draft.replace(target)
@@ -70,10 +84,23 @@ def _build(folder: Path) -> Path:
     return target
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """For set-up, which puts them in the Python environment."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--prebuilt", nargs=2, default=("", ""), metavar=("FILE", "SOURCES"))
+    parser.add_argument("--only-prebuilt", action="store_true", help="fail quietly if they must be compiled")
+    args = parser.parse_args()
+    file, sources = args.prebuilt
+    prebuilt = Path(file) if sources == sources_digest() and Path(file).exists() else None
     try:
-        built = _build(_installed_folder())
+        if args.only_prebuilt and not prebuilt and not (_installed_folder() / _file_name()).exists():
+            sys.exit(1)
+        built = _build(_installed_folder(), prebuilt)
     except HearthError as problem:
         sys.exit(f"hearthd's CPU kernels are not available, so it will be slower: {problem}.")
     for older in set(built.parent.glob("kernels-*.so")) - {built}:
         older.unlink()
+
+
+if __name__ == "__main__":
+    main()

@@ -84,7 +84,9 @@ class _Writer:
         return f"{quote} {self._rules.terminal(f'({text}) {quote}')}"
 
     def _array(self, schema: Schema) -> str:
-        values.refuse(schema, {"prefixItems", "const"})
+        values.refuse(schema, {"prefixItems"})
+        if "const" in schema:
+            return '"[" ' + ' "," '.join(self.value({"const": item}) for item in schema["const"]) + ' "]"'
         least, most = schema.get("minItems", 0), schema.get("maxItems")
         if most == 0:
             return '"[" "]"'

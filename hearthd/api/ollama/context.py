@@ -1,0 +1,36 @@
+"""The `context` of /api/generate: numbers that a client sends back to go on with a conversation.
+
+Ollama's are the model's tokens. These are the turns themselves, three bytes to a number, so they suit any
+model and go through the chat template like any other history.
+"""
+
+from collections.abc import Sequence
+
+import orjson
+from pydantic import TypeAdapter
+
+from hearthd.errors import HearthError
+from hearthd.protocol.attachments import PLACE
+from hearthd.protocol.requests import Message, Role
+
+_VERSION = 0x68640001  # No vocabulary has a token with this number.
+
+
+def pack(messages: Sequence[Message]) -> list[int]:
+    """Pictures are left out."""
+    data = orjson.dumps([(each.role, each.content.replace(PLACE, "")) for each in messages])
+    return [_VERSION, *(int.from_bytes(data[at : at + 3].ljust(3)) for at in range(0, len(data), 3))]
+
+
+def unpack(numbers: Sequence[int]) -> list[Message]:
+    if not numbers:
+        return []
+    try:
+        if numbers[0] == _VERSION:
+            data = b"".join(number.to_bytes(3) for number in numbers[1:])
+            return [Message(*turn) for turn in TypeAdapter(list[tuple[Role, str]]).validate_json(data)]
+    except (ValueError, OverflowError):
+        pass
+    raise HearthError(
+        "This context is not one that hearthd gave. Leave it out, to start afresh.", param="context"
+    )
