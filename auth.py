@@ -42,6 +42,10 @@ class Gate:
         await ticket.reserve_memory(size if (size := body_size(request)) <= limits.BODY_BYTES else 0)
         await receive_body(request)
         ticket.keep_memory(len(request.body))
+        await self._directory.refresh()  # A body may take a minute, in which its key may be revoked.
+        self._admission.check_keys([ticket])
+        if ticket.error:
+            raise ticket.error.copy()
 
     def _identify(self, request: Request) -> Caller:
         offered = _offered_keys(request)

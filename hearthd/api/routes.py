@@ -50,6 +50,7 @@ async def drain(app: App) -> None:
 
 def forget_person(app: App, person: str) -> None:
     """For one who has been removed."""
+    app.ctx.admission.check_keys(app.ctx.admission.tickets)  # First, or their answers would seem finished.
     app.ctx.drop_states(person)
     app.add_task(app.ctx.models.forget(person))
 

@@ -29,7 +29,11 @@ _ABOUT = "hearthd: a private language model server for one household. With no co
 
 def open_database(settings: Settings) -> Database:
     invocation.become_owner(settings.state_dir)
-    return Database(settings.state_dir).prepare()
+    database = Database(settings.state_dir)
+    # The server still has the keys in memory, and would take a new, empty file for the truth.
+    if not database.path.exists() and StatusFile(settings.state_dir).running():
+        raise database.unusable("has been deleted")
+    return database.prepare()
 
 
 def add_key(settings: Settings, args: argparse.Namespace) -> None:

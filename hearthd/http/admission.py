@@ -10,7 +10,7 @@ import asyncio
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, timedelta
 from typing import Any, Literal
 
@@ -117,15 +117,19 @@ class Admission:
             )
         return math.inf if work == "other" else limits.SMALL_REQUESTS
 
+    def check_keys(self, tickets: Iterable[Ticket]) -> None:
+        """Ends those whose key has been revoked, has expired or is now another person's."""
+        for ticket in [each for each in tickets if not (each.error or each.caller.by_address)]:
+            key = self._directory.keys.get(ticket.caller.key.hash)
+            if not key or key.revoked or key.expired or key.person != ticket.caller.owner:
+                ticket.end(key_ended(expired=bool(key and key.expired and not key.revoked)))
+
     async def _watch_keys(self) -> None:
-        """Ends the work of keys that are revoked or expire. It runs only while there is work."""
+        """It runs only while there is work."""
         while any(each.work != "other" for each in self.tickets):
             await asyncio.sleep(_WATCH_SECONDS)
             await self._directory.refresh()
-            for ticket in [each for each in self.tickets if not (each.error or each.caller.by_address)]:
-                key = self._directory.keys.get(ticket.caller.key.hash)
-                if not key or key.revoked or key.expired or key.person != ticket.caller.owner:
-                    ticket.end(key_ended(expired=bool(key and key.expired and not key.revoked)))
+            self.check_keys(self.tickets)
 
 
 class Ticket:

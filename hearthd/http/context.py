@@ -68,6 +68,8 @@ class App(sanic.Sanic[sanic.Config, AppContext]):
         """No middleware or signal runs when a client leaves, and its ticket must be released then too."""
         try:
             await super().handle_request(request)
+            if request.ctx.ticket and request.ctx.ticket.memory:
+                await request.drained()
         finally:
             if request.ctx.ticket:
                 request.ctx.ticket.release()
@@ -83,6 +85,12 @@ class Request(sanic.Request[App, RequestContext]):
         """Forgives the slashes and the extra /v1 that come of joining a base URL to a route."""
         path = re.sub("/{2,}", "/", super().path).rstrip("/") or "/"
         return re.sub("^(/v1)+(?=/v1/|/api/)", "", path)
+
+    async def drained(self) -> None:
+        """Waits while the reply so far fills the server's own buffer."""
+        protocol: Any = self.protocol
+        if protocol.transport and not protocol.transport.is_closing():
+            await protocol.send(b"")
 
     def close_afterwards(self) -> None:
         if isinstance(self.stream, Http):

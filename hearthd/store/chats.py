@@ -16,6 +16,8 @@ from hearthd.store.messages import Chat, File, StoredMessage
 _TITLE_CHARACTERS = 80
 _ROW_BYTES = 256  # What a row costs beside its text, so that empty ones count too.
 _UNSENT_SECONDS = 86400
+_CHAT_CHARACTERS = 64 << 20  # A chat is read whole.
+_FULL = "This chat is full. Start a new one."
 
 
 class Memory:
@@ -68,6 +70,10 @@ class ChatStore:
         with self._database.reading() as db:
             return self._used(db)
 
+    def text_size(self, chat: str) -> int:
+        with self._database.reading() as db:
+            return self._text_size(db, self._number(db, chat))
+
     def read(self, chat: str) -> Chat | None:
         with self._database.reading() as db:
             found = self._read(db, chat)
@@ -75,7 +81,7 @@ class ChatStore:
 
     def add(self, chat: str, messages: Sequence[StoredMessage]) -> Chat:
         """Adds a branch, or makes one longer, and puts it on show. Returns the chat as it then is."""
-        with self._changing(chat) as (db, number):
+        with self._changing(chat, answer_follows=True) as (db, number):
             whole = self._read(db, chat)
             for message in messages:
                 if message.parent is not None and message.parent not in whole.messages:
@@ -147,22 +153,30 @@ class ChatStore:
             size=len(data),
         )
         with self._changing(chat) as (db, number):
-            stale = db.execute(
-                "SELECT chat, files.id FROM unsent JOIN files USING (chat, id) JOIN chats ON chat = "
-                "number WHERE person = ? AND added < ?",
-                (self._person, time.time() - _UNSENT_SECONDS),
-            )
-            for row in stale.fetchall():
-                self._drop_unsent(db, *row)
             row = (number, file.id, name, picture, time.time(), data)
             if db.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?)", row).rowcount:
                 db.execute("INSERT INTO unsent VALUES (?, ?)", (number, file.id))
                 self._grow(db, number, len(data) + _ROW_BYTES)
         return file
 
+    def abandoned_files(self) -> list[tuple[str, str]]:
+        """Those that were attached long ago and never sent, each with its chat."""
+        with self._database.reading() as db:
+            return db.execute(
+                "SELECT chats.id, files.id FROM unsent JOIN files USING (chat, id) JOIN chats ON chat = "
+                "number WHERE person = ? AND added < ?",
+                (self._person, time.time() - _UNSENT_SECONDS),
+            ).fetchall()
+
     def drop_unsent(self, chat: str, file: str) -> bool:
         with self._database.writing() as db:
-            return self._drop_unsent(db, self._number(db, chat), file)
+            number = self._number(db, chat)
+            row = (number, file)
+            if not (number and db.execute("DELETE FROM unsent WHERE chat = ? AND id = ?", row).rowcount):
+                return False
+            self._grow(db, number, -self._files(db, number, [file])[0].size - _ROW_BYTES)
+            db.execute("DELETE FROM files WHERE chat = ? AND id = ?", row)
+            return True
 
     def files(self, chat: str, ids: Sequence[str]) -> list[File]:
         with self._database.reading() as db:
@@ -178,10 +192,12 @@ class ChatStore:
         return bytes(row[0])
 
     @contextmanager
-    def _changing(self, chat: str) -> Iterator[tuple[sqlite3.Connection, int]]:
+    def _changing(
+        self, chat: str, *, answer_follows: bool = False
+    ) -> Iterator[tuple[sqlite3.Connection, int]]:
         """Makes the chat if it is new. A change that grows past the person's limit is undone."""
         with self._database.writing() as db:
-            before = self._used(db)
+            before = 0 if answer_follows else self._used(db)
             db.execute(
                 "INSERT OR IGNORE INTO chats VALUES (NULL, ?, ?, '', 0, NULL, ?)",
                 (self._person, chat, _ROW_BYTES),
@@ -189,11 +205,12 @@ class ChatStore:
             number = self._number(db, chat)
             assert number
             yield db, number
+            if self._text_size(db, number) > _CHAT_CHARACTERS:
+                raise HearthError(_FULL)
             if self._room is not None and self._used(db) > max(before, self._room):
                 raise HearthError(
                     f"Your chats may take {self._room / 2**20:,.1f} MiB, and there is no room for this. "
-                    "Delete "
-                    "some, or ask the server's owner for more storage.",
+                    "Delete some, or ask the server's owner for more storage.",
                     status=413,
                     code="storage_full",
                 )
@@ -201,6 +218,11 @@ class ChatStore:
     def _used(self, db: sqlite3.Connection) -> int:
         return int(
             db.execute("SELECT total(bytes) FROM chats WHERE person = ?", (self._person,)).fetchone()[0]
+        )
+
+    def _text_size(self, db: sqlite3.Connection, chat: int | None) -> int:
+        return int(
+            db.execute("SELECT total(length(json)) FROM messages WHERE chat = ?", (chat,)).fetchone()[0]
         )
 
     def _number(self, db: sqlite3.Connection, chat: str) -> int | None:
@@ -242,7 +264,7 @@ class ChatStore:
             ).fetchone()
         )
         if number > search.MOST_MESSAGES:
-            raise HearthError("This chat is full. Start a new one.")
+            raise HearthError(_FULL)
         db.execute("REPLACE INTO messages VALUES (?, ?, ?, ?)", (chat, number, message.id, text))
         search.index(db, chat, number, "\n".join([message.content, *(file.name for file in message.files)]))
         self._grow(db, chat, len(text.encode()) - old_size)
@@ -255,13 +277,6 @@ class ChatStore:
                 "An attachment is no longer on the server. Attach it again.", status=404, code="not_found"
             )
         return [File(**dict(zip(File.model_fields, row, strict=True))) for row in rows]
-
-    def _drop_unsent(self, db: sqlite3.Connection, chat: int | None, file: str) -> bool:
-        if not (chat and db.execute("DELETE FROM unsent WHERE chat = ? AND id = ?", (chat, file)).rowcount):
-            return False
-        self._grow(db, chat, -self._files(db, chat, [file])[0].size - _ROW_BYTES)
-        db.execute("DELETE FROM files WHERE chat = ? AND id = ?", (chat, file))
-        return True
 
     def _grow(self, db: sqlite3.Connection, chat: int, size: int) -> None:
         db.execute("UPDATE chats SET bytes = bytes + ? WHERE number = ?", (size, chat))

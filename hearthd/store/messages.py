@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hearthd.protocol.attachments import MOST_ATTACHMENTS
+
 Id = Annotated[str, Field(min_length=1, max_length=200)]
 
 
@@ -27,7 +29,7 @@ class StoredMessage(BaseModel):
     role: Literal["user", "assistant"]
     content: str = ""
     created: float = Field(0, ge=0, le=8.64e15)  # In milliseconds, as in JavaScript.
-    files: list[File] = Field(default_factory=list)
+    files: list[File] = Field(default_factory=list, max_length=MOST_ATTACHMENTS)
 
     # The rest are an answer's.
     reasoning: str = ""

@@ -7,10 +7,15 @@ import { announce } from "./connection.js";
 
 const PASSING = ["network", "loading", "server_busy"];
 
+async function arrived(chat, { id, resume }) {
+  const stored = await call("GET", chat.url).catch(() => null);
+  return resume ? stored?.writing === id : stored?.messages.some((message) => message.id === id);
+}
+
 // Gives true once the server has stored it.
 export async function deliver(chat, body, signal) {
   notify("send");
-  while (!signal.aborted) {
+  for (let again = false; !signal.aborted; again = true) {
     try {
       await call("POST", `${chat.url}/answers`, body, { signal });
       notify("send");
@@ -18,6 +23,11 @@ export async function deliver(chat, body, signal) {
     } catch (error) {
       if (signal.aborted) break;
       if (!PASSING.includes(error.code)) {
+        // Only the reply was lost, and the answer itself now counts against the person's limits.
+        if (again && (await arrived(chat, body))) {
+          notify("send");
+          return true;
+        }
         const fix = error.code === "sign-in" ? button("Sign in", () => announce("sign-in")) : null;
         notify("send", `Not sent. ${error.message}`, fix ?? button("Dismiss", () => notify("send")));
         return false;

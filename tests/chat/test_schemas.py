@@ -57,6 +57,7 @@ def test_the_grammar_holds_it(schema, good, bad):
         (PAIR | {"dependencies": {"a": ["b"]}}, '{"a": 1, "b": 2}', '{"a": 1}'),
         (PAIR | {"if": {"required": ["a"]}, "then": {"required": ["b"]}}, '{"b": 2}', '{"a": 1}'),
         ({"oneOf": [NUMBER, {"type": "number"}]}, "1.5", "1"),
+        (NUMBER | {"maximum": 100, "exclusiveMaximum": False, "not": {"enum": [7]}}, "50", "7"),
         (TEXT | {"not": {"const": "no"}}, '"yes"', '"no"'),
         (TEXT | {"pattern": "^(?!\\.)(?<rest>.+)$"}, '"a.b"', '".ab"'),
         ({"type": "array", "items": NUMBER, "contains": {"const": 3}}, "[1, 3]", "[1]"),

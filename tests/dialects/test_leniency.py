@@ -216,6 +216,14 @@ def test_ollamas_context_carries_a_conversation(faked):
     assert "Leave it out" in faked.http.post("/api/generate", json={"prompt": "Hi", "context": [1, 2]}).text
 
 
+@pytest.mark.parametrize("result", [{"text": "sunny", "temp": 21}, [{"type": "light", "state": "on"}]])
+def test_a_tools_own_data_is_not_taken_for_a_part(faked, result):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "tool", "tool_call_id": "1", "content": result}]
+    body = {"messages": messages, "top_a": -1, "adaptive_decay": 1, "dynatemp_exponent": -1}
+    faked.http.post("/v1/chat/completions", json=body).raise_for_status()
+    assert json.loads(faked.last_request().messages[-1].content) == result
+
+
 def test_ollama_and_kobold_take_numbers_out_of_range(faked):
     odd = {"top_p": 1.5, "temperature": -1, "repeat_penalty": 0}
     for route, body in (("/api/generate", {"options": odd}), ("/api/v1/generate", odd | {"max_length": 0})):

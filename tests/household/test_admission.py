@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import socket
 import sys
 import threading
@@ -142,3 +143,29 @@ def test_a_client_that_asks_and_never_reads_is_dropped(start_scripted):
         wait_until(held)
         threading.Thread(target=ask, daemon=True).start()
         wait_until(lambda: not held(), 20)
+
+
+def test_a_key_that_is_revoked_while_its_body_is_on_the_way_makes_no_key(home):
+    device, body = Device(home), b'{"name": "heir"}'
+    with announce_body(home, device.key, len(body), "/me/keys") as sock:
+        assert sock.recv(100) == GO_ON
+        home.cli("key", "revoke", device.name)
+        wait_until(lambda: device.call("GET", "/me").status_code == 401)
+        sock.sendall(body)
+        assert b" 401 " in sock.recv(100)
+
+
+def test_files_that_are_asked_for_and_not_read_wait_their_turn(home):
+    device = Device(home)
+    file = device.attach("c", "a.txt", b"a" * (20 << 20)).json()["id"]
+    asking = f"GET /chats/c/files/{file} HTTP/1.1\r\nhost: x\r\nx-api-key: {device.key}\r\n\r\n".encode()
+    with contextlib.ExitStack() as stack:
+        *first, last = (stack.enter_context(connect(home)) for _ in range(4))
+        for sock in first:
+            sock.sendall(asking)
+            assert b" 200 " in sock.recv(100)
+        last.sendall(asking)
+        assert not select.select([last], [], [], 1)[0]
+        first[0].close()
+        assert b" 200 " in last.recv(100)
+    device.call("DELETE", "/chats/c")

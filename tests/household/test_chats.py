@@ -200,8 +200,26 @@ def test_storage_has_a_limit_and_unsent_files_give_it_back(home):
         assert (reply.status_code, reply.json()["error"]["code"]) == (413, "storage_full")
     assert device.titles() == []
     device.call("DELETE", f"/chats/c/files/{file['id']}")
-    assert device.store("d", "D", "d" * 20_000).status_code == 200
+    assert device.store("d", "D", "d" * 20_000, "Begun").status_code == 200
     assert 20_000 < device.get("/me")["storage"]["used"] < 22_000
+    device.set("--storage", "10K")
+    wait_until(lambda: device.store(new_id(), "E", "e").status_code == 413)
+    assert device.call("POST", "/chats/d/answers", {"id": "m1", "resume": True}).status_code == 413
+
+
+def test_a_file_that_was_read_ahead_and_never_sent_leaves_nothing(home):
+    device, secrets = Device(home), [new_id().encode() * 3 for _ in range(2)]
+    files = [
+        device.attach(chat, "a.txt", secret).json()["id"] for chat, secret in zip("ab", secrets, strict=True)
+    ]
+    for chat, file in zip("ab", files, strict=True):
+        assert device.call("POST", f"/chats/{chat}/read-ahead", {"files": [file]}).json()["read"]
+    wait_until(lambda: on_disk(home, secrets[0][:20]) == on_disk(home, secrets[1][:20]) == {".db", ".kv"})
+    device.call("DELETE", f"/chats/a/files/{files[0]}")
+    with closing(sqlite3.connect(home.state_dir / "hearthd.db")) as db, db:
+        db.execute("UPDATE files SET added = added - 86401 WHERE id = ?", (files[1],))
+    device.titles()
+    assert on_disk(home, secrets[0][:20]) == on_disk(home, secrets[1][:20]) == set()
 
 
 def test_reading_ahead_leaves_only_the_typed_words_to_compute(home, start_server, tmp_path):

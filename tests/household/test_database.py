@@ -142,3 +142,12 @@ def test_the_log_gives_a_refusals_cause_and_path_and_no_text(home):
     bad, lost = home.log.splitlines()[-2:]
     assert "/v1/chat/completions 400" in bad and bad.endswith("error=invalid_request param=temperature")
     assert "/v1/audio/speech/… 404" in lost and "private" not in bad + lost
+
+
+def test_no_command_makes_an_empty_database_under_a_running_server(start_scripted):
+    server = start_scripted()
+    device = Device(server)
+    (server.state_dir / "hearthd.db").unlink()
+    assert "has been deleted" in server.cli("key", "list").stderr
+    assert not (server.state_dir / "hearthd.db").exists()
+    assert device.call("GET", "/v1/models").status_code == 200

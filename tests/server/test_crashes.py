@@ -31,7 +31,7 @@ from hearthd.store.database import Database
 with Database(pathlib.Path(sys.argv[1])).writing() as db:
     db.execute("PRAGMA cache_size = 1")  # So that changed pages reach the file before the commit.
     db.execute("DELETE FROM keys")
-    db.executemany("INSERT INTO usage VALUES (?, 'day', 0, 0, 0, 0)", ([str(n) * 99] for n in range(5000)))
+    db.executemany("INSERT INTO usage VALUES (?, '', 0, 0, 0, 0, '')", ([str(n) * 99] for n in range(5000)))
     os.kill(os.getpid(), 9)
 """
 

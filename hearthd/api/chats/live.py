@@ -10,6 +10,7 @@ from hearthd.api.chats.place import Place
 from hearthd.http import limits
 from hearthd.http.context import Request
 from hearthd.http.stream import Frames, event
+from hearthd.store.chats import not_found
 from hearthd.store.messages import Chat
 
 _GATHER_SECONDS = 0.05  # Tokens that come within this time go out together.
@@ -42,6 +43,7 @@ class LiveChats:
         self.reading: tuple[str, asyncio.Task[None]] | None = None  # The one read-ahead, and its chat.
         self._watchers: set[_Watcher] = set()
         self._temporary: dict[str, asyncio.Task[None]] = {}
+        self._erasing: list[str] = []
         self._closed = False
 
     def announce(self, what: str, chat: str | None = None) -> None:
@@ -67,21 +69,31 @@ class LiveChats:
             self.reading[1].cancel()
 
     async def erase(self, place: Place) -> bool:
-        self.stop_reading(place.chat)
-        if answer := self.answers.get(place.chat):
-            await answer.abandon()
-        found = await place.erase()
+        self._erasing.append(place.chat)
+        try:
+            self.stop_reading(place.chat)
+            if answer := self.answers.get(place.chat):
+                await answer.abandon()
+            found = await place.erase()
+        finally:
+            self._erasing.remove(place.chat)
         self.changed(place.chat)
         return found
 
-    def keep(self, place: Place) -> None:
+    def begin(self, place: Place) -> None:
+        """Before work that adds to a chat. In one that is being deleted, it would fill the cache again."""
+        if place.chat in self._erasing:
+            raise not_found()
+        self._keep(place)
+
+    def _keep(self, place: Place) -> None:
         """Starts a temporary chat's time again."""
 
         async def expire() -> None:
             await asyncio.sleep(limits.TEMPORARY_CHAT_SECONDS)
             del self._temporary[place.chat]
             if self.is_watched(place.chat) or place.chat in self.answers:
-                self.keep(place)
+                self._keep(place)
             else:
                 await self.erase(place)
 
@@ -110,7 +122,8 @@ class LiveChats:
                 stale, watcher.stale = watcher.stale, set()
                 news: dict[str, Any] = dict.fromkeys(stale, True)
                 if "chat" in stale:
-                    chat = await asyncio.to_thread(place.store.read, place.chat)
+                    ticket.keep_memory(0)
+                    chat = await place.read()
                     if "chat" in watcher.stale:  # It changed again meanwhile.
                         watcher.stale |= stale
                         continue
@@ -128,10 +141,14 @@ class LiveChats:
                     news["status"] = asdict(shown.waiting) | message.model_dump(
                         include={"tokens", "used", "context", "dropped"}
                     )
+                grew = news.get("content") or news.get("reasoning")
                 yield event(news)
+                chat, news = None, {}  # An open page holds no copy of its chat.
+                await request.drained()
+                ticket.keep_memory(0)
                 if self._closed:
                     return
-                if news.get("content") or news.get("reasoning"):
+                if grew:
                     await asyncio.sleep(_GATHER_SECONDS)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(limits.HEARTBEAT_SECONDS):
@@ -140,7 +157,7 @@ class LiveChats:
         finally:
             self._watchers.discard(watcher)
             if place.chat in self._temporary:
-                self.keep(place)
+                self._keep(place)
 
 
 def live_chats(request: Request) -> LiveChats:

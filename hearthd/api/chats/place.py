@@ -8,6 +8,7 @@ from hearthd.http import limits
 from hearthd.http.context import Request
 from hearthd.protocol.scopes import scope_of
 from hearthd.store.chats import ChatStore, Memory, not_found
+from hearthd.store.messages import Chat
 
 CHAT_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 TEMPORARY = "temp-"  # Begins the id of a temporary chat.
@@ -34,9 +35,17 @@ class Place:
             if self.temporary
             else stored_chats(request)
         )
-        self._models = request.models
+        self._request = request
+
+    async def read(self) -> Chat | None:
+        """The request's ticket holds the memory for it."""
+        await self._request.ticket.reserve_memory(await asyncio.to_thread(self.store.text_size, self.chat))
+        return await asyncio.to_thread(self.store.read, self.chat)
+
+    async def uncache(self) -> None:
+        await self._request.models.forget(self.scope)
 
     async def erase(self) -> bool:
         """The cache goes first: a crash between the two leaves a chat that can be deleted again."""
-        await self._models.forget(self.scope)
+        await self.uncache()
         return await asyncio.to_thread(self.store.delete, self.chat)

@@ -26,7 +26,7 @@ async def request_for(request: Request, place: Place, path: Sequence[StoredMessa
     await request.ticket.reserve_memory(sum(file.size for file in kept))
 
     def content(file: File) -> str | Attachment:
-        if file not in kept:
+        if not any(file is each for each in kept):  # An equal one may be in an older turn too.
             return f"[An earlier attachment, {file.name}, is left out.]"
         return Attachment(
             place.store.file_data(place.chat, file.id), file.picture, "" if file.picture else file.name

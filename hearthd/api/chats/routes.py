@@ -1,6 +1,7 @@
 """/chats. A chat's id means something only beside its person's, so no route can reach another's chat."""
 
 import asyncio
+import contextlib
 import hashlib
 from dataclasses import replace
 from typing import Annotated, Any
@@ -79,9 +80,11 @@ def blueprint() -> Blueprint:
 
 
 async def listing(request: Request) -> HTTPResponse:
-    return json_reply(
-        {"chats": await asyncio.to_thread(stored_chats(request).listing, request.args.get("q", ""))}
-    )
+    store = stored_chats(request)
+    for chat, file in await asyncio.to_thread(store.abandoned_files):
+        with contextlib.suppress(HearthError):  # A full disk must not hide the list.
+            await _drop_unsent(request, chat, file)
+    return json_reply({"chats": await asyncio.to_thread(store.listing, request.args.get("q", ""))})
 
 
 async def import_chat(request: Request) -> HTTPResponse:
@@ -102,7 +105,7 @@ async def import_chat(request: Request) -> HTTPResponse:
 
 
 async def read(request: Request, chat: str) -> HTTPResponse:
-    if not (found := await asyncio.to_thread(Place(request, chat).store.read, chat)):
+    if not (found := await Place(request, chat).read()):
         raise not_found()
     return json_reply(as_json(found, live_chats(request).answers.get(chat)))
 
@@ -131,7 +134,7 @@ async def ask(request: Request, chat: str) -> HTTPResponse:
     """Replies when the question is on the disk. The answer comes through `events`."""
     place, live, body = Place(request, chat), live_chats(request), validate(_Ask, read_object(request))
     model = request.allowed.choose(body.model, "chat")
-    stored = await asyncio.to_thread(place.store.read, chat)
+    stored = await place.read()
     known = stored.messages if stored else {}
     new = [await _question(place, body, body.question)] if body.question else []
     running = live.answers.get(chat)
@@ -144,7 +147,7 @@ async def ask(request: Request, chat: str) -> HTTPResponse:
         answer = _answer_to(body, known | {each.id: each for each in new}).model_copy(
             update={"state": "writing", "code": "", "error": "", "model": model.name}
         )
-        live.keep(place)
+        live.begin(place)
         running = live.answers[chat] = Answer(
             request, place, model, [*new, answer], live, lambda: live.answers.pop(chat)
         )
@@ -181,7 +184,7 @@ async def stop(request: Request, chat: str) -> HTTPResponse:
     place = Place(request, chat)
     if answer := live_chats(request).answers.get(chat):
         answer.stop()
-    elif not await asyncio.to_thread(place.store.read, chat):
+    elif not await place.read():
         raise not_found()
     return json_reply({})
 
@@ -193,7 +196,7 @@ async def read_ahead(request: Request, chat: str) -> HTTPResponse:
     result: dict[str, Any] = {"read": False}
 
     async def work() -> None:
-        stored = await asyncio.to_thread(place.store.read, chat)
+        stored = await place.read()
         if draft.parent and not (stored and draft.parent in stored.messages):
             raise not_found()
         path = [*(stored.path(draft.parent) if stored else ()), await _question(place, draft, "draft")]
@@ -203,7 +206,7 @@ async def read_ahead(request: Request, chat: str) -> HTTPResponse:
         result.update(read=True, tokens=generation.prepared.prompt_tokens)
 
     live.stop_reading()
-    live.keep(place)
+    live.begin(place)
     task = asyncio.create_task(work())
     live.reading = chat, task
     try:
@@ -223,7 +226,7 @@ async def add_file(request: Request, chat: str) -> HTTPResponse:
     attachment = checked_attachment(request.body, name=name, media_type=request.content_type)
     if attachment.problem:
         raise HearthError(attachment.problem, code="invalid_attachment")
-    live_chats(request).keep(place)
+    live_chats(request).begin(place)
     file = await asyncio.to_thread(
         place.store.add_file, chat, name, request.body, picture=attachment.is_picture
     )
@@ -231,12 +234,25 @@ async def add_file(request: Request, chat: str) -> HTTPResponse:
 
 
 async def read_file(request: Request, chat: str, file: str) -> HTTPResponse:
-    data = await asyncio.to_thread(Place(request, chat).store.file_data, chat, file)
+    store = Place(request, chat).store
+    (found,) = await asyncio.to_thread(store.files, chat, [file])
+    await request.ticket.reserve_memory(found.size)
+    data = await asyncio.to_thread(store.file_data, chat, file)
     return HTTPResponse(data, content_type="application/octet-stream")
 
 
 async def drop_file(request: Request, chat: str, file: str) -> HTTPResponse:
     """Only one that no message holds."""
-    if not await asyncio.to_thread(Place(request, chat).store.drop_unsent, chat, file):
+    if not await _drop_unsent(request, chat, file):
         raise not_found("unsent file")
     return json_reply({})
+
+
+async def _drop_unsent(request: Request, chat: str, file: str) -> bool:
+    place = Place(request, chat)
+    if not await asyncio.to_thread(place.store.drop_unsent, chat, file):
+        return False
+    if chat not in live_chats(request).answers:  # Forgetting would end the answer.
+        live_chats(request).stop_reading(chat)
+        await place.uncache()  # It may have been read ahead.
+    return True

@@ -64,8 +64,16 @@ _KOBOLD_STAGES = (("top_k",), ("top_a",), ("top_p", "min_p"), ("tfs",), ("typ_p"
 # What Ollama and KoboldCpp take to mean "off", as (name, the test, the value that is meant).
 _OUT_OF_RANGE: tuple[tuple[str, Callable[[float], bool], float], ...] = (
     *((name, lambda value: value > 1, 1) for name in ("top_p", "typical_p", "tfs")),
-    *((name, lambda value: value < 0, 0) for name in ("temperature", "top_k", "min_p", "top_a")),
+    *((name, lambda value: value < 0, 0) for name in ("temperature", "top_k", "min_p")),
     ("repeat_penalty", lambda value: value == 0, 1),
+)
+# The same for samplers that no API standardises, whose fields apps send in every dialect.
+_EXTRAS_OUT_OF_RANGE: tuple[tuple[str, Callable[[float], bool], float], ...] = (
+    *(
+        (name, lambda value: value < 0, 0)
+        for name in ("top_a", "adaptive_decay", "dynatemp_exponent", "smoothing_curve")
+    ),
+    ("adaptive_decay", lambda value: value > 0.99, 0.99),
 )
 
 
@@ -137,7 +145,7 @@ def read_sampling(data: Mapping[str, Any], *, clamp: bool = False) -> Sampling:
         values["logit_bias"] = _bias(values.get("logit_bias", {}), data.get("custom_token_bans") or [])
     if "dry_sequence_breakers" in values:
         values["dry_sequence_breakers"] = _breakers(values["dry_sequence_breakers"])
-    for name, is_outside, meant in _OUT_OF_RANGE if clamp else ():
+    for name, is_outside, meant in _EXTRAS_OUT_OF_RANGE + (_OUT_OF_RANGE if clamp else ()):
         if isinstance(values.get(name), int | float) and is_outside(values[name]):
             values[name] = meant
     values.pop("stages", None)

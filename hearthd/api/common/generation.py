@@ -34,6 +34,9 @@ from hearthd.protocol.updates import (
     Usage,
 )
 
+_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
+_SWITCH_VALUES = (None, True, False, "none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
@@ -132,13 +135,11 @@ def _for_caller(request: Request, model: Model, wanted: GenerationRequest) -> Ge
 
 def _under_system_prompt(wanted: GenerationRequest, fixed: str) -> GenerationRequest:
     """The client's own system messages are kept, as the user's words."""
-    # A raw prompt can write turns of its own, and some templates take a system prompt as a variable.
-    if wanted.prompt is not None or wanted.template_kwargs.keys() - {
-        "enable_thinking",
-        "thinking",
-        "reasoning_effort",
-    }:
-        what = "chat_template_kwargs" if wanted.prompt is None else "A raw prompt"
+    # A raw prompt can write turns of its own, and templates print their variables in the system turn.
+    variables = [("reasoning_effort", wanted.reasoning_effort), *wanted.template_kwargs.items()]
+    risky = [name for name, value in variables if name not in _SWITCHES or value not in _SWITCH_VALUES]
+    if wanted.prompt is not None or risky:
+        what = f"This value of {risky[0][:40]}" if wanted.prompt is None else "A raw prompt"
         message = (
             f"{what} could get around the system prompt that the server's owner has set for you. Use a plain "
             "chat."

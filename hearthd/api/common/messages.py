@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, NoReturn
 
@@ -17,6 +18,7 @@ from hearthd.protocol.requests import Message, Role, Tool, ToolCall
 
 log = logging.getLogger(__name__)
 
+_PART_TYPES = re.compile("text|refusal|thinking|reasoning|image|file|document|audio|video|tool_")
 _ROLES = {"developer": "system", "human": "user", "ai": "assistant", "model": "assistant", "function": "tool"}
 
 
@@ -59,12 +61,21 @@ def _as_parts(value: Any) -> Any:
     if isinstance(value, str):
         return value
     items = value if isinstance(value, list) else [value]
-    if all(
-        isinstance(item, str) or (isinstance(item, dict) and ("type" in item or "text" in item))
+    if items and not any(map(_is_part, items)):
+        return orjson.dumps(value).decode()
+    return [
+        {"text": item} if isinstance(item, str) else item if _is_part(item) else {"text": json.dumps(item)}
         for item in items
-    ):
-        return [{"text": item} if isinstance(item, str) else item for item in items]
-    return orjson.dumps(value).decode()
+    ]
+
+
+def _is_part(item: Any) -> bool:
+    """A tool's own data may have a `type` or a `text` too."""
+    if not isinstance(item, dict):
+        return isinstance(item, str)
+    if "type" not in item:
+        return item.keys() - {"cache_control"} == {"text"}
+    return isinstance(kind := item["type"], str) and (kind in item or bool(_PART_TYPES.search(kind)))
 
 
 def role_of(name: Any) -> Any:

@@ -35,12 +35,12 @@ class Validator:
         nodes = subschemas(schema)
         kind = _dialect_of(schema)
         # Schemas that name no draft, or the wrong one, mean both the old keyword and the new.
-        kind = validators.extend(
-            kind,
-            {"dependencies": Draft7Validator.VALIDATORS["dependencies"]}
-            | Draft202012Validator.VALIDATORS
-            | kind.VALIDATORS,
-        )  # type: ignore[no-untyped-call]
+        others = {
+            "dependencies": Draft7Validator.VALIDATORS["dependencies"]
+        } | Draft202012Validator.VALIDATORS
+        if kind is Draft4Validator:  # There these are switches, and not bounds.
+            del others["exclusiveMinimum"], others["exclusiveMaximum"]
+        kind = validators.extend(kind, others | kind.VALIDATORS)  # type: ignore[no-untyped-call]
         # An empty registry: the default one would fetch a reference's address.
         self._validator = kind(
             {key: value for key, value in schema.items() if key != "$schema"}, registry=Registry()
