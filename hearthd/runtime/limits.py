@@ -43,3 +43,5 @@ DOCUMENT_PAGES = 1_000
 DOCUMENT_CHARACTERS = 2_000_000
 DECODER_BYTES = 1 << 30  # Of address space, for the process that decodes files.
 DECODER_SECONDS = 30.0  # For one file.
+ALL_DECODING_SECONDS = 60.0  # After this, a request starts on no further file.
+ALL_DOCUMENTS_CHARACTERS = 4_000_000

@@ -71,6 +71,7 @@ function leave() {
 }
 
 function startAfresh() {
+  dispatchEvent(new Event("leaving"));
   history.replaceState(null, "", location.pathname + location.search);
   location.reload();
 }

@@ -21,7 +21,12 @@ export const notHearthd = (server) =>
   new Failure(`${server} does not answer as hearthd does. Check the server’s address.`, "sign-in");
 
 // `seconds` bounds the wait for the reply's headers. `as` is a server and a key that are not signed in yet.
-export async function request(method, path, body, { signal, seconds = REPLY_SECONDS, as = account } = {}) {
+export async function request(
+  method,
+  path,
+  body,
+  { signal, keepalive, seconds = REPLY_SECONDS, as = account } = {},
+) {
   const { server, key } = as;
   if (!server) throw new Failure("Sign in with your hearthd server’s address and your key.", "sign-in");
   const isFile = body instanceof Blob;
@@ -34,7 +39,7 @@ export async function request(method, path, body, { signal, seconds = REPLY_SECO
   let response;
   try {
     const options = { method, headers, body: isFile ? body : JSON.stringify(body), signal: limit.signal };
-    response = await fetch(server + path, { ...options, redirect: "error" });
+    response = await fetch(server + path, { ...options, keepalive, redirect: "error" });
   } catch {
     if (signal?.aborted) throw lostConnection();
     throw limit.signal.aborted ? notAnswering(server) : await diagnose(server);
@@ -51,6 +56,18 @@ export async function call(method, path, body, options) {
   return response.json().catch((error) => {
     throw error instanceof SyntaxError ? notHearthd((options?.as ?? account).server) : lostConnection();
   });
+}
+
+// Repeats an attempt for as long as the network is what fails it.
+export async function persist(attempt, signal) {
+  for (;;) {
+    try {
+      return await attempt();
+    } catch (error) {
+      if (error.code !== "network" || signal?.aborted) throw error;
+      await pause(error.retryAfter, signal);
+    }
+  }
 }
 
 const notAnswering = (server) => new Failure(`${server} is not answering. Is hearthd running?`, "network");

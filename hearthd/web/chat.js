@@ -30,11 +30,12 @@ export class Chat {
     return this.#messages.has(id);
   }
 
-  take(stored) {
+  // `keepBranch` is for while a message is being edited, which another device must not take away.
+  take(stored, { keepBranch = false } = {}) {
     this.#messages = new Map(
       (stored?.messages ?? []).map((message) => [message.id, { ...BLANK, ...message }]),
     );
-    if (stored?.leaf !== this.#storedLeaf || !this.has(this.leaf))
+    if ((stored?.leaf !== this.#storedLeaf && !keepBranch) || !this.has(this.leaf))
       this.leaf = this.#storedLeaf = stored?.leaf;
     if (!this.has(this.leaf)) this.leaf = this.#latestBelow(null);
     this.title = stored?.title ?? "";

@@ -5,7 +5,7 @@ import { call } from "./api.js";
 import { $, el, fitHeight, iconButton, isComposing, isTouch, submitOnEnter } from "./dom.js";
 import { chip, fileView, scaledDown, upload } from "./files.js";
 import { complain } from "./notices.js";
-import { recall, remember } from "./storage.js";
+import { newId, recall, remember } from "./storage.js";
 
 const SECOND_TAP_MS = 600;
 
@@ -19,10 +19,10 @@ const nameOf = (chat) => `draft.${account.slot}.${chat.id}`;
 const isReady = () => (draft.content.trim() || draft.files.length) && !draft.uploading.size;
 
 function save(changed = draft) {
-  const { chat, content, files } = changed;
+  const { chat, content, files, sent } = changed;
   // Browsers write sessionStorage to the disk.
   if (!chat.temporary)
-    remember("sessionStorage", nameOf(chat), (content || files.length) && { content, files });
+    remember("sessionStorage", nameOf(chat), (content || files.length) && { content, files, sent });
   if (changed !== draft) return;
   showButtons();
   fitHeight(text);
@@ -51,8 +51,13 @@ function showFiles() {
         iconButton("close", `Remove ${file.name}`, () => remove(file)),
       ),
     ),
-    ...[...uploading].map(({ name }) =>
-      el("li", {}, el("span", { className: "file" }, ...chip(name, "Sending…"))),
+    ...[...uploading].map(([{ name }, running]) =>
+      el(
+        "li",
+        {},
+        el("span", { className: "file" }, ...chip(name, "Sending…")),
+        iconButton("close", `Stop sending ${name}`, () => running.abort()),
+      ),
     ),
   );
 }
@@ -61,15 +66,16 @@ async function attach(list) {
   const target = draft;
   if (target.chat.local) return;
   const files = [...list];
-  for (const file of files) target.uploading.add(file);
+  for (const file of files) target.uploading.set(file, new AbortController());
   showFiles();
   showButtons();
   for (const file of files) {
+    const { signal } = target.uploading.get(file);
     try {
-      const stored = await upload(target.chat.url, await scaledDown(file), file.name);
+      const stored = await upload(target.chat.url, await scaledDown(file), file.name, signal);
       if (!target.files.some(({ id }) => id === stored.id)) target.files = [...target.files, stored];
     } catch (error) {
-      complain(error);
+      if (!signal.aborted) complain(error);
     }
     target.uploading.delete(file);
     showFiles();
@@ -86,7 +92,7 @@ export function showDraft(chat) {
   const kept = () => ({
     content: "",
     files: [],
-    uploading: new Set(),
+    uploading: new Map(),
     ...recall("sessionStorage", nameOf(chat)),
   });
   draft = Object.assign(drafts.get(chat.id) ?? kept(), { chat });
@@ -98,6 +104,12 @@ export function showDraft(chat) {
 }
 
 export const currentDraft = () => draft;
+export const dropDraft = (chat) => drafts.delete(chat.id);
+
+export function addText(content) {
+  draft.content += content;
+  showDraft(draft.chat);
+}
 
 export function showBusy(busy) {
   if (document.activeElement === $(busy ? "#send" : "#stop")) focusComposer();
@@ -121,12 +133,25 @@ async function submit(event) {
   if (event.submitter) rest();
   const sending = draft;
   const { content, files } = sending;
-  if (!(await handlers.send(content, files))) return;
-  // What was typed meanwhile stays.
-  if (sending.content.startsWith(content)) sending.content = sending.content.slice(content.length);
-  sending.files = sending.files.filter((file) => !files.includes(file));
-  if (sending === draft) showDraft(draft.chat);
-  else save(sending);
+  const { id } = (sending.sent = { id: newId(), content, files });
+  save();
+  if (await handlers.send(content, files, undefined, id)) clearSent(sending);
+}
+
+// What was typed meanwhile stays.
+function clearSent(from) {
+  if (!from.sent) return;
+  const { content, files } = from.sent;
+  from.sent = undefined;
+  if (from.content.startsWith(content)) from.content = from.content.slice(content.length);
+  from.files = from.files.filter((file) => !files.some(({ id }) => id === file.id));
+  if (from === draft) showDraft(draft.chat);
+  else save(from);
+}
+
+// The server may have stored a message although its reply never came.
+export function clearIfSent() {
+  if (draft.chat.has(draft.sent?.id)) clearSent(draft);
 }
 
 export function startComposer(given) {
@@ -135,6 +160,7 @@ export function startComposer(given) {
   submitOnEnter(text);
   $("#composer").onsubmit = submit;
   $("#stop").onclick = () => {
+    if (resting) return;
     rest();
     handlers.stop();
   };

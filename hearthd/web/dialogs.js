@@ -4,6 +4,9 @@ import { button, el } from "./dom.js";
 
 // `save` gets the form's fields. If it throws, the dialog stays and shows why. Gives whether it was saved.
 export function ask(title, parts, verb, save = () => {}) {
+  // A second tap, while the first was waiting for the server.
+  if ([...document.querySelectorAll("dialog[open]")].some(({ ariaLabel }) => ariaLabel === title))
+    return Promise.resolve(false);
   const problem = el("p", { className: "problem", role: "alert" });
   const cancel = button(verb ? "Cancel" : "Done", () => dialog.close());
   const accept = verb && el("button", { className: "primary" }, verb);

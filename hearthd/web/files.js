@@ -1,6 +1,6 @@
 // Attachments: sending one to the server, and showing one that is there.
 
-import { call, request } from "./api.js";
+import { call, persist, request } from "./api.js";
 import { button, download, el, icon, sizeInWords } from "./dom.js";
 import { complain } from "./notices.js";
 
@@ -10,10 +10,11 @@ const MOST_BYTES = 20 << 20;
 
 const addresses = new Map();
 
-export async function upload(chatUrl, blob, name) {
+export async function upload(chatUrl, blob, name, signal) {
   if (blob.size > MOST_BYTES)
     throw new Error(`${name} is over ${sizeInWords(MOST_BYTES)}. Send a smaller file.`);
-  return call("POST", `${chatUrl}/files?name=${encodeURIComponent(name)}`, blob, { seconds: 120 });
+  const path = `${chatUrl}/files?name=${encodeURIComponent(name)}`;
+  return persist(() => call("POST", path, blob, { signal, seconds: 600 }), signal);
 }
 
 export const fileData = async (chatUrl, file) => (await request("GET", `${chatUrl}/files/${file.id}`)).blob();

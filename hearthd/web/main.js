@@ -1,13 +1,22 @@
 // Wires the parts together, and holds what is on show.
 
 import { account } from "./accounts.js";
-import { call } from "./api.js";
+import { call, persist } from "./api.js";
 import { Chat, newChatId } from "./chat.js";
-import { currentDraft, focusComposer, showBusy, showDraft, startComposer } from "./composer.js";
+import {
+  addText,
+  clearIfSent,
+  currentDraft,
+  dropDraft,
+  focusComposer,
+  showBusy,
+  showDraft,
+  startComposer,
+} from "./composer.js";
 import { canStore, connection, paintInterval, watch } from "./connection.js";
 import { $, setText } from "./dom.js";
 import { offerToMove, readLocalChat } from "./local-chats.js";
-import { complain, notify } from "./notices.js";
+import { complain, notify, tell } from "./notices.js";
 import { currentModel, followChat } from "./picker.js";
 import { readAhead, stopReading } from "./read-ahead.js";
 import { deliver } from "./sending.js";
@@ -26,6 +35,10 @@ const isBusy = () => Boolean(chat.writing) || sending.has(chat.id);
 
 async function ask(body) {
   if (isBusy()) return false;
+  if ($("main.waiting")) {
+    tell("send", "Not sent, because this chat has not loaded yet. Send it again when it has.");
+    return false;
+  }
   const asked = chat;
   const attempt = { id: body.id ?? newId(), abort: new AbortController() };
   sending.set(asked.id, attempt);
@@ -46,8 +59,8 @@ async function ask(body) {
 }
 
 const actions = {
-  ask: (content, files, parent = chat.leaf) =>
-    ask({ question: newId(), parent, content, files: files.map(({ id }) => id) }),
+  ask: (content, files, parent = chat.leaf, question = newId()) =>
+    ask({ question, parent, content, files: files.map(({ id }) => id) }),
   regenerate: ({ parent }) => ask({ parent }),
   resume: ({ id }) => ask({ id, resume: true }),
 
@@ -66,7 +79,8 @@ function stop() {
   const attempt = sending.get(chat.id);
   attempt?.abort.abort();
   // A request that was cut short may have arrived all the same.
-  call("POST", `${chat.url}/stop`).catch((error) => attempt || complain(error));
+  const [{ url }, answer] = [chat, attempt?.id ?? chat.writing?.id];
+  persist(() => call("POST", `${url}/stop`, { id: answer })).catch((error) => attempt || complain(error));
 }
 
 function typed({ content, files }) {
@@ -83,9 +97,8 @@ function show() {
   const busy = isBusy();
   showChat(chat, { busy, status }, actions);
   showBusy(busy);
-  const title = chat.temporary ? "Temporary chat" : chat.title;
-  setText($("#title"), title || "New chat");
-  document.title = title ? `${title} · hearthd` : "hearthd";
+  // The tab's own title never changes: the browser's history would show it to the next person.
+  setText($("#title"), chat.temporary ? "Temporary chat" : chat.title || "New chat");
   document.body.classList.toggle("temporary", chat.temporary);
   notify("unsaved", chat.unsaved && `The last answer is not saved yet. ${chat.unsaved}`);
 }
@@ -110,8 +123,9 @@ function paint() {
 
 function takeChat(stored) {
   const [fresh, named] = [!chat.loaded, location.hash.startsWith("#chat=")];
-  if (!stored && named && (!fresh || !chat.temporary) && !sending.has(chat.id)) return goTo("");
-  chat.take(stored);
+  if (!stored && named && (!fresh || !chat.temporary) && !sending.has(chat.id)) return leaveLostChat();
+  chat.take(stored, { keepBranch: Boolean($("#log form")) });
+  clearIfSent();
   const attempt = sending.get(chat.id);
   if (attempt?.stored && chat.has(attempt.id)) sending.delete(chat.id);
   if (stored && !named) history.replaceState(null, "", `#chat=${chat.id}`);
@@ -121,6 +135,20 @@ function takeChat(stored) {
   showList(chat);
   if (fresh) follow();
   typed(currentDraft());
+}
+
+function leaveLostChat() {
+  const [{ temporary }, { content }] = [chat, currentDraft()];
+  goTo(temporary ? "#temporary" : "");
+  addText(content);
+  if (temporary) tell("gone", "That temporary chat has ended. This is a new one.");
+  else if (content) tell("gone", "That chat has been deleted. What you typed is kept for a new one.");
+}
+
+function endIfTemporary() {
+  if (!chat?.temporary) return;
+  dropDraft(chat);
+  call("DELETE", chat.url, undefined, { keepalive: true }).catch(() => {});
 }
 
 // A new chat has its id from the start, so that its draft and files survive a reload.
@@ -142,8 +170,8 @@ async function navigate() {
   const [id, local] = [wanted.get("chat"), wanted.get("local")];
   if (id && !/^[\w-]{1,64}$/.test(id)) return goTo("");
   if (id && !id.startsWith("temp-") && !canStore()) return goTo("");
-  // Leaving a temporary chat ends it.
-  if (chat?.temporary && chat.id !== id) call("DELETE", chat.url).catch(() => {});
+  if (chat?.id !== id) endIfTemporary();
+  notify("gone");
   if (sending.get(chat?.id)?.stored) sending.delete(chat.id);
   stopReading();
   const temporary = wanted.has("temporary") || !canStore();
@@ -170,6 +198,7 @@ async function navigate() {
 
 startComposer({ send: actions.ask, stop, typed });
 addEventListener("hashchange", navigate);
+addEventListener("leaving", endIfTemporary);
 addEventListener("chats", () => showList());
 addEventListener("connection", show);
 addEventListener("model", () => typed(currentDraft()));

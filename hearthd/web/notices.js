@@ -18,7 +18,8 @@ export const tell = (topic, text) =>
     button("Dismiss", () => notify(topic)),
   );
 
-export const complain = (error) => tell("error", error.message);
+// The connection takes its own notice away when it is back.
+export const complain = (error) => tell(error.code === "network" ? "connection" : "error", error.message);
 
 export const storageFailed = () =>
   tell("storage", "This browser cannot save, so a reload may lose your draft or sign you out.");

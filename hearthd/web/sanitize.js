@@ -7,9 +7,9 @@ const TAGS = /^(p|br|hr|h[1-6]|ul|ol|li|blockquote|pre|code|span|em|strong|s|a|t
 const CLASSES = /^(t-[\w-]+|align-\w+|task-\w+)$/;
 const MATHML = "http://www.w3.org/1998/Math/MathML";
 const MATHS_TAGS =
-  /^m(ath|[ino]|text|space|row|frac|sqrt|root|style|padded|phantom|enclose|su[bp]|subsup|under|over|underover|t[rd]|table)$/;
+  /^m(ath|[ino]|text|space|row|frac|sqrt|root|style|padded|phantom|su[bp]|subsup|under|over|underover|t[rd]|table)$/;
 const MATHS_ATTRIBUTES =
-  /^(display(style)?|scriptlevel|mathvariant|stretchy|fence|form|accent(under)?|linethickness|[lr]space|m(in|ax)size|width|height|depth|movablelimits|columnalign)$/;
+  /^(display(style)?|scriptlevel|mathvariant|stretchy|fence|form|accent(under)?|linethickness|[lr]space|m(in|ax)size|width|height|depth|movablelimits|columnalign|notation)$/;
 
 const asIs = { createHTML: (html) => html };
 const inert = window.trustedTypes?.createPolicy("inert", asIs) ?? asIs;

@@ -148,6 +148,12 @@ $("#menu").onclick = () => {
 $("#scrim").onclick = closeDrawer;
 $("#sidebar").addEventListener("click", ({ target }) => target.closest("a, button.row[id]") && closeDrawer());
 $("#sidebar").addEventListener("keydown", ({ key }) => key === "Escape" && closeDrawer());
-search.oninput = () => showList();
+let searching;
+search.oninput = () => (searching = Promise.all([searching, showList()]));
+search.onkeydown = async (event) => {
+  if (event.key !== "Enter" || event.isComposing) return;
+  await searching;
+  $("#chats a")?.click();
+};
 narrow.onchange = () => setOpen(!narrow.matches);
 setOpen(!narrow.matches);

@@ -3,7 +3,7 @@
 import { HOME, account, allAccounts, parseServer, signIn, signOut, switchTo } from "./accounts.js";
 import { call, notHearthd } from "./api.js";
 import { connection } from "./connection.js";
-import { ask, confirm, field, listRow } from "./dialogs.js";
+import { ask, checkbox, confirm, field, listRow } from "./dialogs.js";
 import { $, button, el, setText } from "./dom.js";
 import { notify, tell } from "./notices.js";
 
@@ -22,18 +22,26 @@ async function tryKey(server, key) {
   return me;
 }
 
+function openSignOut() {
+  const text =
+    "Your chats stay on the server. If you came by a link, it is still in this browser’s history, " +
+    "and works until its key is revoked.";
+  const key = connection.me?.key;
+  const parts = [
+    el("p", {}, text),
+    key && checkbox(`Revoke the key “${key}”, on every device`, "revoke", false),
+  ];
+  ask("Sign out?", parts.filter(Boolean), "Sign out", async ({ revoke }) => {
+    if (revoke?.checked) await call("DELETE", `/me/keys/${encodeURIComponent(key)}`);
+    signOut();
+  });
+}
+
 function openSignIn(newKey = "") {
   const others = allAccounts().filter(({ slot }) => slot !== account.slot);
   const where = ({ server }) => (server === HOME ? "" : server);
-  const leave = () =>
-    confirm(
-      "Sign out?",
-      "Your chats stay on the server. To come back you will need a link or a key.",
-      "Sign out",
-      signOut,
-    );
   const rows = [
-    account.key && listRow(nameOf(account), where(account) || "Signed in", button("Sign out", leave)),
+    account.key && listRow(nameOf(account), where(account) || "Signed in", button("Sign out", openSignOut)),
     ...others.map((each) =>
       listRow(
         nameOf(each),

@@ -1,11 +1,15 @@
 """Files as people send them, through the real child process."""
 
+import io
 import struct
 import zlib
 
 import numpy as np
+import pypdf
 import pytest
 from PIL import Image
+from pypdf.annotations import FreeText
+from pypdf.generic import NameObject, TextStringObject
 
 from hearthd.errors import HearthError
 from hearthd.protocol.attachments import Attachment
@@ -19,6 +23,7 @@ RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 @pytest.fixture(scope="module")
 def decode():
     decoding = _Decoding()
+    decoding._deadline = float("inf")  # It stands for many requests.
     yield lambda data, name="", pixels=10**6: decoding.decode(Order(Attachment(data, not name, name), pixels))
     decoding.close()
 
@@ -115,3 +120,50 @@ def test_a_scan_becomes_pictures_or_is_refused(decode):
     assert [corners(part)[1] for part in decode(scan, "scan.pdf") if not isinstance(part, str)] == [RED, BLUE]
     with pytest.raises(HearthError, match="use a model that can see"):
         decode(scan, "scan.pdf", pixels=0)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("½ cup\n¼ tsp", "utf-8"),
+        ("£1 £2 £3 £4", "utf-8"),
+        ("Rent,£900", "cp1252"),
+        ("21°C", "cp1252"),
+        ("Miete;900 €\nGebühr;4 €", "cp1252"),
+        ("Привет, как дела?", "cp1251"),
+        ("Such files start with %PDF-1.7", "utf-8"),
+    ],
+)
+def test_short_texts_are_not_misread(decode, text, encoding):
+    assert decode(text.encode(encoding), "a.txt")[1] == text
+
+
+def written(writer):
+    writer.write(out := io.BytesIO())
+    return out.getvalue()
+
+
+def test_a_scan_is_shown_as_it_looks_though_it_is_stamped_turned_and_in_strips(decode):
+    writer = pypdf.PdfWriter(io.BytesIO(pdf("Scanned with a phone")))
+    for colour, bottom in ((RED, 400), (BLUE, 0)):
+        strip = pypdf.PdfReader(io.BytesIO(saved(Image.new("RGB", (600, 400), colour), "PDF"))).pages[0]
+        writer.pages[0].merge_translated_page(strip, 0, bottom)
+    writer.pages[0].rotate(180)
+    _, text, picture, _ = decode(written(writer), "scan.pdf")
+    assert (text, corners(picture)[1:]) == ("[Page 1]\nScanned with a phone", (BLUE, RED))
+    assert "is a scan" in "".join(decode(written(writer), "scan.pdf", pixels=0))
+
+
+def test_a_form_keeps_its_answers(decode):
+    writer = pypdf.PdfWriter(io.BytesIO(pdf("Order")))
+    writer.add_annotation(0, FreeText(text="Urgent", rect=(0, 0, 50, 50)))
+    field = writer.add_annotation(0, {"/Subtype": "/Widget", "/Rect": [0, 0, 9, 9]})
+    field.update({NameObject("/T"): TextStringObject("Colour"), NameObject("/V"): TextStringObject("Green")})
+    assert decode(written(writer), "form.pdf")[1] == "[Page 1]\nOrder\nUrgent\nColour: Green"
+
+
+def test_a_large_phone_photo_with_faulty_exif_is_upright(decode):
+    entries = struct.pack(">HHIHH", 274, 3, 1, 6, 0) + struct.pack(">HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\2" + entries + bytes(4)
+    [picture] = decode(saved(halves(size=(9248, 6936)), "JPEG", exif=exif))
+    assert corners(picture) == ((866, 1154), RED, BLUE)

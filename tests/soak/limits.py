@@ -47,7 +47,7 @@ REFUSED = {
     "a 7 MB prompt": chat(messages=user(SENTENCE * 149_000)),
     "7 MB with no spaces": chat(messages=user("a" * 7_000_000)),
     "7 MB of brackets": chat(extra=[[]] * 1_750_000),
-    "a 9 MB body": chat(messages=user("a" * 9_000_000)),
+    "a 34 MB body": chat(messages=user("a" * 34_000_000)),
 }
 
 

@@ -38,7 +38,8 @@ def test_list_search_rename_delete_export_and_import(scripted, open_tab):
     tab.chats.hover()
     tab.button("Rename").click()
     tab.page.keyboard.type("Supper\n")
-    expect(tab.page).to_have_title("Supper · hearthd")
+    expect(tab.page.locator("#title")).to_have_text("Supper")
+    assert tab.page.title() == "hearthd"
     expect(tab.chats).to_be_focused()
     tab.page.get_by_role("searchbox").fill("")
     tab.button("Settings").click()

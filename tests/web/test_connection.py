@@ -106,3 +106,45 @@ def test_an_answer_outlives_a_cut_connection_a_silent_server_and_a_closed_tab(st
     expect(laptop.answers).to_have_text(text)
     server.process.kill()
     expect(laptop.notices).to_contain_text(f"Cannot reach {server.url}")
+
+
+def test_a_blink_loses_no_file_no_stop_and_no_history(scripted, open_tab):
+    device = Device(scripted)
+    device.store("old", "Old", "First", "Second")
+    scripted.say("word " * 300, delay=0.05)
+    tab = open_tab(link(scripted, device), viewport={"width": 1280, "height": 800})
+    offline = tab.page.context.set_offline
+    expect(tab.chats).to_have_count(1)
+    offline(True)
+    tab.chats.click()
+    tab.send("Third")
+    expect(tab.notices).to_contain_text("has not loaded yet")
+    tab.page.set_input_files("#attach-input", {"name": "a.txt", "mimeType": "text/plain", "buffer": b"Kept"})
+    expect(tab.button("Stop sending a.txt")).to_be_visible()
+    offline(False)
+    expect(tab.button("Remove a.txt")).to_be_visible()
+    expect(tab.questions).to_have_count(1)
+    tab.button("Send").click()
+    expect(tab.answers.nth(1)).to_contain_text("word")
+
+    offline(True)
+    tab.button("Stop").click()
+    offline(False)
+    *_, question, answer = device.settled("old")["messages"]
+    assert (question["parent"], len(question["files"]), answer["state"]) == ("m1", 1, "stopped")
+
+    tab.box.fill("Unsent")
+    device.call("DELETE", "/chats/old")
+    expect(tab.notices).to_contain_text("has been deleted")
+    expect(tab.box).to_have_value("Unsent")
+
+
+def test_a_message_whose_reply_is_lost_leaves_the_box(scripted, open_tab):
+    scripted.say("Got it.")
+    tab = open_tab(link(scripted, Device(scripted, "--requests-per-minute", 1)))
+    tab.page.route("**/answers", lambda route: (route.fetch(), route.abort()), times=1)
+    tab.send("Once")
+    tab.wait()
+    expect(tab.questions).to_have_text(["Once"])
+    expect(tab.box).to_have_value("")
+    expect(tab.notices).to_be_empty()

@@ -46,6 +46,10 @@ class _Ask(_Draft):
     resume: bool = False  # Carry on the answer that has this id.
 
 
+class _Stop(Body):
+    id: Id | None = None  # So that a Stop which arrives late leaves the next answer alone.
+
+
 class _Change(Body):
     title: _Title | None = None
     leaf: Id | None = None
@@ -181,9 +185,10 @@ async def _question(place: Place, draft: _Draft, identity: str) -> StoredMessage
 
 
 async def stop(request: Request, chat: str) -> HTTPResponse:
-    place = Place(request, chat)
+    place, body = Place(request, chat), validate(_Stop, read_object(request) if request.body else {})
     if answer := live_chats(request).answers.get(chat):
-        answer.stop()
+        if body.id in (None, answer.message.id):
+            answer.stop()
     elif not await place.read():
         raise not_found()
     return json_reply({})

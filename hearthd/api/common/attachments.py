@@ -74,9 +74,9 @@ def with_usable_attachments(request: Request, model: Model, wanted: GenerationRe
 
 
 def _newest_turn(messages: Sequence[Message]) -> int:
-    """Where it starts: at the user's last message, or at the results of the last calls."""
+    """Where it starts: at the user's last message, or at the results of calls just before it."""
     start = max((at for at, each in enumerate(messages) if each.role in ("user", "tool")), default=0)
-    while start and messages[start].role == messages[start - 1].role == "tool":
+    while start and messages[start - 1].role == "tool":
         start -= 1
     return start
 

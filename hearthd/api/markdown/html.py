@@ -11,7 +11,7 @@ from pygments.formatters.html import HtmlFormatter  # type: ignore[import-untype
 from pygments.lexers import get_lexer_by_name  # type: ignore[import-untyped]
 from pygments.util import ClassNotFound  # type: ignore[import-untyped]
 
-from hearthd.api.markdown import extras, literal, maths
+from hearthd.api.markdown import extras, literal, maths, tables
 
 
 def to_html(text: str, *, colours: bool = True) -> dict[str, Any]:
@@ -36,10 +36,16 @@ def _parser(colours: bool) -> Any:
     options = {"html": False, "breaks": True, "highlight": _highlight if colours else None}
     # A reference lets a later line change an earlier block, and a small text become a huge one.
     parser = MarkdownIt("js-default", options).disable("reference")
-    for extend in (literal.install, maths.install, extras.install):
+    for extend in (literal.install, maths.install, extras.install, tables.install):
         extend(parser)
+    parser.validateLink = _is_address  # type: ignore[method-assign]
     parser.add_render_rule("image", _image_as_link)
     return parser
+
+
+def _is_address(url: str) -> bool:
+    """`rows[i](x)` is no link."""
+    return url.lower().startswith(("http://", "https://", "mailto:"))
 
 
 def _image_as_link(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:

@@ -4,23 +4,30 @@ import re
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline
+from markdown_it.rules_inline.state_inline import Delimiter
 
 _OPERAND_END = re.compile(r"[A-Za-z0-9)\]}²³π]")
 _OPERAND_START = re.compile(r"[A-Za-z0-9(\[{π]|[-.][0-9]")
 _STARS = re.compile(r"\*+")
 _GLOB = re.compile(r"\*+(?=\.\w|\.\*|/\*)")
-_DUNDER = re.compile(r"__[a-z][a-z0-9_]*__")
+_DUNDER = re.compile(r"__([a-z][a-z0-9_]*|[A-Z][A-Z0-9_]*)__")
 _ESCAPABLE = set("*_`~|#$<>")
 _PATH_OR_PATTERN = re.compile(r"\\[\w\\.](?<!_)|[A-Za-z]:\\|\.\\")
 _SCHEME = re.compile(r"(?<![A-Za-z0-9])https?$", re.IGNORECASE)
-# It ends at a space, a quote, or the punctuation of Chinese, Japanese or Arabic.
-_ADDRESS = re.compile(r'://[^\s<>"`“”‘’«»…،؛؟\u3000-\u303f\uff00-\uff65]+')
+# It ends at a space, a quote, bold, or where Chinese, Japanese or Arabic prose goes on.
+_ADDRESS = re.compile(
+    r'://(?:(?!\*\*|(?<=[A-Za-z0-9])[\u3040-\u9fff])[^\s<>"`“”‘’«»…،؛؟\u3000-\u303f\uff00-\uff65])+'
+)
+# Beside these, CommonMark needs a space on the other side of **, which Chinese and Japanese do not write.
+_BOLD_STARTS_WITH = tuple("“「『（【《")
+_BOLD_ENDS_WITH = tuple("”」』）】》：。，！？:)!?")
 
 
 def install(parser: MarkdownIt) -> None:
     parser.disable("entity")  # "Write &lt; for <" must not become "Write < for <".
     parser.inline.ruler.before("escape", "bare_link", _bare_link)
     parser.inline.ruler.before("escape", "literal", _literal)
+    parser.inline.ruler.before("emphasis", "tight_bold", _tight_bold)
 
 
 def _literal(state: StateInline, silent: bool) -> bool:
@@ -33,27 +40,61 @@ def _literal(state: StateInline, silent: bool) -> bool:
 
 def _literal_length(state: StateInline) -> int:
     text, at = state.src, state.pos
-    before = text[at - 1 : at] if at else ""
     if text[at] == "\\":
         word = text[max(0, at - 100) : at].rsplit(" ", 1)[-1] + text[at : at + 100].split(" ", 1)[0]
         is_escape = text[at + 1 : at + 2] in _ESCAPABLE and not _PATH_OR_PATTERN.search(word)
         return 0 if is_escape else 1
     if stars := _STARS.match(text, at):
-        is_operator = _OPERAND_END.match(before) and _OPERAND_START.match(text, stars.end())
-        opens_nothing = not before or before in " \n/\\("
-        is_glob = (
-            (opens_nothing and _GLOB.match(text, at))
-            or before in ("/", "\\")
-            or text[max(0, at - 2) : at] == "*."
-        )
-        # A run that closes emphasis is left to the parser, as in **src/**.
-        closes = (
-            not before.isspace()
-            and sum(each.marker == ord("*") and (each.open - each.close) for each in state.delimiters[-50:])
-            > 0
-        )
-        return len(stars[0]) if is_operator or (is_glob and not closes) else 0
+        return len(stars[0]) if _are_plain(state, stars.end()) else 0
     return len(dunder[0]) if (dunder := _DUNDER.match(text, at)) else 0
+
+
+def _are_plain(state: StateInline, end: int) -> bool:
+    """Whether the stars up to `end` are an operator or a wildcard."""
+    text, at = state.src, state.pos
+    before, after, count = text[at - 1 : at] if at else "", text[end : end + 1], end - at
+    # A run that closes emphasis is left to the parser, as in **src/** and **N**ational.
+    closes = not before.isspace() and _open_stars(state) > 0
+    if _OPERAND_END.match(before) and _OPERAND_START.match(text, end):
+        return not (count == 2 and _open_stars(state) == 2 and not after.isdigit())
+    if before + after == "()":
+        return True
+    if closes:
+        return count == 1 and _open_stars(state) == 2 and before.isalnum() and after.isalnum()
+    if count == 2 and text.endswith("**/", 0, at):
+        return False
+    return bool(
+        (count == 1 and before.isalnum() and after.isalnum())
+        or (before in " \n/\\(" and _GLOB.match(text, at))
+        or before in ("/", "\\")
+        or text.endswith("*.", 0, at)
+    )
+
+
+def _open_stars(state: StateInline) -> int:
+    """How many stars have opened emphasis that is still open."""
+    stars = [each for each in state.delimiters[-50:] if each.marker == ord("*")]
+    count = at = 0
+    while at < len(stars):
+        run = stars[at]
+        count += -min(count, run.length) if run.close and count else run.length * run.open
+        at += run.length
+    return count
+
+
+def _tight_bold(state: StateInline, silent: bool) -> bool:
+    text, at = state.src, state.pos
+    stars = _STARS.match(text, at)
+    if silent or not stars or stars[0] != "**":
+        return False
+    closes = _open_stars(state) == 2
+    if not (text.endswith(_BOLD_ENDS_WITH, 0, at) if closes else text.startswith(_BOLD_STARTS_WITH, at + 2)):
+        return False
+    for _ in range(2):
+        state.push("text", "", 0).content = "*"
+        state.delimiters.append(Delimiter(ord("*"), 2, len(state.tokens) - 1, -1, not closes, closes))
+    state.pos += 2
+    return True
 
 
 def _bare_link(state: StateInline, silent: bool) -> bool:
@@ -75,7 +116,7 @@ def _bare_link(state: StateInline, silent: bool) -> bool:
 def _without_closing(address: str) -> str:
     """A closing bracket belongs to the address only if the address opened it."""
     while True:
-        address = address.rstrip("'.,;:!?*~")
+        address = address.rstrip("'.,;:!?*~_")
         opener = {")": "(", "]": "["}.get(address[-1:])
         if not opener or address.count(opener) >= address.count(address[-1]):
             return address

@@ -11,18 +11,21 @@ from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 
 _INLINE = re.compile(
-    r"\$\$(?P<dollars>[^$`]{1,4000})\$\$"
+    r"(?<!\$)\$\$(?![),])(?P<dollars>[^$`]{1,4000})\$\$(?!\$)"
     r"|\\\[(?P<brackets>[^`]{1,4000}?)\\\]"
     r"|\\\((?P<round>[^`]{1,4000}?)\\\)"
     # As in Pandoc, so that prices and shell variables stay text.
-    r"|(?<![A-Za-z0-9/])\$(?P<dollar>(?![\s,.;:!?)])(?:\\.|[^$\\`\n]){1,1000}(?<![\s(/:,]))\$(?![A-Za-z0-9${])"
+    r'|(?<![A-Za-z0-9/])\$(?P<dollar>(?![\s,.;:!?)])(?:\\.|[^$\\`\n]){1,1000}(?<![\s(/:,"]))\$'
+    r"(?:(?=th\b)|(?![A-Za-z0-9${]))"
+    r"|\$ (?P<spaced>(?=[^$`\n]{0,1000}?(?:\\[a-z]{2}|\w\^))[^$`\n]{1,1000}) \$(?!\w)"
 )
 _CLOSERS = {"$$": "$$", "\\[": "\\]"}
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{3,} [A-Za-z]{3,}|[\u3040-\u9fff]")
+_WORD = re.compile(r" [A-Za-z]{3,} ")
 _SIGNS = re.compile(r"[\\^_=+<>]")
 _ATTRIBUTES = re.compile(
     "display|displaystyle|scriptlevel|mathvariant|stretchy|fence|form|accent|accentunder|linethickness"
-    "|[lr]space|(min|max)size|width|height|depth|movablelimits|columnalign"
+    "|[lr]space|(min|max)size|width|height|depth|movablelimits|columnalign|notation"
 )
 
 
@@ -42,7 +45,8 @@ def _inline(state: StateInline, silent: bool) -> bool:
     plain = (
         not (padded or _SIGNS.search(tex)) if kind == "brackets" else "\\" not in tex and _PROSE.search(tex)
     )
-    if plain or (kind == "round" and (("\\|" in tex and not padded) or ".*" in tex)):
+    plain = plain or (kind != "round" and _WORD.search(tex) and not _SIGNS.search(tex))
+    if plain or (kind == "round" and ((tex.count("\\|") % 2 and not padded) or ".*" in tex)):
         return False
     if not silent:
         token = state.push("maths", "math", 0)
@@ -60,18 +64,23 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     def line(number: int) -> str:
         return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
 
-    opener = line(start)
-    if opener not in _CLOSERS or state.is_code_block(start):
+    first = line(start)
+    closer, begun = _CLOSERS.get(first[:2]), first[2:]
+    if not closer or state.is_code_block(start) or (begun and (closer in begun or not _SIGNS.search(begun))):
         return False
     if silent:
         return True
     last, closed = start + 1, False
     while not closed and last < end and line(last) and state.sCount[last] >= state.blkIndent:
-        last, closed = last + 1, line(last).endswith(_CLOSERS[opener])
+        last, closed = last + 1, closer in line(last)
     source = "\n".join(map(line, range(start, last)))
+    tex, _, after = source[2:].partition(closer)
     state.push("paragraph_open", "p", 1).map = [start, last]
     token = state.push("maths", "math", 0)
-    token.content, token.markup = source[2:-2] if closed else "", source
+    token.content, token.markup = tex if closed else "", source[: len(source) - len(after)]
+    if after:
+        token = state.push("inline", "", 0)
+        token.content, token.children = after, []
     state.push("paragraph_close", "p", -1)
     state.line = last
     return True
@@ -96,4 +105,5 @@ def _markup(element: Element) -> str:
         f' {name}="{escape(value)}"' for name, value in element.items() if _ATTRIBUTES.fullmatch(name)
     )
     inside = escape(unescape(element.text or "")) + "".join(map(_markup, element))
-    return f"<{element.tag}{attributes}>{inside}</{element.tag}>"
+    tag = element.tag.replace("menclose", "mrow")  # Chromium lacks it, so the page's style draws `notation`.
+    return f"<{tag}{attributes}>{inside}</{tag}>"

@@ -3,10 +3,12 @@
 import io
 import logging
 import math
+import re
 import resource
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +16,12 @@ from hearthd.child import Channel
 from hearthd.errors import HearthError
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
 from hearthd.runtime import limits
+from hearthd.runtime.attachments.pdf import Drawings, filled_in
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "HEIF")
 # Unicode, and the commonest of what Windows writes. More Latin ones would be mistaken for each other.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
+_STAMP_CHARACTERS = 200  # A scan may have this much text: a scanner's name, a fax's header.
 _ASPECT = 50  # Encoders refuse a sliver, or round its short side to nothing.
 
 
@@ -72,16 +76,17 @@ def _decode(order: Order) -> Iterator[Part]:
         yield _picture(attachment, order.most_pixels)
         return
     yield f"[File: {attachment.name or 'unnamed'}]\n"
-    yield from _pages(order) if b"%PDF-" in attachment.data[:1024] else [_text(attachment)]
+    yield from _pages(order) if re.search(rb"(?m)^\W*%PDF-", attachment.data[:1024]) else [_text(attachment)]
     yield "\n[End of file]"
 
 
 def _text(attachment: Attachment) -> str:
-    import charset_normalizer
+    import chardet
 
-    if (found := charset_normalizer.from_bytes(attachment.data, cp_isolation=_ENCODINGS).best()) is None:
+    data = attachment.data
+    if not (encoding := chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]):
         raise _refusal(attachment, "is neither a PDF nor text. Save it as one of those")
-    return _checked_length(attachment, str(found))
+    return _checked_length(attachment, data.decode(encoding, errors="replace"))
 
 
 def _checked_length(attachment: Attachment, text: str, before: int = 0) -> str:
@@ -101,18 +106,20 @@ def _pages(order: Order) -> Iterator[Part]:
     if len(pages) > limits.DOCUMENT_PAGES:
         raise _refusal(attachment, f"has over {limits.DOCUMENT_PAGES} pages. Send a part of it")
     characters = scans = 0
+    drawings = Drawings(attachment.data)
     for number, page in enumerate(pages, 1):
-        text = _checked_length(attachment, page.extract_text().strip(), characters)
-        characters += len(text)
+        text = "\n".join([page.extract_text().strip(), *filled_in(page)]).strip()
+        characters += len(text := _checked_length(attachment, text, characters))
         yield f"{chr(10) * (number > 1)}[Page {number}]\n{text}"
-        if not text and page.images and not order.most_pixels:
-            yield "[This page is a scan, which the model cannot see.]"
-        elif not text and page.images:
-            if (scans := scans + 1) > MOST_ATTACHMENTS:
-                raise _refusal(attachment, f"has over {MOST_ATTACHMENTS} scanned pages. Send a part of it")
-            images = (each.image for each in page.images if each.image)
-            scan = max(images, key=lambda image: image.width * image.height)
-            yield _scaled(attachment, scan, order.most_pixels, turn=page.rotation)
+        if len(text) > _STAMP_CHARACTERS or not drawings.is_scan(number - 1, has_text=bool(text)):
+            continue
+        if order.most_pixels and scans < MOST_ATTACHMENTS:
+            scans += 1
+            yield _scaled(attachment, drawings.render(number - 1, order.most_pixels), order.most_pixels)
+        elif order.most_pixels and not text:
+            raise _refusal(attachment, f"has over {MOST_ATTACHMENTS} scanned pages. Send a part of it")
+        else:
+            yield "\n" * bool(text) + "[This page is a scan, which the model cannot see.]"
     if not characters and not scans:
         fix = "If it is a scan, use a model that can see" if not order.most_pixels else "Send it as pictures"
         error = _refusal(attachment, f"holds no text. {fix}")
@@ -137,19 +144,21 @@ def _picture(attachment: Attachment, most_pixels: int) -> Pixels:
     return _scaled(attachment, image, most_pixels)
 
 
-def _scaled(attachment: Attachment, image: Any, most_pixels: int, turn: int = 0) -> Pixels:
+def _scaled(attachment: Attachment, image: Any, most_pixels: int) -> Pixels:
     """Upright, on white, and within the budget."""
     from PIL import Image, ImageOps
 
-    if image.width * image.height > limits.PICTURE_PIXELS:
-        raise _refusal(attachment, f"has over {limits.PICTURE_PIXELS // 10**6} megapixels. Scale it down")
     scale = min(1.0, math.sqrt(most_pixels / (image.width * image.height)))
     size = max(1, int(image.width * scale)), max(1, int(image.height * scale))
     image.draft("RGB", size)  # A JPEG is then decoded at a fraction of its size.
+    if image.width * image.height > limits.PICTURE_PIXELS:
+        raise _refusal(attachment, f"has over {limits.PICTURE_PIXELS // 10**6} megapixels. Scale it down")
     if image.mode.startswith("I"):
         image = image.convert("I").point(lambda value: value * (1 / 257))  # Converting would clip 16 bits.
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    image = ImageOps.exif_transpose(image.resize(size, Image.Resampling.BICUBIC)).rotate(-turn, expand=True)
+    image = image.resize(size, Image.Resampling.BICUBIC)
+    with suppress(Exception):  # It turns the picture before it rewrites the EXIF, which cameras get wrong.
+        ImageOps.exif_transpose(image, in_place=True)
     least = max(2, max(image.size) // _ASPECT)
     page = Image.new("RGB", (max(image.width, least), max(image.height, least)), "white")
     page.paste(image, mask=image if image.mode == "RGBA" else None)

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ FIRST_PLACE = 0xDA00
 PLACES = f"[{chr(FIRST_PLACE)}-{chr(FIRST_PLACE + MOST_ATTACHMENTS)}]"
 _UNSEEN = "[A picture was here, which the model cannot see.]"
 _UNREAD = "[An attachment was here, which the model cannot read.]"
+_OUT_OF_TIME = "attachments_too_slow"
 _REMEMBERED_CHARACTERS = 4 << 20
 
 
@@ -37,8 +39,14 @@ class _Decoding:
 
     def __init__(self) -> None:
         self._child: Child | None = None
+        self._deadline = time.monotonic() + limits.ALL_DECODING_SECONDS
+        self.characters = 0
 
     def decode(self, order: Order) -> list[Part]:
+        if time.monotonic() > self._deadline:
+            raise HearthError(
+                "This request's files take too long to read. Send fewer at once.", code=_OUT_OF_TIME
+            )
         child = self._child = self._child or Child(decoder.__name__)
         child.channel.send(order)
         try:
@@ -118,12 +126,18 @@ class AttachmentReader:
                 return _UNREAD
         try:
             parts = parts or decoding.decode(order)
-        except HearthError:
+        except HearthError as error:
             decoding.close()  # It may still be at that file.
-            if not optional:
+            if not optional or error.code == _OUT_OF_TIME:
                 raise
             digest, parts = b"unread" + digest, [_UNREAD]
         self._remember((scope, digest), parts)
+        decoding.characters += sum(len(part) for part in parts if isinstance(part, str))
+        if decoding.characters > limits.ALL_DOCUMENTS_CHARACTERS:
+            message = (
+                f"A request's documents may have {limits.ALL_DOCUMENTS_CHARACTERS:,} characters. Send fewer."
+            )
+            raise HearthError(message, code="invalid_attachment")
         text = ""
         for number, part in enumerate(parts):
             if isinstance(part, str):

@@ -1,5 +1,7 @@
 """Builds the prompt of a plain completion. Control tokens in its text are meant as such."""
 
+from dataclasses import replace
+
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.runtime.llama.vocab import Vocab
@@ -61,7 +63,7 @@ class RawPromptBuilder:
         for name, text in reversed(files):
             file = heading(name) + self._escaper.encode(self._escaper.mark(text), limit).tokens
             if limit and len(tokens) + len(file) > limit // 2:
-                break
+                continue
             tokens = file + tokens
         if tokens and vocab.fim_repository is not None:
             tokens = [vocab.fim_repository, *vocab.tokenize("project\n", special=False), *tokens]
@@ -79,6 +81,11 @@ class RawPromptBuilder:
                     param="suffix",
                 )
             suffix = self._escaper.encode_raw(request.suffix, limit)
+            if (
+                request.files is not None and limit
+            ):  # An editor sends all of the file that follows the cursor.
+                near = self._escaper.encode_raw(request.suffix[: _CHARACTERS_A_TOKEN * limit // 4])
+                suffix = replace(near, tokens=near.tokens[: limit // 4])
             tokens = [
                 *self._other_files(request.files or (), limit),
                 vocab.fim_prefix,
