@@ -3,6 +3,8 @@
 # Without it, set-up builds for a GPU that it finds. An empty one keeps to the CPU, and auto looks again.
 # PORTABLE installs a build that `make dist ARGS=--portable` made: make run PORTABLE=FILE
 BIN := .venv/bin
+# Many tests wait on a server, so three workers keep two cores busy.
+PYTEST = $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # PYTHON is needed only once, and only where python3 is too old: make run PYTHON=python3.12
 PYTHON ?= $(shell test -x $(BIN)/python && echo $(BIN)/python || echo python3)
 
@@ -12,7 +14,10 @@ run: setup
 	@$(BIN)/python app.py $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: lint
+	$(PYTEST) $(ARGS)
 
 # The real Home Assistant and Open WebUI. Without python3.14 on PATH: make test-apps HA_PYTHON=/path/to/python
 test-apps: setup-dev

@@ -42,7 +42,7 @@ def toolchain(python: Path, cpu: str = "native") -> dict[str, str]:
     compiling = f"-target {target} -mcpu={cpu} -g0 -w"
     tools = {"cc": f"cc {compiling}", "c++": f"c++ {compiling}", "ar": "ar", "ranlib": "ranlib"}
     folder = home / cpu
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, words in tools.items():  # CMake wants each tool as one program.
         (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(str(program))} {words} "$@"\n')
         (folder / name).chmod(0o755)

@@ -121,6 +121,7 @@ def test_a_long_bare_string_does_not_fail_in_the_middle_of_a_call(bound):
     assert say(prepared, WRITERS[kit.CODER]([("a", "é <b> c")])).calls == [("t", {"a": "é <b> c"})]
 
 
+@pytest.mark.slow
 def test_hundreds_of_tools_with_optional_parameters_fit_one_grammar():
     schema = {"type": "object", "properties": dict.fromkeys("abcdef", NUMBER)}
     tools = tuple(Tool("t" + str(n or ""), "", schema) for n in range(600, -1, -1))

@@ -56,9 +56,9 @@ def test_every_template_in_the_archive_renders_or_refuses_plainly():
         assert not any(re.search(r"\bNone\b|udbf7", text) for text in texts[:2]), name
         rendered.append(name)
         native += [name] * (talk.tool_syntax != "generic")
-    docs = " ".join((Path(__file__).parents[2] / "docs" / "tools.md").read_text().split())
-    assert f"{len(rendered)} of the {len(names)} templates" in docs
-    assert f"{len(native)} of them have native" in docs
+    docs = " ".join((Path(__file__).parents[2] / "docs" / "tested.md").read_text().split())
+    assert f"{len(rendered)} of the {len(names)} render" in docs
+    assert f"{len(native)} of those have native" in docs
 
 
 @pytest.mark.parametrize(("words", "template"), REAL)

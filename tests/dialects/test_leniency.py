@@ -268,6 +268,7 @@ def test_kobolds_samplers_change_what_is_picked(tiny_server, option, is_greedy):
     assert (text(**option) == text(temperature=0)) == is_greedy
 
 
+@pytest.mark.slow
 def test_overflow_trim_covers_embeddings(start_server, tiny_model, embedding_model):
     server = start_server(tiny_model, "--embedding-model", embedding_model, "--overflow", "trim")
     body = {"input": "01.02. Groceries -23,45 EUR\n" * 80}

@@ -183,6 +183,7 @@ def repetitive(rig, temperature, seed):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7, 3])
+@pytest.mark.slow
 def test_drafts_do_not_change_what_is_sampled(new_rig, temperature):
     drafting, plain = new_rig(), new_rig(drafts=False)
     pairs = [

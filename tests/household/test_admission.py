@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from tests.harness import APP, KEY, sse_data, user, wait_until
 from tests.household.kit import Device
@@ -124,6 +125,7 @@ def test_idle_strangers_are_dropped_before_anyone_is_locked_out(start_server, ti
     assert "idle ones are closed" in server.log
 
 
+@pytest.mark.slow
 def test_a_client_that_asks_and_never_reads_is_dropped(start_scripted):
     server = start_scripted(env={"SCRIPT_LIMITS": '{"SEND_SECONDS": 0.5}'})
     process = psutil.Process(server.process.pid)

@@ -7,6 +7,8 @@ import sqlite3
 import stat
 from contextlib import closing
 
+import pytest
+
 from hearthd.store import backup
 from hearthd.store.chats import ChatStore
 from hearthd.store.database import Database
@@ -52,6 +54,7 @@ def test_a_backup_moves_a_household_and_both_commands_are_safe_while_serving(hom
     assert earlier.call("GET", "/me").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_damaged_usage_page_is_found_and_the_keys_are_rescued(start_scripted):
     server = start_scripted(name="home")
     server.say("Yes.")
@@ -123,6 +126,7 @@ def test_sighup_ends_streams_and_saves_usage_as_sigterm_does(start_scripted):
         assert "xx" in db.execute("SELECT json FROM messages WHERE number = 2").fetchone()[0]
 
 
+@pytest.mark.slow
 def test_a_second_server_on_one_folder_is_warned_and_budgets_hold(home, start_scripted):
     home.say("x" * 200)
     second = start_scripted("--state-dir", home.state_dir)
@@ -147,6 +151,7 @@ def test_the_log_gives_a_refusals_cause_and_path_and_no_text(home):
 def test_no_command_makes_an_empty_database_under_a_running_server(start_scripted):
     server = start_scripted()
     device = Device(server)
+    device.get("/me")
     (server.state_dir / "hearthd.db").unlink()
     assert "has been deleted" in server.cli("key", "list").stderr
     assert not (server.state_dir / "hearthd.db").exists()

@@ -18,6 +18,7 @@ def unbuilt(tmp_path, monkeypatch):
     return tmp_path / "sources"
 
 
+@pytest.mark.slow
 def test_they_are_on_by_default_and_a_setting_turns_them_off(server, start_server, real_model, tmp_path):
     stock = start_server(real_model, "--no-kernels", "--ctx", 512)
     assert "with hearthd's " in server.log

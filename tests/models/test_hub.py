@@ -188,6 +188,7 @@ def test_a_disk_that_fills_up(during, hub, find, tmp_path):
     assert find(spec).size > 100_000
 
 
+@pytest.mark.slow
 def test_a_listing_that_is_never_answered_is_an_outage(hub, tmp_path):
     hub.silent = "/tree/"
     script = """

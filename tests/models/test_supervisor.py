@@ -72,7 +72,7 @@ async def answer(model):
     try:
         async with model.lease(Tenant("key")) as client:
             updates = asyncio.Queue()
-            client.start(Start(client.new_id(), "key", False), 1, updates.put_nowait)
+            client.start(Start(client.new_id(), "key", False, 1), 1, updates.put_nowait)
             while not (event := (await updates.get()).event):
                 pass
             return event.error.code if event.error else event.reason

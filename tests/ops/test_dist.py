@@ -25,6 +25,7 @@ def assert_serves(server):
         assert server.http.get(f"/web/{name}").content == (ROOT / "hearthd/web" / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_the_one_file_converts_a_model_and_answers_on_its_own(dist, tmp_path, start_server):
     # Converting takes a child process, which must find the package and not the script of the same name.
     shutil.copy(dist / "hearthd.py", tmp_path)

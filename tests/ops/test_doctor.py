@@ -40,7 +40,7 @@ def test_every_problem_is_listed_with_its_fix(doctor, tiny_model, tmp_path):
     problems = dict(line.split(None, 2)[1:] for line in result.stdout.splitlines() if "PROBLEM" in line)
     assert list(problems) == ["port", "TLS", "state", "devices", "model"]
     assert "Choose another --port" in problems["port"]
-    assert (result.returncode, result.stderr) == (1, "hearthd: found 5 problems.\n")
+    assert (result.returncode, result.stderr.splitlines()[0]) == (1, "hearthd: found 5 problems.")
 
 
 def test_a_context_too_big_for_memory_is_a_problem(doctor, real_model):

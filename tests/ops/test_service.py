@@ -149,6 +149,7 @@ def test_install_upgrade_and_uninstall_keep_the_data(machine):
     assert not any(file.parent.exists() for file in data)
 
 
+@pytest.mark.slow
 def test_a_failed_upgrade_leaves_the_service_alone(machine):
     machine.installer(UNITS / "install.py")
     (machine.root / "bin/systemd-sysusers").symlink_to("/bin/false")
@@ -157,6 +158,7 @@ def test_a_failed_upgrade_leaves_the_service_alone(machine):
     assert (machine.root / "opt/hearthd/code/app.py").exists()
 
 
+@pytest.mark.slow
 def test_the_units_command_line_works_unprivileged_within_its_filter(machine, dist, hub, notifications):
     need("strace", "systemd-analyze")
     root, user = machine.root, nobody()

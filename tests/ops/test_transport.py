@@ -45,6 +45,7 @@ def test_a_certificate_without_its_key_is_refused(certificate, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["tcp", "unix"])
+@pytest.mark.slow
 def test_an_inherited_socket_outlives_a_restart(kind, open_folder, tiny_model):
     if kind == "tcp":
         listener = socket.create_server(("127.0.0.1", 0))
@@ -70,6 +71,7 @@ def test_an_inherited_socket_that_is_not_listening_is_refused(tmp_path):
     assert "exactly one ListenStream" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_documented_nginx_block_streams(start_scripted, tmp_path):
     need("nginx")
     server, port = start_scripted("--trust-network", "127.0.0.1"), free_port()

@@ -53,6 +53,7 @@ def test_two_workers_hold_the_layers_and_the_answer_is_right(workers, start_serv
     assert "Paris" in text_of(server.chat("What is the capital of France?", temperature=0, max_tokens=12))
 
 
+@pytest.mark.slow
 def test_pausing_and_the_disk_cache_work_through_workers(workers, start_server, tiny_model):
     flags = ["--rpc", ",".join(each.address for each in workers), "--ctx", 512, "--kv-type", "f32"]
     prompts = [letter * 100 for letter in "abc"]
@@ -72,6 +73,7 @@ def test_pausing_and_the_disk_cache_work_through_workers(workers, start_server, 
     assert [text_of(reply) for reply in alone] == crowded
 
 
+@pytest.mark.slow
 def test_layers_that_a_worker_has_no_room_for_stay_here(workers, start_server, real_model):
     flags = ["--rpc", workers[0].address, "--model-memory", "RPC0=140M"]
     report = run_cli("doctor", "--model", real_model, "--host", "127.0.0.1", "--port", 0, *flags).stdout
@@ -84,6 +86,7 @@ def test_layers_that_a_worker_has_no_room_for_stay_here(workers, start_server, r
 
 @pytest.mark.parametrize("kind", GEOMETRIES)
 @pytest.mark.parametrize("share", [0.45, 0.9])
+@pytest.mark.slow
 def test_a_plan_for_a_small_device_is_what_llama_cpp_then_allocates(workers, tmp_path, caplog, kind, share):
     # A mapping would span the tensors that go to the device too.
     path, rpc_flag = write_thin(kind, tmp_path), {"rpc": workers[0].address, "mmap": False}
@@ -100,6 +103,7 @@ def test_a_plan_for_a_small_device_is_what_llama_cpp_then_allocates(workers, tmp
     assert allocated(loader, caplog) == pytest.approx(loader.plan.memory, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_lost_worker_costs_one_answer_and_the_server_waits_for_it(tmp_path, start_server, tiny_model):
     with worker(tmp_path / "worker") as lost:
         server = start_server(tiny_model, "--rpc", lost.address)
@@ -116,6 +120,7 @@ def test_a_lost_worker_costs_one_answer_and_the_server_waits_for_it(tmp_path, st
         assert server.stop() == 0
 
 
+@pytest.mark.slow
 def test_a_model_that_a_frozen_worker_holds_up_is_replaced(workers, start_server, tiny_model):
     server = start_server(tiny_model, "--rpc", workers[0].address, "--step-timeout", 4)
     workers[0].process.send_signal(signal.SIGSTOP)

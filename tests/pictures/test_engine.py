@@ -121,6 +121,7 @@ def test_follow_ups_and_restarts_reuse_a_picture_and_others_never_do(setup, tmp_
     rig.close()
 
 
+@pytest.mark.slow
 def test_answers_with_pictures_pause_and_resume_in_a_small_pool(setup):
     rig = Rig(Seeing(setup.model, 1024), ram=1 << 28)
     repeats = Sampling(temperature=0, repeat_penalty=1.01, repeat_last_n=-1)

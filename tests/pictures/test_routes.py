@@ -168,6 +168,7 @@ def test_the_reranker_scores_as_transformers_does(home):
     ] == [1, 0, 2]
 
 
+@pytest.mark.slow
 def test_old_pictures_are_trimmed_away_and_a_restart_encodes_nothing(start_server, tmp_path):
     model = write_tiny("sliding", tmp_path / "m-Q8_0.gguf")
     write_projector("gemma3", tmp_path / "mmproj-model-f16.gguf")

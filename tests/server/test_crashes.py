@@ -58,6 +58,7 @@ def kill_all(server):
     server.process.wait()
 
 
+@pytest.mark.slow
 def test_killed_in_a_download_and_then_in_an_import(start_server, tmp_path, keys):
     hub = Hub()
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()

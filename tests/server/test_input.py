@@ -149,6 +149,7 @@ def impatient(start_scripted):
 
 
 @pytest.mark.parametrize("start", ["x-slow: ", f"x-api-key: {KEY}\r\ncontent-length: 9999\r\n\r\n"])
+@pytest.mark.slow
 def test_a_trickling_sender_is_timed_out(impatient, start):
     with connect(impatient) as sock:
         sock.sendall(f"POST {CHAT} HTTP/1.1\r\nhost: x\r\n{start}".encode())
@@ -170,6 +171,7 @@ def test_a_silent_answer_gets_heartbeats(impatient):
     assert impatient.chat("hi").json()["choices"][0]["message"]["content"] == "a"
 
 
+@pytest.mark.slow
 def test_a_stalled_reader_is_dropped_and_holds_nobody_up(impatient):
     impatient.say("z" * 3000)
     body = json.dumps({"messages": user("hi"), "stream": True, "n": 4, "top_logprobs": 20})

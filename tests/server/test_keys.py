@@ -132,6 +132,7 @@ def test_wrong_keys_are_throttled_but_a_valid_one_still_works(start_server, tiny
     assert server.chat("hi").status_code == 200
 
 
+@pytest.mark.slow
 def test_one_keys_large_texts_do_not_queue_another_behind_them(start_server, tiny_model):
     server = start_server(tiny_model)
     other = server.add_key("other")

@@ -130,6 +130,7 @@ def held_on_disk(server):
 
 
 @pytest.mark.parametrize("kind", ["attention", "hybrid"])
+@pytest.mark.slow
 def test_the_disk_cache_outlives_sigterm_and_sigkill(start_server, tmp_path, kind):
     model = write_tiny(kind, tmp_path / "model.gguf")
     prompt, other = "remember " * 100, "and this " * 100

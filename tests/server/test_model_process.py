@@ -64,6 +64,7 @@ def test_a_crash_ends_its_streams_and_the_next_request_starts_warm(start_scripte
     assert (usage["requests"], usage["completion_tokens"] > 2 * written + 3) == (4, True)
 
 
+@pytest.mark.slow
 def test_a_dead_engine_is_logged_and_repeated_deaths_show_in_health(start_scripted):
     server = start_scripted()
     server.say(None)
@@ -128,6 +129,7 @@ def test_unloading_ends_the_processes_and_leaves_a_small_server(start_server, ti
 
 
 @pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.slow
 def test_a_model_that_is_touched_still_serves_and_a_changed_one_is_new(start_server, tmp_path, loaded):
     model = write_tiny("attention", tmp_path / "model.gguf")
     other = write_tiny("attention", tmp_path / "other.gguf", seed=1).read_bytes()
@@ -151,6 +153,7 @@ def test_a_model_that_is_touched_still_serves_and_a_changed_one_is_new(start_ser
     assert text_of(answer_after(rename_over)) == first
 
 
+@pytest.mark.slow
 def test_a_model_truncated_during_an_answer_is_named_and_served_again_once_whole(start_server, tmp_path):
     model = write_tiny("attention", tmp_path / "model.gguf", geometry=REAL["attention"])
     whole, server = model.read_bytes(), start_server(model, "--ctx", 4096)
@@ -175,6 +178,7 @@ def test_chats_that_share_a_system_prompt_on_a_sliding_window_model_with_no_flag
     assert server.metric("model_failures_total") == 0
 
 
+@pytest.mark.slow
 def test_a_long_background_input_gives_way_to_another_keys_embedding(
     start_server, tiny_model, embedding_model
 ):
@@ -196,6 +200,7 @@ def test_a_long_background_input_gives_way_to_another_keys_embedding(
     assert vectors == [embed("alone", [long])]  # Being interrupted changes no number.
 
 
+@pytest.mark.slow
 def test_an_answer_outlasts_a_touch_and_an_unusable_new_file_is_not_loaded(start_server, tmp_path):
     model = write_tiny("attention", tmp_path / "model.gguf")
     server = start_server(model, command=SCRIPTED_APP)
@@ -211,6 +216,7 @@ def test_an_answer_outlasts_a_touch_and_an_unusable_new_file_is_not_loaded(start
     assert server.metric("model_failures_total") == 0
 
 
+@pytest.mark.slow
 def test_a_frozen_embedding_model_does_not_hold_up_chats(start_server, tiny_model, embedding_model):
     server = start_server(tiny_model, "--embedding-model", embedding_model)
     embedding, _ = server.model_processes()
@@ -225,6 +231,7 @@ def test_a_frozen_embedding_model_does_not_hold_up_chats(start_server, tiny_mode
         assert indexing.result().json()["error"]["code"] == "model_crashed"
 
 
+@pytest.mark.slow
 def test_embeddings_whose_clients_have_left_are_not_computed(start_server, tiny_model, embedding_model):
     server = start_server(tiny_model, "--embedding-model", embedding_model)
     embedding, _ = server.model_processes()
@@ -240,6 +247,7 @@ def test_embeddings_whose_clients_have_left_are_not_computed(start_server, tiny_
     assert cpu_seconds(30) < 15 * cpu_seconds(0) + 30 * 0.02
 
 
+@pytest.mark.slow
 def test_a_greedy_request_repeats_itself_from_the_disk_cache_of_a_new_server(start_server, real_model):
     def answer():
         return server.chat(Prose("repeat").notes("", 300), temperature=0, max_tokens=20, logprobs=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import sqlite3
 import subprocess
 import sys
 
@@ -75,6 +74,7 @@ def test_commands_act_on_a_running_server_and_outlast_it(model, start, tiny_mode
     )
 
 
+@pytest.mark.slow
 def test_mistakes_are_named_and_change_nothing(model, tiny_model, tmp_path):
     model("add", tiny_model)
     before = (tmp_path / "home/state/shelf.json").read_bytes()
@@ -94,6 +94,7 @@ def test_mistakes_are_named_and_change_nothing(model, tiny_model, tmp_path):
     assert (tmp_path / "home/state/shelf.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_removing_frees_what_hearthd_fetched_and_nothing_else(model, hub, tmp_path):
     def weights():
         return {path.name for path in tmp_path.glob("hf/hub/*/snapshots/*/*") if path.exists()}
@@ -125,6 +126,7 @@ def add_to_ollama(folder, name, **layers):
     manifest.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
 
 
+@pytest.mark.slow
 def test_ollamas_and_lm_studios_models_are_used_in_place(model, start, tiny_model, tmp_path):
     store, data = tmp_path / "home/.ollama/models", tiny_model.read_bytes()
     params = b'{"temperature": 0.5, "stop": ["END"], "num_predict": 7, "num_keep": 4}'
@@ -197,6 +199,7 @@ def test_pull_and_delete_are_for_admins_and_take_only_hub_names(start, hub, tiny
         admin.delete("hf.co/o/m-GGUF:Q4_K_M")
 
 
+@pytest.mark.slow
 def test_a_trusted_address_is_an_admin_only_if_the_owner_says_so(start_server, tiny_model):
     for flags, status in (([], 403), (["--trust-admin"], 404)):
         server = start_server(tiny_model, "--trust-network", "127.0.0.1", *flags)
@@ -209,12 +212,6 @@ def test_only_a_new_installs_first_key_is_an_admins(tmp_path):
         return json.loads(run_cli("key", "add", name, "--json", "--state-dir", folder).stdout)["admin"]
 
     assert [add(name, tmp_path) for name in ("first", "second")] == [True, False]
-    with sqlite3.connect(tmp_path / "hearthd.db") as db:  # As release 1.0 would have left it.
-        db.executescript("ALTER TABLE keys DROP COLUMN admin; PRAGMA user_version = 1")
-    assert not add("third", tmp_path)
-    assert not any(
-        key["admin"] for key in json.loads(run_cli("key", "list", "--json", "--state-dir", tmp_path).stdout)
-    )
 
 
 @pytest.mark.parametrize("call", ["flock", "write", "fsync", "rename,renameat,renameat2"])

@@ -159,7 +159,7 @@ def test_streams_get_heartbeats_while_their_model_waits_for_room(start_server, p
     requests = [
         (CHAT, chat),
         ("/v1/messages", chat),
-        ("/api/chat", chat | {"options": {"num_predict": 2}}),
+        ("/api/chat", chat | {"options": {"num_predict": 2}, "return_progress": True}),
         ("/v1/responses", chat | {"input": "hi", "max_output_tokens": 16}),
         ("/api/extra/generate/stream", chat | {"prompt": "hi"}),
         (CHAT, chat | {"messages": user("x" * 5000)}),
@@ -208,6 +208,7 @@ def test_the_strict_setting_refuses_unknown_names(start_server, tiny_model):
     assert [server.chat("hi", **named).status_code for named in ({}, {"model": "tiny:latest"})] == [200, 200]
 
 
+@pytest.mark.slow
 def test_a_change_lets_a_running_answer_finish(start_scripted):
     server = start_scripted()
     server.say("x" * 100, delay=0.03)

@@ -27,7 +27,8 @@ Last words here."""
 
 
 def test_markdown_is_rendered_as_it_streams_and_copied_over_plain_http(scripted, open_tab):
-    scripted.say(RICH + " More" * 40, delay=0.006)
+    scripted.say(RICH + " More" * 40, delay=0.008)
+    scripted.http.post("/markdown", json={"text": RICH})  # The renderer's start could outlast the answer.
     tab = open_tab(link(scripted).replace("127.0.0.1", "hearth.test"))
     assert tab.page.evaluate("[isSecureContext, 'clipboard' in navigator]") == [False, False]
     tab.send("hi")

@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.household.kit import Device
@@ -144,6 +145,7 @@ def test_deleting_a_chat_stops_its_answer_for_good(scripted, open_tab):
     expect(tab.page.locator("#chats")).to_have_text("Your chats will appear here.")
 
 
+@pytest.mark.slow
 def test_a_chat_keeps_the_model_that_was_picked_for_it(start_scripted, open_tab):
     server = start_scripted()
     server.say("Yes.")

@@ -18,7 +18,9 @@ from hearthd.protocol.requests import Message, Role, Tool, ToolCall
 
 log = logging.getLogger(__name__)
 
-_PART_TYPES = re.compile("text|refusal|thinking|reasoning|image|file|document|audio|video|tool_")
+_PART_TYPES = re.compile(
+    "text|refusal|thinking|reasoning|image|file|document|audio|video|tool_|_result|_upload"
+)
 _ROLES = {"developer": "system", "human": "user", "ai": "assistant", "model": "assistant", "function": "tool"}
 
 
