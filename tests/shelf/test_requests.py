@@ -47,6 +47,7 @@ def shelf(tmp_path_factory, embedding_model):
 
 
 def test_the_listings_show_the_whole_shelf_truly_without_loading_it(shelf):
+    wait_until((shelf.state_dir / "model-info.json").exists)  # A listing waits only so long for the facts.
     listed = {model.id: (model.context_length, model.features) for model in shelf.openai.models.list()}
     chat = ["completion", "tools"]
     assert listed == {
