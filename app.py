@@ -6,21 +6,15 @@ import math
 import signal
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import orjson
 
-from auth import Gate
 from hearthd import __version__
-from hearthd.api import routes
 from hearthd.cli import invocation, keys
 from hearthd.cli import main as command_line
 from hearthd.errors import HearthError
-from hearthd.http import connections, limits, transport
-from hearthd.http.admission import Admission
-from hearthd.http.context import App, AppContext, Request
-from hearthd.http.cors import install_cors
-from hearthd.http.trust import Trust
-from hearthd.models.host import ModelHost
+from hearthd.http import limits, transport
 from hearthd.models.resources import cache
 from hearthd.ops import systemd
 from hearthd.store.database import Database
@@ -30,10 +24,22 @@ from hearthd.store.ledger import Ledger
 from hearthd.store.people import PeopleStore
 from settings import Settings
 
+if TYPE_CHECKING:
+    from hearthd.http.context import App
+
 log = logging.getLogger("hearthd")
 
 
-def create_app(settings: Settings) -> App:
+def create_app(settings: Settings) -> "App":
+    # Only serving needs these, and they would double the time that each command takes.
+    from auth import Gate
+    from hearthd.api import routes
+    from hearthd.http.admission import Admission
+    from hearthd.http.context import App, AppContext, Request
+    from hearthd.http.cors import install_cors
+    from hearthd.http.trust import Trust
+    from hearthd.models.host import ModelHost
+
     database = Database(settings.state_dir).prepare()
     if settings.api_key:
         PeopleStore(database).add_shared()
@@ -95,6 +101,8 @@ def create_app(settings: Settings) -> App:
 
 
 def serve(settings: Settings) -> None:
+    from hearthd.http import connections
+
     tls = transport.tls_context(*settings.tls_files) if settings.tls_files else None
     connections.raise_descriptor_limit()
     app = create_app(settings)

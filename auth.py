@@ -9,7 +9,7 @@ from hearthd.http import limits
 from hearthd.http.admission import Admission, Work, too_many, wait_for_place
 from hearthd.http.caller import Caller
 from hearthd.http.context import Request
-from hearthd.http.transport import body_size, receive_body, vouch_for
+from hearthd.http.receiving import body_size, receive_body, vouch_for
 from hearthd.http.trust import Trust
 from hearthd.store.directory import Directory
 from hearthd.store.keys import Key, hash_key

@@ -1,6 +1,5 @@
-"""The listening socket, and reading a body from it."""
+"""The listening socket, and its address."""
 
-import asyncio
 import contextlib
 import errno
 import fcntl
@@ -8,12 +7,8 @@ import os
 import socket
 import ssl
 from pathlib import Path
-from typing import cast
 
 from hearthd.errors import HearthError
-from hearthd.http import limits
-from hearthd.http.connections import Connections
-from hearthd.http.context import Request
 
 _FIRST_INHERITED_FD = 3
 _GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
@@ -75,33 +70,3 @@ def _lan_address() -> str | None:
 def url_of(sock: socket.socket, *, tls: bool) -> str:
     address = sock.getsockname()
     return public_url(*address[:2], tls=tls) if isinstance(address, tuple) else f"unix:{address}"
-
-
-def body_size(request: Request) -> int:
-    """The most that it can be. A chunked body does not say."""
-    if not (request.stream and request.stream.request_body):
-        return 0
-    length = request.headers.get("content-length", "")
-    return (
-        int(length)
-        if length.isdecimal() and "transfer-encoding" not in request.headers
-        else limits.BODY_BYTES
-    )
-
-
-async def receive_body(request: Request) -> None:
-    if request.stream and request.stream.request_body:
-        try:
-            async with asyncio.timeout(limits.BODY_SECONDS):
-                await request.receive_body()  # type: ignore[no-untyped-call]
-        except TimeoutError:
-            request.close_afterwards()
-            message = f"The request's body took more than {limits.BODY_SECONDS} seconds to arrive."
-            raise HearthError(message, status=408, code="timeout") from None
-        # Sanic stops reading when a large body fills its buffer, and would never see the client leave.
-        cast(asyncio.Transport, request.transport).resume_reading()
-
-
-def vouch_for(request: Request) -> None:
-    """Its connection has shown a key, so it is no longer a stranger's."""
-    request.app.ctx.state(Connections).strangers.pop(request.protocol, None)

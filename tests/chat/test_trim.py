@@ -24,6 +24,7 @@ def conversation(turns):
     return ask(system("rules"), *(m for n in range(turns) for m in turn(n)), user("last"), trim=True)
 
 
+@pytest.mark.slow
 def test_whole_old_turns_go_and_the_cut_stays_put_for_several_turns():
     cuts = []
     for turns in range(30, 70):

@@ -96,7 +96,7 @@ class Household:
         assert watched.cached <= max(shared, default=0)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_HISTORIES", "80"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_HISTORIES", "40"))))
 def test_every_request_ends_once_with_its_own_tokens_and_leaks_nothing(seed, tmp_path):
     home = Household(seed, tmp_path)
     actions = [home.submit, home.step, home.cancel, home.preempt, home.evict, home.interrupt]

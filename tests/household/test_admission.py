@@ -106,6 +106,7 @@ def test_revoking_a_key_ends_its_answers_running_and_waiting(home):
     assert "revoked" in Device(home, person=device.person).settled("c")["messages"][1]["error"]
 
 
+@pytest.mark.slow
 def test_idle_strangers_are_dropped_before_anyone_is_locked_out(start_server, tiny_model):
     limit = (
         "import os, resource, sys; resource.setrlimit(resource.RLIMIT_NOFILE, (%d, %d)); "

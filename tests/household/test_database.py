@@ -106,6 +106,7 @@ def test_an_empty_file_is_no_first_start_and_the_last_backup_is_offered(tmp_path
     assert json.loads(cli("key", "list", "--json").stdout)[0]["name"] == "phone"
 
 
+@pytest.mark.slow
 def test_sighup_ends_streams_and_saves_usage_as_sigterm_does(start_scripted):
     handler = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be running under nohup.
     server = start_scripted()

@@ -51,6 +51,7 @@ def test_another_version_of_the_binding_is_not_touched(monkeypatch, caplog):
     assert "this is 0.3.39" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_first_start_builds_once_and_a_wrong_or_damaged_build_is_not_used(unbuilt, monkeypatch, caplog):
     monkeypatch.setattr(build, "FLAGS", (*build.FLAGS, "-O0"))
     source = unbuilt / "attention.h"

@@ -69,6 +69,7 @@ def unquantized():
 
 
 @pytest.mark.parametrize("kv_type", [llama_cpp.GGML_TYPE_F16, llama_cpp.GGML_TYPE_Q8_0])
+@pytest.mark.slow
 def test_attention_moves_answers_as_little_as_turning_flash_attention_off(unquantized, kernels, kv_type):
     """llama.cpp rounds activations, which magnifies any change to one size. So the best result is a tie."""
     stock, plain, ours = measure(unquantized, kernels, [(False, True), (False, False), (True, True)], kv_type)

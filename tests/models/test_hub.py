@@ -150,6 +150,7 @@ def test_a_stalled_download_can_be_abandoned(hub, find, tmp_path):
 
 
 @pytest.mark.parametrize("whole_service", [False, True])
+@pytest.mark.slow
 def test_a_download_resumes_after_kill_9(whole_service, hub, find, tmp_path):
     data = hub.repos["o/m-GGUF"]["m-Q4_K_M.gguf"] = hub.repos["o/m-GGUF"]["m-Q4_K_M.gguf"] + bytes(24 << 20)
     hub.stalling.set()

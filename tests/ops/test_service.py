@@ -116,6 +116,7 @@ def test_every_line_of_the_sample_settings_is_a_valid_setting(tmp_path):
     assert len(settings.load({"config": tmp_path / "all.toml"}, {}).model_fields_set) == count > 5
 
 
+@pytest.mark.slow
 def test_install_upgrade_and_uninstall_keep_the_data(machine):
     root, script = machine.root, UNITS / "install.py"
     both = "hearthd.socket hearthd.service"

@@ -80,6 +80,7 @@ def test_every_dialect_reads_a_word_from_a_picture_that_is_encoded_once(home):
     assert not [each for each in psutil.Process(home.process.pid).memory_maps() if "imaging" in each.path]
 
 
+@pytest.mark.slow
 def test_a_picture_in_a_tool_result_fills_a_schema_and_follow_ups_reuse_it(home):
     source = {"type": "base64", "media_type": "image/png", "data": b64(word("WINDOW", "PNG"))}
     call = {"type": "tool_use", "id": "1", "name": "camera", "input": {}}

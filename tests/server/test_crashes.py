@@ -95,6 +95,7 @@ def wait_for_file(folder, pattern):
     pytest.fail(f"no {pattern} appeared")
 
 
+@pytest.mark.slow
 def test_killed_in_a_cache_write(start_server, tiny_model, keys, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(DIE_IN_CACHE_WRITE)
     server = start_server(tiny_model, name="home", env={"PYTHONPATH": tmp_path})

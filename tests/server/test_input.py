@@ -163,6 +163,7 @@ def test_a_trickling_sender_is_timed_out(impatient, start):
     pytest.fail("the connection was never timed out")
 
 
+@pytest.mark.slow
 def test_a_silent_answer_gets_heartbeats(impatient):
     impatient.say("a", delay=0.8)
     text = impatient.chat("hi", stream=True).text

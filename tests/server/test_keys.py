@@ -109,6 +109,7 @@ def test_limits_give_429_with_retry_after(start_scripted):
     wait_until(lambda: server.chat("hi", keys["rate"]).status_code == 200, 5)
 
 
+@pytest.mark.slow
 def test_usage_counts_cancelled_work_and_survives_a_restart(start_scripted):
     server = start_scripted(name="home")
     server.say("x" * 1000, delay=0.005)

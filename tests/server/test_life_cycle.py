@@ -159,6 +159,7 @@ def test_the_disk_cache_outlives_sigterm_and_sigkill(start_server, tmp_path, kin
     assert not list(server.state_dir.rglob("*.kv"))
 
 
+@pytest.mark.slow
 def test_idling_wakes_no_thread_but_the_event_loop(start_server, tiny_model):
     server = start_server(tiny_model)
     server.chat("hi")
@@ -182,6 +183,7 @@ def test_each_request_has_one_log_line_and_metrics(tiny_server):
     assert tiny_server.metric("first_token_seconds_count") == first_tokens + 2
 
 
+@pytest.mark.slow
 def test_one_thread_is_chosen_under_taskset(start_server, tiny_model):
     server = start_server(tiny_model, "--threads", "auto", command=("taskset", "-c", "0", *APP))
     assert "threads 1," in server.log

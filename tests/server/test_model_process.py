@@ -78,6 +78,7 @@ def test_a_dead_engine_is_logged_and_repeated_deaths_show_in_health(start_script
     assert text_of(server.chat("hi")) == "ok"
 
 
+@pytest.mark.slow
 def test_a_frozen_process_is_replaced(start_server, tiny_model):
     server = start_server(tiny_model, "--step-timeout", 4)
     [frozen] = server.model_processes()
@@ -88,6 +89,7 @@ def test_a_frozen_process_is_replaced(start_server, tiny_model):
     assert server.chat("hi").status_code == 200
 
 
+@pytest.mark.slow
 def test_no_child_outlives_the_server_even_if_it_is_frozen(start_server, tiny_model, embedding_model):
     server = start_server(tiny_model, "--embedding-model", embedding_model)
     server.http.post("/markdown", json={"text": "hi"})
@@ -98,6 +100,7 @@ def test_no_child_outlives_the_server_even_if_it_is_frozen(start_server, tiny_mo
     wait_until(lambda: all(map(is_gone, children)), 10)
 
 
+@pytest.mark.slow
 def test_the_other_model_survives_a_crash(start_server, tiny_model, embedding_model):
     server = start_server(tiny_model, "--embedding-model", embedding_model)
     embedding, chat = server.model_processes()
@@ -108,6 +111,7 @@ def test_the_other_model_survives_a_crash(start_server, tiny_model, embedding_mo
     assert server.model_processes()[0] == chat
 
 
+@pytest.mark.slow
 def test_unloading_ends_the_processes_and_leaves_a_small_server(start_server, tiny_model, embedding_model):
     server = start_server(tiny_model, "--idle-unload", 0.3, "--embedding-model", embedding_model)
     first = server.chat("remember " * 50, temperature=0, logprobs=True)

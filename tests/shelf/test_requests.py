@@ -179,6 +179,7 @@ def test_streams_get_heartbeats_while_their_model_waits_for_room(start_server, p
     assert "context_length_exceeded" in refused
 
 
+@pytest.mark.slow
 def test_bad_huge_and_missing_models_get_clear_errors_and_the_others_serve(
     start_server, pair, tmp_path, real_model
 ):

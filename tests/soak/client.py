@@ -115,7 +115,11 @@ class Client:
         response = await self.send(*dialect.request(long, 5, True))
         if outcome := self.refused(response, dialect):
             return outcome
-        assert response.status_code == 400
+        if response.status_code == 200:  # A stream opens while its model loads, and the error comes in it.
+            last = response.text.strip().splitlines()[-1]
+            assert any(words in last for words in ("maximum context length", *LIMITS)), last
+            return "ended with an error event"
+        assert response.status_code == 400, response.text
         assert "maximum context length" in dialect.refusal(response.json())
         return "overflow 400"
 

@@ -23,7 +23,9 @@ ABORTED = 2  # A status of `Context.process`.
 _LOG_WARNING, _LOG_ERROR = 3, 4  # ggml_log_level
 _MOST_WARNINGS = 20
 # Warnings that sound models cause, or that hearthd gives in its own words.
+# The first three are what it says when a cancel cuts a step short.
 _ROUTINE = re.compile(
+    r"failed with error 1$|compute status: 1$|removing memory module entries|"
     r"n_ctx_train|control-looking|special_eo|full-size SWA|rounding|non-consecutive|default pooling"
 )
 
