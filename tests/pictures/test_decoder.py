@@ -127,6 +127,7 @@ def test_a_scan_becomes_pictures_or_is_refused(decode):
     [
         ("½ cup\n¼ tsp", "utf-8"),
         ("£1 £2 £3 £4", "utf-8"),
+        ("", "utf-8"),
         ("Rent,£900", "cp1252"),
         ("21°C", "cp1252"),
         ("Miete;900 €\nGebühr;4 €", "cp1252"),

@@ -84,7 +84,9 @@ def _text(attachment: Attachment) -> str:
     import chardet
 
     data = attachment.data
-    if not (encoding := chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)["encoding"]):
+    if not (
+        encoding := chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    ):
         raise _refusal(attachment, "is neither a PDF nor text. Save it as one of those")
     return _checked_length(attachment, data.decode(encoding, errors="replace"))
 
