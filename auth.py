@@ -44,8 +44,7 @@ class Gate:
         ticket.keep_memory(len(request.body))
         await self._directory.refresh()  # A body may take a minute, in which its key may be revoked.
         self._admission.check_keys([ticket])
-        if ticket.error:
-            raise ticket.error.copy()
+        ticket.raise_if_ended()
 
     def _identify(self, request: Request) -> Caller:
         offered = _offered_keys(request)

@@ -76,8 +76,7 @@ async def embed(
             ticket.keep_tokens(sum(len(tokens) for batch in batches for tokens in batch))
             for batch in batches:
                 async with turn:
-                    if ticket.error:
-                        raise ticket.error.copy()
+                    ticket.raise_if_ended()
                     usage.prefill_tokens += sum(map(len, batch))
                     vectors += await client.call(Embed(batch, body.dimensions, base64, caller.key.background))
     finally:

@@ -151,9 +151,12 @@ class Ticket:
         yield self.accounts[0], self.caller.key, "This key"
         yield self.accounts[1], self.caller.person.rules, self.caller.person.name
 
-    def check_tokens(self) -> None:
+    def raise_if_ended(self) -> None:
         if self.error:
             raise self.error.copy()
+
+    def check_tokens(self) -> None:
+        self.raise_if_ended()
         for account, own, who in self.limits():
             if own.tokens_per_day and self._admission.ledger.tokens_today(account) >= own.tokens_per_day:
                 midnight = datetime.combine(date.today() + timedelta(1), datetime.min.time())

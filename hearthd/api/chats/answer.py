@@ -56,8 +56,8 @@ class Answer:
         self._model = model
         self._audience = audience
         self._writing: asyncio.Task[None] | None = None
-        self._stopped = self._abandoned = self._accepted = False
-        self._hurry = asyncio.Event()
+        self._stopped = self._accepted = False
+        self._abandoned = asyncio.Event()
         self.message = new[-1]
         self.waiting = Waiting()
         self.unsaved = ""  # Why the finished answer is not on the disk yet.
@@ -72,8 +72,7 @@ class Answer:
 
     async def abandon(self) -> None:
         """Stop, try once to save, and return when that is over."""
-        self._abandoned = True
-        self._hurry.set()
+        self._abandoned.set()
         self.stop()
         await asyncio.wait([self._life])
 
@@ -88,10 +87,10 @@ class Answer:
             finally:
                 self._audience.stop_reading(place.chat)
                 self._request.ticket.release()
-            while not await self._save() and not self._abandoned:
+            while not await self._save() and not self._abandoned.is_set():
                 self._audience.changed(place.chat)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._hurry.wait(), _SAVE_SECONDS)
+                    await asyncio.wait_for(self._abandoned.wait(), _SAVE_SECONDS)
         except Exception as error:
             if self.stored.done():
                 log.exception("An answer failed")

@@ -10,6 +10,7 @@ from typing import Literal
 
 from hearthd.api.common.attachments import with_usable_attachments
 from hearthd.api.common.fields import Json
+from hearthd.api.common.fixed_prompt import under_system_prompt
 from hearthd.errors import HearthError
 from hearthd.http import limits
 from hearthd.http.access_log import log_request
@@ -19,7 +20,7 @@ from hearthd.models.client import ModelClient
 from hearthd.models.model import Model
 from hearthd.models.supervisor import Tenant
 from hearthd.protocol.messages import Cancel, CountTokens, Prepare, Prepared, Render, Start
-from hearthd.protocol.requests import GenerationRequest, Message
+from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import (
     CallArguments,
     CallStart,
@@ -33,9 +34,6 @@ from hearthd.protocol.updates import (
     Text,
     Usage,
 )
-
-_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
-_SWITCH_VALUES = (None, True, False, "none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,24 +127,8 @@ def _bounded(request: Request, model: Model, wanted: GenerationRequest) -> Gener
 def _for_caller(request: Request, model: Model, wanted: GenerationRequest) -> GenerationRequest:
     wanted = with_usable_attachments(request, model, wanted)
     if fixed := request.caller.person.rules.system_prompt:
-        wanted = _under_system_prompt(wanted, fixed)
+        wanted = under_system_prompt(wanted, fixed)
     return model.fill_in(wanted)
-
-
-def _under_system_prompt(wanted: GenerationRequest, fixed: str) -> GenerationRequest:
-    """The client's own system messages are kept, as the user's words."""
-    # A raw prompt can write turns of its own, and templates print their variables in the system turn.
-    variables = [("reasoning_effort", wanted.reasoning_effort), *wanted.template_kwargs.items()]
-    risky = [name for name, value in variables if name not in _SWITCHES or value not in _SWITCH_VALUES]
-    if wanted.prompt is not None or risky:
-        what = f"This value of {risky[0][:40]}" if wanted.prompt is None else "A raw prompt"
-        message = (
-            f"{what} could get around the system prompt that the server's owner has set for you. Use a plain "
-            "chat."
-        )
-        raise HearthError(message, status=403, code="fixed_system_prompt")
-    others = (replace(each, role="user") if each.role == "system" else each for each in wanted.messages)
-    return replace(wanted, messages=(Message("system", fixed), *others))
 
 
 def chat_model(request: Request, data: Json) -> Model:
@@ -199,7 +181,7 @@ class Generation:
         await asyncio.wait([self._starting], timeout=patience)
         if self._client:
             await asyncio.wait([self._starting])
-        self._check_ticket()
+        self._ticket.raise_if_ended()
         if self._starting.done():
             self._starting.result()
         self._request.ctx.logged = self._accepted = True
@@ -245,7 +227,7 @@ class Generation:
         while not self._starting.done():
             yield self.waiting
             await asyncio.wait([self._starting], timeout=limits.HEARTBEAT_SECONDS)
-        self._check_ticket()
+        self._ticket.raise_if_ended()
         if self._starting.cancelled():
             for choice in self.choices:
                 yield _ended(choice, Finished("cancelled", self.usage))
@@ -270,7 +252,7 @@ class Generation:
                     self.waiting = Waiting(0, event.done, event.total)
                     yield self.waiting
                 case Finished():
-                    self._check_ticket()
+                    self._ticket.raise_if_ended()
                     yield _ended(choice, event)
 
     async def collect(self, on_token: Callable[[int, Logprob], None] | None = None) -> list[Choice]:
@@ -293,10 +275,6 @@ class Generation:
             self._endings.append(update.event)
             if self.ended:
                 self._record_usage()
-
-    def _check_ticket(self) -> None:
-        if self._ticket.error:
-            raise self._ticket.error.copy()
 
     def _describe(self) -> Json:
         return {"model": self.model.name, "tokens": self.tokens, **asdict(self.waiting)}

@@ -54,13 +54,14 @@ def _are_plain(state: StateInline, end: int) -> bool:
     text, at = state.src, state.pos
     before, after, count = text[at - 1 : at] if at else "", text[end : end + 1], end - at
     # A run that closes emphasis is left to the parser, as in **src/** and **N**ational.
-    closes = not before.isspace() and _open_stars(state) > 0
+    opened = _open_stars(state)
+    closes = not before.isspace() and opened > 0
     if _OPERAND_END.match(before) and _OPERAND_START.match(text, end):
-        return not (count == 2 and _open_stars(state) == 2 and not after.isdigit())
+        return not (count == 2 and opened == 2 and not after.isdigit())
     if before + after == "()":
         return True
     if closes:
-        return count == 1 and _open_stars(state) == 2 and before.isalnum() and after.isalnum()
+        return count == 1 and opened == 2 and before.isalnum() and after.isalnum()
     if count == 2 and text.endswith("**/", 0, at):
         return False
     return bool(
