@@ -195,11 +195,26 @@ def the_sandbox_is_in_force():
     return score()
 
 
+def data_url(name, kind):
+    return f"data:{kind};base64,{base64.b64encode((KIT / name).read_bytes()).decode()}"
+
+
+def encoded_tiles():
+    return float(re.search(rb"(?m)^hearthd_encoded_tiles_total\S* (\S+)", request("GET", "/metrics")[1])[1])
+
+
 @step(FIRST_BOOT)
 def a_picture_is_read():
-    address = f"data:image/png;base64,{base64.b64encode((KIT / 'picture.png').read_bytes()).decode()}"
-    chat([{"type": "image_url", "image_url": {"url": address}}, {"type": "text", "text": "What is it?"}])
-    assert re.search(rb"(?m)^hearthd_encoded_tiles_total(\{.*\})? [1-9]", request("GET", "/metrics")[1])
+    picture = {"type": "image_url", "image_url": {"url": data_url("picture.png", "image/png")}}
+    chat([picture, {"type": "text", "text": "What is it?"}])
+    assert encoded_tiles() > 0
+
+
+@step(FIRST_BOOT)
+def a_scan_is_read():
+    before, scan = encoded_tiles(), data_url("scan.pdf", "application/pdf")
+    chat([{"type": "file", "file": {"filename": "scan.pdf", "file_data": scan}}])
+    assert encoded_tiles() > before
 
 
 @step(FIRST_BOOT)

@@ -1,12 +1,15 @@
 """Makes the guest's disk. Whatever can be done on the host is, and is cached: emulation is far slower."""
 
 import contextlib
+import io
 import os
 import platform
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from PIL import Image
 
 from hearthd.machine import cache_home
 from scripts import portable
@@ -148,6 +151,7 @@ def write_kit(kit, old, dist, build):
     write_projector("qwen2vl_merger", kit / "eyes/mmproj-model-f16.gguf")
     write_tiny("attention", kit / "words/words.gguf")
     (kit / "picture.png").write_bytes(noise(0, (112, 112)))
+    Image.open(io.BytesIO(noise(1, (112, 112)))).save(kit / "scan.pdf")
 
 
 def make(scratch):
