@@ -1,13 +1,12 @@
 """Every setting. A flag beats a HEARTHD_* variable, which beats the TOML file, which beats the default."""
 
-import argparse
 import difflib
 import ipaddress
 import json
 import os
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_origin
 from urllib.parse import urlsplit
@@ -98,14 +97,16 @@ def _state_home() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "hearthd"
 
 
-def _unless(*words: str) -> BeforeValidator:
-    """Words that ask for the default."""
-    return BeforeValidator(lambda value: None if str(value).strip().lower() in words else value)
+def unless(*words: str, then: Any = None) -> BeforeValidator:
+    """Words that stand for `then`, as null does."""
+    return BeforeValidator(
+        lambda value: then if value is None or str(value).strip().lower() in words else value
+    )
 
 
 Many = Annotated[tuple[T, ...], BeforeValidator(_items)]
 Keyword = Annotated[T, BeforeValidator(lambda value: str(value).strip().lower())]
-Auto = Annotated[T | None, _unless("auto")]
+Auto = Annotated[T | None, unless("auto")]
 Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 Size = Annotated[int, BeforeValidator(_size)]
 Duration = Annotated[float, Field(gt=0, le=1e8), BeforeValidator(seconds_in)]
@@ -182,7 +183,7 @@ class Settings(BaseModel):
         None, "CPU threads", "the cores that affinity and cgroup limits allow"
     )
     batch: int = _setting(512, "The most tokens in one step", ge=16, le=16384)
-    gpu_layers: Annotated[Annotated[int, Field(ge=0, le=1 << 20)] | None, _unless("auto", "all", "-1")] = (
+    gpu_layers: Annotated[Annotated[int, Field(ge=0, le=1 << 20)] | None, unless("auto", "all", "-1")] = (
         _setting(None, "Layers to put on the GPU or on workers", "as many as fit")
     )
     cpu_experts: Auto[Annotated[int, Field(ge=0, le=1 << 20)]] = _setting(
@@ -220,7 +221,7 @@ class Settings(BaseModel):
         "The prompt cache's size on disk for all models; 0 turns it off",
         "a tenth of free space, up to 20G",
     )
-    idle_unload: Annotated[Duration | None, _unless("0", "off", "never")] = _setting(
+    idle_unload: Annotated[Duration | None, unless("0", "off", "never")] = _setting(
         None, "How long a model stays loaded with no request, like 5m", "never"
     )
     step_timeout: Duration = _setting(
@@ -252,62 +253,6 @@ def default_of(name: str) -> str:
     if isinstance(field.default, bool):
         return "on" if field.default else "off"
     return field.title or ("none" if field.default in (None, (), {}) else str(field.default))
-
-
-# How --help groups the settings, the most wanted first. The rest come last.
-_GROUPS = {
-    "everyday settings": ("model", "embedding_model", "port", "host", "ctx", "config", "state_dir"),
-    "access": ("api_key", "cors_origin", "trust_network", "trust_admin", "trust_host", "tls_cert", "tls_key"),
-    "memory and GPUs": (
-        *("model_memory", "idle_unload", "cache_ram", "cache_disk", "kv_type"),
-        *("gpu_layers", "cpu_experts", "device", "tensor_split", "rpc", "mmap", "mlock"),
-    ),
-}
-_METAVARS = {
-    "NAME": ("model", "embedding_model", "device", "trust_host"),
-    "FILE": ("config", "chat_template_file", "lora", "projector", "tls_cert", "tls_key"),
-    "SIZE": ("model_memory", "cache_ram", "cache_disk"),
-    "TIME": ("idle_unload", "step_timeout"),
-    "N": (
-        "port",
-        "ctx",
-        "parallel",
-        "threads",
-        "batch",
-        "gpu_layers",
-        "cpu_experts",
-        "queue",
-        "max_tokens",
-        "picture_tokens",
-    ),
-}
-
-
-def add_flags(
-    parser: argparse.ArgumentParser, *, hidden: bool = False, without: Collection[str] = ()
-) -> None:
-    grouped = {name for names in _GROUPS.values() for name in names}
-    others = tuple(name for name in Settings.model_fields if name not in {*grouped, *TABLES})
-    for title, names in (_GROUPS | {"other settings": others}).items():
-        group = parser if hidden else parser.add_argument_group(title)
-        for name in [name for name in names if name not in without]:
-            details = _flag_details(name)
-            if hidden and name not in ("config", "state_dir"):
-                details["help"] = argparse.SUPPRESS
-            group.add_argument(flag_of(name), default=argparse.SUPPRESS, **details)
-
-
-def _flag_details(name: str) -> dict[str, Any]:
-    metavar = next(
-        (word for word, names in _METAVARS.items() if name in names), name.rpartition("_")[2].upper()
-    )
-    if name == "config":
-        return {"help": "A TOML file of settings", "metavar": metavar}
-    field = Settings.model_fields[name]
-    text = f"{field.description} ({'repeatable; ' if is_list(name) else ''}default: {default_of(name)})"
-    if field.annotation is bool:
-        return {"help": text, "action": argparse.BooleanOptionalAction}
-    return {"help": text, "action": "append" if is_list(name) else "store", "metavar": metavar}
 
 
 def load(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:

@@ -68,8 +68,8 @@ def unpack(file: Path, folder: Path) -> tuple[Path, str]:
             if level.machine != platform.machine() or not set(level.features) <= set(present):
                 raise SetupError(
                     f"{file} is for {index['level']} CPUs, and this is not one. Make another on a "
-                    "machine of this "
-                    f'kind with `make dist ARGS="--portable {levels_here()[-1]}"`, or leave it out.'
+                    f'machine of this kind with `make dist ARGS="--portable {levels_here()[-1]}"`, '
+                    "or leave it out."
                 )
             archive.extractall(folder)
             return folder / Path(index["wheel"]).name, str(index["kernel_sources"])

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import Any
 from urllib.parse import unquote
@@ -20,7 +19,7 @@ from hearthd.models.model import Model
 from hearthd.store.keys import Key, KeyStore
 from hearthd.store.people import PeopleStore, Person, check_removable
 from hearthd.store.rules import KeyRules, PersonRules
-from hearthd.store.usage import COUNTS, read_usage
+from hearthd.store.usage import read_usage, totals
 
 _USAGE_DAYS = 30
 
@@ -88,27 +87,20 @@ async def remove_person(request: Request, person: str) -> HTTPResponse:
 
 
 async def add_key(request: Request) -> HTTPResponse:
-    body, database = validate(_NewKey, read_object(request)), request.app.ctx.database
+    body = validate(_NewKey, read_object(request))
+    database, directory = request.app.ctx.database, request.app.ctx.directory
     person, name = _person(request, body.person) if body.person else None, body.name.strip()
     if person and not _may_add_key(request, person, await asyncio.to_thread(PeopleStore(database).storage)):
-        raise HearthError(
+        message = (
             f"A key for {person.name} would open their chats, so an admin cannot make one here. They can "
-            "add a "
-            "device themselves, in Settings. If they have lost every key, run `key add NAME --person "
-            "PERSON` on the server.",
-            status=403,
-            code="private_chats",
+            "add a device themselves, in Settings. If they have lost every key, run "
+            "`key add NAME --person PERSON` on the server."
         )
-    if not person and any(
-        each.name.casefold() == name.casefold() for each in request.app.ctx.directory.people.values()
-    ):
-        raise HearthError(
-            f"There is already a person named {name}. Pick another name.", status=409, param="name"
-        )
-    new = await asyncio.to_thread(
-        lambda: KeyStore(database).add(name, person, numbered=True, admin=body.admin)
-    )
-    await request.app.ctx.directory.reload()
+        raise HearthError(message, status=403, code="private_chats")
+    if not person and any(each.name.casefold() == name.casefold() for each in directory.people.values()):
+        message = f"There is already a person named {name}. Pick another name."
+        raise HearthError(message, status=409, param="name")
+    new = await directory.change(KeyStore(database).add, name, person, numbered=True, admin=body.admin)
     return json_reply(invitation(request, body, new))
 
 
@@ -120,16 +112,13 @@ async def change_key(request: Request, name: str) -> HTTPResponse:
 
 async def revoke_key(request: Request, name: str) -> HTTPResponse:
     key = _key(request, name, locks_out=True)
-    return await _changed(request, KeyStore(request.app.ctx.database).change, key.name, {"revoked": True})
+    return await _changed(request, KeyStore(request.app.ctx.database).revoke, key.name)
 
 
 async def usage(request: Request) -> HTTPResponse:
-    known = request.app.ctx.directory.people
-    sums: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for row in await asyncio.to_thread(read_usage, request.app.ctx.database, _USAGE_DAYS):
-        person = known[row.person].name if row.person in known else row.name
-        sums[row.day, person].update({name: getattr(row, name) for name in COUNTS})
-    rows = [{"day": day, "person": person, **counts} for (day, person), counts in sums.items()]
+    names = {person.id: person.name for person in request.app.ctx.directory.people.values()}
+    stored = await asyncio.to_thread(read_usage, request.app.ctx.database, _USAGE_DAYS)
+    rows = totals(stored, lambda row: {"day": row.day, "person": names.get(row.person, row.name)})
     return json_reply({"today": time.strftime("%Y-%m-%d"), "days": _USAGE_DAYS, "usage": rows})
 
 
@@ -205,6 +194,5 @@ def _model(request: Request, name: str) -> Model:
 
 
 async def _changed(request: Request, change: Any, *arguments: Any) -> HTTPResponse:
-    await asyncio.to_thread(change, *arguments)
-    await request.app.ctx.directory.reload()
+    await request.app.ctx.directory.change(change, *arguments)
     return json_reply({})

@@ -27,7 +27,7 @@ from hearthd.http.context import Request
 from hearthd.http.model_calls import call_model
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.protocol.messages import Tokenize
-from hearthd.protocol.updates import Text, Usage
+from hearthd.protocol.updates import Usage
 
 # Kobold Lite picks features by this number. 1.74 brings XTC; 1.88 would leave its placeholders to us.
 _KOBOLDCPP_VERSION = "1.74"
@@ -154,7 +154,7 @@ async def generate_stream(request: Request) -> None:
             if isinstance(update, Waiting):
                 yield _message(**asdict(update))
             elif isinstance(update, Delta):
-                yield _message("".join(piece.text for piece in update.pieces if isinstance(piece, Text)))
+                yield _message(update.text)
             elif stop := body.kept_stop(update):
                 yield _message(stop)
         yield _message(**_ending(generation))

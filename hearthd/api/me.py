@@ -1,6 +1,7 @@
 """/me: who is signed in, their settings, and the keys of their devices."""
 
 import asyncio
+from typing import Any
 
 from sanic import Blueprint, HTTPResponse
 
@@ -69,11 +70,9 @@ async def add_device(request: Request) -> HTTPResponse:
         raise HearthError(message, status=403, code="key_has_limits")
     if len(keys_of(request, person.id)) >= limits.KEYS_A_PERSON:
         raise HearthError(f"You have {limits.KEYS_A_PERSON} keys already. Remove one first.", status=409)
-    alike = {"admin": key.admin, "background": key.background, "expires": key.expires}
-    new = await asyncio.to_thread(
-        lambda: KeyStore(request.app.ctx.database).add(body.name.strip(), person, numbered=True, **alike)
-    )
-    await request.app.ctx.directory.reload()
+    alike: dict[str, Any] = {"admin": key.admin, "background": key.background, "expires": key.expires}
+    store = KeyStore(request.app.ctx.database)
+    new = await request.app.ctx.directory.change(store.add, body.name.strip(), person, numbered=True, **alike)
     return json_reply(invitation(request, body, new))
 
 
@@ -83,8 +82,7 @@ async def revoke_device(request: Request, name: str) -> HTTPResponse:
         raise HearthError(
             "That is an admin's key, and only another can revoke it.", status=403, code="admin_only"
         )
-    await asyncio.to_thread(KeyStore(request.app.ctx.database).change, key.name, {"revoked": True})
-    await request.app.ctx.directory.reload()
+    await request.app.ctx.directory.change(KeyStore(request.app.ctx.database).revoke, key.name)
     return json_reply({})
 
 

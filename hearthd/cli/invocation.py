@@ -33,9 +33,8 @@ def reword(message: str) -> str:
 def become_owner(state_dir: Path) -> None:
     """Root acts as the state's owner, so that it leaves no file there that the server cannot use."""
     if owner := _other_owner(state_dir):
-        importlib.import_module(
-            "segno"
-        )  # `key add` needs it later, when root's own files may be out of reach.
+        # `key add` needs it later, when root's own files may be out of reach.
+        importlib.import_module("segno")
         os.setgroups([])
         os.setgid(owner.st_gid)
         os.setuid(owner.st_uid)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from collections import Counter, defaultdict
 from typing import Any
 
 from hearthd.cli import rules
@@ -12,7 +11,7 @@ from hearthd.store.database import Database
 from hearthd.store.keys import Key, KeyStore
 from hearthd.store.people import PeopleStore
 from hearthd.store.rules import KeyRules
-from hearthd.store.usage import COUNTS, read_usage
+from hearthd.store.usage import read_usage, totals
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +62,7 @@ def change(database: Database, args: argparse.Namespace) -> None:
 
 def revoke(database: Database, args: argparse.Namespace) -> None:
     store = KeyStore(database)
-    store.change(args.name, {"revoked": True})
+    store.revoke(args.name)
     keys = store.all_keys()
     person = next(key.person for key in keys if key.name == args.name)
     others = [key.name for key in keys if key.person == person and not key.revoked]
@@ -85,10 +84,7 @@ def show_keys(database: Database, args: argparse.Namespace) -> None:
 
 
 def show_usage(database: Database, args: argparse.Namespace) -> None:
-    sums: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for row in read_usage(database, args.days):
-        sums[row.name, row.day].update({name: getattr(row, name) for name in COUNTS})
-    rows = [{"name": name, "day": day, **counts} for (name, day), counts in sums.items()]
+    rows = totals(read_usage(database, args.days), lambda row: {"name": row.name, "day": row.day})
     if args.json:
         print(json.dumps(rows))
     elif rows:

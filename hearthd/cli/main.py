@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import settings as config
 from hearthd import __version__
-from hearthd.cli import backup, invocation, keys, models, people
+from hearthd.cli import backup, flags, invocation, keys, models, people
 from hearthd.errors import HearthError
 from hearthd.http import transport
 from hearthd.models.resources import cache
@@ -77,8 +77,8 @@ def run_worker(settings: Settings, args: argparse.Namespace) -> None:
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # A misspelt flag's value is taken for a command, and argparse would complain of that instead.
-        flags = [word.partition("=")[0] for word in sys.argv[1:] if word.startswith("--")]
-        unknown = [flag for flag in flags if flag not in self._option_string_actions]
+        given = [word.partition("=")[0] for word in sys.argv[1:] if word.startswith("--")]
+        unknown = [flag for flag in given if flag not in self._option_string_actions]
         if unknown and message.startswith(("unrecognized", "argument COMMAND")):
             near = difflib.get_close_matches(unknown[-1], self._option_string_actions, 1)
             message = f"{unknown[-1]} is not a flag. " + (
@@ -92,7 +92,7 @@ def build_parser() -> Parser:
     parser = Parser(invocation.program(), usage, _ABOUT, invocation.install_hint(), allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"hearthd {__version__}")
     top = parser.add_subparsers(title="commands", metavar="COMMAND", prog=parser.prog)
-    config.add_flags(parser)
+    flags.add_flags(parser)
     key = top.add_parser("key", help="add, set, list or revoke API keys").add_subparsers(required=True)
     person = top.add_parser("person", help="list, set or remove people").add_subparsers(required=True)
     model = top.add_parser("model", help="add, list, set or remove models").add_subparsers(required=True)
@@ -101,7 +101,7 @@ def build_parser() -> Parser:
         name, *arguments = words.split()
         sub = group.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(run=run)
-        config.add_flags(sub, hidden=True, without=options.PROCESS if "OPTIONS" in arguments else ())
+        flags.add_flags(sub, hidden=True, without=options.PROCESS if "OPTIONS" in arguments else ())
         if "OPTIONS" in arguments:
             models.add_option_flags(sub)
         if "NAME" in arguments:

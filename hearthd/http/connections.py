@@ -86,8 +86,7 @@ class Protocol(HttpProtocol):
         super().resume_writing()  # type: ignore[no-untyped-call]
 
     def data_received(self, data: bytes) -> None:
-        """Sanic's timeouts restart with every byte, so a trickle of headers could hold a connection for
-        ever."""
+        """Sanic's timeouts restart with every byte, so a trickle of headers could go on for ever."""
         http, since = getattr(self, "_http", None), getattr(self, "_time", 0.0)
         unwanted_body = http is not None and http.stage is Stage.IDLE and getattr(http, "request_body", None)
         trickling = unwanted_body or (http is not None and http.stage is Stage.REQUEST)

@@ -9,6 +9,8 @@ from sanic_ext.extensions.http.extension import HTTPExtension
 
 from hearthd.http.context import App, Request
 
+_METHODS = ("GET", "POST", "HEAD", "DELETE", "PATCH")
+
 
 def origin_pattern(origin: str) -> re.Pattern[str]:
     """`*` is any origin, and a port of `*` is any port."""
@@ -23,7 +25,7 @@ def install_cors(app: App, origins: Sequence[str]) -> None:
         CORS_ORIGINS=[origin_pattern(origin) for origin in origins],
         CORS_ALWAYS_SEND=False,
         CORS_MAX_AGE=7200,
-        CORS_METHODS=["GET", "POST", "HEAD", "DELETE", "PATCH"],
+        CORS_METHODS=list(_METHODS),
         CORS_EXPOSE_HEADERS=["retry-after", "x-request-id", "x-dropped-messages", "x-dropped-tokens"],
         HTTP_ALL_METHODS=False,
     )
@@ -38,5 +40,5 @@ def _complete(request: Request, response: BaseHTTPResponse) -> None:
         # A wildcard would not cover Authorization, and a fixed list breaks with each new SDK header.
         asked = re.findall(r"[\w-]+", request.headers.get("access-control-request-headers", ""), re.ASCII)
         headers["access-control-allow-headers"] = ", ".join(asked)
-        headers["access-control-allow-methods"] = "GET, POST, HEAD, DELETE, PATCH"
+        headers["access-control-allow-methods"] = ", ".join(_METHODS)
         headers["access-control-allow-private-network"] = "true"

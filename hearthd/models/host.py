@@ -182,8 +182,8 @@ class ModelHost:
             self.roster.resources.leave_disk_alone()
             log.warning(
                 "Another hearthd is serving from %s. This one shares its people and their tokens a day, "
-                "counts "
-                "the other limits by itself, and keeps no prompt cache on disk. Give it its own --state-dir.",
+                "counts the other limits by itself, and keeps no prompt cache on disk. "
+                "Give it its own --state-dir.",
                 self.settings.state_dir,
             )
         self._status_file.write(

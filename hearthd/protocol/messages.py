@@ -175,8 +175,7 @@ class BatchTexts(Operation[list[list["array[int]"]]]):
 
 @dataclass(frozen=True)
 class Embed(Operation[list[bytes]]):
-    """Each vector has length one, or is a reranker's score. It comes as JSON,
-    so that the web process needs no numpy."""
+    """Each vector has length one, or is a reranker's score. As JSON, it spares the web process numpy."""
 
     batch: list[array[int]]
     dimensions: int | None

@@ -85,7 +85,6 @@ class RequestPreparer:
         self._tool_builder = PromptBuilder(vocab, tool_template, escaper) if tool_template else self._builder
         self._raw = RawPromptBuilder(vocab, escaper)
         self._syntax, self._tags = self._tool_builder.capabilities.syntax, self._builder.tags
-        self.tool_syntax = self._syntax.name
         self.thinks = self._tags is not None
 
         # Without tools a call's markers are nothing special, and a client may be parsing them itself.
@@ -158,13 +157,8 @@ class RequestPreparer:
         self, request: GenerationRequest, scope: str
     ) -> tuple[GenerationRequest, PictureCells, list[Tile]]:
         # Some agents list a tool twice.
-        tools = tuple(
-            {
-                (tool.name, json.dumps([tool.description, tool.parameters], sort_keys=True)): tool
-                for tool in request.tools
-            }.values()
-        )
-        _check(request := replace(request, tools=tools))
+        tools = {json.dumps([t.name, t.description, t.parameters], sort_keys=True): t for t in request.tools}
+        _check(request := replace(request, tools=tuple(tools.values())))
         if not request.attachments and not any(message.attachments for message in request.messages):
             return request, (), []
         request, pictures = self.reader.read(request, scope)

@@ -166,7 +166,7 @@ def _mend_chats(db: sqlite3.Connection) -> None:
                 kept.append(message.id)
                 row = (chat, len(kept), message.id, message.model_dump_json(exclude_defaults=True))
                 db.execute("INSERT INTO messages VALUES (?, ?, ?, ?)", row)
-                search.index(db, chat, len(kept), message.content)
+                search.index(db, chat, len(kept), message.searched_text)
         search.index(db, chat, 0, title)
         if leaf not in kept:
             db.execute("UPDATE chats SET leaf = ? WHERE number = ?", (kept[-1] if kept else None, chat))

@@ -87,9 +87,8 @@ class ChatStore:
                 if message.parent is not None and message.parent not in whole.messages:
                     raise not_found()
                 latest = max((each.created for each in whole.messages.values()), default=0)
-                message.created = max(
-                    round(time.time() * 1000), latest + 1
-                )  # Even if the clock was set back.
+                # Later than the others, even if the clock was set back.
+                message.created = max(round(time.time() * 1000), latest + 1)
                 if whole.messages.setdefault(message.id, message) is message:
                     self._put(db, number, message)
             first = next(iter(whole.messages.values()))
@@ -266,7 +265,7 @@ class ChatStore:
         if number > search.MOST_MESSAGES:
             raise HearthError(_FULL)
         db.execute("REPLACE INTO messages VALUES (?, ?, ?, ?)", (chat, number, message.id, text))
-        search.index(db, chat, number, "\n".join([message.content, *(file.name for file in message.files)]))
+        search.index(db, chat, number, message.searched_text)
         self._grow(db, chat, len(text.encode()) - old_size)
 
     def _files(self, db: sqlite3.Connection, chat: int | None, ids: Sequence[str]) -> list[File]:

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
@@ -14,6 +15,8 @@ from hearthd.store.people import SHARED, Person, read_people
 
 log = logging.getLogger("hearthd.auth")
 
+P = ParamSpec("P")
+T = TypeVar("T")
 FRESH_SECONDS = 1.0
 _PATIENCE_SECONDS = 0.25
 
@@ -42,8 +45,13 @@ class Directory:
             # A writer on a slow disk can hold the file for seconds. The keys in hand will do until then.
             await asyncio.wait([self._reading], timeout=_PATIENCE_SECONDS)
 
+    async def change(self, write: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs `write` on a thread, and returns once its change is in force."""
+        result = await asyncio.to_thread(write, *args, **kwargs)
+        await self.reload()
+        return result
+
     async def reload(self) -> None:
-        """After a change that this process has made."""
         if self._reading:
             await asyncio.wait([self._reading])
         self._reading = self._reading or asyncio.create_task(self._reread())

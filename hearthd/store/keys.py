@@ -99,6 +99,9 @@ class KeyStore:
             db.execute(f"REPLACE INTO keys VALUES ({', '.join('?' * len(row))})", row)
             people.drop_if_bare(db, key.person)
 
+    def revoke(self, name: str) -> None:
+        self.change(name, {"revoked": True})
+
 
 def _person(db: sqlite3.Connection, name: Person | str, *, new: bool = False) -> Person:
     if isinstance(name, Person):

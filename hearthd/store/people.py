@@ -126,13 +126,8 @@ class PeopleStore:
     def remove(self, person: Person) -> None:
         """Their keys stop working and their chats are deleted. Their usage stays."""
         with self._database.writing() as db:
-            chats.erase(
-                db,
-                [
-                    number
-                    for (number,) in db.execute("SELECT number FROM chats WHERE person = ?", (person.id,))
-                ],
-            )
+            rows = db.execute("SELECT number FROM chats WHERE person = ?", (person.id,))
+            chats.erase(db, [number for (number,) in rows])
             db.execute("UPDATE keys SET revoked = 1 WHERE person = ?", (person.id,))
             db.execute("DELETE FROM people WHERE id = ?", (person.id,))
 

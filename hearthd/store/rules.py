@@ -7,15 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from settings import Many, Size, seconds_in
+from settings import Many, Size, seconds_in, unless
 
 _SPAN = re.compile(r"(\d{1,2})(?:[:.](\d\d))? ?[-–] ?(\d{1,2})(?:[:.](\d\d))?")
-
-
-def _unless(*words: str, then: Any = None) -> BeforeValidator:
-    return BeforeValidator(
-        lambda value: then if value is None or str(value).strip().lower() in words else value
-    )
 
 
 def _hours(text: str) -> str:
@@ -39,7 +33,7 @@ def _expiry(value: Any) -> Any:
         raise ValueError(f"{value[:40]!r} is not like 30d, 2030-01-31 or 'never'") from None
 
 
-Count = Annotated[Annotated[int, Field(ge=1, lt=10**18)] | None, _unless("none", "")]
+Count = Annotated[Annotated[int, Field(ge=1, lt=10**18)] | None, unless("none", "")]
 
 
 class Limits(BaseModel):
@@ -54,23 +48,23 @@ class Limits(BaseModel):
 
 class KeyRules(Limits):
     expires: Annotated[
-        Annotated[float, Field(ge=0, le=25e10), BeforeValidator(_expiry)] | None, _unless("never", "none", "")
+        Annotated[float, Field(ge=0, le=25e10), BeforeValidator(_expiry)] | None, unless("never", "none", "")
     ] = Field(None, description="a span (12h, 30d), a date (2030-01-31) or 'never'")
     background: bool = Field(False, description="yield to people who are waiting")
     admin: bool = Field(False, description="may use the owner's view, and add and remove models")
 
 
 class PersonRules(Limits):
-    models: Annotated[Many[str], _unless("all", "none", then=())] = Field(
+    models: Annotated[Many[str], unless("all", "none", then=())] = Field(
         (), description="the only models they may use, with commas, or 'all'"
     )
-    hours: Annotated[Many[Annotated[str, AfterValidator(_hours)]], _unless("all", "none", then=())] = Field(
+    hours: Annotated[Many[Annotated[str, AfterValidator(_hours)]], unless("all", "none", then=())] = Field(
         (), description="when they may use them, like 07:00-20:30, with commas, or 'all'"
     )
-    system_prompt: Annotated[str, _unless("none", then="")] = Field(
+    system_prompt: Annotated[str, unless("none", then="")] = Field(
         "", max_length=20_000, description="one that they cannot change or get around, or 'none'"
     )
-    storage: Annotated[Size | None, _unless("none", "")] = Field(
+    storage: Annotated[Size | None, unless("none", "")] = Field(
         1 << 30, description="room for their chats, like 200M, or 'none' (default 1G)"
     )
 

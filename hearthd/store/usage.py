@@ -1,12 +1,13 @@
 """Usage by day, key and person."""
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
 from datetime import date, timedelta
 
 from hearthd.store.database import Database
 
-COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
+_COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,18 @@ def read_usage(database: Database, days: int | None) -> list[UsageRow]:
 
 
 def add_usage(database: Database, rows: Iterable[UsageRow]) -> None:
-    sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in COUNTS)
+    sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)
     with database.writing() as db:
         db.executemany(
             "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (day, name, person) DO UPDATE "
             f"SET {sums}",
             map(astuple, rows),
         )
+
+
+def totals(rows: Iterable[UsageRow], group: Callable[[UsageRow], dict[str, str]]) -> list[dict[str, object]]:
+    """One entry for each distinct result of `group`: its fields, and the sums of its rows."""
+    sums: defaultdict[tuple[tuple[str, str], ...], Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        sums[tuple(group(row).items())].update({name: getattr(row, name) for name in _COUNTS})
+    return [{**dict(fields), **counts} for fields, counts in sums.items()]

@@ -7,6 +7,8 @@ const folder = (url) => new URL(".", url).href.slice(0, -1);
 // hearthd serves the scripts one folder below the page. A static host has them beside it.
 export const HOME = folder(import.meta.url) === folder(location.href) ? "" : folder(location.href);
 
+export const isLoopback = (url) => /^https?:\/\/(localhost|127\.[\d.]+|\[::1\])([:/]|$)/.test(url);
+
 // Each has its key filed with its server's URL, so no change of server can take a key along.
 const read = () => recall("localStorage", "accounts") ?? { version: 1, list: [], last: null };
 const write = (changes) => remember("localStorage", "accounts", { ...read(), ...changes });

@@ -1,6 +1,6 @@
 // The one stream from the server. It tells of the chat on show, and finds its way back when it is cut.
 
-import { account, noteIdentity } from "./accounts.js";
+import { account, isLoopback, noteIdentity } from "./accounts.js";
 import { Failure, call, events, lostConnection, notHearthd, pause, request } from "./api.js";
 import { button } from "./dom.js";
 import { notify } from "./notices.js";
@@ -12,10 +12,8 @@ export const canStore = () => connection.me?.storage.limit !== 0;
 export const announce = (name) => dispatchEvent(new Event(name));
 
 // On a small machine that also runs the server, the model pays for each frame.
-export function paintInterval() {
-  const sameMachine = /^https?:\/\/(localhost|127\.[\d.]+|\[::1\])([:/]|$)/.test(account.server);
-  return sameMachine && navigator.hardwareConcurrency <= 4 ? 400 : 80;
-}
+export const paintInterval = () =>
+  isLoopback(account.server) && navigator.hardwareConcurrency <= 4 ? 400 : 80;
 
 export async function refreshMe() {
   const me = await call("GET", "/me");

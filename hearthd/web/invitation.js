@@ -1,11 +1,9 @@
 // A new key, as a link and a QR code.
 
-import { HOME, account } from "./accounts.js";
+import { HOME, account, isLoopback } from "./accounts.js";
 import { connection } from "./connection.js";
 import { ask } from "./dialogs.js";
 import { copyButton, el, svg } from "./dom.js";
-
-const isLoopback = (url) => /^https?:\/\/(localhost|127\.[\d.]+|\[::1\])([:/]|$)/.test(url);
 
 // The link up to its key. Another device cannot reach "localhost".
 export function linkStart() {

@@ -53,7 +53,7 @@ async function ask(body) {
   );
   attempt.stored = stored;
   if (!stored || asked !== chat || chat.has(attempt.id)) sending.delete(asked.id);
-  if (stored && asked.id === blankId()) remember("sessionStorage", `draft.${account.slot}.new`, null);
+  if (stored) noLongerBlank(asked);
   show();
   return stored;
 }
@@ -129,7 +129,7 @@ function takeChat(stored) {
   const attempt = sending.get(chat.id);
   if (attempt?.stored && chat.has(attempt.id)) sending.delete(chat.id);
   if (stored && !named) history.replaceState(null, "", `#chat=${chat.id}`);
-  if (stored && chat.id === blankId()) remember("sessionStorage", `draft.${account.slot}.new`, null);
+  if (stored) noLongerBlank(chat);
   if (fresh) followChat(chat);
   show();
   showList(chat);
@@ -152,11 +152,16 @@ function endIfTemporary() {
 }
 
 // A new chat has its id from the start, so that its draft and files survive a reload.
-function blankId(make = false) {
-  const name = `draft.${account.slot}.new`;
-  const id = recall("sessionStorage", name) ?? (make ? newChatId() : null);
-  if (make) remember("sessionStorage", name, id);
+const blankName = () => `draft.${account.slot}.new`;
+
+function blankId() {
+  const id = recall("sessionStorage", blankName()) ?? newChatId();
+  remember("sessionStorage", blankName(), id);
   return id;
+}
+
+function noLongerBlank({ id }) {
+  if (id === recall("sessionStorage", blankName())) remember("sessionStorage", blankName(), null);
 }
 
 function goTo(hash) {
@@ -175,10 +180,7 @@ async function navigate() {
   if (sending.get(chat?.id)?.stored) sending.delete(chat.id);
   stopReading();
   const temporary = wanted.has("temporary") || !canStore();
-  const shown = (chat = new Chat(
-    local ?? id ?? (temporary ? newChatId(true) : blankId(true)),
-    local !== null,
-  ));
+  const shown = (chat = new Chat(local ?? id ?? (temporary ? newChatId(true) : blankId()), local !== null));
   $("main").classList.toggle("waiting", Boolean(id || local));
   showDraft(chat);
   followChat(chat);

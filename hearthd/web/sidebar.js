@@ -151,7 +151,7 @@ $("#sidebar").addEventListener("keydown", ({ key }) => key === "Escape" && close
 let searching;
 search.oninput = () => (searching = Promise.all([searching, showList()]));
 search.onkeydown = async (event) => {
-  if (event.key !== "Enter" || event.isComposing) return;
+  if (event.key !== "Enter" || isComposing(event)) return;
   await searching;
   $("#chats a")?.click();
 };

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import gguf
+import llama_cpp
 import numpy as np
 
 from hearthd.protocol.requests import GenerationRequest, Message
@@ -34,6 +35,12 @@ _CONTROL = """<|im_start|> <|im_end|> [INST] [/INST] [TOOL_CALLS] [ARGS] [CALL_I
 _ADDED = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response> <table>"
 
 
+def vocabulary_only(path):
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only = True
+    return Model(path, params)
+
+
 def llama_cpp_tree():
     return source_tree() / "vendor" / "llama.cpp"
 
@@ -59,10 +66,10 @@ def _write_bytes_vocab(path):
 @cache
 def vocab(name):
     if name != "bytes":
-        return Vocab(Model.vocabulary_only(llama_cpp_tree() / "models" / f"ggml-vocab-{name}.gguf"))
+        return Vocab(vocabulary_only(llama_cpp_tree() / "models" / f"ggml-vocab-{name}.gguf"))
     with tempfile.TemporaryDirectory() as folder:
         _write_bytes_vocab(Path(folder) / "bytes.gguf")
-        return Vocab(Model.vocabulary_only(Path(folder) / "bytes.gguf"))
+        return Vocab(vocabulary_only(Path(folder) / "bytes.gguf"))
 
 
 @cache

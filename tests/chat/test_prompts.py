@@ -55,7 +55,7 @@ def test_every_template_in_the_archive_renders_or_refuses_plainly():
         assert "weather" in texts[2] and "Look it up." in texts[2], name
         assert not any(re.search(r"\bNone\b|udbf7", text) for text in texts[:2]), name
         rendered.append(name)
-        native += [name] * (talk.tool_syntax != "generic")
+        native += [name] * (talk._syntax.name != "generic")
     docs = " ".join((Path(__file__).parents[2] / "docs" / "tested.md").read_text().split())
     assert f"{len(rendered)} of the {len(names)} render" in docs
     assert f"{len(native)} of those have native" in docs

@@ -73,7 +73,7 @@ def rendered_calls(talk, calls, end):
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_templates_own_calls_parse_back_cut_at_every_position(template, vocab, syntax, end, choice):
     talk = chat(vocab, template)
-    assert talk.tool_syntax == syntax
+    assert talk._syntax.name == syntax
     calls = [("note", ARGUMENTS), ("note_now", {})][: 1 if syntax in ("llama3", "gpt-oss") else 2]
     script = rendered_calls(talk, calls, end)
     prepared = talk.prepare(ask(tools=TOOLS, tool_choice=choice, thinking=False))

@@ -1,7 +1,6 @@
 import gguf
 import pytest
 
-from hearthd.runtime.llama.native import Model
 from hearthd.runtime.llama.vocab import CHUNK, Vocab
 from tests.chat import kit
 from tests.tiny_models import IM_END, _vocabulary
@@ -19,7 +18,7 @@ def test_chunks_change_no_token(name):
 # In one call, runs like these end the process on the first three vocabularies and take seconds on the last.
 @pytest.mark.parametrize("name", ["deepseek-coder", "falcon", "gpt-neox", "llama-spm"])
 def test_long_runs_are_tokenized_and_come_back_whole(name):
-    model = Model.vocabulary_only(kit.llama_cpp_tree() / "models" / f"ggml-vocab-{name}.gguf")
+    model = kit.vocabulary_only(kit.llama_cpp_tree() / "models" / f"ggml-vocab-{name}.gguf")
     words = Vocab(model)
     for unit in ("a", " ", "1", "!", "\0", "🦔", words.detokenize([words.eos])):
         text = unit * (40_000 // len(unit))
@@ -42,7 +41,7 @@ def test_the_frame_is_llama_cpps_even_when_bos_equals_eos(tmp_path, bos, eos):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    model = Model.vocabulary_only(tmp_path / "v.gguf")
+    model = kit.vocabulary_only(tmp_path / "v.gguf")
     assert (
         Vocab(model).tokenize("hi", special=False, framed=True)
         == [IM_END] * bos + [104, 105] + [IM_END] * eos
@@ -51,7 +50,7 @@ def test_the_frame_is_llama_cpps_even_when_bos_equals_eos(tmp_path, bos, eos):
 
 
 def test_wordpiece_keeps_every_letter_of_a_hangul_syllable(embedding_model):
-    model = Model.vocabulary_only(embedding_model)
+    model = kit.vocabulary_only(embedding_model)
     words = Vocab(model)
     tokens = words.tokenize("한국 café", special=False)
     assert words.detokenize(tokens).split() == ["\u1112\u1161\u11ab\u1100\u116e\u11a8", "cafe"]
@@ -77,7 +76,7 @@ def test_only_a_vocabulary_that_strips_accents_is_decomposed(tmp_path, flags, ex
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    model = Model.vocabulary_only(tmp_path / "v.gguf")
+    model = kit.vocabulary_only(tmp_path / "v.gguf")
     words = Vocab(model)
     assert words.detokenize(words.tokenize("\uac00", special=False)).strip() == expected
     model.close()

@@ -306,22 +306,25 @@ def test_a_trusted_address_has_only_temporary_chats_and_no_owners_view(start_scr
 
 def test_what_was_shown_as_saved_survives_a_kill_and_an_answer_waits_for_the_disk(start_scripted):
     server = start_scripted(name="home")
-    server.say("word " * 8, delay=0.02)
+    server.say("word " * 300, delay=0.02)
     device, database = Device(server), server.state_dir / "hearthd.db"
     device.send("waits", "first")
+    # By its first word, the answer has read all that it needs from the database.
+    wait_until(lambda: device.get("/chats/waits")["messages"][1].get("content"))
     database.rename(aside := database.with_suffix(".aside"))
     assert "deleted" in device.send("other", "refused").json()["error"]["message"]
+    device.call("POST", "/chats/waits/stop").raise_for_status()
     wait_until(lambda: "not saved yet" in server.log)
     assert not database.exists()
     aside.rename(database)
-    assert "deleted" in device.get("/chats/waits")["unsaved"]
+    shown = device.get("/chats/waits")
+    assert "deleted" in shown["unsaved"]
     wait_until(lambda: not device.get("/chats/waits")["unsaved"])
-    server.say("word " * 300, delay=0.02)
     device.send("cut", "second")
     server.process.kill()
 
     device.server = start_scripted(name="home")
-    assert device.get("/chats/waits")["messages"][1]["content"] == "word " * 8
+    assert device.get("/chats/waits")["messages"] == shown["messages"]
     cut = device.get("/chats/cut")
     assert (cut["messages"][0]["content"], cut["messages"][1]["state"], cut["writing"]) == (
         "second",

@@ -80,13 +80,14 @@ def test_repair_keeps_the_messages_on_both_sides_of_a_damaged_page(tmp_path):
         )
         for at in range(200)
     ]
+    messages[0].files = [store.add_file("c", "invoice.txt", b"Rent", picture=False)]
     store.add("c", messages)
     zero_a_page_of(database.path, "messages", leaf=3)
     assert backup.repair(database)[0] == ["messages"]
     chat = store.read("c")
     path = [message.id for message in chat.path(chat.leaf)]
     assert 180 < len(path) < 200 and (path[0], path[-1]) == ("m0", "m199")
-    assert store.listing("word199") and not backup.damage(database.path)
+    assert store.listing("word199") and store.listing("invoice") and not backup.damage(database.path)
 
 
 def test_an_empty_file_is_no_first_start_and_the_last_backup_is_offered(tmp_path):

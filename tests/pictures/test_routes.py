@@ -227,5 +227,5 @@ def test_infill_frames_the_code_and_stops_where_the_indentation_ends(start_serve
     assert "".join(each["content"] for each in pieces) == "pass\n    return 1\ndef next():"
     assert (last["stop_type"], last["tokens_cached"] > 300) == ("eos", True)
     long = server.http.post("/infill", json=body | {"input_suffix": "y = 2\n" * 20_000, "n_predict": 1})
-    assert long.status_code == 200
+    assert long.json()["truncated"] and not last["truncated"]
     assert "no fill-in-the-middle" in home.http.post("/infill", json=body).json()["error"]["message"]

@@ -36,6 +36,7 @@ class Tab:
 
     def send(self, text):
         self.page.bring_to_front()
+        expect(self.page.locator("dialog[open]")).to_have_count(0)  # Behind one, the box takes no text.
         self.box.fill(text)
         self.button("Send").click()
 

@@ -28,12 +28,14 @@ def test_two_people_on_one_tablet(scripted, open_tab):
     expect(other.chats).to_have_text(["Private"])
     other.page.locator("#person").click()
     other.button("Sign out").click()
+    other.page.get_by_label("Revoke the key").check()
     other.in_dialog("Sign out").click()
     for each in (other, tab):
         expect(each.notices).to_contain_text("Open your link")
         expect(each.chats).to_have_count(0)
         stored = each.page.evaluate("JSON.stringify([localStorage, sessionStorage])")
         assert first.key not in stored and "private" not in stored
+    assert (first.call("GET", "/me").status_code, second.call("GET", "/me").status_code) == (401, 200)
 
 
 def test_a_bad_link_costs_nothing_and_a_revoked_key_is_explained(scripted, open_tab):

@@ -21,7 +21,6 @@ from hearthd.http.context import Request
 from hearthd.http.errors import explain
 from hearthd.models.model import Model
 from hearthd.protocol.requests import GenerationRequest
-from hearthd.protocol.updates import Reasoning, Text
 from hearthd.store.messages import StoredMessage
 
 log = logging.getLogger("hearthd.chat")
@@ -133,12 +132,8 @@ class Answer:
                 elif isinstance(update, Delta):
                     # No sooner, or a picture that it had half encoded would be begun again.
                     self._audience.stop_reading(chat)
-                    message.content += "".join(
-                        piece.text for piece in update.pieces if isinstance(piece, Text)
-                    )
-                    message.reasoning += "".join(
-                        piece.text for piece in update.pieces if isinstance(piece, Reasoning)
-                    )
+                    message.content += update.text
+                    message.reasoning += update.reasoning
                 message.tokens = earlier + generation.tokens
                 message.used = generation.prepared.prompt_tokens + generation.tokens
                 message.context, message.dropped = self._model.context, generation.prepared.dropped_messages
@@ -152,12 +147,8 @@ class Answer:
         """The page offers Continue for all but "full"."""
         if self.message.used < self.message.context:
             return "own_length" if generation.tokens == wanted.max_tokens else "server_length"
-        questions = sum(
-            each.role == "user"
-            for each in [each for each in wanted.messages if each.role != "system"][
-                generation.prepared.dropped_messages :
-            ]
-        )
+        turns = [each for each in wanted.messages if each.role != "system"]
+        questions = sum(each.role == "user" for each in turns[generation.prepared.dropped_messages :])
         return "context" if questions > 1 else "full"
 
     async def _save(self) -> bool:

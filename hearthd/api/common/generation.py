@@ -52,6 +52,14 @@ class Delta:
     pieces: list[Piece]
     token: Logprob | None  # Only when logprobs were asked for.
 
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.pieces if isinstance(piece, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(piece.text for piece in self.pieces if isinstance(piece, Reasoning))
+
 
 @dataclass
 class StreamedCall:

@@ -188,6 +188,15 @@ def custom_tool(name: str, description: str, grammar: str) -> Tool:
     return Tool(name, description, parameters | {"additionalProperties": False})
 
 
+def custom_input(arguments: str) -> str:
+    """The text in a new call of a custom tool. It is empty if the output limit cut the call short."""
+    try:
+        text: str = json.loads(arguments)["input"]
+    except ValueError:
+        return ""
+    return text.encode(errors="replace").decode()  # A model can write half of a surrogate pair.
+
+
 def read_arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
     """An earlier call's arguments. One that was cut short is kept as text, or the chat could never go on."""
     if isinstance(arguments, dict):

@@ -21,7 +21,6 @@ from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
 from hearthd.protocol.requests import GenerationRequest, Message
-from hearthd.protocol.updates import Reasoning, Text
 
 TextFields = Callable[[Choice], Json]  # Where a route's replies hold their text.
 
@@ -83,13 +82,9 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
                 # A space only begins the next line.
                 yield line(reply(Choice(0), **asdict(update))) if body.return_progress else b" "
             elif isinstance(update, Delta):
-                news = Choice(0)
-                for piece in update.pieces:
-                    if isinstance(piece, Text | Reasoning):
-                        news.add(piece)
                 tokens += described(update.token)
-                if news.text or news.reasoning:
-                    yield line(reply(news, tokens))
+                if update.text or update.reasoning:
+                    yield line(reply(Choice(0, update.text, update.reasoning), tokens))
                     tokens = []
             elif update.calls:  # Calls go whole.
                 yield line(reply(Choice(0, calls=update.calls)))

@@ -154,9 +154,8 @@ class Generate(Common):
         parts = parts[: parts.index("Response")] if "Response" in parts[1::2] else parts
         if any("{{" in text for text in parts[::2]):
             raise HearthError(
-                "A template may hold only {{ .System }}, {{ .Prompt }}, {{ .Suffix }} and {{ .Response "
-                "}}. Fill "
-                'anything else in yourself, and send "raw": true.',
+                "A template may hold only {{ .System }}, {{ .Prompt }}, {{ .Suffix }} and {{ .Response }}. "
+                'Fill anything else in yourself, and send "raw": true.',
                 param="template",
             )
         for name, value in (("System", self.system), ("Prompt", self.prompt), ("context", self.context)):

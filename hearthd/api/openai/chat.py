@@ -1,7 +1,5 @@
 """POST /v1/chat/completions, and llama-server's /apply-template, which shows its prompt."""
 
-import contextlib
-import json
 from collections.abc import Iterator
 
 import orjson
@@ -10,6 +8,7 @@ from sanic import HTTPResponse
 from hearthd.api.common.fields import Json
 from hearthd.api.common.generation import Choice, Delta, StreamedCall, chat_model, generate, render_prompt
 from hearthd.api.common.logprobs import described
+from hearthd.api.common.messages import custom_input
 from hearthd.api.openai.chat_request import Chat
 from hearthd.api.openai.common import ChunkWriter, envelope, whole_reply
 from hearthd.http.body import read_object, validate
@@ -19,8 +18,7 @@ from hearthd.protocol.updates import CallArguments, CallStart, Piece, Reasoning,
 
 
 class _Shape:
-    """Writes calls as the request's tools were offered: as functions, custom tools or the older
-    `functions`."""
+    """Writes calls as the request's tools were offered: as functions, custom tools or `functions`."""
 
     def __init__(self, body: Chat) -> None:
         self._older = body.wants_function_call
@@ -77,9 +75,7 @@ class _Shape:
                 "type": "function",
                 "function": {"name": call.name, "arguments": call.arguments},
             }
-        text = ""
-        with contextlib.suppress(ValueError):  # The output limit cut it short.
-            text = json.loads(call.arguments)["input"].encode(errors="replace").decode()
+        text = custom_input(call.arguments)
         return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
 
     def _calls(self, calls: list[Json]) -> Json:

@@ -20,7 +20,7 @@ from hearthd.http.model_calls import call_model
 from hearthd.http.stream import Frames
 from hearthd.protocol.messages import Detokenize
 from hearthd.protocol.requests import GenerationRequest
-from hearthd.protocol.updates import Logprob, Text
+from hearthd.protocol.updates import Logprob
 
 
 class _Completion(Common):
@@ -91,9 +91,7 @@ class _Prompt:
             return
         if update.token:
             self._logprobs[update.choice].add(update.token)
-        yield self._choice(
-            update.choice, "".join(piece.text for piece in update.pieces if isinstance(piece, Text))
-        )
+        yield self._choice(update.choice, update.text)
 
     def _choice(self, index: int, text: str) -> Json:
         return {"index": self._first + index, "text": text, "logprobs": self._logprobs[index].take()}
@@ -104,15 +102,12 @@ async def completions(request: Request) -> HTTPResponse | None:
     body = validate(_Completion, data)
     wanted, model = body.to_request(request, data), chat_model(request, data)
 
+    async def text_of_prompt(prompt: str | tuple[int, ...]) -> str:
+        return prompt if isinstance(prompt, str) else await call_model(request, model, Detokenize(prompt))
+
     async def each_prompt() -> AsyncGenerator[tuple[_Prompt, Generation], None]:
         for number, prompt in enumerate(body.prompt):
-            echo = (
-                ""
-                if not body.echo
-                else prompt
-                if isinstance(prompt, str)
-                else await call_model(request, model, Detokenize(prompt))
-            )
+            echo = await text_of_prompt(prompt) if body.echo else ""
             async with generate(
                 request, model, replace(wanted, prompt=prompt), stream=body.stream
             ) as generation:

@@ -1,7 +1,6 @@
 """A response as it stands at any moment, and the events that say how it changed."""
 
 import itertools
-import json
 import secrets
 import time
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from hearthd.api.common.blocks import Change, ContentBlock
 from hearthd.api.common.fields import Json
 from hearthd.api.common.generation import Generation
-from hearthd.api.common.messages import whole_arguments
+from hearthd.api.common.messages import custom_input
 from hearthd.api.responses.items import PLAIN
 from hearthd.api.responses.request import Create
 from hearthd.errors import HearthError
@@ -146,5 +145,4 @@ def _part(block: ContentBlock) -> Json:
 
 
 def _custom_input(block: ContentBlock) -> str:
-    whole = block.status != "in_progress" and whole_arguments(block.text)
-    return str(json.loads(block.text).get("input", "")) if whole else ""
+    return "" if block.status == "in_progress" else custom_input(block.text)

@@ -1,4 +1,4 @@
-"""Finished responses, kept in memory for `previous_response_id`. Each key sees only its own."""
+"""Finished responses, kept in memory for `previous_response_id`. Each person sees only their own."""
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Turn:
 
 
 class ResponseStore:
-    """When it is full, the key that holds the most loses what it has used least recently."""
+    """When it is full, whoever holds the most loses what they have used least recently."""
 
     def __init__(
         self, most_bytes: int = limits.STORED_RESPONSE_BYTES, most_turns: int = limits.STORED_RESPONSES
@@ -31,7 +31,7 @@ class ResponseStore:
         turn = self._turns.get(owner, OrderedDict()).get(identity)
         if turn is None:
             raise HearthError(
-                "No response with that id is stored for this key. Responses are kept in memory, until a "
+                "No response with that id is stored for you. Responses are kept in memory, until a "
                 "restart or until room runs out. Send the whole conversation as input.",
                 status=404,
                 code="response_not_found",

@@ -1,4 +1,4 @@
-"""Gives each busy model its share of the CPU, so that keys are treated alike whichever models they use."""
+"""Gives each busy model its share of the CPU, so that people are treated alike whichever models they use."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -12,7 +12,7 @@ _BACKGROUND_WEIGHT = 0.05
 
 
 def cpu_shares(tenants: Mapping[K, Collection[Tenant]]) -> dict[K, float]:
-    """Each key counts once, divided between the models that it uses. With one busy model there are none."""
+    """Each tenant counts once, divided between their models. With one busy model there are no shares."""
     users = {model: set(each) for model, each in tenants.items() if each}
     spread = Counter(tenant for each in users.values() for tenant in each)
     weights = {

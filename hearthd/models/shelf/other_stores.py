@@ -95,11 +95,10 @@ def _read_manifest(folder: Path, manifest: Path) -> Foreign:
     *place, tag = manifest.relative_to(folder / "manifests").parts
     name = "/".join(place).removeprefix(f"{_REGISTRY}/").removeprefix(f"{_LIBRARY}/")
     name += "" if tag == "latest" else f":{tag}"
+    store = folder / "blobs"
     try:
         blobs = {
-            layer["mediaType"].removeprefix(_LAYER): folder
-            / "blobs"
-            / Path(layer["digest"].replace(":", "-")).name
+            layer["mediaType"].removeprefix(_LAYER): store / Path(layer["digest"].replace(":", "-")).name
             for layer in json.loads(manifest.read_bytes())["layers"] or []
         }
         if "model" not in blobs:

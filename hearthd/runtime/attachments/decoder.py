@@ -60,13 +60,8 @@ def serve(channel: Channel) -> None:
 
 
 def _refusal(attachment: Attachment, problem: str) -> HearthError:
-    what = (
-        f"The file {attachment.name!r}"
-        if attachment.name
-        else "A picture"
-        if attachment.is_picture
-        else "A file"
-    )
+    unnamed = "A picture" if attachment.is_picture else "A file"
+    what = f"The file {attachment.name!r}" if attachment.name else unnamed
     return HearthError(f"{what} {problem}.", code="invalid_attachment")
 
 

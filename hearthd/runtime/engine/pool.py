@@ -101,9 +101,8 @@ class Pool:
         self._share(slot, [min(length, shared) for shared in self._shared[slot.id]])
 
     def checkpoint(self, slot: Slot) -> None:
-        if (
-            self._backend.needs_checkpoints and self._cache.enabled and slot.tokens[-1] >= 0
-        ):  # Not within a tile.
+        # A negative id is within a tile, where no sequence can resume.
+        if self._backend.needs_checkpoints and self._cache.enabled and slot.tokens[-1] >= 0:
             self._cache.add_checkpoint(
                 slot.scope, slot.tokens, lambda: self._backend.save_checkpoint(slot.id)
             )

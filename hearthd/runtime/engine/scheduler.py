@@ -145,8 +145,10 @@ class Scheduler:
         return moved
 
     def encode(self, meanwhile: Callable[[], bool]) -> bool:
-        """Encode a tile that a prefill has reached, if there is one. `meanwhile` may take steps, and says
-        whether it did anything."""
+        """Encode a tile that a prefill has reached, if there is one.
+
+        `meanwhile` may take steps, and says whether it did anything.
+        """
         seq = next((seq for seq in self.prefilling() if seq.tile and seq.tile[1].embeddings is None), None)
         if not seq or not seq.tile:
             return False

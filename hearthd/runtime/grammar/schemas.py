@@ -128,8 +128,7 @@ def _modern(node: Schema) -> Schema:
 
 
 def as_meant(schema: Schema) -> Schema:
-    """Generators paste one schema into another, so its definitions end up where its references do not
-    look."""
+    """Generators paste one schema into another, which parts its definitions from its references."""
     whole: Schema = rewritten(schema, _modern)
     nodes = subschemas(whole)
     for folder in _DEFINITIONS:

@@ -62,8 +62,7 @@ class Validator:
         if error:
             raise _failed(
                 f"The model's {what} breaks the schema's `{error.validator}` at {error.json_path[:200]}, "
-                "which can be "
-                "checked only afterwards. Ask again, or state that rule in the prompt."
+                "which can be checked only afterwards. Ask again, or state that rule in the prompt."
             )
 
 

@@ -150,12 +150,6 @@ class Model:
         self.pointer: Any = pointer
         self.adapter: tuple[Any, float] | None = None  # llama.cpp frees it with the model.
 
-    @classmethod
-    def vocabulary_only(cls, path: Path) -> "Model":
-        params = llama_cpp.llama_model_default_params()
-        params.vocab_only = True
-        return cls(path, params)
-
     @property
     def has_state_per_sequence(self) -> bool:
         """Such a model pays memory for each sequence, used or not."""

@@ -109,9 +109,8 @@ class Runner:
 
     def _seconds_for(self, rows: int) -> float:
         started = time.perf_counter()
-        tokens = [
-            (row + 1) * 31 % self.vocab.size for row in range(rows)
-        ]  # Equal ones would share a MoE's experts.
+        # Equal tokens would share a MoE's experts.
+        tokens = [(row + 1) * 31 % self.vocab.size for row in range(rows)]
         self.run([BatchInput(0, 0, tokens, rows)], 0.0)
         seconds = time.perf_counter() - started
         self.cut(0, 0)

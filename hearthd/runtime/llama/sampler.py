@@ -214,8 +214,7 @@ class SamplerChain:
 
 
 def _filtered(stage: Any, candidates: NDArray[Any]) -> int:
-    """Returns how many are left, at the start of the array. llama.cpp's later stages dislike minus
-    infinity."""
+    """Returns how many are left, at the array's start: llama.cpp's stages dislike minus infinity."""
     stage(candidates["logit"])
     left = candidates[np.isfinite(candidates["logit"])]
     candidates[: len(left)] = left

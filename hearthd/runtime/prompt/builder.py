@@ -104,8 +104,7 @@ class PromptBuilder:
             ]:
                 raise HearthError(
                     f"The model's chat template leaves {' and '.join(lost)} out of the prompt, so the "
-                    "model would "
-                    "never see it. Give a working one with --chat-template-file.",
+                    "model would never see it. Give a working one with --chat-template-file.",
                     code="bad_template",
                 )
 

@@ -23,11 +23,8 @@ class PairBuilder:
     def pairs(self, query: str, documents: list[str], truncate: bool) -> "list[array[int]]":
         """Of a pair that is too long, the longer text is cut, as sentence-transformers does."""
         opening, middle, closing = self._frame
-        room, asked, pairs = (
-            self._limit - sum(map(len, self._frame)),
-            self._vocab.tokenize(query, special=False),
-            [],
-        )
+        room = self._limit - sum(map(len, self._frame))
+        asked, pairs = self._vocab.tokenize(query, special=False), []
         for index, document in enumerate(documents):
             found = self._vocab.tokenize(document, special=False)
             if len(asked) + len(found) > room and not truncate:

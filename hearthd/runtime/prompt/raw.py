@@ -1,7 +1,5 @@
 """Builds the prompt of a plain completion. Control tokens in its text are meant as such."""
 
-from dataclasses import replace
-
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.runtime.llama.vocab import Vocab
@@ -44,7 +42,7 @@ class RawPromptBuilder:
         step = max(free // 4, 1)
         cut = max(-((free - len(tokens)) // step), 0) * step
         kept = self._framed(request, memory.tokens + tokens[cut:], True, limit)
-        return Prompt(kept.tokens, dropped_tokens=unread + cut)
+        return Prompt(kept.tokens, dropped_tokens=unread + cut + kept.dropped_tokens)
 
     def _encode(self, text: str, limit: int | None, pictures: PictureCells) -> Encoded:
         return encode_with(
@@ -69,10 +67,19 @@ class RawPromptBuilder:
             tokens = [vocab.fim_repository, *vocab.tokenize("project\n", special=False), *tokens]
         return tokens + heading("current") if tokens else []
 
+    def _suffix(self, request: GenerationRequest, limit: int | None) -> tuple[Encoded, int]:
+        """An editor sends all that follows the cursor, so its end may be cut. Also returns about how much."""
+        if request.files is None or not limit:
+            return self._escaper.encode_raw(request.suffix, limit), 0
+        near = request.suffix[: _CHARACTERS_A_TOKEN * limit // 4]
+        tokens = self._escaper.encode_raw(near).tokens
+        kept = tokens[: limit // 4]
+        return Encoded(kept), len(tokens) * len(request.suffix) // max(len(near), 1) - len(kept)
+
     def _framed(
         self, request: GenerationRequest, tokens: list[int], whole: bool, limit: int | None
     ) -> Prompt:
-        vocab = self._vocab
+        vocab, cut = self._vocab, 0
         if request.suffix or request.files is not None:
             if vocab.fim_prefix is None or vocab.fim_suffix is None or vocab.fim_middle is None:
                 raise HearthError(
@@ -80,12 +87,7 @@ class RawPromptBuilder:
                     "Leave suffix out, or serve a code model.",
                     param="suffix",
                 )
-            suffix = self._escaper.encode_raw(request.suffix, limit)
-            if (
-                request.files is not None and limit
-            ):  # An editor sends all of the file that follows the cursor.
-                near = self._escaper.encode_raw(request.suffix[: _CHARACTERS_A_TOKEN * limit // 4])
-                suffix = replace(near, tokens=near.tokens[: limit // 4])
+            suffix, cut = self._suffix(request, limit)
             tokens = [
                 *self._other_files(request.files or (), limit),
                 vocab.fim_prefix,
@@ -97,4 +99,4 @@ class RawPromptBuilder:
             whole = whole and suffix.whole
         if not tokens and vocab.bos is not None:
             tokens = [vocab.bos]
-        return Prompt(with_bos(vocab, tokens), whole)
+        return Prompt(with_bos(vocab, tokens), whole, dropped_tokens=cut)
