@@ -42,6 +42,10 @@ def _size(value: Any) -> Any:
     return int(float(size[1]) * 1024 ** ("kmgt".index(size[2]) + 1))
 
 
+def _size_in_words(size: int) -> str:
+    return f"{size / 2**30:g}G" if size >= 2**30 else f"{size / 2**20:g}M"
+
+
 def seconds_in(value: Any) -> Any:
     """A duration like 90s, 5m, 12h, 30d or 2w. Anything else is returned as it is."""
     span = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", str(value).strip().lower())
@@ -126,9 +130,9 @@ class Settings(BaseModel):
 
     model: Annotated[tuple[str, ...], BeforeValidator(_specs)] = _setting(
         (),
-        "A GGUF file, a safetensors folder, a hub repository (owner/name:Q4_K_M) or a model that Ollama has "
-        "(smollm2:135m). The last is the default",
-        "the shelf's; or else Gemma 4 E2B, or SmolLM2 360M",
+        "A GGUF file, a safetensors folder, a Hugging Face repository (owner/name:Q4_K_M) or a model that "
+        "Ollama has (smollm2:135m). The last is the default",
+        "one that `model add` added, or else Gemma 4 E2B or SmolLM2 360M",
     )
     embedding_model: str | None = _setting(None, "The default model for embeddings; named like --model")
     models: dict[str, dict[str, Any]] = _setting({}, "Each model's own source and options")
@@ -157,7 +161,7 @@ class Settings(BaseModel):
     state_dir: Location = Field(
         default_factory=_state_home,
         description="Where keys, chats, usage and the prompt cache are kept",
-        title="$XDG_STATE_HOME/hearthd",
+        title="~/.local/state/hearthd, or under $XDG_STATE_HOME; /var/lib/hearthd for the service",
     )
     api_key: Annotated[str, AfterValidator(_secret)] | None = _setting(
         None,
@@ -173,7 +177,7 @@ class Settings(BaseModel):
 
     ctx: Auto[Annotated[int, Field(ge=64, le=1 << 24)]] = _setting(
         None,
-        "Tokens in the pool that a model's requests share",
+        "The context, in tokens, which a chat model's requests share",
         "the model's, up to 65536, within free memory",
     )
     parallel: Auto[Annotated[int, Field(ge=1, le=128)]] = _setting(
@@ -199,7 +203,7 @@ class Settings(BaseModel):
     mmap: bool = _setting(True, "Map the model file instead of reading it")
     mlock: bool = _setting(False, "Keep the model from being swapped out")
     kv_type: Keyword[Literal["f16", "q8_0", "q4_0", "f32"]] = _setting(
-        "f16", "The pool's number format: f16, q8_0, q4_0 or f32. q8_0 halves its memory"
+        "f16", "The context's number format: f16, q8_0, q4_0 or f32. q8_0 halves its memory"
     )
     kernels: bool = _setting(True, "Use hearthd's own CPU kernels, which are faster than llama.cpp's")
 
@@ -214,7 +218,7 @@ class Settings(BaseModel):
     cache_ram: Auto[Size] = _setting(
         None,
         "The prompt cache's size in RAM for all models, like 2G; 0 turns it off",
-        "a quarter of free memory, up to 8G",
+        "a quarter of what the loaded models leave, up to 8G",
     )
     cache_disk: Auto[Size] = _setting(
         None,
@@ -251,8 +255,23 @@ def is_list(name: str) -> bool:
 def default_of(name: str) -> str:
     field = Settings.model_fields[name]
     if isinstance(field.default, bool):
-        return "on" if field.default else "off"
+        return as_written(name, field.default)
     return field.title or ("none" if field.default in (None, (), {}) else str(field.default))
+
+
+def as_written(name: str, value: Any) -> str:
+    """A setting's value, or a model's option's, as a user would give it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value))
+    if name == "model_memory":
+        return ",".join(f"{device}={_size_in_words(size)}".lstrip("=") for device, size in value.items())
+    if name in ("cache_ram", "cache_disk"):
+        return _size_in_words(value)
+    if name in ("idle_unload", "step_timeout") and not isinstance(value, str):
+        return duration_in_words(value)
+    return str(value)
 
 
 def load(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:

@@ -78,3 +78,19 @@ def test_the_command_exits_with_one_line(flags, env, words):
 
 def test_the_settings_page_is_up_to_date():
     assert settings_doc.PAGE.read_text() == settings_doc.render(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("cache_ram", "2G"),
+        ("cache_disk", "512M"),
+        ("model_memory", "12G"),
+        ("model_memory", "RAM=1.5G,CUDA0=6G"),
+        ("idle_unload", "90m"),
+        ("trust_admin", "on"),
+        ("trust_network", "10.0.0.0/8, 192.168.1.0/24"),
+    ],
+)
+def test_a_value_is_shown_as_it_was_written(name, text):
+    assert settings.as_written(name, getattr(settings.load({name: text}, {}), name)) == text

@@ -27,7 +27,7 @@ from hearthd.protocol.messages import Inspect
 from hearthd.protocol.plans import total
 from hearthd.store import backup
 from hearthd.store.database import Database
-from settings import Settings, duration_in_words
+from settings import Settings, as_written
 
 # The features that decide llama.cpp's speed, by its name for each and by Linux's.
 _FEATURES = {"AVX": "avx", "AVX2": "avx2", "AVX512": "avx512f", "NEON": "asimd", "DOTPROD": "asimddp"}
@@ -101,23 +101,15 @@ def run(settings: Settings) -> None:
                 "The running server holds its share already, so no plan was made. See `model list`.", "note"
             )
     with report.about("settings"):
-        for name, value in _shown(settings).items():
-            report.say(f"{name} = {', '.join(map(str, value)) if isinstance(value, tuple) else value}")
+        for name, value in settings:
+            if name in settings.model_fields_set and value is not None:
+                report.say(f"{name} = {'(hidden)' if name == 'api_key' else as_written(name, value)}")
         report.say("The others have their defaults, which --help gives.")
     if count := len(report.problems):
         raise HearthError(
             "\n  ".join([f"found {count} problem{'s' if count > 1 else ''}.", *report.problems])
         )
     print("No problems were found.")
-
-
-def _shown(settings: Settings) -> dict[str, object]:
-    shown: dict[str, object] = {
-        name: duration_in_words(value) if name in ("idle_unload", "step_timeout") else value
-        for name, value in settings
-        if name in settings.model_fields_set and value is not None
-    }
-    return shown | {"api_key": "(hidden)"} if settings.api_key else shown
 
 
 def compare_features(built: set[str], cpu: set[str]) -> list[str]:

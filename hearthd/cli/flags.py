@@ -22,29 +22,34 @@ _METAVARS = {
     "TIME": ("idle_unload", "step_timeout"),
     "N": (
         *("port", "ctx", "parallel", "threads", "batch", "gpu_layers", "cpu_experts"),
-        *("queue", "max_tokens", "picture_tokens"),
+        *("queue", "max_tokens", "picture_tokens", "answer_tokens", "top_k", "repeat_last_n", "seed"),
     ),
+    "TEXT": ("system_prompt", "stop"),
+    "X": ("temperature", "top_p", "min_p", "typical_p"),
 }
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, *, hidden: bool = False, without: Collection[str] = ()
+    parser: argparse.ArgumentParser, *, only: Collection[str] | None = None, without: Collection[str] = ()
 ) -> None:
+    """Those that are not in `only` are accepted, but left out of the help."""
     grouped = {name for names in _GROUPS.values() for name in names}
     others = tuple(name for name in Settings.model_fields if name not in {*grouped, *TABLES})
     for title, names in (_GROUPS | {"other settings": others}).items():
-        group = parser if hidden else parser.add_argument_group(title)
+        group = parser.add_argument_group(title) if only is None else parser
         for name in [name for name in names if name not in without]:
             details = _flag_details(name)
-            if hidden and name not in ("config", "state_dir"):
+            if only is not None and name not in only:
                 details["help"] = argparse.SUPPRESS
             group.add_argument(flag_of(name), default=argparse.SUPPRESS, **details)
 
 
+def metavar_of(name: str) -> str:
+    return next((word for word, names in _METAVARS.items() if name in names), name.rpartition("_")[2].upper())
+
+
 def _flag_details(name: str) -> dict[str, Any]:
-    metavar = next(
-        (word for word, names in _METAVARS.items() if name in names), name.rpartition("_")[2].upper()
-    )
+    metavar = metavar_of(name)
     if name == "config":
         return {"help": "A TOML file of settings", "metavar": metavar}
     field = Settings.model_fields[name]

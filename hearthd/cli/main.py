@@ -97,15 +97,18 @@ def build_parser() -> Parser:
     person = top.add_parser("person", help="list, set or remove people").add_subparsers(required=True)
     model = top.add_parser("model", help="add, list, set or remove models").add_subparsers(required=True)
 
+    named = {key: "the key's, such as a device's or an app's", person: "the person's", model: "the model's"}
+
     def command(group: "argparse._SubParsersAction[Parser]", words: str, run: Command, text: str) -> Parser:
         name, *arguments = words.split()
         sub = group.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(run=run)
-        flags.add_flags(sub, hidden=True, without=options.PROCESS if "OPTIONS" in arguments else ())
+        shown = ("threads", "device") if name == "worker" else ("config", "state_dir")
+        flags.add_flags(sub, only=shown, without=options.PROCESS if "OPTIONS" in arguments else ())
         if "OPTIONS" in arguments:
             models.add_option_flags(sub)
         if "NAME" in arguments:
-            sub.add_argument("name", metavar="NAME")
+            sub.add_argument("name", metavar="NAME", help=named[group])
         if "FILE" in arguments:
             sub.add_argument("file", metavar="FILE")
         if "--json" in arguments:
@@ -119,7 +122,8 @@ def build_parser() -> Parser:
     command(person, "list --json", on_store(people.show), "list the people")
     people.add_flags(command(person, "set NAME", on_store(people.change), "change a person's rules"))
     command(person, "remove NAME", remove_person, "remove a person, with their keys and chats")
-    command(top, "doctor", run_doctor, "check this machine, the database and the settings")
+    doctor = command(top, "doctor", run_doctor, "check this machine, the database and the settings")
+    doctor.epilog = "Give it the flags that you give the server."
     keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
     adding = command(model, "add OPTIONS", models.add, "put a model on the shelf, downloading it if need be")
     adding.add_argument("spec", metavar="SOURCE", help="whatever --model takes, or a name on the shelf")
@@ -137,7 +141,11 @@ def build_parser() -> Parser:
     command(top, "repair", backup.repair, "rescue what can be read of a damaged database")
     caches = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)
     command(caches, "clear", clear_cache, "delete the prompt cache on disk")
-    command(top, "worker", run_worker, "hold layers for a server; takes --host, --port, --threads, --device")
+    worker = command(top, "worker", run_worker, "hold some of a model's layers for a server elsewhere")
+    worker.epilog = (
+        "It listens on 127.0.0.1 port 50052, unless --host and --port say otherwise. Whoever reaches "
+        "that port can run code on this machine."
+    )
     return parser
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import settings as config
 from hearthd.cli import invocation
+from hearthd.cli.flags import metavar_of
 from hearthd.cli.output import ProgressBar, moment, print_table
 from hearthd.errors import HearthError
 from hearthd.models.files import in_words, plan_in_words
@@ -33,13 +34,13 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
     fields = Settings.model_fields | options.Own.model_fields
     for name in options.NAMES:
         text = fields[name].description if name in fields else "For requests that do not set it"
-        details: dict[str, Any] = {"metavar": "X"}
+        details: dict[str, Any] = {"metavar": metavar_of(name)}
         if name == "pinned":
             details = {"action": argparse.BooleanOptionalAction}
         elif name == "stop" or (name in options.PROCESS and config.is_list(name)):
             details["action"] = "append"
         flags = ["--pinned", "--pin"] if name == "pinned" else [config.flag_of(name)]
-        text = str(text).replace("the default model", "this model")
+        text = str(text).replace("the default model", "this model").replace("The default", "This")
         group.add_argument(*flags, dest=_PREFIX + name, default=argparse.SUPPRESS, help=text, **details)
 
 
@@ -215,7 +216,7 @@ def _entry_of(row: Row) -> Entry:
 def _cells(row: Row) -> list[object]:
     memory = ", ".join(f"{in_words(size)} {device}" for device, size in row.memory.items())
     own = ", ".join(
-        name if len(str(value)) > 12 or value is True else f"{name}={value}"
+        name if len(str(value)) > 12 or value is True else f"{name}={config.as_written(name, value)}"
         for name, value in row.options.items()
     )
     return [

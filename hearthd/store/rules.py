@@ -41,7 +41,7 @@ class Limits(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    requests_per_minute: Count = Field(None, description="or 'none'")
+    requests_per_minute: Count = Field(None, description="requests in any minute, or 'none'")
     tokens_per_day: Count = Field(None, description="prompt and answer together, or 'none'")
     max_parallel: Count = Field(None, description="answers at once, or 'none'")
 
@@ -62,10 +62,10 @@ class PersonRules(Limits):
         (), description="when they may use them, like 07:00-20:30, with commas, or 'all'"
     )
     system_prompt: Annotated[str, unless("none", then="")] = Field(
-        "", max_length=20_000, description="one that they cannot change or get around, or 'none'"
+        "", max_length=20_000, description="begins their every chat, or 'none'"
     )
     storage: Annotated[Size | None, unless("none", "")] = Field(
-        1 << 30, description="room for their chats, like 200M, or 'none' (default 1G)"
+        1 << 30, description="room for their chats, like 200M; 'none' is no limit (default: 1G)"
     )
 
     def within_hours(self, now: datetime) -> bool:
