@@ -103,7 +103,7 @@ def build_parser() -> Parser:
         name, *arguments = words.split()
         sub = group.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(run=run)
-        shown = ("threads", "device") if name == "worker" else ("config", "state_dir")
+        shown = ("config", "state_dir", *(("threads", "device") if name == "worker" else ()))
         flags.add_flags(sub, only=shown, without=options.PROCESS if "OPTIONS" in arguments else ())
         if "OPTIONS" in arguments:
             models.add_option_flags(sub)
