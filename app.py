@@ -101,7 +101,7 @@ def create_app(settings: Settings) -> "App":
 
 
 def serve(settings: Settings) -> None:
-    from hearthd.http import connections
+    from hearthd.http import connections, heap
 
     tls = transport.tls_context(*settings.tls_files) if settings.tls_files else None
     connections.raise_descriptor_limit()
@@ -115,6 +115,7 @@ def serve(settings: Settings) -> None:
             log.warning("There is no key yet. Make one with: %s key add NAME", invocation.program())
         else:
             print(keys.welcome(url, store.add("owner", admin=store.is_unused()).secret), flush=True)
+    heap.prepare()
     app.run(
         sock=sock, ssl=tls, protocol=connections.Protocol, single_process=True, motd=False, access_log=False
     )

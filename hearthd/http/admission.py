@@ -17,6 +17,7 @@ from typing import Any, Literal
 from hearthd.errors import HearthError, busy, key_ended
 from hearthd.http import limits
 from hearthd.http.caller import Caller
+from hearthd.http.heap import Collector
 from hearthd.models.host import ModelHost
 from hearthd.protocol.updates import Usage
 from hearthd.store.directory import Directory
@@ -51,6 +52,7 @@ class Admission:
         self.ledger = ledger
         self.tickets: set[Ticket] = set()
         self.recent: defaultdict[Account, deque[float]] = defaultdict(deque)
+        self.collector = Collector()
         self._models = models
         self._directory = directory
         self._freed = asyncio.Event()
@@ -238,6 +240,8 @@ class Ticket:
         if self._holds:
             return
         self._admission.tickets.discard(self)
+        if self.memory:
+            self._admission.collector.collect_soon()
         self.on_end, self.describe = lambda: None, dict  # They hold the request, and so its body.
         for account in self.accounts if self.work in _METERED and not self._charged else ():
             if self.admitted_at in (recent := self._admission.recent[account]):

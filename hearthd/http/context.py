@@ -73,6 +73,8 @@ class App(sanic.Sanic[sanic.Config, AppContext]):
         finally:
             if request.ctx.ticket:
                 request.ctx.ticket.release()
+            # Sanic keeps the request in a context variable, so it lasts as long as the idle connection does.
+            request.body = b""
 
 
 class Request(sanic.Request[App, RequestContext]):

@@ -218,6 +218,8 @@ async def read_ahead(request: Request, chat: str) -> HTTPResponse:
         await asyncio.wait([task])
     finally:
         task.cancel()
+        if live.reading == (chat, task):  # A failed task holds the whole draft.
+            live.reading = None
     if not task.cancelled():
         task.result()
     return json_reply(result)

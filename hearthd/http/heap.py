@@ -1,0 +1,39 @@
+"""Gives the memory of large requests back to the system when they have ended."""
+
+import asyncio
+import ctypes
+import gc
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_COLLECT_SECONDS = 1.0
+
+
+def prepare() -> None:
+    """Call it once, when the server's modules are loaded."""
+    # Once glibc has seen a large block freed, it puts the next ones on its heap, which seldom shrinks.
+    # Setting the thresholds stops them from moving.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 2 << 20)
+    gc.freeze()  # A collection then skips all that start-up made, and holds up no stream.
+
+
+class Collector:
+    """A request that fails or is cancelled leaves a cycle, through its exception's traceback.
+
+    Python counts objects and not bytes, so it would let hundreds of megabytes of those wait for minutes.
+    """
+
+    def __init__(self) -> None:
+        self._due = False
+
+    def collect_soon(self) -> None:
+        if not self._due:
+            self._due = True
+            asyncio.get_running_loop().call_later(_COLLECT_SECONDS, self._collect)
+
+    def _collect(self) -> None:
+        self._due = False
+        gc.collect()
