@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.harness import ROOT, run_cli, wait_until
+from tests.household.kit import Device
 from tests.models.checkpoints import write_checkpoint
 from tests.models.stand_in_hub import Hub
 
@@ -123,6 +124,29 @@ def small_disk(tmp_path):
         pytest.skip("mounting a small file system needs root")
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_full_disk_loses_no_message_that_was_shown_as_saved(small_disk, start_scripted):
+    server = start_scripted("--cache-disk", 0, name="home")
+    server.say("word " * 600, delay=0.02)
+    device = Device(server)
+    device.store("old", "Old", "question", "answer").raise_for_status()
+    device.send("running", "first").raise_for_status()
+    with pytest.raises(OSError, match="No space"):
+        (small_disk / "filler").write_bytes(os.urandom(2 << 20))
+
+    for refused in (device.send("new", "second"), device.attach("new", "a.txt", b"third")):
+        assert (refused.status_code, refused.json()["error"]["code"]) == (507, "disk_full")
+    device.call("POST", "/chats/running/stop").raise_for_status()
+    assert "disk is full" in wait_until(lambda: device.get("/chats/running")["unsaved"])
+    shown = {chat: device.get(f"/chats/{chat}")["messages"] for chat in ("old", "running")}
+
+    (small_disk / "filler").unlink()
+    wait_until(lambda: not device.get("/chats/running")["unsaved"])
+    kill_all(server)
+    device.server = start_scripted(name="home")
+    assert device.titles() == ["first", "Old"]
+    assert {chat: device.get(f"/chats/{chat}")["messages"] for chat in shown} == shown
 
 
 def test_a_full_disk(small_disk, start_server, tiny_model, keys):
