@@ -3,11 +3,13 @@
 import re
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock, blockquote
 from markdown_it.rules_inline import StateInline
 from markdown_it.rules_inline.state_inline import Delimiter
 
 _OPERAND_END = re.compile(r"[A-Za-z0-9)\]}²³π]")
 _OPERAND_START = re.compile(r"[A-Za-z0-9(\[{π]|[-.][0-9]")
+_COMPARISON = re.compile(r">[=\d]")
 _STARS = re.compile(r"\*+")
 _GLOB = re.compile(r"\*+(?=\.\w|\.\*|/\*)")
 _DUNDER = re.compile(r"__([a-z][a-z0-9_]*|[A-Z][A-Z0-9_]*)__")
@@ -25,9 +27,16 @@ _BOLD_ENDS_WITH = tuple("”」』）】》：。，！？:)!?")
 
 def install(parser: MarkdownIt) -> None:
     parser.disable("entity")  # "Write &lt; for <" must not become "Write < for <".
+    parser.block.ruler.at("blockquote", _quote, {"alt": ["paragraph", "reference", "blockquote", "list"]})
     parser.inline.ruler.before("escape", "bare_link", _bare_link)
     parser.inline.ruler.before("escape", "literal", _literal)
     parser.inline.ruler.before("emphasis", "tight_bold", _tight_bold)
+
+
+def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """A line may begin with a comparison: >=18, or >65."""
+    at = state.bMarks[start] + state.tShift[start]
+    return not _COMPARISON.match(state.src, at) and blockquote(state, start, end, silent)
 
 
 def _literal(state: StateInline, silent: bool) -> bool:

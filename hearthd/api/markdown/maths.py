@@ -22,6 +22,7 @@ _INLINE = re.compile(
 _CLOSERS = {"$$": "$$", "\\[": "\\]"}
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{3,} [A-Za-z]{3,}|[\u3040-\u9fff]")
 _WORD = re.compile(r" [A-Za-z]{3,} ")
+_PRICE = re.compile(r"\d[\d.,]*[kKmM]? \(?[a-z]{2,} ")
 _SIGNS = re.compile(r"[\\^_=+<>]")
 _ATTRIBUTES = re.compile(
     "display|displaystyle|scriptlevel|mathvariant|stretchy|fence|form|accent|accentunder|linethickness"
@@ -45,7 +46,7 @@ def _inline(state: StateInline, silent: bool) -> bool:
     plain = (
         not (padded or _SIGNS.search(tex)) if kind == "brackets" else "\\" not in tex and _PROSE.search(tex)
     )
-    plain = plain or (kind != "round" and _WORD.search(tex) and not _SIGNS.search(tex))
+    plain = plain or (kind != "round" and (_WORD.search(tex) or _PRICE.match(tex)) and not _SIGNS.search(tex))
     if plain or (kind == "round" and ((tex.count("\\|") % 2 and not padded) or ".*" in tex)):
         return False
     if not silent:
@@ -91,6 +92,7 @@ def _render(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
     token = tokens[at]
     # The converter knows align* but not aligned, which means the same.
     tex = re.sub(r"\\(begin|end)\{(aligned|align|gathered)\}", r"\\\1{align*}", token.content)
+    tex = re.sub(r"(?<!\\)%", r"\\%", tex)  # A model means per cent, and not a comment.
     try:
         if tex.strip():
             return _markup(convert_to_element(tex, display="block" if token.block else "inline"))
@@ -104,6 +106,7 @@ def _markup(element: Element) -> str:
     attributes = "".join(
         f' {name}="{escape(value)}"' for name, value in element.items() if _ATTRIBUTES.fullmatch(name)
     )
-    inside = escape(unescape(element.text or "")) + "".join(map(_markup, element))
+    text = re.sub(r"\\([%$&#_])", r"\1", element.text or "")  # The converter leaves these in \text.
+    inside = escape(unescape(text)) + "".join(map(_markup, element))
     tag = element.tag.replace("menclose", "mrow")  # Chromium lacks it, so the page's style draws `notation`.
     return f"<{tag}{attributes}>{inside}</{tag}>"

@@ -1,12 +1,13 @@
-"""A bar in a cell's code or maths does not end the cell.
+"""Keeps all of a table's text.
 
-Models leave it unescaped, and the row would lose its end.
+Models leave a bar in code or maths unescaped, and write rows with more cells than the head has.
 """
 
 import re
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, table
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block.table import escapedSplit, getLine, table
 
 _SPAN = re.compile(r"`(?! *\|)[^`\n]+`|(?<!\w)\$(?![\s$])(?:(?! \| )[^$\n])+(?<!\s)\$(?!\d)")
 _HIDDEN = "\0"  # The parser has already replaced any in the text.
@@ -22,7 +23,19 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
         state.env["bars_hidden"] = _SPAN.sub(lambda span: re.sub(r"(?<!\\)\|", _HIDDEN, span[0]), source)
     state.src = state.env["bars_hidden"]
     found = table(state, start, end, silent)
+    _keep_extra_cells(state, first)
     state.src = source
     for token in state.tokens[first:]:
         token.content = token.content.replace(_HIDDEN, "|")
     return found
+
+
+def _keep_extra_cells(state: StateBlock, first: int) -> None:
+    """They join their row's last cell."""
+    tokens = state.tokens[first:]
+    columns = sum(token.type == "th_open" for token in tokens)
+    for at, token in enumerate(tokens):
+        if token.type == "tr_open" and token.map:
+            cells = escapedSplit(getLine(state, token.map[0]).strip().removeprefix("|"))
+            last = tokens[at + 3 * columns - 1]  # A cell is three tokens, with its text in the middle.
+            last.content = " | ".join([last.content, *filter(None, map(str.strip, cells[columns:]))])
