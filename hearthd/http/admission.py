@@ -22,7 +22,7 @@ from hearthd.models.host import ModelHost
 from hearthd.protocol.updates import Usage
 from hearthd.store.directory import Directory
 from hearthd.store.keys import Key
-from hearthd.store.ledger import Account, Ledger
+from hearthd.store.ledger import Account, Ledger, accounts_of
 from hearthd.store.rules import Limits
 
 # What a route does, as its `ctx_work` declares. "other" needs nothing but memory for its body.
@@ -141,7 +141,7 @@ class Ticket:
         self._charged = False
         self.caller = caller
         self.work = work
-        self.accounts: tuple[Account, Account] = ("key", caller.key.name), ("person", caller.owner)
+        self.accounts = accounts_of(caller.key.name, caller.owner)
         self.admitted_at = time.monotonic()
         self.places = self.running = 1  # In the queue, and of the caller's max-parallel.
         self.memory = self.tokens = 0
@@ -159,8 +159,12 @@ class Ticket:
 
     def check_tokens(self) -> None:
         self.raise_if_ended()
+        ledger = self._admission.ledger
         for account, own, who in self.limits():
-            if own.tokens_per_day and self._admission.ledger.tokens_today(account) >= own.tokens_per_day:
+            used = ledger.tokens_today(account)
+            if self.work == "read-ahead":  # It is bounded too, but never costs anyone their answer.
+                used += ledger.read_ahead_today(account)
+            if own.tokens_per_day and used >= own.tokens_per_day:
                 midnight = datetime.combine(date.today() + timedelta(1), datetime.min.time())
                 message = f"{who} has used today's {own.tokens_per_day} tokens. The count resets at midnight."
                 raise too_many(message, "tokens_per_day", midnight.timestamp() - time.time())
@@ -219,10 +223,9 @@ class Ticket:
 
     def charge(self, usage: Usage) -> None:
         if self.work == "read-ahead":  # The answer that follows is charged for the whole prompt.
-            usage = Usage(prefill_tokens=usage.prefill_tokens)
-        self._admission.ledger.record(
-            self.caller.key, usage, requests=int(self.work in _METERED and not self._charged)
-        )
+            self._admission.ledger.record_read_ahead(self.caller.key, usage.prefill_tokens)
+        else:
+            self._admission.ledger.record(self.caller.key, usage, requests=int(not self._charged))
         self._charged = True
         self.keep_tokens(0)
 

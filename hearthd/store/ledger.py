@@ -14,7 +14,7 @@ from hearthd.store.usage import UsageRow, add_usage, read_usage
 
 log = logging.getLogger(__name__)
 
-Account = tuple[Literal["key", "person"], str]  # With a key's name, or a person's id.
+Account = tuple[Literal["key", "person"], str]  # See `accounts_of`.
 
 _DELAY_SECONDS = 1.0
 _RETRY_SECONDS = 30.0
@@ -29,10 +29,19 @@ class Ledger:
         self._writer: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
         self._tokens: Counter[tuple[Account, str]] = Counter()
+        self._read_ahead: Counter[tuple[Account, str]] = Counter()
         self._unreadable = False
 
     def tokens_today(self, account: Account) -> int:
         return self._tokens[account, date.today().isoformat()]
+
+    def read_ahead_today(self, account: Account) -> int:
+        """Tokens that were read ahead, and that no answer has been charged for."""
+        return self._read_ahead[account, date.today().isoformat()]
+
+    def record_read_ahead(self, key: Key, tokens: int) -> None:
+        for account in accounts_of(key.name, key.person):
+            self._read_ahead[account, date.today().isoformat()] += tokens
 
     def read_today(self) -> list[UsageRow]:
         """It blocks. Damage in the usage table must not keep the server from serving."""
@@ -48,15 +57,16 @@ class Ledger:
         """Take in what was counted before this start, or by another server on the same folder."""
         saved: Counter[tuple[Account, str]] = Counter()
         for row in rows:
-            for account in _accounts(row.name, row.person):
+            for account in accounts_of(row.name, row.person):
                 saved[account, row.day] += row.prompt_tokens + row.completion_tokens
         self._tokens |= saved
 
     def record(self, key: Key, usage: Usage, *, requests: int = 1) -> None:
         # A cancelled prompt counts as far as it got.
         prompt, day = usage.cached_tokens + usage.prefill_tokens, date.today().isoformat()
-        for account in _accounts(key.name, key.person):
+        for account in accounts_of(key.name, key.person):
             self._tokens[account, day] += prompt + usage.completion_tokens
+            self._read_ahead[account, day] -= min(self._read_ahead[account, day], usage.cached_tokens)
         self._unwritten[key.name, day, key.person].update(
             requests=requests,
             prompt_tokens=prompt,
@@ -93,5 +103,6 @@ class Ledger:
                 delay = _RETRY_SECONDS
 
 
-def _accounts(key_name: str, person: str) -> tuple[Account, Account]:
-    return ("key", key_name), ("person", person)
+def accounts_of(key_name: str, person: str) -> tuple[Account, Account]:
+    """`person` is an id. A revoked key's name may be given to someone else, who starts from nothing."""
+    return ("key", f"{person} {key_name}"), ("person", person)

@@ -188,3 +188,27 @@ def test_files_that_are_asked_for_and_not_read_wait_their_turn(home):
         first[0].close()
         assert b" 200 " in last.recv(100)
     device.call("DELETE", "/chats/c")
+
+
+def test_reading_ahead_is_bounded_and_the_answer_pays_for_it_once(home):
+    home.say("Yes.")
+    device = Device(home, "--tokens-per-day", 900)
+    draft = {"files": [device.attach("c", "notes.txt", b"note " * 200).json()["id"]]}
+    assert device.call("POST", "/chats/c/read-ahead", draft).json()["tokens"] > 900
+    assert device.call("POST", "/chats/d/read-ahead", {"content": "More"}).status_code == 429
+    used = device.ask("c", "What is it?", **draft)["used"]
+
+    def rows():
+        return [row for row in json.loads(home.cli("usage", "--json").stdout) if row["name"] == device.name]
+
+    [row] = wait_until(rows)
+    assert row["prompt_tokens"] + row["completion_tokens"] == used
+
+
+def test_a_revoked_keys_name_brings_no_tokens_to_another_person(home):
+    home.say("Yes.")
+    first = Device(home, "--tokens-per-day", 1)
+    assert [home.chat("hi", first.headers).status_code for _ in range(2)] == [200, 429]
+    home.cli("key", "revoke", first.name)
+    headers = home.add_key(first.name, "--person", f"Not {first.person}", "--tokens-per-day", 1)
+    assert home.chat("hi", headers).status_code == 200
