@@ -8,8 +8,9 @@ from pathlib import Path
 
 from hearthd.cli import invocation
 from hearthd.errors import HearthError
+from hearthd.models.shelf.status import LOCK_NAME
 from hearthd.store import backup
-from hearthd.store.database import Database, scratch_file
+from hearthd.store.database import NAME, Database, scratch_file
 from settings import Settings
 
 
@@ -20,6 +21,7 @@ def write(settings: Settings, args: argparse.Namespace) -> None:
     if (
         target.is_dir()
         or target.resolve() == database.path.resolve()
+        or (target.name == NAME and target.with_name(LOCK_NAME).exists())  # Another server's.
         or (target.exists() and not backup.is_database(target))
     ):
         raise HearthError(f"{target} exists and is no earlier backup. Give a new file's name.")
@@ -38,8 +40,12 @@ def restore(settings: Settings, args: argparse.Namespace) -> None:
     database, source = Database(settings.state_dir), Path(args.file).expanduser()
     with _explained(f"read {source}"), source.open("rb") as file:
         invocation.become_owner(settings.state_dir)
+        before = backup.working_keys(database.path)
         kept = backup.restore(database, file, str(source))
     print(f"Restored {backup.summary(database.path)}." + (f" What was there is now {kept}." if kept else ""))
+    after = backup.working_keys(database.path) or {}
+    if before is not None and (back := [name for key, name in after.items() if key not in before]):
+        print(f"These keys now work here: {', '.join(back)}. If you had revoked one, revoke it again.")
 
 
 def repair(settings: Settings, _: argparse.Namespace) -> None:
@@ -50,9 +56,16 @@ def repair(settings: Settings, _: argparse.Namespace) -> None:
     if database.path.stat().st_size and not backup.damage(database.path):
         print(f"{database.path} is sound. Nothing was changed.")
         return
-    harmed, kept = backup.repair(database)
-    lost = f" Some rows of {', '.join(harmed)} could not be read." if harmed else ""
-    print(f"Rescued {backup.summary(database.path)}.{lost} The damaged file is now {kept}.")
+    rescue = backup.repair(database)
+    lost = f" Some rows of {', '.join(rescue.harmed)} could not be read." if rescue.harmed else ""
+    print(f"Rescued {backup.summary(database.path)}.{lost} The damaged file is now {rescue.kept}.")
+    if rescue.without_rules:
+        print(
+            "These people, now named after a key, have lost their limits, hours, models and system prompt: "
+            f"{', '.join(rescue.without_rules)}. Their keys work, so set those again with `person set`."
+        )
+    if lost and (last := database.last_backup()):
+        print(f"To go back to the last backup instead: {invocation.program()} restore {last}")
 
 
 @contextlib.contextmanager

@@ -161,17 +161,21 @@ def _check_folder(report: Report, folder: Path) -> None:
 
 
 def _check_database(report: Report, database: Database) -> None:
+    last = database.last_backup()
+    if last and not database.path.exists():
+        raise database.unusable("is missing")
     if not os.access(database.path, os.R_OK):  # The check of its folder says why, if it is there.
         return
     if not database.path.stat().st_size:
         raise database.unusable("is empty, though it should hold the keys")
     if fault := backup.damage(database.path):
         raise database.unusable(f"is damaged ({fault})", repair=True)
-    last = database.last_backup()
     report.say(
         f"sound, with {backup.summary(database.path)}. "
         + (f"The last backup is {last}." if last else "There is no backup yet.")
     )
+    if last and not os.path.lexists(last) and os.access(last.parent, os.X_OK):
+        report.say("That file is gone. `python app.py backup FILE` makes another.", "note")
 
 
 def _check_cpu(report: Report, threads: int | None) -> None:

@@ -4,6 +4,7 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +15,13 @@ from hearthd.store.messages import StoredMessage
 
 _TABLES = ("people", "keys", "usage", "chats", "messages", "files", "unsent")
 _LONGEST_GAP = 20_000  # Row ids to try past a damaged page.
+
+
+@dataclass(frozen=True)
+class Rescue:
+    harmed: list[str]  # The tables that may have lost rows.
+    without_rules: list[str]  # People whose own row was lost.
+    kept: Path | None  # The damaged file.
 
 
 def damage(path: Path) -> str:
@@ -40,6 +48,13 @@ def summary(path: Path) -> str:
         keys = db.execute("SELECT count(*) FROM keys WHERE NOT revoked").fetchone()[0]
         chats = db.execute("SELECT count(leaf) FROM chats").fetchone()[0] if schema.version_of(db) > 1 else 0
     return f"{keys} key{'s' * (keys != 1)} and {chats} chat{'s' * (chats != 1)}"
+
+
+def working_keys(path: Path) -> dict[str, str] | None:
+    """Their names, by hash. None if the file cannot say."""
+    with suppress(sqlite3.Error), closing(connect(path)) as db:
+        return dict(db.execute("SELECT hash, name FROM keys WHERE NOT revoked ORDER BY name"))
+    return None
 
 
 def write_backup(database: Database, out: BinaryIO) -> str:
@@ -73,8 +88,8 @@ def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
         return _replace(database, copy, "before-restore")
 
 
-def repair(database: Database) -> tuple[list[str], Path | None]:
-    """Copies every row that can be read to a new file. Returns the tables that may have lost some."""
+def repair(database: Database) -> Rescue:
+    """Copies every row that can be read to a new file."""
     with _scratch(database) as copy:
         with closing(connect(database.path)) as old, closing(connect(copy)) as new, new:
             try:
@@ -88,8 +103,9 @@ def repair(database: Database) -> tuple[list[str], Path | None]:
             schema.migrate(new, version)
             harmed = [table for table in _TABLES if table in tables and not _copy_rows(old, new, table)]
             schema.migrate(new)
+            without_rules = _mend_people(new)
             _mend_chats(new)
-        return harmed, _replace(database, copy, "before-repair")
+        return Rescue(harmed, without_rules, _replace(database, copy, "before-repair"))
 
 
 @contextmanager
@@ -140,8 +156,9 @@ def _copy_rows(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> 
     return whole
 
 
-def _mend_chats(db: sqlite3.Connection) -> None:
-    """Rebuilds the index, and closes the gaps that lost rows have left."""
+def _mend_people(db: sqlite3.Connection) -> list[str]:
+    """Gives every key and chat a person again. Returns the names of those that it made."""
+    (last,) = db.execute("SELECT coalesce(max(rowid), 0) FROM people").fetchone()
     db.execute(
         "INSERT OR IGNORE INTO people (id, name, created) SELECT person, name, created FROM keys WHERE "
         "NOT revoked"
@@ -149,6 +166,11 @@ def _mend_chats(db: sqlite3.Connection) -> None:
     db.execute(
         "INSERT OR IGNORE INTO people (id, name, created) SELECT person, 'rescued ' || person, 0 FROM chats"
     )
+    return [name for (name,) in db.execute("SELECT name FROM people WHERE rowid > ?", (last,))]
+
+
+def _mend_chats(db: sqlite3.Connection) -> None:
+    """Rebuilds the index, and closes the gaps that lost rows have left."""
     for table in ("messages", "files", "unsent"):
         db.execute(f"DELETE FROM {table} WHERE chat NOT IN (SELECT number FROM chats)")
     db.execute("DELETE FROM unsent WHERE (chat, id) NOT IN (SELECT chat, id FROM files)")

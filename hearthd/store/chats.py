@@ -40,6 +40,18 @@ def not_found(what: str = "chat") -> HearthError:
     return HearthError(f"There is no such {what}. It may have been deleted.", status=404, code="not_found")
 
 
+def _no_room(room: int) -> HearthError:
+    size = f"{room / 2**20:,.1f} MiB" if room >> 20 else f"{room >> 10} KiB"
+    message = (
+        f"Your chats may take {size}, and there is no room for this. Delete some"
+        if room
+        else "New messages are not kept for you. Use a temporary chat"
+    )
+    return HearthError(
+        f"{message}, or ask the server's owner for more storage.", status=413, code="storage_full"
+    )
+
+
 def erase(db: sqlite3.Connection, numbers: list[int]) -> None:
     search.erase(db, numbers)
     for table, column in (("messages", "chat"), ("files", "chat"), ("unsent", "chat"), ("chats", "number")):
@@ -102,9 +114,11 @@ class ChatStore:
             return whole
 
     def save(self, chat: str, answer: StoredMessage) -> None:
-        """An answer that has begun is saved even past the limit, but it never brings a deleted chat back."""
+        """An answer that has begun is saved even past the limit, unless a delete or restore took it."""
         with self._database.writing() as db:
-            if number := self._number(db, chat):
+            number = self._number(db, chat)
+            begun = db.execute("SELECT 1 FROM messages WHERE chat = ? AND id = ?", (number, answer.id))
+            if number and begun.fetchone():
                 self._put(db, number, answer)
 
     def merge(self, incoming: Chat) -> bool:
@@ -207,12 +221,7 @@ class ChatStore:
             if self._text_size(db, number) > _CHAT_CHARACTERS:
                 raise HearthError(_FULL)
             if self._room is not None and self._used(db) > max(before, self._room):
-                raise HearthError(
-                    f"Your chats may take {self._room / 2**20:,.1f} MiB, and there is no room for this. "
-                    "Delete some, or ask the server's owner for more storage.",
-                    status=413,
-                    code="storage_full",
-                )
+                raise _no_room(self._room)
 
     def _used(self, db: sqlite3.Connection) -> int:
         return int(

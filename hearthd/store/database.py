@@ -1,5 +1,6 @@
 """hearthd.db: opens it, migrates it, and says what to do when it cannot be used."""
 
+import logging
 import os
 import shutil
 import sqlite3
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from hearthd.errors import HearthError
 from hearthd.store import schema
+
+log = logging.getLogger(__name__)
 
 NAME = "hearthd.db"
 _LOCK_SECONDS = 30
@@ -51,6 +54,13 @@ class Database:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self.path.exists():
+                if backup := self.last_backup():
+                    log.warning(
+                        "%s is missing, so a new one is made, with no keys and no chats. "
+                        "`python app.py restore %s` brings back the last backup.",
+                        self.path,
+                        backup,
+                    )
                 self._create()
             self.path.chmod(0o600)
             with self._transaction("BEGIN") as db:

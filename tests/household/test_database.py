@@ -1,5 +1,6 @@
 """Backups, damage, and what else can happen to the state folder."""
 
+import io
 import json
 import os
 import signal
@@ -50,7 +51,9 @@ def test_a_backup_moves_a_household_and_both_commands_are_safe_while_serving(hom
     assert "Restored" in new.cli("restore", file).stdout
     assert device.titles("heron") == ["Old"]
     assert earlier.call("GET", "/me").status_code == 401
-    new.cli("restore", *new.state_dir.glob("backups/*before-restore.db"))
+    back = new.cli("restore", *new.state_dir.glob("backups/*before-restore.db")).stdout
+    assert f"These keys now work here: {earlier.name}." in back
+    assert "no earlier backup" in new.cli("backup", home.state_dir / "hearthd.db").stderr
     assert earlier.call("GET", "/me").status_code == 200
 
 
@@ -83,11 +86,39 @@ def test_repair_keeps_the_messages_on_both_sides_of_a_damaged_page(tmp_path):
     messages[0].files = [store.add_file("c", "invoice.txt", b"Rent", picture=False)]
     store.add("c", messages)
     zero_a_page_of(database.path, "messages", leaf=3)
-    assert backup.repair(database)[0] == ["messages"]
+    assert backup.repair(database).harmed == ["messages"]
     chat = store.read("c")
     path = [message.id for message in chat.path(chat.leaf)]
     assert 180 < len(path) < 200 and (path[0], path[-1]) == ("m0", "m199")
     assert store.listing("word199") and store.listing("invoice") and not backup.damage(database.path)
+
+
+def test_an_answer_that_a_restore_overtakes_leaves_the_chat_as_it_was(tmp_path):
+    database = Database(tmp_path).prepare()
+    store = ChatStore(database, KeyStore(database).add("one").person.id, None)
+    store.add("c", [StoredMessage(id="old", role="user", content="Hi")])
+    backup.write_backup(database, file := io.BytesIO())
+    answer = StoredMessage(id="answer", parent="new", role="assistant")
+    store.add("c", [StoredMessage(id="new", parent="old", role="user", content="More"), answer])
+    backup.restore(database, io.BytesIO(file.getvalue()), "file")
+    store.save("c", answer)
+    assert list(store.read("c").messages) == ["old"]
+
+
+def test_repair_names_the_people_who_lost_their_rules(tmp_path):
+    database = Database(tmp_path).prepare()
+    KeyStore(database).add("phone", "Child")
+    zero_a_page_of(database.path, "people")
+    assert "and system prompt: phone." in run_cli("repair", "--state-dir", tmp_path).stdout
+
+
+def test_a_missing_file_is_not_taken_for_a_first_start_in_silence(tmp_path):
+    database = Database(tmp_path / "state").prepare()
+    run_cli("backup", tmp_path / "last.db", "--state-dir", tmp_path / "state")
+    database.path.unlink()
+    for command in (("doctor", "--port", 0), ("key", "list")):
+        result = run_cli(*command, "--state-dir", tmp_path / "state")
+        assert "is missing" in result.stderr and f"restore {tmp_path / 'last.db'}" in result.stderr
 
 
 def test_an_empty_file_is_no_first_start_and_the_last_backup_is_offered(tmp_path):

@@ -12,6 +12,7 @@ from hearthd.protocol.messages import Kind
 
 log = logging.getLogger("hearthd.models")
 
+LOCK_NAME = "server.lock"
 _VERSION = 1
 _PATIENCE_SECONDS = 3.0
 
@@ -48,7 +49,7 @@ class Status:
 class StatusFile:
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / "server.json"
-        self._lock_path = state_dir / "server.lock"
+        self._lock_path = state_dir / LOCK_NAME
         self._locks: list[TextIO] = []
         self._is_second = False
         self._failing = False
