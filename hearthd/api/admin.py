@@ -17,7 +17,7 @@ from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
 from hearthd.models.model import Model
 from hearthd.store.keys import Key, KeyStore
-from hearthd.store.people import PeopleStore, Person, check_removable
+from hearthd.store.people import PeopleStore, Person, check_name, check_removable, folded
 from hearthd.store.rules import KeyRules, PersonRules
 from hearthd.store.usage import read_usage, totals
 
@@ -97,9 +97,10 @@ async def add_key(request: Request) -> HTTPResponse:
             "`key add NAME --person PERSON` on the server."
         )
         raise HearthError(message, status=403, code="private_chats")
-    if not person and any(each.name.casefold() == name.casefold() for each in directory.people.values()):
+    if not person and any(folded(each.name) == folded(name) for each in directory.people.values()):
         message = f"There is already a person named {name}. Pick another name."
         raise HearthError(message, status=409, param="name")
+    check_name(name, "key" if person else "person")
     new = await directory.change(KeyStore(database).add, name, person, numbered=True, admin=body.admin)
     return json_reply(invitation(request, body, new))
 

@@ -9,7 +9,7 @@ from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
 from hearthd.store.keys import Key, KeyStore
-from hearthd.store.people import PeopleStore
+from hearthd.store.people import PeopleStore, folded
 from hearthd.store.rules import KeyRules
 from hearthd.store.usage import read_usage, totals
 
@@ -21,6 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def add(database: Database, args: argparse.Namespace, url: str, *, first: bool) -> None:
     given = {"admin": first} | rules.given(args, KeyRules)
+    warning = _if_new(database, args.person)
     key = KeyStore(database).add(args.name, args.person, **given)
     link, person = chat_link(url, key.secret), key.person.name
     if args.json:
@@ -40,6 +41,8 @@ def add(database: Database, args: argparse.Namespace, url: str, *, first: bool) 
 
     whose = args.name if person == args.name else f"{args.name}, which belongs to {person}"
     print(f"The key for {whose}, shown only this once:\n\n  {key.secret}\n\nChat link:\n\n  {link}\n")
+    if warning and not first:
+        print(f"{warning}\n")
     if given["admin"]:
         print("It is an admin's key: it opens the owner's view, and may add and remove models.\n")
     if not args.person and person != args.name:
@@ -56,8 +59,16 @@ def add(database: Database, args: argparse.Namespace, url: str, *, first: bool) 
 def change(database: Database, args: argparse.Namespace) -> None:
     if not (given := rules.given(args, KeyRules)) and not args.person:
         raise HearthError("nothing to change. `key set --help` lists the limits.")
+    warning = _if_new(database, args.person)
     KeyStore(database).change(args.name, given, args.person)
-    print(f"Changed {args.name}.")
+    print(f"Changed {args.name}. {warning}".strip())
+
+
+def _if_new(database: Database, person: str | None) -> str:
+    """A slip in a child's name would otherwise give them a key without their rules."""
+    if not person or any(folded(each.name) == folded(person) for each in PeopleStore(database).everyone()):
+        return ""
+    return f"{person} is a new person, with no rules yet. `person list` shows the others."
 
 
 def revoke(database: Database, args: argparse.Namespace) -> None:

@@ -6,6 +6,7 @@ import re
 import secrets
 import sqlite3
 import time
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from hearthd.store.database import Database
 from hearthd.store.rules import PersonRules
 
 SHARED = "(api-key)"  # The id and the name of whoever uses --api-key. No other name can hold brackets.
-_NAME = re.compile(r"\w[\w .@'’-]{0,63}")
+_NAME = re.compile(r"\w[\w .@'’\u200c\u200d-]{0,63}")  # Persian and Sinhala spell with those joiners.
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,18 @@ class Person:
 
 
 def check_name(name: str, what: str) -> str:
-    if not _NAME.fullmatch(name):
+    # Many scripts write their vowels as marks, which \w does not match.
+    letters = "".join("a" if unicodedata.category(each).startswith("M") else each for each in name[:65])
+    if not _NAME.fullmatch(letters):
         raise HearthError(
             f"{name[:80]!r} cannot name a {what}: use up to 64 letters, digits, spaces or . @ ' - _"
         )
     return name
+
+
+def folded(name: str) -> str:
+    """The same for names that differ only in case, or in how their accents are encoded."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def check_removable(person: Person, *, api_key_is_set: bool) -> None:
@@ -56,7 +64,7 @@ def read_people(db: sqlite3.Connection) -> list[Person]:
 
 def find_person(db: sqlite3.Connection, name: str) -> Person | None:
     """Whatever its case, unless two names differ only in that."""
-    alike = [person for person in read_people(db) if person.name.casefold() == name.casefold()]
+    alike = [person for person in read_people(db) if folded(person.name) == folded(name)]
     return min(alike, key=lambda person: person.name != name, default=None)
 
 

@@ -1,10 +1,13 @@
 """People, their rules, and the routes that manage them."""
 
 import json
+import unicodedata
 from datetime import datetime, timedelta
 
 import pytest
 
+from hearthd.store.database import Database
+from hearthd.store.keys import KeyStore
 from hearthd.store.rules import PersonRules
 from tests.harness import run_cli, user, wait_until
 from tests.household.kit import Device
@@ -170,3 +173,16 @@ def test_the_owner_adds_limits_and_removes_a_person(home):
     assert admin.call("DELETE", f"/admin/keys/{admin.name}").status_code == 409
     admin.call("DELETE", path)
     assert home.chat("hi", headers).status_code == 401
+
+
+@pytest.mark.parametrize("name", ["प्रिया", "สมศักดิ์", "தமிழ்", "مُحَمَّد", "علی\u200cرضا", "Zoe\u0308"])
+def test_a_name_may_be_in_any_script(tmp_path, name):
+    keys = KeyStore(Database(tmp_path).prepare())
+    assert keys.add(name).person == keys.add("phone", unicodedata.normalize("NFC", name)).person
+
+
+def test_a_slip_in_a_persons_name_is_pointed_out(home):
+    known = Device(home).person
+    assert "new person" not in home.cli("key", "add", "spelt", "--person", known.upper()).stdout
+    assert f"{known}x is a new person" in home.cli("key", "add", "misspelt", "--person", f"{known}x").stdout
+    assert f"{known}y is a new person" in home.cli("key", "set", "spelt", "--person", f"{known}y").stdout
