@@ -6,6 +6,7 @@ import { fileData, upload } from "./files.js";
 
 const FORMAT = "hearthd-chats";
 const VERSION = 2; // Version 1 had no files.
+const DAMAGED = "That file is damaged, so nothing was imported. Export it again.";
 
 // Each field with its default, which also gives its type.
 const CHAT = { id: "", title: "Untitled", updated: 0, leaf: "" };
@@ -19,7 +20,7 @@ function pick(source, fields) {
 }
 
 export function clean(source) {
-  const damaged = new Error("That file is damaged, so nothing was imported. Export it again.");
+  const damaged = new Error(DAMAGED);
   const chat = pick(source, CHAT);
   if (!chat.id || !Array.isArray(source.messages)) throw damaged;
   const earlier = new Set([null]); // A parent comes first, which rules out loops.
@@ -95,7 +96,11 @@ export async function importChats(file) {
     throw new Error("That is not a hearthd export. Choose a file that the Export button made.");
   }
   let gained = 0;
-  for (const chat of data.chats.map(clean)) {
+  const chats = data.chats.map(clean);
+  const files = chats.flatMap(({ messages }) => messages.flatMap((message) => message.files ?? []));
+  if (files.some((file) => typeof file.data !== "string" || /[^A-Za-z0-9+/=\s]/.test(file.data)))
+    throw new Error(DAMAGED);
+  for (const chat of chats) {
     gained += await sendChat(chat).catch((error) => {
       throw new Error(
         `Imported ${counted(gained, "chat")}, then stopped at “${chat.title}”. ${error.message}`,

@@ -4,7 +4,7 @@ import { account } from "./accounts.js";
 import { call } from "./api.js";
 import { $, el, fitHeight, iconButton, isComposing, isTouch, submitOnEnter } from "./dom.js";
 import { chip, fileView, scaledDown, upload } from "./files.js";
-import { complain } from "./notices.js";
+import { complain, notify } from "./notices.js";
 import { newId, recall, remember } from "./storage.js";
 
 const SECOND_TAP_MS = 600;
@@ -66,6 +66,7 @@ async function attach(list) {
   const target = draft;
   if (target.chat.local) return;
   const files = [...list];
+  notify("error");
   for (const file of files) target.uploading.set(file, new AbortController());
   showFiles();
   showButtons();
@@ -131,6 +132,7 @@ async function submit(event) {
   event.preventDefault();
   if (!isReady() || $("#send").hidden) return;
   if (event.submitter) rest();
+  notify("error");
   const sending = draft;
   const { content, files } = sending;
   const { id } = (sending.sent = { id: newId(), content, files });

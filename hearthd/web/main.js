@@ -31,6 +31,7 @@ let chat = null;
 let status = null; // Of the answer being written.
 let painter = 0;
 
+const isGuest = () => connection.me?.key === null;
 const isBusy = () => Boolean(chat.writing) || sending.has(chat.id);
 
 async function ask(body) {
@@ -124,7 +125,7 @@ function paint() {
 function takeChat(stored) {
   const [fresh, named] = [!chat.loaded, location.hash.startsWith("#chat=")];
   if (!stored && named && (!fresh || !chat.temporary) && !sending.has(chat.id)) return leaveLostChat();
-  chat.take(stored, { keepBranch: Boolean($("#log form")) });
+  chat.take(stored, { keepBranch: Boolean($("#log form")) && !sending.has(chat.id) });
   clearIfSent();
   const attempt = sending.get(chat.id);
   if (attempt?.stored && chat.has(attempt.id)) sending.delete(chat.id);
@@ -174,9 +175,10 @@ async function navigate() {
   const wanted = new URLSearchParams(location.hash.slice(1));
   const [id, local] = [wanted.get("chat"), wanted.get("local")];
   if (id && !/^[\w-]{1,64}$/.test(id)) return goTo("");
-  if (id && !id.startsWith("temp-") && !canStore()) return goTo("");
+  if (id && !id.startsWith("temp-") && isGuest()) return goTo("");
   if (chat?.id !== id) endIfTemporary();
-  notify("gone");
+  for (const topic of ["gone", "error"]) notify(topic);
+  if (!sending.size) notify("send");
   if (sending.get(chat?.id)?.stored) sending.delete(chat.id);
   stopReading();
   const temporary = wanted.has("temporary") || !canStore();
@@ -206,7 +208,8 @@ addEventListener("connection", show);
 addEventListener("model", () => typed(currentDraft()));
 addEventListener("me", () => {
   $("#open-admin").hidden = !connection.me.admin;
-  if (!canStore() && !chat.temporary && !chat.local) goTo("");
+  const unusable = isGuest() || (!canStore() && !location.hash.startsWith("#chat="));
+  if (unusable && !chat.temporary && !chat.local) goTo("");
   else offerToMove(chat);
 });
 $("#open-admin").onclick = () => import("./admin.js").then(({ openAdmin }) => openAdmin(), complain);

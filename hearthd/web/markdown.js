@@ -88,7 +88,7 @@ export class Markdown {
     setText(this.#pending, unixLines(text).slice(this.#rendered).trimEnd());
     // Release 1.0 stored the HTML too, so its chats can be read with no server.
     const known = wholes.get(text) ?? (connection.ready ? undefined : message.html);
-    if (known) return this.#showWhole(known);
+    if (known || !text) return this.#showWhole(known || "");
     if (!this.node.contains(this.#pending)) this.node.replaceChildren(el("p", { className: "plain" }, text));
     const isWanted = () => this.#finished === text && this.node.isConnected;
     for (let failures = 0; text; failures++) {

@@ -108,6 +108,16 @@ export class QuestionView extends View {
       this.node.replaceChildren(...this.#parts);
       this.footer.querySelector("[title=Edit]")?.focus();
     };
+    let { files } = message;
+    const removable = (file) => {
+      const remove = () => {
+        files = files.filter((other) => other !== file);
+        item.remove();
+        text.focus();
+      };
+      const item = el("li", {}, fileView(this.chat.url, file), iconButton("close", `Remove ${file.name}`, remove));
+      return item;
+    };
     const text = el("textarea", { value: message.content, dir: "auto", oninput: () => fitHeight(text) });
     text.setAttribute("aria-label", "Your text");
     const submit = el("button", { className: "primary" }, "Submit");
@@ -115,11 +125,11 @@ export class QuestionView extends View {
     form.addEventListener("keydown", (event) => event.key === "Escape" && !isComposing(event) && close());
     form.onsubmit = async (event) => {
       event.preventDefault();
-      const { files, parent } = message;
+      const { parent } = message;
       if ((text.value.trim() || files.length) && (await this.actions.ask(text.value, files, parent))) close();
     };
     submitOnEnter(text);
-    this.node.replaceChildren(this.#files, form);
+    this.node.replaceChildren(el("ul", { className: "attached" }, ...files.map(removable)), form);
     fitHeight(text);
     text.focus();
   }

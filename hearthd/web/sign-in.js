@@ -22,6 +22,10 @@ async function tryKey(server, key) {
   return me;
 }
 
+const lastKeyWarning = ({ name, admin }) =>
+  "It is your only key. If you revoke it, only this command on the server lets you in again: " +
+  `key add NAME --person "${name}"${admin ? " --admin" : ""}`;
+
 function openSignOut() {
   const text =
     "Your chats stay on the server. If you came by a link, it is still in this browser’s history, " +
@@ -30,6 +34,7 @@ function openSignOut() {
   const parts = [
     el("p", {}, text),
     key && checkbox(`Revoke the key “${key}”, on every device`, "revoke", false),
+    key && connection.me.keys.length === 1 && el("small", {}, lastKeyWarning(connection.me)),
   ];
   ask("Sign out?", parts.filter(Boolean), "Sign out", async ({ revoke }) => {
     if (revoke?.checked) await call("DELETE", `/me/keys/${encodeURIComponent(key)}`);

@@ -298,3 +298,23 @@ def test_files_are_attached_pasted_dropped_and_read_ahead(scripted, open_tab):
         tab.log.get_by_role("button", name="a.txt").click()
     assert download.value.path().read_bytes() == b"a" * 300
     tab.until(lambda: re.search(r"answers stop prompt=3\d\d cached=3\d\d", scripted.log))
+
+
+def test_editing_a_question_can_drop_its_unreadable_file(scripted, open_tab):
+    scripted.say("Fine.")
+    tab = open_tab(link(scripted))
+    tab.page.locator("#attach-input").set_input_files(
+        {"name": "bad.pdf", "mimeType": "application/pdf", "buffer": b"%PDF-1.7 cut"}
+    )
+    expect(tab.button("Remove bad.pdf")).to_be_visible()
+    tab.ask("What?")
+    expect(tab.log).to_contain_text("damaged")
+    tab.button("Edit").click()
+    tab.button("Remove bad.pdf").click()
+    held = []
+    tab.page.route("**/answers", lambda route: held.append((route, route.fetch())))
+    tab.button("Submit").click()
+    expect(tab.log).to_contain_text("Fine.")  # Though the answer has come before the reply to Submit.
+    tab.until(lambda: held)
+    [(route, reply)] = held
+    route.fulfill(response=reply)

@@ -28,6 +28,7 @@ def test_two_people_on_one_tablet(scripted, open_tab):
     expect(other.chats).to_have_text(["Private"])
     other.page.locator("#person").click()
     other.button("Sign out").click()
+    expect(other.page.locator("dialog[open]").last).to_contain_text("your only key")
     other.page.get_by_label("Revoke the key").check()
     other.in_dialog("Sign out").click()
     for each in (other, tab):
@@ -36,6 +37,19 @@ def test_two_people_on_one_tablet(scripted, open_tab):
         stored = each.page.evaluate("JSON.stringify([localStorage, sessionStorage])")
         assert first.key not in stored and "private" not in stored
     assert (first.call("GET", "/me").status_code, second.call("GET", "/me").status_code) == (401, 200)
+
+
+def test_old_chats_can_be_read_when_no_new_ones_are_kept(scripted, open_tab):
+    device = Device(scripted)
+    device.store("old", "Old", "question", "the old answer").raise_for_status()
+    device.set("--storage", 0)
+    tab = open_tab(link(scripted, device))
+    expect(tab.page.locator("#title")).to_have_text("Temporary chat")
+    tab.chats.first.click()
+    expect(tab.log).to_contain_text("the old answer")
+    tab.box.fill("More")
+    tab.box.press("Enter")
+    expect(tab.notices).to_contain_text("Use a temporary chat")
 
 
 def test_a_bad_link_costs_nothing_and_a_revoked_key_is_explained(scripted, open_tab):
