@@ -177,6 +177,8 @@ def change(settings: Settings, args: argparse.Namespace) -> None:
 def make_default(settings: Settings, args: argparse.Namespace) -> None:
     view = _View(settings)
     entry = view.named(args.name)
+    if not (entry.problem == catalog.NOT_READY or entry.file.path.exists()):
+        raise HearthError(f"{entry.name}'s file is missing: {entry.file.path}. Put it back, or add it again.")
     edit.set_default(settings.state_dir, entry)
     view.refresh()
     print(f"{entry.name} is the default {entry.kind} model.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from tests.dialects.kit import llama
 from tests.harness import ROOT, run_cli, user, wait_until
 from tests.models.checkpoints import write_checkpoint
 from tests.models.stand_in_hub import COMMIT
+from tests.pictures.kit import write_projector
 from tests.shelf.thin import write_adapter
 from tests.tiny_models import write_tiny
 
@@ -115,6 +117,18 @@ def test_removing_frees_what_hearthd_fetched_and_nothing_else(model, hub, tmp_pa
     assert len(list(tmp_path.glob("hf/hub/*/blobs/*"))) == 1
 
 
+@pytest.mark.slow
+def test_a_projector_that_another_model_names_outlasts_its_own(model, hub, tiny_model, tmp_path):
+    hub.repos["o/m-GGUF"]["mmproj-m-F16.gguf"] = write_projector("gemma3", tmp_path / "p.gguf").read_bytes()
+    model("add", "o/m-GGUF")
+    [projector] = tmp_path.glob("hf/hub/*/snapshots/*/mmproj-*")
+    model("add", own := shutil.copy(tiny_model, tmp_path / "own.gguf"), "--projector", projector)
+    assert "freed" in model("remove", "m")
+    assert projector.exists()
+    own.unlink()
+    assert "file is missing" in model("default", "own", fails=True)
+
+
 def add_to_ollama(folder, name, **layers):
     listed = []
     (folder / "blobs").mkdir(parents=True, exist_ok=True)
@@ -129,7 +143,7 @@ def add_to_ollama(folder, name, **layers):
 @pytest.mark.slow
 def test_ollamas_and_lm_studios_models_are_used_in_place(model, start, tiny_model, tmp_path):
     store, data = tmp_path / "home/.ollama/models", tiny_model.read_bytes()
-    params = b'{"temperature": 0.5, "stop": ["END"], "num_predict": 7, "num_keep": 4}'
+    params = b'{"temperature": 0.5, "stop": ["END"], "num_predict": 7, "num_keep": 4, "num_ctx": 0}'
     add_to_ollama(store, "registry.ollama.ai/library/smol/135m", model=data, system=b"s" * 99, params=params)
     add_to_ollama(store, "hf.co/Owner/Name-GGUF/latest", model=data)
     add_to_ollama(store, "registry.ollama.ai/library/far/cloud")

@@ -131,6 +131,13 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
         *(hub_repository(other.source) for other in configured),
     }
     repo = stored.repo if stored else entry.source
+    borrowed = {
+        Path(path).resolve()
+        for other in everything
+        if other is not entry and (path := other.options.given.get("projector"))
+    } | ({settings.projector.resolve()} if settings.projector else set())
+    if entry.file.projector and entry.file.projector.resolve() in borrowed:
+        entry = replace(entry, file=replace(entry.file, projector=None))
     return _free(entry, repo, last_of_its_repo=repo not in repos)
 
 

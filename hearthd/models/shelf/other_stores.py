@@ -1,6 +1,5 @@
 """Models that Ollama or LM Studio has downloaded. They are used where they lie, and never changed."""
 
-import contextlib
 import json
 import logging
 import os
@@ -112,8 +111,8 @@ def _options(name: str, blobs: dict[str, Path]) -> dict[str, Any]:
     """What its Modelfile says, but for the template: that is in Go's language, so the GGUF's own is used."""
     params = json.loads(blobs["params"].read_bytes()) if "params" in blobs else {}
     options = {key: params.pop(key) for key in (*SAMPLING, "stop") if key in params}
-    with contextlib.suppress(KeyError):
-        options["ctx"] = params.pop("num_ctx")
+    if (context := params.pop("num_ctx", 0)) > 0:
+        options["ctx"] = context
     if (longest := params.pop("num_predict", 0)) > 0:
         options["answer_tokens"] = longest
     if "system" in blobs:
