@@ -31,12 +31,18 @@ class HearthError(Exception):
         return HearthError(self.message, **details)
 
 
-def context_overflow(tokens: int, limit: int, *, at_least: bool = False) -> HearthError:
+def context_overflow(
+    tokens: int, limit: int, *, at_least: bool = False, trimmed: bool = False
+) -> HearthError:
     """`at_least` marks a count that stopped early because the prompt was plainly too long."""
+    fix = (
+        "Shorten the newest message and its files, or start hearthd with a larger --ctx."
+        if trimmed
+        else "Shorten it, or start hearthd with a larger --ctx or with --overflow trim."
+    )
     return HearthError(
         f"This model's maximum context length is {limit} tokens. However, your prompt has "
-        f"{'at least ' if at_least else ''}{tokens} tokens, and the answer needs room too. "
-        "Shorten it, or start hearthd with a larger --ctx or with --overflow trim.",
+        f"{'at least ' if at_least else ''}{tokens} tokens, and the answer needs room too. {fix}",
         code="context_length_exceeded",
         param="messages",
         overflow=(tokens, limit),

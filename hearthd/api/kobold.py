@@ -237,7 +237,8 @@ async def api_version(request: Request) -> HTTPResponse:
 
 
 async def extra_version(request: Request) -> HTTPResponse:
-    sees = any(model.sees for model in request.models.roster.defaults.values())
+    named = request.models.roster.find(request.args.get("model", ""))
+    sees = any(model.sees for model in ([named] if named else request.models.roster.defaults.values()))
     return json_reply(
         {"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": True, "vision": sees}
     )

@@ -117,7 +117,9 @@ class RequestPreparer:
         if request.trim:
             prompt = self._trimmed(request, prompt, context, most, pictures)
         if len(prompt.tokens) >= context:
-            raise context_overflow(len(prompt.tokens), context, at_least=not prompt.whole)
+            raise context_overflow(
+                len(prompt.tokens), context, at_least=not prompt.whole, trimmed=request.trim
+            )
         if not prompt.tokens:
             raise HearthError("The prompt is empty. Send some text.", param="prompt")
         most = 0 if request.max_tokens == 0 else max(min(most, context - len(prompt.tokens)), 1)

@@ -9,8 +9,9 @@ import pypdf
 import pytest
 from PIL import Image
 from pypdf.annotations import FreeText
-from pypdf.generic import NameObject, TextStringObject
+from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject, RectangleObject, TextStringObject
 
+from hearthd.api.common.attachments import checked_attachment
 from hearthd.errors import HearthError
 from hearthd.protocol.attachments import Attachment
 from hearthd.runtime.attachments.decoder import Order
@@ -128,6 +129,7 @@ def test_a_scan_becomes_pictures_or_is_refused(decode):
         ("½ cup\n¼ tsp", "utf-8"),
         ("£1 £2 £3 £4", "utf-8"),
         ("", "utf-8"),
+        ("\x1b[31mERROR\x1b[0m Küche\n\x1b[32mINFO\x1b[0m ready", "utf-8"),
         ("Rent,£900", "cp1252"),
         ("21°C", "cp1252"),
         ("Miete;900 €\nGebühr;4 €", "cp1252"),
@@ -153,6 +155,55 @@ def test_a_scan_is_shown_as_it_looks_though_it_is_stamped_turned_and_in_strips(d
     _, text, picture, _ = decode(written(writer), "scan.pdf")
     assert (text, corners(picture)[1:]) == ("[Page 1]\nScanned with a phone", (BLUE, RED))
     assert "is a scan" in "".join(decode(written(writer), "scan.pdf", pixels=0))
+
+
+def drawn(writer, content):
+    (stream := DecodedStreamObject()).set_data(content.encode())
+    writer.pages[0].replace_contents(stream)
+    return written(writer)
+
+
+def placed(*cells):
+    content = "\n".join(f"BT /F 10 Tf {x} {y} Td ({text}) Tj ET" for x, y, text in cells)
+    return drawn(pypdf.PdfWriter(io.BytesIO(pdf(""))), content)
+
+
+def test_amounts_stay_under_their_headings_and_columns_of_prose_stay_apart(decode):
+    table = placed(
+        *((50, 700, "Date"), (200, 700, "Out"), (350, 700, "In")),
+        *((50, 680, "Monday"), (200, 680, "900.00"), (50, 660, "Friday"), (350, 660, "250.00")),
+    )
+    _, head, paid, received = decode(table, "statement.pdf")[1].splitlines()
+    assert (paid.index("900"), received.index("250")) == (head.index("Out"), head.index("In"))
+    lines = ["The rent was raised", "in the spring of 2020", "The roof was mended", "in the autumn"]
+    prose = placed(*((50 + 250 * (at // 2), 700 - 12 * (at % 2), line) for at, line in enumerate(lines)))
+    assert decode(prose, "report.pdf")[1].split()[2:] == " ".join(lines).split()
+
+
+def test_a_scan_that_was_fitted_to_the_paper_is_still_one(decode):
+    writer = pypdf.PdfWriter(io.BytesIO(pdf("")))
+    scan = pypdf.PdfReader(io.BytesIO(saved(halves(size=(150, 200)), "PDF"))).pages[0]
+    (form := DecodedStreamObject()).set_data(scan.get_contents().get_data())
+    form[NameObject("/Subtype")] = NameObject("/Form")
+    form[NameObject("/BBox")] = RectangleObject((0, 0, 150, 200))
+    form[NameObject("/Resources")] = scan["/Resources"].clone(writer)
+    forms = DictionaryObject({NameObject("/Scan"): writer._add_object(form)})
+    writer.pages[0]["/Resources"][NameObject("/XObject")] = forms
+    data = drawn(writer, "q 4 0 0 4 0 0 cm /Scan Do Q BT /F 9 Tf 280 30 Td (1 of 1) Tj ET")
+    assert corners(decode(data, "scan.pdf")[2])[1:] == (RED, BLUE)
+
+
+@pytest.mark.parametrize(
+    ("data", "label", "is_picture"),
+    [
+        (word("hi"), {"name": "upload", "media_type": "application/octet-stream"}, True),
+        (pdf("hi"), {"picture": True}, False),
+        (pdf("hi"), {"name": "IMG_1.jpg"}, False),
+    ],
+    ids=["unlabelled", "in a picture's place", "misnamed"],
+)
+def test_a_files_first_bytes_count_for_more_than_its_label(data, label, is_picture):
+    assert checked_attachment(data, **label).is_picture == is_picture
 
 
 def test_a_form_keeps_its_answers(decode):

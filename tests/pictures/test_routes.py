@@ -16,6 +16,7 @@ from tests.server.test_life_cycle import cached
 from tests.server.test_model_process import text_of
 from tests.tiny_models import write_tiny
 
+EYES = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What word is written?"
 BRIEF = {"temperature": 0, "max_tokens": 8}
 PARTS_ONLY = (
@@ -34,7 +35,7 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pictures")
     (folder / "hearthd.toml").write_text(f"""
         [models.eyes]
-        source = "{fetch("HuggingFaceTB/SmolVLM-256M-Instruct", folder)}"
+        source = "{fetch(EYES, folder)}"
         picture_tokens = 64
         [models.ranker]
         source = "{fetch("cross-encoder/ms-marco-MiniLM-L6-v2", folder)}"
@@ -188,6 +189,17 @@ def test_old_pictures_are_trimmed_away_and_a_restart_encodes_nothing(start_serve
         True,
         0,
     )
+
+
+@pytest.mark.slow
+def test_another_models_projector_is_named_as_the_cause(start_server, tmp_path):
+    seeing = find_model(EYES, cache_dir=cache_home(), state_dir=tmp_path, progress=lambda _: None)
+    # The two have the same width, so llama.cpp takes it.
+    server = start_server(
+        fetch("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path), "--projector", seeing.projector
+    )
+    refusal = server.chat(asking(picture_part(word("hi")), QUESTION)).json()["error"]["message"]
+    assert "cannot be used with this model" in refusal and "Traceback" not in server.log
 
 
 def test_a_projector_belongs_only_to_the_model_that_it_is_named_for_or_alone_with(tmp_path):

@@ -13,6 +13,7 @@ from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
 from hearthd.protocol.requests import GenerationRequest, Message
 
 _PICTURE_NAMES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".heic", ".heif")
+_PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")  # Apps label files wrongly, or not at all.
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -48,7 +49,10 @@ def checked_attachment(
         return unreadable(
             f"A picture or file may have {limits.ATTACHMENT_BYTES >> 20} MiB. Send a smaller one."
         )
-    picture = picture or media_type.lower().startswith("image/") or name.lower().endswith(_PICTURE_NAMES)
+    if not raw and name.lower().endswith(".pdf"):
+        return unreadable(f"{name[:200]!r} is empty. Save it again, and send that.")
+    labelled = picture or media_type.lower().startswith("image/") or name.lower().endswith(_PICTURE_NAMES)
+    picture = raw.startswith(_PICTURE_STARTS) or (labelled and not raw.startswith(b"%PDF-"))
     return Attachment(raw, picture, "" if picture else " ".join(name.split())[:200])
 
 

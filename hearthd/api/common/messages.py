@@ -210,8 +210,8 @@ def read_arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
 
 def other_media(kind: str) -> Attachment:
     return unreadable(
-        f"hearthd reads text, pictures and documents, and this request holds {kind[:40]!r} content. "
-        "Remove it."
+        f"hearthd cannot read {kind[:40]!r} content here. Remove it, or send it as one of this API's own "
+        "parts for text, pictures and documents."
     )
 
 

@@ -16,12 +16,13 @@ from hearthd.child import Channel
 from hearthd.errors import HearthError
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
 from hearthd.runtime import limits
-from hearthd.runtime.attachments.pdf import Drawings, filled_in
+from hearthd.runtime.attachments.pdf import Drawings, filled_in, text_of
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "HEIF")
 # Unicode, and the commonest of what Windows writes. More Latin ones would be mistaken for each other.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
 _STAMP_CHARACTERS = 200  # A scan may have this much text: a scanner's name, a fax's header.
+_TABLE_PAGES = 100  # Looking for tables doubles a page's time.
 _ASPECT = 50  # Encoders refuse a sliver, or round its short side to nothing.
 
 
@@ -79,8 +80,9 @@ def _text(attachment: Attachment) -> str:
     import chardet
 
     data = attachment.data
+    sample = data.replace(b"\x1b[", b"  ")  # A log's colour codes would make it look binary.
     if not (
-        encoding := chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+        encoding := chardet.detect(sample, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
     ):
         raise _refusal(attachment, "is neither a PDF nor text. Save it as one of those")
     return _checked_length(attachment, data.decode(encoding, errors="replace"))
@@ -105,10 +107,12 @@ def _pages(order: Order) -> Iterator[Part]:
     characters = scans = 0
     drawings = Drawings(attachment.data)
     for number, page in enumerate(pages, 1):
-        text = "\n".join([page.extract_text().strip(), *filled_in(page)]).strip()
+        text = "\n".join(filter(None, [text_of(page, tables=number <= _TABLE_PAGES), *filled_in(page)]))
         characters += len(text := _checked_length(attachment, text, characters))
         yield f"{chr(10) * (number > 1)}[Page {number}]\n{text}"
-        if len(text) > _STAMP_CHARACTERS or not drawings.is_scan(number - 1, has_text=bool(text)):
+        if len(" ".join(text.split())) > _STAMP_CHARACTERS or not drawings.is_scan(
+            number - 1, has_text=bool(text)
+        ):
             continue
         if order.most_pixels and scans < MOST_ATTACHMENTS:
             scans += 1

@@ -10,7 +10,7 @@ from functools import partial
 
 from hearthd.child import Child
 from hearthd.errors import HearthError
-from hearthd.protocol.attachments import MOST_ATTACHMENTS, PLACE, Attachment
+from hearthd.protocol.attachments import MOST_ATTACHMENTS, PLACE, UNSEEN, Attachment
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.scopes import tag_of
 from hearthd.runtime import limits
@@ -20,7 +20,6 @@ from hearthd.runtime.attachments.decoder import Order, Part, Pixels
 # A prompt's text holds picture number n as the lone surrogate FIRST_PLACE + n.
 FIRST_PLACE = 0xDA00
 PLACES = f"[{chr(FIRST_PLACE)}-{chr(FIRST_PLACE + MOST_ATTACHMENTS)}]"
-_UNSEEN = "[A picture was here, which the model cannot see.]"
 _UNREAD = "[An attachment was here, which the model cannot read.]"
 _OUT_OF_TIME = "attachments_too_slow"
 _REMEMBERED_CHARACTERS = 4 << 20
@@ -114,7 +113,7 @@ class AttachmentReader:
         self, attachment: Attachment, scope: str, decoding: _Decoding, pictures: list[Picture]
     ) -> str:
         if attachment.is_picture and not self._most_pixels:
-            return _UNSEEN
+            return UNSEEN
         if attachment.problem:
             return _UNREAD
         optional, attachment = attachment.optional, replace(attachment, optional=False)

@@ -86,14 +86,16 @@ class Projector:
                     os.fsencode(self._config.path), self._model.pointer, params
                 )
                 if not self._context:
-                    cause = errors[-1] if errors else "no reason was given"
-                    message = (
-                        f"The projector {self._config.path.name} cannot be used with this model: {cause}"
-                    )
-                    raise HearthError(
-                        f"{message}. Name the right one with --projector.", status=500, code="model_error"
-                    )
+                    raise self._mismatch(errors[-1].splitlines()[0] if errors else "no reason was given")
             return self._context
+
+    def _mismatch(self, cause: str) -> HearthError:
+        return HearthError(
+            f"The projector {self._config.path.name} cannot be used with this model: {cause}. "
+            "Name the right one with --projector.",
+            status=500,
+            code="model_error",
+        )
 
     def _tokenize(self, picture: Picture, rgb: bytes | None) -> Any:
         """Without pixels the chunks have only their shapes, which is quick."""
@@ -115,9 +117,10 @@ class Projector:
     def _segment(self, picture: Picture, chunk: Any, number: int) -> list[int] | Tile:
         cells = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
         if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
-            return list(
-                mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(ctypes.c_size_t()))[:cells]
-            )
+            tokens = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.pointer(ctypes.c_size_t()))[:cells]
+            if any(token < 0 for token in tokens):
+                raise self._mismatch("the model lacks its tokens for pictures")
+            return list(tokens)
         whole = mtmd.mtmd_decode_use_non_causal(self._context, chunk)
         if whole and cells > self._batch:  # llama.cpp would abort.
             raise HearthError(
