@@ -97,7 +97,8 @@ def test_a_keys_limit(scripted):
     ],
 )
 def test_media_that_the_model_cannot_read_is_refused(faked, route, body):
-    assert re.search("reads (only )?text", refusal(route, faked.http.post(route, json=body), 400))
+    message = refusal(route, faked.http.post(route, json=body), 400)
+    assert re.search(r"reads (only )?text|cannot read '\w+' content", message)
 
 
 @each_route
