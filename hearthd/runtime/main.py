@@ -85,6 +85,7 @@ def _loader(order: Load | Inspect, channel: Channel) -> "Loader[LoadedModel]":
 
 def _load(load: Load, loader: "Loader[LoadedModel]", channel: Channel) -> LoadedModel:
     from hearthd.runtime.engine.cpu_turns import CpuTurns
+    from hearthd.runtime.llama.native import end_idle_threads
     from hearthd.runtime.loader import Link
 
     stats = Stats.in_file(load.stats_descriptor)
@@ -97,7 +98,7 @@ def _load(load: Load, loader: "Loader[LoadedModel]", channel: Channel) -> Loaded
     loader.placement.install_kernels()  # Meanwhile, another model may be leaving to make room.
     proceed: Proceed = channel.receive()
     model = loader.placement.load(loader.plan.layout, progress)
-    turns = CpuTurns(load.cpu_descriptor if loader.plan.uses_cpu else None, stats)
+    turns = CpuTurns(load.cpu_descriptor if loader.plan.uses_cpu else None, stats, end_idle_threads)
     return loader.start(model, Link(channel.send, stats, turns, load.cache_folder, proceed.cache))
 
 

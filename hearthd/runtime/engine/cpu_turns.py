@@ -7,6 +7,7 @@ This is deficit round robin: a turn earns time, and a step that overruns it is p
 import fcntl
 import signal
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from hearthd.protocol.stats import Stats
@@ -14,7 +15,7 @@ from hearthd.protocol.stats import Stats
 # Two bytes of a shared file serve as locks, which the kernel releases if their holder dies. A waiter holds
 # the gate, so that whoever gives the CPU up cannot take it straight back.
 _GATE, _CPU = 0, 1
-_ROUND_SECONDS = 0.16  # All the turns together. Each change of model costs about a millisecond.
+_ROUND_SECONDS = 0.16  # All the turns together. Each change of model has a small cost.
 _MOST_DEBT_SECONDS = 1.0
 _PATIENCE_SECONDS = 5.0  # After this the holder may be frozen, so it is ignored until it lets go.
 
@@ -24,11 +25,15 @@ def _give_up(*_: object) -> NoReturn:
 
 
 class CpuTurns:
-    """For the main thread. Without a file the model is not on the CPU, and it does nothing."""
+    """For the main thread. Without a file the model is not on the CPU, and it does nothing.
 
-    def __init__(self, descriptor: int | None, stats: Stats) -> None:
+    `leave_cores` is called at the end of a turn while another model is busy.
+    """
+
+    def __init__(self, descriptor: int | None, stats: Stats, leave_cores: Callable[[], None]) -> None:
         self._descriptor = descriptor
         self._stats = stats
+        self._leave_cores = leave_cores
         self._last_turn_came = True
         self._turn_ends: float | None = None  # None between turns.
         self._debt = 0.0
@@ -52,6 +57,8 @@ class CpuTurns:
 
     def release(self) -> None:
         if self._turn_ends is not None:
+            if self._stats.cpu_share:
+                self._leave_cores()
             self._debt = min(_MOST_DEBT_SECONDS, max(0.0, time.monotonic() - self._turn_ends))
             self._turn_ends = None
             self._unlock(_CPU)

@@ -22,6 +22,7 @@ VERSION: str = llama_cpp.__version__
 ABORTED = 2  # A status of `Context.process`.
 _LOG_WARNING, _LOG_ERROR = 3, 4  # ggml_log_level
 _MOST_WARNINGS = 20
+_OMP_PAUSE_SOFT = 1
 # Warnings that sound models cause, or that hearthd gives in its own words.
 # The first three are what it says when a cancel cuts a step short.
 _ROUTINE = re.compile(
@@ -118,6 +119,15 @@ def on_abort(report: Callable[[str], None]) -> None:
     capture = _capture()
     capture.abort_callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(aborting)
     ggml("ggml_set_abort_callback", ctypes.c_void_p, ctypes.c_void_p)(capture.abort_callback)
+
+
+def end_idle_threads() -> None:
+    """OpenMP's threads spin for up to 20 ms after a step, on cores that another model may need.
+
+    The next step starts new ones. A build without OpenMP keeps no threads between steps.
+    """
+    if pause := getattr(llama_cpp.llama_cpp._lib, "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
 
 
 def library_version() -> str:
