@@ -38,8 +38,9 @@ def toolchain(python: Path, cpu: str = "native") -> dict[str, str]:
     target = f"{platform.machine()}-linux-" + (
         f"gnu.{_GLIBC}" if platform.libc_ver()[0] == "glibc" else "musl"
     )
-    # Zig keeps debugging symbols unless told not to, and they would be most of the build.
-    compiling = f"-target {target} -mcpu={cpu} -g0 -w"
+    # Zig keeps debugging symbols unless told not to, and those of its C++ library unless it strips.
+    # They would be most of the build.
+    compiling = f"-target {target} -mcpu={cpu} -g0 -s -w"
     tools = {"cc": f"cc {compiling}", "c++": f"c++ {compiling}", "ar": "ar", "ranlib": "ranlib"}
     folder = home / cpu
     folder.mkdir(parents=True, exist_ok=True)
