@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 import subprocess
 import tempfile
@@ -55,14 +54,13 @@ class Machine:
 
 
 def qemu(scratch, logs, kernel, hour):
-    kvm = os.access("/dev/kvm", os.R_OK | os.W_OK)
-    # With ERMS, memory is copied by an instruction that qemu emulates a byte at a time.
-    accelerator, cpu = ("kvm", "max") if kvm else ("tcg", "max,erms=off,la57=off")
     boot = "root=/dev/nvme0n1 rootwait rw console=ttyS0 loglevel=4 panic=-1"
     boot += " mitigations=off cryptomgr.notests init_on_alloc=0 norandmaps"  # Only for speed.
     return [
         *("qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"),
-        *("-accel", accelerator, "-cpu", cpu, "-smp", 1, "-m", "3G"),
+        # It is always emulated. Inside another virtual machine, /dev/kvm may open and still run no guest.
+        # With ERMS, memory is copied by an instruction that qemu emulates a byte at a time.
+        *("-accel", "tcg", "-cpu", "max,erms=off,la57=off", "-smp", 1, "-m", "3G"),
         *("-rtc", f"base=2030-01-01T{hour:02}:00:00"),  # A day's limit on a key must not meet midnight.
         *("-kernel", kernel, "-append", boot),
         # This kernel has NVMe built in, so it needs no initrd, which would be slow to unpack.
