@@ -60,6 +60,11 @@ def isolated(tmp_path, monkeypatch):
     for name in ("CMAKE_ARGS", "CC", "CXX", "MAKEFLAGS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(gpu, "choose", partial(CHOOSE, tmp_path / "machine"))
+    # Set-up looks for a compiler, which this machine need not have.
+    (tools := tmp_path / "compilers").mkdir()
+    for name in ("cc", "c++"):
+        (tools / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(tools), prepend=os.pathsep)
 
 
 @pytest.fixture

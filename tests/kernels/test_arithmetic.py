@@ -26,6 +26,13 @@ TARGETS = {
     "vnni-256": ("avx_vnni", ("c++", *AVX2, "-mavxvnni"), ()),
     "neon": ("", ("aarch64-linux-gnu-g++", "-static"), ("qemu-aarch64",)),
 }
+PACKAGES = {"c++": "g++", "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu", "qemu-aarch64": "qemu-user"}
+
+
+def require(*programs):
+    if missing := [name for name in programs if not shutil.which(name)]:
+        assert not os.environ.get("CI")
+        pytest.skip(f"{missing[0]} is not on PATH. On Debian, install {PACKAGES[missing[0]]}")
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -38,9 +45,7 @@ def driver(target, tmp_path_factory):
     feature, (compiler, *flags), emulator = TARGETS[target]
     if feature not in " ".join(machine.cpu_features()):
         pytest.skip(f"this CPU lacks {feature}")
-    if not all(map(shutil.which, (compiler, *emulator))):
-        assert not os.environ.get("CI")
-        pytest.skip("install g++-aarch64-linux-gnu and qemu-user to test NEON")
+    require(compiler, *emulator)
     program, source = tmp_path_factory.mktemp(target) / "driver", Path(__file__).with_name("driver.cpp")
     options = [*build.FLAGS, "-Werror", "-std=c++20", "-pthread", *flags, f"-I{build.SOURCES}"]
     subprocess.run([compiler, *options, source, "-o", program], check=True)
@@ -73,11 +78,14 @@ def test_matrix_products(target, driver):
 
 def test_the_plugin_compiles_without_a_warning():
     compiler, *flags = TARGETS["native"][1]
+    require(compiler)
     command = [compiler, *build.FLAGS, "-Werror", *flags, "-fsyntax-only", build.SOURCES / "plugin.cpp"]
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 
 def test_the_mirrored_structures_match_llama_cpps_own(tmp_path):
+    require("c++")
+
     def same(ours, theirs, fields):
         return [f"offsetof(ours::{ours}, {a}) == offsetof({theirs}, {b})" for a, b in fields]
 
