@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from hearthd.runtime.llama import native
 from hearthd.runtime.llama.kernels import build
 from scripts.native import source_tree
 from tests.kernels.cases import attention_case, product_case
+from tests.ops.kit import need
 
 CASES = int(os.environ.get("TEST_KERNEL_CASES", "60"))
 SANITIZE = ("-O1", "-fsanitize=address")
@@ -26,13 +26,6 @@ TARGETS = {
     "vnni-256": ("avx_vnni", ("c++", *AVX2, "-mavxvnni"), ()),
     "neon": ("", ("aarch64-linux-gnu-g++", "-static"), ("qemu-aarch64",)),
 }
-PACKAGES = {"c++": "g++", "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu", "qemu-aarch64": "qemu-user"}
-
-
-def require(*programs):
-    if missing := [name for name in programs if not shutil.which(name)]:
-        assert not os.environ.get("CI")
-        pytest.skip(f"{missing[0]} is not on PATH. On Debian, install {PACKAGES[missing[0]]}")
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -45,7 +38,7 @@ def driver(target, tmp_path_factory):
     feature, (compiler, *flags), emulator = TARGETS[target]
     if feature not in " ".join(machine.cpu_features()):
         pytest.skip(f"this CPU lacks {feature}")
-    require(compiler, *emulator)
+    need(compiler, *emulator, ci_has_them=True)
     program, source = tmp_path_factory.mktemp(target) / "driver", Path(__file__).with_name("driver.cpp")
     options = [*build.FLAGS, "-Werror", "-std=c++20", "-pthread", *flags, f"-I{build.SOURCES}"]
     subprocess.run([compiler, *options, source, "-o", program], check=True)
@@ -78,13 +71,13 @@ def test_matrix_products(target, driver):
 
 def test_the_plugin_compiles_without_a_warning():
     compiler, *flags = TARGETS["native"][1]
-    require(compiler)
+    need(compiler, ci_has_them=True)
     command = [compiler, *build.FLAGS, "-Werror", *flags, "-fsyntax-only", build.SOURCES / "plugin.cpp"]
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 
 def test_the_mirrored_structures_match_llama_cpps_own(tmp_path):
-    require("c++")
+    need("c++", ci_has_them=True)
 
     def same(ours, theirs, fields):
         return [f"offsetof(ours::{ours}, {a}) == offsetof({theirs}, {b})" for a, b in fields]

@@ -1,6 +1,7 @@
 """What systemd would do around the server, and small things that several files need."""
 
 import contextlib
+import os
 import shutil
 import socket
 import subprocess
@@ -18,8 +19,9 @@ ACTIVATE = ("/bin/sh", "-c", 'LISTEN_PID=$$ LISTEN_FDS=${LISTEN_FDS:-1} exec "$@
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 
 
-def need(*tools):
+def need(*tools, ci_has_them=False):
     if missing := [tool for tool in tools if not shutil.which(tool)]:
+        assert not (ci_has_them and os.environ.get("CI"))
         pytest.skip(f"{', '.join(missing)} is not installed")
 
 
