@@ -42,13 +42,15 @@ class OutputParser:
         return not paths or "answer" in paths
 
     def _think(self, tags: ReasoningTags) -> Parsing[None]:
-        yield from self._reasoning(tags)
-        if self._spec.constrained:
+        if (yield from self._reasoning(tags)):
+            yield from self._calls()
+        elif self._spec.constrained:
             yield from self._constrained(None, newlines=2)
         else:
             yield from self._free(None, fresh=True)
 
-    def _reasoning(self, tags: ReasoningTags) -> Parsing[None]:
+    def _reasoning(self, tags: ReasoningTags) -> Parsing[bool]:
+        """True if a call ended the block in place of its closer."""
         budget = self._spec.budget
         self.token_mask.must_go_on = self._spec.constrained
         for _ in self._thoughts(tags):
@@ -56,12 +58,18 @@ class OutputParser:
                 self.token_mask.paths = {"closer": self._phrase(tags.closer)}
             yield
             self.reasoning_tokens += 1
-        self.token_mask.paths = {}
+        self.token_mask.paths.pop("closer", None)
         self.token_mask.must_go_on = False
+        return "call" in self.token_mask.paths
 
     def _thoughts(self, tags: ReasoningTags) -> Parsing[None]:
-        yield from self.buffer.skip("\n")
-        yield from self.buffer.until(tags.closer, sink=self.output.reasoning)
+        buffer, sink = self.buffer, self.output.reasoning
+        triggers = self._spec.syntax.reasoning_triggers if self._spec.calls else ()
+        yield from buffer.skip("\n")
+        while (found := (yield from buffer.until(tags.closer, *triggers, sink=sink))) != tags.closer:
+            if self._call_begins(found):
+                return
+            sink(buffer.read(1))
 
     def _constrained(self, tags: ReasoningTags | None, newlines: int = 0) -> Parsing[None]:
         """A call or a constrained answer, perhaps after a block of reasoning or a few newlines."""
@@ -114,7 +122,8 @@ class OutputParser:
         while True:
             found = yield from buffer.until(*triggers, *markers, sink=sink)
             if spec.tags and found == spec.tags.opener:
-                yield from self._reasoning(spec.tags)
+                if (yield from self._reasoning(spec.tags)):
+                    break
             elif found not in markers:
                 if self._call_begins(found):
                     break

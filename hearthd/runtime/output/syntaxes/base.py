@@ -98,6 +98,9 @@ class Syntax(ABC):
     markers: tuple[str, ...]  # These may be special tokens.
     turn_markers: tuple[str, ...] = ()  # Those of them that an answer has even when there are no tools.
     triggers: tuple[str, ...]  # Free text turns into a call at one of these.
+    # Reasoning that was never closed turns into a call at one of these. Where models quote the trigger as
+    # they think about calling, these take in the start of the call too.
+    reasoning_triggers: tuple[str, ...] = ()
     bare = False  # A call has no marker, so it can only open the answer.
     short_ids = False
 

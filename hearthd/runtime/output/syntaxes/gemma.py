@@ -19,7 +19,7 @@ class Gemma4(Syntax):
     name = "gemma4"
     signature = r'<\|tool_call>call:probe\{key:<\|"\|>value'
     markers = (OPEN, _CLOSE, _QUOTE)
-    triggers = (OPEN,)
+    triggers = reasoning_triggers = (OPEN,)
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
         return f"{rules.text(name)} {_Writer(rules, schema).value(schema)}"

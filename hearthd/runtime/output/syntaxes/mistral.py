@@ -15,7 +15,7 @@ class MistralList(NamedJson):
     name = "mistral-nemo"
     signature = r'\[TOOL_CALLS\] ?\[\{"name": "probe"'
     markers = (_CALLS,)
-    triggers = (_CALLS,)
+    triggers = reasoning_triggers = (_CALLS,)
     short_ids = True
 
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
@@ -29,7 +29,7 @@ class Mistral(Syntax):
     name = "mistral"
     signature = r"\[TOOL_CALLS\]probe(\[CALL_ID\]\w+)?\[ARGS\]\{"
     markers = (_CALLS, _ID, _ARGUMENTS)
-    triggers = (_CALLS,)
+    triggers = reasoning_triggers = (_CALLS,)
     short_ids = True
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:

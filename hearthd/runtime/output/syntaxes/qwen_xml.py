@@ -28,6 +28,7 @@ class QwenXml(Syntax):
     signature = r"<tool_call>\s*<function=probe>\s*<parameter=key>\nvalue\n</parameter>"
     markers = ("<tool_call>", "</tool_call>")
     triggers = ("<tool_call>",)
+    reasoning_triggers = ("<tool_call>\n<function",)
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
         options = [self._parameters(rules, branch, schema) for branch in values.branches(schema, schema)]
