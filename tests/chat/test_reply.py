@@ -144,6 +144,30 @@ def test_thinking_can_be_switched():
     assert not accepts(chat("bytes", kit.OSS).prepare(ask(thinking=False)), "<|channel|>analysis")
 
 
+@pytest.mark.parametrize(
+    ("template", "wanted", "given"),
+    [
+        ("tencent-Hy3", "medium", "high"),
+        ("tencent-Hy3", "minimal", "low"),
+        ("IFM-K2-Horizon", "max", "high"),
+        ("thinkingmachines-Inkling", "xhigh", "max"),
+    ],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(template, wanted, given):
+    texts = {
+        effort: prompt_text(chat("bytes", template), ask(reasoning_effort=effort))
+        for effort in (wanted, given, "low", "high")
+    }
+    assert texts[wanted] == texts[given] and texts["low"] != texts["high"]
+
+
+def test_an_effort_that_is_off_the_scale_is_left_to_the_template():
+    talk = chat("bytes", "tencent-Hy3")
+    assert "reasoning_effort:no_think" in prompt_text(talk, ask(reasoning_effort="no_think"))
+    with pytest.raises(HearthError, match="should be no_think/low/high"):
+        talk.prepare(ask(reasoning_effort="hihg"))
+
+
 def test_reasoning_sent_back_in_the_content_is_left_out_of_old_turns():
     request = ask(user("a"), assistant("<think>\nold\n</think>\n\nanswer"), user("b"))
     assert "assistant\nanswer<|im_end|>" in prompt_text(chat("bytes", kit.QWEN3), request)

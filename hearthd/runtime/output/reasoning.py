@@ -1,5 +1,6 @@
 """How each family of models marks its reasoning."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -23,6 +24,7 @@ BLOCKS = (
     ReasoningTags("<think>", "</think>", gap="\n\n"),
 )
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 # Stands in for `reasoning_effort` where the template does not read it. Higher efforts have no budget.
 EFFORT_BUDGETS = {"minimal": 128, "low": 1024, "medium": 4096}
 
@@ -32,3 +34,11 @@ def reasoning_tags_of(template: str) -> ReasoningTags | None:
         if tags.opener in template or (tags is not HARMONY and tags.closer in template):
             return tags
     return None
+
+
+def nearest_effort(wanted: str, accepted: Sequence[str]) -> str:
+    """Of two that are as near, the higher. A word off the scale may be the template's own, so it stays."""
+    if wanted not in EFFORTS:
+        return wanted
+    rank = EFFORTS.index
+    return min(accepted, key=lambda level: (abs(rank(level) - rank(wanted)), -rank(level)), default=wanted)

@@ -195,8 +195,8 @@ class PromptBuilder:
         variables: dict[str, Any] = {}
         if (wanted := wants_thinking(request)) is not None:
             variables.update(enable_thinking=wanted, thinking=wanted)
-        if request.reasoning_effort not in (None, "none"):
-            variables["reasoning_effort"] = request.reasoning_effort
+        if (effort := request.reasoning_effort) is not None and effort != "none":
+            variables["reasoning_effort"] = reasoning.nearest_effort(effort, self.capabilities.efforts)
         return {
             key: self._escaper.mark(value) for key, value in (variables | request.template_kwargs).items()
         }

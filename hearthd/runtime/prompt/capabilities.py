@@ -6,6 +6,7 @@ from typing import Any
 
 from hearthd.protocol.requests import Message, ToolCall
 from hearthd.runtime.output import syntaxes
+from hearthd.runtime.output.reasoning import EFFORTS
 from hearthd.runtime.output.syntaxes.base import Syntax
 from hearthd.runtime.prompt import history
 from hearthd.runtime.prompt.template import Refusal, Template
@@ -23,6 +24,7 @@ class TemplateCapabilities:
     late_system: bool
     syntax: Syntax
     parallel_calls: bool
+    efforts: tuple[str, ...]  # The levels of `reasoning_effort` that it accepts, if it reads that.
 
 
 def probe_template(template: Template) -> TemplateCapabilities:
@@ -50,6 +52,10 @@ def probe_template(template: Template) -> TemplateCapabilities:
         results = [Message("tool", "<R>", tool_call_id=call.id, name=call.name) for call in calls]
         return render([user, Message("assistant", tool_calls=calls), *results], {"tools": [_TOOL]})
 
+    def accepts(effort: str) -> bool:
+        thinking = {"enable_thinking": True, "thinking": True, "reasoning_effort": effort}
+        return bool(render([user], no_tools | thinking))
+
     called = round_trip("value")
     native = (syntax for syntax in syntaxes.NATIVE if re.search(syntax.signature, called))
     return TemplateCapabilities(
@@ -60,4 +66,5 @@ def probe_template(template: Template) -> TemplateCapabilities:
         late_system=bool(re.search("(?s)<A>.*<S>", render([user, answer, system, user], no_tools))),
         syntax=next(native, syntaxes.GENERIC) if "<D>" in called and "<R>" in called else syntaxes.GENERIC,
         parallel_calls="<second>" in round_trip("value", "<second>"),
+        efforts=tuple(filter(accepts, EFFORTS)) if "reasoning_effort" in template.source else (),
     )
