@@ -20,7 +20,8 @@ log = logging.getLogger("hearthd.models")
 DEFAULT = "ggml-org/gemma-4-E2B-it-GGUF"
 FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
-_HEADROOM = 1 << 30  # What the default model needs beside its weights: context, buffers and the server.
+_HEADROOM = 1 << 30  # What the default model needs beside its files: context, buffers and the server.
+_LEFT_ON_DISK = 1_300_000_000  # Its per-layer embeddings at four bits, if the file is mapped.
 _CHOICE_VERSION = 1
 
 
@@ -39,14 +40,16 @@ def find_model(
     state_dir: Path,
     progress: ProgressCallback,
     embedding: bool = False,
+    mmap: bool = True,
 ) -> ModelFile:
     """Download and convert as needed. With no `spec`, find the built-in default.
 
     `embedding` only chooses among a repository's quantizations: the file itself says what kind it is.
+    `mmap` only bears on whether the default fits.
     """
     store = store_in(cache_dir)
     if spec is None:
-        return _default(store, state_dir / "default-model.json", progress)
+        return _default(store, state_dir / "default-model.json", progress, mmap=mmap)
     source = parse(spec) if isinstance(spec, str) else spec
     if isinstance(source, Remote):
         return _prepared(prepare.PrepareTask(source, store, embedding), progress)
@@ -61,12 +64,13 @@ def with_projector(model: ModelFile, repo: str, cache_dir: Path, progress: Progr
     store, snapshot = store_in(cache_dir), projectors.snapshot_of(model.path)
     if model.projector or model.kind != "chat" or not (repo and snapshot):
         return model
-    note = store / "downloads" / f"no-projector-{digest(repo, snapshot.name)}.json"
+    inside = model.path.relative_to(snapshot).as_posix()
+    note = store / "downloads" / f"no-projector-{digest(repo, snapshot.name, inside)}.json"
     if read_note(note, prepare.VERSION):
         return model
     try:
         found = prepare.run(
-            prepare.PrepareTask(Remote(repo, revision=snapshot.name), store, projector=True), progress
+            prepare.PrepareTask(Remote(repo, revision=snapshot.name), store, projector_of=inside), progress
         )
         if found.is_dir():
             _remember(note, prepare.VERSION)
@@ -109,14 +113,14 @@ def unchecked(path: Path, name: str, kind: Kind) -> ModelFile:
         return ModelFile(name, path, 0, "", kind)
 
 
-def _default(store: Path, choice: Path, progress: ProgressCallback) -> ModelFile:
+def _default(store: Path, choice: Path, progress: ProgressCallback, *, mmap: bool) -> ModelFile:
     fallback = prepare.PrepareTask(Remote(FALLBACK), store)
     undo = f"Choose another with --model, or delete {choice} to try {DEFAULT} again."
     if reason := read_note(choice, _CHOICE_VERSION).get("reason"):
         log.warning("Using the small model %s, as before. The reason was: %s %s", FALLBACK, reason, undo)
         return _prepared(fallback, progress)
     try:
-        room = max(0, machine.available_memory() - _HEADROOM)
+        room = max(0, machine.available_memory() - _HEADROOM + (_LEFT_ON_DISK if mmap else 0))
         return _prepared(prepare.PrepareTask(Remote(DEFAULT), store, room=room), progress)
     except HearthError as error:
         if error.code in ("model_not_found", "model_too_big"):

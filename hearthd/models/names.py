@@ -15,10 +15,18 @@ _QUANTIZATION = re.compile(
 # Vision projectors and draft heads. A whole model may have MTP in the middle of its name.
 _SIDE_FILE = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)[-_./]|[-_.]mtp\.gguf$", re.IGNORECASE)
 
-_CHAT_ORDER = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_K", "Q4_0", "IQ4_XS", "IQ4_NL", "MXFP4", "Q5_K_M", "Q5_K_S",
-               "Q6_K", "Q8_0", "F16", "BF16", "F32")  # fmt: skip
+# Types are listed one by one, because repositories also hold some that only forks of llama.cpp can read.
+_CHAT_ORDER = (
+    *("Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_K", "Q4_0", "IQ4_XS", "IQ4_NL", "MXFP4", "Q4_K_L", "Q4_1", "NVFP4"),
+    *("Q5_K_M", "Q5_K_S", "Q5_K", "Q5_K_XL", "Q5_K_L", "Q5_0", "Q5_1"),
+    *("Q6_K", "Q6_K_L", "Q6_K_XL", "Q8_0", "Q8_K_XL"),
+    *("Q3_K_XL", "Q3_K_L", "Q3_K_M", "Q3_K", "IQ3_M", "Q3_K_S", "IQ3_S", "IQ3_XS", "IQ3_XXS"),
+    *("Q2_K_XL", "Q2_K_L", "Q2_K", "IQ2_M", "Q2_K_S", "IQ2_S", "IQ2_XS", "IQ2_XXS", "TQ2_0", "Q2_0"),
+    *("TQ1_0", "Q1_0", "IQ1_M", "IQ1_S"),
+    *("F16", "BF16", "F32"),
+)
 # Embedding models are small, and their vectors are compared with ones made elsewhere.
-_EMBEDDING_ORDER = ("F16", "Q8_0", "BF16", "F32", "Q6_K", "Q5_K_M", "Q4_K_M")
+_EMBEDDING_ORDER = ("F16", "Q8_0", "BF16", "F32", "Q6_K", "Q5_K_M", "Q4_K_M", *_CHAT_ORDER)
 
 
 def shards(name: str) -> list[str]:
@@ -95,6 +103,36 @@ def projectors_among(names: Iterable[str]) -> list[str]:
     order = {"Q8_0": 0, "F16": 1, "BF16": 2}
     found = [name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf")]
     return sorted(found, key=lambda name: (order.get(quantization(name), len(order)), name))
+
+
+def projectors_for(model: str, listing: list[str]) -> list[str]:
+    """Of a repository's projectors, those that are not another model's, the likeliest first."""
+    others = [name for name in models_among(listing) if _identity(name) != _identity(model)]
+    above = PurePosixPath(model).parents
+
+    def is_anothers(projector: str) -> bool:
+        folders_apart = set(PurePosixPath(projector).parents).difference(above)
+        return any(
+            folders_apart.intersection(PurePosixPath(other).parents)
+            or (named_for(projector, other) and not named_for(projector, model))
+            for other in others
+        )
+
+    def likelihood(projector: str) -> tuple[int, int]:
+        shared_folders = set(PurePosixPath(projector).parents).intersection(above)
+        return len(family(projector)) if named_for(projector, model) else 0, len(shared_folders)
+
+    own = [name for name in projectors_among(listing) if not is_anothers(name)]
+    return sorted(own, key=likelihood, reverse=True)
+
+
+def named_for(projector: str, model: str) -> bool:
+    return bool(family(projector)) and family(model).startswith(family(projector))
+
+
+def _identity(model: str) -> str:
+    """The same for every quantization of a model, even if each has a folder."""
+    return family(re.sub(r"(?i)\bUD-", "", model).replace("/", "-"))
 
 
 def family(name: str) -> str:

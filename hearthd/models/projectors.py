@@ -14,17 +14,26 @@ def snapshot_of(model: Path) -> Path | None:
 
 
 def beside(model: Path) -> Path | None:
-    """A folder may hold many models, so a projector must have this one's name, or be beside no other."""
-    folder = snapshot_of(model) or model.parent
     with contextlib.suppress(OSError):
-        listing = [path.name for path in folder.glob("*.gguf")]
-        alone = model.suffix == ".gguf" and (snapshot_of(model) or len(names.different_models(listing)) == 1)
-        for name in names.projectors_among(listing):
-            family = names.family(name)
-            if (names.family(model.name).startswith(family) if family else alone) or (
-                alone and snapshot_of(model)
-            ):
-                with contextlib.suppress(HearthError):
-                    if read_metadata(folder / name).get("clip.has_vision_encoder"):
-                        return folder / name
+        for path in _candidates(model):
+            with contextlib.suppress(HearthError):
+                if read_metadata(path).get("clip.has_vision_encoder"):
+                    return path
     return None
+
+
+def _candidates(model: Path) -> list[Path]:
+    if snapshot := snapshot_of(model):
+        listing = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
+        found = names.projectors_for(model.relative_to(snapshot).as_posix(), listing)
+        return [snapshot / name for name in found]
+    # Any other folder may hold many models, so a projector must have this one's name, or be beside no other.
+    folder = model.parent
+    files = (*folder.glob("*.gguf"), *folder.glob("mmproj*/*.gguf"))
+    listing = [path.relative_to(folder).as_posix() for path in files]
+    alone = model.suffix == ".gguf" and len(names.different_models(listing)) == 1
+    return [
+        folder / name
+        for name in names.projectors_among(listing)
+        if (names.named_for(name, model.name) if names.family(name) else alone)
+    ]

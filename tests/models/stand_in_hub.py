@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # name: {file: bytes}
         self.claimed_size = None  # Listed in place of every file's true size.
+        self.claimed_sizes = {}  # The same, by file.
         self.failure = None  # (status, X-Error-Code) for every request.
         self.silent = None  # A request whose path holds this is never answered.
         self.requests = []
@@ -45,12 +46,19 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(hub.failure[0], b"{}", {"X-Error-Code": hub.failure[1]})
         elif listing and listing[1] in hub.repos:
             files = [
-                {"type": "file", "oid": COMMIT, "path": name, "size": hub.claimed_size or len(data)}
+                {
+                    "type": "file",
+                    "oid": COMMIT,
+                    "path": name,
+                    "size": hub.claimed_size or hub.claimed_sizes.get(name, len(data)),
+                }
                 for name, data in hub.repos[listing[1]].items()
             ]
             files.append({"type": "directory", "oid": COMMIT, "path": "Q8_0"})
             answer = files if listing[2] == "tree" else {"id": listing[1], "sha": COMMIT}
             self.reply(200, json.dumps(answer).encode(), {})
+        elif file and (part := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", ""))):
+            self.reply(206, hub.repos[file[1]][file[2]][: int(part[1]) + 1], {})
         elif file:
             data = hub.repos[file[1]][file[2]]
             hub.downloads += [file[2]] if self.command == "GET" else []

@@ -15,7 +15,7 @@ from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models.find import DEFAULT, FALLBACK
 from tests.harness import wait_until
-from tests.models.checkpoints import write_checkpoint
+from tests.models.checkpoints import edit_json, write_checkpoint
 from tests.models.stand_in_hub import Hub
 from tests.tiny_models import write_tiny
 
@@ -79,11 +79,40 @@ def test_safetensors_are_converted_and_the_hubs_cache_serves_in_an_outage(hub, f
     assert "copy in the cache" in caplog.text
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, find, tmp_path):
-    hub.add_folder("o/other", write_checkpoint(tmp_path / "source", model_type="gemma3"))
-    with pytest.raises(HearthError, match="Use a GGUF"):
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gemma3"}, "gemma3 architecture"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["Qwen2ForProcessRewardModel"]}, "Qwen2ForProcessRewardModel"),
+    ],
+)
+def test_an_unsupported_model_is_refused_from_its_config_alone(changes, cause, hub, find, tmp_path):
+    hub.add_folder("o/other", write_checkpoint(tmp_path / "source", **changes))
+    with pytest.raises(HearthError, match=f"{cause}.*Use a GGUF"):
         find("o/other")
-    assert "model.safetensors" not in hub.downloads
+    assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "config", "cause"),
+    [
+        ({"shards": 2}, {"num_hidden_layers": 1}, "the tensor model.layers.1"),
+        ({"tie_word_embeddings": True}, {"tie_word_embeddings": False}, "lacks lm_head"),
+        ({"dtype": "F64"}, {}, "stored as F64"),
+        ({}, {"vision_config": {"hidden_act": "relu"}}, "vision encoder with relu"),
+    ],
+)
+def test_unsupported_tensors_are_refused_before_they_are_fetched(
+    checkpoint, config, cause, hub, find, tmp_path
+):
+    folder = write_checkpoint(tmp_path / "source", **checkpoint)
+    edit_json(folder / "config.json", **config)
+    hub.add_folder("o/other", folder)
+    with pytest.raises(HearthError, match=f"{cause}.*Use a GGUF"):
+        find("o/other")
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +141,8 @@ def test_a_repository_that_lacks_a_shard_or_outgrows_the_disk_is_not_fetched(hub
 
 @pytest.mark.parametrize("cause", ["refused", "Memory is short"])
 def test_the_fallback_is_explained_and_remembered(cause, hub, find, tmp_path, monkeypatch, caplog):
+    hub.claimed_sizes = {"m-Q4_K_M.gguf": 2_841_000_000} if cause != "refused" else {}
+    hub.repos[FALLBACK] = {"small.gguf": hub.repos[FALLBACK]["m-Q4_K_M.gguf"]}
     with monkeypatch.context() as patch:
         patch.setattr(machine, "available_memory", lambda: 1 << (40 if cause == "refused" else 30))
         if cause == "refused":
@@ -123,6 +154,24 @@ def test_the_fallback_is_explained_and_remembered(cause, hub, find, tmp_path, mo
     hub.requests.clear()
     assert find(None) == model
     assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("free", "mmap", "chosen"),
+    [
+        (4.0e9, True, "gemma-4-E2B-it"),
+        (3.0e9, True, "SmolLM2-360M-Instruct"),  # It would fit without its projector.
+        (4.0e9, False, "SmolLM2-360M-Instruct"),  # Its per-layer embeddings cannot stay on disk.
+    ],
+)
+def test_the_default_is_fetched_only_if_it_fits_with_its_projector(
+    free, mmap, chosen, hub, find, monkeypatch
+):
+    data = hub.repos[DEFAULT]["m-Q4_K_M.gguf"]
+    hub.claimed_sizes = {"g-Q4_0.gguf": 2_841_000_000, "mmproj-g-Q8_0.gguf": 557_000_000}
+    hub.repos[DEFAULT] = dict.fromkeys(hub.claimed_sizes, data)
+    monkeypatch.setattr(machine, "available_memory", lambda: int(free))
+    assert find(None, mmap=mmap).name == chosen and len(hub.downloads) == 1
 
 
 def test_an_outage_is_not_remembered(hub, find, tmp_path, monkeypatch):

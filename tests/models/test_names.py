@@ -1,7 +1,7 @@
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.models.names import choose_file
+from hearthd.models.names import choose_file, projectors_for
 from hearthd.models.source import Local, Remote, parse
 
 LISTING = [
@@ -87,6 +87,39 @@ def test_defaults():
     assert choose_file(LISTING, "", embedding=True, place="o/n") == "m-fp16.gguf"
     for only in ("m.gguf", "m-MTP-Q4_K_M.gguf", "m-IQ2_XS-imatrix.gguf"):
         assert choose_file(["mmproj-Q4_K_M.gguf", only], "", embedding=False, place="o/n") == only
+
+
+@pytest.mark.parametrize(
+    ("offered", "chosen"),
+    [
+        ("BF16 Q3_K", "Q3_K"),
+        ("BF16 UD-Q5_K_XL", "UD-Q5_K_XL"),
+        ("F16 Q8_0 Q4_1", "Q4_1"),
+        ("F32 IQ1_S IQ2_M Q3_K_S Q3_K_L", "Q3_K_L"),
+        ("BF16 Q2_K Q8_0", "Q8_0"),
+        ("F16 Q4_0_4_4", "F16"),  # llama.cpp no longer reads that type.
+    ],
+)
+def test_a_quantized_file_is_chosen_before_a_full_one(offered, chosen):
+    listing = [f"m-{each}.gguf" for each in offered.split()]
+    assert choose_file(listing, "", embedding=False, place="o/n") == f"m-{chosen}.gguf"
+
+
+@pytest.mark.parametrize(
+    ("model", "rest", "chosen"),
+    [
+        ("m-Q4_0.gguf", "vision/mmproj-F16.gguf vision/mmproj-Q8_0.gguf", "vision/mmproj-Q8_0.gguf"),
+        ("m-Q4_0.gguf", "mmproj/f16.gguf", "mmproj/f16.gguf"),
+        ("UD-Q4_K_XL/m-UD-Q4_K_XL.gguf", "BF16/m-BF16.gguf BF16/mmproj.gguf", "BF16/mmproj.gguf"),
+        ("4B/model.gguf", "mmproj-Q8_0.gguf 4B/mmproj-F16.gguf", "4B/mmproj-F16.gguf"),
+        ("4B/model.gguf", "2B/model.gguf 2B/vision/mmproj.gguf", None),
+        ("m-4B.gguf", "m-2B.gguf p/mmproj-m-2B-Q8_0.gguf p/mmproj-m-4B-F16.gguf", "p/mmproj-m-4B-F16.gguf"),
+        ("m-4B.gguf", "m-2B.gguf mmproj-m-2B.gguf", None),
+        ("tuned.gguf", "mmproj-base-F16.gguf", "mmproj-base-F16.gguf"),
+    ],
+)
+def test_a_repositorys_projector_may_be_in_any_folder_unless_it_is_another_models(model, rest, chosen):
+    assert next(iter(projectors_for(model, [model, *rest.split()])), None) == chosen
 
 
 @pytest.mark.parametrize("tag", ["Q4_0", "Q5_0", "Q4", "Q4_K_MM"])

@@ -1,6 +1,7 @@
 """Translates a checkpoint's configuration into GGUF keys, and refuses what llama.cpp would run wrongly."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ ARCHITECTURES = {
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "bert": gguf.MODEL_ARCH.BERT,
 }
+# transformers names a model's class after its last layer. llama.cpp has none of these but a reranker's.
+_OTHER_TASK = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice|\w*RewardModel)$")
 _POOLING = {"mean": gguf.PoolingType.MEAN, "cls": gguf.PoolingType.CLS, "lasttoken": gguf.PoolingType.LAST}
 
 
@@ -35,6 +38,10 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise unsupported("a checkpoint that is already quantized")
     if "AutoModel" in config.get("auto_map", {}) or "AutoModelForCausalLM" in config.get("auto_map", {}):
         raise unsupported("a model that comes with its own code")
+    if not is_reranker(config) and (
+        name := next(filter(_OTHER_TASK.search, config.get("architectures", ())), "")
+    ):
+        raise unsupported(f"a {name}, which is not made to chat, embed or rerank")
     return config
 
 

@@ -50,11 +50,16 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    end: int
 
     def blocks(self, rows: int) -> Iterator[NDArray[np.float32]]:
-        """`rows` rows at a time. Reading, unlike mapping, keeps the file out of this process's memory."""
+        """`rows` rows at a time. A type that cannot be read is refused now, before the file is opened."""
         if self.dtype not in _STORED_AS:
             raise unsupported(f"weights stored as {self.dtype}")
+        return self._read(rows)
+
+    def _read(self, rows: int) -> Iterator[NDArray[np.float32]]:
+        """Reading, unlike mapping, keeps the file out of this process's memory."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             for start in range(0, self.shape[0], rows):
@@ -80,21 +85,28 @@ def read_tensors(folder: Path) -> list[Tensor]:
     return [tensor for name in files for tensor in _listed_in(folder / name)]
 
 
-def _listed_in(path: Path) -> Iterator[Tensor]:
+def _listed_in(path: Path) -> list[Tensor]:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(512)
         length = int.from_bytes(start[:8], "little")
         try:
             file.seek(8)
-            entries = json.loads(file.read(length) if length < 1e8 else b"")
+            tensors = parse_header(path, file.read(length) if length < 1e8 else b"")
         except ValueError as error:
             raise explain_bad_download(path, start) or HearthError(
                 f"{path} is cut short or is not a safetensors file. Download it again."
             ) from error
-    entries.pop("__metadata__", None)
-    needed = 8 + length + max(entry["data_offsets"][1] for entry in entries.values())
-    if size < needed:
+    if size < (needed := max(tensor.end for tensor in tensors)):
         raise cut_short(path, size, needed)
-    for name, entry in entries.items():
-        yield Tensor(name, path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+    return tensors
+
+
+def parse_header(path: Path, header: bytes) -> list[Tensor]:
+    """`header` is the JSON at the start of that file, which need not be there yet."""
+    entries, first = json.loads(header), 8 + len(header)
+    entries.pop("__metadata__", None)
+    return [
+        Tensor(name, path, each["dtype"], tuple(each["shape"]), *(first + at for at in each["data_offsets"]))
+        for name, each in entries.items()
+    ]

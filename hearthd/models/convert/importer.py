@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.models.convert import architecture, vision
-from hearthd.models.convert.checkpoint import Tensor, read_tensors, unsupported
+from hearthd.models.convert.checkpoint import Tensor, parse_header, read_tensors, unsupported
 from hearthd.models.convert.tokenizer import write_tokenizer
 from hearthd.models.files import ProgressCallback, digest, need_disk
 from hearthd.models.header import read_metadata
@@ -42,6 +42,22 @@ class _Output:
     @property
     def size(self) -> int:
         return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
+
+
+def check_config(folder: Path) -> None:
+    """Refuses all that config.json alone rules out."""
+    with _blaming(folder):
+        config = architecture.read_config(folder)
+        architecture.write_architecture(gguf.GGUFWriter(None, config["model_type"]), config, folder)
+
+
+def check_tensors(folder: Path, config: dict[str, Any], headers: dict[Path, bytes]) -> None:
+    """Refuses what `convert` would, given only the header of each file of weights."""
+    with _blaming(folder):
+        tensors = [tensor for path, header in headers.items() for tensor in parse_header(path, header)]
+        list(_plan(tensors, config, Type.F16))
+        if "vision_config" in config:
+            list(_plan_projector(tensors, vision.describe_projector(config, folder)[1], Type.F16))
 
 
 def describe(folder: Path) -> tuple[gguf.GGUFWriter, dict[str, Any]]:
@@ -69,10 +85,9 @@ def convert(
             read_metadata(target)
             return target
         tensors = read_tensors(folder)
-        seeing = [tensor for tensor in tensors if tensor.name.startswith(vision.PREFIXES)]
         if "vision_config" in config:  # First, so that a model that is there has its projector.
             projector, layers = vision.describe_projector(config, folder)
-            outputs = list(_plan_projector(seeing, layers, Type.F16 if tag == "F16" else Type.Q8_0))
+            outputs = list(_plan_projector(tensors, layers, Type.F16 if tag == "F16" else Type.Q8_0))
             _publish(
                 projector,
                 outputs,
@@ -80,7 +95,7 @@ def convert(
                 f"Converting the projector of {name}",
                 progress,
             )
-        outputs = list(_plan([tensor for tensor in tensors if tensor not in seeing], config, Type[tag]))
+        outputs = list(_plan(tensors, config, Type[tag]))
         writer.add_name(name)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{tag}"])
         _publish(writer, outputs, target, f"Converting {name} to {tag}", progress)
@@ -123,6 +138,8 @@ def _plan(tensors: list[Tensor], config: dict[str, Any], wanted: Type) -> Iterat
     if not (config.get("tie_word_embeddings") or kind == "bert" or _has_head(tensors, config)):
         raise unsupported("a checkpoint that lacks lm_head.weight")
     for tensor in tensors:
+        if tensor.name.startswith(vision.PREFIXES):
+            continue
         source = tensor.name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
         source = source.replace("model.text_model.", "model.")
         if ranks and (layer := _RANKING_HEAD.get(source.rpartition(".")[0])):
@@ -151,8 +168,8 @@ def _with_second_segment(output: _Output, words: Tensor, tensors: list[Tensor]) 
 
     So the table gets a second row for each token, with the difference between the two marks added.
     """
-    [marks] = next(each for each in tensors if "token_type_embeddings" in each.name).blocks(2)
-    shifted = (block + (marks[1] - marks[0]) for block in words.blocks(512))
+    segments = next(each for each in tensors if "token_type_embeddings" in each.name)
+    shifted = (block + (marks[1] - marks[0]) for marks in segments.blocks(2) for block in words.blocks(512))
     return _Output(
         output.name, (2 * words.shape[0], words.shape[1]), output.type, chain(output.blocks, shifted)
     )
@@ -161,6 +178,8 @@ def _with_second_segment(output: _Output, words: Tensor, tensors: list[Tensor]) 
 def _plan_projector(tensors: list[Tensor], layers: int, wanted: Type) -> Iterator[_Output]:
     known = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, layers)
     for tensor in tensors:
+        if not tensor.name.startswith(vision.PREFIXES):
+            continue
         if not (name := known.get_name(tensor.name, (".weight", ".bias"))):
             raise unsupported(f"a projector with the tensor {tensor.name}")
         stored = Type.F32 if ".embeddings." in tensor.name else _stored_type(name, tensor.shape, wanted)

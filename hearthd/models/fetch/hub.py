@@ -8,6 +8,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from hearthd.errors import HearthError
 from hearthd.models import names
@@ -20,6 +21,7 @@ from hearthd.protocol.messages import Loading
 log = logging.getLogger("hearthd.models")
 
 _REPLY_SECONDS = 20.0
+_HEADER_BYTES = 1 << 20  # Enough for about 8,000 tensors.
 
 
 def fetch(
@@ -37,31 +39,43 @@ def fetch(
         raise repository.outage or error from None
     if chosen:
         shards = names.shards(chosen)
-        size = sum(repository.sizes.get(shard, 0) for shard in shards)
+        projector = names.projectors_for(chosen, list(repository.sizes))[:1]
+        size = sum(repository.sizes.get(name, 0) for name in (*shards, *projector))
         if room is not None and size > room:
             raise HearthError(
-                f"Memory is short for {source.repo}: it takes {in_words(size)}, and there is room for "
-                f"{in_words(room)}.",
+                f"Memory is short for {source.repo}: its files take {in_words(size)}, and at most "
+                f"{in_words(room)} would fit.",
                 code="model_too_big",
             )
         repository.download(shards)
         return repository.folder / shards[0]
-    repository.download([name for name in repository.sizes if checkpoint.DESCRIPTIONS.fullmatch(name)])
     try:
-        importer.describe(repository.folder)  # Refuse what cannot be converted before fetching gigabytes.
+        _check_convertible(repository)
     except HearthError as error:
         raise repository.outage or error from None
     repository.download(checkpoint.weight_files(repository.folder))
     return repository.folder
 
 
-def fetch_projector(source: Remote, store: Path, progress: ProgressCallback) -> Path:
-    """Returns the file, or the repository's folder if it has none."""
+def _check_convertible(repository: "_Repository") -> None:
+    """Refuses what cannot be converted before gigabytes are fetched, from the smallest files first."""
+    folder = repository.folder
+    repository.download(["config.json"])
+    importer.check_config(folder)
+    repository.download([name for name in repository.sizes if checkpoint.DESCRIPTIONS.fullmatch(name)])
+    _, config = importer.describe(folder)
+    headers = {folder / name: repository.header(name) for name in checkpoint.weight_files(folder)}
+    if all(headers.values()):  # Otherwise the download, or the conversion, will say what is wrong.
+        importer.check_tensors(folder, config, headers)
+
+
+def fetch_projector(source: Remote, model: str, store: Path, progress: ProgressCallback) -> Path:
+    """Returns the file, or the repository's folder if it has none for that model."""
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
     repository = _Repository(source, store, progress)
     if repository.outage:
         raise repository.outage
-    best = names.projectors_among(name for name in repository.sizes if "/" not in name)[:1]
+    best = names.projectors_for(model, list(repository.sizes))[:1]
     repository.download(best)
     return repository.folder.joinpath(*best)
 
@@ -145,6 +159,27 @@ class _Repository:
                 raise _explain(self.repo, error) from error
             downloads.record(self.store, self.repo, self.folder / name)
             before += self.sizes[name]
+
+    def header(self, name: str) -> bytes:
+        """The JSON that lists a safetensors file's tensors. Empty if it needs no download, or cannot be had.
+
+        The hub's own reader would hold the whole file in memory if a mirror ignored the range.
+        """
+        if self.outage or name not in self.sizes or self._have(name):
+            return b""
+        url = huggingface_hub.hf_hub_url(self.repo, name, revision=self.folder.name)
+        fields = build_hf_headers() | {"Range": f"bytes=0-{_HEADER_BYTES - 1}"}
+        start = b""
+        with suppress(Exception), huggingface_hub.get_session().stream("GET", url, headers=fields) as reply:
+            reply.raise_for_status()
+            for chunk in reply.iter_bytes(1 << 16):
+                start += chunk
+                end = 8 + int.from_bytes(start[:8], "little")
+                if end > _HEADER_BYTES:
+                    break
+                if len(start) >= end:
+                    return start[8:end]
+        return b""
 
     def _have(self, name: str) -> bool:
         path = self.folder / name

@@ -27,8 +27,8 @@ class PrepareTask:
     store: Path
     embedding: bool = False
     inputs: str = ""  # The stamp of a local folder's files.
-    room: int | None = None  # Download no GGUF that is larger.
-    projector: bool = False  # Fetch the repository's projector, and not its model.
+    room: int | None = None  # Download no GGUF that is larger, with its projector.
+    projector_of: str = ""  # Fetch only the projector of this file of the repository.
 
     @property
     def name(self) -> str:
@@ -95,8 +95,8 @@ def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
     else:
         from hearthd.models.fetch import hub
 
-        if task.projector:
-            return hub.fetch_projector(task.source, task.store, progress)
+        if task.projector_of:
+            return hub.fetch_projector(task.source, task.projector_of, task.store, progress)
         path = hub.fetch(task.source, task.store, progress, embedding=task.embedding, room=task.room)
         origin = f"{task.source.repo}@{task.source.revision}"
         if not path.is_dir():

@@ -117,7 +117,11 @@ def from_settings(settings: Settings, shelf: Shelf, progress: ProgressCallback) 
         with contextlib.suppress(NotFetchedError):
             report = refuse_to_fetch if has_chat else progress
             file = find_model(
-                None, cache_dir=machine.cache_home(), state_dir=settings.state_dir, progress=report
+                None,
+                cache_dir=machine.cache_home(),
+                state_dir=settings.state_dir,
+                progress=report,
+                mmap=settings.mmap,
             )
             if not find_entry(entries, file.name):
                 source = FALLBACK if FALLBACK.endswith(file.name) else DEFAULT
