@@ -238,7 +238,7 @@ async def api_version(request: Request) -> HTTPResponse:
 
 async def extra_version(request: Request) -> HTTPResponse:
     named = request.models.roster.find(request.args.get("model", ""))
-    sees = any(model.sees for model in ([named] if named else request.models.roster.defaults.values()))
+    sees = any(model.info.sees for model in ([named] if named else request.models.roster.defaults.values()))
     return json_reply(
         {"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": True, "vision": sees}
     )

@@ -83,8 +83,8 @@ class _View:
         hint = f"Did you mean {near[0]}?" if near else "`python app.py model list` shows the names."
         raise HearthError(f"there is no model named {name!r} in {self.settings.state_dir}. {hint}")
 
-    def put(self, entry: Entry, repo: str = "") -> ModelInfo:
-        return edit.add(self.settings, entry, self.entries, self.room, repo)
+    def put(self, entry: Entry, repo: str = "", *, must_see: bool = False) -> ModelInfo:
+        return edit.add(self.settings, entry, self.entries, self.room, repo, must_see=must_see)
 
     def name_for(self, entry: Entry) -> str:
         """Its own, unless a different model has that."""
@@ -109,7 +109,7 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
                 raise HearthError("stopped. The same command goes on from here.") from None
     entry = edit.with_options(Entry(file, source), own | wanted, f"{{}} of {file.name}")
     entry = catalog.renamed(entry, name or view.name_for(entry))
-    info = view.put(entry, catalog.hub_repository(source))
+    info = view.put(entry, catalog.hub_repository(source), must_see="projector" in wanted)
     view.refresh()
     print(f"Added {entry.name} ({entry.kind}, {in_words(file.size)}): {plan_in_words(info.plan)}.")
 
@@ -168,7 +168,7 @@ def change(settings: Settings, args: argparse.Namespace) -> None:
     if changes.keys() & set(options.PROCESS) - {"idle_unload"} and not (
         view.served and "rpc" in entry.options.given
     ):
-        edit.verify(entry, view.settings, view.room)
+        edit.verify(entry, view.settings, view.room, must_see="projector" in changes)
     edit.set_options(settings.state_dir, entry.name, changes, unset)
     view.refresh()
     print(f"Changed {entry.name}.")

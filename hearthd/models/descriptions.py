@@ -24,7 +24,7 @@ from hearthd.protocol.plans import Room
 
 log = logging.getLogger("hearthd.models")
 
-_VERSION = 1
+_VERSION = 2
 
 
 class Describer:

@@ -44,6 +44,7 @@ class Model:
 
     @property
     def sees(self) -> bool:
+        """Whether to let a picture through. A projector that has not been tried yet gets its chance."""
         info = self.supervisor.info
         return info.sees if info else self.supervisor.spec.projector is not None
 
@@ -55,7 +56,7 @@ class Model:
         offered = {
             "completion": True,
             "tools": True,
-            "vision": self.sees,
+            "vision": self.info.sees,
             "thinking": self.info.thinks,
             "insert": self.info.fills_in,
         }

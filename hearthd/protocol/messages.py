@@ -101,6 +101,7 @@ class ModelInfo:
     template: str = ""
     thinks: bool = False
     sees: bool = False
+    projector_problem: str = ""  # Why it cannot see, if it has a projector.
     fills_in: bool = False  # Whether it has fill-in-the-middle tokens.
 
 

@@ -5,12 +5,11 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hearthd.errors import HearthError
 from hearthd.models.files import stamp
-from hearthd.models.header import model_value, read_metadata
+from hearthd.models.header import model_value
 from hearthd.protocol.messages import ModelInfo
 from hearthd.protocol.plans import RAM, Layout, Memory
 from hearthd.runtime.chat_model import ChatModel
@@ -23,15 +22,9 @@ from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.loader import Link, Loader
 from hearthd.runtime.preparer import RequestPreparer, Sight
-
-if TYPE_CHECKING:  # Only a vision model loads mtmd.
-    from hearthd.runtime.llama.projector import ProjectorConfig
+from hearthd.runtime.vision_loader import VisionLoader
 
 log = logging.getLogger(__name__)
-
-# Pictures are scaled down to this before the projector scales them further.
-_PIXELS_A_TOKEN = 64 * 64  # SmolVLM's, which is the most.
-_LEAST_PIXELS = 896 * 896  # Gemma 3 takes this size whatever the budget.
 
 
 class ChatLoader(Loader[ChatModel]):
@@ -46,11 +39,11 @@ class ChatLoader(Loader[ChatModel]):
 
     def other_memory(self, layout: Layout) -> Memory:
         device = self._projector_device(layout)
-        return {device.name if device else RAM: self._projector_bytes}
+        return {device.name if device else RAM: self._vision.size}
 
     def describe(self, model: native.Model) -> ModelInfo:
         vocab = Vocab(model)
-        return self._info(vocab, self._preparer(model, vocab))
+        return self._info(vocab, self._preparer(model, vocab, self._sight(model)))
 
     def start(self, model: native.Model, link: Link) -> ChatModel:
         trained = self._value("context_length")
@@ -59,7 +52,7 @@ class ChatLoader(Loader[ChatModel]):
         config, on_cpu = self._config(model, self.plan.context), not self.plan.layout.shares
         # Indexing the vocabulary and clearing the context's memory each take a while, on one core.
         with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as turn:
-            preparing = thread.submit(self._preparer, model, Vocab(model))
+            preparing = thread.submit(self._preparer, model, Vocab(model), self._sight(model))
 
             def before_timing_steps() -> None:
                 preparing.result()
@@ -81,7 +74,7 @@ class ChatLoader(Loader[ChatModel]):
         batch, threads = max(settings.batch, 2 * parallel), self.placement.threads
         return ContextConfig(context, parallel, batch, threads, settings.kv_type, self._has_own_attention())
 
-    def _preparer(self, model: native.Model, vocab: Vocab) -> RequestPreparer:
+    def _preparer(self, model: native.Model, vocab: Vocab, sight: Sight | None) -> RequestPreparer:
         path = self.settings.chat_template_file
         try:
             template = path.read_text("utf-8-sig") if path else None
@@ -92,7 +85,7 @@ class ChatLoader(Loader[ChatModel]):
             template or model.metadata("tokenizer.chat_template"),
             context=self.plan.context,
             max_output=self.settings.max_tokens,
-            sight=self._sight(model),
+            sight=sight,
             tool_template=None if template else model.metadata("tokenizer.chat_template.tool_use"),
         )
 
@@ -104,59 +97,21 @@ class ChatLoader(Loader[ChatModel]):
         whole = layout.gpu_layers >= self.placement.layers and not layout.cpu_experts
         return local[-1] if local and whole else None
 
-    def _projector_config(self, path: Path, device: Device | None = None) -> "ProjectorConfig":
-        from hearthd.runtime.llama.projector import ProjectorConfig
-
-        tokens = min(self.settings.picture_tokens, self.settings.batch)
-        return ProjectorConfig(
-            path,
-            f"{stamp([path])} {tokens}",
-            tokens,
-            self.placement.threads,
-            device.pointer if device else None,
-        )
-
     @cached_property
-    def _projector_bytes(self) -> int:
-        """0 if the model cannot see. A bad projector costs it only its sight, unless it was named."""
-        if not (path := self.spec.projector):
-            return 0
-        try:
-            metadata = read_metadata(path)
-            if not metadata.get("clip.has_vision_encoder"):
-                raise HearthError(f"{path} is not a vision projector. Its name usually has mmproj in it.")
-            from hearthd.runtime.llama import projector
-        except (HearthError, OSError, RuntimeError) as error:
-            if isinstance(error, HearthError) and self.settings.projector:
-                raise
-            fix = (
-                ""
-                if isinstance(error, HearthError)
-                else ". Build llama-cpp-python with mtmd, as `make run` does"
-            )
-            log.warning("%s cannot see: %s%s", self.file.name, error, fix)
-            return 0
-        if not (size := projector.memory_of(self._projector_config(path))):
-            log.warning("%s cannot see: llama.cpp cannot load %s", self.file.name, path)
-        return size
+    def _vision(self) -> VisionLoader:
+        return VisionLoader(self.spec, self.placement.threads)
 
     def _sight(self, model: native.Model) -> Sight | None:
-        if not (self.spec.projector and self._projector_bytes):
-            return None
-        from hearthd.runtime.llama.projector import Projector
-
-        config = self._projector_config(self.spec.projector, self._projector_device(self.plan.layout))
         batch = min(self._config(model, self.plan.context).batch, self.plan.context)
-        return Sight(
-            max(_LEAST_PIXELS, config.tokens * _PIXELS_A_TOKEN), Projector(model, config, batch).segments
-        )
+        return self._vision.sight(model, self._projector_device(self.plan.layout), batch)
 
     def _info(self, vocab: Vocab, preparer: RequestPreparer) -> ModelInfo:
         return replace(
             self.common_info(),
             template=preparer.template_source,
             thinks=preparer.thinks,
-            sees=self._projector_bytes > 0,
+            sees=preparer.sees,
+            projector_problem=self._vision.problem,
             fills_in=vocab.fim_middle is not None,
         )
 

@@ -77,6 +77,7 @@ class RequestPreparer:
         self._context = context
         self._max_output = max_output
         self._sight = sight
+        self.sees = sight is not None
         self.reader = AttachmentReader(sight.most_pixels if sight else 0)
         generic = " ".join(syntaxes.GENERIC.markers) + " <tool_response> </tool_response>"
         escaper = ControlTokenEscaper(vocab, self.template_source + (tool_template or "") + generic)

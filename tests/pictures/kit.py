@@ -66,12 +66,15 @@ def pdf(*texts, **encryption):
     return out.getvalue()
 
 
-def write_projector(kind, path):
-    """gemma3 is read non-causally, in 256 cells. qwen2vl_merger has M-RoPE, and follows the budget."""
+def write_projector(kind, path, text_width=WIDTH):
+    """gemma3 is read non-causally, in 256 cells. qwen2vl_merger has M-RoPE, and follows the budget.
+
+    gemma4v follows it too, but asks for 70 tokens or more.
+    """
     writer, random, width = gguf.GGUFWriter(path, "clip"), np.random.default_rng(1), VISION_WIDTH
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_projector_type(kind)
-    writer.add_vision_projection_dim(WIDTH)
+    writer.add_vision_projection_dim(text_width)
     writer.add_vision_block_count(2)
     writer.add_vision_embedding_length(width)
     writer.add_vision_feed_forward_length(2 * width)
@@ -94,10 +97,15 @@ def write_projector(kind, path):
         shapes |= {f"v.blk.{layer}.attn_{name}.bias": (width,) for name in "qkv"}
     if kind == "gemma3":
         shapes |= {"v.position_embd.weight": (4096, width), "mm.soft_emb_norm.weight": (width,)}
-        shapes["mm.input_projection.weight"] = (width, WIDTH)
+        shapes["mm.input_projection.weight"] = (width, text_width)
+    elif kind == "gemma4v":
+        shapes |= {
+            "v.position_embd.weight": (2, 1024, width),
+            "mm.input_projection.weight": (text_width, width),
+        }
     else:
         shapes |= {"v.patch_embd.weight.1": (width, 3, 14, 14), "mm.0.weight": (WIDTH, 4 * width)}
-        shapes |= {"mm.0.bias": (WIDTH,), "mm.2.weight": (WIDTH, WIDTH), "mm.2.bias": (WIDTH,)}
+        shapes |= {"mm.0.bias": (WIDTH,), "mm.2.weight": (text_width, WIDTH), "mm.2.bias": (text_width,)}
     for name, shape in shapes.items():
         values = np.ones(shape) if len(shape) == 1 else random.normal(0, np.prod(shape[1:]) ** -0.5, shape)
         writer.add_tensor(name, values.astype(np.float32))

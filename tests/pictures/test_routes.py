@@ -1,14 +1,20 @@
 """Pictures, documents, reranking and infill through HTTP, with SmolVLM and the official clients."""
 
 import json
+import re
 
+import llama_cpp
 import psutil
 import pytest
 
 from hearthd.machine import cache_home
 from hearthd.models import projectors
-from hearthd.models.find import find_model
+from hearthd.models.find import checked, find_model
 from hearthd.models.shelf.catalog import locate
+from hearthd.protocol.messages import ProcessSpec
+from hearthd.runtime.llama import native, projector
+from hearthd.runtime.vision_loader import VisionLoader
+from settings import Settings
 from tests.dialects.kit import claude, llama
 from tests.harness import SCRIPTED_APP, Server, sse_data, user
 from tests.pictures.kit import asking, b64, file_part, noise, pdf, picture_part, word, write_projector
@@ -198,8 +204,43 @@ def test_another_models_projector_is_named_as_the_cause(start_server, tmp_path):
     server = start_server(
         fetch("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path), "--projector", seeing.projector
     )
-    refusal = server.chat(asking(picture_part(word("hi")), QUESTION)).json()["error"]["message"]
-    assert "cannot be used with this model" in refusal and "Traceback" not in server.log
+    assert "lacks its tokens for pictures" in server.log and "Traceback" not in server.log
+    assert "vision" not in llama(server).show("any").capabilities
+    assert "cannot see" in server.chat(asking(picture_part(word("hi")), QUESTION)).json()["error"]["message"]
+    assert server.chat("hi").status_code == 200
+
+
+@pytest.mark.parametrize("tokens", [64, 4])
+def test_gemma_4_sees_on_a_budget_under_its_own_minimum(tokens, start_server, tmp_path):
+    model = write_tiny("sliding", tmp_path / "m.gguf")
+    write_projector("gemma4v", tmp_path / "mmproj.gguf")
+    server = start_server(model, "--ctx", 512, "--picture-tokens", tokens)
+    replies = [server.chat(asking(*parts, "hi")) for parts in ([], [picture_part(noise(1, (900, 900)))])]
+    plain, with_picture = (reply.json()["usage"]["prompt_tokens"] for reply in replies)
+    frame = len("<|image><image|>\n")  # This vocabulary spells it out.
+    assert tokens // 2 <= with_picture - plain - frame <= tokens and server.metric("encoded_tiles_total") == 1
+
+
+def test_a_projector_is_tried_once_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    path = write_tiny("sliding", tmp_path / "m.gguf")
+    write_projector("gemma3", tmp_path / "mmproj.gguf")
+    model, tried, check = native.Model(path, llama_cpp.llama_model_default_params()), [], projector.check
+    monkeypatch.setattr(projector, "check", lambda *pair: (tried.append(pair), check(*pair)))
+
+    def sees():
+        return bool(VisionLoader(ProcessSpec(checked(path, "m"), Settings()), 1).sight(model, None, 512))
+
+    assert sees() and sees() and len(tried) == 1
+    write_projector("gemma3", tmp_path / "mmproj.gguf", text_width=96)
+    assert not sees()
+
+
+def test_the_log_says_why_a_projector_cannot_be_loaded(start_server, tmp_path):
+    write_projector("of_the_future", tmp_path / "mmproj.gguf")
+    server = start_server(write_tiny("sliding", tmp_path / "m.gguf"), "--ctx", 512)
+    assert re.search("m cannot see.*of_the_future", server.log)
+    assert "vision" not in llama(server).show("m").capabilities
 
 
 def test_a_projector_belongs_only_to_the_model_that_it_is_named_for_or_alone_with(tmp_path):
@@ -210,11 +251,16 @@ def test_a_projector_belongs_only_to_the_model_that_it_is_named_for_or_alone_wit
     assert projectors.beside(one) is None
     named = plain.rename(tmp_path / "mmproj-gemma-3-4b-it-f16.gguf")
     assert (projectors.beside(one), projectors.beside(other)) == (named, None)
+    (tmp_path / "mmproj").mkdir()
+    moved = named.rename(tmp_path / "mmproj" / named.name)
+    assert (projectors.beside(one), projectors.beside(other)) == (moved, None)
 
 
-def test_a_repositorys_projector_is_fetched_once_the_hub_can_be_reached(hub, tmp_path, monkeypatch):
+@pytest.mark.parametrize("folder", ["", "vision/"])
+def test_a_repositorys_projector_is_fetched_once_the_hub_can_be_reached(folder, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    hub.repos["o/m-GGUF"]["mmproj-m-F16.gguf"] = write_projector("gemma3", tmp_path / "p.gguf").read_bytes()
+    data = write_projector("gemma3", tmp_path / "p.gguf").read_bytes()
+    hub.repos["o/m-GGUF"][f"{folder}mmproj-m-F16.gguf"] = data
     fetch("o/m-GGUF", tmp_path)  # As release 1.0 did.
     hub.failure = (503, "")
     assert locate("o/m-GGUF", tmp_path, lambda _: None)[0].projector is None

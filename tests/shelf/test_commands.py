@@ -118,6 +118,21 @@ def test_removing_frees_what_hearthd_fetched_and_nothing_else(model, hub, tmp_pa
 
 
 @pytest.mark.slow
+def test_a_projector_that_does_not_match_is_found_when_the_model_is_added(model, start, tiny_model, tmp_path):
+    wrong = write_projector("gemma3", tmp_path / "mmproj-m.gguf", text_width=96)
+    right = write_projector("gemma3", tmp_path / "mmproj-other.gguf")
+    path = write_tiny("sliding", tmp_path / "m.gguf")
+    assert "cannot be used with this model" in model("add", path, "--projector", wrong, fails=True)
+    assert not model.rows()
+    said = model("add", path)  # It lies beside the model, which is still good for text.
+    assert "m cannot see" in said and "96" in said and "Added m" in said
+    model("add", path, "--name", "eyes", "--projector", right)
+    assert "cannot be used with this model" in model("set", "eyes", "--projector", wrong, fails=True)
+    client = llama(start(tiny_model))
+    assert ["vision" in client.show(name).capabilities for name in ("m", "eyes")] == [False, True]
+
+
+@pytest.mark.slow
 def test_a_projector_that_another_model_names_outlasts_its_own(model, hub, tiny_model, tmp_path):
     hub.repos["o/m-GGUF"]["mmproj-m-F16.gguf"] = write_projector("gemma3", tmp_path / "p.gguf").read_bytes()
     model("add", "o/m-GGUF")

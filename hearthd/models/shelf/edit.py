@@ -34,20 +34,31 @@ def check_name(name: str) -> str:
 
 
 def verify(
-    entry: Entry, settings: Settings, room: Room, keep_going: Callable[[], None] = lambda: None
+    entry: Entry,
+    settings: Settings,
+    room: Room,
+    keep_going: Callable[[], None] = lambda: None,
+    *,
+    must_see: bool = False,
 ) -> ModelInfo:
-    """Raises unless llama.cpp can load the model, with its options, and it fits."""
+    """Raises unless llama.cpp can load the model, with its options, and it fits.
+
+    `must_see` is for a projector that the owner has just named. Any other costs only a warning if it is bad.
+    """
     own = settings_for(entry, settings, None)
     if own.lora:
         _check_adapter(own.lora, entry)
     try:
-        return inspect(Inspect(ProcessSpec(entry.file, own), room), keep_going)
+        info = inspect(Inspect(ProcessSpec(entry.file, own), room), keep_going)
     except HearthError as error:
         if error.code == "bad_model":
             architecture = str(read_metadata(entry.file.path).get("general.architecture"))
             error.message += other_stores.advice(entry.file.path, architecture)
         error.status = 400
         raise
+    if must_see and info.projector_problem:
+        raise HearthError(info.projector_problem)
+    return info
 
 
 def add(
@@ -57,10 +68,12 @@ def add(
     room: Room,
     repo: str = "",
     keep_going: Callable[[], None] = lambda: None,
+    *,
+    must_see: bool = False,
 ) -> ModelInfo:
     """`others` are the models that are served now. Adding the same file under the same name again is fine."""
     try:
-        info = verify(entry, settings, room, keep_going)
+        info = verify(entry, settings, room, keep_going, must_see=must_see)
     except HearthError as error:
         if error.code not in ("bad_model", "model_too_big") or not repo:
             raise

@@ -3,10 +3,11 @@
 import ctypes
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from hearthd.runtime.llama import memory, native
 
 _MEMORY_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"  # It has no C form.
 _CPU_STRIDE, _GPU_STRIDE = 6, 256  # Operations between two chances to pause.
+_TRIAL_SIZE = 1024, 768
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class ProjectorConfig:
     tokens: int  # The budget for one picture.
     threads: int
     device: int | None = None  # llama.cpp's pointer to a GPU.
+    least_tokens: int = -1  # Small pictures are scaled up to this. -1 leaves it to the projector.
 
 
 def _params(config: ProjectorConfig) -> Any:
@@ -39,14 +42,39 @@ def _params(config: ProjectorConfig) -> Any:
     params = mtmd.mtmd_context_params_default()
     params.use_gpu, params.device = config.device is not None, config.device
     params.n_threads, params.image_max_tokens = config.threads, config.tokens
+    params.image_min_tokens = config.least_tokens
     params.print_timings = False
     return params
 
 
-def memory_of(config: ProjectorConfig) -> int:
-    """Its weights and compute buffer, without allocating them."""
+def measure(config: ProjectorConfig) -> tuple[ProjectorConfig, int]:
+    """A form of `config` that llama.cpp takes, and the size of its weights and buffer, not yet allocated."""
     errors = native.start()
-    errors.clear()
+    # llama.cpp refuses a budget under the projector's own minimum (70 for Gemma 4), and has no call that
+    # tells the minimum. Half the budget leaves room for a picture's sides to be rounded up.
+    for each in (config, replace(config, least_tokens=max(1, config.tokens // 2))):
+        errors.clear()
+        if size := _memory_of(each):
+            return each, size
+    raise HearthError(
+        f"llama.cpp cannot load the projector {config.path}: {_last_error()}. Name another with --projector."
+    )
+
+
+def check(model: native.Model, config: ProjectorConfig) -> None:
+    """Raises if it is another model's. llama.cpp compares the two only after loading the projector whole."""
+    trial = Projector(model, replace(config, device=None), batch=sys.maxsize)
+    with native.quietly():
+        trial.try_out()
+
+
+def _last_error() -> str:
+    errors = native.start()
+    line = errors[-1].splitlines()[0] if errors else "no reason was given"
+    return line.rpartition("error: ")[2].rstrip(".")
+
+
+def _memory_of(config: ProjectorConfig) -> int:
     usage = ctypes.CFUNCTYPE(memory.CppMap, ctypes.c_char_p, mtmd.mtmd_context_params)(
         (_MEMORY_USAGE, mtmd._libmtmd)
     )
@@ -77,16 +105,25 @@ class Projector:
         finally:
             mtmd.mtmd_input_chunks_free(chunks)
 
+    def try_out(self) -> None:
+        """Loads it, frames a picture that has no pixels, and frees it again."""
+        try:
+            self.segments(Picture(b"", *_TRIAL_SIZE, rgb=bytes))
+        finally:
+            mtmd.mtmd_free(self._context)
+            self._context = None
+
     def _loaded(self) -> Any:
         with self._lock:
             if not self._context:
-                errors, params = native.start(), _params(self._config)
+                native.start().clear()
+                params = _params(self._config)
                 params.cb_eval = self._callback
                 self._context = mtmd.mtmd_init_from_file(
                     os.fsencode(self._config.path), self._model.pointer, params
                 )
                 if not self._context:
-                    raise self._mismatch(errors[-1].splitlines()[0] if errors else "no reason was given")
+                    raise self._mismatch(_last_error())
             return self._context
 
     def _mismatch(self, cause: str) -> HearthError:
