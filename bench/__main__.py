@@ -8,6 +8,7 @@ import os
 import platform
 import secrets
 import signal
+import statistics
 import sys
 import tempfile
 from dataclasses import asdict
@@ -16,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from bench import chart, depth, models, report, servers
+from bench import bandwidth, builds, chart, depth, models, report, servers, twins
 from bench.chats import CHATS
 from bench.client import Answer, Client, Unmeasured, connect
 from bench.depth import DEPTH
@@ -40,13 +41,15 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add(
         "--model",
-        help=f"as for hearthd (default {models.DEFAULT}), or {models.LARGE}; with --url, the name to ask for",
+        help=f"as for hearthd (default {models.DEFAULT}), {models.LARGE}, or {twins.PREFIX}NAME[:FORMAT] for random "
+        f"weights in the shape of {', '.join(twins.TWINS)}; with --url, the name to ask for",
     )
     add("--servers", help=f"some of {','.join(servers.KINDS)} (default all)")
     add("--only", help=f"some of {','.join(CHOICES)} (default all)")
     add("--scaling", action="store_true", help="instead, hearthd alone at 10x clients and cache entries")
     add("--rounds", type=int, default=3, help="default 3")
     add("--threads", type=int, default=machine.thread_count(), help="default: what hearthd would choose")
+    add("--avx2", action="store_true", help="run hearthd and llama-server as built for a CPU with only AVX2")
     add("--seed", default=secrets.token_hex(4), help="repeat an earlier run's prompts")
     add("--url", help="measure this running server and start none")
     add("--key", default="", help="the API key for --url")
@@ -70,11 +73,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--scaling cannot be combined with --only, --servers or --url")
     if options.url and (options.servers or not options.url.startswith(("http://", "https://"))):
         parser.error("--url must start with http:// or https://, and cannot be combined with --servers")
+    if options.avx2 and (options.url or options.llama_server or platform.machine() != "x86_64"):
+        parser.error("--avx2 needs an x86 machine, and cannot be combined with --url or --llama-server")
     for output in filter(None, (options.json, options.chart)):
         if not output.parent.is_dir():
             parser.error(f"there is no folder {output.parent} to write {output.name} in")
     options.only = list(SCALING) if options.scaling else chosen(options.only, list(CHOICES))
-    options.servers = ["hearthd"] if options.scaling else chosen(options.servers, list(servers.KINDS))
+    known = ["hearthd", *report.PEERS] if options.avx2 else list(servers.KINDS)
+    options.servers = ["hearthd"] if options.scaling else chosen(options.servers, known)
     return options
 
 
@@ -123,13 +129,13 @@ def take_turn(
     say(f"Round {number} of {options.rounds}: {report.label(name)}")
     samples = [Sample(name, workload, number) for workload in workloads]
     context = depth.CONTEXT if workloads[0] in DEPTH else servers.CONTEXT
-    extras: dict[str, Any] = {}
+    extras: dict[str, Any] = {"build_variables": builds.avx2_variables()} if options.avx2 else {}
     file = Path() if options.url else options.file
     if workloads[0] in PICTURES and not options.url:
         file = find_file(models.VISION)
-        extras = {"projector": projectors.beside(file)}
+        extras |= {"projector": projectors.beside(file)}
     if workloads[0] in SWAP | PAIR and not options.url:
-        extras = {"second": find_file(models.SECOND), "room_for": 1 if workloads[0] in SWAP else 2}
+        extras |= {"second": find_file(models.SECOND), "room_for": 1 if workloads[0] in SWAP else 2}
     with tempfile.TemporaryDirectory(prefix="hearthd-bench-") as home:
         server = (
             None
@@ -174,7 +180,9 @@ def run(options: argparse.Namespace) -> Results:
         options.file = find_file(options.model or models.DEFAULT)
         results.setting["subject"] = (
             f"{options.file.name}, threads {options.threads}, llama-cpp-python {native.version()}"
-        )
+        ) + (", built for AVX2" if options.avx2 else "")
+        if "one" in options.only:
+            results.setting["bytes_a_token"] = bandwidth.bytes_a_token(options.file)
         programs = find_programs(options, results)
     order = list(programs)
     # Each group gets processes of its own. More context or a second model would distort the memory figures.
@@ -182,7 +190,11 @@ def run(options: argparse.Namespace) -> Results:
         [name for name in options.only if name in group]
         for group in (WORKLOADS | SCALING, DEPTH, SWAP, PAIR, PICTURES, CHATS)
     ]
+    speeds = []
     for number in range(1, options.rounds + 1):
+        if "bytes_a_token" in results.setting:
+            speeds.append(bandwidth.bytes_a_second(options.threads))
+            results.setting["bytes_a_second"] = statistics.median(speeds)
         for workloads, name in itertools.product(filter(None, groups), order):
             if workloads[0] in CHATS and name != "hearthd":
                 continue
@@ -202,7 +214,7 @@ def main(argv: list[str] | None = None) -> int:
     options = parse(argv)
     try:
         results = load(options.from_json) if options.from_json else run(options)
-    except (HearthError, OSError) as error:
+    except (HearthError, native.SetupError, OSError) as error:
         say(str(error))
         return 1
     print(report.markdown(results))

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from bench import twins
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models.find import checked, find_model
@@ -22,6 +23,8 @@ LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 
 
 def find_file(model: str) -> Path:
+    if model.startswith(twins.PREFIX):
+        return twins.find_twin(model)
     print(f"Finding {model}. The first time, that downloads it.", file=sys.stderr)
     if model == LARGE:
         return _quantized(model.removesuffix(":Q4_K_M"))

@@ -15,12 +15,13 @@ from bench.workloads import WORKLOADS, Workload
 ROWS = WORKLOADS | DEPTH | SWAP | PAIR | PICTURES | CHATS | SCALING
 LABELS = {
     "fa-off": "llama-server, -fa off",
+    "no-repack": "llama-server, --no-repack",
     "tuned": "llama-server, tuned",
     "ollama": "Ollama",
     "python": "llama_cpp.server",
     "url": "Server",
 }
-PEERS = {"llama-server": "default", "fa-off": "-fa off", "tuned": "tuned"}
+PEERS = {"llama-server": "default", "fa-off": "-fa off", "no-repack": "--no-repack", "tuned": "tuned"}
 COMPARED = PEERS | {"ollama": "Ollama"}
 
 
@@ -124,6 +125,16 @@ def notes(results: Results) -> list[str]:
     for server in results.servers():
         if (apart := results.median(server, "apart")) and (together := results.median(server, "together")):
             lines.append(f"On {label(server)}, answering at once takes {together / apart:.2f} times as long.")
+    bandwidth, weights = results.setting.get("bytes_a_second"), results.setting.get("bytes_a_token")
+    rates = {server: rate for server in results.servers() if (rate := results.median(server, "one"))}
+    if bandwidth and weights and rates:
+        shares = "; ".join(
+            f"{rate * weights / bandwidth:.0%} on {label(name)}" for name, rate in rates.items()
+        )
+        lines.append(
+            f"A token reads {weights / 1e9:.2f} GB of weights, and a plain read of memory gives "
+            f"{bandwidth / 1e9:.1f} GB/s. One stream reaches {shares}."
+        )
     uncounted = {each.server for each in results.samples if any(not a["usage"] for a in each.answers)}
     lines += [f"{label(name)} streams no usage, so its pieces count as tokens." for name in sorted(uncounted)]
     problems = Counter((each.server, each.workload, each.problem) for each in results.samples if each.problem)

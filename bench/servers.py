@@ -19,17 +19,14 @@ from typing import Any
 import httpx
 import psutil
 
+from bench import builds
 from bench.client import Unmeasured
 from bench.models import memory_for
-from scripts import compiler, native
+from scripts import native
 from settings import Settings
 
 CONTEXT = 8192
 TUNING = "-b 64 -ub 64 --spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12"
-BUILD_FLAGS = (
-    "-DCMAKE_BUILD_TYPE=Release -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF "
-    "-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF"
-)
 MODEL_NAME = "bench"
 SECOND_NAME = "second"
 
@@ -55,6 +52,7 @@ class Server:
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     process: subprocess.Popen[bytes] | None = None
     peak_bytes: int = 0
+    build_variables: dict[str, str] = field(default_factory=dict)  # They choose another build of the kernels.
 
     ready_path = "/health"
     old_schema_format = False
@@ -80,7 +78,7 @@ class Server:
         """The user's own settings for these servers must not tune them."""
         settings = ("HEARTHD_", "LLAMA_ARG_", "LLAMA_API_KEY", "OLLAMA_", "CONFIG_FILE")
         kept = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
-        return kept | self.variables()
+        return kept | self.build_variables | self.variables()
 
     def start(self) -> None:
         with (self.home / "server.log").open("ab") as file:
@@ -190,6 +188,13 @@ class LlamaServerWithoutFlashAttention(LlamaServer):
         return [*super().command(), "-fa", "off"]
 
 
+class LlamaServerWithoutRepacking(LlamaServer):
+    """Its best setting for reading a prompt in some formats."""
+
+    def command(self) -> list[object]:
+        return [*super().command(), "--no-repack"]
+
+
 class Ollama(Server):
     ready_path = "/api/version"
 
@@ -249,27 +254,11 @@ KINDS: dict[str, type[Server]] = {
     "hearthd": Hearthd,
     "llama-server": LlamaServer,
     "fa-off": LlamaServerWithoutFlashAttention,
+    "no-repack": LlamaServerWithoutRepacking,
     "tuned": TunedLlamaServer,
     "ollama": Ollama,
     "python": PythonServer,
 }
-
-
-def build_llama_server() -> str:
-    """Built from the archive that hearthd's own library comes from, so that the kernels are equal."""
-    folder = native.build_home() / f"llama-server-{native.version()}"
-    program = folder / "bin" / "llama-server"
-    if not program.exists():
-        compiler.require_compiler()
-        if not shutil.which("cmake"):
-            command = compiler.install_command("cmake")
-            raise native.SetupError(f"building it needs cmake. Install that with: {command}")
-        print("Compiling llama-server, once. It takes about 10 minutes on two cores.", file=sys.stderr)
-        source, log = native.source_tree() / "vendor" / "llama.cpp", folder / "build.log"
-        folder.mkdir(exist_ok=True)
-        compiler.run_build(["cmake", "-S", str(source), "-B", str(folder), *BUILD_FLAGS.split()], log)
-        compiler.run_build(["cmake", "--build", str(folder), "--target", "llama-server"], log)
-    return str(program)
 
 
 def find_program(name: str, given: str | None) -> str:
@@ -277,7 +266,7 @@ def find_program(name: str, given: str | None) -> str:
     if given and not shutil.which(given):
         raise native.SetupError(f"{given} is not a program.")
     if issubclass(KINDS[name], LlamaServer):
-        return given or build_llama_server()
+        return given or builds.llama_server()
     if name == "ollama":
         if program := given or shutil.which("ollama"):
             return program

@@ -2,29 +2,33 @@
 
 import argparse
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
 import llama_cpp
 
-from bench import shapes
+from bench import twins
+from bench.models import find_file
 from hearthd import machine
 from hearthd.runtime.engine.backend import BatchInput
+from hearthd.runtime.engine.drafts import WIDEST
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.kernels.plugin import Kernels
+from hearthd.runtime.llama.kernels.plugin import Kernels, replace_repacking
 
 _BATCH = 512
 _SECONDS_PER_CELL = 1.0
+_MOST_TRIES = 25
 
 
 class Stepper:
     """One sequence, which grows to each depth in turn."""
 
-    def __init__(self, path: Path, options: argparse.Namespace) -> None:
-        self._model = native.Model(path, llama_cpp.llama_model_default_params())
+    def __init__(self, path: Path, options: argparse.Namespace, *, repacked: bool) -> None:
+        loading = llama_cpp.llama_model_default_params()
+        loading.use_extra_bufts = repacked
+        self._model = native.Model(path, loading)
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx = max(options.depths) + _BATCH
+        params.n_ctx = max(options.depths) + _BATCH + _MOST_TRIES * sum(options.rows) * len(options.depths)
         params.n_batch = params.n_ubatch = _BATCH
         params.n_threads = params.n_threads_batch = options.threads
         params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{options.kv_type.upper()}")
@@ -33,16 +37,18 @@ class Stepper:
         self._depth = 0
 
     def grow(self, depth: int) -> None:
-        while rows := min(_BATCH, depth - self._depth):
+        while (rows := min(_BATCH, depth - self._depth)) > 0:
             self._run(rows, outputs=0)
             self._depth += rows
 
     def seconds_for(self, rows: int) -> float:
-        """Every row has an output. Otherwise llama.cpp would skip much of the last of so few layers."""
+        """A few rows are answers or drafts, which all need logits. More are a prompt, of which one does."""
         started = time.perf_counter()
-        self._run(rows, outputs=rows)
+        self._run(rows, outputs=rows if rows <= WIDEST + 1 else 1)
         seconds = time.perf_counter() - started
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context.pointer), 0, self._depth, -1)
+        memory = llama_cpp.llama_get_memory(self._context.pointer)
+        if not llama_cpp.llama_memory_seq_rm(memory, 0, self._depth, -1):
+            self._depth += rows  # A recurrent model cannot go back.
         return seconds
 
     def close(self) -> None:
@@ -55,13 +61,13 @@ class Stepper:
         self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
 
 
-def compare(stepper: Stepper, kernels: Kernels, rows: int) -> str:
+def compare(steppers: dict[bool, Stepper], kernels: Kernels, rows: int) -> str:
     times: dict[bool, list[float]] = {False: [], True: []}
     deadline = time.monotonic() + _SECONDS_PER_CELL
-    while len(times[True]) < 3 or (time.monotonic() < deadline and len(times[True]) < 25):
+    while len(times[True]) < 3 or (time.monotonic() < deadline and len(times[True]) < _MOST_TRIES):
         for ours, samples in times.items():
             kernels.use(ours)
-            samples.append(stepper.seconds_for(rows))
+            samples.append(steppers[ours].seconds_for(rows))
     stock, own = statistics.median(times[False]), statistics.median(times[True])
     return f"{1000 * own:.1f} ({stock / own:.2f}x)"
 
@@ -72,9 +78,10 @@ def main(argv: list[str] | None = None) -> None:
 
     parser = argparse.ArgumentParser(prog="python -m bench.steps", description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", default=list(shapes.SHAPES), help=f"GGUF files, or {', '.join(shapes.SHAPES)}")
-    add("--depths", type=numbers, default=[128, 4000, 16000], help="default 128,4000,16000")
-    add("--rows", type=numbers, default=[1, 2, 4, 8, 16, 40, 256], help="default 1,2,4,8,16,40,256")
+    every_twin = [twins.PREFIX + name for name in twins.TWINS]
+    add("models", nargs="*", default=every_twin, help="as for the benchmark's --model (default: every twin)")
+    add("--depths", type=numbers, default=[128], help="default 128")
+    add("--rows", type=numbers, default=[1, 4, 16, 256], help="default 1,4,16,256")
     add("--threads", type=int, default=machine.thread_count())
     add("--kv-type", choices=["f16", "q8_0"], default="f16")
     options = parser.parse_args(argv)
@@ -89,15 +96,17 @@ def main(argv: list[str] | None = None) -> None:
     print(f"| Model | Depth | {' | '.join(f'{rows} rows' for rows in options.rows)} |")
     print("|---|" + "--:|" * (1 + len(options.rows)))
     for name in options.models:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "shape.gguf") if name in shapes.SHAPES else Path(name)
-            if name in shapes.SHAPES:
-                shapes.write(shapes.SHAPES[name], path)
-            stepper = Stepper(path, options)
-            for depth in options.depths:
+        path = find_file(name)
+        steppers = {
+            ours: Stepper(path, options, repacked=not (ours and replace_repacking()))
+            for ours in (False, True)
+        }
+        for depth in options.depths:
+            for stepper in steppers.values():
                 stepper.grow(depth)
-                cells = [compare(stepper, kernels, rows) for rows in options.rows]
-                print(f"| {Path(name).name} | {depth:,} | {' | '.join(cells)} |", flush=True)
+            cells = [compare(steppers, kernels, rows) for rows in options.rows]
+            print(f"| {path.stem} | {depth:,} | {' | '.join(cells)} |", flush=True)
+        for stepper in steppers.values():
             stepper.close()
 
 

@@ -136,8 +136,9 @@ class Loader(ABC, Generic[M]):
                 needs, weights = memory.breakdown(context)
                 context.close()
             adapter = {next(iter(layout.shares), RAM): self.adapter_size()}
+            on_disk = self.placement.left_on_disk(model)
             self._measured[repr(layout)] = fit.Needs(
-                total([needs, adapter, self.other_memory(layout)]), weights
+                total([needs, adapter, self.other_memory(layout), {RAM: -on_disk}]), weights - on_disk
             )
         return self._measured[repr(layout)]
 

@@ -179,6 +179,14 @@ class Model:
             raise HearthError(f"Cannot use the adapter {path}: {cause}. It must be made for this model.")
         self.adapter = adapter, scale
 
+    def tensor_bytes(self, name: str) -> int:
+        """0 if it has no such tensor. llama_model::get_tensor has no C form."""
+        handle = ctypes.c_void_p
+        tensor = ggml("_ZNK11llama_model10get_tensorEPKc", handle, handle, ctypes.c_char_p)(
+            self.pointer, name.encode()
+        )
+        return int(ggml("ggml_nbytes", ctypes.c_size_t, handle)(tensor)) if tensor else 0
+
     def metadata(self, key: str) -> str | None:
         size = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), b"", 0)
         if size < 0:

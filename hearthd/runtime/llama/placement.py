@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 _DEVICE_MARGIN = 1 << 30  # For the driver, and for other programs.
 _EXPERTS = r"blk\.({layers})\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+# llama.cpp can leave these architectures' per-layer embeddings on the disk, and read a token's row when it comes.
+_LAZY = ("gemma4", "qwen4exp", "deepseek41")
+_LAZY_TENSOR = "per_layer_token_embd.weight"
 
 
 class _Override(ctypes.Structure):
@@ -37,6 +40,9 @@ class Placement:
         self.threads = settings.threads or machine.thread_count()
         self.kernels = plugin.STOCK
         self.devices = []
+        self._lazy = (
+            settings.mmap and not settings.mlock and self.metadata.get("general.architecture") in _LAZY
+        )
         if settings.gpu_layers != 0:
             # Workers come first, so that the last layers, and the logits, stay on this machine's GPU.
             self.devices = choose_devices(settings.device, rpc.worker_devices(settings.rpc) + all_devices())
@@ -71,6 +77,10 @@ class Placement:
                 self._outline = placed, self._open(layout, params, lambda _: None)
         return self._outline[1]
 
+    def left_on_disk(self, model: native.Model) -> int:
+        """Bytes of weights that llama.cpp counts as RAM, though they never all come in."""
+        return model.tensor_bytes(_LAZY_TENSOR) if self._lazy else 0
+
     def load(self, layout: Layout, progress: ProgressCallback) -> native.Model:
         settings, stage = self._settings, f"loading {self._file.name}"
         self._close_outline()
@@ -99,7 +109,11 @@ class Placement:
         params.devices = ctypes.addressof(devices)
         params.tensor_split = split
         params.n_gpu_layers = layout.gpu_layers
-        params.use_extra_bufts = not layout.paged  # Repacked weights are copies, which cannot be paged out.
+        # Repacked weights are copies, which cannot be paged out.
+        own_products = self.kernels != plugin.STOCK and plugin.replace_repacking()
+        params.use_extra_bufts = not (layout.paged or own_products)
+        if self._lazy:
+            params.lazy_mode = llama_cpp.LLAMA_LAZY_MODE_ON
         try:
             return native.Model(self._file.path, params, progress)
         except HearthError as error:

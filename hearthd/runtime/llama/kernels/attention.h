@@ -17,7 +17,6 @@ namespace attention {
 constexpr int BLOCK = 64;             // Keys that share one softmax update.
 constexpr int NARROW = 8;             // Up to this many queries for a KV head, reading the keys is the cost.
 constexpr int TILE = 192;             // The most queries that share one walk, with heads of up to 128.
-constexpr float LOG2_E = 1.44269504f;
 constexpr float LOWEST = -1e30f;      // Finite, so that a query which sees no key gives zeros and not NaN.
 constexpr uint16_t MASKED = 0xFC00;   // Minus infinity in F16.
 
@@ -79,11 +78,7 @@ struct Op {
     float query_scale() const { return cap ? 2 * LOG2_E * scale / cap : LOG2_E * scale; }
 
     // cap * tanh(score / cap), given 2 * score / cap in base 2.
-    INLINE Floats capped(Floats x) const {
-        const Ints sign = (Ints)x & INT32_MIN;
-        const Floats e = power_of_two((Floats)((Ints)x | INT32_MIN));
-        return (Floats)((Ints)((1.f - e) / (1.f + e)) | sign) * (cap * LOG2_E);
-    }
+    INLINE Floats capped(Floats x) const { return tanh_of_doubled(x) * (cap * LOG2_E); }
 
     // A row's mask for one block. A last block that is short is padded in `spare`.
     const uint16_t *mask_at(int slice, int row, int block, uint16_t (&spare)[BLOCK]) const {

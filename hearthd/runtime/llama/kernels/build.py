@@ -39,8 +39,13 @@ def _file_name() -> str:
         raise HearthError(
             f"they need llama-cpp-python {BINDING_VERSION}, and this is {found}. Install that version"
         )
-    recipe = (sources_digest(), platform.machine(), machine.cpu_features())
+    recipe = (sources_digest(), platform.machine(), machine.cpu_features(), _own_flags())
     return f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
+
+
+def _own_flags() -> list[str]:
+    """With these the benchmark leaves out instructions that the CPU has."""
+    return shlex.split(os.environ.get("KERNEL_CXXFLAGS", ""))
 
 
 def sources_digest() -> str:
@@ -71,9 +76,8 @@ def _build(folder: Path, prebuilt: Path | None = None) -> Path:
             if prebuilt:
                 shutil.copyfile(prebuilt, draft)
             else:
-                compile_to(
-                    draft, compiler, "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-                )
+                this_cpu = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+                compile_to(draft, compiler, this_cpu, *_own_flags())
             with draft.open("rb") as file:
                 os.fsync(file.fileno())  # Loading a library that a power cut has shortened ends the process.
             draft.replace(target)

@@ -1,251 +1,290 @@
-// Quantized weights times a batch of activations on x86: ggml's MUL_MAT, for Q8_0, Q4_K and Q6_K.
+// Quantized weights times a batch of activations on x86: ggml's MUL_MAT, and MUL_MAT_ID for a mixture's experts.
 //
-// Each lane of a vector works on one row of the weights, so no sum crosses lanes. 32 weights from each of LANES
-// rows are unpacked into registers once, and then meet every token of the batch. On Arm, llama.cpp already
-// repacks these formats for the same purpose.
+// Each lane of a vector works on one row of the weights, so no sum crosses lanes. A panel of rows is unpacked 256
+// columns at a time, and those then meet every token of the batch. On Arm, llama.cpp repacks the weights for the
+// same purpose.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
-#include <new>
+#include <vector>
 
-#include "simd.h"
+#include "formats.h"
 #include "tensor.h"
 
 #if LANES > 4
 namespace matmul {
 
-constexpr int TOKENS = 128;  // Tokens that share one unpacking. Their activations should fit in L2.
+using formats::VNNI, formats::Weights;
+
+constexpr int TOKENS = 128;  // Tokens that share one unpacking.
+constexpr int GROUPS = 8;    // Groups of 32 columns that are unpacked at once: a chunk.
+constexpr int TILES = 2;     // A panel is one or two tiles of LANES rows.
+constexpr int NARROW = 4;    // Up to this many tokens, reading the weights is the cost, and a panel is one tile.
 
 // Activations: 32 numbers of one token, rounded to bytes.
 struct Group {
-    int32_t bytes[8];
-    float scale, sum;
-    int32_t start[2];  // What each half's dot product starts from, to cancel the weights' offset.
+    uint32_t bytes[8];
+    float scale;
+    union {
+        int32_t start;  // What a dot product starts from, to cancel the weights' offset.
+        float sum;      // Of the bytes, for formats that have a minimum instead.
+    } parts[2];
 };
 
-// Weights: 32 from each row, as bytes. A weight is (byte - OFFSET) * scale - minimum.
-struct Weights {
-    Ints bytes[8];
-    Floats scale[2], minimum;  // Only Q6_K has a scale for each half, and only Q4_K a minimum.
+// One use of a matrix: which token's activations go in, and where its results go.
+struct Use {
+    int token;
+    float *out;
 };
+
+// Fetches the next panel while this one is multiplied, a few lines at a time and in the order of memory.
+struct Prefetcher {
+    const char *at, *end;
+    int bytes;
+    INLINE void step() {
+        for (const char *stop = std::min(at + bytes, end); at < stop; at += 64) prefetch(at);
+    }
+};
+
+// One chunk of a panel, with the activations for its columns.
+struct Chunk {
+    Weights weights[TILES][GROUPS];
+    Floats sums[TOKENS][TILES];
+    const Group *x;
+    const Use *uses;
+    int tokens, groups, rows[TILES];
+    bool first, last;
+    Prefetcher ahead;
+};
+
+// Adds the products of four unsigned and four signed bytes to each lane. Without VNNI it adds them in pairs, to
+// the lane's two halves, and `widened` joins those.
+#if LANES == 16 || defined(__AVXVNNI__)
+template <int> INLINE Ints dot(Ints sum, Words a, Words b) { return (Ints)SIMD(dpbusd_epi32)((Raw)sum, (Raw)a, (Raw)b); }
+#else
+template <int LARGEST> INLINE Ints dot(Ints sum, Words a, Words b) {
+    if (LARGEST == 255) b = (Words)SIMD(sign_epi8)((Raw)b, (Raw)a), a = (Words)SIMD(abs_epi8)((Raw)a);
+    return (Ints)held((Floats)SIMD(add_epi16)((Raw)sum, SIMD(maddubs_epi16)((Raw)a, (Raw)b)));
+}
+#endif
+INLINE Ints widened(Ints halves) { return (Ints)SIMD(madd_epi16)((Raw)halves, SIMD(set1_epi16)(1)); }
+
+// T tiles meet N tokens, so that each load serves several dot products and none waits for the one before.
+template <int LARGEST, int PARTS, bool MINIMUM, int T, int N> INLINE void multiply_tokens(Chunk &c, int from, Prefetcher &ahead) {
+    // As many steps as cannot overflow.
+    constexpr int STEPS = std::min(8 / PARTS, VNNI || LARGEST < 16 ? 8 : LARGEST < 32 ? 4 : LARGEST < 64 ? 2 : 1);
+    const Group *x[N];
+    Floats sums[N][T];
+    UNROLL for (int n = 0; n < N; n++) {
+        x[n] = c.x + c.uses[from + n].token * GROUPS;
+        UNROLL for (int t = 0; t < T; t++) sums[n][t] = c.first ? Floats{} : c.sums[from + n][t];
+    }
+    for (int g = 0; g < c.groups; g++) {
+        ahead.step();
+        Floats scaled[N][T];
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            Ints dots[N][T];
+            UNROLL for (int n = 0; n < N; n++) UNROLL for (int t = 0; t < T; t++) dots[n][t] = (MINIMUM ? 0 : x[n][g].parts[part].start) + Ints{};
+            UNROLL for (int first = part * 8 / PARTS; first < (part + 1) * 8 / PARTS; first += STEPS) {
+                Ints halves[N][T] = {}, (&into)[N][T] = VNNI ? dots : halves;
+                UNROLL for (int i = first; i < first + STEPS; i++) {
+                    Words w[T];
+                    UNROLL for (int t = 0; t < T; t++) w[t] = (Words)held((Floats)c.weights[t][g].bytes[i]);
+                    UNROLL for (int n = 0; n < N; n++) UNROLL for (int t = 0; t < T; t++) into[n][t] = dot<LARGEST>(into[n][t], w[t], x[n][g].bytes[i] + Words{});
+                }
+                if (!VNNI) UNROLL for (int n = 0; n < N; n++) UNROLL for (int t = 0; t < T; t++) dots[n][t] += widened(halves[n][t]);
+            }
+            UNROLL for (int n = 0; n < N; n++) UNROLL for (int t = 0; t < T; t++) {
+                const Floats product = to_floats(dots[n][t]) * c.weights[t][g].scale[part];
+                scaled[n][t] = part ? scaled[n][t] + product : product;
+                if (MINIMUM) scaled[n][t] -= c.weights[t][g].minimum[part] * x[n][g].parts[part].sum;
+            }
+        }
+        UNROLL for (int n = 0; n < N; n++) UNROLL for (int t = 0; t < T; t++) sums[n][t] += scaled[n][t] * x[n][g].scale;
+    }
+    // Results go out from here, so that their cache misses are spread among the arithmetic.
+    UNROLL for (int n = 0; n < N; n++)
+        UNROLL for (int t = 0; t < T; t++) store(c.last ? (void *)(c.uses[from + n].out + c.rows[t]) : &c.sums[from + n][t], sums[n][t]);
+}
+
+constexpr int TOGETHER = 4;  // Tokens in registers.
+
+template <int LARGEST, int PARTS, bool MINIMUM, int T> void multiply_chunk(Chunk &c) {
+    Prefetcher ahead = c.ahead;
+    for (int from = 0; from < c.tokens; from += TOGETHER)
+        with_constant<TOGETHER>(c.tokens - from, [&](auto N) { multiply_tokens<LARGEST, PARTS, MINIMUM, T, N>(c, from, ahead); });
+    c.ahead = ahead;
+}
+
+template <class F> void unpack_chunk(Rows rows, int groups, Weights *w) {
+    for (int g = 0; g < groups; g += F::SIZE / 32, rows.start += F::BYTES) F::unpack(rows, w + g);
+}
+
+struct Format {
+    Tensor::Type type;
+    int chunk_bytes, offset, parts;
+    bool minimum;
+    void (*unpack)(Rows, int groups, Weights *);
+    void (*multiply[TILES])(Chunk &);
+};
+
+template <class F> constexpr Format format(Tensor::Type type) {
+    constexpr int LARGEST = VNNI ? 255 : F::LARGEST;  // With VNNI it makes no difference, so formats share code.
+    return {type, F::BYTES * 32 * GROUPS / F::SIZE, F::OFFSET, F::PARTS, F::MINIMUM, unpack_chunk<F>,
+            {multiply_chunk<LARGEST, F::PARTS, F::MINIMUM, 1>, multiply_chunk<LARGEST, F::PARTS, F::MINIMUM, 2>}};
+}
+
+constexpr Format FORMATS[] = {
+    format<formats::Linear<4, false>>(Tensor::Q4_0),
+    format<formats::Linear<4, true>>(Tensor::Q4_1),
+    format<formats::Linear<5, false>>(Tensor::Q5_0),
+    format<formats::Linear<5, true>>(Tensor::Q5_1),
+    format<formats::Q8_0>(Tensor::Q8_0),
+    format<formats::Q2_K>(Tensor::Q2_K),
+    format<formats::Q3_K>(Tensor::Q3_K),
+    format<formats::KQuant<4>>(Tensor::Q4_K),
+    format<formats::KQuant<5>>(Tensor::Q5_K),
+    format<formats::Q6_K>(Tensor::Q6_K),
+    format<formats::IQ4_NL>(Tensor::IQ4_NL),
+    format<formats::IQ4_XS>(Tensor::IQ4_XS),
+    format<formats::MXFP4>(Tensor::MXFP4),
+};
+
+inline const Format *format_of(const Tensor *weights) {
+    for (const Format &format : FORMATS)
+        if (format.type == weights->type) return &format;
+    return nullptr;
+}
 
 #if LANES == 16
-using Raw = __m512i;
-#define SIMD(name) _mm512_##name
-INLINE Raw load_rows(const char *at, size_t stride) {
-    auto two = [&](const char *p) { return _mm256_loadu2_m128i((const __m128i *)(p + stride), (const __m128i *)p); };
-    return _mm512_inserti64x4(_mm512_castsi256_si512(two(at)), two(at + 2 * stride), 1);
-}
-INLINE Floats low_halves(Ints x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((Raw)x)); }
 INLINE __m128i to_bytes(const Floats *x, float factor) { return _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(*x * factor)); }
 #else
-using Raw = __m256i;
-#define SIMD(name) _mm256_##name
-INLINE Raw load_rows(const char *at, size_t stride) { return _mm256_loadu2_m128i((const __m128i *)(at + stride), (const __m128i *)at); }
-INLINE Floats low_halves(Ints x) {
-    const Raw low = (Raw)(x & 0xFFFF);
-    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
-}
 INLINE __m128i to_bytes(const Floats *x, float factor) {
     const Raw words = (Raw)in_order((Floats)_mm256_packs_epi32(_mm256_cvtps_epi32(x[0] * factor), _mm256_cvtps_epi32(x[1] * factor)));
     return _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
 }
 #endif
 
-// Adds the products of four unsigned and four signed bytes to each lane.
-#if LANES == 16 || defined(__AVXVNNI__)
-constexpr bool VNNI = true;
-INLINE Ints dot(Ints sum, Ints a, Ints b) { return (Ints)SIMD(dpbusd_epi32)((Raw)sum, (Raw)a, (Raw)b); }
-#else
-constexpr bool VNNI = false;
-INLINE Ints dot(Ints sum, Ints a, Ints b) {
-    return sum + (Ints)SIMD(madd_epi16)(SIMD(maddubs_epi16)((Raw)a, (Raw)b), SIMD(set1_epi16)(1));
+// The chunk's maxima are found together, since one reduction across lanes costs about as much as all eight.
+inline void quantize_chunk(const Format &format, const float *from, int groups, Group *to) {
+    constexpr int VECTORS = 32 / LANES;
+    Floats most[GROUPS] = {};
+    for (int g = 0; g < groups; g++)
+        for (int i = 0; i < VECTORS; i++) most[g] = larger(most[g], magnitude(load<Floats>(from + 32 * g + i * LANES)));
+    UNROLL for (int left = LANES, count = GROUPS; left > 1; left /= 2, count = (count + 1) / 2)
+        UNROLL for (int i = 0; i < count; i += 2) {
+            const Floats a = most[i], b = most[std::min(i + 1, count - 1)];
+            most[i / 2] = larger(evens(a, b), odds(a, b));
+        }
+    const Floats scales = most[0] / 127, factors = (Floats)((Ints)(127 / most[0]) & (most[0] > 1e-30f));
+    for (int g = 0; g < groups; g++) {
+        Floats x[VECTORS];
+        memcpy(x, from + 32 * g, sizeof x);
+        int sums[2];
+        for (int i = 0; i < 2; i++) {
+            const __m128i bytes = to_bytes(x + i * 16 / LANES, factors[g]), parts = _mm_sad_epu8(bytes ^ _mm_set1_epi8(-128), __m128i{});
+            store(to[g].bytes + 4 * i, bytes);
+            sums[i] = parts[0] + parts[1] - 16 * 128;
+        }
+        if (format.parts == 1) sums[0] += sums[1];
+        to[g].scale = scales[g];
+        for (int i = 0; i < 2; i++)
+            if (format.minimum) to[g].parts[i].sum = sums[i];
+            else to[g].parts[i].start = -format.offset * sums[i];
+    }
 }
-#endif
 
-// 16 bytes of each row, transposed: out[i] holds the i-th four bytes of them all.
-INLINE void transpose(const char *at, size_t stride, Ints *out) {
-    Raw rows[4];
-    for (int i = 0; i < 4; i++) rows[i] = load_rows(at + i * stride, 4 * stride);
-    const Raw a = SIMD(unpacklo_epi32)(rows[0], rows[1]), b = SIMD(unpacklo_epi32)(rows[2], rows[3]);
-    const Raw c = SIMD(unpackhi_epi32)(rows[0], rows[1]), d = SIMD(unpackhi_epi32)(rows[2], rows[3]);
-    out[0] = (Ints)SIMD(unpacklo_epi64)(a, b), out[1] = (Ints)SIMD(unpackhi_epi64)(a, b);
-    out[2] = (Ints)SIMD(unpacklo_epi64)(c, d), out[3] = (Ints)SIMD(unpackhi_epi64)(c, d);
-}
+// The uses, grouped by the matrix that they go through. That is how an expert's weights are read once for all its tokens.
+struct Plan {
+    struct Batch {
+        const char *weights;
+        int first, count;
+    };
+    std::vector<Use> uses;
+    std::vector<Batch> batches;
+    std::vector<int> ends;
+    std::atomic<int> next;
 
-// Each format calls use(weights) for every 32 columns of its block number `block`, in order.
-struct Q8_0 {
-    static constexpr int SIZE = 32, BYTES = 34, OFFSET = VNNI ? 128 : 0;
-    template <class F> static INLINE void unpack(const char *rows, size_t stride, int block, F use) {
-        const char *at = rows + block * BYTES;
-        Weights w;
-        transpose(at, stride, w.bytes);
-        w.scale[0] = low_halves(w.bytes[0]);
-        transpose(at + 2, stride, w.bytes), transpose(at + 18, stride, w.bytes + 4);
-        if (VNNI) for (Ints &bytes : w.bytes) bytes ^= 0x80808080;
-        use(w);
+    void make(const Tensor *op) {
+        const Tensor *w = op->src[0], *x = op->src[1], *ids = op->op == Tensor::MUL_MAT_ID ? op->src[2] : nullptr;
+        const int count = op->rows(), slots = op->ne[1];
+        auto matrix_of = [&](int i) { return ids ? load<int32_t>(ids->at(i / slots) + i % slots * ids->nb[0]) : 0; };
+        uses.resize(count), batches.clear(), ends.assign(w->ne[2], 0), next = 0;
+        for (int i = 0; i < count; i++) {
+            if (matrix_of(i) >= 0) ends[matrix_of(i)]++;
+            else memset(op->row(i), 0, op->ne[0] * sizeof(float));  // -1 stands for no expert.
+        }
+        for (int matrix = 0, first = 0; matrix < w->ne[2]; matrix++) {
+            const int size = ends[matrix], parts = (size + TOKENS - 1) / TOKENS;
+            for (int part = 0; part < parts; part++)
+                batches.push_back({w->at(0, matrix), first + size * part / parts, size * (part + 1) / parts - size * part / parts});
+            ends[matrix] = first, first += size;
+        }
+        // A token's experts may all get the same activations.
+        for (int i = 0; i < count; i++)
+            if (matrix_of(i) >= 0) uses[ends[matrix_of(i)]++] = {int(i / slots * x->ne[1] + i % slots % x->ne[1]), (float *)op->row(i)};
     }
 };
 
-struct Q6_K {  // 128 bytes of low nibbles, 64 of high bit pairs, 16 scales and a scale for them.
-    static constexpr int SIZE = 256, BYTES = 210, OFFSET = 32;
-    template <class F> static INLINE void unpack(const char *rows, size_t stride, int block, F use) {
-        const char *at = rows + block * BYTES;
-        Ints scales[4], low[16], high[8];
-        transpose(at + 194, stride, scales);
-        const Floats scale = low_halves(scales[3] >> 16);
-        transpose(at + 192, stride, scales);
-        for (int half = 0; half < 2; half++) {
-            for (int i = 0; i < 4; i++) transpose(at + 64 * half + 16 * i, stride, low + 4 * i);
-            for (int i = 0; i < 2; i++) transpose(at + 128 + 32 * half + 16 * i, stride, high + 4 * i);
-#pragma GCC unroll 4
-            for (int g = 0; g < 4; g++) {
-                Weights w;
-                for (int i = 0; i < 8; i++) {  // Group g's high bits are bits 2g and 2g + 1 of their bytes.
-                    const Ints pair = g < 2 ? (Ints)SIMD(slli_epi32)((Raw)high[i], 4 - 2 * g) : high[i] >> (2 * g - 4);
-                    w.bytes[i] = (low[g % 2 * 8 + i] >> (g / 2 * 4) & 0x0F0F0F0F) | (pair & 0x30303030);
-                }
-                for (int i = 0; i < 2; i++) {  // A signed byte goes to its lane's top, and comes down with its sign.
-                    const Ints top = (Ints)SIMD(slli_epi32)((Raw)scales[2 * half + g / 2], 24 - g % 2 * 16 - 8 * i);
-                    w.scale[i] = to_floats(top >> 24) * scale;
-                }
-                use(w);
-            }
-        }
-    }
-};
-
-// As llama.cpp repacks it on x86. Eight rows share a block: their 8 scales and 8 minimums in F16, 12 bytes of
-// 6-bit scales and minimums for each 32 columns, and then the nibbles, the rows taking turns by 8 bytes.
-struct Q4_K {
-    static constexpr int SIZE = 256, BYTES = 144, OFFSET = 0;
-    template <class F> static INLINE void unpack(const char *rows, size_t stride, int block, F use) {
-        const char *at = rows + block * BYTES * 8, *second = at + (LANES == 16 ? 8 * stride : 0);
-        char halves[2][32];
-        for (int i = 0; i < 2; i++) memcpy(halves[i], at + 16 * i, 16), memcpy(halves[i] + 16, second + 16 * i, 16);
-        const Floats scale = load_halves(halves[0]), minimum = load_halves(halves[1]);
-        for (int pair = 0; pair < 4; pair++) {
-            Ints nibbles[8];
-            for (int i = 0; i < 4; i++) {
-                const int from = 128 + 256 * pair + 64 * i;
-                const Floats a = load<Floats>(at + from), b = load<Floats>(second + from + (LANES == 16 ? 0 : 32));
-                nibbles[2 * i] = (Ints)evens(a, b), nibbles[2 * i + 1] = (Ints)odds(a, b);
-            }
-#pragma GCC unroll 2
-            for (int g = 0; g < 2; g++) {
-                Weights w;
-                for (int i = 0; i < 8; i++) w.bytes[i] = nibbles[i] >> 4 * g & 0x0F0F0F0F;
-                const int from = 32 + 24 * pair + 12 * g;
-                const __m128i a = six_bits(at + from), b = six_bits(second + from);
-                const __m128i scales = _mm_unpacklo_epi64(a, b), minimums = _mm_unpackhi_epi64(a, b);
-                w.scale[0] = to_floats(load_bytes(&scales)) * scale, w.minimum = to_floats(load_bytes(&minimums)) * minimum;
-                use(w);
-            }
-        }
-    }
-    // Eight scales and eight minimums from 12 bytes. Bytes 0-3 hold four scales and 4-7 four minimums, in their low
-    // 6 bits. The other four of each have their top 2 bits above those, and their low nibbles in bytes 8-11.
-    static INLINE __m128i six_bits(const char *at) {
-        const __m128i x = load<__m128i>(at), low = _mm_srlv_epi32(_mm_shuffle_epi32(x, 0x98), _mm_setr_epi32(0, 0, 0, 4));
-        const __m128i high = _mm_srli_epi32(_mm_shuffle_epi32(x, 0x50), 2);
-        return (low & _mm_set1_epi64x(0x0F0F0F0F3F3F3F3F)) | (high & _mm_set1_epi64x(0x3030303000000000));
-    }
-};
-
-template <class Format> void quantize(const float *from, Group &group) {
-    Floats x[32 / LANES], most = {};
-    for (int i = 0; i < 32 / LANES; i++) x[i] = load<Floats>(from + i * LANES), most = larger(most, larger(x[i], -x[i]));
-    const float top = largest(most), factor = top ? 127 / top : 0;
-    int sums[2];
-    for (int i = 0; i < 2; i++) {
-        const __m128i bytes = to_bytes(x + i * 16 / LANES, factor), parts = _mm_sad_epu8(bytes ^ _mm_set1_epi8(-128), __m128i{});
-        memcpy(group.bytes + 4 * i, &bytes, 16);
-        sums[i] = parts[0] + parts[1] - 16 * 128;
-    }
-    group.scale = top / 127, group.sum = sums[0] + sums[1];
-    group.start[0] = -Format::OFFSET * (sums[0] + (std::is_same_v<Format, Q6_K> ? 0 : sums[1]));
-    group.start[1] = -Format::OFFSET * sums[1];
+inline bool supports(const Tensor *op) {
+    // A hint in the second parameter asks for another algorithm.
+    if (!(op->op == Tensor::MUL_MAT_ID || (op->op == Tensor::MUL_MAT && op->src[0]->ne[2] == 1)) || op->op_params[1]) return false;
+    const Tensor *w = op->src[0];
+    // `extra` marks weights that llama.cpp has repacked.
+    return format_of(w) && !w->extra && w->ne[1] >= LANES && w->ne[3] == 1 && op->src[1]->has_float_rows();
 }
 
-// N tokens at once, because each one's dot products wait for each other.
-template <class Format, int N> INLINE void accumulate(const Weights &w, const Group *x, Floats *sums) {
-    constexpr int PARTS = std::is_same_v<Format, Q6_K> ? 2 : 1;
-    Ints dots[N][PARTS];
-    for (int n = 0; n < N; n++) for (int part = 0; part < PARTS; part++) dots[n][part] = x[n].start[part] + Ints{};
-    for (int i = 0; i < 8; i++)
-        for (int n = 0; n < N; n++) {
-            Ints a = w.bytes[i], b = x[n].bytes[i] + Ints{};
-#if LANES == 8
-            // Without VNNI, products of whole bytes saturate. So the weight's sign moves to the activation.
-            if (!VNNI && std::is_same_v<Format, Q8_0>) b = (Ints)SIMD(sign_epi8)((Raw)b, (Raw)a), a = (Ints)SIMD(abs_epi8)((Raw)a);
-#endif
-            dots[n][i * PARTS / 8] = dot(dots[n][i * PARTS / 8], a, b);
-        }
-    for (int n = 0; n < N; n++) {
-        Floats sum = to_floats(dots[n][0]) * w.scale[0];
-        if constexpr (PARTS == 2) sum += to_floats(dots[n][1]) * w.scale[1];
-        if constexpr (std::is_same_v<Format, Q4_K>) sum -= w.minimum * x[n].sum;
-        sums[n] += sum * x[n].scale;
-    }
-}
-
-template <class Format> void multiply(const char *rows, size_t stride, int columns, const Group *x, int tokens, Floats *sums) {
-    const char *coming = rows + LANES * stride;
-    std::fill_n(sums, tokens, Floats{});
-    for (int block = 0; block < columns / Format::SIZE; block++)
-        Format::unpack(rows, stride, block, [&](const Weights &w) __attribute__((always_inline)) {
-            constexpr int STEP = LANES * Format::BYTES * 32 / Format::SIZE;
-            for (int at = 0; at < STEP; at += 64) prefetch(coming + at);
-            int n = 0;
-            for (; n + 4 <= tokens; n += 4) accumulate<Format, 4>(w, x + n, sums + n);
-            for (; n < tokens; n++) accumulate<Format, 1>(w, x + n, sums + n);
-            coming += STEP, x += tokens;
-        });
-}
-
-template <class Format> void compute_as(const Tensor *op, const Thread &thread) {
-    const Tensor *w = op->src[0], *x = op->src[1];
-    const int groups = w->ne[0] / 32, tiles = w->ne[1] / LANES, tokens = x->ne[1];
-    const int batches = (tokens + TOKENS - 1) / TOKENS;
-    auto start_of = [&](int batch) { return tokens * batch / batches; };
-    auto *next = (std::atomic<int> *)thread.shared;
-    Group *quantized = (Group *)((char *)thread.shared + 64);
-    if (thread.index == 0) new (next) std::atomic<int>(0);
-    for (int batch = 0; batch < batches; batch++) {
-        const int first = start_of(batch), count = start_of(batch + 1) - first;
-        for (int g = groups * thread.index / thread.count; g < groups * (thread.index + 1) / thread.count; g++)
-            for (int n = 0; n < count; n++)
-                quantize<Format>((float *)x->at(first + n) + 32 * g, quantized[first * groups + g * count + n]);
-    }
-    thread.barrier(thread.pool);
-    // Threads take long stretches first, which keeps their reading in order, and short ones last, to end together.
-    // A swap that fails, as it does if another thread has taken a stretch, loads the first free task.
-    for (int task = *next, end; task < batches * tiles;) {
-        end = task + std::max(1, (batches * tiles - task) / (2 * thread.count));
-        if (!next->compare_exchange_weak(task, end)) continue;
-        for (; task < end; task++) {
-            const int batch = task / tiles, row = task % tiles * LANES;
-            const int first = start_of(batch), count = start_of(batch + 1) - first;
-            Floats sums[TOKENS];
-            multiply<Format>(w->at(row), w->nb[1], w->ne[0], quantized + first * groups, count, sums);
-            for (int n = 0; n < count; n++) memcpy((float *)op->at(first + n) + row, sums + n, sizeof *sums);
-        }
-    }
-}
-
-// `repacked` says that the weights are in llama.cpp's CPU_REPACK buffer.
-inline bool supports(const Tensor *op, bool repacked) {
-    const Tensor *w = op->src[0], *x = op->src[1];
-    const bool known = w->type == Tensor::Q4_K ? repacked : !w->extra && (w->type == Tensor::Q6_K || w->type == Tensor::Q8_0);
-    return known && x->type == Tensor::F32 && x->nb[0] == sizeof(float) && x->ne[2] * x->ne[3] == 1 && w->ne[1] % LANES == 0;
-}
-
-inline size_t shared_bytes(const Tensor *op) { return 64 + op->src[1]->ne[1] * op->src[1]->ne[0] / 32 * sizeof(Group); }
+inline int chunks_of(const Tensor *x) { return (x->ne[0] / 32 + GROUPS - 1) / GROUPS; }
+inline size_t shared_bytes(const Tensor *op) { return 64 + op->src[1]->rows() * chunks_of(op->src[1]) * GROUPS * sizeof(Group); }
 
 inline void compute(const Tensor *op, const Thread &thread) {
-    const Tensor::Type type = op->src[0]->type;
-    (type == Tensor::Q4_K ? compute_as<Q4_K> : type == Tensor::Q6_K ? compute_as<Q6_K> : compute_as<Q8_0>)(op, thread);
+    static thread_local Plan own_plan;
+    const Tensor *w = op->src[0], *x = op->src[1];
+    const Format &format = *format_of(w);
+    const int tokens = x->rows(), chunks = chunks_of(x), rows = w->ne[1];
+    auto groups_in = [&](int chunk) { return std::min<int>(GROUPS, x->ne[0] / 32 - chunk * GROUPS); };
+    // Ordered by chunk and then by token, which is the order in which a panel meets them.
+    Group *quantized = (Group *)((char *)thread.shared + 64);
+    if (thread.index == 0) own_plan.make(op), *(Plan **)thread.shared = &own_plan;
+    thread.share(tokens, chunks, [&](int token, int first, int end) {
+        const float *from = (float *)x->row(token);
+        for (int chunk = first; chunk < end; chunk++)
+            quantize_chunk(format, from + chunk * GROUPS * 32, groups_in(chunk), quantized + (size_t(chunk) * tokens + token) * GROUPS);
+    });
+    thread.barrier(thread.pool);
+
+    Plan &plan = **(Plan **)thread.shared;
+    const int tiles = plan.uses.size() > NARROW * plan.batches.size() && rows >= TILES * LANES ? TILES : 1, height = tiles * LANES;
+    const int panels = (rows + height - 1) / height, tasks = panels * plan.batches.size();
+    // A last panel that would be short starts earlier, and computes some rows again.
+    auto row_of = [&](int task) { return std::min(task % panels * height, rows - height); };
+    auto weights_of = [&](int task) { return plan.batches[task / panels].weights + row_of(task) * w->nb[1]; };
+    // Threads take long stretches first, which keeps their reading in order, and short ones last, to end together.
+    int taken = 0, stretch_end = 0;
+    auto take = [&] {
+        if (++taken < stretch_end) return taken;
+        taken = plan.next;
+        do stretch_end = taken + std::max(1, (tasks - taken) / (2 * thread.count));
+        while (!plan.next.compare_exchange_weak(taken, stretch_end));
+        return taken;
+    };
+    Chunk c;
+    for (int task = take(), coming; task < tasks; task = coming) {
+        coming = take();
+        const Plan::Batch &batch = plan.batches[task / panels];
+        const char *weights = weights_of(task), *ahead = coming < tasks ? weights_of(coming) : weights;
+        const int bytes = coming < tasks ? height * w->nb[1] : 0, steps = x->ne[0] / 32 * ((batch.count + TOGETHER - 1) / TOGETHER);
+        c.ahead = {ahead, ahead + bytes, bytes / steps + 1};
+        c.uses = &plan.uses[batch.first], c.tokens = batch.count;
+        for (int t = 0; t < tiles; t++) c.rows[t] = row_of(task) + t * LANES;
+        for (int chunk = 0; chunk < chunks; chunk++) {
+            c.x = quantized + size_t(chunk) * tokens * GROUPS, c.groups = groups_in(chunk), c.first = chunk == 0, c.last = chunk == chunks - 1;
+            for (int t = 0; t < tiles; t++)
+                format.unpack({weights + t * LANES * w->nb[1] + chunk * format.chunk_bytes, w->nb[1]}, c.groups, c.weights[t]);
+            format.multiply[tiles - 1](c);
+        }
+    }
 }
 
 }  // namespace matmul

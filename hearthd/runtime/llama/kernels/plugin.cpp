@@ -3,8 +3,7 @@
 //
 // That interface is private (ggml/src/ggml-cpu/traits.h), so the types below mirror its layout.
 // That is why build.py accepts only one version of llama-cpp-python.
-#include "attention.h"
-#include "matmul.h"
+#include "operations.h"
 
 struct ggml_backend_buffer_type {
     void *functions[8], *device, *context;
@@ -27,35 +26,19 @@ struct Extension {
 std::vector<ggml_backend_buffer_type *> &ggml_backend_cpu_get_extra_buffer_types();
 extern "C" {
 void ggml_barrier(void *pool);
-const char *ggml_backend_buffer_name(void *buffer);
 void *ggml_backend_cpu_reg();
 void *ggml_backend_reg_get_proc_address(void *registry, const char *name);
 }
 
 namespace {
 
-template <auto shared_bytes, auto compute> struct KernelOf : Kernel {
-    bool work_size(int, const Tensor *op, size_t &bytes) override { return bytes = shared_bytes(op), true; }
-    bool compute_forward(ComputeParams *p, Tensor *op) override {
-        compute(op, Thread{p->thread, p->threads, p->work, p->pool, ggml_barrier});
-        return true;
-    }
-};
-
-struct Hearthd : Extension {
+struct Hearthd : Extension, Kernel {
     bool holds_weights_for(void *, const Tensor *) override { return false; }
-    Kernel *kernel_for(const Tensor *op) override {
-        static KernelOf<attention::shared_bytes, attention::compute> attend;
-        if (attention::supports(op)) return &attend;
-#if LANES > 4
-        static KernelOf<matmul::shared_bytes, matmul::compute> multiply;
-        // A hint in the second parameter asks for another algorithm.
-        if (op->op == Tensor::MUL_MAT && !op->op_params[1]) {
-            const Tensor *w = op->src[0];
-            if (matmul::supports(op, w->extra && w->buffer && !strcmp(ggml_backend_buffer_name(w->buffer), "CPU_REPACK"))) return &multiply;
-        }
-#endif
-        return nullptr;
+    Kernel *kernel_for(const Tensor *op) override { return operation_for(op) ? this : nullptr; }
+    bool work_size(int, const Tensor *op, size_t &bytes) override { return bytes = operation_for(op)->shared_bytes(op), true; }
+    bool compute_forward(ComputeParams *p, Tensor *op) override {
+        operation_for(op)->compute(op, Thread{p->thread, p->threads, p->work, p->pool, ggml_barrier});
+        return true;
     }
 };
 
@@ -70,9 +53,17 @@ extern "C" __attribute__((visibility("default"))) void hearthd_use_kernels(bool 
     ((void *(*)(void *device))copy)(nullptr);
     auto &list = ggml_backend_cpu_get_extra_buffer_types();
     list.erase(std::remove(list.begin(), list.end(), &entry), list.end());
-    if (wanted) list.insert(list.begin(), &entry);  // First, or the repacked weights' own kernel would be asked before ours.
+    if (wanted) list.insert(list.begin(), &entry);
 }
 
 extern "C" __attribute__((visibility("default"))) const char *hearthd_instruction_set() {
     return LANES == 16 ? "AVX-512" : LANES == 8 ? "AVX2" : "NEON";
+}
+
+// The ggml types whose products are ours, and then -1.
+extern "C" __attribute__((visibility("default"))) int hearthd_format([[maybe_unused]] unsigned number) {
+#if LANES > 4
+    if (number < std::size(matmul::FORMATS)) return matmul::FORMATS[number].type;
+#endif
+    return -1;
 }

@@ -2,16 +2,16 @@
 
 import ctypes
 import logging
-from collections.abc import Iterator
+import platform
+from itertools import count, takewhile
 
 import llama_cpp
 import numpy as np
-from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.kernels import build
-from hearthd.runtime.llama.kernels.graph import F16, F32, I32, Q4_K, Q6_K, Q8_0, Graph
+from hearthd.runtime.llama.kernels import build, checks
+from hearthd.runtime.llama.kernels.graph import Graph
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ class Kernels:
             ) from error
         self._library.hearthd_instruction_set.restype = ctypes.c_char_p
         self.instruction_set: str = self._library.hearthd_instruction_set().decode()
+        # The ggml types whose matrix products are ours.
+        self.formats = list(takewhile(lambda kind: kind >= 0, map(self._library.hearthd_format, count())))
 
     def use(self, wanted: bool) -> None:
         """For the whole process. No model may be running."""
@@ -45,7 +47,7 @@ class Kernels:
     def check(self) -> None:
         """Compare each kernel with llama.cpp's on a small case. Leaves them in use only if all agree."""
         with Graph() as graph:
-            for name, result in _cases(graph):
+            for name, result in checks.cases(graph, self.formats):
                 self.use(False)
                 stock = graph.compute(result, 1)
                 self.use(True)
@@ -58,6 +60,14 @@ class Kernels:
                     )
 
 
+def replace_repacking() -> bool:
+    """On x86 our products read weights as they lie in the file, so llama.cpp need not copy them to its own layout.
+
+    Its layout for AMX is kept, since we have no kernel for those instructions.
+    """
+    return platform.machine() == "x86_64" and "AMX_INT8" not in native.build_features()
+
+
 def install() -> str:
     """Use hearthd's kernels if that is possible. Returns the name of the kernels in use."""
     try:
@@ -67,23 +77,3 @@ def install() -> str:
         log.warning("Using %s CPU kernels, which are slower than hearthd's: %s.", STOCK, error)
         return STOCK
     return f"hearthd's {kernels.instruction_set}"
-
-
-def _cases(graph: Graph) -> Iterator[tuple[str, int]]:
-    def noise(*shape: int) -> NDArray[np.float32]:
-        # Not numpy's random module, which takes megabytes to import.
-        return np.sin(np.arange(np.prod(shape)) ** 2 + len(shape)).astype(np.float32).reshape(shape)
-
-    keys, heads = 160, 4
-    for rows, kind, cap in ((1, F16, 0.0), (2, Q8_0, 5.0), (20, F16, 0.0)):
-        k, v = (graph.tensor(noise(2, keys, 64) * sign, kind) for sign in (2, -1))
-        mask = np.where(np.tri(rows, keys, keys - rows - 3), 0, -np.inf)
-        q, cells = graph.tensor(noise(heads, rows, 64), F32), graph.tensor(np.arange(keys)[::-1], I32)
-        sinks = graph.tensor(noise(heads), F32)
-        yield "attention", graph.attention(q, k, v, graph.tensor(mask, F16), cells, sinks, cap)
-
-    activations = graph.tensor(noise(1, 5, 512), F32)
-    for name, kind in (("Q8_0", Q8_0), ("Q6_K", Q6_K)):
-        yield f"{name} product", graph.product(graph.tensor(noise(32, 512), kind), activations)
-    if {"AVX2", "REPACK"} <= set(native.build_features()):
-        yield "Q4_K product", graph.product(graph.repacked(noise(32, 512), Q4_K), activations)

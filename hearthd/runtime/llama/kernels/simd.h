@@ -28,9 +28,11 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 constexpr int REGISTERS = LANES == 8 ? 16 : 32;
 
 template <class T> INLINE T load(const void *from) {
@@ -38,6 +40,7 @@ template <class T> INLINE T load(const void *from) {
     memcpy(&value, from, sizeof value);
     return value;
 }
+template <class T> INLINE void store(void *to, T value) { memcpy(to, &value, sizeof value); }
 INLINE void prefetch(const char *at) { __builtin_prefetch(at, 0, 2); }
 INLINE Floats splat(float x) { return x - Floats{}; }
 // Keeps a vector in a register. GCC would otherwise load it again for each use, and loads would limit the speed.
@@ -48,6 +51,7 @@ INLINE Floats held(Floats x) {
     return x;
 }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 
 // fold(a, b) adds neighbouring lanes: a's sums fill the first half of the result, and b's the second.
 #if LANES == 16
@@ -97,8 +101,15 @@ INLINE Floats power_of_two(Floats x) {
     const Floats rounded = x + ROUNDER, f = x - (rounded - ROUNDER);
     const Floats power =
         1.f + f * (0.69314697f + f * (0.24022220f + f * (0.05550733f + f * (0.00967151f + f * 0.00132647f))));
-    using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
-    return (Floats)((Ints)((Bits)power + ((Bits)rounded << 23)) & ~(x < -60.f));
+    return (Floats)((Ints)((Words)power + ((Words)rounded << 23)) & ~(x < -60.f));
+}
+
+constexpr float LOG2_E = 1.44269504f;
+
+// tanh(y), given x = 2 * y * LOG2_E.
+INLINE Floats tanh_of_doubled(Floats x) {
+    const Floats e = power_of_two(-magnitude(x));
+    return (Floats)((Ints)((1.f - e) / (1.f + e)) | ((Ints)x & INT32_MIN));
 }
 
 // Calls f with `count`, which is 1 to MOST, as a compile-time constant, so that its loops unroll into registers.
