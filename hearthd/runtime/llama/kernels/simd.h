@@ -44,7 +44,7 @@ template <class T> INLINE void store(void *to, T value) { memcpy(to, &value, siz
 INLINE void prefetch(const char *at) { __builtin_prefetch(at, 0, 2); }
 INLINE Floats splat(float x) { return x - Floats{}; }
 // Keeps a vector in a register. GCC would otherwise load it again for each use, and loads would limit the speed.
-INLINE Floats held(Floats x) {
+template <class T> INLINE T held(T x) {
 #if LANES > 4
     asm("" : "+v"(x));
 #endif
