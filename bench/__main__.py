@@ -41,8 +41,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add(
         "--model",
-        help=f"as for hearthd (default {models.DEFAULT}), {models.LARGE}, or {twins.PREFIX}NAME[:FORMAT] for random "
-        f"weights in the shape of {', '.join(twins.TWINS)}; with --url, the name to ask for",
+        help=f"as for hearthd (default {models.DEFAULT}), {models.LARGE}, or {twins.PREFIX}NAME[:FORMAT] "
+        f"for random weights in the shape of {', '.join(twins.TWINS)}; with --url, the name to ask for",
     )
     add("--servers", help=f"some of {','.join(servers.KINDS)} (default all)")
     add("--only", help=f"some of {','.join(CHOICES)} (default all)")

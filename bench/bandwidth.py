@@ -1,14 +1,13 @@
-"""How fast this machine reads memory, and how much of it a model reads for each token. Together they bound one stream."""
+"""What bounds one stream: how fast this machine reads memory, and how much a model reads for each token."""
 
 import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import gguf
 import numpy as np
 
-from hearthd.models.header import model_value, read_metadata
+from hearthd.models.header import model_value, read_metadata, tensor_sizes
 
 _BYTES = 1 << 30  # Far more than any cache.
 _TRIES = 8
@@ -31,7 +30,7 @@ def bytes_a_second(threads: int) -> float:
 def bytes_a_token(path: Path) -> float:
     """All the weights, but for tables of embeddings and the experts that a token does not use."""
     metadata = read_metadata(path)
-    sizes = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors}
+    sizes = tensor_sizes(path)
     used = model_value(metadata, "expert_used_count") / (model_value(metadata, "expert_count") or 1)
     sizes.pop("per_layer_token_embd.weight", None)
     if "output.weight" in sizes:  # Otherwise the embeddings are the output matrix too.

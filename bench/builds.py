@@ -20,7 +20,7 @@ def llama_server() -> str:
 def avx2_variables() -> dict[str, str]:
     """With these, hearthd and llama-server use nothing newer than AVX2.
 
-    Of llama.cpp only the CPU backend is compiled for the machine, so both load one that is compiled for AVX2 instead.
+    Only llama.cpp's CPU backend is compiled for the machine, so both load one that is compiled for AVX2.
     """
     library = _built("avx2", "ggml-cpu", "libggml-cpu.so", _AVX2, "2 minutes")
     return {"LD_LIBRARY_PATH": str(library.parent), "KERNEL_CXXFLAGS": "-march=haswell"}

@@ -70,8 +70,7 @@ class TwinWriter:
         kinds += [gguf.TokenType.UNUSED.value] * (size - len(texts))
         texts += [f"[PAD{number}]" for number in range(len(texts), size)]
         for number, text in enumerate(added, len(texts) - len(added)):
-            kind = gguf.TokenType.CONTROL if text.startswith("<|") else gguf.TokenType.USER_DEFINED
-            texts[number], kinds[number] = text, kind.value
+            texts[number], kinds[number] = text, gguf.TokenType.USER_DEFINED.value
         for key, value in values.items():
             self._file.add_key_value(key, value, *fields[key].types)
         self._file.add_chat_template(template)
@@ -113,7 +112,7 @@ class TwinWriter:
             adders[type(value)](f"{self._architecture}.{key}", value)
 
     def output(self, name: str, kind: Type | None = None) -> None:
-        """Only whole words have rows that are not zero, so the twin never ends an answer or writes a marker."""
+        """All rows are zero but whole words', so the twin never ends an answer or writes a marker."""
         self.constant(self._width, "output_norm")
         self.matrix(name, self.tokens, self._width, kind or self._formats.output, 2.0, kept=self._words)
 
@@ -155,7 +154,7 @@ class TwinWriter:
 
         def make() -> NDArray[np.uint8]:
             picks = self._random.integers(0, _STOCK, (*shape, columns // piece), np.int16)
-            data = _stock(chosen, piece, scale / columns**0.5)[picks]
+            data: NDArray[np.uint8] = _stock(chosen, piece, scale / columns**0.5)[picks]
             if kept is not None:
                 data[~kept] = 0
             return data

@@ -1,7 +1,7 @@
 """Twins of popular models: their layers, formats, vocabulary and template, with random weights.
 
-A twin takes as long as the real model to read and write a token, so it stands in where that cannot be downloaded.
-What it writes is a stream of unrelated words.
+A twin takes as long as the real model to read and write a token, so it stands in where that cannot be
+downloaded. What it writes is a stream of unrelated words.
 """
 
 import sys
@@ -43,9 +43,9 @@ def _gemma_4_e2b(twin: TwinWriter) -> None:
     twin.constant(per_layer, "per_layer_proj_norm", "rope_freqs")
     for layer, size in enumerate(inner):
         at = f"blk.{layer}"
-        twin.constant(width, f"{at}.attn_norm", f"{at}.ffn_norm", f"{at}.post_norm")
-        # With weaker layers, the embedding would reach the output, and the twin would repeat its last token.
-        twin.constant(width, f"{at}.post_attention_norm", f"{at}.post_ffw_norm", value=8.0)
+        twin.constant(width, *(f"{at}.{name}_norm" for name in ("attn", "post_attention", "ffn", "post")))
+        # If the embedding or attention's average outweighed this, the twin would repeat one token.
+        twin.constant(width, f"{at}.post_ffw_norm", value=8.0)
         twin.constant(1, f"{at}.layer_output_scale")
         twin.attention(layer, head=512 if layer % 5 == 4 else 256, norm=0.3)
         twin.feed_forward(layer, size)
@@ -105,14 +105,11 @@ def _qwen_3_30b_a3b(twin: TwinWriter) -> None:
 def _gpt_oss_20b(twin: TwinWriter) -> None:
     """4 of its 24 layers, and the whole output matrix.
 
-    llama.cpp's source lacks its vocabulary, so this has Qwen's, padded to the same size. The template also opens the
-    final channel, which random weights would never do.
+    It has Qwen's vocabulary, padded to its own size, because llama.cpp's source lacks its own. It has Qwen's
+    template too, because random weights cannot write the header that gpt-oss puts before an answer.
     """
     width, experts, heads, kv_heads, head = 2880, 32, 64, 8, 64
-    opener = "{%- if add_generation_prompt -%}<|channel|>final<|message|>{%- endif -%}"
-    markers = ("start", "end", "message", "channel", "constrain", "call", "return")
-    template = twin.template("openai-gpt-oss-120b") + opener
-    twin.vocabulary("qwen2", template, size=201088, added=tuple(f"<|{name}|>" for name in markers))
+    twin.vocabulary("qwen2", twin.template("Qwen-Qwen2.5-7B-Instruct"), size=201088)
     twin.describe(4, width, width, heads=heads, kv_heads=kv_heads, head=head)
     twin.values(
         {
@@ -158,7 +155,7 @@ TWINS = {
 
 
 def find_twin(model: str) -> Path:
-    """`model` is twin:NAME or twin:NAME:PRESET. The file is written once, and again when this code changes."""
+    """`model` is twin:NAME or twin:NAME:PRESET. The file is written again when this code changes."""
     name, _, preset = model.removeprefix(PREFIX).partition(":")
     if name not in TWINS:
         raise HearthError(f"There is no twin of {name}. Choose from {', '.join(TWINS)}.")

@@ -177,18 +177,27 @@ def test_the_report_takes_medians_and_judges_each_unit_the_right_way_round():
     assert [int(bar.get("width")) for bar in bars[:3]] == [144, 180, 72]
 
 
+def test_one_stream_is_set_against_the_machines_bandwidth():
+    setting = {"subject": "m", "rounds": 1, "hardware": "a box", "bytes_a_token": 2e9, "bytes_a_second": 40e9}
+    results = Results(
+        setting, samples=[Sample("hearthd", "one", 1, 15), Sample("llama-server", "one", 1, 10)]
+    )
+    assert "One stream reaches 75% on hearthd; 50% on llama-server." in report.markdown(results)
+
+
 def test_servers_take_turns_and_an_absent_one_is_skipped(monkeypatch, capsys):
     turns = []
     monkeypatch.setattr(bench, "find_file", Path)
     monkeypatch.setattr(bench, "take_turn", lambda options, name, *_: turns.append(name) or [])
     absent = ["--ollama", "/no/such/ollama", "--llama-server", sys.executable]
-    bench.main(["--servers", "hearthd,tuned,ollama", "--only", "one", *absent])
+    bench.main(["--servers", "hearthd,tuned,ollama", "--only", "four", *absent])
     assert turns == ["hearthd", "tuned", "tuned", "hearthd", "hearthd", "tuned"]
     assert "Ollama was skipped: /no/such/ollama is not a program" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--only on", "--servers x", "--rounds 0", "--url x", "--json /no/such/f"]
+    "arguments",
+    ["--only on", "--servers x", "--rounds 0", "--url x", "--json /no/such/f", "--avx2 --servers ollama"],
 )
 def test_bad_arguments_stop_before_any_work(arguments):
     with pytest.raises(SystemExit, match="2"):

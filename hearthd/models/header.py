@@ -27,6 +27,14 @@ BLOCKS = {
 
 def read_metadata(path: Path) -> dict[str, Any]:
     """The file's keys and values, without long arrays. Refuses a file that is not a whole GGUF."""
+    return _open(path)[0]
+
+
+def tensor_sizes(path: Path) -> dict[str, int]:
+    return _open(path)[1]
+
+
+def _open(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     try:
         with path.open("rb") as file:
             start = file.read(512)
@@ -72,7 +80,7 @@ class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
         self.data = data
         self.at = 0
-        self.has_classifier = False  # Of the tensors so far.
+        self.sizes: dict[str, int] = {}  # Of the tensors so far.
 
     def number(self, code: str) -> Any:
         (value,) = struct.unpack_from("<" + code, self.data, self.at)
@@ -103,16 +111,16 @@ class _Cursor:
 
     def tensor_end(self) -> int:
         """Where the next listed tensor ends, counted from the start of the weights."""
-        self.has_classifier |= self.string() in ("cls.weight", "cls.output.weight")
-        dimensions = self.number("I")
+        name, dimensions = self.string(), self.number("I")
         if dimensions > 4:
             raise OverflowError
         count = math.prod(self.number("Q") for _ in range(dimensions))
         weights, size = BLOCKS.get(self.number("I"), (1, 0))  # llama.cpp judges types that are newer.
-        return int(self.number("Q") + count // weights * size)
+        self.sizes[name] = count // weights * size
+        return int(self.number("Q") + self.sizes[name])
 
 
-def _read(path: Path, cursor: _Cursor) -> dict[str, Any]:
+def _read(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, int]]:
     _, version = cursor.number("I"), cursor.number("I")
     if version not in (2, 3):
         raise HearthError(f"{path} is GGUF version {version}, which llama.cpp cannot read. Get a newer file.")
@@ -128,7 +136,7 @@ def _read(path: Path, cursor: _Cursor) -> dict[str, Any]:
     if tensors > 1 << 20:
         raise OverflowError
     weights = max((cursor.tensor_end() for _ in range(tensors)), default=0)
-    if cursor.has_classifier:  # Many rerankers' files say so in no other way.
+    if cursor.sizes.keys() & {"cls.weight", "cls.output.weight"}:  # Many rerankers say so in no other way.
         metadata.setdefault(f"{metadata.get('general.architecture')}.pooling_type", RANK_POOLING)
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
@@ -136,7 +144,7 @@ def _read(path: Path, cursor: _Cursor) -> dict[str, Any]:
     needed = cursor.at + (-cursor.at % alignment + weights if weights else 0)
     if needed > len(cursor.data):
         raise cut_short(path, len(cursor.data), needed)
-    return metadata
+    return metadata, cursor.sizes
 
 
 def model_value(metadata: dict[str, Any], key: str, default: Any = 0) -> Any:

@@ -110,6 +110,17 @@ def test_the_tolerance_would_notice_a_wrong_history(model, new_rig, back):
     assert distance(cold_logits(model, wrong), cold_logits(model, tokens)) > 2 * TOLERANCE
 
 
+def test_a_prompt_resumes_though_the_template_rewrites_its_last_tokens(model, new_rig):
+    """Gemma's opens a thought after a tool's result, within the model's turn, and later leaves that out."""
+    rig = new_rig()
+    history = turn(rig, "user", 90, 0) + turn(rig, "assistant", 120, 1)[:-2]
+    tokenize = rig.backend.vocab.tokenize
+    rig.ask(history + tokenize("xyz", special=False), 8)
+    later = rig.ask(history + tokenize("It is on.", special=False), 8)
+    assert later.cached >= len(history) - 1
+    assert_as_cold(model, rig, later)
+
+
 @pytest.mark.parametrize("parallel", [1, 3])
 def test_append_regenerate_edit_and_restore(model, new_rig, tmp_path, parallel):
     rig = new_rig(parallel=parallel, folder=tmp_path)

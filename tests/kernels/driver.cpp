@@ -3,12 +3,11 @@
 #include <cstdio>
 #include <thread>
 
-#include "attention.h"
-#include "matmul.h"
+#include "operations.h"
 
 int main() {
     auto read = [](auto *to, size_t count) { return fread(to, sizeof *to, count, stdin) == count; };
-    for (int32_t head[5]; read(head, 5);) {  // The operation, the threads and three parameters.
+    for (int32_t head[6]; read(head, 6);) {  // The operation, the threads and four parameters.
         Tensor tensors[7] = {}, &op = tensors[6];
         std::vector<char> memory[7];
         for (int i = 0; i < 7; i++) {
@@ -19,19 +18,15 @@ int main() {
             if (about[1] && read(tensors[i].data, about[1])) op.src[i] = &tensors[i];
         }
         op.op = Tensor::Operation(head[0]);
-        std::copy_n(head + 2, 3, op.op_params);
-        auto run = [&](size_t bytes, auto compute) {
-            std::vector<char> shared(bytes);
+        std::copy_n(head + 2, 4, op.op_params);
+        if (const Operation *operation = operation_for(&op)) {
+            std::vector<char> shared(operation->shared_bytes(&op));
             std::barrier<> barrier(head[1]);
             auto wait = [](void *pool) { ((std::barrier<> *)pool)->arrive_and_wait(); };
             std::vector<std::jthread> threads;
             for (int i = 0; i < head[1]; i++)
-                threads.emplace_back([&, i] { compute(&op, {i, head[1], shared.data(), &barrier, wait}), wait(&barrier); });
-        };
-        if (attention::supports(&op)) run(attention::shared_bytes(&op), attention::compute);
-#if LANES > 4
-        if (op.op == Tensor::MUL_MAT && matmul::supports(&op, true)) run(matmul::shared_bytes(&op), matmul::compute);
-#endif
+                threads.emplace_back([&, i] { operation->compute(&op, {i, head[1], shared.data(), &barrier, wait}), wait(&barrier); });
+        }
         fwrite(op.data, 1, memory[6].size(), stdout);
     }
 }

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 from pathlib import Path
 
@@ -12,11 +13,15 @@ from hearthd import machine
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.kernels import build
 from scripts.native import source_tree
-from tests.kernels.cases import attention_case, product_case
+from tests.kernels import cases
 from tests.ops.kit import need
 
 CASES = int(os.environ.get("TEST_KERNEL_CASES", "60"))
-SANITIZE = ("-O1", "-fsanitize=address")
+# With its checks inlined in the unrolled loops, each build would take a minute.
+SANITIZE = (
+    *("-O1", "-fsanitize=address", "-fno-sanitize-address-use-after-scope"),
+    "--param=asan-instrumentation-with-call-threshold=0",
+)
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
 # For each: the CPU feature that it needs, its compiler and flags, and what runs it.
 TARGETS = {
@@ -46,13 +51,19 @@ def driver(target, tmp_path_factory):
     return [*emulator, program]
 
 
-def assert_exact(driver, cases):
+@pytest.fixture
+def x86(target):
+    if target == "neon" or platform.machine() != "x86_64":
+        pytest.skip("on Arm, llama.cpp's own kernel is used")
+
+
+def assert_exact(driver, chosen):
     output = subprocess.run(
-        driver, input=b"".join(case.request for case in cases), stdout=subprocess.PIPE, check=True
+        driver, input=b"".join(case.request for case in chosen), stdout=subprocess.PIPE, check=True
     )
     results = np.frombuffer(output.stdout, np.float32)
-    assert len(results) == sum(case.expected.size for case in cases)
-    for case in cases:
+    assert len(results) == sum(case.expected.size for case in chosen)
+    for case in chosen:
         result, results = np.split(results, [case.expected.size])
         error = np.abs(result - case.expected.ravel()).max()
         assert error <= 3e-5 * max(1, np.abs(case.expected).max()), case.about
@@ -60,13 +71,28 @@ def assert_exact(driver, cases):
 
 def test_attention(target, driver):
     largest = 2_000_000 if target == "neon" else 40_000_000  # Emulation is slow.
-    assert_exact(driver, [attention_case(seed, largest) for seed in range(CASES)])
+    assert_exact(driver, [cases.attention_case(seed, largest) for seed in range(CASES)])
 
 
-def test_matrix_products(target, driver):
-    if target == "neon" or platform.machine() != "x86_64":
-        pytest.skip("on Arm, llama.cpp's own products are used")
-    assert_exact(driver, [product_case(seed) for seed in range(CASES)])
+@pytest.mark.parametrize("name", cases.FORMATS)
+def test_matrix_products(x86, driver, name):
+    assert_exact(driver, [cases.product_case(name, seed) for seed in range(max(8, CASES // 4))])
+
+
+def test_products_of_experts(x86, driver):
+    assert_exact(driver, [cases.experts_case(seed) for seed in range(CASES)])
+
+
+def test_norms_and_activations(driver):
+    assert_exact(driver, [case for seed in range(CASES // 3) for case in cases.rowwise_cases(seed)])
+
+
+def test_the_gated_delta_net(driver):
+    assert_exact(driver, [cases.delta_net_case(seed) for seed in range(CASES // 3)])
+
+
+def test_the_convolution_before_it(x86, driver):
+    assert_exact(driver, [case for seed in range(CASES // 3) for case in cases.convolution_cases(seed)])
 
 
 def test_the_plugin_compiles_without_a_warning():
@@ -93,11 +119,14 @@ def test_the_mirrored_structures_match_llama_cpps_own(tmp_path):
             [("threads", "nth"), ("work", "wdata"), ("pool", "threadpool")],
         ),
         *same("ggml_backend_buffer_type", "ggml_backend_buffer_type", [("context", "context")]),
-        *(f"+ours::Tensor::{name} == +GGML_TYPE_{name}" for name in ("F32", "F16", "Q8_0", "Q4_K", "Q6_K")),
-        *(f"+ours::Tensor::{name} == +GGML_OP_{name}" for name in ("MUL_MAT", "FLASH_ATTN_EXT")),
+        *(f"{number} == GGML_TYPE_{name}" for name, number in cases.TYPES.items()),
+        *(f"{number} == GGML_OP_{name}" for name, number in cases.OPERATIONS.items()),
+        *(f"{number} == GGML_UNARY_OP_{name}" for name, number in cases.UNARY.items()),
+        *(f"{number} == GGML_GLU_OP_{name}" for name, number in cases.GATED.items()),
     ]
-    lines = ['#include "traits.h"', "#include <cstddef>", "#include <cstdint>", "namespace ours {"]
-    lines += ['#include "tensor.h"', mirrors, "}", *(f"static_assert({claim});" for claim in claims)]
+    lines = ['#include "traits.h"', *re.findall("#include <.*", (build.SOURCES / "tensor.h").read_text())]
+    lines += ["namespace ours {", '#include "tensor.h"', mirrors, "}"]
+    lines += [f"static_assert({claim});" for claim in claims]
     (tmp_path / "layout.cpp").write_text("\n".join(lines))
     ggml = source_tree() / "vendor/llama.cpp/ggml"
     includes = [

@@ -1,4 +1,4 @@
-"""The kernels inside llama.cpp, on trained models. TEST_KERNEL_MODEL names another, as NAME:TYPE."""
+"""The kernels inside llama.cpp, on trained models. TEST_KERNEL_MODEL names another, as NAME:TYPE[:TYPE]."""
 
 import ctypes
 import os
@@ -11,12 +11,12 @@ from bench.models import find_file
 from bench.prompts import Prose
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.kernels.plugin import Kernels
+from hearthd.runtime.llama.kernels.plugin import Kernels, replace_repacking
 from hearthd.runtime.llama.vocab import Vocab
 
-MODEL, QUANTIZATION = os.environ.get("TEST_KERNEL_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0").split(
-    ":"
-)
+MODEL, *QUANTIZATIONS = os.environ.get(
+    "TEST_KERNEL_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0:Q4_0"
+).split(":")
 # A prompt, drafts and single tokens, so that every kernel has a turn.
 WIDTHS = [192, 40, 16, *[8, 4, 3, 2, 1, 1, 1] * 2]
 
@@ -55,11 +55,14 @@ def divergence(p, q):
 
 def measure(path, kernels, runs, kv_type=llama_cpp.GGML_TYPE_F16):
     """Log-probabilities for each (hearthd's kernels, flash attention) in `runs`."""
-    model, results = native.Model(path, llama_cpp.llama_model_default_params()), []
+    results = []
     for ours, flash in runs:
+        params = llama_cpp.llama_model_default_params()
+        params.use_extra_bufts = not (ours and replace_repacking())
+        model = native.Model(path, params)
         kernels.use(ours)
         results.append(log_probabilities(model, flash=flash, kv_type=kv_type))
-    model.close()
+        model.close()
     return results
 
 
@@ -78,9 +81,14 @@ def test_attention_moves_answers_as_little_as_turning_flash_attention_off(unquan
     assert 0 < own < 1.3 * usual
 
 
-def test_a_quantized_model_stays_as_close_to_the_unquantized_one(unquantized, kernels):
-    [truth] = measure(unquantized, kernels, [(False, True)])
-    stock, ours = measure(find_file(f"{MODEL}:{QUANTIZATION}"), kernels, [(False, True), (True, True)])
+@pytest.fixture(scope="module")
+def truth(unquantized):
+    return measure(unquantized, Kernels(), [(False, True)])[0]
+
+
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+def test_a_quantized_model_stays_as_close_to_the_unquantized_one(truth, kernels, quantization):
+    stock, ours = measure(find_file(f"{MODEL}:{quantization}"), kernels, [(False, True), (True, True)])
     own, usual = divergence(truth, ours), divergence(truth, stock)
     print(f"KL from F16: {own:.5f} with the kernels, {usual:.5f} without")
     assert own != usual

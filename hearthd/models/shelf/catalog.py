@@ -121,7 +121,7 @@ def from_settings(settings: Settings, shelf: Shelf, progress: ProgressCallback) 
                 cache_dir=machine.cache_home(),
                 state_dir=settings.state_dir,
                 progress=report,
-                mmap=settings.mmap,
+                mmap=settings.mmap and not settings.mlock,
             )
             if not find_entry(entries, file.name):
                 source = FALLBACK if FALLBACK.endswith(file.name) else DEFAULT

@@ -22,6 +22,7 @@ _READ_AHEAD = 4
 _LONGEST_GAP = 1024
 _NEAR = 8
 _GENERATION_PROMPT = 32
+_REWRITTEN_END = 4  # After a tool's result, Gemma's template ends with tokens that the next prompt lacks.
 
 
 @dataclass
@@ -117,8 +118,9 @@ class PrefixRestorer:
         is_end = np.isin(np.frombuffer(tokens, np.int32), list(self._backend.end_tokens))
         turn_ends = [int(at) + 1 for at in np.flatnonzero(is_end)]
         gap = self._pool.checkpoint_gap
-        open_ended = not turn_ends or len(tokens) - turn_ends[-1] > _GENERATION_PROMPT
-        places = [len(tokens) - 1] if open_ended else turn_ends[-1:]
+        places = turn_ends[-1:] or [len(tokens) - 1]
+        if len(tokens) - places[0] > _GENERATION_PROMPT:
+            places = [len(tokens) - _REWRITTEN_END]
         if gap == CLOSEST_CHECKPOINTS:
             places += turn_ends[:-3:-1]
         for place in reversed(turn_ends):

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _DEVICE_MARGIN = 1 << 30  # For the driver, and for other programs.
 _EXPERTS = r"blk\.({layers})\.ffn_(up|down|gate|gate_up)_(ch)?exps"
-# llama.cpp can leave these architectures' per-layer embeddings on the disk, and read a token's row when it comes.
+# llama.cpp can leave these models' per-layer embeddings on the disk, and read each token's row when it comes.
 _LAZY = ("gemma4", "qwen4exp", "deepseek41")
 _LAZY_TENSOR = "per_layer_token_embd.weight"
 

@@ -33,6 +33,7 @@ def cases(graph: Graph, formats: Sequence[int]) -> Iterator[tuple[str, int]]:
 
     gate, up = floats(2, 64, scale=4), floats(1, 2, 64, scale=4)
     yield "RMS norm", graph.operation("rms_norm", gate, 0.5)
+    yield "scaling", graph.operation("mul", floats(3, 2, 64), floats(3, 1, 1))
     for name in ("tanh", "sigmoid", "gelu", "silu", "geglu", "swiglu_swapped"):
         yield name, graph.operation(name, gate)
     yield "swiglu_oai", graph.operation("swiglu_oai", gate, up, 1.7, 3.0)

@@ -21,6 +21,7 @@ constexpr Operation OPERATIONS[] = {
     {attention::supports, attention::compute, attention::shared_bytes},
     {recurrent::supports_delta_net, recurrent::delta_net},
     {rowwise::supports_norm, rowwise::norm},
+    {rowwise::supports_scaling, rowwise::scaling},
     {rowwise::supports_gated, rowwise::gated},
     {rowwise::supports_unary, rowwise::unary},
 };

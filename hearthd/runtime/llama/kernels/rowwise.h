@@ -1,4 +1,4 @@
-// Operations on one row at a time: RMS norm, activations and gated activations.
+// Operations on one row at a time: RMS norm, scaling, activations and gated activations.
 //
 // llama.cpp does most of these a number at a time, and gives a row to one thread however long it is.
 #pragma once
@@ -68,6 +68,22 @@ inline void gated(const Tensor *op, const Thread &thread) {
             return x * sigmoid(alpha * x) * (y + 1.f);
         });
     }
+}
+
+// MUL by one number for each row, or for several rows. That is how a mixture weighs its experts' results.
+inline bool supports_scaling(const Tensor *op) {
+    return op->op == Tensor::MUL && op->src[1]->ne[0] == 1 && op->src[1]->type == Tensor::F32 && in_vectors(op) && in_vectors(op->src[0]);
+}
+
+inline void scaling(const Tensor *op, const Thread &thread) {
+    const Tensor *factors = op->src[1];
+    thread.share(op->rows(), 1, [&](int64_t row, int, int) {
+        const int64_t i1 = row % op->ne[1], i2 = row / op->ne[1] % op->ne[2], i3 = row / op->ne[1] / op->ne[2];
+        const float factor = load<float>(factors->at(i1 % factors->ne[1], i2 % factors->ne[2], i3 % factors->ne[3]));
+        const float *x = (float *)op->src[0]->at(i1, i2, i3);
+        float *out = (float *)op->at(i1, i2, i3);
+        for (int i = 0, size = op->ne[0]; i < size; i += LANES) store(out + i, load<Floats>(x + i) * factor);
+    });
 }
 
 inline bool supports_norm(const Tensor *op) { return op->op == Tensor::RMS_NORM && in_vectors(op) && in_vectors(op->src[0]); }

@@ -15,7 +15,7 @@ struct Tensor {
     int64_t ne[4];  // The length of each dimension,
     size_t nb[4];   // and its stride in bytes.
     enum Operation : int32_t {
-        CONCAT = 21, RMS_NORM = 24, MUL_MAT = 28, MUL_MAT_ID = 29, FLASH_ATTN_EXT = 71, SSM_CONV = 73,
+        MUL = 6, CONCAT = 21, RMS_NORM = 24, MUL_MAT = 28, MUL_MAT_ID = 29, FLASH_ATTN_EXT = 71, SSM_CONV = 73,
         GATED_DELTA_NET = 83, UNARY = 89, GLU = 98
     } op;
     int32_t op_params[16], flags;

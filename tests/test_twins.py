@@ -1,0 +1,40 @@
+"""The benchmark's twins at their full size, through HTTP."""
+
+import pytest
+
+from bench import bandwidth, prompts, twins
+from bench.models import memory_for
+from bench.servers import peak_resident
+from bench.workloads import MOST_REPEATED
+from hearthd.errors import HearthError
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", twins.TWINS)
+def test_a_twin_writes_without_looping_in_the_memory_that_was_planned(start_server, name):
+    path = twins.find_twin(name)
+    server = start_server(path, "--ctx", 2048)
+    answer = server.chat(prompts.OPEN_QUESTION, max_tokens=48, temperature=0).json()
+    message = answer["choices"][0]["message"]
+    text = message["content"] or message["reasoning_content"]
+    assert len(text.split()) == answer["usage"]["completion_tokens"] == 48
+    assert prompts.share_repeated(text) < MOST_REPEATED
+    assert "with hearthd's " in server.log
+    [process] = server.model_processes()
+    assert peak_resident(process) < memory_for(path, 2048) + 300e6
+
+
+@pytest.mark.slow
+def test_the_default_models_per_layer_embeddings_are_neither_planned_nor_read_for_each_token():
+    path = twins.find_twin("gemma-4-e2b")
+    per_layer = 262144 * 35 * 256 * 18 // 32
+    assert bandwidth.bytes_a_token(path) == pytest.approx(path.stat().st_size - per_layer, rel=0.02)
+    assert memory_for(path, 2048) < path.stat().st_size - per_layer / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "choices"), [("twin:gemma", "gemma-4-e2b"), ("twin:qwen3.5-2b:Q9", "Q4_K_M")]
+)
+def test_an_unknown_twin_or_format_is_refused_with_the_choices(name, choices):
+    with pytest.raises(HearthError, match=choices):
+        twins.find_twin(name)
