@@ -36,6 +36,25 @@ template <int N> INLINE Dots dots(const float *rows, int size, const float *k, c
     return {fold(fold(d[0].k, d[1].k), fold(d[2].k, d[3].k)), fold(fold(d[0].q, d[1].q), fold(d[2].q, d[3].q))};
 }
 
+struct Token {
+    const float *q, *k, *v;
+    float decay, beta, kq;
+};
+
+// Takes LANES rows of a state through one token, and returns their outputs.
+INLINE Floats advance(Token t, int row, int size, const float *before, float *after) {
+    const Dots d = dots<LANES>(before, size, t.k, t.q);
+    const Floats delta = (load<Floats>(t.v + row) - t.decay * d.k) * t.beta;
+    for (int r = 0; r < LANES; r += 4) {
+        const float four[] = {delta[r], delta[r + 1], delta[r + 2], delta[r + 3]};
+        for (int i = 0; i < size; i += LANES) {
+            const Floats key = held(load<Floats>(t.k + i));
+            for (int j = 0; j < 4; j++) store(after + (r + j) * size + i, load<Floats>(before + (r + j) * size + i) * t.decay + key * four[j]);
+        }
+    }
+    return t.decay * d.q + delta * t.kq;
+}
+
 // The result holds the outputs, and then the states after each of the last few tokens, the latest first.
 inline void delta_net(const Tensor *op, const Thread &thread) {
     const Tensor *queries = op->src[0], *keys = op->src[1], *values = op->src[2], *decays = op->src[3], *betas = op->src[4];
@@ -51,7 +70,7 @@ inline void delta_net(const Tensor *op, const Thread &thread) {
             return states + (std::min(tokens - 1 - token, kept - 1) * sequences * heads + both) * size * size;
         };
         for (int64_t start = 0; start < tokens; start += SPAN) {
-            struct { const float *q, *k, *v; float decay, beta, kq; } span[SPAN];
+            Token span[SPAN];
             const int count = std::min(SPAN, tokens - start);
             for (int t = 0; t < count; t++) {
                 const float *q = input(queries, start + t), *k = input(keys, start + t);
@@ -61,17 +80,11 @@ inline void delta_net(const Tensor *op, const Thread &thread) {
             }
             for (int row = first * LANES; row < end * LANES; row += LANES)
                 for (int t = 0; t < count; t++) {
-                    const auto [q, k, v, decay, beta, kq] = span[t];
                     const float *before = state_after(start + t - 1) + row * size;
                     float *after = state_after(start + t) + row * size;
-                    const Dots d = dots<LANES>(before, size, k, q);
-                    const Floats delta = (load<Floats>(v + row) - decay * d.k) * beta;
-                    store(outputs + ((sequence * tokens + start + t) * heads + head) * size + row, (decay * d.q + delta * kq) * scale);
-                    for (int r = 0; r < LANES; r += 4)
-                        for (int i = 0; i < size; i += LANES) {
-                            const Floats key = load<Floats>(k + i);
-                            for (int j = r; j < r + 4; j++) store(after + j * size + i, load<Floats>(before + j * size + i) * decay + key * delta[j]);
-                        }
+                    // With the usual size as a constant, the loops unroll.
+                    const Floats output = size == 128 ? advance(span[t], row, 128, before, after) : advance(span[t], row, size, before, after);
+                    store(outputs + ((sequence * tokens + start + t) * heads + head) * size + row, output * scale);
                 }
         }
     });
