@@ -13,7 +13,7 @@ from hearthd import machine
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.engine.drafts import WIDEST
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.kernels.plugin import Kernels, replace_repacking
+from hearthd.runtime.llama.kernels.plugin import Kernels, repacking_is_needless
 
 _BATCH = 512
 _SECONDS_PER_CELL = 1.0
@@ -98,7 +98,7 @@ def main(argv: list[str] | None = None) -> None:
     for name in options.models:
         path = find_file(name)
         steppers = {
-            ours: Stepper(path, options, repacked=not (ours and replace_repacking()))
+            ours: Stepper(path, options, repacked=not (ours and repacking_is_needless()))
             for ours in (False, True)
         }
         for depth in options.depths:

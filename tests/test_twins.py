@@ -1,4 +1,4 @@
-"""The benchmark's twins at their full size, through HTTP."""
+"""The default model's twin at its full size. The benchmark itself refuses a twin that loops."""
 
 import pytest
 
@@ -10,13 +10,11 @@ from hearthd.errors import HearthError
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", twins.TWINS)
-def test_a_twin_writes_without_looping_in_the_memory_that_was_planned(start_server, name):
-    path = twins.find_twin(name)
+def test_it_writes_without_looping_in_the_memory_that_was_planned(start_server):
+    path = twins.find_twin("gemma-4-e2b")
     server = start_server(path, "--ctx", 2048)
     answer = server.chat(prompts.OPEN_QUESTION, max_tokens=48, temperature=0).json()
-    message = answer["choices"][0]["message"]
-    text = message["content"] or message["reasoning_content"]
+    text = answer["choices"][0]["message"]["content"]
     assert len(text.split()) == answer["usage"]["completion_tokens"] == 48
     assert prompts.share_repeated(text) < MOST_REPEATED
     assert "with hearthd's " in server.log
@@ -25,7 +23,7 @@ def test_a_twin_writes_without_looping_in_the_memory_that_was_planned(start_serv
 
 
 @pytest.mark.slow
-def test_the_default_models_per_layer_embeddings_are_neither_planned_nor_read_for_each_token():
+def test_its_per_layer_embeddings_are_neither_planned_nor_read_for_each_token():
     path = twins.find_twin("gemma-4-e2b")
     per_layer = 262144 * 35 * 256 * 18 // 32
     assert bandwidth.bytes_a_token(path) == pytest.approx(path.stat().st_size - per_layer, rel=0.02)

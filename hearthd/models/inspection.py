@@ -1,4 +1,4 @@
-"""Learns what a model is, and whether it can run here, from a process that does not allocate it."""
+"""Learns what a model is, and whether it can run here, from a process that does not load its weights."""
 
 import time
 from collections.abc import Callable

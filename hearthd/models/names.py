@@ -21,9 +21,9 @@ _CHAT_ORDER = (
     *("Q5_K_M", "Q5_K_S", "Q5_K", "Q5_K_XL", "Q5_K_L", "Q5_0", "Q5_1"),
     *("Q6_K", "Q6_K_L", "Q6_K_XL", "Q8_0", "Q8_K_XL"),
     *("Q3_K_XL", "Q3_K_L", "Q3_K_M", "Q3_K", "IQ3_M", "Q3_K_S", "IQ3_S", "IQ3_XS", "IQ3_XXS"),
-    *("Q2_K_XL", "Q2_K_L", "Q2_K", "IQ2_M", "Q2_K_S", "IQ2_S", "IQ2_XS", "IQ2_XXS", "TQ2_0", "Q2_0"),
-    *("TQ1_0", "Q1_0", "IQ1_M", "IQ1_S"),
+    *("TQ2_0", "Q2_0", "TQ1_0", "Q1_0"),  # These are for models that were trained with so few bits.
     *("F16", "BF16", "F32"),
+    *("Q2_K_XL", "Q2_K_L", "Q2_K", "IQ2_M", "Q2_K_S", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"),
 )
 # Embedding models are small, and their vectors are compared with ones made elsewhere.
 _EMBEDDING_ORDER = ("F16", "Q8_0", "BF16", "F32", "Q6_K", "Q5_K_M", "Q4_K_M", *_CHAT_ORDER)

@@ -36,7 +36,7 @@ class Link:
 
 
 class Loader(ABC, Generic[M]):
-    """Making one makes the plan, or raises HearthError. Nothing large is allocated until `start`."""
+    """Making one makes the plan, or raises HearthError. The weights are not read until `start`."""
 
     longest_default: int
     can_stretch: bool  # Whether the context may be longer than the model was trained for.

@@ -67,6 +67,10 @@ def serve(channel: Channel) -> None:
 
 
 def _loader(order: Load | Inspect, channel: Channel) -> "Loader[LoadedModel]":
+    if order.spec.settings.kernels:
+        # llama.cpp would fuse each RMS norm with the multiplication after it, and offer our kernels neither.
+        # It reads this once, when it starts.
+        os.environ["GGML_CPU_DISABLE_FUSION"] = "1"
     try:
         from hearthd.runtime.llama import native
     except (ImportError, OSError, RuntimeError) as error:

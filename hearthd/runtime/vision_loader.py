@@ -82,6 +82,8 @@ class VisionLoader:
         )
         if read_note(note, _NOTE_VERSION).get("passed") == pair:
             return True
+        if machine.available_memory() < 2 * self.size:  # No room is set aside for the check.
+            return True
         try:
             projector.check(model, config)
         except HearthError as error:

@@ -25,11 +25,9 @@ families = pytest.mark.parametrize(
         ("bytes", kit.GEMMA, "<|channel>thought", GEMMA),
         ("qwen35", kit.QWEN35, "", XML),
         ("bytes", kit.QWEN35, "", XML),
-        ("bytes", kit.QWEN3, "<think>", HERMES),
-        ("qwen2", "MiniMax-M2", "", HERMES),  # It is taught the generic syntax.
         ("bytes", kit.MINISTRAL, "[THINK]", '[TOOL_CALLS]lamp[ARGS]{"on": true}'),
     ],
-    ids=["gemma", "gemma-spelt", "xml-spelt", "xml", "hermes", "generic", "mistral"],
+    ids=["gemma", "gemma-spelt", "xml-spelt", "xml", "mistral"],
 )
 CONSTRAINTS = [
     {},
@@ -75,6 +73,12 @@ def test_reasoning_may_quote_the_tag(words, template, opener):
     thought = "Calls go in <tool_call></tool_call> tags, but I need no <tool_call>"
     answer = say(chat(words, template).prepare(ask(tools=TOOLS)), f"{opener}{thought}\n</think>\n\nHi.")
     assert (answer.reasoning, answer.text, answer.calls) == (thought, "Hi.", [])
+
+
+def test_qwen3_may_draft_a_whole_call_and_think_better_of_it():
+    thought = f"I could write\n{HERMES}\nbut they said not to."
+    answer = say(chat("bytes", kit.QWEN3).prepare(ask(tools=TOOLS)), f"<think>{thought}\n</think>\n\nNo.")
+    assert (answer.reasoning, answer.text, answer.calls) == (thought, "No.", [])
 
 
 def test_without_tools_a_call_in_the_reasoning_is_reasoning():

@@ -11,7 +11,7 @@ from bench.models import find_file
 from bench.prompts import Prose
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.kernels.plugin import Kernels, replace_repacking
+from hearthd.runtime.llama.kernels.plugin import Kernels, repacking_is_needless
 from hearthd.runtime.llama.vocab import Vocab
 
 MODEL, *QUANTIZATIONS = os.environ.get(
@@ -58,7 +58,7 @@ def measure(path, kernels, runs, kv_type=llama_cpp.GGML_TYPE_F16):
     results = []
     for ours, flash in runs:
         params = llama_cpp.llama_model_default_params()
-        params.use_extra_bufts = not (ours and replace_repacking())
+        params.use_extra_bufts = not (ours and repacking_is_needless())
         model = native.Model(path, params)
         kernels.use(ours)
         results.append(log_probabilities(model, flash=flash, kv_type=kv_type))

@@ -96,6 +96,8 @@ def test_defaults():
         ("BF16 UD-Q5_K_XL", "UD-Q5_K_XL"),
         ("F16 Q8_0 Q4_1", "Q4_1"),
         ("F32 IQ1_S IQ2_M Q3_K_S Q3_K_L", "Q3_K_L"),
+        ("F16 Q2_K IQ1_S", "F16"),  # A small model is of little use at two bits.
+        ("F16 TQ2_0", "TQ2_0"),
         ("BF16 Q2_K Q8_0", "Q8_0"),
         ("F16 Q4_0_4_4", "F16"),  # llama.cpp no longer reads that type.
     ],

@@ -1,12 +1,15 @@
 """One model's plan. Plans for a device are in tests/ops/test_workers.py, where a worker is that device."""
 
+import ctypes
 import logging
 
+import llama_cpp
 import pytest
 
 from hearthd.errors import HearthError
 from hearthd.protocol.plans import RAM
 from hearthd.runtime.llama import fit, native
+from hearthd.runtime.llama.kernels import plugin
 from tests.shelf.thin import GEOMETRIES, allocated, loader_for, write_thin
 
 GIB = 1 << 30
@@ -31,6 +34,16 @@ def test_a_model_is_shortened_then_paged_then_refused(real_model, caplog):
     for paged, settings in ((size, {}), (2 * size, {"mlock": True})):
         with pytest.raises(HearthError, match=r"does not fit in memory.*smaller model"):
             loader_for(real_model, size // 10 * 9, paged, ctx=512, **settings)
+
+
+def test_embeddings_that_are_also_the_output_are_planned_once_where_nothing_is_repacked(real_model, tmp_path):
+    if not plugin.repacking_is_needless():
+        pytest.skip("llama.cpp repacks weights on this CPU")
+    path, params = tmp_path / "pure.gguf", llama_cpp.llama_model_quantize_default_params()
+    params.ftype, params.pure, params.allow_requantize = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0, True, True
+    assert llama_cpp.llama_model_quantize(bytes(real_model), bytes(path), ctypes.pointer(params)) == 0
+    ours, stock = (loader_for(path, 1 << 40, ctx=512, kernels=on).plan.memory[RAM] for on in (True, False))
+    assert stock - ours == pytest.approx(49152 * 576 * 18 / 32, rel=0.05)
 
 
 def test_llama_cpps_warnings_reach_the_log_once(caplog):

@@ -20,7 +20,7 @@ from hearthd.runtime.engine.tokens import common_prefix
 
 _READ_AHEAD = 4
 _LONGEST_GAP = 1024
-_NEAR = 32  # A checkpoint splits a step in two, which costs more than reading fewer tokens again.
+_NEAR = 32  # A checkpoint splits a step in two, which costs about as much as reading this many tokens.
 _GENERATION_PROMPT = 32
 _REWRITTEN_END = 4  # After a tool's result, Gemma's template ends with tokens that the next prompt lacks.
 

@@ -100,8 +100,6 @@ def _capture() -> _Log:
     capture = _Log()
     log.addHandler(capture)
     llama_cpp.llama_log_set(capture.callback, ctypes.c_void_p())
-    # llama.cpp would join each RMS norm to the product after it, and never offer the pair to our kernels.
-    os.environ["GGML_CPU_DISABLE_FUSION"] = "1"
     llama_cpp.llama_backend_init()
     return capture
 

@@ -109,9 +109,10 @@ class Placement:
         params.devices = ctypes.addressof(devices)
         params.tensor_split = split
         params.n_gpu_layers = layout.gpu_layers
+        # An outline is made before the kernels are installed, so it trusts that they will be.
+        own_kernels = self._settings.kernels if params.no_alloc else self.kernels != plugin.STOCK
         # Repacked weights are copies, which cannot be paged out.
-        own_products = self.kernels != plugin.STOCK and plugin.replace_repacking()
-        params.use_extra_bufts = not (layout.paged or own_products)
+        params.use_extra_bufts = not (layout.paged or (own_kernels and plugin.repacking_is_needless()))
         if self._lazy:
             params.lazy_mode = llama_cpp.LLAMA_LAZY_MODE_ON
         try:

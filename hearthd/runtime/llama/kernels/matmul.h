@@ -95,27 +95,29 @@ struct Plan {
     };
     std::vector<Use> uses;
     std::vector<Batch> batches;
-    std::vector<int> ends;
+    std::vector<int> counts, places;  // For each matrix: how many uses it has, and where its next one goes.
     std::atomic<int> next;
 
     void make(const Tensor *op) {
         const Tensor *w = op->src[0], *x = op->src[1], *ids = op->op == Tensor::MUL_MAT_ID ? op->src[2] : nullptr;
         const int count = op->rows(), slots = op->ne[1];
         auto matrix_of = [&](int i) { return ids ? load<int32_t>(ids->at(i / slots) + i % slots * ids->nb[0]) : 0; };
-        uses.resize(count), batches.clear(), ends.assign(w->ne[2], 0), next = 0;
+        uses.resize(count), batches.clear(), counts.assign(w->ne[2], 0), places.resize(w->ne[2]), next = 0;
         for (int i = 0; i < count; i++) {
-            if (matrix_of(i) >= 0) ends[matrix_of(i)]++;
+            if (matrix_of(i) >= 0) counts[matrix_of(i)]++;
             else memset(op->row(i), 0, op->ne[0] * sizeof(float));  // -1 stands for no expert.
         }
         for (int matrix = 0, first = 0; matrix < w->ne[2]; matrix++) {
-            const int size = ends[matrix], parts = (size + TOKENS - 1) / TOKENS;
+            const int size = counts[matrix], parts = (size + TOKENS - 1) / TOKENS;
             for (int part = 0; part < parts; part++)
                 batches.push_back({w->at(0, matrix), first + size * part / parts, size * (part + 1) / parts - size * part / parts});
-            ends[matrix] = first, first += size;
+            places[matrix] = first, first += size;
         }
-        // A token's experts may all get the same activations.
-        for (int i = 0; i < count; i++)
-            if (matrix_of(i) >= 0) uses[ends[matrix_of(i)]++] = {(i / slots * x->ne[1] + i % slots % x->ne[1]) * GROUPS * sizeof(Group), (float *)op->row(i)};
+        for (int i = 0; i < count; i++) {
+            // A token's experts may all get the same activations.
+            const int token = i / slots, slot = i % slots, input = token * x->ne[1] + slot % x->ne[1];
+            if (matrix_of(i) >= 0) uses[places[matrix_of(i)]++] = {input * GROUPS * sizeof(Group), (float *)op->row(i)};
+        }
     }
 };
 
@@ -147,7 +149,7 @@ inline void compute(const Tensor *op, const Thread &thread) {
     Plan &plan = **(Plan **)thread.shared;
     const bool wide = plan.uses.size() > NARROW * plan.batches.size() && rows >= TILES * LANES;
     const int height = wide ? TILES * LANES : LANES, panels = (rows + height - 1) / height, tasks = panels * plan.batches.size();
-    // A last panel that would be short starts earlier, and computes some rows again.
+    // A last panel that would be short starts earlier, so two threads may store the same numbers in some rows.
     auto row_of = [&](int task) { return std::min(task % panels * height, rows - height); };
     auto weights_of = [&](int task) { return plan.batches[task / panels].weights + row_of(task) * w->nb[1]; };
     // Threads take long stretches first, which keeps their reading in order, and short ones last, to end together.

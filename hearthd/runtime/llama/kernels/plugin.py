@@ -60,7 +60,7 @@ class Kernels:
                     )
 
 
-def replace_repacking() -> bool:
+def repacking_is_needless() -> bool:
     """On x86 our products read weights as they lie in the file, so llama.cpp need not repack them.
 
     Its layout for AMX is kept, since we have no kernel for those instructions.

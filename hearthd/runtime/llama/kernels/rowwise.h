@@ -23,7 +23,7 @@ INLINE Floats gelu(Floats x) { return x * sigmoid(x * (1.59576912f + 0.07135482f
 
 inline bool in_vectors(const Tensor *t) { return t->has_float_rows() && t->ne[0] % LANES == 0; }
 
-// Sets each vector of the result to f(a's, b's), where b's rows start `b_offset` bytes in.
+// Sets each vector of the result to f(a's, b's), where the rows of a and b start at their offsets, in bytes.
 template <class F> INLINE void each(const Tensor *op, const Thread &thread, const Tensor *a, size_t a_offset, const Tensor *b, size_t b_offset, F f) {
     thread.share(op->rows(), op->ne[0] / LANES, [&](int64_t row, int first, int end) {
         const char *x = a->row(row) + a_offset, *y = b->row(row) + b_offset;

@@ -26,7 +26,6 @@ class Hermes(NamedJson):
     signature = r'<tool_call>\s*\{"name": "probe", "arguments": \{"key": "value"\}\s*\}\s*</tool_call>'
     markers = ("<tool_call>", "</tool_call>")
     triggers = ("<tool_call>",)
-    reasoning_triggers = ('<tool_call>\n{"', '<tool_call>{"')
 
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
         opener, closer = map(rules.phrase, self.markers)
