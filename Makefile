@@ -8,13 +8,16 @@ PYTEST = $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # PYTHON is needed only once, and only where python3 is too old: make run PYTHON=python3.12
 PYTHON ?= $(shell test -x $(BIN)/python && echo $(BIN)/python || echo python3)
 
-.PHONY: run test test-all test-apps test-vm lint bench soak dist docs setup setup-dev
+.PHONY: run test test-slow test-all test-apps test-vm lint bench soak dist docs setup setup-dev
 
 run: setup
 	@$(BIN)/python app.py $(ARGS)
 
 test: lint
 	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup-dev
+	$(PYTEST) -m slow $(ARGS)
 
 test-all: lint
 	$(PYTEST) $(ARGS)

@@ -72,12 +72,12 @@ def fields_of(reply):
     }
 
 
-def replies(server, routes):
+def replies(server, routes, more_bodies=None):
     """The fields of each route's reply, with its status. Those that fail by design count too."""
     found = {}
     for route in routes:
         method, path = route.split()
-        body = (ANSWERS | POSTS).get(path, {}) if method != "GET" else None
+        body = (ANSWERS | POSTS | (more_bodies or {})).get(path, {}) if method != "GET" else None
         if "<" in path:
             stored = server.http.post("/v1/responses", json=ANSWERS["/v1/responses"]).json()["id"]
             path = re.sub("<.*>", stored if "responses" in path else "any-name", path)
