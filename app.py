@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import orjson
 
-from hearthd import __version__
+from hearthd import __version__, limits
 from hearthd.cli import invocation, keys
 from hearthd.cli import main as command_line
 from hearthd.errors import HearthError
-from hearthd.http import limits, transport
-from hearthd.models.resources import cache
+from hearthd.hosting import cache
+from hearthd.http import transport
 from hearthd.ops import systemd
 from hearthd.store.database import Database
 from hearthd.store.directory import Directory
@@ -34,11 +34,11 @@ def create_app(settings: Settings) -> "App":
     # Only serving needs these, and they would double the time that each command takes.
     from auth import Gate
     from hearthd.api import routes
-    from hearthd.http.admission import Admission
+    from hearthd.hosting.host import ModelHost
     from hearthd.http.context import App, AppContext, Request
     from hearthd.http.cors import install_cors
     from hearthd.http.trust import Trust
-    from hearthd.models.host import ModelHost
+    from hearthd.serving.admission import Admission
 
     database = Database(settings.state_dir).prepare()
     if settings.api_key:
@@ -101,7 +101,8 @@ def create_app(settings: Settings) -> "App":
 
 
 def serve(settings: Settings) -> None:
-    from hearthd.http import connections, heap
+    from hearthd.http import connections
+    from hearthd.ops import heap
 
     tls = transport.tls_context(*settings.tls_files) if settings.tls_files else None
     connections.raise_descriptor_limit()

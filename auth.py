@@ -3,14 +3,14 @@
 import time
 from collections import OrderedDict, deque
 
+from hearthd import limits
 from hearthd.api.routes import is_public
 from hearthd.errors import HearthError, key_ended
-from hearthd.http import limits
-from hearthd.http.admission import Admission, Work, too_many, wait_for_place
-from hearthd.http.caller import Caller
 from hearthd.http.context import Request
 from hearthd.http.receiving import body_size, receive_body, vouch_for
 from hearthd.http.trust import Trust
+from hearthd.serving.admission import Admission, Work, too_many, wait_for_place
+from hearthd.serving.caller import Caller
 from hearthd.store.directory import Directory
 from hearthd.store.keys import Key, hash_key
 

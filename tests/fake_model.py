@@ -6,7 +6,7 @@ import pickle
 from pathlib import Path
 from types import SimpleNamespace
 
-from hearthd.models.client import ModelClient
+from hearthd.hosting.client import ModelClient
 from hearthd.protocol import messages
 from hearthd.protocol.plans import RAM, Layout, Plan
 from hearthd.protocol.updates import ChoiceUpdate, Finished, Text, Usage
@@ -101,7 +101,7 @@ class _FromFiles(FakeModels):
 
 if __name__ == "__main__":
     import app
-    from hearthd.models import supervisor
+    from hearthd.hosting import supervisor
 
     supervisor.ModelClient = _FromFiles(Path(os.environ["SCRIPT_FILE"]).parent)
     app.main()

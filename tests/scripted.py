@@ -49,12 +49,12 @@ def serve(channel):
 
 if __name__ == "__main__":
     import app
-    from hearthd.http import limits
-    from hearthd.models import client
+    from hearthd import limits
+    from hearthd.models import inspection
     from hearthd.models.shelf import catalog
     from hearthd.store import directory
 
-    client.RUNTIME = "tests.scripted"
+    inspection.RUNTIME = "tests.scripted"
     directory.FRESH_SECONDS = 0  # So that tests need not wait for a new key.
     vars(limits).update(json.loads(os.environ.get("SCRIPT_LIMITS", "{}")))
     if os.environ.get("SCRIPT_LOAD_FOREVER"):

@@ -12,10 +12,10 @@ from hearthd.api.invitations import Invitation, describe_key, invitation, key_na
 from hearthd.api.ollama import manage
 from hearthd.api.ollama.models import name_in
 from hearthd.errors import HearthError
+from hearthd.hosting.model import Model
 from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
-from hearthd.models.model import Model
 from hearthd.store.keys import Key, KeyStore
 from hearthd.store.people import PeopleStore, Person, check_name, check_removable, folded
 from hearthd.store.rules import KeyRules, PersonRules

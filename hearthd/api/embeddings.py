@@ -7,14 +7,14 @@ import orjson
 from pydantic import BeforeValidator, Field
 from sanic import Blueprint, HTTPResponse
 
+from hearthd import limits
 from hearthd.api.common.generation import trims
 from hearthd.errors import HearthError
-from hearthd.http import limits
+from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.model_calls import call_in_turn
 from hearthd.http.stream import json_reply
-from hearthd.models.model import Model
 from hearthd.protocol.messages import BatchTexts, Embed
 from hearthd.protocol.updates import Usage
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import Field
 from sanic import Blueprint, HTTPResponse
 
+from hearthd import limits
 from hearthd.api.common.fields import Controls, Json
 from hearthd.api.common.generation import (
     ActiveGenerations,
@@ -21,7 +22,6 @@ from hearthd.api.common.generation import (
 )
 from hearthd.api.common.messages import pictures_of, refuse_media
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.model_calls import call_model

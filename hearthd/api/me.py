@@ -5,12 +5,12 @@ from typing import Any
 
 from sanic import Blueprint, HTTPResponse
 
+from hearthd import limits
 from hearthd.api.chats.live import live_chats
 from hearthd.api.chats.place import stored_chats
 from hearthd.api.chats.preferences import Preferences
 from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.stream import json_reply

@@ -6,8 +6,8 @@ import orjson
 from pydantic import AliasChoices, BeforeValidator, Field
 from sanic import Blueprint, HTTPResponse
 
+from hearthd import limits
 from hearthd.api.embeddings import Inputs, embed
-from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.stream import json_reply

@@ -7,15 +7,14 @@ from urllib.parse import unquote
 from pydantic import Field
 from sanic import Blueprint, HTTPResponse
 
-from hearthd import __version__
+from hearthd import __version__, limits
 from hearthd.api import page
 from hearthd.api.common.generation import chat_model
-from hearthd.http import limits
+from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.model_calls import call_model
 from hearthd.http.stream import json_reply
-from hearthd.models.model import Model
 from hearthd.protocol.messages import Detokenize, Tokenize
 
 

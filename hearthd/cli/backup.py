@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hearthd.cli import invocation
 from hearthd.errors import HearthError
-from hearthd.models.shelf.status import LOCK_NAME
+from hearthd.hosting.status import LOCK_NAME
 from hearthd.store import backup
 from hearthd.store.database import NAME, Database, scratch_file
 from settings import Settings

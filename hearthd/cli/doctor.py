@@ -15,11 +15,11 @@ from pathlib import Path
 from hearthd import __version__, machine
 from hearthd.cli.invocation import as_owner, reword
 from hearthd.errors import HearthError
+from hearthd.hosting.memory import ram_room, spare_ram
 from hearthd.http import transport
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
-from hearthd.models.resources.memory import ram_room, spare_ram
 from hearthd.models.shelf import catalog
 from hearthd.models.shelf.processes import processes
 from hearthd.models.shelf.store import ShelfFile

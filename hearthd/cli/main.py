@@ -13,10 +13,10 @@ import settings as config
 from hearthd import __version__
 from hearthd.cli import backup, flags, invocation, keys, models, people
 from hearthd.errors import HearthError
+from hearthd.hosting import cache
+from hearthd.hosting.status import StatusFile
 from hearthd.http import transport
-from hearthd.models.resources import cache
 from hearthd.models.shelf import options
-from hearthd.models.shelf.status import StatusFile
 from hearthd.ops import systemd
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore

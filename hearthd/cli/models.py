@@ -14,13 +14,13 @@ from hearthd.cli import invocation
 from hearthd.cli.flags import metavar_of
 from hearthd.cli.output import ProgressBar, moment, print_table
 from hearthd.errors import HearthError
+from hearthd.hosting.memory import ram_room, spare_ram
+from hearthd.hosting.model import offline_row
+from hearthd.hosting.status import Row, StatusFile
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import checked, unchecked
-from hearthd.models.model import offline_row
-from hearthd.models.resources.memory import ram_room, spare_ram
 from hearthd.models.shelf import catalog, edit, options, other_stores
 from hearthd.models.shelf.catalog import Entry
-from hearthd.models.shelf.status import Row, StatusFile
 from hearthd.models.shelf.store import ShelfFile
 from hearthd.models.source import Local, parse
 from hearthd.protocol.messages import KINDS, ModelInfo

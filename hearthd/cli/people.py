@@ -8,9 +8,9 @@ from typing import Any
 from hearthd.cli import rules
 from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
-from hearthd.models.resources import cache
+from hearthd.hosting import cache
+from hearthd.hosting.status import StatusFile
 from hearthd.models.shelf.catalog import normal
-from hearthd.models.shelf.status import StatusFile
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
 from hearthd.store.people import PeopleStore, check_removable

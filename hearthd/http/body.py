@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from hearthd import limits
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.context import Request
 
 M = TypeVar("M", bound=BaseModel)

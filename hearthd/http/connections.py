@@ -11,7 +11,7 @@ from typing import Any
 from sanic.http.constants import Stage
 from sanic.server.protocols.http_protocol import HttpProtocol
 
-from hearthd.http import limits
+from hearthd import limits
 
 log = logging.getLogger("hearthd.requests")
 

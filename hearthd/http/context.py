@@ -13,10 +13,10 @@ import sanic
 from sanic.http import Http
 
 from hearthd.errors import HearthError
-from hearthd.http.admission import Admission, Ticket
-from hearthd.http.caller import AllowedModels, Caller
-from hearthd.models.host import ModelHost
+from hearthd.hosting.host import ModelHost
 from hearthd.ops.metrics import Metrics
+from hearthd.serving.admission import Admission, Ticket
+from hearthd.serving.caller import AllowedModels, Caller
 from hearthd.store.database import Database
 from hearthd.store.directory import Directory
 

@@ -4,8 +4,8 @@ import logging
 
 from sanic import SanicException
 
+from hearthd import limits
 from hearthd.errors import HearthError, internal_error
-from hearthd.http import limits
 
 log = logging.getLogger(__name__)
 

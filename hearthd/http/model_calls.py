@@ -3,9 +3,9 @@
 import asyncio
 from typing import TypeVar
 
+from hearthd.hosting.client import ModelClient
+from hearthd.hosting.model import Model
 from hearthd.http.context import Request
-from hearthd.models.client import ModelClient
-from hearthd.models.model import Model
 from hearthd.protocol.messages import Operation
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 import asyncio
 from typing import cast
 
+from hearthd import limits
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.connections import Connections
 from hearthd.http.context import Request
 

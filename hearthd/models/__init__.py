@@ -1,1 +1,1 @@
-"""Finds model files, and runs each model in a child process."""
+"""Model files: finding, downloading and converting them, and the catalog of their names."""

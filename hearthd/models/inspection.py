@@ -5,15 +5,16 @@ from collections.abc import Callable
 
 from hearthd.child import Child, LogLine, describe_exit
 from hearthd.errors import HearthError
-from hearthd.models import client
 from hearthd.protocol.messages import Aborting, Inspect, ModelInfo
+
+RUNTIME = "hearthd.runtime.main"
 
 
 def inspect(order: Inspect, keep_going: Callable[[], None] = lambda: None) -> ModelInfo:
     """It blocks, for about a second. `keep_going` is called meanwhile, and may raise."""
     name, cause = order.spec.file.name, ""
     deadline = time.monotonic() + order.spec.settings.step_timeout
-    child = Child(client.RUNTIME)
+    child = Child(RUNTIME)
     try:
         child.channel.send(order)
         while time.monotonic() < deadline:

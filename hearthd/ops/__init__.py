@@ -1,1 +1,1 @@
-"""What a service needs: systemd and metrics."""
+"""What a long-running service needs: systemd, metrics and giving memory back."""

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hearthd.models.host import ModelHost
+from hearthd.hosting.host import ModelHost
 from hearthd.protocol.stats import Stats
 from hearthd.protocol.updates import Usage
 

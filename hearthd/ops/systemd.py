@@ -10,7 +10,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import TextIO
 
-from hearthd.models.host import ModelHost
+from hearthd.hosting.host import ModelHost
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import ollama
 import openai
 import pytest
 
-from hearthd.http import limits
+from hearthd import limits
 from tests.dialects.kit import llama
 from tests.harness import wait_until
 

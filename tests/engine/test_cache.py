@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hearthd.models.resources.cache import clear
+from hearthd.hosting.cache import clear
 from hearthd.runtime.engine import saver
 from hearthd.runtime.engine.cache import disk
 from tests.engine.fake import FakeBackend, continuation

@@ -8,11 +8,11 @@ from itertools import pairwise
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.models import supervisor
+from hearthd.hosting import supervisor
+from hearthd.hosting.roster import Roster
+from hearthd.hosting.supervisor import Tenant
 from hearthd.models.find import checked
-from hearthd.models.roster import Roster
 from hearthd.models.shelf.catalog import Entry
-from hearthd.models.supervisor import Tenant
 from hearthd.protocol.messages import Start, Tokenize
 from settings import Settings
 from tests.fake_model import FakeModels

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from hearthd.http import limits
+from hearthd import limits
 from tests.harness import KEY, user
 
 BODY = {"messages": user("héllo"), "max_tokens": 5, "temperature": 0}

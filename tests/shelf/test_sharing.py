@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from hearthd.models import supervisor
+from hearthd.hosting import supervisor
+from hearthd.hosting.cache import fair_shares
+from hearthd.hosting.cpu import cpu_shares
+from hearthd.hosting.eviction import Resident, victims
+from hearthd.hosting.roster import Roster
+from hearthd.hosting.supervisor import Tenant
 from hearthd.models.find import checked
-from hearthd.models.resources.cache import fair_shares
-from hearthd.models.resources.cpu import cpu_shares
-from hearthd.models.resources.eviction import Resident, victims
-from hearthd.models.roster import Roster
 from hearthd.models.shelf.catalog import Entry
 from hearthd.models.shelf.options import read_options
-from hearthd.models.supervisor import Tenant
 from hearthd.protocol.plans import RAM, total
 from settings import Settings
 from tests.fake_model import FakeModels

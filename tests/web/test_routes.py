@@ -17,9 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from hearthd.api.markdown import renderer as markdown
-from hearthd.api.markdown.html import to_html
 from hearthd.api.page import MARKDOWN_CHARACTERS
+from hearthd.markdown import renderer as markdown
+from hearthd.markdown.html import to_html
 from tests.harness import ROOT, wait_until
 
 WEB = ROOT / "hearthd/web"
@@ -36,7 +36,7 @@ def render(server, text):
 
 
 def renderers(server):
-    return server.children("hearthd.api.markdown.renderer")
+    return server.children("hearthd.markdown.renderer")
 
 
 def test_a_browser_gets_the_page_and_others_the_json(scripted):
@@ -170,7 +170,7 @@ def test_a_lexer_that_would_not_end_leaves_the_code_plain():
     script = """
 from pygments.lexers.python import PythonLexer
 from pygments.token import Name
-from hearthd.api.markdown import renderer as markdown
+from hearthd.markdown import renderer as markdown
 PythonLexer.tokens["root"].insert(0, ("(a+)+b", Name))  # Exponential, inside one call into C.
 import json, types
 channel = types.SimpleNamespace(receive=lambda: json.loads(input()), send=lambda reply: print(reply.decode()))

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from hearthd import limits
 from hearthd.api.common.attachments import read_attachment
 from hearthd.api.common.fields import Format, Json, OutputLimit, Stops, read_sampling
 from hearthd.api.common.generation import trims
 from hearthd.api.common.messages import Parts, message_of, other_media, role_of, skip_hosted
-from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.protocol.attachments import Attachment

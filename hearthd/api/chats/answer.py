@@ -10,16 +10,16 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from hearthd import limits
 from hearthd.api.chats.place import Place
 from hearthd.api.chats.prompt import request_for
 from hearthd.api.common.generation import Delta, Generation, Waiting, generate
 from hearthd.api.openai.common import timings
 from hearthd.errors import HearthError
-from hearthd.http import limits
+from hearthd.hosting.model import Model
 from hearthd.http.access_log import log_request
 from hearthd.http.context import Request
 from hearthd.http.errors import explain
-from hearthd.models.model import Model
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.store.messages import StoredMessage
 

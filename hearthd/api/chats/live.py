@@ -5,9 +5,9 @@ import contextlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from hearthd import limits
 from hearthd.api.chats.answer import Answer
 from hearthd.api.chats.place import Place
-from hearthd.http import limits
 from hearthd.http.context import Request
 from hearthd.http.stream import Frames, event
 from hearthd.store.chats import not_found

@@ -3,8 +3,8 @@
 import asyncio
 import re
 
+from hearthd import limits
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.context import Request
 from hearthd.protocol.scopes import scope_of
 from hearthd.store.chats import ChatStore, Memory, not_found

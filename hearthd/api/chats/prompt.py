@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
+from hearthd import limits
 from hearthd.api.chats.place import Place
 from hearthd.api.chats.preferences import Preferences
 from hearthd.api.common.messages import message_of
-from hearthd.http import limits
 from hearthd.http.context import Request
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, StringConstraints
 from sanic import Blueprint, HTTPResponse
 
+from hearthd import limits
 from hearthd.api.chats.answer import Answer
 from hearthd.api.chats.live import as_json, live_chats
 from hearthd.api.chats.place import CHAT_ID, TEMPORARY, Place, stored_chats
@@ -17,7 +18,6 @@ from hearthd.api.common.attachments import checked_attachment
 from hearthd.api.common.generation import generate
 from hearthd.api.openai.common import error_body
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.stream import event, json_reply, write_stream

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from urllib.parse import unquote_to_bytes
 
+from hearthd import limits
 from hearthd.errors import HearthError
-from hearthd.http import limits
+from hearthd.hosting.model import Model
 from hearthd.http.context import Request
-from hearthd.models.model import Model
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
 from hearthd.protocol.requests import GenerationRequest, Message
 

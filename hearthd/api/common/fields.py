@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
+from hearthd import limits
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.body import Body, parse_json, validate
 from hearthd.protocol.requests import BAN, GenerationRequest, Sampling
 

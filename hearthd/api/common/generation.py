@@ -8,17 +8,16 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
+from hearthd import limits
 from hearthd.api.common.attachments import with_usable_attachments
 from hearthd.api.common.fields import Json
-from hearthd.api.common.fixed_prompt import under_system_prompt
 from hearthd.errors import HearthError
-from hearthd.http import limits
+from hearthd.hosting.client import ModelClient
+from hearthd.hosting.model import Model
+from hearthd.hosting.supervisor import Tenant
 from hearthd.http.access_log import log_request
 from hearthd.http.context import Request
 from hearthd.http.model_calls import call_in_turn, call_model
-from hearthd.models.client import ModelClient
-from hearthd.models.model import Model
-from hearthd.models.supervisor import Tenant
 from hearthd.protocol.messages import Cancel, CountTokens, Prepare, Prepared, Render, Start
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import (
@@ -34,6 +33,7 @@ from hearthd.protocol.updates import (
     Text,
     Usage,
 )
+from hearthd.serving.fixed_prompt import under_system_prompt
 
 
 @dataclass(frozen=True, slots=True)

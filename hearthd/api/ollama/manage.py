@@ -9,11 +9,11 @@ from sanic import HTTPResponse
 from hearthd.api.common.fields import Json
 from hearthd.api.ollama.models import name_in
 from hearthd.errors import HearthError, unavailable
+from hearthd.hosting.model import Model
+from hearthd.hosting.pull import Pull
 from hearthd.http.body import read_object
 from hearthd.http.context import Request
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
-from hearthd.models.model import Model
-from hearthd.models.pull import Pull
 from hearthd.models.shelf import edit
 from hearthd.models.shelf.catalog import normal
 from hearthd.protocol.messages import Loading

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from sanic import HTTPResponse
 
 from hearthd.api.common.fields import Json
+from hearthd.hosting.model import Model
 from hearthd.http.body import read_object
 from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
-from hearthd.models.model import Model
 from hearthd.protocol.messages import ModelInfo
 from hearthd.protocol.plans import RAM
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, cast, get_args
 
 from pydantic import BeforeValidator, Field
 
+from hearthd import limits
 from hearthd.api.common.fields import Json, Stops, read_sampling
 from hearthd.api.common.generation import trims
 from hearthd.api.common.messages import (
@@ -21,7 +22,6 @@ from hearthd.api.common.messages import (
 )
 from hearthd.api.ollama import context
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.body import Body, parse_json
 from hearthd.http.context import Request
 from hearthd.protocol.requests import GenerationRequest, Message, Role

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from hearthd import limits
 from hearthd.api.common.fields import Json
 from hearthd.api.common.messages import (
     Content,
@@ -19,7 +20,6 @@ from hearthd.api.common.messages import (
     tools_of,
 )
 from hearthd.api.openai.common import Common
-from hearthd.http import limits
 from hearthd.http.body import Body
 from hearthd.http.context import Request
 from hearthd.protocol.requests import GenerationRequest, Message, Role

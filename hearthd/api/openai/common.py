@@ -10,10 +10,10 @@ from typing import Literal
 from pydantic import Field
 from sanic import HTTPResponse
 
+from hearthd import limits
 from hearthd.api.common.fields import Controls, Format, Json
 from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, trims
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.body import Body
 from hearthd.http.context import Request
 from hearthd.http.stream import Frames, comment, event, json_reply, write_stream

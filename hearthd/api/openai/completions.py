@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import Field, StrictInt, field_validator
 from sanic import HTTPResponse
 
+from hearthd import limits
 from hearthd.api.common.fields import Json
 from hearthd.api.common.generation import Choice, Delta, Generation, chat_model, generate
 from hearthd.api.common.logprobs import text_of, written
 from hearthd.api.openai.common import ChunkWriter, Common, envelope, whole_reply
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.body import read_object, validate
 from hearthd.http.context import Request
 from hearthd.http.model_calls import call_model

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from hearthd import limits
 from hearthd.api.common.attachments import unreadable
 from hearthd.api.common.fields import Json
 from hearthd.api.common.messages import (
@@ -18,7 +19,6 @@ from hearthd.api.common.messages import (
     read_arguments,
     role_of,
 )
-from hearthd.http import limits
 from hearthd.http.body import Body
 from hearthd.protocol.requests import Message, Tool, ToolCall
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import BeforeValidator, Field
 
+from hearthd import limits
 from hearthd.api.common.fields import Format, Json, OutputLimit, read_sampling
 from hearthd.api.common.generation import trims
 from hearthd.api.common.messages import skip_hosted
 from hearthd.api.responses.items import Item, Named, Offer, to_messages
 from hearthd.api.responses.store import ResponseStore
 from hearthd.errors import HearthError
-from hearthd.http import limits
 from hearthd.http.body import Body, parse_json, validate, without_nulls
 from hearthd.http.context import Request
 from hearthd.protocol.requests import GenerationRequest, Message

@@ -3,8 +3,8 @@
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
+from hearthd import limits
 from hearthd.errors import HearthError
-from hearthd.http import limits
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from pygments.formatters.html import HtmlFormatter  # type: ignore[import-untype
 from pygments.lexers import get_lexer_by_name  # type: ignore[import-untyped]
 from pygments.util import ClassNotFound  # type: ignore[import-untyped]
 
-from hearthd.api.markdown import extras, literal, maths, tables
+from hearthd.markdown import extras, literal, maths, tables
 
 
 def to_html(text: str, *, colours: bool = True) -> dict[str, Any]:

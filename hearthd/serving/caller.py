@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from hearthd.errors import HearthError
-from hearthd.models.host import ModelHost
-from hearthd.models.model import Model
-from hearthd.models.supervisor import Tenant
+from hearthd.hosting.host import ModelHost
+from hearthd.hosting.model import Model
+from hearthd.hosting.supervisor import Tenant
 from hearthd.protocol.messages import Kind
 from hearthd.store.keys import Key
 from hearthd.store.people import Person

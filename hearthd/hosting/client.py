@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from hearthd.child import HEADER, Child, LogLine, encode
 from hearthd.errors import HearthError
+from hearthd.models import inspection
 from hearthd.protocol import messages
 from hearthd.protocol.messages import (
     Call,
@@ -27,7 +28,6 @@ from hearthd.protocol.updates import ChoiceUpdate, Finished, Usage
 
 T = TypeVar("T")
 
-RUNTIME = "hearthd.runtime.main"
 _EXIT_SECONDS = 10.0
 
 
@@ -140,7 +140,7 @@ class ModelClient:
         return self.process.returncode
 
     def _spawn(self) -> Child:
-        return Child(RUNTIME, descriptors=(self._load.stats_descriptor, self._load.cpu_descriptor))
+        return Child(inspection.RUNTIME, descriptors=(self._load.stats_descriptor, self._load.cpu_descriptor))
 
     def _receive(self, message: object) -> None:
         match message:

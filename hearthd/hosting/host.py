@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hearthd.errors import HearthError, shutting_down, unavailable
-from hearthd.models.descriptions import Describer
-from hearthd.models.model import Model
-from hearthd.models.resources import cache
-from hearthd.models.roster import Roster
+from hearthd.hosting import cache
+from hearthd.hosting.descriptions import Describer
+from hearthd.hosting.model import Model
+from hearthd.hosting.roster import Roster
+from hearthd.hosting.status import Status, StatusFile
+from hearthd.hosting.supervisor import Tenant
 from hearthd.models.shelf import catalog
 from hearthd.models.shelf.catalog import Entry
-from hearthd.models.shelf.status import Status, StatusFile
 from hearthd.models.shelf.store import Shelf, ShelfFile
-from hearthd.models.supervisor import Tenant
 from hearthd.protocol.messages import KINDS, Forget, Kind, Loading
 from settings import Settings
 

@@ -6,10 +6,10 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 
 from hearthd.errors import unavailable
-from hearthd.models.client import ModelClient
+from hearthd.hosting.client import ModelClient
+from hearthd.hosting.status import Row
+from hearthd.hosting.supervisor import State, Supervisor, Tenant
 from hearthd.models.shelf.catalog import Entry
-from hearthd.models.shelf.status import Row
-from hearthd.models.supervisor import State, Supervisor, Tenant
 from hearthd.protocol.messages import Kind, ModelInfo
 from hearthd.protocol.plans import Layout, Plan
 from hearthd.protocol.requests import GenerationRequest

@@ -13,12 +13,12 @@ from pydantic import TypeAdapter
 
 from hearthd import __version__
 from hearthd.errors import HearthError
+from hearthd.hosting.resources import SharedResources
+from hearthd.hosting.supervisor import Supervisor
 from hearthd.models.files import digest, replace_file, stamp
 from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
-from hearthd.models.resources.shared import SharedResources
 from hearthd.models.shelf.options import PROCESS
-from hearthd.models.supervisor import Supervisor
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import Room
 

@@ -12,10 +12,10 @@ from typing import Literal, Protocol
 
 from hearthd.child import describe_exit
 from hearthd.errors import HearthError, shutting_down, unavailable
-from hearthd.models.client import ModelClient
+from hearthd.hosting.client import ModelClient
+from hearthd.hosting.watch import FileWatch
 from hearthd.models.files import plan_in_words
 from hearthd.models.find import check_again
-from hearthd.models.watch import FileWatch
 from hearthd.protocol.messages import Load, Loading, ModelInfo, Planned, Proceed, ProcessSpec, Stop
 from hearthd.protocol.plans import Plan
 from hearthd.protocol.stats import Stats, shared_file

@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, timedelta
 from typing import Any, Literal
 
+from hearthd import limits
 from hearthd.errors import HearthError, busy, key_ended
-from hearthd.http import limits
-from hearthd.http.caller import Caller
-from hearthd.http.heap import Collector
-from hearthd.models.host import ModelHost
+from hearthd.hosting.host import ModelHost
+from hearthd.ops.heap import Collector
 from hearthd.protocol.updates import Usage
+from hearthd.serving.caller import Caller
 from hearthd.store.directory import Directory
 from hearthd.store.keys import Key
 from hearthd.store.ledger import Account, Ledger, accounts_of

@@ -74,7 +74,7 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def _within_limits(text: str) -> str:
-    from hearthd.api.markdown.html import to_html
+    from hearthd.markdown.html import to_html
 
     for colours in (True, False):
         # Any lexer of hundreds may fail on some input. Its message could quote the text, so it is not logged.
@@ -92,7 +92,7 @@ def _within_limits(text: str) -> str:
 def serve(channel: Channel) -> None:
     """The child's side: JSON out for each text in."""
     signal.signal(signal.SIGPROF, _interrupt)
-    from hearthd.api.markdown.html import to_html
+    from hearthd.markdown.html import to_html
 
     to_html("$x$\n```text\nImports happen here, outside the time limit.")
     while True:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from hearthd import machine
-from hearthd.models.resources.eviction import Resident, protected_until, victims
-from hearthd.models.supervisor import NotWantedError, Supervisor
+from hearthd.hosting.eviction import Resident, protected_until, victims
+from hearthd.hosting.supervisor import NotWantedError, Supervisor
 from hearthd.protocol.messages import Planned
 from hearthd.protocol.plans import RAM, Memory, Room, total
 from settings import ANY_DEVICE, Settings

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
-from hearthd.models.supervisor import Tenant
+from hearthd.hosting.supervisor import Tenant
 
 K = TypeVar("K")
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator
 
 from hearthd.errors import HearthError
-from hearthd.models.host import ModelHost
+from hearthd.hosting.host import ModelHost
 from hearthd.models.shelf import catalog, edit
 from hearthd.models.shelf.catalog import Entry
 from hearthd.models.source import parse_hub_name

@@ -3,10 +3,10 @@
 import asyncio
 from pathlib import Path
 
-from hearthd.models.resources.cache import CacheFolders, fair_shares
-from hearthd.models.resources.cpu import cpu_shares
-from hearthd.models.resources.memory import MemoryPlanner
-from hearthd.models.supervisor import Supervisor
+from hearthd.hosting.cache import CacheFolders, fair_shares
+from hearthd.hosting.cpu import cpu_shares
+from hearthd.hosting.memory import MemoryPlanner
+from hearthd.hosting.supervisor import Supervisor
 from hearthd.protocol.messages import CacheBudget, Load, MakeWay, Planned, Proceed, ProcessSpec
 from hearthd.protocol.plans import RAM
 from hearthd.protocol.stats import shared_file

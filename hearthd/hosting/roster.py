@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from hearthd.errors import HearthError
-from hearthd.models.model import Model
-from hearthd.models.resources.shared import SharedResources
+from hearthd.hosting.model import Model
+from hearthd.hosting.resources import SharedResources
+from hearthd.hosting.status import Row
+from hearthd.hosting.supervisor import Supervisor
 from hearthd.models.shelf.catalog import Entry, find_entry, normal
 from hearthd.models.shelf.processes import processes, settings_for
-from hearthd.models.shelf.status import Row
-from hearthd.models.supervisor import Supervisor
 from hearthd.protocol.messages import Kind, Loading, ProcessSpec
 from hearthd.protocol.stats import Stats
 from settings import Settings

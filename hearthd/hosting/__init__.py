@@ -1,0 +1,1 @@
+"""Running models: their processes, and the memory, prompt cache and CPU that they share."""

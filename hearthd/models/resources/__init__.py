@@ -1,1 +1,0 @@
-"""What the models share: memory, the prompt cache and the CPU."""
