@@ -18,14 +18,12 @@ from hearthd.hosting import cache
 from hearthd.http import transport
 from hearthd.ops import systemd
 from hearthd.store.database import Database
-from hearthd.store.directory import Directory
 from hearthd.store.keys import KeyStore
-from hearthd.store.ledger import Ledger
 from hearthd.store.people import PeopleStore
 from settings import Settings
 
 if TYPE_CHECKING:
-    from hearthd.http.context import App
+    from hearthd.api.context import App
 
 log = logging.getLogger("hearthd")
 
@@ -34,26 +32,21 @@ def create_app(settings: Settings) -> "App":
     # Only serving needs these, and they would double the time that each command takes.
     from auth import Gate
     from hearthd.api import routes
-    from hearthd.hosting.host import ModelHost
-    from hearthd.http.context import App, AppContext, Request
+    from hearthd.api.context import App, AppContext, Request
     from hearthd.http.cors import install_cors
     from hearthd.http.trust import Trust
-    from hearthd.serving.admission import Admission
 
     database = Database(settings.state_dir).prepare()
     if settings.api_key:
         PeopleStore(database).add_shared()
-    models = ModelHost(settings)
-    ledger = Ledger(database)
-    directory = Directory(database, ledger, settings.api_key)
-    admission = Admission(models, directory, ledger)
+    ctx = AppContext(settings, database)
     trust = Trust(
         settings.trust_network, settings.trust_host, settings.cors_origin, admin=settings.trust_admin
     )
 
     app = App(
         "hearthd",
-        ctx=AppContext(models, database, directory, admission),
+        ctx=ctx,
         request_class=Request,  # type: ignore[arg-type]
         dumps=orjson.dumps,
         env_prefix=None,
@@ -68,34 +61,33 @@ def create_app(settings: Settings) -> "App":
     )
     routes.add_routes(app)
     install_cors(app, settings.cors_origin)
-    app.add_signal(Gate(directory, admission, trust).check, "http.lifecycle.handle")
-    directory.on_removed = partial(routes.forget_person, app)
+    app.add_signal(Gate(ctx.directory, ctx.admission, trust).check, "http.lifecycle.handle")
+    ctx.directory.on_removed = app.forget_person
 
     @app.after_server_start
     async def load_models(_: App) -> None:
         def changed() -> None:
-            systemd.report(models)
-            if models.failure:
+            systemd.report(ctx.models, ctx.lifecycle.failure)
+            if ctx.lifecycle.failure:
                 app.stop(terminate=False)
 
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, signal.raise_signal, signal.SIGTERM)
-        models.start(changed, app.ctx.url)
+        ctx.lifecycle.start(changed, ctx.url)
         app.add_task(systemd.feed_watchdog(), name="watchdog")
 
     @app.before_server_stop
     async def end_jobs(_: App) -> None:
         systemd.notify("STOPPING=1")
-        models.stop()
-        await routes.drain(app)
+        await ctx.end_answers()
 
     @app.after_server_stop
     async def free_models(_: App) -> None:
-        await ledger.close()  # First, because saving the cache may be slow enough to be cut short.
-        await systemd.wait_for_cache(models.close(), settings.prompt_cache_dir)
+        await ctx.ledger.close()  # First, because saving the cache may be slow enough to be cut short.
+        await systemd.wait_for_cache(ctx.lifecycle.close(), settings.prompt_cache_dir)
         # The models may just have written what they held of someone whom a command has removed.
-        directory.on_removed = partial(cache.forget, settings.prompt_cache_dir)
-        await directory.reload()
+        ctx.directory.on_removed = partial(cache.forget, settings.prompt_cache_dir)
+        await ctx.directory.reload()
 
     return app
 
@@ -120,7 +112,7 @@ def serve(settings: Settings) -> None:
     app.run(
         sock=sock, ssl=tls, protocol=connections.Protocol, single_process=True, motd=False, access_log=False
     )
-    if failure := app.ctx.models.failure:
+    if failure := app.ctx.lifecycle.failure:
         raise HearthError(failure)
 
 

@@ -4,12 +4,12 @@ import time
 from collections import OrderedDict, deque
 
 from hearthd import limits
+from hearthd.api.context import Request
 from hearthd.api.routes import is_public
-from hearthd.errors import HearthError, key_ended
-from hearthd.http.context import Request
+from hearthd.errors import HearthError, key_ended, too_many
 from hearthd.http.receiving import body_size, receive_body, vouch_for
 from hearthd.http.trust import Trust
-from hearthd.serving.admission import Admission, Work, too_many, wait_for_place
+from hearthd.serving.admission import Admission, Purpose, rate_limit_wait
 from hearthd.serving.caller import Caller
 from hearthd.store.directory import Directory
 from hearthd.store.keys import Key, hash_key
@@ -33,18 +33,19 @@ class Gate:
             await receive_body(request)
             return
         await self._directory.refresh()
-        caller = request.ctx.caller = self._identify(request)
+        caller = self._identify(request)
+        request.ctx.key_name = caller.key.name
         vouch_for(request)
         if request.path.startswith("/admin/") and (caller.by_address or not caller.key.admin):
             message = "This needs an admin's key. The owner makes one with `key add NAME --admin`."
             raise HearthError(message, status=403, code="admin_only")
-        ticket = request.ctx.ticket = self._admission.admit(caller, _work_of(request))
-        await ticket.reserve_memory(size if (size := body_size(request)) <= limits.BODY_BYTES else 0)
+        request.begin(work := self._admission.admit(caller, _purpose_of(request)))
+        await work.reserve_memory(size if (size := body_size(request)) <= limits.BODY_BYTES else 0)
         await receive_body(request)
-        ticket.keep_memory(len(request.body))
+        work.keep_memory(len(request.body))
         await self._directory.refresh()  # A body may take a minute, in which its key may be revoked.
-        self._admission.check_keys([ticket])
-        ticket.raise_if_ended()
+        self._admission.check_keys([work])
+        work.raise_if_aborted()
 
     def _identify(self, request: Request) -> Caller:
         offered = _offered_keys(request)
@@ -73,7 +74,7 @@ class Gate:
         self._wrong.move_to_end(request.ip)
         if len(self._wrong) > _ADDRESSES_WATCHED:
             self._wrong.popitem(last=False)
-        if wait := wait_for_place(recent, _WRONG_KEYS_PER_MINUTE):
+        if wait := rate_limit_wait(recent, _WRONG_KEYS_PER_MINUTE):
             return too_many(
                 f"Too many wrong API keys from this address. {message}", "too_many_wrong_keys", wait
             )
@@ -81,12 +82,12 @@ class Gate:
         return HearthError(message, status=401, code="invalid_api_key")
 
 
-def _work_of(request: Request) -> Work:
+def _purpose_of(request: Request) -> Purpose:
     """A request that no route takes is refused here, before its body is read."""
     route, _, _ = request.app.router.get(request.path, request.method, None)
     request.route = route
-    work: Work = getattr(route.ctx, "work", "other")
-    return work
+    purpose: Purpose = getattr(route.ctx, "work", "other")
+    return purpose
 
 
 def _offered_keys(request: Request) -> list[str]:

@@ -1,5 +1,8 @@
 """The one exception type. Every failure makes a new object, so requests share nothing."""
 
+import logging
+import math
+
 
 class HearthError(Exception):
     """A failure whose message is fit for the user: it names the cause and, where there is one, the fix."""
@@ -53,6 +56,10 @@ def unavailable(message: str, code: str, retry_after: int = 5) -> HearthError:
     return HearthError(message, status=503, code=code, retry_after=retry_after)
 
 
+def too_many(message: str, code: str, seconds: float) -> HearthError:
+    return HearthError(message, status=429, code=code, retry_after=max(1, math.ceil(seconds)))
+
+
 def busy() -> HearthError:
     return unavailable("The server is busy and its queue is full. Try again shortly.", "server_busy", 2)
 
@@ -73,3 +80,11 @@ def internal_error() -> HearthError:
         status=500,
         code="internal_error",
     )
+
+
+def for_the_user(error: BaseException) -> HearthError:
+    """Any other exception is a bug, whose details go only to the log."""
+    if isinstance(error, HearthError):
+        return error
+    logging.getLogger("hearthd").error("A request failed", exc_info=error)
+    return internal_error()

@@ -62,7 +62,6 @@ class FakeClient(ModelClient):
 
     async def close(self):
         self.process.kill()
-        return self.process.returncode
 
     def send(self, message):
         match message:
@@ -72,7 +71,7 @@ class FakeClient(ModelClient):
             case messages.Proceed():
                 info = messages.ModelInfo(self._load.spec.file, {}, "F16", self._plan)
                 self._loop.call_later(self._models.load_seconds, self._receive, info)
-            case messages.Start(call):
+            case messages.Call(call, messages.Start()):
                 self._loop.call_soon(self._answer, call)
             case messages.Stop() if self._models.obeys_stop:
                 self.end(0)
@@ -82,7 +81,9 @@ class FakeClient(ModelClient):
             if step == "crash":
                 self.end(-11)
             elif isinstance(step, Finished):
-                self._receive([ChoiceUpdate(call, 0, step, [], step.usage)])
+                self._receive(
+                    [ChoiceUpdate(call, 0, step, [], step.usage), messages.Result(call, not step.error)]
+                )
             elif step != "hang":
                 self._receive([ChoiceUpdate(call, 0, None, [step], Usage(5, 0, 5, 1))])
 

@@ -8,13 +8,12 @@ from urllib.parse import unquote
 
 from sanic import Blueprint, HTTPResponse
 
+from hearthd.api.common.answering import name_in
+from hearthd.api.context import Request
 from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of
-from hearthd.api.ollama import manage
-from hearthd.api.ollama.models import name_in
 from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.http.body import read_object, validate
-from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
 from hearthd.store.keys import Key, KeyStore
 from hearthd.store.people import PeopleStore, Person, check_name, check_removable, folded
@@ -80,7 +79,7 @@ async def change_person(request: Request, person: str) -> HTTPResponse:
 
 async def remove_person(request: Request, person: str) -> HTTPResponse:
     found = _person(request, person)
-    if found.id == request.caller.owner:
+    if found.id == request.caller.person.id:
         raise HearthError("You cannot remove yourself here. On the server, `person remove` can.", status=409)
     check_removable(found, api_key_is_set=bool(request.models.settings.api_key))
     return await _changed(request, PeopleStore(request.app.ctx.database).remove, found)
@@ -124,13 +123,12 @@ async def usage(request: Request) -> HTTPResponse:
 
 
 async def models(request: Request) -> HTTPResponse:
-    roster = request.models.roster
-    memory = roster.resources.memory
+    memory = request.models.memory
     # Free memory moves all the time, and the view is drawn again whenever a figure does.
     limits = {device: limit >> 26 << 26 or limit for device, limit in memory.room_for(None).limits.items()}
     return json_reply(
         {
-            "models": list(map(asdict, roster.rows())),
+            "models": list(map(asdict, request.models.rows())),
             "used": memory.used,
             "limits": limits,
         }
@@ -138,29 +136,29 @@ async def models(request: Request) -> HTTPResponse:
 
 
 async def load(request: Request) -> HTTPResponse:
-    await manage.load(request, _model(request, name_in(read_object(request))))
+    await _model(request, name_in(read_object(request))).load(request.caller.requester)
     return json_reply({})
 
 
 async def unload(request: Request) -> HTTPResponse:
     model = _model(request, name_in(read_object(request)))
-    await manage.unload(model)
+    await model.unload()
     if model.state == "ready":
         raise HearthError(f"{model.name} is in use. Try again when its answers have ended.", status=409)
     return json_reply({})
 
 
 async def work(request: Request) -> HTTPResponse:
-    tickets = sorted(request.app.ctx.admission.tickets, key=lambda ticket: ticket.admitted_at)
+    in_flight = sorted(request.app.ctx.admission.in_flight, key=lambda each: each.admitted_at)
     listed = [
         {
             "person": each.caller.person.name,
             "key": each.caller.key.name,
-            "work": each.work,
+            "work": each.purpose,
             "seconds": round(time.monotonic() - each.admitted_at),
             **details,
         }
-        for each in tickets
+        for each in in_flight
         if (details := each.describe())
     ]
     return json_reply({"work": listed})
@@ -170,7 +168,7 @@ def _may_add_key(request: Request, person: Person, storage: dict[str, tuple[int,
     """Only where it would open nobody else's chats, now or while another key of theirs works."""
     keys = request.app.ctx.directory.keys.values()
     in_use = person.id in storage or any(key.person == person.id and not key.revoked for key in keys)
-    return person.id == request.caller.owner or not in_use
+    return person.id == request.caller.person.id or not in_use
 
 
 def _person(request: Request, identity: str) -> Person:

@@ -1,6 +1,5 @@
-"""Texts to vectors, for every dialect, and POST /v1/embeddings."""
+"""POST /v1/embeddings, and what Ollama's routes share with it."""
 
-import asyncio
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -8,19 +7,14 @@ from pydantic import BeforeValidator, Field
 from sanic import Blueprint, HTTPResponse
 
 from hearthd import limits
-from hearthd.api.common.generation import trims
+from hearthd.api.common.answering import trims
+from hearthd.api.context import Request
 from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import Request
-from hearthd.http.model_calls import call_in_turn
 from hearthd.http.stream import json_reply
-from hearthd.protocol.messages import BatchTexts, Embed
-from hearthd.protocol.updates import Usage
-
-
-class _Turn(asyncio.Lock):
-    """A person has one batch in line at a time, so that others get their turns."""
+from hearthd.protocol.messages import BatchTexts
+from hearthd.serving.embedding import embed
 
 
 def _texts(value: Any) -> Any:
@@ -50,38 +44,12 @@ def blueprint() -> Blueprint:
     return routes
 
 
-async def embed(
-    request: Request, model: Model, body: Inputs, *, base64: bool = False, query: str | None = None
+async def vectors_for(
+    request: Request, model: Model, body: Inputs, *, base64: bool = False
 ) -> tuple[list[orjson.Fragment], int]:
-    """Vectors of length one, and how many tokens they took. With a `query`, each is a reranker's score."""
-    caller, ticket = request.caller, request.ticket
-    turn, usage = request.app.ctx.state(_Turn, caller.owner), Usage()
-    vectors: list[bytes] = []
-    truncate = trims(request, None) if body.truncate is None else body.truncate
-    ticket.describe = lambda: {
-        "model": model.name,
-        "prompt_done": len(vectors),
-        "prompt_total": len(body.input),
-    }
-    # The reply is held whole, at about 12 bytes a number.
-    await ticket.reserve_memory(12 * len(body.input) * (model.info.dimensions if query is None else 1))
-    await ticket.reserve_tokens(len(body.input) * model.context)
-    try:
-        async with model.lease(caller.tenant) as client:
-            if (body.dimensions or 0) > (most := model.info.dimensions):
-                message = f"This model's vectors have {most} dimensions. Ask for that many or fewer."
-                raise HearthError(message, param="dimensions")
-            async with turn:
-                batches = await call_in_turn(request, client, BatchTexts(body.input, truncate, query))
-            ticket.keep_tokens(sum(len(tokens) for batch in batches for tokens in batch))
-            for batch in batches:
-                async with turn:
-                    ticket.raise_if_ended()
-                    usage.prefill_tokens += sum(map(len, batch))
-                    vectors += await client.call(Embed(batch, body.dimensions, base64, caller.key.background))
-    finally:
-        ticket.charge(usage)
-    return [orjson.Fragment(vector) for vector in vectors], usage.prefill_tokens
+    inputs = BatchTexts(body.input, trims(request, None) if body.truncate is None else body.truncate)
+    vectors, tokens = await embed(request.work, model, inputs, dimensions=body.dimensions, base64=base64)
+    return list(map(orjson.Fragment, vectors)), tokens
 
 
 async def create_embeddings(request: Request) -> HTTPResponse:
@@ -89,7 +57,7 @@ async def create_embeddings(request: Request) -> HTTPResponse:
     if not body.input:
         raise HearthError("input is empty. Send at least one text.", param="input")
     model = request.allowed.choose(body.model, "embedding")
-    vectors, tokens = await embed(request, model, body, base64=body.encoding_format == "base64")
+    vectors, tokens = await vectors_for(request, model, body, base64=body.encoding_format == "base64")
     data = [
         {"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)
     ]

@@ -8,12 +8,14 @@ from dataclasses import asdict, replace
 from pydantic import Field
 from sanic import Blueprint, HTTPResponse
 
+from hearthd.api.common.answering import answering, chat_model
+from hearthd.api.common.errors import error_body
 from hearthd.api.common.fields import Controls, Json
-from hearthd.api.common.generation import Delta, Generation, Waiting, chat_model, generate
-from hearthd.api.openai.common import error_body, timings
+from hearthd.api.context import Request
+from hearthd.api.openai.common import timings
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import Request
 from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
+from hearthd.serving.generation import Delta, Generation, Waiting
 
 _LINE_START = re.compile(r"\n([ \t]*)(?=[^ \t\r\n])")
 
@@ -106,7 +108,7 @@ async def infill(request: Request) -> HTTPResponse | None:
             )
         yield event({"content": "", **completion.summary()})
 
-    async with generate(request, chat_model(request, data), wanted, stream=body.stream) as generation:
+    async with answering(request, chat_model(request, data), wanted, stream=body.stream) as generation:
         completion = _Completion(body, generation, wanted=not warming)
         if body.stream:
             await write_stream(request, frames(completion), lambda error: event(error_body(error)))

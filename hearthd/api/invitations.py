@@ -5,9 +5,9 @@ from urllib.parse import unquote
 
 from pydantic import Field
 
+from hearthd.api.context import Request
 from hearthd.errors import HearthError
 from hearthd.http.body import Body
-from hearthd.http.context import Request
 from hearthd.store.keys import Key, NewKey
 from hearthd.store.rules import KeyRules
 

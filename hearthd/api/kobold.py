@@ -3,46 +3,30 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 from pydantic import Field
 from sanic import Blueprint, HTTPResponse
 
 from hearthd import limits
+from hearthd.api.common.answering import answering, chat_model
 from hearthd.api.common.fields import Controls, Json
-from hearthd.api.common.generation import (
-    ActiveGenerations,
-    Choice,
-    Delta,
-    Generation,
-    Waiting,
-    chat_model,
-    generate,
-)
 from hearthd.api.common.messages import pictures_of, refuse_media
+from hearthd.api.context import Request
+from hearthd.api.sessions import KoboldHistory
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import Request
-from hearthd.http.model_calls import call_model
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.protocol.messages import Tokenize
-from hearthd.protocol.updates import Usage
+from hearthd.serving.admission import Work
+from hearthd.serving.calls import call_model
+from hearthd.serving.generation import Choice, Delta, Generation, Waiting
 
 # Kobold Lite picks features by this number. 1.74 brings XTC; 1.88 would leave its placeholders to us.
 _KOBOLDCPP_VERSION = "1.74"
 _DEFAULT_LENGTH = 512
 _LENGTHS = ("max_length", "max_context_length")
-
-
-@dataclass
-class KoboldSession:
-    """One key's work, which only that key can check, abort or time."""
-
-    running: dict[Generation, str] = field(default_factory=dict)  # With the client's `genkey` for each.
-    finished: int = 0
-    last_usage: Usage = field(default_factory=Usage)
-    last_choice: Choice = field(default_factory=lambda: Choice(0))
 
 
 class _Keyed(Body):
@@ -92,8 +76,12 @@ def error_body(error: HearthError) -> Json:
     return {"detail": {"msg": error.message, "type": kind}, "error": {"message": error.message}}
 
 
-def _session(request: Request) -> KoboldSession:
-    return request.app.ctx.state(KoboldSession, request.caller.key.hash or request.caller.owner)
+def _history(request: Request) -> KoboldHistory:
+    return request.session.kobold[request.caller.key.hash]
+
+
+def _answers(request: Request) -> list[Work]:
+    return [work for work in request.app.ctx.admission.in_flight if work.purpose == "answer"]
 
 
 @contextlib.asynccontextmanager
@@ -115,15 +103,15 @@ async def _generating(request: Request, *, stream: bool) -> AsyncIterator[tuple[
         max_tokens=body.max_tokens or _DEFAULT_LENGTH,
         stop=(*body.stop, "\n") if body.singleline else body.stop,
     )
-    session = _session(request)
-    async with generate(request, chat_model(request, data), generation_request, stream=stream) as generation:
-        session.running[generation] = body.genkey
+    history = _history(request)
+    async with answering(request, chat_model(request, data), generation_request, stream=stream) as generation:
+        history.running[generation] = body.genkey
         try:
             yield body, generation
         finally:
-            del session.running[generation]
-        session.finished += 1
-        session.last_usage, session.last_choice = generation.usage, generation.choices[0]
+            del history.running[generation]
+        history.finished += 1
+        history.last_usage, history.last_choice = generation.usage, generation.choices[0]
 
 
 def _ending(generation: Generation) -> Json:
@@ -170,11 +158,8 @@ async def generate_stream(request: Request) -> None:
 def _meant(request: Request) -> list[Generation]:
     """What the `genkey` names. Without one, the caller's work only if there can be no doubt which."""
     genkey = validate(_Keyed, read_object(request) if request.body.strip() else {}).genkey
-    running = _session(request).running
-    if (
-        not genkey
-        and sum(other.key == request.caller.key for other in request.app.ctx.state(ActiveGenerations)) > 1
-    ):
+    running = _history(request).running
+    if not genkey and sum(other.caller.key == request.caller.key for other in _answers(request)) > 1:
         return []
     return [generation for generation, key in running.items() if key == genkey]
 
@@ -196,15 +181,15 @@ async def token_count(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Count, data)
     ids = await call_model(
-        request, chat_model(request, data), Tokenize(body.prompt, special=True, framed=body.special)
+        request.work, chat_model(request, data), Tokenize(body.prompt, special=True, framed=body.special)
     )
     return json_reply({"value": len(ids), "ids": ids})
 
 
 async def performance(request: Request) -> HTTPResponse:
     chat_model(request, {})  # A 503 while it loads.
-    session, active = _session(request), request.app.ctx.state(ActiveGenerations)
-    usage, choice = session.last_usage, session.last_choice
+    history, active = _history(request), _answers(request)
+    usage, choice = history.last_usage, history.last_choice
     return json_reply(
         {
             "last_process": round(1000 * usage.prompt_seconds / max(usage.prefill_tokens, 1), 3),
@@ -212,8 +197,8 @@ async def performance(request: Request) -> HTTPResponse:
             "last_input_count": usage.prompt_tokens,
             "last_token_count": usage.completion_tokens,
             "stop_reason": {None: -1, "length": 0}.get(choice.finish, 2 if choice.stop_string else 1),
-            "total_gens": session.finished,
-            "queue": sum(generation.waiting.queue_position > 0 for generation in active),
+            "total_gens": history.finished,
+            "queue": sum(bool(work.describe().get("queue_position")) for work in active),
             "idle": int(not active),
             "uptime": round(time.time() - request.models.loaded_at, 1),
         }
@@ -237,8 +222,8 @@ async def api_version(request: Request) -> HTTPResponse:
 
 
 async def extra_version(request: Request) -> HTTPResponse:
-    named = request.models.roster.find(request.args.get("model", ""))
-    sees = any(model.info.sees for model in ([named] if named else request.models.roster.defaults.values()))
+    named = request.models.named(request.args.get("model", ""))
+    sees = any(model.info.sees for model in ([named] if named else request.models.defaults.values()))
     return json_reply(
         {"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": True, "vision": sees}
     )

@@ -6,14 +6,13 @@ from typing import Any
 from sanic import Blueprint, HTTPResponse
 
 from hearthd import limits
-from hearthd.api.chats.live import live_chats
-from hearthd.api.chats.place import stored_chats
-from hearthd.api.chats.preferences import Preferences
+from hearthd.api.context import Request
 from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of
 from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
-from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
+from hearthd.serving.chats.preferences import Preferences
+from hearthd.serving.chats.storage import stored_chats
 from hearthd.store.keys import KeyStore
 from hearthd.store.people import PeopleStore
 from hearthd.store.rules import Limits
@@ -30,15 +29,19 @@ def blueprint() -> Blueprint:
 
 async def describe(request: Request) -> HTTPResponse:
     caller, rules = request.caller, request.caller.person.rules
-    saved = await asyncio.to_thread(PeopleStore(request.app.ctx.database).preferences, caller.owner)
-    used = 0 if caller.by_address else await asyncio.to_thread(stored_chats(request).used)
+    saved = await asyncio.to_thread(PeopleStore(request.app.ctx.database).preferences, caller.person.id)
+    used = (
+        0
+        if caller.by_address
+        else await asyncio.to_thread(stored_chats(request.app.ctx.database, caller).used)
+    )
     return json_reply(
         {
-            "id": caller.owner,
+            "id": caller.person.id,
             "name": caller.person.name,
             "key": None if caller.by_address else caller.key.name,
             "admin": caller.key.admin and not caller.by_address,
-            "keys": [describe_key(key) for key in keys_of(request, caller.owner)],
+            "keys": [describe_key(key) for key in keys_of(request, caller.person.id)],
             "preferences": Preferences.model_validate(saved).model_dump(),
             "fixed_system_prompt": bool(rules.system_prompt),
             "storage": {"used": used, "limit": 0 if caller.by_address else rules.storage},
@@ -52,9 +55,9 @@ async def change_preferences(request: Request) -> HTTPResponse:
     _require_key(request)
     changes = validate(Preferences, read_object(request, nulls=True)).model_dump(exclude_unset=True)
     saved = await asyncio.to_thread(
-        PeopleStore(request.app.ctx.database).change_preferences, request.caller.owner, changes
+        PeopleStore(request.app.ctx.database).change_preferences, request.caller.person.id, changes
     )
-    live_chats(request).announce("me")
+    request.session.chats.announce("me")
     return json_reply(Preferences.model_validate(saved).model_dump())
 
 
@@ -77,7 +80,7 @@ async def add_device(request: Request) -> HTTPResponse:
 
 
 async def revoke_device(request: Request, name: str) -> HTTPResponse:
-    key = key_named(keys_of(request, request.caller.owner), name)
+    key = key_named(keys_of(request, request.caller.person.id), name)
     if key.admin and not request.caller.key.admin:
         raise HearthError(
             "That is an admin's key, and only another can revoke it.", status=403, code="admin_only"

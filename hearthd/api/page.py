@@ -7,9 +7,9 @@ from importlib import resources
 
 from sanic import Blueprint, HTTPResponse, NotFound
 
+from hearthd.api.context import App, Request
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import App, Request
 from hearthd.markdown.renderer import Renderer
 
 MARKDOWN_CHARACTERS = 100_000

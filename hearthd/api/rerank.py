@@ -7,10 +7,11 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from sanic import Blueprint, HTTPResponse
 
 from hearthd import limits
-from hearthd.api.embeddings import Inputs, embed
+from hearthd.api.context import Request
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
+from hearthd.protocol.messages import BatchTexts
+from hearthd.serving.embedding import embed
 
 
 def _text(document: Any) -> Any:
@@ -39,9 +40,8 @@ async def rerank(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Rerank, data)
     model = request.allowed.choose(body.model, "rerank")
-    inputs = Inputs(input=body.documents, truncate=body.truncate)
-    rows, tokens = await embed(request, model, inputs, query=body.query)
-    scores = [row[0] for row in orjson.loads(orjson.dumps(rows))]
+    rows, tokens = await embed(request.work, model, BatchTexts(body.documents, body.truncate, body.query))
+    scores = [orjson.loads(row)[0] for row in rows]
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
     if "documents" not in data:  # Text Embeddings Inference has a shape of its own.
         texts = [{"text": text} if body.return_documents else {} for text in body.documents]

@@ -1,25 +1,20 @@
 """Puts the dialects on the app, and answers every failure in the caller's own."""
 
-import asyncio
 from typing import Any
 
 from sanic import HTTPResponse
 
-from hearthd.api import admin, embeddings, infill, kobold, me, page, rerank, status
+from hearthd.api import admin, chats, embeddings, infill, kobold, me, page, rerank, status
 from hearthd.api.anthropic import reply as anthropic
-from hearthd.api.chats import live
-from hearthd.api.chats import routes as chats
-from hearthd.api.common.generation import ActiveGenerations
+from hearthd.api.common.errors import error_body
+from hearthd.api.context import App, Request
 from hearthd.api.ollama import routes as ollama
 from hearthd.api.openai import routes as openai
 from hearthd.api.responses import routes as responses
 from hearthd.errors import HearthError
 from hearthd.http.access_log import finish_reply
-from hearthd.http.context import App, Request
 from hearthd.http.errors import explain
 from hearthd.http.stream import json_reply
-
-_DRAIN_SECONDS = 10
 
 
 def is_public(request: Request) -> bool:
@@ -37,24 +32,6 @@ def add_routes(app: App) -> None:
     app.error_handler.add(Exception, _on_error)
 
 
-async def drain(app: App) -> None:
-    """Wait until the engine has ended every answer. Its current step may take a while on a large model."""
-    for _ in range(_DRAIN_SECONDS * 20):
-        if not app.ctx.state(ActiveGenerations):
-            break
-        await asyncio.sleep(0.05)
-    else:
-        app.ctx.models.abandon_jobs()
-    await asyncio.gather(*(each.close() for each in app.ctx.states(live.LiveChats)))
-
-
-def forget_person(app: App, person: str) -> None:
-    """For one who has been removed."""
-    app.ctx.admission.check_keys(app.ctx.admission.tickets)  # First, or their answers would seem finished.
-    app.ctx.drop_states(person)
-    app.add_task(app.ctx.models.forget(person))
-
-
 def _error_body(request: Request, error: HearthError) -> dict[str, Any]:
     path = request.path
     if path.startswith(("/api/v1/", "/api/extra/")):
@@ -64,7 +41,7 @@ def _error_body(request: Request, error: HearthError) -> dict[str, Any]:
     # Both SDKs ask for /v1/models, and only a header tells them apart.
     if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
         return anthropic.error_body(error)
-    return openai.error_body(error)
+    return error_body(error)
 
 
 def _on_error(request: Request, exception: Exception) -> HTTPResponse:

@@ -9,13 +9,13 @@ from sanic import Blueprint, HTTPResponse
 
 from hearthd import __version__, limits
 from hearthd.api import page
-from hearthd.api.common.generation import chat_model
+from hearthd.api.common.answering import chat_model
+from hearthd.api.context import Request
 from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import Request
-from hearthd.http.model_calls import call_model
 from hearthd.http.stream import json_reply
 from hearthd.protocol.messages import Detokenize, Tokenize
+from hearthd.serving.calls import call_model
 
 
 def blueprint() -> Blueprint:
@@ -52,15 +52,15 @@ async def health(request: Request) -> HTTPResponse:
     elif models.loading:
         report = {"status": "loading", "stage": models.loading.stage, "progress": models.loading.fraction}
     else:
-        defaults = {kind: model.supervisor for kind, model in models.roster.defaults.items()}
-        chats = [model for model in models.roster.models.values() if model.kind == "chat"]
+        defaults = {kind: model.supervisor for kind, model in models.defaults.items()}
+        chats = [model for model in models.in_order() if model.kind == "chat"]
         failing = all(model.supervisor.failing or model.entry.problem for model in chats)
         report = {
             "status": "failing" if failing else "ok",
             "load_seconds": round(models.load_seconds, 2),
-            "loaded": "chat" in defaults and defaults["chat"].state == "ready",
+            "loaded": "chat" in defaults and defaults["chat"].loaded,
             "models": {
-                kind: {"state": each.state, "failures": each.total_failures}
+                kind: {"state": each.shown_state, "failures": each.total_failures}
                 for kind, each in defaults.items()
             },
         }
@@ -124,12 +124,12 @@ async def tokenize(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Text, data)
     tokenizing = Tokenize(body.content, special=body.parse_special, framed=body.add_special)
-    return json_reply({"tokens": await call_model(request, chat_model(request, data), tokenizing)})
+    return json_reply({"tokens": await call_model(request.work, chat_model(request, data), tokenizing)})
 
 
 async def detokenize(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Tokens, data)
     return json_reply(
-        {"content": await call_model(request, chat_model(request, data), Detokenize(tuple(body.tokens)))}
+        {"content": await call_model(request.work, chat_model(request, data), Detokenize(tuple(body.tokens)))}
     )

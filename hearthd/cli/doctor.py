@@ -20,6 +20,7 @@ from hearthd.http import transport
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
+from hearthd.models.kinds import KINDS
 from hearthd.models.shelf import catalog
 from hearthd.models.shelf.processes import processes
 from hearthd.models.shelf.store import ShelfFile
@@ -235,8 +236,9 @@ def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
         report.say("The default model is not ready yet. The next start prepares it.", "note")
     room = ram_room(settings, spare_ram())
     # In the server's order, so that the plans are those that it would make.
-    found = processes(entries, settings, chats[0].file.path.resolve() if chats else None).values()
-    for process in sorted(found, key=lambda each: (each.spec.file.kind == "chat", not each.pinned)):
+    defaults = [each for kind in KINDS for each in catalog.by_preference(entries, shelf, kind, math.inf)[:1]]
+    found = processes(entries, settings, chats[0].file.path.resolve() if chats else None, defaults).values()
+    for process in sorted(found, key=lambda each: (not each.policy.companion, not each.policy.pinned)):
         entry, names = process.entries[0], ", ".join(each.name for each in process.entries)
         with report.about("model"):
             if entry.problem == catalog.NOT_READY:
@@ -248,7 +250,7 @@ def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
             if plan:
                 made = inspect(Inspect(process.spec, room)).plan
                 report.say(f"{names}: {plan_in_words(made)}")
-                if process.pinned:
+                if process.policy.pinned:
                     room = replace(room, pinned=total([room.pinned, made.memory]))
-                elif entry.setting == "--embedding-model":
+                elif process.policy.companion:
                     room = replace(room, companion=made.memory)

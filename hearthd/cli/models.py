@@ -19,11 +19,12 @@ from hearthd.hosting.model import offline_row
 from hearthd.hosting.status import Row, StatusFile
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import checked, unchecked
+from hearthd.models.kinds import KINDS
 from hearthd.models.shelf import catalog, edit, options, other_stores
 from hearthd.models.shelf.catalog import Entry
 from hearthd.models.shelf.store import ShelfFile
 from hearthd.models.source import Local, parse
-from hearthd.protocol.messages import KINDS, ModelInfo
+from hearthd.protocol.messages import ModelInfo
 from settings import Settings
 
 _PREFIX = "option_"  # The same flags before `model` are the server's, and must not be stored.

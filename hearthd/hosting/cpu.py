@@ -4,19 +4,21 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import TypeVar
 
-from hearthd.hosting.supervisor import Tenant
+from hearthd.hosting.supervisor import Requester
 
 K = TypeVar("K")
 
 _BACKGROUND_WEIGHT = 0.05
 
 
-def cpu_shares(tenants: Mapping[K, Collection[Tenant]]) -> dict[K, float]:
-    """Each tenant counts once, divided between their models. With one busy model there are no shares."""
-    users = {model: set(each) for model, each in tenants.items() if each}
-    spread = Counter(tenant for each in users.values() for tenant in each)
+def cpu_shares(requesters: Mapping[K, Collection[Requester]]) -> dict[K, float]:
+    """Each requester counts once, divided between their models. With one busy model there are no shares."""
+    users = {model: set(each) for model, each in requesters.items() if each}
+    spread = Counter(requester for each in users.values() for requester in each)
     weights = {
-        model: sum((_BACKGROUND_WEIGHT if tenant.background else 1) / spread[tenant] for tenant in each)
+        model: sum(
+            (_BACKGROUND_WEIGHT if requester.background else 1) / spread[requester] for requester in each
+        )
         for model, each in users.items()
     }
     return {model: weight / sum(weights.values()) for model, weight in weights.items() if len(weights) > 1}

@@ -5,7 +5,6 @@ What it finds is kept in a file, which is a cache, so that a restart need not re
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,8 +20,6 @@ from hearthd.models.inspection import inspect
 from hearthd.models.shelf.options import PROCESS
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import Room
-
-log = logging.getLogger("hearthd.models")
 
 _VERSION = 2
 
@@ -59,11 +56,12 @@ class Describer:
         with contextlib.suppress(OSError, ValueError):
             known = layout.validate_json(await asyncio.to_thread(self._path.read_bytes))
         for model in self._undescribed():
-            model.info = known.get(self._key(model))
+            if info := known.get(self._key(model)):
+                model.inspected(model.spec, info)
         while waiting := self._undescribed():
             # Those that others are planned around come first.
             await self._describe(
-                min(waiting, key=lambda each: (not each.pinned, each.spec.file.kind == "chat"))
+                min(waiting, key=lambda each: (not each.policy.pinned, not each.policy.companion))
             )
         described = {self._key(model): model.info for model in self._resources.models if model.info}
         if described != known:
@@ -74,12 +72,9 @@ class Describer:
         spec = model.spec
         try:
             info = await asyncio.to_thread(self._inspect, spec, self._resources.memory.room_for(model))
-            if model.spec == spec:
-                model.info = model.info or info
+            model.inspected(spec, info)
         except HearthError as error:
-            if model.spec == spec and not model.retired:
-                model.failure = error.message
-                log.error("%s", error.message)
+            model.inspected(spec, error)
 
     def _inspect(self, spec: ProcessSpec, room: Room) -> ModelInfo:
         check_again(spec.file)

@@ -1,70 +1,83 @@
-"""The server's models. The app's listeners start and stop them, and requests choose among them."""
+"""The models that are served now, and their supervisors. Requests choose among them."""
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from hearthd.errors import HearthError, shutting_down, unavailable
 from hearthd.hosting import cache
 from hearthd.hosting.descriptions import Describer
 from hearthd.hosting.model import Model
-from hearthd.hosting.roster import Roster
-from hearthd.hosting.status import Status, StatusFile
-from hearthd.hosting.supervisor import Tenant
-from hearthd.models.shelf import catalog
-from hearthd.models.shelf.catalog import Entry
-from hearthd.models.shelf.store import Shelf, ShelfFile
-from hearthd.protocol.messages import KINDS, Forget, Kind, Loading
+from hearthd.hosting.resources import SharedResources
+from hearthd.hosting.status import Row
+from hearthd.hosting.supervisor import Supervisor
+from hearthd.models.kinds import KINDS
+from hearthd.models.shelf.catalog import Entry, find_entry, normal
+from hearthd.models.shelf.processes import processes
+from hearthd.protocol.messages import Forget, Loading
+from hearthd.protocol.stats import Stats
 from settings import Settings
 
 log = logging.getLogger("hearthd.models")
 
 _REPORT_SECONDS = 3.0
-_TICK_SECONDS = 0.5
 _LISTING_PATIENCE_SECONDS = 5.0
 _NAMES_LOGGED = 256
-_NO_MODEL = {
-    "chat": "This server has no chat model. Its owner can add one with `python app.py model add`.",
-    "embedding": "This server has no embedding model. Add one with `python app.py model add "
-    "sentence-transformers/all-MiniLM-L6-v2`, or start hearthd with --embedding-model.",
-    "rerank": "This server has no reranker. Add one with `python app.py model add "
-    "cross-encoder/ms-marco-MiniLM-L6-v2`.",
-}
 
 
 class ModelHost:
-    """Until the default model has loaded once, requests get 503. If none can, `failure` says why."""
+    """Requests get 503 until `finish_loading`."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.roster = Roster(settings, self._report)
+        self.supervisors: list[Supervisor] = []  # Retired ones too, until their processes have ended.
+        self.resources = SharedResources(settings, self.supervisors)
+        self.memory = self.resources.memory
+        self.defaults: dict[str, Model] = {}  # By kind.
+        self.last_used: dict[str, float] = {}
         self.loading: Loading | None = Loading("starting")
-        self.failure: str | None = None
         self.stopping = False
-        self.load_seconds = 0.0
-        self.loaded_at = self._started_at = time.time()
-        self._shelf_file, self._status_file = ShelfFile(settings.state_dir), StatusFile(settings.state_dir)
-        self._shelf, self._shelf_stamp = Shelf(), self._shelf_file.stamp()
-        self._configured: list[Entry] = []
-        self._passed_over: set[str] = set()  # Would-be defaults that did not load at the start.
-        self._describer = Describer(settings.state_dir, self.roster.resources, self.check_running)
-        self._published = Status()
-        self._refreshing = asyncio.Lock()
-        self._unknown_names: set[tuple[str, Kind]] = set()
+        self.load_seconds, self.loaded_at = 0.0, time.time()
+        self.on_progress: Callable[[], None] = lambda: None
+        # Counters must never fall, so those of models that have been removed are kept.
+        self.past_stats = Stats()
+        self.past_failures: Counter[str] = Counter()
+        self._models: dict[str, Model] = {}
+        self._describer = Describer(settings.state_dir, self.resources, self.check_running)
+        self._unknown_names: set[tuple[str, str]] = set()
         self._reported_at = 0.0
-        self._url = ""
-        self._on_change: Callable[[], None] = lambda: None
-        self._running: asyncio.Task[None] | None = None
 
-    def start(self, on_change: Callable[[], None], url: str = "") -> None:
-        """`on_change` is called when the first load moves on, ends or fails."""
-        self._on_change, self._url = on_change, url
-        self._running = asyncio.create_task(self._run())
+    @property
+    def entries(self) -> list[Entry]:
+        return [model.entry for model in self._models.values()]
 
-    def choose(self, name: object, kind: Kind) -> Model:
+    @property
+    def status(self) -> str:
+        if not self.loading:
+            return f"serving {', '.join(model.name for model in self.in_order())}"
+        stage, fraction = self.loading.stage, self.loading.fraction
+        return stage if fraction is None else f"{stage}, {fraction:.0%}"
+
+    def in_order(self) -> list[Model]:
+        """The default chat model is first, because many clients take the first."""
+        defaults = list(self.defaults.values())
+        return sorted(self._models.values(), key=lambda model: (model.kind != "chat", model not in defaults))
+
+    def named(self, name: str) -> Model | None:
+        entry = None if normal(name) in self._models else find_entry(self.entries, name)
+        return self._models.get(normal(entry.name if entry else name))
+
+    def find(self, name: str) -> Model | None:
+        """As `named`, for a request."""
+        self._check_ready()
+        return self.named(name) if name else None
+
+    def choose(self, name: object, kind: str) -> Model:
         """The model that a request names. Many apps send a name of their own, which gets the default."""
         name = name if isinstance(name, str) else ""
         model = self.find(name)
@@ -72,20 +85,18 @@ class ModelHost:
             return model
         if name and self.settings.strict_models:
             raise self.not_found(name, kind)
-        if not (default := self.roster.defaults.get(kind)):
-            raise HearthError(_NO_MODEL[kind], code=f"no_{kind}_model")
+        if not (default := self.defaults.get(kind)):
+            noun, example = KINDS[kind].noun.partition(" ")[2], KINDS[kind].example
+            message = f"This server has no {noun}. Add one with `python app.py model add {example}`."
+            raise HearthError(message, code=f"no_{kind}_model")
         shown = name[:100]
         if name and (shown, kind) not in self._unknown_names and len(self._unknown_names) < _NAMES_LOGGED:
             self._unknown_names.add((shown, kind))
             log.info("There is no %s model named %r, so such requests go to %s", kind, shown, default.name)
         return default
 
-    def find(self, name: str) -> Model | None:
-        self._check_ready()
-        return self.roster.find(name) if name else None
-
-    def not_found(self, name: str, kind: Kind | None = None) -> HearthError:
-        names = [model.name for model in self.roster.in_order() if kind in (None, model.kind)]
+    def not_found(self, name: str, kind: str | None = None) -> HearthError:
+        names = [model.name for model in self.in_order() if kind in (None, model.kind)]
         what = f"{kind} model" if kind else "model"
         message = f"The {what} {name[:100]!r} was not found. This server has: {', '.join(names) or 'none'}."
         return HearthError(message, status=404, code="model_not_found", param="model")
@@ -94,37 +105,89 @@ class ModelHost:
         """It waits a little for new models to be inspected, because clients keep what they are told."""
         self._check_ready()
         await self._describer.wait(_LISTING_PATIENCE_SECONDS)
-        return [model for model in self.roster.in_order() if not model.entry.problem]
+        return [model for model in self.in_order() if not model.entry.problem]
 
-    @property
-    def status(self) -> str:
-        if not self.loading:
-            return f"serving {', '.join(model.name for model in self.roster.in_order())}"
-        stage, fraction = self.loading.stage, self.loading.fraction
-        return stage if fraction is None else f"{stage}, {fraction:.0%}"
+    def rows(self) -> list[Row]:
+        return [
+            model.row(
+                default=self.defaults.get(model.kind) is model, last_used=self.last_used.get(model.name)
+            )
+            for model in self.in_order()
+        ]
 
-    async def refresh(self) -> None:
-        """Take up what commands have changed, and tell them how things stand."""
-        async with self._refreshing:
-            if (stamp := self._shelf_file.stamp()) != self._shelf_stamp:
-                self._shelf_stamp = stamp
-                try:
-                    await self._serve(await asyncio.to_thread(self._shelf_file.read))
-                except HearthError as error:
-                    log.warning("Keeping the models as they were: %s", error)
-            await self.roster.tend()
-            self._describer.catch_up()
-            await self._publish()
+    async def serve(self, entries: list[Entry], defaults: list[Entry], first_default: Path | None) -> None:
+        """Serve these from now on."""
+        needed = await asyncio.to_thread(processes, entries, self.settings, first_default, defaults)
+        self.check_running()
+        planned_around = self.memory.planned_around()
+        present = {each.key: each for each in self.supervisors if not each.retired}
+        for gone in [present[key] for key in present.keys() - needed.keys()]:
+            message = (
+                f"{gone.spec.file.name} was removed or changed while this request waited. Send it again."
+            )
+            gone.retire(unavailable(message, "model_unavailable", 1))
+        models = {}
+        for key, process in needed.items():
+            if not (supervisor := present.get(key)):
+                self.supervisors.append(supervisor := Supervisor(key, process.spec, self.resources, self))
+            supervisor.configure(process.spec, process.policy)
+            for entry, context in zip(process.entries, process.contexts, strict=True):
+                record_use = partial(self.last_used.__setitem__, entry.name)
+                models[entry.name] = Model(entry, supervisor, context, record_use)
+        self._models = {normal(entry.name): models[entry.name] for entry in entries}
+        self.defaults = {entry.kind: models[entry.name] for entry in defaults}
+        if (
+            self.memory.planned_around() != planned_around
+        ):  # The contexts that were worked out no longer hold.
+            for supervisor in [each for each in self.supervisors if each.state == "stopped"]:
+                supervisor.reset()
+        self.resources.changed()
+
+    async def tend(self) -> None:
+        """Call it now and then."""
+        for model in self._models.values():
+            if model.supervisor.policy.pinned and not model.entry.problem:
+                model.supervisor.start()
+        # An idle model's file is checked when a request comes, since it may be half copied now.
+        await asyncio.gather(
+            *(each.check_file() for each in self.supervisors if each.holders or not each.loaded)
+        )
+        for gone in [
+            each for each in self.supervisors if each.retired and each.state in ("stopped", "failed")
+        ]:
+            self.past_stats.add_counters(gone.stats)
+            self.past_failures[gone.kind.name] += gone.total_failures
+            self.supervisors.remove(gone)
+            await self.resources.release(gone)
+        await self.resources.divide_cache()
+        self._describer.catch_up()
 
     async def forget(self, scope: str) -> None:
         """Returns when no model's cache holds anything of the scope, in memory or on disk."""
-        for supervisor in list(self.roster.resources.models):
-            if supervisor.state == "ready" and supervisor.client and supervisor.spec.file.kind == "chat":
+        for supervisor in [each for each in self.supervisors if each.kind.generates]:
+            if supervisor.loaded and supervisor.client:
                 with contextlib.suppress(HearthError):
                     await supervisor.client.call(Forget(scope))
             if supervisor.state == "stopping":  # It is writing its cache out.
                 await supervisor.wait_stopped()
         await asyncio.to_thread(cache.forget, self.settings.prompt_cache_dir, scope)
+
+    def report_loading(self, loading: Loading) -> None:
+        if not self.loading:  # A later load does not take the server out of service.
+            return
+        due = loading.stage != self.loading.stage or time.monotonic() - self._reported_at > _REPORT_SECONDS
+        self.loading = loading
+        if due:
+            self._reported_at = time.monotonic()
+            log.info("%s%s", self.status[0].upper(), self.status[1:])
+            self.on_progress()
+
+    def report_failure(self, message: str) -> None:
+        if not self.loading:  # Failures of the first load are reported together, when it has ended.
+            log.error("%s", message)
+
+    def finish_loading(self) -> None:
+        self.loading, self.load_seconds, self.loaded_at = None, time.time() - self.loaded_at, time.time()
 
     def check_running(self) -> None:
         if self.stopping:
@@ -133,137 +196,20 @@ class ModelHost:
     def stop(self) -> None:
         """End every job. Returns at once."""
         self.stopping = True
-        self.roster.stop()
+        for supervisor in self.supervisors:
+            supervisor.stop()
 
     def abandon_jobs(self) -> None:
         """For a process that is too slow to end its own."""
-        for supervisor in self.roster.resources.models:
+        for supervisor in self.supervisors:
             if supervisor.client:
                 supervisor.client.fail_all(shutting_down())
 
-    async def close(self) -> None:
-        """Wait until every process has saved its prompt cache and left."""
-        self.stop()
-        if self._running:
-            if not self.loading:
-                self._running.cancel()
-            await asyncio.wait([self._running])
-        await self.roster.wait_stopped()
+    async def wait_stopped(self) -> None:
+        await asyncio.gather(*(supervisor.wait_stopped() for supervisor in self.supervisors))
         await self._describer.wait(_LISTING_PATIENCE_SECONDS)
-        await self._publish()
 
     def _check_ready(self) -> None:
         self.check_running()
         if self.loading:
             raise unavailable(f"The model is not ready yet ({self.status}). Try again shortly.", "loading")
-
-    async def _run(self) -> None:
-        started = time.monotonic()
-        try:
-            await self._load_first()
-            self.loading, self.load_seconds, self.loaded_at = None, time.monotonic() - started, time.time()
-        except HearthError as error:
-            self.failure = None if self.stopping else error.message
-        except Exception as error:
-            log.exception("Loading failed")
-            self.failure = f"loading failed: {error!r}"
-        self._on_change()
-        while not (self.loading or self.stopping):
-            try:
-                await self.refresh()
-            except Exception:
-                log.exception("Looking after the models failed")
-            await asyncio.sleep(_TICK_SECONDS)
-
-    async def _load_first(self) -> None:
-        last = self._status_file.last()
-        self.roster.last_used |= {row.name: row.last_used for row in last.rows if row.last_used}
-        if not self._status_file.claim():
-            self.roster.resources.leave_disk_alone()
-            log.warning(
-                "Another hearthd is serving from %s. This one shares its people and their tokens a day, "
-                "counts the other limits by itself, and keeps no prompt cache on disk. "
-                "Give it its own --state-dir.",
-                self.settings.state_dir,
-            )
-        self._status_file.write(
-            replace(last, revision=-1, has_api_key=bool(self.settings.api_key), url=self._url)
-        )
-        loop = asyncio.get_running_loop()
-
-        def progress(loading: Loading) -> None:
-            self.check_running()
-            loop.call_soon_threadsafe(self._report, loading)
-
-        shelf = await asyncio.to_thread(self._shelf_file.read)
-        self._configured = await asyncio.to_thread(catalog.from_settings, self.settings, shelf, progress)
-        await self._serve(shelf)
-        # The chat model comes last, so that it is planned around these, and stays if room is short.
-        for model in self.roster.in_order():
-            if model.entry.setting == "--embedding-model" and (problem := await self._try_to_load(model)):
-                raise HearthError(problem)
-        problems = [entry.problem for entry in self.roster.entries if entry.problem]
-        for model in [each for each in self.roster.in_order() if each.supervisor.pinned]:
-            problems += filter(None, [await self._try_to_load(model)])
-        for entry in catalog.by_preference(self.roster.entries, shelf, "chat", self._started_at):
-            if not (problem := await self._try_to_load(self.roster.models[catalog.normal(entry.name)])):
-                break
-            problems.append(problem)
-            self._passed_over.add(entry.name)
-        else:
-            raise HearthError(" ".join(dict.fromkeys(problems)))
-        for problem in dict.fromkeys(problems):
-            log.error("%s The other models are served.", problem)
-        if self._passed_over:
-            await self._serve(shelf)
-
-    async def _try_to_load(self, model: Model) -> str:
-        """Returns why it could not. If that ends the server, it is printed then, so it is not logged here."""
-        model.supervisor.logs_failures = False
-        try:
-            async with model.lease(Tenant("")):
-                return ""
-        except HearthError:
-            self.check_running()
-            return model.entry.problem or model.supervisor.failure
-        finally:
-            model.supervisor.logs_failures = True
-
-    async def _serve(self, shelf: Shelf) -> None:
-        entries = await asyncio.to_thread(catalog.merge, self._configured, self.settings, shelf)
-        self.check_running()
-        if shelf.defaults != self._shelf.defaults and not self.loading:
-            self._passed_over.clear()
-        defaults = {}
-        for kind in KINDS:
-            ranked = catalog.by_preference(entries, shelf, kind, self._started_at)
-            if ranked := sorted(ranked, key=lambda entry: entry.name in self._passed_over):
-                defaults[kind] = ranked[0]
-        if self.roster.first_default is None and "chat" in defaults:
-            # As the owner meant it: a template or an adapter must not pass to a model that stands in.
-            meant = next((entry for entry in entries if entry.setting == "--model"), defaults["chat"])
-            self.roster.first_default = meant.file.path.resolve()
-        self._shelf = shelf
-        self.roster.serve(entries, defaults)
-
-    async def _publish(self) -> None:
-        rows = self.roster.rows()
-        if not self.loading and (self._shelf.revision, rows) != (
-            self._published.revision,
-            self._published.rows,
-        ):
-            spare, settings = self.roster.resources.memory.spare(), self.settings
-            self._published = Status(
-                self._shelf.revision, rows, spare, settings.model_memory, bool(settings.api_key), self._url
-            )
-            await asyncio.to_thread(self._status_file.write, self._published)
-
-    def _report(self, loading: Loading) -> None:
-        if not self.loading:  # A later load does not take the server out of service.
-            return
-        due = loading.stage != self.loading.stage or time.monotonic() - self._reported_at > _REPORT_SECONDS
-        self.loading = loading
-        if due:
-            self._reported_at = time.monotonic()
-            log.info("%s%s", self.status[0].upper(), self.status[1:])
-            self._on_change()

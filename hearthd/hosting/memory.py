@@ -4,12 +4,13 @@ import asyncio
 import logging
 import math
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from hearthd import machine
 from hearthd.hosting.eviction import Resident, protected_until, victims
 from hearthd.hosting.supervisor import NotWantedError, Supervisor
 from hearthd.protocol.messages import Planned
-from hearthd.protocol.plans import RAM, Memory, Room, total
+from hearthd.protocol.plans import RAM, Memory, Plan, Room, total
 from settings import ANY_DEVICE, Settings
 
 log = logging.getLogger("hearthd.models")
@@ -31,20 +32,23 @@ def ram_room(settings: Settings, spare: int) -> Room:
     return Room({RAM: int(min(cap, spare))}, int(min(cap, _PAGING * spare)))
 
 
+class _Waiting(NamedTuple):
+    plan: Plan
+    done: asyncio.Future[None]
+
+
 class MemoryPlanner:
     def __init__(self, settings: Settings, models: Collection[Supervisor]) -> None:
         self._settings = settings
         self._models = models
         self._device_limits: Memory = {}
-        self._waiting: dict[Supervisor, asyncio.Future[None]] = {}
+        self._waiting: dict[Supervisor, _Waiting] = {}
         self._planned_beside: dict[Supervisor, Memory] = {}  # The pinned memory that each plan allowed for.
-        self._yielding: set[Supervisor] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self.companion: Supervisor | None = None  # The default embedding model.
 
     @property
     def used(self) -> Memory:
-        return _memory_of(self._staying(()))
+        return total(self._granted(self._models))
 
     def spare(self) -> int:
         return spare_ram([model.client.process.pid for model in self._models if model.client])
@@ -52,21 +56,25 @@ class MemoryPlanner:
     def planned_around(self) -> list[str]:
         """The keys of the models whose memory every other model's plan leaves free."""
         return sorted(
-            each.key for each in self._models if (each.pinned or each is self.companion) and not each.retired
+            each.key
+            for each in self._models
+            if (each.policy.pinned or each.policy.companion) and not each.retired
         )
 
     def room_for(self, model: Supervisor | None) -> Room:
         """A device that holds none of our models is measured afresh, because other programs use it too."""
         room, used = ram_room(self._settings, self.spare()), self.used
         plans = {
-            each: each.plan or (each.info and each.info.plan) for each in self._models if each is not model
+            each: each.granted or (each.info and each.info.plan) for each in self._models if each is not model
         }
         others = {each: plan.memory for each, plan in plans.items() if plan and not each.retired}
         return Room(
             room.limits | {name: limit for name, limit in self._device_limits.items() if used.get(name)},
             room.paged_limit,
-            total(memory for each, memory in others.items() if each.pinned),
-            total(memory for each, memory in others.items() if each is self.companion and not each.pinned),
+            total(memory for each, memory in others.items() if each.policy.pinned),
+            total(
+                memory for each, memory in others.items() if each.policy.companion and not each.policy.pinned
+            ),
         )
 
     def room_to_load(self, model: Supervisor) -> Room:
@@ -76,55 +84,57 @@ class MemoryPlanner:
 
     async def reserve(self, model: Supervisor, planned: Planned) -> None:
         self._device_limits |= planned.device_limits
-        granted = self._waiting[model] = asyncio.get_running_loop().create_future()
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting[model] = _Waiting(planned.plan, done)
         try:
             self.reconsider()
-            await granted
+            await done
         finally:
             del self._waiting[model], self._planned_beside[model]
 
     def reconsider(self) -> None:
-        """Grants what fits. The first model that does not fit has the others make room, when it is time."""
+        """Grants what fits. The first model that does not fit has the others leave, when it is time."""
         if self._timer:
             self._timer.cancel()
         going: Sequence[Supervisor] = ()
-        first: Supervisor | None = None
+        first: Memory | None = None
         for model in sorted(
-            (each for each, wait in self._waiting.items() if not wait.done()), key=_in_background
+            (each for each, wait in self._waiting.items() if not wait.done.done()), key=_in_background
         ):
-            if not (model.waiters or model.unasked) or model.outdated or self._pins_have_grown(model):
-                self._waiting[model].set_exception(NotWantedError())
-            elif in_the_way := self._in_the_way(model):
-                if not first:
-                    first, going = model, self._due(model, in_the_way)
-            # While room is being made for the first, a later one may take only what that will leave.
-            elif not (first and going) or self._fit_together([model, first, *self._staying(going)]):
-                model.has_memory = True
-                self._waiting[model].set_result(None)
-        stay, self._yielding = self._yielding.difference(going), set(going)
-        for each in (*stay, *going):
+            plan, done = self._waiting[model]
+            staying = self._granted(each for each in self._models if each not in going)
+            if not model.wanted or model.state != "waiting" or self._pins_have_grown(model, plan.memory):
+                done.set_exception(NotWantedError())
+            elif in_the_way := self._in_the_way(plan.memory):
+                if first is None:
+                    first, going = plan.memory, self._due(model, in_the_way)
+            # While memory is being freed for the first, a later one may take only what that will leave.
+            elif first is None or not going or self._fit_together([plan.memory, first, *staying]):
+                model.grant(plan)
+                done.set_result(None)
+        for each in self._models:
             each.give_way(each in going)
 
-    def _staying(self, going: Collection[Supervisor]) -> list[Supervisor]:
-        return [each for each in self._models if each.has_memory and each not in going]
+    def _granted(self, models: Iterable[Supervisor]) -> list[Memory]:
+        return [each.granted.memory for each in models if each.granted]
 
     def _limits(self) -> Memory:
         return self._device_limits | ram_room(self._settings, self.spare()).limits
 
-    def _fit_together(self, models: Iterable[Supervisor]) -> bool:
+    def _fit_together(self, needs: Iterable[Memory]) -> bool:
         limits = self._limits()
-        return all(size <= limits[name] for name, size in _memory_of(models).items())
+        return all(size <= limits[name] for name, size in total(needs).items())
 
-    def _pins_have_grown(self, model: Supervisor) -> bool:
+    def _pins_have_grown(self, model: Supervisor, needs: Memory) -> bool:
         """Since its plan was made, so that it no longer fits beside them."""
-        pinned = [each for each in self._models if each.has_memory and each.pinned and not each.retired]
+        pinned = self._granted(each for each in self._models if each.policy.pinned and not each.retired)
         known = self._planned_beside.get(model, {})
-        grown = any(size > known.get(name, 0) for name, size in _memory_of(pinned).items())
-        return grown and not self._fit_together([model, *pinned])
+        grown = any(size > known.get(name, 0) for name, size in total(pinned).items())
+        return grown and not self._fit_together([needs, *pinned])
 
-    def _in_the_way(self, model: Supervisor) -> dict[Supervisor, Resident]:
-        residents = {each: _resident(each) for each in self._models if each.has_memory}
-        chosen = victims(list(residents.values()), _memory_of([model]), self._limits())
+    def _in_the_way(self, needs: Memory) -> dict[Supervisor, Resident]:
+        residents = {each: _resident(each, each.granted) for each in self._models if each.granted}
+        chosen = victims(list(residents.values()), needs, self._limits())
         return {each: resident for each, resident in residents.items() if resident in chosen}
 
     def _due(self, model: Supervisor, in_the_way: dict[Supervisor, Resident]) -> list[Supervisor]:
@@ -134,30 +144,25 @@ class MemoryPlanner:
             if due_at < math.inf:
                 self._timer = loop.call_later(due_at - loop.time() + 0.001, self.reconsider)
             return []
-        for each in in_the_way.keys() - self._yielding:
+        for each in in_the_way:
             if each.state == "ready":
                 log.info("Unloading %s to make room for %s", each.spec.file.name, model.spec.file.name)
         return list(in_the_way)
 
 
-def _memory_of(models: Iterable[Supervisor]) -> Memory:
-    return total(model.plan.memory for model in models if model.plan)
-
-
 def _in_background(model: Supervisor) -> bool:
-    return not model.pinned and all(tenant.background for tenant in model.waiters)
+    return not model.policy.pinned and all(each.background for each in model.waiters)
 
 
-def _resident(model: Supervisor) -> Resident:
-    assert model.plan
-    tenants = model.holders + model.waiters
+def _resident(model: Supervisor, plan: Plan) -> Resident:
+    requesters = model.holders + model.waiters
     return Resident(
-        model.plan.memory,
+        plan.memory,
         model.used_at,
-        model.state_since if model.state in ("ready", "stopping") else math.inf,
+        model.ready_at,
         model.load_seconds,
-        busy=bool(tenants) or model.state != "ready",
-        background=all(tenant.background for tenant in tenants) if tenants else model.in_background,
+        busy=bool(requesters) or not model.loaded,
+        background=all(each.background for each in requesters or [model.last_holder]),
         leaving=model.state == "stopping",
-        pinned=model.pinned and not model.retired,
+        pinned=model.policy.pinned and not model.retired,
     )

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 
-from hearthd.errors import unavailable
+from hearthd.errors import HearthError, unavailable
 from hearthd.hosting.client import ModelClient
 from hearthd.hosting.status import Row
-from hearthd.hosting.supervisor import State, Supervisor, Tenant
+from hearthd.hosting.supervisor import Requester, Supervisor
 from hearthd.models.shelf.catalog import Entry
-from hearthd.protocol.messages import Kind, ModelInfo
+from hearthd.protocol.messages import ModelInfo
 from hearthd.protocol.plans import Layout, Plan
 from hearthd.protocol.requests import GenerationRequest
 
@@ -22,14 +22,14 @@ class Model:
     entry: Entry
     supervisor: Supervisor
     own_context: int | None  # Another name on the same process may have a longer one.
-    note_use: Callable[[float], None]
+    record_use: Callable[[float], None]
 
     @property
     def name(self) -> str:
         return self.entry.name
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> str:
         return self.entry.kind
 
     @property
@@ -51,7 +51,7 @@ class Model:
     @property
     def capabilities(self) -> list[str]:
         """In Ollama's words. Any chat model can call tools, because calls are held to a grammar."""
-        if self.kind != "chat":
+        if not self.supervisor.kind.generates:
             return [self.kind]
         offered = {
             "completion": True,
@@ -69,18 +69,28 @@ class Model:
             return ""
         # One crash is no problem of the model's: the next request starts it again.
         lasting = supervisor.failure if supervisor.failing or not supervisor.total_loads else ""
-        return lasting or self.entry.problem or missing(self.entry)
+        return lasting or self.entry.problem or (missing(self.entry) if supervisor.watch.missing else "")
 
     @property
-    def state(self) -> State:
-        return "failed" if self.problem else self.supervisor.state
+    def state(self) -> str:
+        return "failed" if self.problem else self.supervisor.shown_state
 
-    def lease(self, tenant: Tenant) -> AbstractAsyncContextManager[ModelClient]:
+    def lease(self, requester: Requester) -> AbstractAsyncContextManager[ModelClient]:
         if self.entry.problem:
             raise unavailable(f"{self.name} cannot be run. {self.entry.problem}", "model_unavailable", 60)
-        if tenant.owner:
-            self.note_use(time.time())
-        return self.supervisor.lease(tenant)
+        if requester.person_id:
+            self.record_use(time.time())
+        return self.supervisor.lease(requester)
+
+    async def load(self, requester: Requester) -> None:
+        async with self.lease(requester):
+            pass
+
+    async def unload(self) -> None:
+        """A model that someone is using stays."""
+        if self.supervisor.policy.pinned:
+            raise HearthError(f"{self.name} is pinned. Its owner can run `model set {self.name} --no-pin`.")
+        await self.supervisor.unload_if_idle()
 
     def fill_in(self, request: GenerationRequest) -> GenerationRequest:
         request = self.entry.options.fill_in(request)
@@ -94,18 +104,18 @@ class Model:
             offline_row(entry, default=default, last_used=last_used),
             state=self.state,
             context=self.context if supervisor.info else None,
-            memory=supervisor.plan.memory if supervisor.has_memory and supervisor.plan else {},
+            memory=supervisor.granted.memory if supervisor.granted else {},
             problem=self.problem,
         )
 
 
 def missing(entry: Entry) -> str:
-    return "" if entry.file.path.exists() else f"{entry.file.path} is missing. Add the model again."
+    return f"{entry.file.path} is missing. Add the model again."
 
 
 def offline_row(entry: Entry, *, default: bool, last_used: float | None) -> Row:
     file = entry.file
-    problem = entry.problem or missing(entry)
+    problem = entry.problem or ("" if file.size else missing(entry))
     state = "failed" if problem else "stopped"
     origin = entry.source, str(file.path), entry.setting, entry.options.given
     return Row(entry.name, entry.kind, file.size, state, last_used, default, *origin, problem=problem)

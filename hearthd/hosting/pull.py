@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator
 
 from hearthd.errors import HearthError
-from hearthd.hosting.host import ModelHost
+from hearthd.hosting.lifecycle import Lifecycle
 from hearthd.models.shelf import catalog, edit
 from hearthd.models.shelf.catalog import Entry
 from hearthd.models.source import parse_hub_name
@@ -19,8 +19,8 @@ _REPORT_SECONDS = 0.25
 class Pull:
     """The model keeps the name that it was asked for by, as in Ollama. Making one checks that name."""
 
-    def __init__(self, host: ModelHost, name: str) -> None:
-        self._host = host
+    def __init__(self, lifecycle: Lifecycle, name: str) -> None:
+        self._lifecycle, self._host = lifecycle, lifecycle.host
         self._source = parse_hub_name(name.strip())
         self._name = edit.check_name(name.strip().removeprefix("https://"))
         # The latest report of each stage that has not been passed on, so that every bar reaches its end.
@@ -29,9 +29,8 @@ class Pull:
 
     async def run(self) -> AsyncGenerator[Loading, None]:
         """Yields its progress. Closing it stops the download, which a later one resumes."""
-        roster = self._host.roster
         work = asyncio.create_task(
-            asyncio.to_thread(self._add, roster.entries, roster.resources.memory.room_for(None))
+            asyncio.to_thread(self._add, self._host.entries, self._host.memory.room_for(None))
         )
         try:
             while not work.done():
@@ -40,7 +39,7 @@ class Pull:
                     yield self._reports.popleft()
                 yield self._reports[0]
             work.result()
-            await self._host.refresh()
+            await self._lifecycle.refresh()
         finally:
             self._abandoned = True
             with contextlib.suppress(HearthError):

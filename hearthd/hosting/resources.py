@@ -1,7 +1,6 @@
 """Hands memory, the prompt cache and the CPU out to the supervisors."""
 
 import asyncio
-from pathlib import Path
 
 from hearthd.hosting.cache import CacheFolders, fair_shares
 from hearthd.hosting.cpu import cpu_shares
@@ -16,9 +15,9 @@ _LARGEST_RAM_CACHE = 8 << 30
 
 
 class SharedResources:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, models: list[Supervisor]) -> None:
         self._settings = settings
-        self.models: list[Supervisor] = []  # Retired ones too, until their processes have ended.
+        self.models = models
         self.memory = MemoryPlanner(settings, self.models)
         self._cpu_descriptor = shared_file()
         self._scheduled = False
@@ -36,9 +35,10 @@ class SharedResources:
         """For a second server on one state folder, whose budget the first already fills."""
         self._folders = CacheFolders(self._settings.prompt_cache_dir, 0)
 
-    def order_for(self, model: Supervisor, spec: ProcessSpec) -> Load:
-        descriptors = model.stats_descriptor, self._cpu_descriptor
-        return Load(spec, self.memory.room_to_load(model), model.plan, self._folder_of(model), *descriptors)
+    def load_message(self, model: Supervisor, spec: ProcessSpec) -> Load:
+        earlier_plan = model.last_plan if model.info and model.info.file == spec.file else None
+        folder, room = self._settings.prompt_cache_dir / model.key, self.memory.room_to_load(model)
+        return Load(spec, room, earlier_plan, folder, model.stats_descriptor, self._cpu_descriptor)
 
     async def reserve(self, model: Supervisor, planned: Planned) -> Proceed:
         await self.memory.reserve(model, planned)
@@ -59,14 +59,10 @@ class SharedResources:
                     CacheFolders, settings.prompt_cache_dir, settings.cache_disk
                 )
             folders = self._folders
-            loaded = {
-                each.key: each for each in self.models if each.has_memory and each.spec.file.kind == "chat"
-            }
+            loaded = {each.key: each for each in self.models if each.granted and each.kind.generates}
             if afresh or set(loaded.values()) != self._budgets.keys():
                 self._ram_cache = self._ram_cache_size()
-                writing = [
-                    model.key for model in self._budgets if model.has_memory and model.state == "ready"
-                ]
+                writing = [model.key for model in self._budgets if model.loaded]
                 self._idle_sizes = await asyncio.to_thread(folders.sizes, writing)
                 for key, model in loaded.items():
                     if key not in writing:
@@ -79,16 +75,12 @@ class SharedResources:
             ram = self._ram_cache // max(1, len(loaded))
             self._announce({model: CacheBudget(ram, shares[key]) for key, model in loaded.items()})
 
-    async def drop(self, model: Supervisor, *, forget_cache: bool) -> None:
-        """For a retired model whose process has ended."""
-        self.models.remove(model)
+    async def release(self, model: Supervisor) -> None:
+        """For a retired model whose process has ended. Its cache goes too, unless it has been added again."""
         model.close()
-        if forget_cache and self._folders:
+        if self._folders and all(other.key != model.key for other in self.models):
             await asyncio.to_thread(self._folders.forget, model.key)
         await self.divide_cache(afresh=True)
-
-    def _folder_of(self, model: Supervisor) -> Path:
-        return self._settings.prompt_cache_dir / model.key
 
     def _ram_cache_size(self) -> int:
         if self._settings.cache_ram is not None:
@@ -105,11 +97,14 @@ class SharedResources:
     def _react(self) -> None:
         self._scheduled = False
         self.memory.reconsider()
-        on_cpu = [model for model in self.models if model.has_memory and model.plan and model.plan.uses_cpu]
+        on_cpu = [model for model in self.models if model.granted and model.granted.uses_cpu]
         shares = cpu_shares(
-            {model: model.holders if model.available or model.holders else model.waiters for model in on_cpu}
+            {
+                model: model.holders if model.state == "ready" or model.holders else model.waiters
+                for model in on_cpu
+            }
         )
         for model in on_cpu:
             was_alone, model.stats.cpu_share = not model.stats.cpu_share, shares.get(model, 0.0)
-            if was_alone and model in shares and model.client and model.state == "ready":
+            if was_alone and model in shares and model.client and model.loaded:
                 model.client.send(MakeWay())  # It may be in a long step.

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from hearthd.models.files import read_note, write_note
-from hearthd.protocol.messages import Kind
 
 log = logging.getLogger("hearthd.models")
 
@@ -22,7 +21,7 @@ class Row:
     """One line of `model list`."""
 
     name: str
-    kind: Kind
+    kind: str
     size: int
     state: str
     last_used: float | None

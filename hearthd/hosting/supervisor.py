@@ -5,17 +5,17 @@ import contextlib
 import logging
 import math
 import os
-import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Literal, Protocol
 
-from hearthd.child import describe_exit
 from hearthd.errors import HearthError, shutting_down, unavailable
 from hearthd.hosting.client import ModelClient
 from hearthd.hosting.watch import FileWatch
 from hearthd.models.files import plan_in_words
-from hearthd.models.find import check_again
+from hearthd.models.kinds import KINDS
+from hearthd.models.shelf.processes import Policy
 from hearthd.protocol.messages import Load, Loading, ModelInfo, Planned, Proceed, ProcessSpec, Stop
 from hearthd.protocol.plans import Plan
 from hearthd.protocol.stats import Stats, shared_file
@@ -23,29 +23,42 @@ from settings import duration_in_words
 
 log = logging.getLogger("hearthd.models")
 
-State = Literal["stopped", "starting", "waiting", "ready", "stopping", "failed"]
+State = Literal["stopped", "starting", "waiting", "ready", "yielding", "draining", "stopping", "failed"]
 
+# What may follow each state. docs/architecture.md says what they mean.
+_NEXT = MappingProxyType(
+    {
+        "stopped": ("starting",),
+        "starting": ("waiting", "ready", "stopping"),
+        "waiting": ("starting", "stopping"),
+        "ready": ("yielding", "draining", "stopping"),
+        "yielding": ("ready", "draining", "stopping"),
+        "draining": ("stopping",),
+        "stopping": ("stopped", "failed"),
+        "failed": ("stopped",),
+    }
+)
 _LONGEST_BACKOFF = 60.0
 _WATCH_SECONDS = 1.0
 _EXIT_PATIENCE_SECONDS = 30.0  # Without progress, when the server is stopping.
 
 
 @dataclass(frozen=True)
-class Tenant:
-    """Whoever holds a lease, or waits for one."""
+class Requester:
+    """Whoever holds a lease, or waits for one. The server itself has no `person_id`."""
 
-    owner: str
+    person_id: str
     background: bool = False
 
 
 class NotWantedError(Exception):
-    """A model that waits for room need not load as planned: its requests have left or its plan is old."""
+    """A model that waits for memory need not load as planned: its requests have left or its plan is old."""
 
 
 class Resources(Protocol):
-    """What the models share. `resources/shared.py` is the real one."""
+    """What the models share. resources.py has the real one."""
 
-    def order_for(self, model: "Supervisor", spec: ProcessSpec) -> Load: ...
+    def load_message(self, model: "Supervisor", spec: ProcessSpec) -> Load: ...
 
     async def reserve(self, model: "Supervisor", planned: Planned) -> Proceed:
         """Returns when the model may allocate, or raises NotWantedError."""
@@ -54,46 +67,52 @@ class Resources(Protocol):
         """A state or a lease has changed."""
 
 
-class Supervisor:
-    """Callers take a lease and never test the state, which could change before they acted on it."""
+class Observer(Protocol):
+    def report_loading(self, loading: Loading) -> None: ...
 
-    def __init__(
-        self, key: str, spec: ProcessSpec, resources: Resources, on_loading: Callable[[Loading], None]
-    ) -> None:
+    def report_failure(self, message: str) -> None: ...
+
+
+class Supervisor:
+    """Only its own methods change it. Callers take a lease, since a state could change before they acted."""
+
+    def __init__(self, key: str, spec: ProcessSpec, resources: Resources, observer: Observer) -> None:
         self._now = asyncio.get_running_loop().time  # The same clock as time.monotonic().
         self._resources = resources
-        self._on_loading = on_loading
+        self._observer = observer
         self._state_changed = asyncio.Event()
+        self._state_since = self._now()
         self._life: asyncio.Task[None] | None = None
         self._retry: asyncio.TimerHandle | None = None
-        self._retry_at = 0.0
-        self._watch: FileWatch | None = None
-        self._kill_cause = ""
-        self._outdated = False  # The process was started with another spec.
-        self._yielding = False
-        self._closing: HearthError | None = None
+        self._refusal: HearthError | None = None  # What leases get once it is retired.
+        self.state: State = "stopped"
         self.key = key
         self.spec = spec
-        self.pinned = False
-        self.idle_seconds = math.inf
-        self.essential = False  # It is started again after a failure without being asked.
-        self.logs_failures = True
-        self.state: State = "stopped"
-        self.state_since = self.used_at = self._now()
-        self.load_seconds = 0.0  # Of the latest load, without its wait for room.
-        self.holders: list[Tenant] = []
-        self.waiters: list[Tenant] = []
-        self.unasked = False  # Whether it is starting for no request.
-        self.in_background = False  # Whether its latest lease was.
+        self.kind = KINDS[spec.file.kind]
+        self.policy = Policy()
+        self.watch = FileWatch(spec.file)
+        self.holders: list[Requester] = []
+        self.waiters: list[Requester] = []
+        self.last_holder = Requester("")
+        self.used_at, self.ready_at, self.load_seconds = self._now(), math.inf, 0.0
         self.stats_descriptor = shared_file()
         self.stats = Stats.in_file(self.stats_descriptor)
         self.client: ModelClient | None = None
-        self.plan: Plan | None = None  # Of the latest load.
-        self.has_memory = False  # From when there is room for it until its process has ended.
+        self.granted: Plan | None = None  # From when there is memory for it until its process has ended.
+        self.last_plan: Plan | None = None
         self.info: ModelInfo | None = None  # It outlives the process.
         self.failure = ""  # The cause of the latest failure, until it has loaded again.
         self.failures = 0  # Since the model last finished some work.
         self.total_failures = self.total_loads = 0
+
+    @property
+    def loaded(self) -> bool:
+        return self.state in ("ready", "yielding", "draining")
+
+    @property
+    def shown_state(self) -> str:
+        """Users see a model that is finishing its answers as ready."""
+        return "ready" if self.loaded else self.state
 
     @property
     def failing(self) -> bool:
@@ -102,76 +121,95 @@ class Supervisor:
 
     @property
     def retired(self) -> bool:
-        return self._closing is not None
+        return self._refusal is not None
 
     @property
-    def available(self) -> bool:
-        """Whether a lease would be granted at once."""
-        return self.state == "ready" and not (self._yielding or self._outdated)
+    def wanted(self) -> bool:
+        return bool(self.waiters) or self.policy.pinned or self.failing
 
     @contextlib.asynccontextmanager
-    async def lease(self, tenant: Tenant) -> AsyncIterator[ModelClient]:
+    async def lease(self, requester: Requester) -> AsyncIterator[ModelClient]:
         """The model, started if need be. It is not unloaded until the block ends."""
-        self.waiters.append(tenant)
+        self.waiters.append(requester)
         try:
             client = await self._ready_client()
-            self.holders.append(tenant)
+            self.holders.append(requester)
         finally:
-            self.waiters.remove(tenant)
+            self.waiters.remove(requester)
             self._resources.changed()
         try:
             yield client
         finally:
-            self.holders.remove(tenant)
-            self.used_at, self.in_background = self._now(), tenant.background
-            self._leave_if_drained()
+            self.holders.remove(requester)
+            self.used_at, self.last_holder = self._now(), requester
+            self._unload_if_drained()
             self._resources.changed()
 
     def start(self) -> None:
-        """Load it for no request."""
-        if not self._closing:
-            self._start(unasked=True)
+        if self.state == "stopped" and not self.retired:
+            self.ready_at = math.inf
+            self._enter("starting")
+            self._life = asyncio.create_task(self._live(self.spec))
 
-    def reconfigure(self, spec: ProcessSpec) -> None:
-        """Running answers finish first. Then the process makes way for one with the new spec."""
-        self._outdated = self.state not in ("stopped", "failed")
-        self.spec, self.info, self.plan = spec, None, self.plan if self._outdated else None
-        self.failure, self.failures = "", 0
-        if self._retry and self.state == "failed":
-            self._retry.cancel()
+    def configure(self, spec: ProcessSpec, policy: Policy) -> None:
+        """If the spec needs another process, running answers finish on this one first."""
+        changed, self.spec, self.policy = not spec.same_process(self.spec), spec, policy
+        if changed:
+            self.reset()
+
+    def reset(self) -> None:
+        """Forget its plan and its failures, which were for other settings."""
+        self.info, self.last_plan, self.failure, self.failures = None, None, "", 0
+        if self.state == "failed":
             self._end_backoff()
-        self._leave_if_drained()
+        else:
+            self._drain()
 
-    @property
-    def outdated(self) -> bool:
-        return self._outdated
+    def inspected(self, spec: ProcessSpec, result: ModelInfo | HearthError) -> None:
+        """Takes what was learnt without a load, unless the spec has changed meanwhile."""
+        if spec != self.spec or self.retired:
+            return
+        if isinstance(result, HearthError):
+            self.failure = result.message
+            log.error("%s", self.failure)
+        else:
+            self.info = self.info or result
+
+    def grant(self, plan: Plan) -> None:
+        self.granted = plan
 
     def give_way(self, wanted: bool) -> None:
-        """While this is set, new leases wait, and the process leaves once the present ones have ended."""
-        self._yielding, released = wanted, self._yielding and not wanted
-        self._leave_if_drained()
-        if released:
-            self._wake()
+        """While it yields, new leases wait, and the process leaves once the present ones have ended."""
+        if self.state == ("ready" if wanted else "yielding"):
+            self._enter("yielding" if wanted else "ready")
+            self._unload_if_drained()
+
+    async def check_file(self) -> None:
+        await self.watch.check(loaded=self.loaded)
+        if self.loaded and self.watch.change == "overwritten":
+            self.failures = 0  # It is no fault of the model's, so there is no back-off.
+            self._kill("was stopped because the model's file was overwritten")
+        elif self.loaded and self.watch.change and not self.holders:
+            log.info("The file of %s has changed, so it is loaded again", self.spec.file.name)
+            self._unload()
 
     async def unload_if_idle(self) -> None:
-        if self.state == "ready" and not self.holders:
+        if self.loaded and not self.holders:
             self._unload()
             await self.wait_stopped()
 
     def retire(self, error: HearthError) -> None:
         """For good. Running answers finish, and later leases get `error`."""
-        self._closing, self._outdated = error, True
+        self._refusal = error
         if self._retry:
             self._retry.cancel()
-        if self.state in ("starting", "waiting"):
-            self._kill("was stopped while loading")
-        self._leave_if_drained()
+        self._drain()
         self._wake()
 
     def stop(self) -> None:
         """For good. Returns at once, while the process ends its jobs and saves its cache."""
         self.retire(shutting_down())
-        if self.state == "ready":
+        if self.loaded:
             self._unload()
 
     async def wait_stopped(self) -> None:
@@ -182,38 +220,39 @@ class Supervisor:
         os.close(self.stats_descriptor)
 
     async def _ready_client(self) -> ModelClient:
-        while not self._closing:
-            if self.available:
-                self._check_file()
-            if self.available and self.client:
+        if self.state == "ready":
+            await self.check_file()
+        while not self._refusal:
+            if self.state == "ready" and self.client:
                 return self.client
             if self.state == "failed":
-                message = f"The model cannot be run now. {self.failure}"
-                raise unavailable(
-                    message, "model_unavailable", max(1, math.ceil(self._retry_at - self._now()))
-                )
-            if self.state == "stopped":
-                self._start(unasked=False)
+                wait = max(1, math.ceil(self._state_since + self._backoff() - self._now()))
+                raise unavailable(f"The model cannot be run now. {self.failure}", "model_unavailable", wait)
+            self.start()
             self._resources.changed()
             await self._state_changed.wait()
-        raise self._closing.copy()
+        raise self._refusal.copy()
 
     def _wake(self) -> None:
         self._state_changed.set()
         self._state_changed = asyncio.Event()
 
     def _enter(self, state: State) -> None:
-        self.state, self.state_since = state, self._now()
-        self._wake()
-        self._resources.changed()
+        if state != self.state:
+            assert state in _NEXT[self.state], f"{self.state} to {state}"
+            self.state, self._state_since = state, self._now()
+            self._wake()
+            self._resources.changed()
 
-    def _start(self, *, unasked: bool) -> None:
-        self.unasked, self._outdated, self._yielding = unasked, False, False
-        self._enter("starting")
-        self._life = asyncio.create_task(self._live(self.spec))
+    def _drain(self) -> None:
+        if self.loaded:
+            self._enter("draining")
+            self._unload_if_drained()
+        elif self.state in ("starting", "waiting"):
+            self._kill("")
 
-    def _leave_if_drained(self) -> None:
-        if self.state == "ready" and (self._yielding or self._outdated) and not self.holders:
+    def _unload_if_drained(self) -> None:
+        if self.state in ("yielding", "draining") and not self.holders:
             self._unload()
 
     def _unload(self) -> None:
@@ -221,19 +260,16 @@ class Supervisor:
         self.client.send(Stop())
         self._enter("stopping")
 
-    def _kill(self, cause: str) -> None:
-        self._kill_cause = cause
+    def _kill(self, because: str) -> None:
         if self.client:
-            self.client.process.kill()
-        if self.state == "ready":
-            self._enter("stopping")
+            self.client.kill(because)
+        self._enter("stopping")
 
     async def _live(self, spec: ProcessSpec) -> None:
         """One process, from its start to its end."""
-        name, was_ready, failure = spec.file.name, False, ""
+        name, failure = spec.file.name, ""
         try:
             cause = await self._run_process(spec)
-            was_ready = self.state == "stopping"
             failure = cause and f"The process of {name} {cause}."
         except NotWantedError:
             pass
@@ -242,54 +278,50 @@ class Supervisor:
         except Exception as error:
             log.exception("Running %s failed", name)
             failure = f"{name} could not be run: {error!r}"
-        client, self.client, self.has_memory, stats = self.client, None, False, self.stats
+        self._enter("stopping")
+        client, self.client, self.granted, stats = self.client, None, None, self.stats
         stats.waiting = stats.running = stats.pool_tokens = stats.ram_cache_bytes = 0
         if client:
-            client.fail_all(self._closing or _crashed())
-            if client.finished_work:
-                self.failures = 0
-        if self._outdated:
-            self.plan = None
-        if failure and not self._outdated:
-            self._fail(failure, was_ready=was_ready)
+            client.fail_all(self._refusal or _crashed())
+            self.failures = 0 if client.finished_work else self.failures
+        if failure and spec.same_process(self.spec) and not self.retired:
+            self._fail(failure)
+        elif self.failing:  # This was a retry, and it was cut short.
+            self._end_backoff()
         else:
             self._enter("stopped")
 
     async def _run_process(self, spec: ProcessSpec) -> str:
-        """Returns how the process ended, or nothing if it left when asked to."""
-        self._kill_cause, started = "", self._now()
-        watch = self._watch = await asyncio.to_thread(FileWatch, spec.file)
-        file = await asyncio.to_thread(check_again, spec.file)
-        if self._closing:
+        """Returns how the process ended, or nothing if it was asked to."""
+        started, file = self._now(), await self.watch.open(spec.file)
+        if self.state == "stopping":
             return ""
-        if not self.info or self.info.file != file:
-            self.plan = None
-        order = self._resources.order_for(self, replace(spec, file=file))
-        client = self.client = ModelClient(order, self._on_loading)
+        message = self._resources.load_message(self, replace(spec, file=file))
+        client = self.client = ModelClient(message, self._observer.report_loading)
         try:
             await self._oversee(client, started)
-        finally:
             asked = self.state == "stopping"
-            if self.state == "ready":
-                self._enter("stopping")
-            status = await client.close()
-        if self._kill_cause or (asked and status == 0):
-            return self._kill_cause
-        return _explain(status, client.abort_cause, overwritten=watch.change() == "overwritten")
+        finally:
+            self._enter("stopping")
+            await client.close()
+        if client.killed_because is not None or (asked and client.process.returncode == 0):
+            return client.killed_because or ""
+        await self.watch.check(loaded=True)
+        return client.describe_end(overwritten=self.watch.change == "overwritten")
 
     async def _oversee(self, client: ModelClient, started: float) -> None:
         """Returns when the process has hung up, or has been killed."""
         running = asyncio.create_task(client.run())
         starting = asyncio.create_task(self._bring_up(client, started))
         try:
-            while not running.done() and not self._kill_cause:
-                tick = min(_WATCH_SECONDS, self.spec.settings.step_timeout / 4, self.idle_seconds / 2)
+            while not running.done() and client.killed_because is None:
+                tick = min(_WATCH_SECONDS, self.spec.settings.step_timeout / 4, self.policy.idle_seconds / 2)
                 awaited = [running] if starting.done() else [running, starting]
                 await asyncio.wait(awaited, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
                 if starting.done():
                     starting.result()
                 if not running.done() and self.state != "waiting":
-                    self._inspect(client)
+                    self._check_progress(client)
             if running.done():
                 running.result()
         finally:
@@ -297,83 +329,64 @@ class Supervisor:
             starting.cancel()
 
     async def _bring_up(self, client: ModelClient, started: float) -> None:
+        def advance(state: State) -> None:
+            if self.state == "stopping":  # It was killed while this waited.
+                raise NotWantedError
+            self._enter(state)
+
         planned = await client.next_stage(Planned)
-        self.plan = planned.plan
-        self._enter("waiting")
+        advance("waiting")
         client.send(await self._resources.reserve(self, planned))
-        started += self._now() - self.state_since
-        self._enter("starting")
+        started += self._now() - self._state_since
+        advance("starting")
         info = await client.next_stage(ModelInfo)
-        self.load_seconds, self.used_at = self._now() - started, self._now()
-        self.info = self.info if self._outdated else info
-        self.failure, self._retry, self.total_loads = "", None, self.total_loads + 1
+        advance("ready")
+        self.load_seconds, self.ready_at, self.used_at = self._now() - started, self._now(), self._now()
+        self.info, self.last_plan, self.failure, self._retry = info, info.plan, "", None
+        self.total_loads += 1
         words = f"{plan_in_words(info.plan)}, with {info.kernels} CPU kernels"
         log.info("Loaded %s in %.1f s: %s", info.file.name, self.load_seconds, words)
-        self._enter("ready")
-        self._leave_if_drained()
 
-    def _inspect(self, client: ModelClient) -> None:
+    def _check_progress(self, client: ModelClient) -> None:
         now, progress_at, settings = self._now(), self.stats.progress_at, self.spec.settings
-        since = (
-            client.waiting_since(progress_at) if self.state == "ready" else max(self.state_since, progress_at)
-        )
-        if self._closing and self.state == "stopping" and now - (since or now) > _EXIT_PATIENCE_SECONDS:
+        since = client.waiting_since(progress_at) if self.loaded else max(self._state_since, progress_at)
+        if self.retired and self.state == "stopping" and now - (since or now) > _EXIT_PATIENCE_SECONDS:
             log.warning("%s is not stopping, so it is killed before its cache is saved", self.spec.file.name)
             self._kill("did not stop")
         elif since is not None and now - since > settings.step_timeout:
             hint = "A worker may be frozen" if settings.rpc else "Raise that if the machine is so slow"
-            self._kill(
-                f"made no progress within --step-timeout ({duration_in_words(settings.step_timeout)}). {hint}"
-            )
-        elif self.state == "ready" and (self.holders or self.waiters or client.busy):
+            timeout = duration_in_words(settings.step_timeout)
+            self._kill(f"made no progress within --step-timeout ({timeout}). {hint}")
+        elif self.loaded and (self.holders or self.waiters or client.busy):
             self.used_at = now
-            if self.holders:
-                self._check_file()
-        elif self.state == "ready" and now - self.used_at > self.idle_seconds:
+        elif self.loaded and now - self.used_at > self.policy.idle_seconds:
             log.info("Idle: unloading %s", self.spec.file.name)
             self._unload()
 
-    def _check_file(self) -> None:
-        change = self._watch and self._watch.change()
-        if change == "overwritten":
-            self.failures = 0  # It is no fault of the model's, so there is no back-off.
-            self._kill("was stopped because the model's file was overwritten")
-        elif change and not self.holders:
-            log.info("The file of %s has changed, so it is loaded again", self.spec.file.name)
-            self._unload()
-
-    def _fail(self, failure: str, *, was_ready: bool) -> None:
+    def _fail(self, failure: str) -> None:
         self.failure, self.failures, self.total_failures = failure, self.failures + 1, self.total_failures + 1
-        if was_ready and self.failures == 1:
+        if self.ready_at < math.inf and self.failures == 1:
             log.error("%s The next request starts it again.", failure)
             self._enter("stopped")
             return
-        delay = min(_LONGEST_BACKOFF, 2.0 ** min(self.failures - 1, 10))
-        if self.logs_failures:
-            log.error("%s%s", failure, f" Trying again in {delay:.0f} s." if self.essential else "")
-        self._retry_at = self._now() + delay
+        delay = self._backoff()
+        self._observer.report_failure(failure + f" Trying again in {delay:.0f} s." * self.policy.essential)
         self._retry = asyncio.get_running_loop().call_later(delay, self._end_backoff)
         self._enter("failed")
 
+    def _backoff(self) -> float:
+        return min(_LONGEST_BACKOFF, 2.0 ** min(self.failures - 1, 10))
+
     def _end_backoff(self) -> None:
-        if self.essential:  # A proxy that trusts /health would send no request.
+        assert self._retry
+        self._retry.cancel()
+        self._enter("stopped")
+        if self.policy.essential:  # A proxy that trusts /health would send no request.
             self.start()
         else:
             self._retry = None
-            self._enter("stopped")
 
 
 def _crashed() -> HearthError:
     message = "The model's process ended during this request. The server's log says why. Send it again."
     return unavailable(message, "model_crashed", 1)
-
-
-def _explain(status: int | None, abort_cause: str, *, overwritten: bool) -> str:
-    if status is None:
-        return "hung up and could not be killed"
-    ending = describe_exit(status)
-    if overwritten:
-        return f"{ending} because the model's file was overwritten"
-    if abort_cause:
-        return f"{ending}: {abort_cause}"
-    return f"{ending}, which usually means that memory ran out" if status == -signal.SIGKILL else ending

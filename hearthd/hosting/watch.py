@@ -1,7 +1,9 @@
-"""Notices when a loaded model's file changes. Its weights are mapped, so a write reaches them at once."""
+"""Notices when a model's file changes. Its weights are mapped, so a write reaches a loaded model at once."""
 
+import asyncio
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 from hearthd.errors import HearthError
@@ -15,6 +17,7 @@ log = logging.getLogger("hearthd.models")
 Change = Literal["overwritten", "outdated"] | None
 
 _SAMPLES, _SAMPLE_BYTES = 32, 1024
+_PATIENCE_SECONDS = 2.0
 
 
 class _Status(NamedTuple):
@@ -24,19 +27,42 @@ class _Status(NamedTuple):
 
 
 class FileWatch:
+    """It reads on a thread of its own, because the file may be on a network share that stalls."""
+
     def __init__(self, file: ModelFile) -> None:
         self._file = file
-        self._paths = names.shard_paths(file.path)
-        self._loaded = self._latest = self._statuses()
-        self._samples = self._sample()
-        self._change: Change = None
+        self._thread = ThreadPoolExecutor(1, "model-file")
+        self._overdue: asyncio.Future[None] | None = None
+        self._loaded: list[_Status] = []
+        self._latest: list[_Status] = []
+        self._samples: list[bytes] = []
+        self.change: Change = None
+        self.missing = not file.size
 
-    def change(self) -> Change:
-        """It reads the file only when its status is new."""
-        if (statuses := self._statuses()) != self._latest:
+    async def open(self, file: ModelFile) -> ModelFile:
+        """Before a load. Returns the file as it is now, and later changes count from this moment."""
+
+        def read() -> ModelFile:
+            self._file, self.change = file, None
+            self._loaded = self._latest = self._statuses()
+            self._samples, self.missing = self._sample(), not self._loaded
+            return check_again(file)
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, read)
+
+    async def check(self, *, loaded: bool) -> None:
+        """Updates `missing`, and `change` if the model is loaded. A stalled share changes neither."""
+        if not self._overdue or self._overdue.done():
+            looking = asyncio.get_running_loop().run_in_executor(self._thread, self._look, loaded)
+            if not (await asyncio.wait([looking], timeout=_PATIENCE_SECONDS))[0]:
+                self._overdue = looking
+
+    def _look(self, loaded: bool) -> None:
+        statuses = self._statuses()
+        self.missing = not statuses
+        if loaded and statuses != self._latest:
             self._latest = statuses
-            self._change = self._classify(statuses) if statuses else None  # A deleted file stays mapped.
-        return self._change
+            self.change = self._classify(statuses) if statuses else None  # A deleted file stays mapped.
 
     def _classify(self, statuses: list[_Status]) -> Change:
         for old, new, before, after in zip(
@@ -54,19 +80,18 @@ class FileWatch:
 
     def _statuses(self) -> list[_Status]:
         try:
-            return [
-                _Status(s.st_ino, s.st_size, s.st_ctime_ns) for s in (path.stat() for path in self._paths)
-            ]
+            found = [path.stat() for path in names.shard_paths(self._file.path)]
         except OSError:
             return []
+        return [_Status(each.st_ino, each.st_size, each.st_ctime_ns) for each in found]
 
     def _sample(self) -> list[bytes]:
         samples = []
         try:
-            for path, status in zip(self._paths, self._loaded, strict=False):
+            for path, status in zip(names.shard_paths(self._file.path), self._loaded, strict=False):
                 with path.open("rb", buffering=0) as file:
-                    places = range(0, status.size, status.size // _SAMPLES + 1)
-                    samples.append(b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in places))
+                    offsets = range(0, status.size, status.size // _SAMPLES + 1)
+                    samples.append(b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in offsets))
         except OSError:
             return []
         return samples

@@ -6,7 +6,7 @@ import time
 
 from sanic.response import BaseHTTPResponse
 
-from hearthd.http.context import Request
+from hearthd.http.request import Request
 from hearthd.protocol.updates import Usage
 
 log = logging.getLogger("hearthd.requests")
@@ -18,8 +18,7 @@ _PLAIN_PART = re.compile(r"v\d|[a-z_]{1,24}(\.[a-z]{2,4})?|[a-z]{1,12}-[a-z]{1,1
 
 
 def log_request(request: Request, outcome: object, usage: Usage | None = None) -> None:
-    path = _path_of(request)
-    name = request.ctx.caller.key.name if request.ctx.caller else None
+    path, name = _path_of(request), request.ctx.key_name
     line = f"{request.ctx.id} {request.ip} key={name!r} {ascii(request.method[:10])[1:-1]} {path} {outcome}"
     if usage:
         line += f" prompt={usage.prompt_tokens} cached={usage.cached_tokens} answer={usage.completion_tokens}"
@@ -46,8 +45,8 @@ def finish_reply(request: Request, response: BaseHTTPResponse) -> None:
     response.headers.update(request.ctx.headers)
     response.headers["x-request-id"] = request.ctx.id
     response.headers["x-content-type-options"] = "nosniff"
-    if request.ctx.caller:  # A shared browser must not keep one person's replies for the next.
+    if request.ctx.key_name:  # A shared browser must not keep one person's replies for the next.
         response.headers.setdefault("cache-control", "no-store")
-    if not request.ctx.logged:
-        request.ctx.logged = True
+    request.ctx.status = response.status
+    if not request.ctx.logs_later:
         log_request(request, response.status)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from hearthd import limits
 from hearthd.errors import HearthError
-from hearthd.http.context import Request
+from hearthd.http.request import Request
 
 M = TypeVar("M", bound=BaseModel)
 

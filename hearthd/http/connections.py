@@ -28,10 +28,13 @@ def raise_descriptor_limit() -> None:
 
 
 class Connections:
+    """The app keeps it as `ctx.connections`."""
+
     def __init__(self) -> None:
         # The other half is for the database, the models' processes, and a burst that is accepted at once.
         self._most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         self._warned_at = -math.inf
+        self.closing = False  # The server is stopping.
         self.open: dict[Any, None] = {}  # Ordered sets, the oldest first.
         self.strangers: dict[Any, None] = {}  # Those that have not shown a key.
 
@@ -67,10 +70,10 @@ class Protocol(HttpProtocol):
     def connection_made(self, transport: Any) -> None:
         self._stalled: asyncio.TimerHandle | None = None
         super().connection_made(transport)  # type: ignore[no-untyped-call]
-        self.app.ctx.state(Connections).add(self)
+        self.app.ctx.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.app.ctx.state(Connections).remove(self)
+        self.app.ctx.connections.remove(self)
         if self._stalled:
             self._stalled.cancel()
         super().connection_lost(exc)  # type: ignore[no-untyped-call]

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
+from sanic import Sanic
 from sanic.response import BaseHTTPResponse
 from sanic_ext import Extend
 from sanic_ext.extensions.http.extension import HTTPExtension
 
-from hearthd.http.context import App, Request
+from hearthd.http.request import Request
 
 _METHODS = ("GET", "POST", "HEAD", "DELETE", "PATCH")
 
@@ -20,7 +22,7 @@ def origin_pattern(origin: str) -> re.Pattern[str]:
     return re.compile(re.escape(host) + (r"(:\d+)?" if host != origin else "") + r"\Z")
 
 
-def install_cors(app: App, origins: Sequence[str]) -> None:
+def install_cors(app: Sanic[Any, Any], origins: Sequence[str]) -> None:
     app.config.update(
         CORS_ORIGINS=[origin_pattern(origin) for origin in origins],
         CORS_ALWAYS_SEND=False,

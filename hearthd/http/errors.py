@@ -1,21 +1,14 @@
 """Turns any exception into an error that is fit to send."""
 
-import logging
-
 from sanic import SanicException
 
 from hearthd import limits
-from hearthd.errors import HearthError, internal_error
-
-log = logging.getLogger(__name__)
+from hearthd.errors import HearthError, for_the_user
 
 
 def explain(error: BaseException) -> HearthError:
-    if isinstance(error, HearthError):
-        return error
     if not isinstance(error, SanicException) or error.status_code == 500:
-        log.error("A request failed", exc_info=error)
-        return internal_error()
+        return for_the_user(error)
     code, message = {
         404: ("not_found", "There is no such route. GET / lists them."),
         405: ("method_not_allowed", "This route does not take that method. GET / lists the routes."),

@@ -5,8 +5,7 @@ from typing import cast
 
 from hearthd import limits
 from hearthd.errors import HearthError
-from hearthd.http.connections import Connections
-from hearthd.http.context import Request
+from hearthd.http.request import Request
 
 
 def body_size(request: Request) -> int:
@@ -36,4 +35,4 @@ async def receive_body(request: Request) -> None:
 
 def vouch_for(request: Request) -> None:
     """Its connection has shown a key, so it is no longer a stranger's."""
-    request.app.ctx.state(Connections).strangers.pop(request.protocol, None)
+    request.app.ctx.connections.strangers.pop(request.protocol, None)

@@ -8,8 +8,8 @@ import orjson
 from sanic import HTTPResponse
 
 from hearthd.errors import HearthError
-from hearthd.http.context import Request
 from hearthd.http.errors import explain
+from hearthd.http.request import Request
 
 SSE = "text/event-stream"
 NDJSON = "application/x-ndjson"
@@ -47,6 +47,6 @@ async def write_stream(
     except Exception as error:
         # The status line has gone, so without this a failure would look like a finished answer.
         await response.send(on_error(explain(error)))
-    if request.models.stopping:
+    if request.app.ctx.connections.closing:
         request.close_afterwards()  # An open connection would hold up the exit.
     await response.send(b"", end_stream=True)

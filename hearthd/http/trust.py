@@ -5,8 +5,8 @@ import socket
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from hearthd.http.context import Request
 from hearthd.http.cors import origin_pattern
+from hearthd.http.request import Request
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 

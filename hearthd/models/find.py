@@ -11,15 +11,15 @@ from hearthd.errors import HearthError
 from hearthd.models import names, projectors
 from hearthd.models.fetch import prepare
 from hearthd.models.files import ProgressCallback, digest, read_note, relocated, stamp, write_note
-from hearthd.models.header import RANK_POOLING, model_value, read_metadata
+from hearthd.models.header import read_metadata
+from hearthd.models.kinds import KINDS, kind_of
 from hearthd.models.source import Local, Remote, parse
-from hearthd.protocol.messages import Kind, Loading, ModelFile
+from hearthd.protocol.messages import Loading, ModelFile
 
 log = logging.getLogger("hearthd.models")
 
 DEFAULT = "ggml-org/gemma-4-E2B-it-GGUF"
 FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DEFAULT_EMBEDDING = "sentence-transformers/all-MiniLM-L6-v2"
 _HEADROOM = 1 << 30  # What the default model needs beside its files: context, buffers and the server.
 _LEFT_ON_DISK = 1_300_000_000  # Its per-layer embeddings at four bits, if the file is mapped.
 _CHOICE_VERSION = 1
@@ -62,7 +62,7 @@ def with_projector(model: ModelFile, repo: str, cache_dir: Path, progress: Progr
     The model serves text whatever happens here.
     """
     store, snapshot = store_in(cache_dir), projectors.snapshot_of(model.path)
-    if model.projector or model.kind != "chat" or not (repo and snapshot):
+    if model.projector or not (KINDS[model.kind].generates and repo and snapshot):
         return model
     inside = model.path.relative_to(snapshot).as_posix()
     note = store / "downloads" / f"no-projector-{digest(repo, snapshot.name, inside)}.json"
@@ -87,14 +87,12 @@ def store_in(cache_dir: Path) -> Path:
     return cache_dir.absolute() / "models"
 
 
-def require_kind(model: ModelFile, kind: Kind) -> ModelFile:
+def require_kind(model: ModelFile, kind: str) -> ModelFile:
     if model.kind == kind:
         return model
-    if model.kind == "rerank":
-        raise HearthError(f"{model.name} is a reranker. Add it with `python app.py model add`.")
-    if kind == "chat":
-        raise HearthError(f"{model.name} makes embeddings and cannot chat. Pass it as --embedding-model.")
-    raise HearthError(f"{model.name} is not an embedding model. Try --embedding-model {DEFAULT_EMBEDDING}.")
+    found = KINDS[model.kind]
+    fix = f"Pass it as {found.flag}." if found.flag else "Add it with `python app.py model add`."
+    raise HearthError(f"{model.name} is {found.noun}, and not {KINDS[kind].noun}. {fix}")
 
 
 def check_again(model: ModelFile) -> ModelFile:
@@ -102,13 +100,14 @@ def check_again(model: ModelFile) -> ModelFile:
     return require_kind(checked(model.path, model.name), model.kind)
 
 
-def unchecked(path: Path, name: str, kind: Kind) -> ModelFile:
+def unchecked(path: Path, name: str, kind: str) -> ModelFile:
     """For a file that was checked when it was put on the shelf. Its size is 0 if it is missing."""
     shards = names.shard_paths(path)
     try:
         size = sum(shard.stat().st_size for shard in shards)
         fingerprint = digest(str(shards[0].resolve()), stamp(shards))
-        return ModelFile(name, shards[0], size, fingerprint, kind, projectors.beside(shards[0]))
+        projector = projectors.beside(shards[0]) if KINDS[kind].generates else None
+        return ModelFile(name, shards[0], size, fingerprint, kind, projector)
     except OSError:
         return ModelFile(name, path, 0, "", kind)
 
@@ -195,6 +194,4 @@ def checked(path: Path, name: str) -> ModelFile:
     architecture = metadata.get("general.architecture")
     if architecture in (None, "clip") or metadata.get("general.type") in ("adapter", "imatrix", "mmproj"):
         raise HearthError(f"{path} is a side file (a projector or an adapter). Name the model itself.")
-    pooling = model_value(metadata, "pooling_type")
-    embeds = pooling or model_value(metadata, "attention.causal", True) is False
-    return unchecked(path, name, "rerank" if pooling == RANK_POOLING else "embedding" if embeds else "chat")
+    return unchecked(path, name, kind_of(metadata))

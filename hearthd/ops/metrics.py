@@ -56,14 +56,14 @@ class Metrics(Collector):
             self._per_token.observe(usage.answer_seconds / (usage.completion_tokens - 1))
 
     def collect(self) -> Iterator[Metric]:
-        roster = self._models.roster
-        stats, failed = Stats(), roster.past_failures.copy()
-        stats.add_counters(roster.past_stats)
-        for supervisor in roster.resources.models:
+        host = self._models
+        stats, failed = Stats(), host.past_failures.copy()
+        stats.add_counters(host.past_stats)
+        for supervisor in host.supervisors:
             stats.add_counters(supervisor.stats)
-            stats.waiting += len(supervisor.waiters) if supervisor.spec.file.kind == "chat" else 0
-            failed[supervisor.spec.file.kind] += supervisor.total_failures
-        stats.disk_cache_bytes = roster.resources.disk_cache_bytes
+            stats.waiting += len(supervisor.waiters) if supervisor.kind.generates else 0
+            failed[supervisor.kind.name] += supervisor.total_failures
+        stats.disk_cache_bytes = host.resources.disk_cache_bytes
         failures = CounterMetricFamily(
             "hearthd_model_failures", "Model processes that crashed, hung or did not load", labels=["kind"]
         )
@@ -91,16 +91,16 @@ class Metrics(Collector):
             "What a loaded model takes of RAM or a device",
             labels=["model", "device"],
         )
-        for each in self._models.roster.resources.models:
+        for each in self._models.supervisors:
             if not each.retired:
                 loads.add_metric([each.spec.file.name], each.total_loads)
-                for device, size in (each.plan.memory if each.plan and each.has_memory else {}).items():
+                for device, size in (each.granted.memory if each.granted else {}).items():
                     memory.add_metric([each.spec.file.name, device], size)
         yield from (loads, memory)
 
     def _process_metrics(self) -> Iterator[Metric]:
         """The usual ones. Memory and CPU time are those of the web process and the models' together."""
-        clients = [each.client for each in self._models.roster.resources.models if each.client]
+        clients = [each.client for each in self._models.supervisors if each.client]
         ended_children = os.times().children_user + os.times().children_system
         totals = collections.defaultdict(float, process_cpu_seconds=ended_children)
         for client in clients:

@@ -32,10 +32,10 @@ def notify(*lines: str) -> None:
         log.warning("Cannot notify systemd at %s: %s", address, error)
 
 
-def report(models: ModelHost) -> None:
+def report(models: ModelHost, failure: str | None) -> None:
     """Each report of progress moves the start's deadline, so a download may take as long as it needs."""
-    if models.failure:
-        notify(f"STATUS=failed: {models.failure}")
+    if failure:
+        notify(f"STATUS=failed: {failure}")
     elif not models.stopping:
         notify(f"STATUS={models.status}", _MORE_TIME if models.loading else "READY=1")
 

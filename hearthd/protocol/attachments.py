@@ -15,3 +15,8 @@ class Attachment:
     name: str = ""
     problem: str = ""  # Why it cannot be read, if that is known already. It then has no data.
     optional: bool = False  # It is from an earlier turn. If it cannot be read, a note takes its place.
+
+
+def unreadable(problem: str) -> Attachment:
+    """In the newest turn it is refused. In an earlier one it becomes a note, so that the chat can go on."""
+    return Attachment(b"", False, problem=problem)

@@ -1,16 +1,16 @@
 """The conversation between the web process and a model's process.
 
 The web process sends Load and gets Planned. When there is room it sends Proceed, and gets Loading until it
-gets a ModelInfo. A HearthError may come in place of either answer. Then each Call gets one Result. A
-prepared request that is started gets lists of ChoiceUpdate until every choice has finished.
+gets a ModelInfo. A HearthError may come in place of either answer. Then each Call gets one Result, and
+may first get any number of Updates. Several messages may travel together, as a list.
 """
 
 from __future__ import annotations
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar, get_args
+from typing import Any, ClassVar, Generic, TypeVar
 
 from hearthd.errors import HearthError
 from hearthd.protocol.plans import Memory, Plan, Room
@@ -18,8 +18,6 @@ from hearthd.protocol.requests import GenerationRequest
 from settings import Settings
 
 T = TypeVar("T")
-Kind = Literal["chat", "embedding", "rerank"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class ModelFile:
     path: Path  # The first shard.
     size: int  # Of all shards.
     fingerprint: str  # Changes whenever the weights could have.
-    kind: Kind = "chat"
+    kind: str = "chat"  # A name in models/kinds.py.
     projector: Path | None = None  # One that was found beside it.
 
 
@@ -42,8 +40,11 @@ class ProcessSpec:
 
     @property
     def projector(self) -> Path | None:
-        wanted = self.settings.picture_tokens and self.file.kind == "chat"
-        return (self.settings.projector or self.file.projector) if wanted else None
+        return (self.settings.projector or self.file.projector) if self.settings.picture_tokens else None
+
+    def same_process(self, other: ProcessSpec) -> bool:
+        """The file is left out: the alias that names it may change, and its contents are watched."""
+        return replace(other, file=self.file) == self and other.projector == self.projector
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,9 @@ class Aborting:
 class Operation(Generic[T]):
     """Work whose result is a T."""
 
+    # Such a call may queue for long, so it is overdue only if the model makes no progress.
+    runs_model: ClassVar[bool] = False
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -130,6 +134,19 @@ class Prepare(Operation[Prepared]):
 
     request: GenerationRequest
     scope: str
+
+
+@dataclass(frozen=True)
+class Start(Operation[bool]):
+    """Run the request that was prepared under this call's id, and stream a ChoiceUpdate for each event.
+
+    The result says whether any choice ran to its end.
+    """
+
+    runs_model = True
+    person_id: str  # People get equal shares.
+    background: bool
+    at_once: int  # How many of its choices may run together.
 
 
 @dataclass(frozen=True)
@@ -150,6 +167,7 @@ class Render(Operation[str]):
 class Forget(Operation[None]):
     """Drop all that is cached in a scope. A person's scope takes their chats' with it."""
 
+    runs_model = True
     scope: str
 
 
@@ -178,6 +196,7 @@ class BatchTexts(Operation[list[list["array[int]"]]]):
 class Embed(Operation[list[bytes]]):
     """Each vector has length one, or is a reranker's score. As JSON, it spares the web process numpy."""
 
+    runs_model = True
     batch: list[array[int]]
     dimensions: int | None
     base64: bool
@@ -194,14 +213,6 @@ class Call:
 class Result:
     call: int
     value: Any | HearthError
-
-
-@dataclass(frozen=True)
-class Start:
-    call: int  # Of the Prepare.
-    owner: str  # Owners take turns.
-    background: bool
-    at_once: int  # How many of its choices may run together.
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The one request type that every dialect translates into. Ranges are checked here, as they go on to C."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from hearthd.protocol.attachments import Attachment
+from hearthd.protocol.attachments import PLACE, Attachment
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 # -1 means the whole context.
@@ -77,6 +78,18 @@ class Message:
     tool_call_id: str = ""
     name: str = ""
     attachments: tuple[Attachment, ...] = ()  # One for each PLACE in the content.
+
+
+def message_of(role: Role, parts: Sequence[str | Attachment], **fields: Any) -> Message:
+    """Parts go on lines of their own, but a picture needs no line break."""
+    text, after_picture = "", True
+    for part in parts:
+        is_picture = isinstance(part, Attachment) and part.is_picture
+        text += ("" if is_picture or after_picture else "\n") + (part if isinstance(part, str) else PLACE)
+        after_picture = is_picture
+    return Message(
+        role, text, attachments=tuple(part for part in parts if isinstance(part, Attachment)), **fields
+    )
 
 
 @dataclass(frozen=True)

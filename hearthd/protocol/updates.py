@@ -82,10 +82,16 @@ class Finished:
 
 
 @dataclass(frozen=True, slots=True)
-class ChoiceUpdate:
-    """`event` is None for a token whose logprob was not asked for."""
+class Update:
+    """A part of a call's outcome that comes before its Result. Any kind of model may send these."""
 
     call: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChoiceUpdate(Update):
+    """`event` is None for a token whose logprob was not asked for."""
+
     index: int
     event: Queued | PrefillProgress | Logprob | Finished | None
     pieces: list[Piece]

@@ -20,14 +20,14 @@ from hearthd.runtime.llama.devices import Device
 from hearthd.runtime.llama.kernels import plugin
 from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
 from hearthd.runtime.llama.vocab import Vocab
-from hearthd.runtime.loader import Link, Loader
+from hearthd.runtime.loader import Link, LlamaLoader
 from hearthd.runtime.preparer import RequestPreparer, Sight
 from hearthd.runtime.vision_loader import VisionLoader
 
 log = logging.getLogger(__name__)
 
 
-class ChatLoader(Loader[ChatModel]):
+class ChatLoader(LlamaLoader[ChatModel]):
     longest_default = 65536
     can_stretch = True
 

@@ -1,11 +1,10 @@
 """A chat model in its process: turns the web process's calls into jobs, and their events into updates."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hearthd.errors import HearthError, internal_error
+from hearthd.errors import for_the_user
 from hearthd.protocol import messages
 from hearthd.protocol.messages import Call, ModelInfo, Prepare, Prepared
 from hearthd.protocol.requests import GenerationRequest
@@ -20,8 +19,6 @@ from hearthd.runtime.loader import Link
 from hearthd.runtime.output.guide import OutputGuide
 from hearthd.runtime.preparer import PreparedRequest, RequestPreparer
 
-log = logging.getLogger(__name__)
-
 
 @dataclass
 class _Generation:
@@ -29,6 +26,7 @@ class _Generation:
     scope: str
     prepared: PreparedRequest | None = None
     unfinished: dict[int, Job] = field(default_factory=dict)  # By choice.
+    succeeded: bool = False
 
 
 class ChatModel:
@@ -50,7 +48,7 @@ class ChatModel:
         )
         self._send = link.send
         self._generations: dict[int, _Generation] = {}
-        self._unsent: list[ChoiceUpdate] = []  # For the engine thread only.
+        self._unsent: list[ChoiceUpdate | messages.Result] = []  # For the engine thread only.
 
     def serve(self) -> None:
         self._engine.serve()
@@ -71,8 +69,8 @@ class ChatModel:
                 return lambda: self._vocab.tokenize(text, special=special, framed=framed)
             case Call(_, messages.Detokenize(tokens)):
                 return lambda: self._vocab.detokenize(tokens)
-            case messages.Start():
-                self._start(message)
+            case Call(call_id, messages.Start() as start):
+                self._start(call_id, start)
             case messages.Cancel(call_id) if cancelled := self._generations.pop(call_id, None):
                 for job in list(cancelled.unfinished.values()):
                     self._engine.cancel(job)
@@ -91,16 +89,16 @@ class ChatModel:
             len(prepared.tokens), prepared.dropped_messages, prepared.dropped_tokens, prepared.max_tokens
         )
 
-    def _start(self, start: messages.Start) -> None:
-        generation = self._generations[start.call]
-        jobs = [self._job(generation, start, index) for index in range(generation.request.n)]
+    def _start(self, call_id: int, start: messages.Start) -> None:
+        generation = self._generations[call_id]
+        jobs = [self._job(generation, call_id, start, index) for index in range(generation.request.n)]
         for earlier, job in zip(jobs, jobs[start.at_once :], strict=False):
             job.after = earlier
         generation.unfinished.update(enumerate(jobs))
         for job in jobs:
             self._engine.submit(job)
 
-    def _job(self, generation: _Generation, start: messages.Start, index: int) -> Job:
+    def _job(self, generation: _Generation, call_id: int, start: messages.Start, index: int) -> Job:
         request, prepared = generation.request, generation.prepared
         assert prepared, "Start follows the result of Prepare"
         guide = prepared.guide()
@@ -108,19 +106,21 @@ class ChatModel:
         def emit(event: Event) -> None:
             if isinstance(event, Finished):
                 event = _closed(guide, event)
+                generation.succeeded |= event.reason in ("stop", "length")
                 del generation.unfinished[index]
-                if not generation.unfinished:
-                    self._generations.pop(start.call, None)
             pieces = guide.drain()
             reported = self._logprob(event) if isinstance(event, SampledToken) else event
             if pieces or reported:
-                self._unsent.append(ChoiceUpdate(start.call, index, reported, pieces, job.usage))
+                self._unsent.append(ChoiceUpdate(call_id, index, reported, pieces, job.usage))
+            if not generation.unfinished:
+                self._generations.pop(call_id, None)
+                self._unsent.append(messages.Result(call_id, generation.succeeded))
 
         sampling = request.sampling
         if index and sampling.seed is not None and sampling.seed != -1:
             sampling = sampling.model_copy(update={"seed": abs(sampling.seed) + index})
         job = Job(
-            start.owner,
+            start.person_id,
             prepared.tokens,
             prepared.max_tokens,
             sampling,
@@ -154,10 +154,7 @@ def _closed(guide: OutputGuide, event: Finished) -> Finished:
     try:
         guide.close()
     except Exception as error:  # The last event must go out whatever happens.
-        if not isinstance(error, HearthError):
-            log.exception("An answer failed")
-            error = internal_error()
-        return Finished("error", event.usage, error)
+        return Finished("error", event.usage, for_the_user(error))
     return replace(
         event, stop_string=guide.stop_string, called=guide.called, reasoning_tokens=guide.reasoning_tokens
     )

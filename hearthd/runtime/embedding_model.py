@@ -14,7 +14,7 @@ from hearthd.errors import HearthError
 from hearthd.protocol.messages import BatchTexts, Call, Cancel, Embed, ModelInfo, Result, Stop
 from hearthd.runtime.llama import embedder, native
 from hearthd.runtime.llama.embedder import Embedder
-from hearthd.runtime.loader import Link, Loader
+from hearthd.runtime.loader import Link, LlamaLoader
 from hearthd.runtime.prompt.pairs import PairBuilder
 
 _CHARACTERS_A_TOKEN = 32  # Far more than text ever has. What lies past this is never tokenized.
@@ -111,7 +111,7 @@ class EmbeddingModel:
         return inputs
 
 
-class EmbeddingLoader(Loader[EmbeddingModel]):
+class EmbeddingLoader(LlamaLoader[EmbeddingModel]):
     longest_default = embedder.LONGEST_INPUT
     can_stretch = False
 

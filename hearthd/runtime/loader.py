@@ -1,6 +1,7 @@
 """Plans a model's memory from llama.cpp's own figures. Each kind of model adds how it is started."""
 
 import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +11,16 @@ from typing import Any, Generic, TypeVar
 from hearthd.errors import HearthError
 from hearthd.models.files import in_words
 from hearthd.models.header import model_value
-from hearthd.protocol.messages import CacheBudget, Inspect, Load, ModelInfo
+from hearthd.protocol.messages import (
+    Aborting,
+    CacheBudget,
+    Inspect,
+    Load,
+    Loading,
+    ModelInfo,
+    Planned,
+    Proceed,
+)
 from hearthd.protocol.plans import RAM, Layout, Memory, Plan, total
 from hearthd.protocol.stats import Stats
 from hearthd.runtime.engine.cpu_turns import CpuTurns
@@ -35,13 +45,19 @@ class Link:
     cache_budget: CacheBudget
 
 
-class Loader(ABC, Generic[M]):
-    """Making one makes the plan, or raises HearthError. The weights are not read until `start`."""
+class LlamaLoader(ABC, Generic[M]):
+    """The base of the kinds that llama.cpp runs. main.py says what a loader must do."""
 
     longest_default: int
     can_stretch: bool  # Whether the context may be longer than the model was trained for.
 
-    def __init__(self, order: Load | Inspect) -> None:
+    def __init__(self, order: Load | Inspect, send: Callable[[object], None] = lambda _: None) -> None:
+        if order.spec.settings.kernels:
+            # llama.cpp would fuse each RMS norm with the multiplication after it, and offer our kernels
+            # neither. It reads this once, when it starts.
+            os.environ["GGML_CPU_DISABLE_FUSION"] = "1"
+        native.on_abort(lambda cause: send(Aborting(cause)))
+        self._send = send
         self.file, self.settings = order.spec.file, order.spec.settings
         self.spec = order.spec
         self._least_context, self._room = order.spec.least_context, order.room
@@ -71,6 +87,25 @@ class Loader(ABC, Generic[M]):
 
     def inspect(self) -> ModelInfo:
         return self.describe(self.placement.outline(self.plan.layout))
+
+    def planned(self) -> Planned:
+        return Planned(self.plan, self.placement.device_limits)
+
+    def get_ready(self) -> None:
+        self.placement.install_kernels()
+
+    def load(self, message: Load, proceed: Proceed) -> M:
+        stats = Stats.in_file(message.stats_descriptor)
+
+        def progress(loading: Loading) -> None:
+            stats.note_progress()
+            self._send(loading)
+
+        model = self.placement.load(self.plan.layout, progress)
+        turns = CpuTurns(
+            message.cpu_descriptor if self.plan.uses_cpu else None, stats, native.end_idle_threads
+        )
+        return self.start(model, Link(self._send, stats, turns, message.cache_folder, proceed.cache))
 
     def common_info(self) -> ModelInfo:
         place = self.placement

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from hearthd.errors import HearthError
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
-from hearthd.hosting.supervisor import Tenant
-from hearthd.protocol.messages import Kind
+from hearthd.hosting.supervisor import Requester
 from hearthd.store.keys import Key
 from hearthd.store.people import Person
 
@@ -15,16 +14,13 @@ from hearthd.store.people import Person
 class Caller:
     key: Key
     person: Person
-    by_address: bool = False  # Trusted without a key. An address may pass to another device, so it is no one.
+    by_address: bool = (
+        False  # Trusted without a key. An address is not an identity, so it gets no stored chats.
+    )
 
     @property
-    def owner(self) -> str:
-        """Whose cache, turns and stored responses these are."""
-        return self.person.id
-
-    @property
-    def tenant(self) -> Tenant:
-        return Tenant(self.owner, self.key.background)
+    def requester(self) -> Requester:
+        return Requester(self.person.id, self.key.background)
 
     def require_admin(self) -> None:
         if not self.key.admin:
@@ -44,10 +40,10 @@ class AllowedModels:
         self._names = person.rules.models
 
     def allows(self, model: Model) -> bool:
-        return not self._names or any(self._host.roster.find(name) is model for name in self._names)
+        return not self._names or any(self._host.named(name) is model for name in self._names)
 
     def in_order(self) -> list[Model]:
-        return list(filter(self.allows, self._host.roster.in_order()))
+        return list(filter(self.allows, self._host.in_order()))
 
     async def listing(self) -> list[Model]:
         return list(filter(self.allows, await self._host.listing()))
@@ -58,7 +54,7 @@ class AllowedModels:
             raise self._refusal(model.name)
         return model
 
-    def choose(self, name: object, kind: Kind) -> Model:
+    def choose(self, name: object, kind: str) -> Model:
         """A name that gets the default gets the first allowed model, if the default is not one."""
         model = self._host.choose(name, kind)
         if self.allows(model):

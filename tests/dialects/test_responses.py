@@ -6,7 +6,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from hearthd.api.responses.store import ResponseStore, Turn
+from hearthd.api.stored_responses import ResponseStore, Turn
 from hearthd.errors import HearthError
 from tests.dialects.kit import CITY, THOUGHT, TWO_CALLS, chat_prompt_tokens, events
 from tests.harness import user

@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import selectors
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.hosting import supervisor
-from hearthd.hosting.roster import Roster
-from hearthd.hosting.supervisor import Tenant
+from hearthd.hosting import supervisor, watch
+from hearthd.hosting.host import ModelHost
+from hearthd.hosting.supervisor import Requester
 from hearthd.models.find import checked
 from hearthd.models.shelf.catalog import Entry
 from hearthd.protocol.messages import Start, Tokenize
@@ -52,9 +53,9 @@ def run(tiny_model, fake, tmp_path):
 
     async def main(scenario, settings):
         file = checked(tiny_model, "tiny")
-        roster = Roster(settings, print)
-        roster.serve([entry := Entry(file, "tiny")], {"chat": entry})
-        model = roster.defaults["chat"].supervisor
+        host = ModelHost(settings)
+        await host.serve([entry := Entry(file, "tiny")], [entry], None)
+        model = host.defaults["chat"].supervisor
         await answer(model)
         await scenario(model)
         model.stop()
@@ -70,12 +71,10 @@ def run(tiny_model, fake, tmp_path):
 async def answer(model):
     """How one request ends."""
     try:
-        async with model.lease(Tenant("key")) as client:
-            updates = asyncio.Queue()
-            client.start(Start(client.new_id(), "key", False, 1), 1, updates.put_nowait)
-            while not (event := (await updates.get()).event):
-                pass
-            return event.error.code if event.error else event.reason
+        async with model.lease(Requester("key")) as client:
+            updates = []
+            await client.call(Start("key", False, 1), on_update=updates.append)
+            return updates[-1].event.reason
     except HearthError as error:
         return error.code
 
@@ -102,6 +101,24 @@ def test_failed_loads_back_off_up_to_a_minute_and_recover_unasked(run, fake):
     run(scenario)
 
 
+def test_a_retry_that_is_given_new_settings_while_it_loads_is_tried_again(run, fake):
+    async def scenario(model):
+        fake.load_result = HearthError("no memory")
+        fake.clients[0].end(-9)
+        await asyncio.sleep(0.1)
+        assert await answer(model) == "model_unavailable"
+        fake.load_result = "hang"
+        await asyncio.sleep(3)
+        assert (model.state, model.failing) == ("starting", True)
+        fake.load_result, retry = None, fake.clients[-1]
+        model.configure(replace(model.spec, settings=Settings(ctx=700)), model.policy)
+        retry.end(-11)
+        await asyncio.sleep(1)
+        assert (model.state, model.failing, model.info.plan.context) == ("ready", False, 700)
+
+    run(scenario)
+
+
 def test_crashes_between_good_answers_are_not_backed_off_from(run, fake):
     async def scenario(model):
         good = fake.script
@@ -121,7 +138,7 @@ def test_a_process_that_stands_still_is_killed_at_the_timeout(run, fake, work):
         await asyncio.sleep(1000)  # Idling is no hang.
         started, fake.script = now(), ["hang"]
         if work == "call":
-            async with model.lease(Tenant("key")) as client:
+            async with model.lease(Requester("key")) as client:
                 with contextlib.suppress(HearthError):
                     await client.call(Tokenize("a", False, False))
         elif work == "load":
@@ -165,7 +182,7 @@ def test_a_request_during_an_unload_that_hangs_gets_a_new_process(run, fake):
 def test_an_unexpected_exception_during_a_reload_ends_the_request(run, monkeypatch, caplog):
     async def scenario(model):
         await asyncio.sleep(70)
-        monkeypatch.setattr(supervisor, "check_again", lambda *_, **__: 1 / 0)
+        monkeypatch.setattr(watch, "check_again", lambda *_, **__: 1 / 0)
         assert await answer(model) == "model_unavailable"
         assert "ZeroDivisionError" in caplog.text
 

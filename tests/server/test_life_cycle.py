@@ -174,6 +174,7 @@ def test_idling_wakes_no_thread_but_the_event_loop(start_server, tiny_model):
 def test_each_request_has_one_log_line_and_metrics(tiny_server):
     first_tokens = tiny_server.metric("first_token_seconds_count")
     replies = [tiny_server.chat("hi"), tiny_server.chat("hi", stream=True), tiny_server.chat("hi", n=0)]
+    wait_until(lambda: all(reply.headers["x-request-id"] in tiny_server.log for reply in replies))
     lines = [
         [line for line in tiny_server.log.splitlines() if reply.headers["x-request-id"] in line]
         for reply in replies

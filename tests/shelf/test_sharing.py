@@ -10,8 +10,8 @@ from hearthd.hosting import supervisor
 from hearthd.hosting.cache import fair_shares
 from hearthd.hosting.cpu import cpu_shares
 from hearthd.hosting.eviction import Resident, victims
-from hearthd.hosting.roster import Roster
-from hearthd.hosting.supervisor import Tenant
+from hearthd.hosting.host import ModelHost
+from hearthd.hosting.supervisor import Requester
 from hearthd.models.find import checked
 from hearthd.models.shelf.catalog import Entry
 from hearthd.models.shelf.options import read_options
@@ -24,16 +24,16 @@ from tests.models.test_supervisor import JumpingLoop, now
 class Home:
     """Models a to d take 1 MiB each, and a second to load."""
 
-    def __init__(self, roster, limit, sizes):
-        self.roster, self.limit, self.sizes = roster, limit, sizes
+    def __init__(self, host, limit, sizes):
+        self.host, self.limit, self.sizes = host, limit, sizes
 
     async def use(self, name, seconds=1.0, background=False):
         """Returns how long it waited."""
         asked = now()
-        async with self.roster.models[name].lease(Tenant(name, background)) as client:
+        async with self.host.named(name).lease(Requester(name, background)) as client:
             waited = now() - asked
             await asyncio.sleep(seconds)
-            assert self.roster.resources.memory.used[RAM] <= self.limit
+            assert self.host.memory.used[RAM] <= self.limit
             assert client.process.returncode is None
         return waited
 
@@ -46,11 +46,11 @@ class Home:
 
     @property
     def loaded(self):
-        return "".join(name for name, model in self.roster.models.items() if model.state == "ready")
+        return "".join(model.name for model in self.host.in_order() if model.state == "ready")
 
     @property
     def loads(self):
-        return sum(model.supervisor.total_loads for model in self.roster.models.values())
+        return sum(model.supervisor.total_loads for model in self.host.in_order())
 
 
 @pytest.fixture
@@ -59,14 +59,14 @@ def run(tiny_model, tmp_path, monkeypatch):
     fake.load_seconds = 1.0
 
     async def main(scenario, room_for, pinned):
-        roster, entries = Roster(Settings(state_dir=tmp_path, model_memory=f"{room_for}M"), print), []
+        host, entries = ModelHost(Settings(state_dir=tmp_path, model_memory=f"{room_for}M")), []
         for name in "abcd":
             (path := tmp_path / f"{name}.gguf").write_bytes(tiny_model.read_bytes())
             entries.append(Entry(checked(path, name), name, read_options({"pinned": name in pinned}, "{}")))
-        roster.serve(entries, {"chat": entries[0]})
-        await scenario(Home(roster, room_for << 20, fake.sizes))
-        roster.stop()
-        await roster.wait_stopped()
+        await host.serve(entries, entries[:1], None)
+        await scenario(Home(host, room_for << 20, fake.sizes))
+        host.stop()
+        await host.wait_stopped()
 
     def run(scenario, room_for, pinned=""):
         with asyncio.Runner(loop_factory=JumpingLoop) as runner:
@@ -134,11 +134,11 @@ def test_a_model_that_is_changed_while_it_waits_is_loaded_as_changed(run):
     async def scenario(home):
         answering = asyncio.create_task(home.use("a", 30))
         await asyncio.sleep(10)
-        waiting, model = asyncio.create_task(home.use("b")), home.roster.models["b"].supervisor
+        waiting, model = asyncio.create_task(home.use("b")), home.host.named("b").supervisor
         await asyncio.sleep(5)
-        model.reconfigure(replace(model.spec, settings=Settings(ctx=700)))
+        model.configure(replace(model.spec, settings=Settings(ctx=700)), model.policy)
         await asyncio.gather(answering, waiting)
-        assert (model.plan.context, model.total_loads) == (700, 1)
+        assert (model.granted.context, model.total_loads) == (700, 1)
 
     run(scenario, 1)
 
@@ -152,7 +152,7 @@ def test_nothing_is_evicted_for_a_request_that_has_left(run):
         assert await home.use("a") < 0.1
         await answering
         await asyncio.sleep(60)
-        assert (home.loaded, home.loads, home.roster.models["b"].state) == ("a", 1, "stopped")
+        assert (home.loaded, home.loads, home.host.named("b").state) == ("a", 1, "stopped")
 
     run(scenario, 1)
 
@@ -218,7 +218,7 @@ def test_the_disk_budget_holds_and_a_full_folder_cannot_push_a_small_one_out():
 
 
 def test_each_key_gets_the_same_share_of_the_cpu_however_it_spreads_its_requests():
-    one, two, three, indexer = Tenant("1"), Tenant("2"), Tenant("3"), Tenant("4", background=True)
+    one, two, three, indexer = Requester("1"), Requester("2"), Requester("3"), Requester("4", background=True)
     assert cpu_shares({"a": [one] * 9, "b": []}) == {}
     assert cpu_shares({"a": [one] * 9, "b": [two, three]}) == pytest.approx({"a": 1 / 3, "b": 2 / 3})
     assert cpu_shares({"a": [one], "b": [one], "c": [two]}) == {"a": 0.25, "b": 0.25, "c": 0.5}

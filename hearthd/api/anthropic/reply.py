@@ -7,13 +7,14 @@ from dataclasses import asdict
 from sanic import Blueprint, HTTPResponse
 
 from hearthd.api.anthropic.request import read_messages
+from hearthd.api.common.answering import answering
 from hearthd.api.common.blocks import Change, ContentBlock, changes
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Generation, Waiting, count_tokens, generate
 from hearthd.api.common.messages import whole_arguments
+from hearthd.api.context import Request
 from hearthd.errors import HearthError
-from hearthd.http.context import Request
 from hearthd.http.stream import Frames, event, json_reply, write_stream
+from hearthd.serving.generation import Generation, Waiting, count_tokens
 
 _SIGNATURE = "unsigned"  # Clients drop thinking that has none. hearthd never checks it.
 
@@ -46,13 +47,13 @@ def error_body(error: HearthError) -> Json:
 async def count_message(request: Request) -> HTTPResponse:
     body, wanted = read_messages(request)
     model = request.allowed.choose(body.model, "chat")
-    return json_reply({"input_tokens": await count_tokens(request, model, wanted)})
+    return json_reply({"input_tokens": await count_tokens(request.work, model, wanted)})
 
 
 async def create_message(request: Request) -> HTTPResponse | None:
     body, wanted = read_messages(request)
     model = request.allowed.choose(body.model, "chat")
-    async with generate(request, model, wanted, stream=body.stream) as generation:
+    async with answering(request, model, wanted, stream=body.stream) as generation:
         identity = "msg_" + secrets.token_hex(12)
         head = {"id": identity, "type": "message", "role": "assistant", "model": model.name}
         if body.stream:

@@ -8,14 +8,14 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from hearthd import limits
+from hearthd.api.common.answering import trims
 from hearthd.api.common.attachments import read_attachment
 from hearthd.api.common.fields import Format, Json, OutputLimit, Stops, read_sampling
-from hearthd.api.common.generation import trims
-from hearthd.api.common.messages import Parts, message_of, other_media, role_of, skip_hosted
+from hearthd.api.common.messages import Parts, other_media, role_of, skip_hosted
+from hearthd.api.context import Request
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import Request
 from hearthd.protocol.attachments import Attachment
-from hearthd.protocol.requests import GenerationRequest, Message, Tool, ToolCall
+from hearthd.protocol.requests import GenerationRequest, Message, Tool, ToolCall, message_of
 
 # Claude Code's first line changes between requests, which would make all that follows it miss the cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")

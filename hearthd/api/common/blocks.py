@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from hearthd.api.common.generation import Delta, Generation, Waiting
 from hearthd.protocol.updates import CallStart, Piece, Reasoning, Text
+from hearthd.serving.generation import Delta, Generation, Waiting
 
 
 @dataclass

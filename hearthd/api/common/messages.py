@@ -9,12 +9,12 @@ from typing import Annotated, Any, NoReturn
 import orjson
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from hearthd.api.common.attachments import read_attachment, unreadable
+from hearthd.api.common.attachments import read_attachment
 from hearthd.api.common.fields import Json
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, parse_json
-from hearthd.protocol.attachments import PLACE, Attachment
-from hearthd.protocol.requests import Message, Role, Tool, ToolCall
+from hearthd.protocol.attachments import Attachment, unreadable
+from hearthd.protocol.requests import Tool, ToolCall
 
 log = logging.getLogger(__name__)
 
@@ -91,18 +91,6 @@ Content = Annotated[str | list[Part], Parts]
 
 def contents(content: str | Sequence[Part]) -> list[str | Attachment]:
     return [content] if isinstance(content, str) else [part.content() for part in content]
-
-
-def message_of(role: Role, parts: Sequence[str | Attachment], **fields: Any) -> Message:
-    """Parts go on lines of their own, but a picture needs no line break."""
-    text, after_picture = "", True
-    for part in parts:
-        is_picture = isinstance(part, Attachment) and part.is_picture
-        text += ("" if is_picture or after_picture else "\n") + (part if isinstance(part, str) else PLACE)
-        after_picture = is_picture
-    return Message(
-        role, text, attachments=tuple(part for part in parts if isinstance(part, Attachment)), **fields
-    )
 
 
 def pictures_of(images: Iterable[str]) -> list[Attachment]:

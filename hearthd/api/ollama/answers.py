@@ -8,19 +8,19 @@ from datetime import UTC, datetime
 import orjson
 from sanic import HTTPResponse
 
+from hearthd.api.common.answering import answering, chat_model
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, chat_model, generate
 from hearthd.api.common.logprobs import described
 from hearthd.api.common.messages import whole_arguments
+from hearthd.api.context import Request
 from hearthd.api.ollama import context
-from hearthd.api.ollama.manage import load, unload
 from hearthd.api.ollama.models import tagged
 from hearthd.api.ollama.requests import Chat, Common, Generate
 from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
-from hearthd.http.context import Request
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
 from hearthd.protocol.requests import GenerationRequest, Message
+from hearthd.serving.generation import Choice, Delta, Generation, Waiting
 
 TextFields = Callable[[Choice], Json]  # Where a route's replies hold their text.
 
@@ -93,13 +93,13 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
     if empty:
         reason = "unload" if body.keep_alive in (0, "0", "0s", "0m") else "load"
         if reason == "load":
-            await load(request, model)
+            await model.load(request.caller.requester)
         elif named:  # A name that is unknown must not unload the default.
-            await unload(named)
+            await named.unload()
         return HTTPResponse(
             line(reply(Choice(0), done=True, done_reason=reason)), content_type="application/json"
         )
-    async with generate(request, model, generation_request, stream=body.stream) as generation:
+    async with answering(request, model, generation_request, stream=body.stream) as generation:
         if body.stream:
             await write_stream(request, frames(generation), lambda error: line(error_body(error)), NDJSON)
             return None

@@ -1,4 +1,4 @@
-"""Ollama's routes that change which models there are, and which are loaded."""
+"""Ollama's routes that change which models there are."""
 
 import asyncio
 import contextlib
@@ -6,31 +6,18 @@ import hashlib
 
 from sanic import HTTPResponse
 
+from hearthd.api.common.answering import name_in
 from hearthd.api.common.fields import Json
-from hearthd.api.ollama.models import name_in
+from hearthd.api.context import Request
 from hearthd.errors import HearthError, unavailable
-from hearthd.hosting.model import Model
 from hearthd.hosting.pull import Pull
 from hearthd.http.body import read_object
-from hearthd.http.context import Request
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
 from hearthd.models.shelf import edit
 from hearthd.models.shelf.catalog import normal
 from hearthd.protocol.messages import Loading
 
 _SUCCESS = line({"status": "success"})
-
-
-async def load(request: Request, model: Model) -> None:
-    async with model.lease(request.caller.tenant):
-        pass
-
-
-async def unload(model: Model) -> None:
-    """A model that someone is using stays."""
-    if model.supervisor.pinned:
-        raise HearthError(f"{model.name} is pinned. Its owner can run `model set {model.name} --no-pin`.")
-    await model.supervisor.unload_if_idle()
 
 
 async def pull(request: Request) -> HTTPResponse | None:
@@ -40,10 +27,10 @@ async def pull(request: Request) -> HTTPResponse | None:
     model = None if name.startswith(("/", ".", "~")) else request.allowed.find(name)
     if model and model.entry.setting and model.problem:
         raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
-    if model and model.entry.file.path.exists():
+    if model and await asyncio.to_thread(model.entry.file.path.exists):
         return HTTPResponse(_SUCCESS, content_type=NDJSON)
     request.caller.require_admin()
-    progress = Pull(request.models, name).run()
+    progress = Pull(request.app.ctx.lifecycle, name).run()
 
     async def frames() -> Frames:
         async with contextlib.aclosing(progress):
@@ -80,8 +67,8 @@ async def delete(request: Request) -> HTTPResponse:
     model = models.find(name)
     if not model or normal(model.name) != normal(name):  # Its source may be another name's too.
         raise models.not_found(name)
-    await asyncio.to_thread(edit.remove, models.settings, model.entry, models.roster.entries)
-    await models.refresh()
+    await asyncio.to_thread(edit.remove, models.settings, model.entry, models.entries)
+    await request.app.ctx.lifecycle.refresh()
     return json_reply({"status": "success"})
 
 

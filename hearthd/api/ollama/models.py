@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 
 from sanic import HTTPResponse
 
+from hearthd.api.common.answering import name_in
 from hearthd.api.common.fields import Json
+from hearthd.api.context import Request
 from hearthd.hosting.model import Model
 from hearthd.http.body import read_object
-from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
 from hearthd.protocol.messages import ModelInfo
 from hearthd.protocol.plans import RAM
@@ -22,11 +23,6 @@ _NEVER = datetime(2318, 1, 1, tzinfo=UTC)
 def tagged(name: str) -> str:
     """Open WebUI adds the tag to a name that has none, and then looks for that name."""
     return name if ":" in name else f"{name}:latest"
-
-
-def name_in(data: Json) -> str:
-    """Ollama's own command sends an empty `model` beside the older `name`."""
-    return str(data.get("model") or data.get("name") or "")
 
 
 def _details(info: ModelInfo) -> Json:
@@ -59,7 +55,7 @@ def _entry(request: Request, model: Model) -> Json:
 
 def _loaded_entry(request: Request, model: Model) -> Json:
     supervisor, memory = model.supervisor, model.info.plan.memory
-    left = supervisor.used_at + supervisor.idle_seconds - time.monotonic()
+    left = supervisor.used_at + supervisor.policy.idle_seconds - time.monotonic()
     return _entry(request, model) | {
         "size": sum(memory.values()),
         "size_vram": sum(size for device, size in memory.items() if device != RAM),
@@ -87,7 +83,7 @@ async def show(request: Request) -> HTTPResponse:
     await request.allowed.listing()
     model = request.allowed.find(name) or request.allowed.choose(name, "chat")
     info, options, template = model.info, model.entry.options, ""
-    if model.kind == "chat":
+    if model.supervisor.kind.generates:
         # LiteLLM and Continue look for these words in the template.
         template = info.template + ("{# tools .Suffix #}" if info.fills_in else "{# tools #}")
     context = {f"{info.metadata.get('general.architecture')}.context_length": model.context}

@@ -8,23 +8,22 @@ from typing import Annotated, Any, Literal, cast, get_args
 from pydantic import BeforeValidator, Field
 
 from hearthd import limits
+from hearthd.api.common.answering import trims
 from hearthd.api.common.fields import Json, Stops, read_sampling
-from hearthd.api.common.generation import trims
 from hearthd.api.common.messages import (
     Content,
     FunctionTool,
     ToolCallBody,
     contents,
-    message_of,
     pictures_of,
     role_of,
     tools_of,
 )
+from hearthd.api.context import Request
 from hearthd.api.ollama import context
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, parse_json
-from hearthd.http.context import Request
-from hearthd.protocol.requests import GenerationRequest, Message, Role
+from hearthd.protocol.requests import GenerationRequest, Message, Role, message_of
 
 _PLACEHOLDER = re.compile(r"(?:\s*\{\{- |\{\{) *\.(Prompt|System|Suffix|Response) *(?: -\}\}\s*|\}\})")
 

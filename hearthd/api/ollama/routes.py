@@ -2,11 +2,11 @@
 
 from sanic import Blueprint, HTTPResponse
 
-from hearthd.api.embeddings import Inputs, embed
+from hearthd.api.context import Request
+from hearthd.api.embeddings import Inputs, vectors_for
 from hearthd.api.ollama import answers, manage, models
 from hearthd.api.ollama.answers import error_body
 from hearthd.http.body import Body, read_object, validate
-from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
 
 __all__ = ["blueprint", "error_body"]
@@ -46,7 +46,7 @@ def blueprint() -> Blueprint:
 async def embed_many(request: Request) -> HTTPResponse:
     body = validate(Inputs, {"input": [], "truncate": True, **read_object(request)})
     model = request.allowed.choose(body.model, "embedding")
-    vectors, tokens = await embed(request, model, body)
+    vectors, tokens = await vectors_for(request, model, body)
     return json_reply(
         {
             "model": models.tagged(model.name),
@@ -61,7 +61,7 @@ async def embed_many(request: Request) -> HTTPResponse:
 async def embed_one(request: Request) -> HTTPResponse:
     body = validate(_Prompt, read_object(request))
     model = request.allowed.choose(body.model, "embedding")
-    vectors, _ = await embed(
+    vectors, _ = await vectors_for(
         request, model, Inputs(input=[body.prompt] if body.prompt else [], truncate=body.truncate)
     )
     return json_reply({"embedding": vectors[0] if vectors else []})

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 import orjson
 from sanic import HTTPResponse
 
+from hearthd.api.common.answering import answering, chat_model
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Choice, Delta, StreamedCall, chat_model, generate, render_prompt
 from hearthd.api.common.logprobs import described
 from hearthd.api.common.messages import custom_input
+from hearthd.api.context import Request
 from hearthd.api.openai.chat_request import Chat
 from hearthd.api.openai.common import ChunkWriter, envelope, whole_reply
 from hearthd.http.body import read_object, validate
-from hearthd.http.context import Request
 from hearthd.http.stream import json_reply
 from hearthd.protocol.updates import CallArguments, CallStart, Piece, Reasoning, Text
+from hearthd.serving.generation import Choice, Delta, StreamedCall, render_prompt
 
 
 class _Shape:
@@ -89,7 +90,7 @@ async def chat_completions(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(Chat, data)
     wanted, shape = body.to_request(request, data), _Shape(body)
-    async with generate(request, chat_model(request, data), wanted, stream=body.stream) as generation:
+    async with answering(request, chat_model(request, data), wanted, stream=body.stream) as generation:
         if body.stream:
             writer = ChunkWriter(body, envelope(generation, "chatcmpl", "chat.completion.chunk"))
             opening = [
@@ -106,7 +107,7 @@ async def chat_completions(request: Request) -> HTTPResponse | None:
 async def apply_template(request: Request) -> HTTPResponse:
     data = read_object(request)
     wanted = validate(Chat, data).to_request(request, data)
-    return json_reply({"prompt": await render_prompt(request, chat_model(request, data), wanted)})
+    return json_reply({"prompt": await render_prompt(request.work, chat_model(request, data), wanted)})
 
 
 def _logprobs(content: list[orjson.Fragment]) -> Json | None:

@@ -14,15 +14,14 @@ from hearthd.api.common.messages import (
     Invocation,
     ToolCallBody,
     contents,
-    message_of,
     refuse_media,
     role_of,
     tools_of,
 )
+from hearthd.api.context import Request
 from hearthd.api.openai.common import Common
 from hearthd.http.body import Body
-from hearthd.http.context import Request
-from hearthd.protocol.requests import GenerationRequest, Message, Role
+from hearthd.protocol.requests import GenerationRequest, Message, Role, message_of
 
 
 def _text_only(value: Any) -> Any:

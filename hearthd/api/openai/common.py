@@ -11,23 +11,14 @@ from pydantic import Field
 from sanic import HTTPResponse
 
 from hearthd import limits
+from hearthd.api.common.answering import trims
+from hearthd.api.common.errors import error_body
 from hearthd.api.common.fields import Controls, Format, Json
-from hearthd.api.common.generation import Choice, Delta, Generation, Waiting, trims
-from hearthd.errors import HearthError
+from hearthd.api.context import Request
 from hearthd.http.body import Body
-from hearthd.http.context import Request
 from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
 from hearthd.protocol.requests import GenerationRequest
-
-
-def error_body(error: HearthError) -> Json:
-    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-    kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
-    body: Json = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    if error.overflow:
-        body["message"] += f" ({error.code})"  # LangChain looks for the code here.
-        body["prompt_tokens"], body["context_length"] = error.overflow
-    return {"error": body}
+from hearthd.serving.generation import Choice, Delta, Generation, Waiting
 
 
 class _StreamOptions(Body):
@@ -124,7 +115,6 @@ def _usage(generations: Sequence[Generation]) -> Json:
 def timings(generation: Generation) -> Json:
     """In llama-server's names, which several apps display."""
     usage = generation.usage
-    later_tokens = usage.completion_tokens - len(generation.choices)
     return {
         "queue_ms": round(usage.queue_seconds * 1000, 1),
         "cache_n": usage.cached_tokens,
@@ -132,7 +122,7 @@ def timings(generation: Generation) -> Json:
         "prompt_ms": round(usage.prompt_seconds * 1000, 1),
         "predicted_n": usage.completion_tokens,
         "predicted_ms": round(usage.answer_seconds * 1000, 1),
-        "predicted_per_second": round(max(0, later_tokens) / max(usage.answer_seconds, 1e-3), 2),
+        "predicted_per_second": generation.rate,
     }
 
 

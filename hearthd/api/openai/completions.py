@@ -9,18 +9,19 @@ from pydantic import Field, StrictInt, field_validator
 from sanic import HTTPResponse
 
 from hearthd import limits
+from hearthd.api.common.answering import answering, chat_model
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Choice, Delta, Generation, chat_model, generate
 from hearthd.api.common.logprobs import text_of, written
+from hearthd.api.context import Request
 from hearthd.api.openai.common import ChunkWriter, Common, envelope, whole_reply
 from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
-from hearthd.http.context import Request
-from hearthd.http.model_calls import call_model
 from hearthd.http.stream import Frames
 from hearthd.protocol.messages import Detokenize
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import Logprob
+from hearthd.serving.calls import call_model
+from hearthd.serving.generation import Choice, Delta, Generation
 
 
 class _Completion(Common):
@@ -103,12 +104,14 @@ async def completions(request: Request) -> HTTPResponse | None:
     wanted, model = body.to_request(request, data), chat_model(request, data)
 
     async def text_of_prompt(prompt: str | tuple[int, ...]) -> str:
-        return prompt if isinstance(prompt, str) else await call_model(request, model, Detokenize(prompt))
+        return (
+            prompt if isinstance(prompt, str) else await call_model(request.work, model, Detokenize(prompt))
+        )
 
     async def each_prompt() -> AsyncGenerator[tuple[_Prompt, Generation], None]:
         for number, prompt in enumerate(body.prompt):
             echo = await text_of_prompt(prompt) if body.echo else ""
-            async with generate(
+            async with answering(
                 request, model, replace(wanted, prompt=prompt), stream=body.stream
             ) as generation:
                 yield _Prompt(number * body.n, body.n, echo), generation

@@ -3,10 +3,7 @@
 from sanic import Blueprint
 
 from hearthd.api.openai.chat import apply_template, chat_completions
-from hearthd.api.openai.common import error_body
 from hearthd.api.openai.completions import completions
-
-__all__ = ["blueprint", "error_body"]
 
 
 def blueprint() -> Blueprint:

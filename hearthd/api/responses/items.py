@@ -15,12 +15,11 @@ from hearthd.api.common.messages import (
     Part,
     contents,
     custom_tool,
-    message_of,
     read_arguments,
     role_of,
 )
 from hearthd.http.body import Body
-from hearthd.protocol.requests import Message, Tool, ToolCall
+from hearthd.protocol.requests import Message, Tool, ToolCall, message_of
 
 # Starts our `encrypted_content`, which is the reasoning itself: the client may read it anyway.
 PLAIN = "plain:"

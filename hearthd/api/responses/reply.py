@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from hearthd.api.common.blocks import Change, ContentBlock
 from hearthd.api.common.fields import Json
-from hearthd.api.common.generation import Generation
 from hearthd.api.common.messages import custom_input
 from hearthd.api.responses.items import PLAIN
 from hearthd.api.responses.request import Create
 from hearthd.errors import HearthError
 from hearthd.http.stream import event
+from hearthd.serving.generation import Generation
 
 
 class Response:

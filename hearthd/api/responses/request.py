@@ -8,14 +8,13 @@ import orjson
 from pydantic import BeforeValidator, Field
 
 from hearthd import limits
+from hearthd.api.common.answering import trims
 from hearthd.api.common.fields import Format, Json, OutputLimit, read_sampling
-from hearthd.api.common.generation import trims
 from hearthd.api.common.messages import skip_hosted
+from hearthd.api.context import Request
 from hearthd.api.responses.items import Item, Named, Offer, to_messages
-from hearthd.api.responses.store import ResponseStore
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, parse_json, validate, without_nulls
-from hearthd.http.context import Request
 from hearthd.protocol.requests import GenerationRequest, Message
 
 _LACKING = (
@@ -107,7 +106,7 @@ class Create(Body):
 
 def _history(request: Request, previous: str | None) -> list[Item]:
     try:
-        turns = request.app.ctx.state(ResponseStore).chain(request.caller.owner, previous)
+        turns = request.app.ctx.responses.chain(request.caller.person.id, previous)
     except HearthError as error:
         code = "previous_response_not_found"
         raise HearthError(error.message, code=code, param="previous_response_id") from None
@@ -120,7 +119,7 @@ def _history(request: Request, previous: str | None) -> list[Item]:
 def _resolved(request: Request, items: Sequence[Json]) -> list[Json]:
     @functools.cache
     def output_of(serial: str) -> dict[str, Json]:
-        turn = request.app.ctx.state(ResponseStore).get(request.caller.owner, f"resp_{serial}")
+        turn = request.app.ctx.responses.get(request.caller.person.id, f"resp_{serial}")
         return {item["id"]: item for item in orjson.loads(turn.response)["output"]}
 
     resolved, size = [], 0

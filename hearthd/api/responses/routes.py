@@ -5,15 +5,16 @@ from dataclasses import asdict
 import orjson
 from sanic import Blueprint, HTTPResponse
 
+from hearthd.api.common.answering import answering, chat_model
 from hearthd.api.common.blocks import changes
-from hearthd.api.common.generation import Generation, Waiting, chat_model, count_tokens, generate
+from hearthd.api.context import Request
 from hearthd.api.responses.reply import Response
 from hearthd.api.responses.request import Create
-from hearthd.api.responses.store import ResponseStore, Turn
+from hearthd.api.stored_responses import Turn
 from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
-from hearthd.http.context import Request
 from hearthd.http.stream import Frames, json_reply, write_stream
+from hearthd.serving.generation import Generation, Waiting, count_tokens
 
 
 def blueprint() -> Blueprint:
@@ -37,7 +38,7 @@ async def create_response(request: Request) -> HTTPResponse | None:
             whole = response.as_json()
             items = orjson.dumps([*body.input, *whole["output"]])
             turn = Turn(body.previous_response_id or None, _compact(items), _compact(orjson.dumps(whole)))
-            request.app.ctx.state(ResponseStore).add(request.caller.owner, response.id, turn)
+            request.app.ctx.responses.add(request.caller.person.id, response.id, turn)
 
     async def frames(generation: Generation) -> Frames:
         yield response.report("created")
@@ -51,7 +52,7 @@ async def create_response(request: Request) -> HTTPResponse | None:
         finish(generation)
         yield response.report()
 
-    async with generate(request, model, body.to_request(request, data), stream=body.stream) as generation:
+    async with answering(request, model, body.to_request(request, data), stream=body.stream) as generation:
         if body.stream:
             await write_stream(request, frames(generation), response.fail)
             return None
@@ -69,13 +70,13 @@ def _compact(data: bytes) -> bytes:
 async def count_response(request: Request) -> HTTPResponse:
     data = read_object(request)
     tokens = await count_tokens(
-        request, chat_model(request, data), validate(Create, data).to_request(request, data)
+        request.work, chat_model(request, data), validate(Create, data).to_request(request, data)
     )
     return json_reply({"object": "response.input_tokens", "input_tokens": tokens})
 
 
 async def stored_response(request: Request, identity: str) -> HTTPResponse:
-    store, owner = request.app.ctx.state(ResponseStore), request.caller.owner
+    store, owner = request.app.ctx.responses, request.caller.person.id
     if request.method == "DELETE":
         store.delete(owner, identity)
         return json_reply({"id": identity, "object": "response.deleted", "deleted": True})

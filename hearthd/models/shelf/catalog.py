@@ -23,18 +23,18 @@ from hearthd.models.find import (
     unchecked,
     with_projector,
 )
+from hearthd.models.kinds import KINDS
 from hearthd.models.shelf import other_stores
 from hearthd.models.shelf.options import ModelOptions, read_options
 from hearthd.models.shelf.store import Shelf
 from hearthd.models.source import Remote, parse
-from hearthd.protocol.messages import Kind, ModelFile
+from hearthd.protocol.messages import ModelFile
 from settings import Settings
 
 log = logging.getLogger("hearthd.models")
 
 BUILT_IN = "the built-in default"
 NOT_READY = "It is not ready yet. The next start prepares it."
-_KIND_OF_FLAG: dict[str, Kind] = {"--model": "chat", "--embedding-model": "embedding"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Entry:
         return self.file.name
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> str:
         return self.file.kind
 
 
@@ -98,7 +98,7 @@ def from_settings(settings: Settings, shelf: Shelf, progress: ProgressCallback) 
     """Downloads what they name. A model that cannot be found gets an entry that says why."""
     entries: list[Entry] = []
     for spec, setting, name in _named_by(settings):
-        kind = _KIND_OF_FLAG.get(setting)
+        kind = next((each.name for each in KINDS.values() if each.flag == setting), None)
         try:
             file, options = locate(spec, settings.state_dir, progress, embedding=kind == "embedding")
             entry = Entry(
@@ -163,7 +163,7 @@ def merge(configured: list[Entry], settings: Settings, shelf: Shelf) -> list[Ent
     return entries
 
 
-def by_preference(entries: list[Entry], shelf: Shelf, kind: Kind, started: float) -> list[Entry]:
+def by_preference(entries: list[Entry], shelf: Shelf, kind: str, started: float) -> list[Entry]:
     """The default comes first. `model default` beats a flag only in the server that was running then."""
     choice = shelf.defaults.get(kind)
 

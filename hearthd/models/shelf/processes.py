@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from hearthd.models.files import digest
+from hearthd.models.kinds import KINDS
 from hearthd.models.shelf.catalog import Entry
 from hearthd.models.shelf.options import PROCESS
 from hearthd.protocol.messages import ProcessSpec
@@ -17,11 +19,21 @@ _SHAREABLE = ("ctx", "idle_unload")
 
 
 @dataclass(frozen=True)
+class Policy:
+    """How long a process stays. It can change without a new process."""
+
+    pinned: bool = False
+    idle_seconds: float = math.inf
+    essential: bool = False  # It is started again after a failure without being asked.
+    companion: bool = False  # Other models leave memory for it, if they can.
+
+
+@dataclass(frozen=True)
 class Process:
     entries: list[Entry]
+    contexts: list[int | None]  # What each entry asks for.
     spec: ProcessSpec
-    pinned: bool
-    idle_seconds: float
+    policy: Policy
 
 
 def settings_for(entry: Entry, settings: Settings, first_default: Path | None) -> Settings:
@@ -33,22 +45,24 @@ def settings_for(entry: Entry, settings: Settings, first_default: Path | None) -
             local = [name for name in settings.device if not name.upper().startswith("RPC")]
             device = tuple(local or ["none"]) if settings.device else ()
             changes |= {"tensor_split": (), "gpu_layers": None, "device": device}
-    if entry.kind != "chat":
+    if not KINDS[entry.kind].generates:
         changes |= {"ctx": None, "parallel": None}
     return settings.model_copy(update=changes | entry.options.settings)
 
 
-def processes(entries: list[Entry], settings: Settings, first_default: Path | None) -> dict[str, Process]:
+def processes(
+    entries: list[Entry], settings: Settings, first_default: Path | None, defaults: Collection[Entry] = ()
+) -> dict[str, Process]:
     """By a key that stays the same across restarts, and so also names the folder of its prompt cache."""
     groups: defaultdict[str, list[tuple[Entry, Settings]]] = defaultdict(list)
     for entry in entries:
         own = settings_for(entry, settings, first_default)
         shape = [getattr(own, name) for name in PROCESS if name not in _SHAREABLE]
         groups[digest(str(entry.file.path.resolve()), shape)].append((entry, own))
-    return {key: _process(members) for key, members in groups.items()}
+    return {key: _process(members, defaults) for key, members in groups.items()}
 
 
-def _process(members: list[tuple[Entry, Settings]]) -> Process:
+def _process(members: list[tuple[Entry, Settings]], defaults: Collection[Entry]) -> Process:
     entries = [entry for entry, _ in members]
     contexts = [own.ctx for _, own in members]
     longest = max(context or 0 for context in contexts)
@@ -57,6 +71,9 @@ def _process(members: list[tuple[Entry, Settings]]) -> Process:
     )
     pinned = any(entry.options.pinned for entry in entries)
     idle = math.inf if pinned else max(own.idle_unload or math.inf for _, own in members)
+    default_of = [KINDS[entry.kind] for entry in entries if entry in defaults]
+    essential = pinned or any(kind.name == "chat" for kind in default_of)
+    policy = Policy(pinned, idle, essential, any(kind.companion for kind in default_of))
     return Process(
-        entries, ProcessSpec(entries[0].file, settings, 0 if all(contexts) else longest), pinned, idle
+        entries, contexts, ProcessSpec(entries[0].file, settings, 0 if all(contexts) else longest), policy
     )

@@ -13,7 +13,6 @@ from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models.files import relocated, replace_file
 from hearthd.models.find import store_in
-from hearthd.protocol.messages import Kind
 
 VERSION = 1
 
@@ -25,7 +24,7 @@ class _Record(BaseModel):
 class Stored(_Record):
     source: str  # As the user named it, with a path made absolute.
     path: Path
-    kind: Kind
+    kind: str
     added: float
     repo: str = ""  # If it came from the hub.
 
@@ -40,7 +39,7 @@ class Shelf(_Record):
     revision: int = 0  # Counts changes, so that a command can tell when the server has taken its own.
     models: dict[str, Stored] = Field(default_factory=dict)
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)  # Also of models that settings name.
-    defaults: dict[Kind, Choice] = Field(default_factory=dict)
+    defaults: dict[str, Choice] = Field(default_factory=dict)
     built_in_removed: bool = False
 
 

@@ -65,5 +65,9 @@ class ResponseStore:
         if not self._turns[owner]:
             del self._turns[owner], self._weights[owner]
 
+    def forget(self, owner: str) -> None:
+        self._turns.pop(owner, None)
+        del self._weights[owner]
+
     def _weight(self, turn: Turn) -> int:
         return max(len(turn.items) + len(turn.response), self._least_weight)

@@ -1,0 +1,170 @@
+"""/chats. A chat's id means something only beside its person's, so no route can reach another's chat."""
+
+import asyncio
+import contextlib
+import hashlib
+from typing import Annotated
+
+from pydantic import Field, StringConstraints
+from sanic import Blueprint, HTTPResponse
+
+from hearthd import limits
+from hearthd.api.common.attachments import checked_attachment
+from hearthd.api.common.errors import error_body
+from hearthd.api.context import Request
+from hearthd.errors import HearthError
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.stream import Frames, event, json_reply, write_stream
+from hearthd.serving.chats.prompt import Ask, Draft
+from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
+from hearthd.store.chats import not_found
+from hearthd.store.messages import Chat, Id, StoredMessage
+
+_Title = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)]
+
+
+class _Stop(Body):
+    id: Id | None = None  # So that a Stop which arrives late leaves the next answer alone.
+
+
+class _Change(Body):
+    title: _Title | None = None
+    leaf: Id | None = None
+
+
+class _Import(Body):
+    id: Id
+    title: str = ""
+    updated: float = Field(0, ge=0, le=8.64e15)
+    leaf: str = ""
+    messages: list[StoredMessage] = Field(max_length=limits.MESSAGES)
+
+
+def blueprint() -> Blueprint:
+    routes = Blueprint("chats")
+    for method, path, handler, work in (
+        ("GET", "", listing, "other"),
+        ("POST", "", import_chat, "other"),
+        ("GET", "/<chat>", read, "other"),
+        ("PATCH", "/<chat>", change, "other"),
+        ("DELETE", "/<chat>", delete, "other"),
+        ("GET", "/<chat>/events", events, "watch"),
+        ("POST", "/<chat>/answers", ask, "answer"),
+        ("POST", "/<chat>/stop", stop, "other"),
+        ("POST", "/<chat>/read-ahead", read_ahead, "read-ahead"),
+        ("POST", "/<chat>/files", add_file, "other"),
+        ("GET", "/<chat>/files/<file>", read_file, "other"),
+        ("DELETE", "/<chat>/files/<file>", drop_file, "other"),
+    ):
+        routes.add_route(handler, f"/chats{path}", [method], ctx_work=work)
+    return routes
+
+
+def _open(request: Request, chat: str) -> ChatStorage:
+    return request.session.chats.open(request.work, chat)
+
+
+async def listing(request: Request) -> HTTPResponse:
+    store = stored_chats(request.app.ctx.database, request.caller)
+    for chat, file in await asyncio.to_thread(store.abandoned_files):
+        with contextlib.suppress(HearthError):  # A full disk must not hide the list.
+            await request.session.chats.drop_unsent(_open(request, chat), file)
+    return json_reply({"chats": await asyncio.to_thread(store.listing, request.args.get("q", ""))})
+
+
+async def import_chat(request: Request) -> HTTPResponse:
+    body = validate(_Import, read_object(request))
+    messages: dict[str, StoredMessage] = {}
+    for message in body.messages:
+        if message.id in messages or (message.parent is not None and message.parent not in messages):
+            raise HearthError(
+                "Each message needs an id of its own, and must come after its parent.", param="messages"
+            )
+        messages[message.id] = message
+    usable = CHAT_ID.fullmatch(body.id) and not body.id.startswith(TEMPORARY)
+    chat = body.id if usable else hashlib.sha256(body.id.encode()).hexdigest()[:32]
+    incoming = Chat(chat, body.title[:200].strip() or "Untitled", body.updated, body.leaf, messages)
+    gained = await asyncio.to_thread(stored_chats(request.app.ctx.database, request.caller).merge, incoming)
+    request.session.chats.changed(chat)
+    return json_reply({"id": chat, "gained": gained})
+
+
+async def read(request: Request, chat: str) -> HTTPResponse:
+    if not (found := await request.session.chats.read(_open(request, chat))):
+        raise not_found()
+    return json_reply(found)
+
+
+async def change(request: Request, chat: str) -> HTTPResponse:
+    body = validate(_Change, read_object(request))
+    await asyncio.to_thread(_open(request, chat).store.change, chat, body.title, body.leaf)
+    request.session.chats.changed(chat)
+    return json_reply({})
+
+
+async def delete(request: Request, chat: str) -> HTTPResponse:
+    # It is finished even if the device leaves.
+    if not await asyncio.shield(request.session.chats.erase(_open(request, chat))):
+        raise not_found()
+    return json_reply({})
+
+
+async def events(request: Request, chat: str) -> None:
+    request.models.check_running()
+    watching = request.session.chats.watch(_open(request, chat))
+
+    async def frames() -> Frames:
+        async with contextlib.aclosing(watching):
+            async for news in watching:
+                yield event(news)
+                await request.drained()
+
+    await write_stream(request, frames(), lambda error: event(error_body(error)))
+
+
+async def ask(request: Request, chat: str) -> HTTPResponse:
+    storage, body = _open(request, chat), validate(Ask, read_object(request))
+    await request.session.chats.ask(storage, body)
+    return json_reply({"id": body.id})
+
+
+async def stop(request: Request, chat: str) -> HTTPResponse:
+    storage, body = _open(request, chat), validate(_Stop, read_object(request) if request.body else {})
+    await request.session.chats.stop(storage, body.id)
+    return json_reply({})
+
+
+async def read_ahead(request: Request, chat: str) -> HTTPResponse:
+    tokens = await request.session.chats.read_ahead(
+        _open(request, chat), validate(Draft, read_object(request))
+    )
+    return json_reply({"read": False} if tokens is None else {"read": True, "tokens": tokens})
+
+
+async def add_file(request: Request, chat: str) -> HTTPResponse:
+    """The body is the file itself."""
+    storage, name = _open(request, chat), " ".join(request.args.get("name", "").split())[:200] or "unnamed"
+    if not request.body:
+        raise HearthError(f"{name} is empty. Choose another file.", code="invalid_attachment")
+    attachment = checked_attachment(request.body, name=name, media_type=request.content_type)
+    if attachment.problem:
+        raise HearthError(attachment.problem, code="invalid_attachment")
+    request.session.chats.begin(storage)
+    file = await asyncio.to_thread(
+        storage.store.add_file, chat, name, request.body, picture=attachment.is_picture
+    )
+    return json_reply(file.model_dump())
+
+
+async def read_file(request: Request, chat: str, file: str) -> HTTPResponse:
+    store = _open(request, chat).store
+    (found,) = await asyncio.to_thread(store.files, chat, [file])
+    await request.work.reserve_memory(found.size)
+    data = await asyncio.to_thread(store.file_data, chat, file)
+    return HTTPResponse(data, content_type="application/octet-stream")
+
+
+async def drop_file(request: Request, chat: str, file: str) -> HTTPResponse:
+    if not await request.session.chats.drop_unsent(_open(request, chat), file):
+        raise not_found("unsent file")
+    return json_reply({})

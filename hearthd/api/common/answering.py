@@ -1,0 +1,36 @@
+"""What every dialect's routes need to ask for an answer."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from hearthd.api.common.fields import Json
+from hearthd.api.context import Request
+from hearthd.hosting.model import Model
+from hearthd.protocol.requests import GenerationRequest
+from hearthd.serving.generation import Generation, generate
+
+
+@contextlib.asynccontextmanager
+async def answering(
+    request: Request, model: Model, generation_request: GenerationRequest, *, stream: bool
+) -> AsyncIterator[Generation]:
+    """`generate`, with headers that say what was dropped to fit."""
+    async with generate(request.work, model, generation_request, stream=stream) as generation:
+        if generation.prepared.dropped_tokens or generation.prepared.dropped_messages:
+            request.ctx.headers["x-dropped-messages"] = str(generation.prepared.dropped_messages)
+            request.ctx.headers["x-dropped-tokens"] = str(generation.prepared.dropped_tokens)
+        yield generation
+
+
+def chat_model(request: Request, data: Json) -> Model:
+    return request.allowed.choose(data.get("model") or request.args.get("model"), "chat")
+
+
+def name_in(data: Json) -> str:
+    """Ollama's own command sends an empty `model` beside the older `name`."""
+    return str(data.get("model") or data.get("name") or "")
+
+
+def trims(request: Request, truncation: str | None) -> bool:
+    """Whether to drop old turns: as the request says, or else as the server is set."""
+    return truncation == "auto" if truncation else request.models.settings.overflow == "trim"

@@ -1,0 +1,26 @@
+"""What the server holds in memory for one person. It goes when they are removed."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from hearthd.protocol.updates import Usage
+from hearthd.serving.chats.live import LiveChats
+from hearthd.serving.generation import Choice, Generation
+
+
+@dataclass
+class KoboldHistory:
+    """One key's work, which only that key can check, abort or time."""
+
+    running: dict[Generation, str] = field(default_factory=dict)  # With the client's `genkey` for each.
+    finished: int = 0
+    last_usage: Usage = field(default_factory=Usage)
+    last_choice: Choice = field(default_factory=lambda: Choice(0))
+
+
+@dataclass
+class Session:
+    chats: LiveChats
+    kobold: defaultdict[str, KoboldHistory] = field(
+        default_factory=lambda: defaultdict(KoboldHistory)
+    )  # By key.

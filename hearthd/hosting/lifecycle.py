@@ -1,0 +1,165 @@
+"""Loads the first models, keeps the host in step with the catalog, and stops it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from hearthd.errors import HearthError
+from hearthd.hosting.host import ModelHost
+from hearthd.hosting.model import Model
+from hearthd.hosting.status import Status, StatusFile
+from hearthd.hosting.supervisor import Requester
+from hearthd.models.kinds import KINDS
+from hearthd.models.shelf import catalog
+from hearthd.models.shelf.catalog import Entry
+from hearthd.models.shelf.store import Shelf, ShelfFile
+from hearthd.protocol.messages import Loading
+
+log = logging.getLogger("hearthd.models")
+
+_TICK_SECONDS = 0.5
+
+
+class Lifecycle:
+    """If no chat model can load, `failure` says why."""
+
+    def __init__(self, host: ModelHost) -> None:
+        self.host, self._settings = host, host.settings
+        self.failure: str | None = None
+        self._started_at = time.time()
+        self._shelf_file, self._status_file = (
+            ShelfFile(host.settings.state_dir),
+            StatusFile(host.settings.state_dir),
+        )
+        self._shelf, self._shelf_stamp = Shelf(), self._shelf_file.stamp()
+        self._configured: list[Entry] = []
+        self._first_default: Path | None = None
+        self._passed_over: set[str] = set()  # Would-be defaults that did not load at the start.
+        self._published = Status()
+        self._refreshing = asyncio.Lock()
+        self._running: asyncio.Task[None] | None = None
+
+    def start(self, on_change: Callable[[], None], url: str) -> None:
+        """`on_change` is called when the first load moves on, ends or fails."""
+        self.host.on_progress = on_change
+        self._published = Status(has_api_key=bool(self._settings.api_key), url=url)
+        self._running = asyncio.create_task(self._run())
+
+    async def refresh(self) -> None:
+        """Take up what commands have changed, and tell them how things stand."""
+        async with self._refreshing:
+            if (stamp := self._shelf_file.stamp()) != self._shelf_stamp:
+                self._shelf_stamp = stamp
+                try:
+                    await self._serve(await asyncio.to_thread(self._shelf_file.read))
+                except HearthError as error:
+                    log.warning("Keeping the models as they were: %s", error)
+            await self.host.tend()
+            await self._publish()
+
+    async def close(self) -> None:
+        """Wait until every process has saved its prompt cache and left."""
+        self.host.stop()
+        if self._running:
+            if not self.host.loading:
+                self._running.cancel()
+            await asyncio.wait([self._running])
+        await self.host.wait_stopped()
+        await self._publish()
+
+    async def _run(self) -> None:
+        host = self.host
+        try:
+            self._claim_folder()
+            await self._load_first()
+            host.finish_loading()
+        except HearthError as error:
+            self.failure = None if host.stopping else error.message
+        except Exception as error:
+            log.exception("Loading failed")
+            self.failure = f"loading failed: {error!r}"
+        host.on_progress()
+        while not (host.loading or host.stopping):
+            try:
+                await self.refresh()
+            except Exception:
+                log.exception("Looking after the models failed")
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def _claim_folder(self) -> None:
+        last = self._status_file.last()
+        self.host.last_used |= {row.name: row.last_used for row in last.rows if row.last_used}
+        if not self._status_file.claim():
+            self.host.resources.leave_disk_alone()
+            log.warning(
+                "Another hearthd is serving from %s. This one shares its people and their tokens a day, "
+                "counts the other limits by itself, and keeps no prompt cache on disk. "
+                "Give it its own --state-dir.",
+                self._settings.state_dir,
+            )
+        self._status_file.write(replace(self._published, rows=last.rows))
+
+    async def _load_first(self) -> None:
+        host, loop = self.host, asyncio.get_running_loop()
+
+        def progress(loading: Loading) -> None:
+            host.check_running()
+            loop.call_soon_threadsafe(host.report_loading, loading)
+
+        shelf = await asyncio.to_thread(self._shelf_file.read)
+        self._configured = await asyncio.to_thread(catalog.from_settings, self._settings, shelf, progress)
+        await self._serve(shelf)
+        models = {model.name: model for model in host.in_order()}
+        # The chat model comes last, so that it is planned around these, and stays if memory is short.
+        for model in models.values():
+            named_companion = model.supervisor.kind.companion and model.entry.setting.startswith("--")
+            if named_companion and (problem := await self._try_to_load(model)):
+                raise HearthError(problem)
+        problems = [entry.problem for entry in host.entries if entry.problem]
+        for model in [each for each in models.values() if each.supervisor.policy.pinned]:
+            problems += filter(None, [await self._try_to_load(model)])
+        for entry in catalog.by_preference(host.entries, shelf, "chat", self._started_at):
+            if not (problem := await self._try_to_load(models[entry.name])):
+                break
+            problems.append(problem)
+            self._passed_over.add(entry.name)
+        else:
+            raise HearthError(" ".join(dict.fromkeys(problems)))
+        for problem in dict.fromkeys(problems):
+            log.error("%s The other models are served.", problem)
+        if self._passed_over:
+            await self._serve(shelf)
+
+    async def _try_to_load(self, model: Model) -> str:
+        """Returns why it could not."""
+        try:
+            await model.load(Requester(""))
+            return ""
+        except HearthError:
+            self.host.check_running()
+            return model.entry.problem or model.supervisor.failure
+
+    async def _serve(self, shelf: Shelf) -> None:
+        entries = await asyncio.to_thread(catalog.merge, self._configured, self._settings, shelf)
+        if shelf.defaults != self._shelf.defaults and not self.host.loading:
+            self._passed_over.clear()
+        ranked = {kind: catalog.by_preference(entries, shelf, kind, self._started_at) for kind in KINDS}
+        defaults = [
+            min(each, key=lambda entry: entry.name in self._passed_over) for each in ranked.values() if each
+        ]
+        if not self._first_default and ranked["chat"]:
+            # As the owner meant it: a template or an adapter must not pass to a model that stands in.
+            meant = next((entry for entry in entries if entry.setting == "--model"), ranked["chat"][0])
+            self._first_default = await asyncio.to_thread(meant.file.path.resolve)
+        await self.host.serve(entries, defaults, self._first_default)
+        self._shelf = shelf
+
+    async def _publish(self) -> None:
+        status = replace(self._published, revision=self._shelf.revision, rows=self.host.rows())
+        if not self.host.loading and status != self._published:
+            spare, limits = self.host.memory.spare(), self._settings.model_memory
+            self._published = replace(status, spare_ram=spare, model_memory=limits)
+            await asyncio.to_thread(self._status_file.write, self._published)

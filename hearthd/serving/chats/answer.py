@@ -1,0 +1,159 @@
+"""An answer in a stored chat. It goes on when the connection that asked for it has gone."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import Protocol
+
+from hearthd import limits
+from hearthd.errors import HearthError, for_the_user
+from hearthd.hosting.model import Model
+from hearthd.protocol.requests import GenerationRequest
+from hearthd.serving.chats.prompt import request_for
+from hearthd.serving.chats.storage import ChatStorage
+from hearthd.serving.generation import Delta, Generation, Waiting, generate
+from hearthd.store.messages import StoredMessage
+
+log = logging.getLogger("hearthd.chat")
+
+_SAVE_SECONDS = 5.0
+
+
+class Audience(Protocol):
+    def ended(self, chat: str) -> None: ...
+
+    def changed(self, chat: str) -> None: ...
+
+    def grew(self, chat: str) -> None: ...
+
+    def is_watched(self, chat: str) -> bool: ...
+
+    def stop_reading(self, chat: str) -> None: ...
+
+
+class Answer:
+    """`new` is what to store first: a question and its empty answer, or the answer alone."""
+
+    def __init__(
+        self, storage: ChatStorage, model: Model, new: list[StoredMessage], audience: Audience
+    ) -> None:
+        self._storage, self._chat = storage, storage.chat
+        self._model = model
+        self._audience = audience
+        self._stopped, self._abandoned = asyncio.Event(), asyncio.Event()
+        self.message = new[-1]  # Its state is "writing" until its last save has been tried.
+        self.waiting = Waiting()
+        self.unsaved = ""  # Why the finished answer is not on the disk yet.
+        self.stored = asyncio.create_task(asyncio.to_thread(storage.store.add, storage.chat, new))
+        self._running = asyncio.create_task(self._run())
+        self._life = asyncio.create_task(self._live())
+        storage.work.outlast(self._running)
+
+    async def stop(self) -> None:
+        """Returns when the model has been told to stop."""
+        self._stopped.set()
+        await asyncio.wait([self._running])
+
+    async def abandon(self) -> None:
+        """Stop, try once to save, and return when that is over."""
+        self._abandoned.set()
+        await self.stop()
+        await asyncio.wait([self._life])
+
+    async def _live(self) -> None:
+        try:
+            ended = await self._running
+            while not await self._save(ended) and not self._abandoned.is_set():
+                self.message = ended
+                self._audience.changed(self._chat)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._abandoned.wait(), _SAVE_SECONDS)
+            self.message = ended
+        except Exception as error:
+            if not self.stored.exception():  # Otherwise whoever asked has been told.
+                log.error("An answer failed", exc_info=error)
+        finally:
+            self._audience.ended(self._chat)
+
+    async def _run(self) -> StoredMessage:
+        """Returns the message as it has ended."""
+        chat, message, watched_at, saved = await self.stored, self.message, time.monotonic(), 0
+        self._audience.changed(self._chat)
+        writing = asyncio.create_task(self._write([*chat.path(message.parent), message]))
+        stopping = asyncio.create_task(self._stopped.wait())
+        stopping.add_done_callback(lambda _: writing.cancel())
+        while not (await asyncio.wait([writing], timeout=_SAVE_SECONDS))[0]:
+            if self._audience.is_watched(self._chat):
+                watched_at = time.monotonic()
+            elif time.monotonic() - watched_at > limits.UNWATCHED_SECONDS:
+                message.code = "unwatched"
+                writing.cancel()
+            if (length := len(message.content) + len(message.reasoning)) > saved and await self._save(
+                message
+            ):
+                saved = length
+        stopping.cancel()
+        self._audience.stop_reading(self._chat)
+        if writing.cancelled():
+            return message.model_copy(update={"state": "stopped"})
+        if not (failure := writing.exception()):
+            return message.model_copy(update=writing.result())
+        error = for_the_user(failure)
+        self._storage.work.outcome = error.code
+        return message.model_copy(
+            update={"state": "failed", "code": error.code, "error": _in_plain_words(error)}
+        )
+
+    async def _write(self, path: list[StoredMessage]) -> dict[str, str]:
+        """Returns the fields that say how it ended."""
+        storage, message = self._storage, self.message
+        request, earlier = await request_for(storage, path), message.tokens
+        async with generate(
+            storage.work, self._model, request, stream=True, scope=storage.scope
+        ) as generation:
+            async for update in generation.updates():
+                if isinstance(update, Waiting):
+                    self.waiting = update
+                elif isinstance(update, Delta):
+                    # No sooner, or a picture that it had half encoded would be begun again.
+                    self._audience.stop_reading(self._chat)
+                    message.content += update.text
+                    message.reasoning += update.reasoning
+                message.tokens = earlier + generation.tokens
+                message.used = generation.prepared.prompt_tokens + generation.tokens
+                message.context, message.dropped = self._model.context, generation.prepared.dropped_messages
+                self._audience.grew(self._chat)
+        message.rate = generation.rate
+        if generation.choices[0].finish == "length":
+            return {"state": "length", "code": self._what_ended(request, generation)}
+        return {"state": "stopped" if storage.work.outcome == "cancelled" else "done"}
+
+    def _what_ended(self, request: GenerationRequest, generation: Generation) -> str:
+        """The page offers Continue for all but "full"."""
+        if self.message.used < self.message.context:
+            return "own_length" if generation.tokens == request.max_tokens else "server_length"
+        turns = [each for each in request.messages if each.role != "system"]
+        questions = sum(each.role == "user" for each in turns[generation.prepared.dropped_messages :])
+        return "context" if questions > 1 else "full"
+
+    async def _save(self, message: StoredMessage) -> bool:
+        try:
+            await asyncio.to_thread(self._storage.store.save, self._chat, message.model_copy())
+        except HearthError as error:
+            if not self.unsaved:
+                log.warning("An answer is not saved yet: %s", error)
+            self.unsaved = error.message
+            return False
+        self.unsaved = ""
+        return True
+
+
+def _in_plain_words(error: HearthError) -> str:
+    if not error.overflow:
+        return error.message
+    tokens, context = error.overflow
+    return (
+        f"That is too long: {tokens:,} tokens or more, where the model holds {context:,}. Shorten it, or ask "
+        "the server's owner for a larger --ctx."
+    )

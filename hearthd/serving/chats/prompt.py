@@ -1,0 +1,108 @@
+"""Turns a draft into messages, and a branch of a stored chat into a request to the model."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from hearthd import limits
+from hearthd.errors import HearthError
+from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
+from hearthd.protocol.requests import GenerationRequest, Message, Sampling, message_of
+from hearthd.serving.chats.preferences import Preferences
+from hearthd.serving.chats.storage import ChatStorage
+from hearthd.store.chats import not_found
+from hearthd.store.messages import File, Id, StoredMessage
+from hearthd.store.people import PeopleStore
+
+# A question that was refused for one of these would be refused again with every later turn.
+_REFUSED = ("context_length_exceeded", "invalid_attachment", "unsupported_content")
+
+
+class Draft(BaseModel):
+    """A question as a device sends it."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    parent: Id | None = None
+    content: str = ""
+    files: list[Id] = Field(default_factory=list, max_length=MOST_ATTACHMENTS)
+    model: str = ""
+
+    async def to_question(self, storage: ChatStorage, question_id: str) -> StoredMessage:
+        files = await asyncio.to_thread(storage.store.files, storage.chat, self.files) if self.files else []
+        if sum(file.size for file in files) > limits.BODY_BYTES:
+            message = f"A message's files may have {limits.BODY_BYTES >> 20} MiB together. Send fewer."
+            raise HearthError(message, param="files")
+        return StoredMessage(
+            id=question_id, parent=self.parent, role="user", content=self.content, files=files
+        )
+
+
+class Ask(Draft):
+    """With `question`, an id, the draft is stored and answered. Without one, `parent` is answered."""
+
+    id: Id  # The answer's. The device chooses it, so that sending this twice does no harm.
+    question: Id | None = None
+    resume: bool = False  # Carry on the answer that has this id.
+
+    def to_answer(self, known: dict[str, StoredMessage]) -> StoredMessage:
+        if not self.resume:
+            question = known.get(self.question or self.parent or "")
+            if not question or question.role != "user" or self.id == question.id:
+                raise not_found("question")
+            return StoredMessage(id=self.id, parent=question.id, role="assistant")
+        begun = known.get(self.id)
+        if not begun or begun.role != "assistant" or not begun.parent or self.question:
+            raise not_found("answer")
+        if any(each.parent == begun.id for each in known.values()):
+            raise HearthError("The chat has gone on from this answer, so it stays as it is.", status=409)
+        return begun
+
+
+async def request_for(storage: ChatStorage, path: Sequence[StoredMessage]) -> GenerationRequest:
+    """`path` ends with a question, or with an answer to carry on."""
+    turns, caller = _usable(path), storage.work.caller
+    kept = _newest_files(turns)
+    await storage.work.reserve_memory(sum(file.size for file in kept))
+
+    def content(file: File) -> str | Attachment:
+        if not any(file is each for each in kept):  # An equal one may be in an older turn too.
+            return f"[An earlier attachment, {file.name}, is left out.]"
+        return Attachment(
+            storage.store.file_data(storage.chat, file.id), file.picture, "" if file.picture else file.name
+        )
+
+    def build() -> GenerationRequest:
+        own = Preferences.model_validate(PeopleStore(storage.database).preferences(caller.person.id))
+        # The files come first, so that they can be read while the text is still being typed.
+        messages = [message_of(turn.role, [*map(content, turn.files), turn.content]) for turn in turns]
+        if turns[-1].role == "assistant":
+            messages[-1] = replace(messages[-1], reasoning=turns[-1].reasoning)
+        if own.system.strip() and not caller.person.rules.system_prompt:
+            messages.insert(0, Message("system", own.system))
+        sampling = Sampling() if own.temperature is None else Sampling(temperature=own.temperature)
+        return GenerationRequest(tuple(messages), trim=True, sampling=sampling, max_tokens=own.length)
+
+    return await asyncio.to_thread(build)
+
+
+def _usable(path: Sequence[StoredMessage]) -> list[StoredMessage]:
+    def left_out(message: StoredMessage, following: StoredMessage | None) -> bool:
+        if message.role == "assistant":
+            return not (message.content or (message.reasoning and not following))
+        return bool(following and following.code in _REFUSED and not following.content)
+
+    return [message for message, following in zip_longest(path, path[1:]) if not left_out(message, following)]
+
+
+def _newest_files(turns: Sequence[StoredMessage]) -> list[File]:
+    """As many as one request to the API could hold."""
+    kept: list[File] = []
+    for file in (file for turn in reversed(turns) for file in turn.files):
+        if len(kept) == MOST_ATTACHMENTS or sum(each.size for each in kept) + file.size > limits.BODY_BYTES:
+            break
+        kept.append(file)
+    return kept

@@ -1,0 +1,115 @@
+"""A caller's work, with real processes and no HTTP."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+
+from hearthd.hosting import watch
+from hearthd.hosting.host import ModelHost
+from hearthd.hosting.supervisor import Requester
+from hearthd.models import inspection
+from hearthd.models.find import checked, unchecked
+from hearthd.models.kinds import KINDS
+from hearthd.models.shelf.catalog import Entry
+from hearthd.ops.metrics import Metrics
+from hearthd.protocol.messages import BatchTexts
+from hearthd.protocol.requests import GenerationRequest, Message, Sampling
+from hearthd.serving.admission import Admission
+from hearthd.serving.caller import Caller
+from hearthd.serving.embedding import embed
+from hearthd.serving.generation import generate
+from hearthd.store.database import Database
+from hearthd.store.directory import Directory
+from hearthd.store.keys import KeyStore
+from hearthd.store.ledger import Ledger
+from settings import Settings
+from tests.shelf import counting_kind
+
+
+@contextlib.asynccontextmanager
+async def hosting(folder, *files):
+    host, entries = (
+        ModelHost(Settings(state_dir=folder, threads=1, ctx=512)),
+        [Entry(each, "") for each in files],
+    )
+    await host.serve(entries, entries, None)
+    host.finish_loading()
+    try:
+        yield host
+    finally:
+        host.stop()
+        await host.wait_stopped()
+
+
+def test_background_work_answers_and_embeds_and_is_charged(real_model, embedding_model, tmp_path):
+    database = Database(tmp_path).prepare()
+    KeyStore(database).add("indexer", background=True)
+
+    async def main():
+        async with hosting(
+            tmp_path, checked(real_model, "chat"), checked(embedding_model, "vectors")
+        ) as host:
+            directory = Directory(database, ledger := Ledger(database), None)
+            admission, [key] = Admission(host, directory, ledger, Metrics(host)), directory.keys.values()
+            caller = Caller(key, directory.person_of(key))
+            question = (Message("user", "What is the capital of France?"),)
+            request = GenerationRequest(question, sampling=Sampling(temperature=0), max_tokens=12)
+            with contextlib.closing(admission.admit(caller, "answer")) as work:
+                async with generate(
+                    work, work.models.choose("", "chat"), request, stream=False
+                ) as generation:
+                    [choice] = await generation.collect()
+            with contextlib.closing(admission.admit(caller, "embedding")) as work:
+                vectors, tokens = await embed(
+                    work, work.models.choose("", "embedding"), BatchTexts(["a"], True)
+                )
+            await ledger.close()
+            assert "Paris" in choice.text and vectors[0].count(b",") == 383
+            used = generation.usage.prompt_tokens + generation.usage.completion_tokens + tokens
+            assert (ledger.tokens_today(work.accounts[1]), admission.in_flight) == (used, set())
+
+    asyncio.run(main())
+
+
+def test_a_new_kind_is_one_entry_and_its_loader_and_can_stream(tiny_model, tmp_path, monkeypatch):
+    for name, module in list(sys.modules.items()):
+        if name.startswith("hearthd.") and getattr(module, "KINDS", None) is KINDS:
+            monkeypatch.setattr(module, "KINDS", counting_kind.WITH_COUNTING)
+    monkeypatch.setattr("hearthd.models.find.kind_of", lambda _: "counting")
+    monkeypatch.setattr(inspection, "RUNTIME", counting_kind.__name__)
+
+    async def main():
+        async with hosting(tmp_path, unchecked(tiny_model, "abacus", "counting")) as host:
+            model, updates = host.choose("any name", "counting"), []
+            async with model.lease(Requester("someone")) as client:
+                assert await client.call(counting_kind.Count(3), on_update=updates.append) == "done"
+            assert ([update.value for update in updates], model.capabilities) == ([0, 1, 2], ["counting"])
+
+    asyncio.run(main())
+
+
+def test_a_model_file_on_a_share_that_stalls_holds_up_nothing(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "_PATIENCE_SECONDS", 0.05)
+    file, recovered, real_stat = checked(tiny_model, "tiny"), threading.Event(), type(tiny_model).stat
+
+    def stalling(path, **options):
+        if path == tiny_model:
+            assert threading.current_thread() is not threading.main_thread()
+            recovered.wait()
+        return real_stat(path, **options)
+
+    async def main():
+        async with hosting(tmp_path, file) as host:
+            model = host.defaults["chat"]
+            await model.load(Requester("someone"))
+            monkeypatch.setattr(type(tiny_model), "stat", stalling)
+            try:
+                await model.load(Requester("someone"))
+                await model.unload()
+                await host.tend()
+                assert [row.state for row in host.rows()] == ["stopped"]
+            finally:
+                recovered.set()
+
+    asyncio.run(main())
