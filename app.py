@@ -61,8 +61,8 @@ def create_app(settings: Settings) -> "App":
     )
     routes.add_routes(app)
     install_cors(app, settings.cors_origin)
-    app.add_signal(Gate(ctx.directory, ctx.admission, trust).check, "http.lifecycle.handle")
-    ctx.directory.on_removed = app.forget_person
+    app.add_signal(Gate(ctx.key_cache, ctx.admission, trust).check, "http.lifecycle.handle")
+    ctx.key_cache.on_removed = app.forget_person
 
     @app.after_server_start
     async def load_models(_: App) -> None:
@@ -86,8 +86,8 @@ def create_app(settings: Settings) -> "App":
         await ctx.ledger.close()  # First, because saving the cache may be slow enough to be cut short.
         await systemd.wait_for_cache(ctx.lifecycle.close(), settings.prompt_cache_dir)
         # The models may just have written what they held of someone whom a command has removed.
-        ctx.directory.on_removed = partial(cache.forget, settings.prompt_cache_dir)
-        await ctx.directory.reload()
+        ctx.key_cache.on_removed = partial(cache.forget, settings.prompt_cache_dir)
+        await ctx.key_cache.reload()
 
     return app
 

@@ -11,7 +11,7 @@ from hearthd.http.receiving import body_size, receive_body, vouch_for
 from hearthd.http.trust import Trust
 from hearthd.serving.admission import Admission, Purpose, rate_limit_wait
 from hearthd.serving.caller import Caller
-from hearthd.store.directory import Directory
+from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import Key, hash_key
 
 _WRONG_KEYS_PER_MINUTE = 10
@@ -19,8 +19,8 @@ _ADDRESSES_WATCHED = 4096
 
 
 class Gate:
-    def __init__(self, directory: Directory, admission: Admission, trust: Trust) -> None:
-        self._directory = directory
+    def __init__(self, key_cache: KeyCache, admission: Admission, trust: Trust) -> None:
+        self._key_cache = key_cache
         self._admission = admission
         self._trust = trust
         self._wrong: OrderedDict[str, deque[float]] = OrderedDict()
@@ -32,7 +32,7 @@ class Gate:
                 request.stream.request_max_size = 1024  # Nobody without a key may fill memory.
             await receive_body(request)
             return
-        await self._directory.refresh()
+        await self._key_cache.refresh()
         caller = self._identify(request)
         request.ctx.key_name = caller.key.name
         vouch_for(request)
@@ -43,16 +43,16 @@ class Gate:
         await work.reserve_memory(size if (size := body_size(request)) <= limits.BODY_BYTES else 0)
         await receive_body(request)
         work.keep_memory(len(request.body))
-        await self._directory.refresh()  # A body may take a minute, in which its key may be revoked.
+        await self._key_cache.refresh()  # A body may take a minute, in which its key may be revoked.
         self._admission.check_keys([work])
         work.raise_if_aborted()
 
     def _identify(self, request: Request) -> Caller:
         offered = _offered_keys(request)
         # Looking up hashes leaks nothing about a key through timing.
-        known = [key for secret in offered if (key := self._directory.keys.get(hash_key(secret)))]
+        known = [key for secret in offered if (key := self._key_cache.keys.get(hash_key(secret)))]
         if valid := [key for key in known if not key.expired and not key.revoked]:
-            return Caller(valid[0], self._directory.person_of(valid[0]))
+            return Caller(valid[0], self._key_cache.person_of(valid[0]))
         if known:
             raise self._refusal(request, key_ended(expired=not known[0].revoked).message)
         note = ""
@@ -61,7 +61,7 @@ class Gate:
             if objection is None:
                 name = f"({request.ip})"
                 key = Key(name, "", admin=self._trust.admin, person=name)
-                return Caller(key, self._directory.person_of(key), by_address=True)
+                return Caller(key, self._key_cache.person_of(key), by_address=True)
             note = f" The request is not trusted by its address, because {objection}."
         if offered:
             raise self._refusal(request, f"The API key is wrong. The owner makes keys with `key add`.{note}")

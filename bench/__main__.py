@@ -26,7 +26,7 @@ from bench.pictures import PICTURES
 from bench.prompts import Prose
 from bench.report import ROWS, Results, Sample
 from bench.scaling import SCALING
-from bench.shelf import PAIR, SWAP
+from bench.two_models import PAIR, SWAP
 from bench.workloads import WORKLOADS, Trial
 from hearthd import machine
 from hearthd.errors import HearthError

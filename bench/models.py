@@ -12,7 +12,7 @@ from hearthd.errors import HearthError
 from hearthd.models.find import checked, find_model
 from hearthd.models.inspection import inspect
 from hearthd.protocol.messages import Inspect, ProcessSpec
-from hearthd.protocol.plans import RAM, Room
+from hearthd.protocol.plans import RAM, MemoryLimits
 from scripts import native
 from settings import Settings
 
@@ -34,7 +34,7 @@ def find_file(model: str) -> Path:
 def memory_for(path: Path, context: int) -> int:
     """What hearthd plans for this model."""
     spec = ProcessSpec(checked(path, path.name), Settings(ctx=context))
-    return max(inspect(Inspect(spec, Room({RAM: sys.maxsize}, 0))).plan.memory.values())
+    return max(inspect(Inspect(spec, MemoryLimits({RAM: sys.maxsize}, 0))).plan.memory.values())
 
 
 def _find(model: str) -> Path:

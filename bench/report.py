@@ -9,7 +9,7 @@ from bench.chats import CHATS
 from bench.depth import DEPTH
 from bench.pictures import PICTURES
 from bench.scaling import SCALING
-from bench.shelf import PAIR, SWAP
+from bench.two_models import PAIR, SWAP
 from bench.workloads import WORKLOADS, Workload
 
 ROWS = WORKLOADS | DEPTH | SWAP | PAIR | PICTURES | CHATS | SCALING

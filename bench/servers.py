@@ -141,10 +141,10 @@ class Hearthd(Server):
         return [
             *(self.program, native.ROOT / "app.py", "--model", self.model, "--host", "127.0.0.1"),
             *("--port", self.port, "--threads", self.threads, "--ctx", self.context),
-            *("--state-dir", self.home / "state", *self._shelf_flags()),
+            *("--state-dir", self.home / "state", *self._second_model_flags()),
         ]
 
-    def _shelf_flags(self) -> list[object]:
+    def _second_model_flags(self) -> list[object]:
         if not self.second:
             return []
         tables = (

@@ -50,12 +50,11 @@ def serve(channel):
 if __name__ == "__main__":
     import app
     from hearthd import limits
-    from hearthd.models import inspection
-    from hearthd.models.shelf import catalog
-    from hearthd.store import directory
+    from hearthd.models import catalog, inspection
+    from hearthd.store import key_cache
 
     inspection.RUNTIME = "tests.scripted"
-    directory.FRESH_SECONDS = 0  # So that tests need not wait for a new key.
+    key_cache.FRESH_SECONDS = 0  # So that tests need not wait for a new key.
     vars(limits).update(json.loads(os.environ.get("SCRIPT_LIMITS", "{}")))
     if os.environ.get("SCRIPT_LOAD_FOREVER"):
         catalog.locate = load_forever

@@ -48,7 +48,7 @@ def blueprint() -> Blueprint:
 
 
 async def people(request: Request) -> HTTPResponse:
-    directory = request.app.ctx.directory
+    key_cache = request.app.ctx.key_cache
     storage = await asyncio.to_thread(PeopleStore(request.app.ctx.database).storage)
     listed = [
         {
@@ -60,7 +60,7 @@ async def people(request: Request) -> HTTPResponse:
             "bytes": storage.get(person.id, (0, 0))[1],
             "may_add_key": _may_add_key(request, person, storage),
         }
-        for person in directory.people.values()
+        for person in key_cache.people.values()
     ]
     return json_reply({"people": listed})
 
@@ -87,7 +87,7 @@ async def remove_person(request: Request, person: str) -> HTTPResponse:
 
 async def add_key(request: Request) -> HTTPResponse:
     body = validate(_NewKey, read_object(request))
-    database, directory = request.app.ctx.database, request.app.ctx.directory
+    database, key_cache = request.app.ctx.database, request.app.ctx.key_cache
     person, name = _person(request, body.person) if body.person else None, body.name.strip()
     if person and not _may_add_key(request, person, await asyncio.to_thread(PeopleStore(database).storage)):
         message = (
@@ -96,11 +96,11 @@ async def add_key(request: Request) -> HTTPResponse:
             "`key add NAME --person PERSON` on the server."
         )
         raise HearthError(message, status=403, code="private_chats")
-    if not person and any(folded(each.name) == folded(name) for each in directory.people.values()):
+    if not person and any(folded(each.name) == folded(name) for each in key_cache.people.values()):
         message = f"There is already a person named {name}. Pick another name."
         raise HearthError(message, status=409, param="name")
     check_name(name, "key" if person else "person")
-    new = await directory.change(KeyStore(database).add, name, person, numbered=True, admin=body.admin)
+    new = await key_cache.change(KeyStore(database).add, name, person, numbered=True, admin=body.admin)
     return json_reply(invitation(request, body, new))
 
 
@@ -116,7 +116,7 @@ async def revoke_key(request: Request, name: str) -> HTTPResponse:
 
 
 async def usage(request: Request) -> HTTPResponse:
-    names = {person.id: person.name for person in request.app.ctx.directory.people.values()}
+    names = {person.id: person.name for person in request.app.ctx.key_cache.people.values()}
     stored = await asyncio.to_thread(read_usage, request.app.ctx.database, _USAGE_DAYS)
     rows = totals(stored, lambda row: {"day": row.day, "person": names.get(row.person, row.name)})
     return json_reply({"today": time.strftime("%Y-%m-%d"), "days": _USAGE_DAYS, "usage": rows})
@@ -125,7 +125,9 @@ async def usage(request: Request) -> HTTPResponse:
 async def models(request: Request) -> HTTPResponse:
     memory = request.models.memory
     # Free memory moves all the time, and the view is drawn again whenever a figure does.
-    limits = {device: limit >> 26 << 26 or limit for device, limit in memory.room_for(None).limits.items()}
+    limits = {
+        device: limit >> 26 << 26 or limit for device, limit in memory.limits_for(None).by_device.items()
+    }
     return json_reply(
         {
             "models": list(map(asdict, request.models.rows())),
@@ -166,20 +168,20 @@ async def work(request: Request) -> HTTPResponse:
 
 def _may_add_key(request: Request, person: Person, storage: dict[str, tuple[int, int]]) -> bool:
     """Only where it would open nobody else's chats, now or while another key of theirs works."""
-    keys = request.app.ctx.directory.keys.values()
+    keys = request.app.ctx.key_cache.keys.values()
     in_use = person.id in storage or any(key.person == person.id and not key.revoked for key in keys)
     return person.id == request.caller.person.id or not in_use
 
 
 def _person(request: Request, identity: str) -> Person:
-    if person := request.app.ctx.directory.people.get(unquote(identity)):
+    if person := request.app.ctx.key_cache.people.get(unquote(identity)):
         return person
     raise HearthError("There is no such person. They may have been removed.", status=404, code="not_found")
 
 
 def _key(request: Request, name: str, *, locks_out: bool) -> Key:
     key = key_named(
-        [key for person in request.app.ctx.directory.people for key in keys_of(request, person)], name
+        [key for person in request.app.ctx.key_cache.people for key in keys_of(request, person)], name
     )
     if locks_out and key.hash == request.caller.key.hash:
         raise HearthError("That is the key that you are using. Do this from another admin's key.", status=409)
@@ -193,5 +195,5 @@ def _model(request: Request, name: str) -> Model:
 
 
 async def _changed(request: Request, change: Any, *arguments: Any) -> HTTPResponse:
-    await request.app.ctx.directory.change(change, *arguments)
+    await request.app.ctx.key_cache.change(change, *arguments)
     return json_reply({})

@@ -17,8 +17,8 @@ from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.serving.chats.prompt import Ask, Draft
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
+from hearthd.store.chat_parts import Chat, Id, StoredMessage
 from hearthd.store.chats import not_found
-from hearthd.store.messages import Chat, Id, StoredMessage
 
 _Title = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)]
 

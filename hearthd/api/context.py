@@ -22,7 +22,7 @@ from hearthd.serving.admission import Admission, Work
 from hearthd.serving.caller import AllowedModels, Caller
 from hearthd.serving.chats.live import LiveChats
 from hearthd.store.database import Database
-from hearthd.store.directory import Directory
+from hearthd.store.key_cache import KeyCache
 from hearthd.store.ledger import Ledger
 from settings import Settings
 
@@ -35,11 +35,11 @@ class AppContext(SimpleNamespace):
     def __init__(self, settings: Settings, database: Database) -> None:
         self.database = database
         self.ledger = Ledger(database)
-        self.directory = Directory(database, self.ledger, settings.api_key)
+        self.key_cache = KeyCache(database, self.ledger, settings.api_key)
         self.models = ModelHost(settings)
         self.lifecycle = Lifecycle(self.models)
         self.metrics = Metrics(self.models)
-        self.admission = Admission(self.models, self.directory, self.ledger, self.metrics)
+        self.admission = Admission(self.models, self.key_cache, self.ledger, self.metrics)
         self.connections = Connections()
         self.responses = ResponseStore()
         self.sessions: defaultdict[str, Session] = defaultdict(

@@ -38,9 +38,9 @@ class _Infill(Controls):
 class _Completion:
     """The text that is kept, and why it ended."""
 
-    def __init__(self, body: _Infill, generation: Generation, *, wanted: bool) -> None:
+    def __init__(self, body: _Infill, generation: Generation, *, shown: bool) -> None:
         self._body, self._generation = body, generation
-        self._cut = None if wanted else 0
+        self._cut = None if shown else 0
         self.text = ""
 
     async def pieces(self) -> AsyncIterator[str | Waiting]:
@@ -91,7 +91,7 @@ async def infill(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     warming = data.get("n_predict") == 0  # Editors send this to have the other files read ahead.
     body = validate(_Infill, data | {"n_predict": 1} if warming else data)
-    wanted = replace(
+    generation_request = replace(
         body.to_base_request(data),
         prompt=body.input_prefix + body.prompt,
         suffix=body.input_suffix,
@@ -108,8 +108,10 @@ async def infill(request: Request) -> HTTPResponse | None:
             )
         yield event({"content": "", **completion.summary()})
 
-    async with answering(request, chat_model(request, data), wanted, stream=body.stream) as generation:
-        completion = _Completion(body, generation, wanted=not warming)
+    async with answering(
+        request, chat_model(request, data), generation_request, stream=body.stream
+    ) as generation:
+        completion = _Completion(body, generation, shown=not warming)
         if body.stream:
             await write_stream(request, frames(completion), lambda error: event(error_body(error)))
             return None

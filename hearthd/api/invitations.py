@@ -27,7 +27,7 @@ def invitation(request: Request, body: Invitation, key: NewKey) -> dict[str, Any
 
 def keys_of(request: Request, person: str) -> list[Key]:
     """The stored ones that are not revoked."""
-    keys = request.app.ctx.directory.keys.values()
+    keys = request.app.ctx.key_cache.keys.values()
     return [key for key in keys if key.person == person and key.created and not key.revoked]
 
 

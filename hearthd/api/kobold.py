@@ -11,8 +11,8 @@ from sanic import Blueprint, HTTPResponse
 
 from hearthd import limits
 from hearthd.api.common.answering import answering, chat_model
+from hearthd.api.common.conversation import pictures_of, refuse_media
 from hearthd.api.common.fields import Controls, Json
-from hearthd.api.common.messages import pictures_of, refuse_media
 from hearthd.api.context import Request
 from hearthd.api.sessions import KoboldHistory
 from hearthd.errors import HearthError

@@ -75,7 +75,7 @@ async def add_device(request: Request) -> HTTPResponse:
         raise HearthError(f"You have {limits.KEYS_A_PERSON} keys already. Remove one first.", status=409)
     alike: dict[str, Any] = {"admin": key.admin, "background": key.background, "expires": key.expires}
     store = KeyStore(request.app.ctx.database)
-    new = await request.app.ctx.directory.change(store.add, body.name.strip(), person, numbered=True, **alike)
+    new = await request.app.ctx.key_cache.change(store.add, body.name.strip(), person, numbered=True, **alike)
     return json_reply(invitation(request, body, new))
 
 
@@ -85,7 +85,7 @@ async def revoke_device(request: Request, name: str) -> HTTPResponse:
         raise HearthError(
             "That is an admin's key, and only another can revoke it.", status=403, code="admin_only"
         )
-    await request.app.ctx.directory.change(KeyStore(request.app.ctx.database).revoke, key.name)
+    await request.app.ctx.key_cache.change(KeyStore(request.app.ctx.database).revoke, key.name)
     return json_reply({})
 
 

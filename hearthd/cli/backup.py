@@ -32,7 +32,7 @@ def write(settings: Settings, args: argparse.Namespace) -> None:
             os.fsync(file.fileno())
         part.replace(target)
         with invocation.as_owner(settings.state_dir):
-            database.note_backup(target)
+            database.record_backup(target)
     print(f"Wrote {held} to {target}. Anyone who can read that file can read the chats.")
 
 

@@ -15,15 +15,15 @@ from pathlib import Path
 from hearthd import __version__, machine
 from hearthd.cli.invocation import as_owner, reword
 from hearthd.errors import HearthError
-from hearthd.hosting.memory import ram_room, spare_ram
+from hearthd.hosting.memory import ram_limits, spare_ram
 from hearthd.http import transport
+from hearthd.models import catalog
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
 from hearthd.models.kinds import KINDS
-from hearthd.models.shelf import catalog
-from hearthd.models.shelf.processes import processes
-from hearthd.models.shelf.store import ShelfFile
+from hearthd.models.processes import processes
+from hearthd.models.saved_catalog import CatalogStore
 from hearthd.protocol.messages import Inspect
 from hearthd.protocol.plans import total
 from hearthd.store import backup
@@ -229,14 +229,14 @@ def _check_devices(report: Report, settings: Settings, *, running: bool) -> None
 
 
 def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
-    shelf = ShelfFile(settings.state_dir).read()
-    entries = catalog.merge(catalog.already_here(settings, shelf), settings, shelf)
-    chats = catalog.by_preference(entries, shelf, "chat", math.inf)
+    saved = CatalogStore(settings.state_dir).read()
+    entries = catalog.merge(catalog.already_here(settings, saved), settings, saved)
+    chats = catalog.by_preference(entries, saved, "chat", math.inf)
     if not chats:
         report.say("The default model is not ready yet. The next start prepares it.", "note")
-    room = ram_room(settings, spare_ram())
+    limits = ram_limits(settings, spare_ram())
     # In the server's order, so that the plans are those that it would make.
-    defaults = [each for kind in KINDS for each in catalog.by_preference(entries, shelf, kind, math.inf)[:1]]
+    defaults = [each for kind in KINDS for each in catalog.by_preference(entries, saved, kind, math.inf)[:1]]
     found = processes(entries, settings, chats[0].file.path.resolve() if chats else None, defaults).values()
     for process in sorted(found, key=lambda each: (not each.policy.companion, not each.policy.pinned)):
         entry, names = process.entries[0], ", ".join(each.name for each in process.entries)
@@ -248,9 +248,9 @@ def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
                 raise HearthError(entry.problem)
             report.say(f"{names}: {in_words(check_again(entry.file).size)}, in {entry.file.path}")
             if plan:
-                made = inspect(Inspect(process.spec, room)).plan
+                made = inspect(Inspect(process.spec, limits)).plan
                 report.say(f"{names}: {plan_in_words(made)}")
                 if process.policy.pinned:
-                    room = replace(room, pinned=total([room.pinned, made.memory]))
+                    limits = replace(limits, pinned=total([limits.pinned, made.memory]))
                 elif process.policy.companion:
-                    room = replace(room, companion=made.memory)
+                    limits = replace(limits, companion=made.memory)

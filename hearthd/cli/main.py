@@ -16,7 +16,7 @@ from hearthd.errors import HearthError
 from hearthd.hosting import cache
 from hearthd.hosting.status import StatusFile
 from hearthd.http import transport
-from hearthd.models.shelf import options
+from hearthd.models import options
 from hearthd.ops import systemd
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
@@ -125,8 +125,10 @@ def build_parser() -> Parser:
     doctor = command(top, "doctor", run_doctor, "check this machine, the database and the settings")
     doctor.epilog = "Give it the flags that you give the server."
     keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
-    adding = command(model, "add OPTIONS", models.add, "put a model on the shelf, downloading it if need be")
-    adding.add_argument("spec", metavar="SOURCE", help="whatever --model takes, or a name on the shelf")
+    adding = command(
+        model, "add OPTIONS", models.add, "put a model in the catalog, downloading it if need be"
+    )
+    adding.add_argument("spec", metavar="SOURCE", help="whatever --model takes, or a name in the catalog")
     adding.add_argument("--name", help="what requests call it (default: from its source)")
     command(model, "list --json", models.show, "list the models")
     changing = command(model, "set NAME OPTIONS", models.change, "change a model's own options")

@@ -1,4 +1,4 @@
-"""The `model` commands. They change shelf.json, which a running server watches."""
+"""The `model` commands. They change the catalog, which a running server watches."""
 
 import argparse
 import contextlib
@@ -14,15 +14,15 @@ from hearthd.cli import invocation
 from hearthd.cli.flags import metavar_of
 from hearthd.cli.output import ProgressBar, moment, print_table
 from hearthd.errors import HearthError
-from hearthd.hosting.memory import ram_room, spare_ram
+from hearthd.hosting.memory import ram_limits, spare_ram
 from hearthd.hosting.model import offline_row
 from hearthd.hosting.status import Row, StatusFile
+from hearthd.models import catalog, catalog_edit, options, other_stores
+from hearthd.models.catalog import Entry
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import checked, unchecked
 from hearthd.models.kinds import KINDS
-from hearthd.models.shelf import catalog, edit, options, other_stores
-from hearthd.models.shelf.catalog import Entry
-from hearthd.models.shelf.store import ShelfFile
+from hearthd.models.saved_catalog import CatalogStore
 from hearthd.models.source import Local, parse
 from hearthd.protocol.messages import ModelInfo
 from settings import Settings
@@ -51,30 +51,33 @@ class _View:
     def __init__(self, settings: Settings) -> None:
         invocation.become_owner(settings.state_dir)
         self.settings = settings
-        self._shelf_file, self._status_file = ShelfFile(settings.state_dir), StatusFile(settings.state_dir)
+        self._catalog_store, self._status_file = (
+            CatalogStore(settings.state_dir),
+            StatusFile(settings.state_dir),
+        )
         self.refresh()
 
     def refresh(self) -> None:
         """It waits until a running server has taken the latest change."""
-        shelf = self._shelf_file.read()
-        status = self._status_file.running(shelf.revision)
+        saved = self._catalog_store.read()
+        status = self._status_file.running(saved.revision)
         self.served = status is not None and status.revision >= 0
         if status and self.served:
             self.rows = status.rows
             self.entries = [_entry_of(row) for row in self.rows]
             self.settings = self.settings.model_copy(update={"model_memory": status.model_memory})
-            self.room = ram_room(self.settings, status.spare_ram)
+            self.limits = ram_limits(self.settings, status.spare_ram)
             return
-        self.entries = catalog.merge(catalog.already_here(self.settings, shelf), self.settings, shelf)
+        self.entries = catalog.merge(catalog.already_here(self.settings, saved), self.settings, saved)
         defaults = [
-            each for kind in KINDS for each in catalog.by_preference(self.entries, shelf, kind, math.inf)[:1]
+            each for kind in KINDS for each in catalog.by_preference(self.entries, saved, kind, math.inf)[:1]
         ]
         used = {row.name: row.last_used for row in self._status_file.last().rows}
         self.rows = [
             offline_row(each, default=each in defaults, last_used=used.get(each.name))
             for each in self.entries
         ]
-        self.room = ram_room(self.settings, spare_ram())
+        self.limits = ram_limits(self.settings, spare_ram())
 
     def named(self, name: str) -> Entry:
         for entry in self.entries:
@@ -85,7 +88,7 @@ class _View:
         raise HearthError(f"there is no model named {name!r} in {self.settings.state_dir}. {hint}")
 
     def put(self, entry: Entry, repo: str = "", *, must_see: bool = False) -> ModelInfo:
-        return edit.add(self.settings, entry, self.entries, self.room, repo, must_see=must_see)
+        return catalog_edit.add(self.settings, entry, self.entries, self.limits, repo, must_see=must_see)
 
     def name_for(self, entry: Entry) -> str:
         """Its own, unless a different model has that."""
@@ -95,7 +98,7 @@ class _View:
 
 
 def add(settings: Settings, args: argparse.Namespace) -> None:
-    name = edit.check_name(args.name) if args.name is not None else None
+    name = catalog_edit.check_name(args.name) if args.name is not None else None
     wanted, view = _given_options(args), _View(settings)
     source = _absolute(args.spec)
     # The name of a model that is already there makes a second name for the same weights.
@@ -108,7 +111,7 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
                 file, own = catalog.locate(source, settings.state_dir, bar.show)
             except KeyboardInterrupt:
                 raise HearthError("stopped. The same command goes on from here.") from None
-    entry = edit.with_options(Entry(file, source), own | wanted, f"{{}} of {file.name}")
+    entry = catalog_edit.with_options(Entry(file, source), own | wanted, f"{{}} of {file.name}")
     entry = catalog.renamed(entry, name or view.name_for(entry))
     info = view.put(entry, catalog.hub_repository(source), must_see="projector" in wanted)
     view.refresh()
@@ -118,14 +121,18 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
 def import_all(settings: Settings, _: argparse.Namespace) -> None:
     view, found = _View(settings), list(other_stores.everything())
     if not found:
-        places = ", ".join(map(str, [*other_stores.ollama_folders(), other_stores.lm_studio_folder()]))
-        raise HearthError(f"there are no models in {places}. If Ollama's are elsewhere, set OLLAMA_MODELS.")
+        locations = ", ".join(map(str, [*other_stores.ollama_folders(), other_stores.lm_studio_folder()]))
+        raise HearthError(
+            f"there are no models in {locations}. If Ollama's are elsewhere, set OLLAMA_MODELS."
+        )
     for model in found:
         try:
             if isinstance(model, HearthError):
                 raise model
             entry = Entry(checked(model.path, model.name), model.source)
-            entry = edit.with_options(catalog.renamed(entry, view.name_for(entry)), model.options, "its {}")
+            entry = catalog_edit.with_options(
+                catalog.renamed(entry, view.name_for(entry)), model.options, "its {}"
+            )
             if any(each.name == entry.name and each.file.path == entry.file.path for each in view.entries):
                 print(f"Already there: {entry.name}")
                 continue
@@ -169,8 +176,8 @@ def change(settings: Settings, args: argparse.Namespace) -> None:
     if changes.keys() & set(options.PROCESS) - {"idle_unload"} and not (
         view.served and "rpc" in entry.options.given
     ):
-        edit.verify(entry, view.settings, view.room, must_see="projector" in changes)
-    edit.set_options(settings.state_dir, entry.name, changes, unset)
+        catalog_edit.verify(entry, view.settings, view.limits, must_see="projector" in changes)
+    catalog_edit.set_options(settings.state_dir, entry.name, changes, unset)
     view.refresh()
     print(f"Changed {entry.name}.")
 
@@ -180,7 +187,7 @@ def make_default(settings: Settings, args: argparse.Namespace) -> None:
     entry = view.named(args.name)
     if not (entry.problem == catalog.NOT_READY or entry.file.path.exists()):
         raise HearthError(f"{entry.name}'s file is missing: {entry.file.path}. Put it back, or add it again.")
-    edit.set_default(settings.state_dir, entry)
+    catalog_edit.set_default(settings.state_dir, entry)
     view.refresh()
     print(f"{entry.name} is the default {entry.kind} model.")
     flagged = [each for each in view.entries if each.kind == entry.kind and each.setting.startswith("--")]
@@ -191,7 +198,7 @@ def make_default(settings: Settings, args: argparse.Namespace) -> None:
 def remove(settings: Settings, args: argparse.Namespace) -> None:
     view = _View(settings)
     entry = view.named(args.name)
-    freed = edit.remove(settings, entry, view.entries)
+    freed = catalog_edit.remove(settings, entry, view.entries)
     view.refresh()
     print(f"Removed {entry.name}. " + (f"That freed {in_words(freed)}." if freed else "No file was deleted."))
 
@@ -204,7 +211,7 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _absolute(spec: str) -> str:
-    """The shelf is read from other working directories."""
+    """The catalog is read from other working directories."""
     with contextlib.suppress(HearthError):
         if isinstance(source := parse(spec), Local):
             return f"{source.path}:{source.tag}" if source.tag else str(source.path)

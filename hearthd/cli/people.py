@@ -10,7 +10,7 @@ from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.hosting import cache
 from hearthd.hosting.status import StatusFile
-from hearthd.models.shelf.catalog import normal
+from hearthd.models.catalog import normal
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
 from hearthd.store.people import PeopleStore, check_removable
@@ -88,12 +88,12 @@ def _row(person: dict[str, Any]) -> list[object]:
         )
         return f"{name.replace('_', '-')}={text}"
 
-    room = "" if person["storage"] is None else f" of {person['storage'] / 2**20:.0f}M"
+    quota = "" if person["storage"] is None else f" of {person['storage'] / 2**20:.0f}M"
     given = [shown(name) for name in PersonRules.model_fields if person[name] and name != "storage"]
     return [
         person["name"],
         ", ".join(person["keys"]) or None,
         person["chats"],
-        f"{person['bytes'] / 2**20:.1f}M{room}",
+        f"{person['bytes'] / 2**20:.1f}M{quota}",
         " ".join(given) or None,
     ]

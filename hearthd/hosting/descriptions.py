@@ -17,9 +17,9 @@ from hearthd.hosting.supervisor import Supervisor
 from hearthd.models.files import digest, replace_file, stamp
 from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
-from hearthd.models.shelf.options import PROCESS
+from hearthd.models.options import PROCESS
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
-from hearthd.protocol.plans import Room
+from hearthd.protocol.plans import MemoryLimits
 
 _VERSION = 2
 
@@ -71,14 +71,14 @@ class Describer:
     async def _describe(self, model: Supervisor) -> None:
         spec = model.spec
         try:
-            info = await asyncio.to_thread(self._inspect, spec, self._resources.memory.room_for(model))
+            info = await asyncio.to_thread(self._inspect, spec, self._resources.memory.limits_for(model))
             model.inspected(spec, info)
         except HearthError as error:
             model.inspected(spec, error)
 
-    def _inspect(self, spec: ProcessSpec, room: Room) -> ModelInfo:
+    def _inspect(self, spec: ProcessSpec, limits: MemoryLimits) -> ModelInfo:
         check_again(spec.file)
-        return inspect(Inspect(spec, room), self._keep_going)
+        return inspect(Inspect(spec, limits), self._keep_going)
 
     def _key(self, model: Supervisor) -> str:
         spec, settings, template = model.spec, model.spec.settings, ""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from hearthd.protocol.plans import Memory, total
 
-# A model that is in use keeps its place for this many times its load time, so that most time goes to answers.
-_TURN_LOADS, _SHORTEST_TURN, _LONGEST_TURN = 5, 5.0, 60.0
+# A model that is in use stays loaded for this many times its load time, so that most time goes to answers.
+_STAY_LOADS, _SHORTEST_STAY, _LONGEST_STAY = 5, 5.0, 60.0
 # An agent's next request follows its last at once. A model is idle after half its load time without one.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
 _PAUSE_FOR_BACKGROUND = 10.0  # A person who is reading an answer will probably ask again.
@@ -57,10 +57,10 @@ def protected_until(resident: Resident, *, for_background: bool) -> float:
     if resident.ready_at == math.inf:
         return math.inf
     pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, resident.load_seconds / 2))
-    turn = min(_LONGEST_TURN, max(_SHORTEST_TURN, _TURN_LOADS * resident.load_seconds))
+    stay = min(_LONGEST_STAY, max(_SHORTEST_STAY, _STAY_LOADS * resident.load_seconds))
     if for_background and not resident.background:
-        pause, turn = _PAUSE_FOR_BACKGROUND, math.inf
+        pause, stay = _PAUSE_FOR_BACKGROUND, math.inf
     elif resident.background and not for_background:
-        pause = turn = 0.0
+        pause = stay = 0.0
     idle_at = math.inf if resident.busy else resident.used_at + pause
-    return min(idle_at, resident.ready_at + turn)
+    return min(idle_at, resident.ready_at + stay)

@@ -16,9 +16,9 @@ from hearthd.hosting.model import Model
 from hearthd.hosting.resources import SharedResources
 from hearthd.hosting.status import Row
 from hearthd.hosting.supervisor import Supervisor
+from hearthd.models.catalog import Entry, find_entry, normal
 from hearthd.models.kinds import KINDS
-from hearthd.models.shelf.catalog import Entry, find_entry, normal
-from hearthd.models.shelf.processes import processes
+from hearthd.models.processes import processes
 from hearthd.protocol.messages import Forget, Loading
 from hearthd.protocol.stats import Stats
 from settings import Settings

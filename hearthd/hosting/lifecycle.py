@@ -12,10 +12,10 @@ from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
 from hearthd.hosting.status import Status, StatusFile
 from hearthd.hosting.supervisor import Requester
+from hearthd.models import catalog
+from hearthd.models.catalog import Entry
 from hearthd.models.kinds import KINDS
-from hearthd.models.shelf import catalog
-from hearthd.models.shelf.catalog import Entry
-from hearthd.models.shelf.store import Shelf, ShelfFile
+from hearthd.models.saved_catalog import CatalogStore, SavedCatalog
 from hearthd.protocol.messages import Loading
 
 log = logging.getLogger("hearthd.models")
@@ -30,11 +30,11 @@ class Lifecycle:
         self.host, self._settings = host, host.settings
         self.failure: str | None = None
         self._started_at = time.time()
-        self._shelf_file, self._status_file = (
-            ShelfFile(host.settings.state_dir),
+        self._catalog_store, self._status_file = (
+            CatalogStore(host.settings.state_dir),
             StatusFile(host.settings.state_dir),
         )
-        self._shelf, self._shelf_stamp = Shelf(), self._shelf_file.stamp()
+        self._saved, self._saved_stamp = SavedCatalog(), self._catalog_store.stamp()
         self._configured: list[Entry] = []
         self._first_default: Path | None = None
         self._passed_over: set[str] = set()  # Would-be defaults that did not load at the start.
@@ -51,10 +51,10 @@ class Lifecycle:
     async def refresh(self) -> None:
         """Take up what commands have changed, and tell them how things stand."""
         async with self._refreshing:
-            if (stamp := self._shelf_file.stamp()) != self._shelf_stamp:
-                self._shelf_stamp = stamp
+            if (stamp := self._catalog_store.stamp()) != self._saved_stamp:
+                self._saved_stamp = stamp
                 try:
-                    await self._serve(await asyncio.to_thread(self._shelf_file.read))
+                    await self._serve(await asyncio.to_thread(self._catalog_store.read))
                 except HearthError as error:
                     log.warning("Keeping the models as they were: %s", error)
             await self.host.tend()
@@ -109,9 +109,9 @@ class Lifecycle:
             host.check_running()
             loop.call_soon_threadsafe(host.report_loading, loading)
 
-        shelf = await asyncio.to_thread(self._shelf_file.read)
-        self._configured = await asyncio.to_thread(catalog.from_settings, self._settings, shelf, progress)
-        await self._serve(shelf)
+        saved = await asyncio.to_thread(self._catalog_store.read)
+        self._configured = await asyncio.to_thread(catalog.from_settings, self._settings, saved, progress)
+        await self._serve(saved)
         models = {model.name: model for model in host.in_order()}
         # The chat model comes last, so that it is planned around these, and stays if memory is short.
         for model in models.values():
@@ -121,7 +121,7 @@ class Lifecycle:
         problems = [entry.problem for entry in host.entries if entry.problem]
         for model in [each for each in models.values() if each.supervisor.policy.pinned]:
             problems += filter(None, [await self._try_to_load(model)])
-        for entry in catalog.by_preference(host.entries, shelf, "chat", self._started_at):
+        for entry in catalog.by_preference(host.entries, saved, "chat", self._started_at):
             if not (problem := await self._try_to_load(models[entry.name])):
                 break
             problems.append(problem)
@@ -131,7 +131,7 @@ class Lifecycle:
         for problem in dict.fromkeys(problems):
             log.error("%s The other models are served.", problem)
         if self._passed_over:
-            await self._serve(shelf)
+            await self._serve(saved)
 
     async def _try_to_load(self, model: Model) -> str:
         """Returns why it could not."""
@@ -142,11 +142,11 @@ class Lifecycle:
             self.host.check_running()
             return model.entry.problem or model.supervisor.failure
 
-    async def _serve(self, shelf: Shelf) -> None:
-        entries = await asyncio.to_thread(catalog.merge, self._configured, self._settings, shelf)
-        if shelf.defaults != self._shelf.defaults and not self.host.loading:
+    async def _serve(self, saved: SavedCatalog) -> None:
+        entries = await asyncio.to_thread(catalog.merge, self._configured, self._settings, saved)
+        if saved.defaults != self._saved.defaults and not self.host.loading:
             self._passed_over.clear()
-        ranked = {kind: catalog.by_preference(entries, shelf, kind, self._started_at) for kind in KINDS}
+        ranked = {kind: catalog.by_preference(entries, saved, kind, self._started_at) for kind in KINDS}
         defaults = [
             min(each, key=lambda entry: entry.name in self._passed_over) for each in ranked.values() if each
         ]
@@ -155,10 +155,10 @@ class Lifecycle:
             meant = next((entry for entry in entries if entry.setting == "--model"), ranked["chat"][0])
             self._first_default = await asyncio.to_thread(meant.file.path.resolve)
         await self.host.serve(entries, defaults, self._first_default)
-        self._shelf = shelf
+        self._saved = saved
 
     async def _publish(self) -> None:
-        status = replace(self._published, revision=self._shelf.revision, rows=self.host.rows())
+        status = replace(self._published, revision=self._saved.revision, rows=self.host.rows())
         if not self.host.loading and status != self._published:
             spare, limits = self.host.memory.spare(), self._settings.model_memory
             self._published = replace(status, spare_ram=spare, model_memory=limits)

@@ -10,7 +10,7 @@ from hearthd import machine
 from hearthd.hosting.eviction import Resident, protected_until, victims
 from hearthd.hosting.supervisor import NotWantedError, Supervisor
 from hearthd.protocol.messages import Planned
-from hearthd.protocol.plans import RAM, Memory, Plan, Room, total
+from hearthd.protocol.plans import RAM, Memory, MemoryLimits, Plan, total
 from settings import ANY_DEVICE, Settings
 
 log = logging.getLogger("hearthd.models")
@@ -26,10 +26,10 @@ def spare_ram(pids: Collection[int] = ()) -> int:
     return max(0, free - min(_LARGEST_MARGIN, free // 16) - _PROCESS_BYTES * max(1, len(pids)))
 
 
-def ram_room(settings: Settings, spare: int) -> Room:
+def ram_limits(settings: Settings, spare: int) -> MemoryLimits:
     spare = max(0, spare - min(settings.cache_ram or 0, spare // 2))
     cap = settings.model_memory.get(RAM, settings.model_memory.get(ANY_DEVICE, math.inf))
-    return Room({RAM: int(min(cap, spare))}, int(min(cap, _PAGING * spare)))
+    return MemoryLimits({RAM: int(min(cap, spare))}, int(min(cap, _PAGING * spare)))
 
 
 class _Waiting(NamedTuple):
@@ -61,26 +61,26 @@ class MemoryPlanner:
             if (each.policy.pinned or each.policy.companion) and not each.retired
         )
 
-    def room_for(self, model: Supervisor | None) -> Room:
+    def limits_for(self, model: Supervisor | None) -> MemoryLimits:
         """A device that holds none of our models is measured afresh, because other programs use it too."""
-        room, used = ram_room(self._settings, self.spare()), self.used
+        limits, used = ram_limits(self._settings, self.spare()), self.used
         plans = {
             each: each.granted or (each.info and each.info.plan) for each in self._models if each is not model
         }
         others = {each: plan.memory for each, plan in plans.items() if plan and not each.retired}
-        return Room(
-            room.limits | {name: limit for name, limit in self._device_limits.items() if used.get(name)},
-            room.paged_limit,
+        return MemoryLimits(
+            limits.by_device | {name: limit for name, limit in self._device_limits.items() if used.get(name)},
+            limits.paged_limit,
             total(memory for each, memory in others.items() if each.policy.pinned),
             total(
                 memory for each, memory in others.items() if each.policy.companion and not each.policy.pinned
             ),
         )
 
-    def room_to_load(self, model: Supervisor) -> Room:
-        room = self.room_for(model)
-        self._planned_beside[model] = room.pinned
-        return room
+    def limits_to_load(self, model: Supervisor) -> MemoryLimits:
+        limits = self.limits_for(model)
+        self._planned_beside[model] = limits.pinned
+        return limits
 
     async def reserve(self, model: Supervisor, planned: Planned) -> None:
         self._device_limits |= planned.device_limits
@@ -119,7 +119,7 @@ class MemoryPlanner:
         return [each.granted.memory for each in models if each.granted]
 
     def _limits(self) -> Memory:
-        return self._device_limits | ram_room(self._settings, self.spare()).limits
+        return self._device_limits | ram_limits(self._settings, self.spare()).by_device
 
     def _fit_together(self, needs: Iterable[Memory]) -> bool:
         limits = self._limits()

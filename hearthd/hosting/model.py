@@ -9,7 +9,7 @@ from hearthd.errors import HearthError, unavailable
 from hearthd.hosting.client import ModelClient
 from hearthd.hosting.status import Row
 from hearthd.hosting.supervisor import Requester, Supervisor
-from hearthd.models.shelf.catalog import Entry
+from hearthd.models.catalog import Entry
 from hearthd.protocol.messages import ModelInfo
 from hearthd.protocol.plans import Layout, Plan
 from hearthd.protocol.requests import GenerationRequest

@@ -7,11 +7,11 @@ from collections.abc import AsyncGenerator
 
 from hearthd.errors import HearthError
 from hearthd.hosting.lifecycle import Lifecycle
-from hearthd.models.shelf import catalog, edit
-from hearthd.models.shelf.catalog import Entry
+from hearthd.models import catalog, catalog_edit
+from hearthd.models.catalog import Entry
 from hearthd.models.source import parse_hub_name
 from hearthd.protocol.messages import Loading
-from hearthd.protocol.plans import Room
+from hearthd.protocol.plans import MemoryLimits
 
 _REPORT_SECONDS = 0.25
 
@@ -22,7 +22,7 @@ class Pull:
     def __init__(self, lifecycle: Lifecycle, name: str) -> None:
         self._lifecycle, self._host = lifecycle, lifecycle.host
         self._source = parse_hub_name(name.strip())
-        self._name = edit.check_name(name.strip().removeprefix("https://"))
+        self._name = catalog_edit.check_name(name.strip().removeprefix("https://"))
         # The latest report of each stage that has not been passed on, so that every bar reaches its end.
         self._reports = deque([Loading(f"Looking for {self._source.repo}")])
         self._abandoned = False
@@ -30,7 +30,7 @@ class Pull:
     async def run(self) -> AsyncGenerator[Loading, None]:
         """Yields its progress. Closing it stops the download, which a later one resumes."""
         work = asyncio.create_task(
-            asyncio.to_thread(self._add, self._host.entries, self._host.memory.room_for(None))
+            asyncio.to_thread(self._add, self._host.entries, self._host.memory.limits_for(None))
         )
         try:
             while not work.done():
@@ -45,12 +45,12 @@ class Pull:
             with contextlib.suppress(HearthError):
                 await work
 
-    def _add(self, others: list[Entry], room: Room) -> None:
+    def _add(self, others: list[Entry], limits: MemoryLimits) -> None:
         settings = self._host.settings
         file, _ = catalog.locate(self._source, settings.state_dir, self._report)
         entry = catalog.renamed(Entry(file, self._name), self._name)
         self._report(Loading("Checking that it runs here"))
-        edit.add(settings, entry, others, room, self._source.repo, self._keep_going)
+        catalog_edit.add(settings, entry, others, limits, self._source.repo, self._keep_going)
 
     def _report(self, loading: Loading) -> None:
         self._keep_going()

@@ -37,8 +37,8 @@ class SharedResources:
 
     def load_message(self, model: Supervisor, spec: ProcessSpec) -> Load:
         earlier_plan = model.last_plan if model.info and model.info.file == spec.file else None
-        folder, room = self._settings.prompt_cache_dir / model.key, self.memory.room_to_load(model)
-        return Load(spec, room, earlier_plan, folder, model.stats_descriptor, self._cpu_descriptor)
+        folder, limits = self._settings.prompt_cache_dir / model.key, self.memory.limits_to_load(model)
+        return Load(spec, limits, earlier_plan, folder, model.stats_descriptor, self._cpu_descriptor)
 
     async def reserve(self, model: Supervisor, planned: Planned) -> Proceed:
         await self.memory.reserve(model, planned)

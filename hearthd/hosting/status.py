@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from hearthd.models.files import read_note, write_note
+from hearthd.models.files import read_json, write_json
 
 log = logging.getLogger("hearthd.models")
 
@@ -37,7 +37,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Status:
-    revision: int = -1  # Of the shelf that is being served.
+    revision: int = -1  # Of the catalog that is being served.
     rows: list[Row] = field(default_factory=list)
     spare_ram: int = 0
     model_memory: dict[str, int] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class StatusFile:
         if self._is_second:
             return
         try:
-            write_note(self._path, _VERSION, **asdict(status))
+            write_json(self._path, _VERSION, **asdict(status))
             self._failing = False
         except OSError as error:
             if not self._failing:
@@ -82,16 +82,16 @@ class StatusFile:
 
     def last(self) -> Status:
         """Of the server that runs, or that ran last."""
-        note = read_note(self._path, _VERSION)
+        record = read_json(self._path, _VERSION)
         try:
-            del note["version"]
-            note["rows"] = [Row(**row) for row in note["rows"]]
-            return Status(**note)
+            del record["version"]
+            record["rows"] = [Row(**row) for row in record["rows"]]
+            return Status(**record)
         except (KeyError, TypeError):
             return Status()
 
     def running(self, revision: int = -1) -> Status | None:
-        """None if no server runs. It waits a moment for the server to take that revision of the shelf."""
+        """None if no server runs. It waits a moment for the server to take that revision of the catalog."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._is_claimed():
             status = self.last()

@@ -15,7 +15,7 @@ from hearthd.hosting.client import ModelClient
 from hearthd.hosting.watch import FileWatch
 from hearthd.models.files import plan_in_words
 from hearthd.models.kinds import KINDS
-from hearthd.models.shelf.processes import Policy
+from hearthd.models.processes import Policy
 from hearthd.protocol.messages import Load, Loading, ModelInfo, Planned, Proceed, ProcessSpec, Stop
 from hearthd.protocol.plans import Plan
 from hearthd.protocol.stats import Stats, shared_file

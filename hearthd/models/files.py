@@ -31,13 +31,15 @@ def in_words(size: int) -> str:
 
 def plan_in_words(plan: Plan) -> str:
     layout = plan.layout
-    place = "on the CPU"
+    location = "on the CPU"
     if layout.shares:
-        place = f"{layout.gpu_layers} of {plan.layers} layers on {', '.join(layout.shares)}"
+        location = f"{layout.gpu_layers} of {plan.layers} layers on {', '.join(layout.shares)}"
     if layout.cpu_experts:
-        place += f", the experts of {layout.cpu_experts} of them in RAM"
+        location += f", the experts of {layout.cpu_experts} of them in RAM"
     memory = " and ".join(f"{in_words(size)} of {name}" for name, size in plan.memory.items())
-    return f"context {plan.context}, parallel {plan.parallel}, threads {plan.threads}, {place}, in {memory}"
+    return (
+        f"context {plan.context}, parallel {plan.parallel}, threads {plan.threads}, {location}, in {memory}"
+    )
 
 
 def need_disk(folder: Path, size: int, purpose: str) -> None:
@@ -55,7 +57,7 @@ def relocated(path: Path, store: Path) -> Path:
         os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"
     )
     hub = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
-    places = [
+    locations = [
         path,
         *(
             hub.joinpath(*path.parts[at:])
@@ -64,20 +66,20 @@ def relocated(path: Path, store: Path) -> Path:
         ),
     ]
     if path.parent.name == store.name:
-        places.append(store / path.name)
-    return next(filter(os.path.exists, places), path)
+        locations.append(store / path.name)
+    return next(filter(os.path.exists, locations), path)
 
 
-def read_note(path: Path, version: int) -> dict[str, Any]:
-    """A note that is missing, damaged or of another version reads as empty."""
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """A file that is missing, damaged or of another version reads as empty."""
     try:
-        note = json.loads(path.read_bytes())
+        record = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return {}
-    return note if isinstance(note, dict) and note.get("version") == version else {}
+    return record if isinstance(record, dict) and record.get("version") == version else {}
 
 
-def write_note(path: Path, version: int, **values: Any) -> None:
+def write_json(path: Path, version: int, **values: Any) -> None:
     replace_file(path, json.dumps({"version": version, **values}, indent=2).encode())
 
 

@@ -10,7 +10,7 @@ from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import names, projectors
 from hearthd.models.fetch import prepare
-from hearthd.models.files import ProgressCallback, digest, read_note, relocated, stamp, write_note
+from hearthd.models.files import ProgressCallback, digest, read_json, relocated, stamp, write_json
 from hearthd.models.header import read_metadata
 from hearthd.models.kinds import KINDS, kind_of
 from hearthd.models.source import Local, Remote, parse
@@ -65,15 +65,15 @@ def with_projector(model: ModelFile, repo: str, cache_dir: Path, progress: Progr
     if model.projector or not (KINDS[model.kind].generates and repo and snapshot):
         return model
     inside = model.path.relative_to(snapshot).as_posix()
-    note = store / "downloads" / f"no-projector-{digest(repo, snapshot.name, inside)}.json"
-    if read_note(note, prepare.VERSION):
+    record = store / "downloads" / f"no-projector-{digest(repo, snapshot.name, inside)}.json"
+    if read_json(record, prepare.VERSION):
         return model
     try:
         found = prepare.run(
             prepare.PrepareTask(Remote(repo, revision=snapshot.name), store, projector_of=inside), progress
         )
         if found.is_dir():
-            _remember(note, prepare.VERSION)
+            _remember(record, prepare.VERSION)
     except NotFetchedError:
         pass
     except HearthError as error:
@@ -101,7 +101,7 @@ def check_again(model: ModelFile) -> ModelFile:
 
 
 def unchecked(path: Path, name: str, kind: str) -> ModelFile:
-    """For a file that was checked when it was put on the shelf. Its size is 0 if it is missing."""
+    """For a file that was checked when it was put in the catalog. Its size is 0 if it is missing."""
     shards = names.shard_paths(path)
     try:
         size = sum(shard.stat().st_size for shard in shards)
@@ -115,12 +115,12 @@ def unchecked(path: Path, name: str, kind: str) -> ModelFile:
 def _default(store: Path, choice: Path, progress: ProgressCallback, *, mmap: bool) -> ModelFile:
     fallback = prepare.PrepareTask(Remote(FALLBACK), store)
     undo = f"Choose another with --model, or delete {choice} to try {DEFAULT} again."
-    if reason := read_note(choice, _CHOICE_VERSION).get("reason"):
+    if reason := read_json(choice, _CHOICE_VERSION).get("reason"):
         log.warning("Using the small model %s, as before. The reason was: %s %s", FALLBACK, reason, undo)
         return _prepared(fallback, progress)
     try:
-        room = max(0, machine.available_memory() - _HEADROOM + (_LEFT_ON_DISK if mmap else 0))
-        return _prepared(prepare.PrepareTask(Remote(DEFAULT), store, room=room), progress)
+        most_bytes = max(0, machine.available_memory() - _HEADROOM + (_LEFT_ON_DISK if mmap else 0))
+        return _prepared(prepare.PrepareTask(Remote(DEFAULT), store, most_bytes=most_bytes), progress)
     except HearthError as error:
         if error.code in ("model_not_found", "model_too_big"):
             log.warning("%s Using the small model %s instead. %s", error.message, FALLBACK, undo)
@@ -149,7 +149,7 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
     listing = [file.relative_to(path).as_posix() for file in files]
     if not source.tag and len(several := names.different_models(listing)) > 1:
         raise HearthError(f"{path} holds several models. Name one of them: {', '.join(several[:10])}.")
-    if chosen := names.choose_file(listing, source.tag, embedding=embedding, place=str(path)):
+    if chosen := names.choose_file(listing, source.tag, embedding=embedding, location=str(path)):
         return checked(path / chosen, names.short_name(chosen))
     inputs = stamp(file for file in files if file.suffix in (".safetensors", ".json", ".jinja"))
     return _prepared(
@@ -160,20 +160,20 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
 def _prepared(task: prepare.PrepareTask, progress: ProgressCallback) -> ModelFile:
     """The file that `task` made last time if it is still sound, or else a new one."""
     name = re.sub(r"(?i)[-_.]gguf$", "", task.name)
-    note = task.store / f"{task.name}-{digest(task.source, task.embedding)}.json"
-    known = read_note(note, prepare.VERSION)
+    record = task.store / f"{task.name}-{digest(task.source, task.embedding)}.json"
+    known = read_json(record, prepare.VERSION)
     if known.get("inputs") == task.inputs:
         with suppress(HearthError):
             return checked(relocated(Path(str(known.get("file"))), task.store), name)
     path = prepare.run(task, progress)
     model = checked(path, name)
-    _remember(note, prepare.VERSION, inputs=task.inputs, file=str(path))
+    _remember(record, prepare.VERSION, inputs=task.inputs, file=str(path))
     return model
 
 
 def _remember(path: Path, version: int, **values: str) -> None:
     try:
-        write_note(path, version, **values)
+        write_json(path, version, **values)
     except OSError as error:
         log.warning("Cannot write %s (%s), so the next start will look again.", path, error.strerror)
 

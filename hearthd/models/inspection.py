@@ -10,13 +10,13 @@ from hearthd.protocol.messages import Aborting, Inspect, ModelInfo
 RUNTIME = "hearthd.runtime.main"
 
 
-def inspect(order: Inspect, keep_going: Callable[[], None] = lambda: None) -> ModelInfo:
+def inspect(message: Inspect, keep_going: Callable[[], None] = lambda: None) -> ModelInfo:
     """It blocks, for about a second. `keep_going` is called meanwhile, and may raise."""
-    name, cause = order.spec.file.name, ""
-    deadline = time.monotonic() + order.spec.settings.step_timeout
+    name, cause = message.spec.file.name, ""
+    deadline = time.monotonic() + message.spec.settings.step_timeout
     child = Child(RUNTIME)
     try:
-        child.channel.send(order)
+        child.channel.send(message)
         while time.monotonic() < deadline:
             keep_going()
             match child.channel.receive() if child.channel.has_message(0.2) else None:

@@ -69,13 +69,13 @@ def different_models(listing: list[str]) -> list[str]:
     return sorted(dict(zip(families, files, strict=True)).values())
 
 
-def choose_file(listing: list[str], tag: str, *, embedding: bool, place: str) -> str | None:
+def choose_file(listing: list[str], tag: str, *, embedding: bool, location: str) -> str | None:
     """The GGUF that `tag` names, or else the best for a home server. None: convert the safetensors."""
     models = models_among(listing)
     convertible = "config.json" in listing and any(name.endswith(".safetensors") for name in listing)
     if not models and not convertible:
         raise HearthError(
-            f"{place} holds neither a GGUF model nor safetensors with a config.json. Use a GGUF of the "
+            f"{location} holds neither a GGUF model nor safetensors with a config.json. Use a GGUF of the "
             "model: on huggingface.co, its page lists them under Quantizations.",
             code="model_not_found",
         )
@@ -95,7 +95,7 @@ def choose_file(listing: list[str], tag: str, *, embedding: bool, place: str) ->
     offered = {quantization(name) or short_name(name) for name in models}
     offered.update(IMPORT_TYPES if convertible else ())
     hint = " For another, use a GGUF of the model." if convertible else ""
-    raise HearthError(f"{place} has no {tag}. It offers {', '.join(sorted(offered))}.{hint}")
+    raise HearthError(f"{location} has no {tag}. It offers {', '.join(sorted(offered))}.{hint}")
 
 
 def projectors_among(names: Iterable[str]) -> list[str]:

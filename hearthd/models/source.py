@@ -36,19 +36,19 @@ def parse(spec: str) -> Local | Remote:
         raise HearthError(f"The model's name is empty. {_FORMS}")
     if path := _existing(spec):
         return Local(path)
-    place, tag = _split_tag(spec)
-    if path := _existing(place):
+    location, tag = _split_tag(spec)
+    if path := _existing(location):
         return Local(path, tag)
     if hub := _HUB.match(spec):
         return _from_address(spec[hub.end() :])
     if "://" in spec:
         raise HearthError(f"hearthd downloads from huggingface.co only. Download {spec} and name the file.")
-    match = _REPOSITORY.fullmatch(place)
+    match = _REPOSITORY.fullmatch(location)
     # owner/name/file.gguf is a file on the hub, unless it starts with a folder here: then it is a slip.
     if (
         not match
         or match["repo"].lower().endswith(".gguf")
-        or (match["inside"] and _existing(place.split("/")[0]))
+        or (match["inside"] and _existing(location.split("/")[0]))
     ):
         raise HearthError(f"There is no file or folder {spec}. {_FORMS}")
     return _remote(match, tag)
@@ -57,15 +57,15 @@ def parse(spec: str) -> Local | Remote:
 def parse_hub_name(name: str) -> Remote:
     """For a name that came over the network. It is never taken for a path, and cannot name another host."""
     hub = _HUB.match(name)
-    place, tag = _split_tag(name[hub.end() :] if hub else name)
-    match = _REPOSITORY.fullmatch(place)
+    location, tag = _split_tag(name[hub.end() :] if hub else name)
+    match = _REPOSITORY.fullmatch(location)
     # Ollama reads a first part that has a dot as a host.
     if (
         not match
         or match["inside"]
         or match["revision"]
-        or ".." in place
-        or (not hub and "." in place.split("/")[0])
+        or ".." in location
+        or (not hub and "." in location.split("/")[0])
     ):
         raise HearthError(
             "hearthd downloads from huggingface.co only. Name a repository there, like "
@@ -91,14 +91,14 @@ def _existing(text: str) -> Path | None:
 
 def _split_tag(text: str) -> tuple[str, str]:
     match = re.fullmatch(r"(.+):([\w.-]*)", text)
-    place, tag = match.groups() if match else (text, "")
-    return place.rstrip("/"), "" if tag.lower() == "latest" else tag
+    location, tag = match.groups() if match else (text, "")
+    return location.rstrip("/"), "" if tag.lower() == "latest" else tag
 
 
 def _from_address(address: str) -> Remote:
     path, _, query = address.partition("#")[0].partition("?")
-    place, tag = _split_tag(path)
-    if not (match := _REPOSITORY.fullmatch(place)) or place.startswith(("datasets/", "spaces/")):
+    location, tag = _split_tag(path)
+    if not (match := _REPOSITORY.fullmatch(location)) or location.startswith(("datasets/", "spaces/")):
         raise HearthError(f"huggingface.co/{address} is not the address of a model. {_FORMS}")
     # The hub's file viewer puts the chosen file in the query.
     return _remote(match, tag, parse_qs(query).get("show_file_info", [""])[0])

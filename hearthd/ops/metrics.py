@@ -70,7 +70,7 @@ class Metrics(Collector):
         for kind, count in failed.items():
             failures.add_metric([kind], count)
         yield failures
-        yield from self._shelf_metrics()
+        yield from self._model_metrics()
         yield from self._process_metrics()
         for name, meaning in _GAUGES:
             yield GaugeMetricFamily(f"hearthd_{name}", meaning, getattr(stats, name))
@@ -83,7 +83,7 @@ class Metrics(Collector):
             reused.add_metric([tier], tokens)
         yield reused
 
-    def _shelf_metrics(self) -> Iterator[Metric]:
+    def _model_metrics(self) -> Iterator[Metric]:
         """Names that share a process are counted under the first."""
         loads = CounterMetricFamily("hearthd_model_loads", "Times that a model was loaded", labels=["model"])
         memory = GaugeMetricFamily(

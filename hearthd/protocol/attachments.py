@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 # Stands in a message's text for its next attachment. It is a lone surrogate, which no request can hold.
-PLACE = "\udbf8"
+PLACEHOLDER = "\udbf8"
 UNSEEN = "[A picture was here, which the model cannot see.]"
 MOST_ATTACHMENTS = 64  # In one request. Each page of a scan counts as one.
 

@@ -1,6 +1,6 @@
 """The conversation between the web process and a model's process.
 
-The web process sends Load and gets Planned. When there is room it sends Proceed, and gets Loading until it
+The web process sends Load and gets Planned. When there is memory it sends Proceed, and gets Loading until it
 gets a ModelInfo. A HearthError may come in place of either answer. Then each Call gets one Result, and
 may first get any number of Updates. Several messages may travel together, as a list.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from hearthd.errors import HearthError
-from hearthd.protocol.plans import Memory, Plan, Room
+from hearthd.protocol.plans import Memory, MemoryLimits, Plan
 from hearthd.protocol.requests import GenerationRequest
 from settings import Settings
 
@@ -50,11 +50,11 @@ class ProcessSpec:
 @dataclass(frozen=True)
 class Load:
     spec: ProcessSpec
-    room: Room
+    limits: MemoryLimits
     earlier_plan: Plan | None  # Kept if it still fits, because clients have been told its context.
     cache_folder: Path
     stats_descriptor: int
-    cpu_descriptor: int  # The lock file for turns on the CPU.
+    cpu_descriptor: int  # The file of the CPU lock.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Inspect:
     """In place of Load: send the ModelInfo and exit, without allocating the model."""
 
     spec: ProcessSpec
-    room: Room
+    limits: MemoryLimits
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ def total(parts: Iterable[Memory]) -> Memory:
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryLimits:
     """What one model could have if every other that may be evicted were gone."""
 
-    limits: Memory  # For all models together. The model's process measures a device that is missing here.
+    by_device: Memory  # For all models together. The model's process measures a device that is missing here.
     paged_limit: int  # Of RAM, for a mapped model that is read from the disk as it runs.
     pinned: Memory = field(default_factory=dict)
     companion: Memory = field(default_factory=dict)  # The default embedding model's. It is left if possible.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from hearthd.protocol.attachments import PLACE, Attachment
+from hearthd.protocol.attachments import PLACEHOLDER, Attachment
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 # -1 means the whole context.
@@ -85,7 +85,9 @@ def message_of(role: Role, parts: Sequence[str | Attachment], **fields: Any) -> 
     text, after_picture = "", True
     for part in parts:
         is_picture = isinstance(part, Attachment) and part.is_picture
-        text += ("" if is_picture or after_picture else "\n") + (part if isinstance(part, str) else PLACE)
+        text += ("" if is_picture or after_picture else "\n") + (
+            part if isinstance(part, str) else PLACEHOLDER
+        )
         after_picture = is_picture
     return Message(
         role, text, attachments=tuple(part for part in parts if isinstance(part, Attachment)), **fields

@@ -53,7 +53,7 @@ class Stats(ctypes.Structure):
         for tier, tokens in other.reused_tokens.items():
             self.count_reused(tier, tokens)
 
-    def note_progress(self) -> None:
+    def record_progress(self) -> None:
         self.progress_at = time.monotonic()
 
 

@@ -21,7 +21,7 @@ from hearthd.runtime.llama.kernels import plugin
 from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.loader import Link, LlamaLoader
-from hearthd.runtime.preparer import RequestPreparer, Sight
+from hearthd.runtime.preparer import RequestPreparer, Vision
 from hearthd.runtime.vision_loader import VisionLoader
 
 log = logging.getLogger(__name__)
@@ -39,11 +39,11 @@ class ChatLoader(LlamaLoader[ChatModel]):
 
     def other_memory(self, layout: Layout) -> Memory:
         device = self._projector_device(layout)
-        return {device.name if device else RAM: self._vision.size}
+        return {device.name if device else RAM: self._vision_loader.size}
 
     def describe(self, model: native.Model) -> ModelInfo:
         vocab = Vocab(model)
-        return self._info(vocab, self._preparer(model, vocab, self._sight(model)))
+        return self._info(vocab, self._preparer(model, vocab, self._load_vision(model)))
 
     def start(self, model: native.Model, link: Link) -> ChatModel:
         trained = self._value("context_length")
@@ -51,12 +51,12 @@ class ChatLoader(LlamaLoader[ChatModel]):
             log.warning("The model was trained for %d tokens: longer chats will get poor answers", trained)
         config, on_cpu = self._config(model, self.plan.context), not self.plan.layout.shares
         # Indexing the vocabulary and clearing the context's memory each take a while, on one core.
-        with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as turn:
-            preparing = thread.submit(self._preparer, model, Vocab(model), self._sight(model))
+        with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as held:
+            preparing = thread.submit(self._preparer, model, Vocab(model), self._load_vision(model))
 
             def before_timing_steps() -> None:
                 preparing.result()
-                turn.enter_context(link.turns)
+                held.enter_context(link.cpu)
 
             runner = Runner(model, config, on_cpu=on_cpu, allocated=before_timing_steps)
         preparer = preparing.result()
@@ -74,7 +74,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
         batch, threads = max(settings.batch, 2 * parallel), self.placement.threads
         return ContextConfig(context, parallel, batch, threads, settings.kv_type, self._has_own_attention())
 
-    def _preparer(self, model: native.Model, vocab: Vocab, sight: Sight | None) -> RequestPreparer:
+    def _preparer(self, model: native.Model, vocab: Vocab, vision: Vision | None) -> RequestPreparer:
         path = self.settings.chat_template_file
         try:
             template = path.read_text("utf-8-sig") if path else None
@@ -85,7 +85,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
             template or model.metadata("tokenizer.chat_template"),
             context=self.plan.context,
             max_output=self.settings.max_tokens,
-            sight=sight,
+            vision=vision,
             tool_template=None if template else model.metadata("tokenizer.chat_template.tool_use"),
         )
 
@@ -98,12 +98,12 @@ class ChatLoader(LlamaLoader[ChatModel]):
         return local[-1] if local and whole else None
 
     @cached_property
-    def _vision(self) -> VisionLoader:
+    def _vision_loader(self) -> VisionLoader:
         return VisionLoader(self.spec, self.placement.threads)
 
-    def _sight(self, model: native.Model) -> Sight | None:
+    def _load_vision(self, model: native.Model) -> Vision | None:
         batch = min(self._config(model, self.plan.context).batch, self.plan.context)
-        return self._vision.sight(model, self._projector_device(self.plan.layout), batch)
+        return self._vision_loader.load(model, self._projector_device(self.plan.layout), batch)
 
     def _info(self, vocab: Vocab, preparer: RequestPreparer) -> ModelInfo:
         return replace(
@@ -111,7 +111,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
             template=preparer.template_source,
             thinks=preparer.thinks,
             sees=preparer.sees,
-            projector_problem=self._vision.problem,
+            projector_problem=self._vision_loader.problem,
             fills_in=vocab.fim_middle is not None,
         )
 

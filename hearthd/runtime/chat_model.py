@@ -44,7 +44,7 @@ class ChatModel:
         self._vocab = runner.vocab
         self._preparer = preparer
         self._engine = Engine(
-            lambda wake: Scheduler(runner, cache, link.stats, wake, self._flush, drafts=drafts), link.turns
+            lambda wake: Scheduler(runner, cache, link.stats, wake, self._flush, drafts=drafts), link.cpu
         )
         self._send = link.send
         self._generations: dict[int, _Generation] = {}

@@ -1,4 +1,4 @@
-"""An embedding model or a reranker in its process. It takes turns on the CPU between operations."""
+"""An embedding model or a reranker in its process. It shares the CPU between operations."""
 
 import base64
 import queue
@@ -27,7 +27,7 @@ class EmbeddingModel:
         ranks = info.file.kind == "rerank"
         self._embedder = Embedder(model, info.plan.context, info.plan.threads, ranks=ranks)
         self._pairs = PairBuilder(model, self._embedder.vocab, info.plan.context) if ranks else None
-        self._turns, self._stats, self._send = link.turns, link.stats, link.send
+        self._cpu, self._stats, self._send = link.cpu, link.stats, link.send
         self._queue: queue.PriorityQueue[tuple[int, int, Embed | None]] = queue.PriorityQueue()
         self._wanted: set[int] = set()  # The calls in the queue that have not been cancelled.
 
@@ -64,13 +64,13 @@ class EmbeddingModel:
         """None if it was cancelled, or more urgent work came. One long input can pause between operations."""
 
         def between_operations() -> bool:
-            self._stats.note_progress()
-            self._turns.take()
+            self._stats.record_progress()
+            self._cpu.take()
             with self._queue.mutex:
                 overtaken = bool(self._queue.queue) and self._queue.queue[0][0] < priority
             return overtaken or call_id not in self._wanted
 
-        with self._turns:
+        with self._cpu:
             rows = self._embedder.embed(embed.batch, between_operations)
         if rows is None:
             return None

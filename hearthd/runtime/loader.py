@@ -23,7 +23,7 @@ from hearthd.protocol.messages import (
 )
 from hearthd.protocol.plans import RAM, Layout, Memory, Plan, total
 from hearthd.protocol.stats import Stats
-from hearthd.runtime.engine.cpu_turns import CpuTurns
+from hearthd.runtime.engine.cpu_lock import CpuLock
 from hearthd.runtime.llama import fit, memory, native
 from hearthd.runtime.llama.placement import Placement
 
@@ -40,7 +40,7 @@ class Link:
 
     send: Callable[[object], None]
     stats: Stats
-    turns: CpuTurns
+    cpu: CpuLock
     cache_folder: Path
     cache_budget: CacheBudget
 
@@ -51,23 +51,23 @@ class LlamaLoader(ABC, Generic[M]):
     longest_default: int
     can_stretch: bool  # Whether the context may be longer than the model was trained for.
 
-    def __init__(self, order: Load | Inspect, send: Callable[[object], None] = lambda _: None) -> None:
-        if order.spec.settings.kernels:
+    def __init__(self, message: Load | Inspect, send: Callable[[object], None] = lambda _: None) -> None:
+        if message.spec.settings.kernels:
             # llama.cpp would fuse each RMS norm with the multiplication after it, and offer our kernels
             # neither. It reads this once, when it starts.
             os.environ["GGML_CPU_DISABLE_FUSION"] = "1"
         native.on_abort(lambda cause: send(Aborting(cause)))
         self._send = send
-        self.file, self.settings = order.spec.file, order.spec.settings
-        self.spec = order.spec
-        self._least_context, self._room = order.spec.least_context, order.room
-        self.placement = Placement(order.spec, order.room)
+        self.file, self.settings = message.spec.file, message.spec.settings
+        self.spec = message.spec
+        self._least_context, self._limits = message.spec.least_context, message.limits
+        self.placement = Placement(message.spec, message.limits)
         self._measured: dict[str, fit.Needs] = {}
-        limits = order.room.limits | self.placement.device_limits
-        room = _without(limits, order.room.pinned)
-        earlier = order.earlier_plan if isinstance(order, Load) else None
-        keeps = earlier and _within(earlier.memory, room) and not self._is_cramped(earlier)
-        self.plan = earlier if earlier and keeps else self._make_plan(room)
+        overall = message.limits.by_device | self.placement.device_limits
+        free = _without(overall, message.limits.pinned)
+        earlier = message.earlier_plan if isinstance(message, Load) else None
+        keeps = earlier and _within(earlier.memory, free) and not self._is_cramped(earlier)
+        self.plan = earlier if earlier and keeps else self._make_plan(free)
 
     @abstractmethod
     def parallel(self, model: native.Model) -> int: ...
@@ -86,7 +86,7 @@ class LlamaLoader(ABC, Generic[M]):
         return {}
 
     def inspect(self) -> ModelInfo:
-        return self.describe(self.placement.outline(self.plan.layout))
+        return self.describe(self.placement.dry_load(self.plan.layout))
 
     def planned(self) -> Planned:
         return Planned(self.plan, self.placement.device_limits)
@@ -98,47 +98,47 @@ class LlamaLoader(ABC, Generic[M]):
         stats = Stats.in_file(message.stats_descriptor)
 
         def progress(loading: Loading) -> None:
-            stats.note_progress()
+            stats.record_progress()
             self._send(loading)
 
         model = self.placement.load(self.plan.layout, progress)
-        turns = CpuTurns(
-            message.cpu_descriptor if self.plan.uses_cpu else None, stats, native.end_idle_threads
-        )
-        return self.start(model, Link(self._send, stats, turns, message.cache_folder, proceed.cache))
+        cpu = CpuLock(message.cpu_descriptor if self.plan.uses_cpu else None, stats, native.end_idle_threads)
+        return self.start(model, Link(self._send, stats, cpu, message.cache_folder, proceed.cache))
 
     def common_info(self) -> ModelInfo:
-        place = self.placement
-        metadata = {key: value for key, value in place.metadata.items() if not key.startswith("tokenizer.")}
-        return ModelInfo(self.file, metadata, place.quantization, self.plan, place.kernels)
+        placement = self.placement
+        metadata = {
+            key: value for key, value in placement.metadata.items() if not key.startswith("tokenizer.")
+        }
+        return ModelInfo(self.file, metadata, placement.quantization, self.plan, placement.kernels)
 
     def _is_cramped(self, plan: Plan) -> bool:
         """Such a plan is made again at each load, since another program may have given memory back."""
         partly_offloaded = bool(self.placement.devices) and plan.uses_cpu
         return plan.layout.paged or partly_offloaded or plan.context < self._usual_context()
 
-    def _make_plan(self, room: Memory) -> Plan:
-        beside = _without(room, self._room.companion)
+    def _make_plan(self, free: Memory) -> Plan:
+        beside = _without(free, self._limits.companion)
         layout = fit.fit(self._choices(beside), beside, self._measure)
         if self._measure(layout).memory[RAM] > beside[RAM] or layout.context < self._usual_context():
-            layout = fit.fit(self._choices(room), room, self._measure)
-        if self._measure(layout).memory[RAM] > room[RAM]:
-            layout = self._paged(layout, room[RAM])
+            layout = fit.fit(self._choices(free), free, self._measure)
+        if self._measure(layout).memory[RAM] > free[RAM]:
+            layout = self._paged(layout, free[RAM])
         elif layout.context < self._usual_context():
             log.warning("Memory is short, so %s holds only %d tokens", self.file.name, layout.context)
         needs = self._measure(layout).memory
-        if short := [name for name in layout.shares if needs.get(name, 0) > room[name]]:
+        if short := [name for name in layout.shares if needs.get(name, 0) > free[name]]:
             log.warning(
                 "%s may not fit on %s with these settings. Leave them out to let it fit.",
                 self.file.name,
                 short[0],
             )
-        parallel = self.parallel(self.placement.outline(layout))
+        parallel = self.parallel(self.placement.dry_load(layout))
         return Plan(layout, self.placement.layers, parallel, self.placement.threads, needs)
 
-    def _choices(self, room: Memory) -> fit.Choices:
+    def _choices(self, free: Memory) -> fit.Choices:
         settings, layers = self.settings, self.placement.layers
-        shares = {device.name: room[device.name] for device in self.placement.devices}
+        shares = {device.name: free[device.name] for device in self.placement.devices}
         if any(settings.tensor_split):
             shares = dict(zip(shares, (int(1000 * share) for share in settings.tensor_split), strict=False))
         elif settings.gpu_layers:
@@ -165,7 +165,7 @@ class LlamaLoader(ABC, Generic[M]):
 
     def _measure(self, layout: Layout) -> fit.Needs:
         if repr(layout) not in self._measured:
-            model = self.placement.outline(layout)
+            model = self.placement.dry_load(layout)
             with native.quietly():
                 context = native.Context(model, self.context_params(model, layout.context))
                 needs, weights = memory.breakdown(context)
@@ -183,33 +183,33 @@ class LlamaLoader(ABC, Generic[M]):
         except OSError as error:
             raise HearthError(f"Cannot read the adapter {self.settings.lora}: {error.strerror}.") from error
 
-    def _paged(self, layout: Layout, room: int) -> Layout:
+    def _paged(self, layout: Layout, free: int) -> Layout:
         """A mapped model that is a little too large still runs, with its weights read as they are used."""
         usual, name = replace(layout, context=max(layout.context, self._usual_context())), self.file.name
         size, weights = self._measure(usual).memory[RAM], self._measure(usual).weights_in_ram
-        stretched = self._room.paged_limit - self._room.pinned.get(RAM, 0)
-        if self.settings.mmap and not self.settings.mlock and size <= stretched and size - weights < room / 2:
-            sizes = in_words(size), in_words(room)
+        stretched = self._limits.paged_limit - self._limits.pinned.get(RAM, 0)
+        if self.settings.mmap and not self.settings.mlock and size <= stretched and size - weights < free / 2:
+            sizes = in_words(size), in_words(free)
             log.warning("%s needs %s of RAM and has %s, so it will be read from disk and slow", name, *sizes)
             return replace(usual, paged=True)
         fix = "Choose a smaller model or quantization"
-        if weights < room and self.settings.ctx:
+        if weights < free and self.settings.ctx:
             fix = f"Its context is {layout.context} tokens. Lower it with --ctx, use --kv-type q8_0"
-        if self._room.pinned.get(RAM):
+        if self._limits.pinned.get(RAM):
             fix += ", unpin another model"
         least = self._measure(layout).memory[RAM]
         more = "raise --model-memory" if self.settings.model_memory else "stop other programs"
         raise HearthError(
             f"{name} does not fit in memory: it needs {in_words(least)} of RAM, of "
-            f"which its weights take {in_words(weights)}, and there is room for {in_words(room)}. "
+            f"which its weights take {in_words(weights)}, and there is room for {in_words(free)}. "
             f"{fix}, or {more}.",
             code="model_too_big",
         )
 
 
-def _without(limits: Memory, taken: Memory) -> Memory:
-    return {name: max(0, limit - taken.get(name, 0)) for name, limit in limits.items()}
+def _without(overall: Memory, taken: Memory) -> Memory:
+    return {name: max(0, limit - taken.get(name, 0)) for name, limit in overall.items()}
 
 
-def _within(needs: Memory, room: Memory) -> bool:
-    return all(size <= room.get(name, 0) for name, size in needs.items())
+def _within(needs: Memory, free: Memory) -> bool:
+    return all(size <= free.get(name, 0) for name, size in needs.items())

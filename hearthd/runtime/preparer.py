@@ -48,7 +48,7 @@ class PreparedRequest:
 
 
 @dataclass(frozen=True)
-class Sight:
+class Vision:
     """How a vision model takes pictures."""
 
     most_pixels: int
@@ -65,7 +65,7 @@ class RequestPreparer:
         *,
         context: int,
         max_output: int | None,
-        sight: Sight | None = None,
+        vision: Vision | None = None,
         tool_template: str | None = None,
     ) -> None:
         if not template:
@@ -76,9 +76,9 @@ class RequestPreparer:
         self._vocab = vocab
         self._context = context
         self._max_output = max_output
-        self._sight = sight
-        self.sees = sight is not None
-        self.reader = AttachmentReader(sight.most_pixels if sight else 0)
+        self._load_vision = vision
+        self.sees = vision is not None
+        self.reader = AttachmentReader(vision.most_pixels if vision else 0)
         generic = " ".join(syntaxes.GENERIC.markers) + " <tool_response> </tool_response>"
         escaper = ControlTokenEscaper(vocab, self.template_source + (tool_template or "") + generic)
         self._builder = PromptBuilder(vocab, self.template_source, escaper)
@@ -135,7 +135,7 @@ class RequestPreparer:
         )
 
     def _beginning(self, request: GenerationRequest, scope: str) -> PreparedRequest:
-        """The tokens that stay, however the last message goes on.
+        """The prefix that more typing cannot change.
 
         A model that cannot rewind needs just those.
         """
@@ -165,7 +165,7 @@ class RequestPreparer:
         if not request.attachments and not any(message.attachments for message in request.messages):
             return request, (), []
         request, pictures = self.reader.read(request, scope)
-        parts = [self._sight.segments(picture) for picture in pictures if self._sight]
+        parts = [self._load_vision.segments(picture) for picture in pictures if self._load_vision]
         cells = [
             [cell for part in each for cell in (part.ids if isinstance(part, Tile) else part)]
             for each in parts
@@ -181,15 +181,15 @@ class RequestPreparer:
     def _trimmed(
         self, request: GenerationRequest, whole: Prompt, context: int, most: int, pictures: PictureCells
     ) -> Prompt:
-        room = context - max(min(most, context // 4), 1)  # The rest is kept for the answer.
-        if len(whole.tokens) <= room:
+        budget = context - max(min(most, context // 4), 1)  # The rest is kept for the answer.
+        if len(whole.tokens) <= budget:
             return whole
         if request.prompt is not None:
-            return self._raw.trimmed(request, whole, room, context, pictures)
+            return self._raw.trimmed(request, whole, budget, context, pictures)
         return trim.trimmed(
             request.messages,
             whole,
-            room,
+            budget,
             lambda kept: self._prompt(replace(request, messages=tuple(kept)), context, pictures),
         )
 

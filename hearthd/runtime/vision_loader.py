@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models.files import digest, read_note, stamp, write_note
+from hearthd.models.files import digest, read_json, stamp, write_json
 from hearthd.models.header import read_metadata
 from hearthd.protocol.messages import ProcessSpec
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.devices import Device
-from hearthd.runtime.preparer import Sight
+from hearthd.runtime.preparer import Vision
 
 if TYPE_CHECKING:  # Only a vision model loads mtmd.
     from hearthd.runtime.llama.projector import ProjectorConfig
@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 # Pictures are scaled down to this before the projector scales them further.
 _PIXELS_A_TOKEN = 64 * 64  # SmolVLM's, which is the most.
 _LEAST_PIXELS = 896 * 896  # Gemma 3 takes this size whatever the budget.
-_NOTE_VERSION = 1
+_RECORD_VERSION = 1
 
 
 class VisionLoader:
-    """A bad projector costs the model only its sight. Naming a file that is no projector is an error."""
+    """A bad projector costs the model only its vision. Naming a file that is no projector is an error."""
 
     def __init__(self, spec: ProcessSpec, threads: int) -> None:
         self._spec = spec
@@ -37,7 +37,7 @@ class VisionLoader:
         if spec.projector and self._is_projector(spec.projector):
             self._measure(spec.projector, threads)
 
-    def sight(self, model: native.Model, device: Device | None, batch: int) -> Sight | None:
+    def load(self, model: native.Model, device: Device | None, batch: int) -> Vision | None:
         """None if the model cannot see."""
         if not (self._config and self._matches(model, self._config)):
             return None
@@ -45,7 +45,7 @@ class VisionLoader:
 
         config = replace(self._config, device=device.pointer if device else None)
         most_pixels = max(_LEAST_PIXELS, config.tokens * _PIXELS_A_TOKEN)
-        return Sight(most_pixels, Projector(model, config, batch).segments)
+        return Vision(most_pixels, Projector(model, config, batch).segments)
 
     def _is_projector(self, path: Path) -> bool:
         try:
@@ -75,12 +75,12 @@ class VisionLoader:
         from hearthd.runtime.llama import projector
 
         pair = digest(self._spec.file.fingerprint, stamp([config.path]), native.library_version())
-        note = (
+        record = (
             machine.cache_home()
             / "projectors"
             / f"{digest(str(self._spec.file.path), str(config.path))}.json"
         )
-        if read_note(note, _NOTE_VERSION).get("passed") == pair:
+        if read_json(record, _RECORD_VERSION).get("passed") == pair:
             return True
         if machine.available_memory() < 2 * self.size:  # No room is set aside for the check.
             return True
@@ -90,7 +90,7 @@ class VisionLoader:
             self._give_up(error.message)
             return False
         with contextlib.suppress(OSError):
-            write_note(note, _NOTE_VERSION, passed=pair)
+            write_json(record, _RECORD_VERSION, passed=pair)
         return True
 
     def _give_up(self, problem: str) -> None:

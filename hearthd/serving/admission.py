@@ -17,7 +17,7 @@ from hearthd.ops.heap import Collector
 from hearthd.ops.metrics import Metrics
 from hearthd.protocol.updates import Usage
 from hearthd.serving.caller import AllowedModels, Caller
-from hearthd.store.directory import Directory
+from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import Key
 from hearthd.store.ledger import Account, Ledger, accounts_of
 from hearthd.store.rules import Limits
@@ -41,13 +41,13 @@ def rate_limit_wait(recent: deque[float], limit: int) -> float:
 
 
 class Admission:
-    def __init__(self, host: ModelHost, directory: Directory, ledger: Ledger, metrics: Metrics) -> None:
+    def __init__(self, host: ModelHost, key_cache: KeyCache, ledger: Ledger, metrics: Metrics) -> None:
         self.host = host
         self.ledger = ledger
         self.metrics = metrics
         self.in_flight: set[Work] = set()
         self.calls: dict[asyncio.Future[Any], tuple[Work, str]] = {}  # In models, each with its model's kind.
-        self._directory = directory
+        self._key_cache = key_cache
         self._recent: defaultdict[Account, deque[float]] = defaultdict(deque)
         self._collector = Collector()
         self._freed = asyncio.Event()
@@ -101,7 +101,7 @@ class Admission:
     def check_keys(self, works: Iterable[Work]) -> None:
         """Aborts those whose key has been revoked, has expired or is now another person's."""
         for work in [each for each in works if not (each.error or each.caller.by_address)]:
-            key = self._directory.keys.get(work.caller.key.hash)
+            key = self._key_cache.keys.get(work.caller.key.hash)
             if not key or key.revoked or key.expired or key.person != work.caller.person.id:
                 work.abort(key_ended(expired=bool(key and key.expired and not key.revoked)))
 
@@ -126,7 +126,7 @@ class Admission:
         """It runs only while there is work."""
         while any(each.purpose != "other" for each in self.in_flight):
             await asyncio.sleep(_WATCH_SECONDS)
-            await self._directory.refresh()
+            await self._key_cache.refresh()
             self.check_keys(self.in_flight)
 
 

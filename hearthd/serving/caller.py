@@ -33,7 +33,7 @@ class Caller:
 
 
 class AllowedModels:
-    """The shelf as one person sees it."""
+    """The catalog as one person sees it."""
 
     def __init__(self, host: ModelHost, person: Person) -> None:
         self._host = host

@@ -40,7 +40,7 @@ class Waiting:
     queue_position: int = 0  # 0 once it has left the queue.
     prompt_done: int = 0
     prompt_total: int = 0
-    loading: bool = False  # Its model is being loaded, or is waiting for room.
+    loading: bool = False  # Its model is being loaded, or is waiting for memory.
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,12 +47,12 @@ def _with_usable_attachments(work: Work, model: Model, request: GenerationReques
         raise HearthError(f"A request may hold {MOST_ATTACHMENTS} pictures and files. Send fewer.")
     if problem := next(filter(None, (each.problem for each in newest)), None):
         raise HearthError(problem, code="unsupported_content")
-    _check_sight(work, model, newest)
-    room = MOST_ATTACHMENTS - len(newest)
+    _check_vision(work, model, newest)
+    budget = MOST_ATTACHMENTS - len(newest)
     for at in reversed([at for at in range(start) if messages[at].attachments]):
         own = messages[at].attachments
-        room -= len(own)
-        kept = (each if room >= 0 else unreadable("There are too many.") for each in own)
+        budget -= len(own)
+        kept = (each if budget >= 0 else unreadable("There are too many.") for each in own)
         messages[at] = replace(messages[at], attachments=tuple(replace(each, optional=True) for each in kept))
     return replace(request, messages=tuple(messages))
 
@@ -65,7 +65,7 @@ def _newest_turn(messages: Sequence[Message]) -> int:
     return start
 
 
-def _check_sight(work: Work, model: Model, newest: Sequence[Attachment]) -> None:
+def _check_vision(work: Work, model: Model, newest: Sequence[Attachment]) -> None:
     if not model.sees and any(each.is_picture for each in newest):
         seeing = [other.name for other in work.models.in_order() if other.sees and not other.problem]
         fix = (

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 from hearthd.errors import HearthError
 from hearthd.store import schema, search
+from hearthd.store.chat_parts import StoredMessage
 from hearthd.store.database import Database, connect, scratch_file
-from hearthd.store.messages import StoredMessage
 
 _TABLES = ("people", "keys", "usage", "chats", "messages", "files", "unsent")
 _LONGEST_GAP = 20_000  # Row ids to try past a damaged page.

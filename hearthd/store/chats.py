@@ -10,8 +10,8 @@ from typing import Any
 
 from hearthd.errors import HearthError
 from hearthd.store import schema, search
+from hearthd.store.chat_parts import Chat, File, StoredMessage
 from hearthd.store.database import Database
-from hearthd.store.messages import Chat, File, StoredMessage
 
 _TITLE_CHARACTERS = 80
 _ROW_BYTES = 256  # What a row costs beside its text, so that empty ones count too.
@@ -20,7 +20,7 @@ _CHAT_CHARACTERS = 64 << 20  # A chat is read whole.
 _FULL = "This chat is full. Start a new one."
 
 
-class Memory:
+class MemoryDatabase:
     """A database for temporary chats, which never touches the disk."""
 
     def __init__(self) -> None:
@@ -40,11 +40,11 @@ def not_found(what: str = "chat") -> HearthError:
     return HearthError(f"There is no such {what}. It may have been deleted.", status=404, code="not_found")
 
 
-def _no_room(room: int) -> HearthError:
-    size = f"{room / 2**20:,.1f} MiB" if room >> 20 else f"{room >> 10} KiB"
+def _over_quota(quota: int) -> HearthError:
+    size = f"{quota / 2**20:,.1f} MiB" if quota >> 20 else f"{quota >> 10} KiB"
     message = (
         f"Your chats may take {size}, and there is no room for this. Delete some"
-        if room
+        if quota
         else "New messages are not kept for you. Use a temporary chat"
     )
     return HearthError(
@@ -59,10 +59,10 @@ def erase(db: sqlite3.Connection, numbers: list[int]) -> None:
 
 
 class ChatStore:
-    def __init__(self, database: Database | Memory, person: str, room: int | None) -> None:
+    def __init__(self, database: Database | MemoryDatabase, person: str, quota: int | None) -> None:
         self._database = database
         self._person = person
-        self._room = room
+        self._quota = quota
 
     def listing(self, query: str = "") -> list[dict[str, Any]]:
         with self._database.reading() as db:
@@ -220,8 +220,8 @@ class ChatStore:
             yield db, number
             if self._text_size(db, number) > _CHAT_CHARACTERS:
                 raise HearthError(_FULL)
-            if self._room is not None and self._used(db) > max(before, self._room):
-                raise _no_room(self._room)
+            if self._quota is not None and self._used(db) > max(before, self._quota):
+                raise _over_quota(self._quota)
 
     def _used(self, db: sqlite3.Connection) -> int:
         return int(

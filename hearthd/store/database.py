@@ -104,7 +104,7 @@ class Database:
             part.replace(copy)
         return copy
 
-    def note_backup(self, path: Path) -> None:
+    def record_backup(self, path: Path) -> None:
         self.backups.mkdir(mode=0o700, exist_ok=True)
         link = self.backups / "latest.db"
         link.unlink(missing_ok=True)

@@ -82,10 +82,10 @@ class KeyStore:
             if free != name and not numbered:
                 message = f"there is already a key named {name!r}. Revoke it, or pick another name."
                 raise HearthError(message, status=409)
-            owner = _person(db, person or people.free_name(db, "people", name), new=not person)
-            row = astuple(Key(free, hash_key(secret), time.time(), person=owner.id, **rules))
+            holder = _person(db, person or people.free_name(db, "people", name), new=not person)
+            row = astuple(Key(free, hash_key(secret), time.time(), person=holder.id, **rules))
             db.execute(f"INSERT INTO keys VALUES ({', '.join('?' * len(row))})", row)
-        return NewKey(free, secret, owner)
+        return NewKey(free, secret, holder)
 
     def change(self, name: str, changes: Mapping[str, Any], person: str | None = None) -> None:
         with self._database.writing() as db:

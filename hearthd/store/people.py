@@ -1,4 +1,4 @@
-"""People. A person owns keys and chats, and has one prompt cache and one turn at the model."""
+"""People. A person owns keys and chats, and has one prompt cache and one share of the model."""
 
 import itertools
 import json

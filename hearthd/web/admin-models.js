@@ -1,4 +1,4 @@
-// The owner's view of the shelf: add, load and remove models, and the memory that they hold.
+// The owner's view of the catalog: add, load and remove models, and the memory that they hold.
 
 import { call, events, lostConnection, request } from "./api.js";
 import { refreshModels } from "./connection.js";

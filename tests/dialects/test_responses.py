@@ -6,7 +6,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from hearthd.api.stored_responses import ResponseStore, Turn
+from hearthd.api.stored_responses import ResponseStore, StoredResponse
 from hearthd.errors import HearthError
 from tests.dialects.kit import CITY, THOUGHT, TWO_CALLS, chat_prompt_tokens, events
 from tests.harness import user
@@ -227,26 +227,26 @@ def holds(store, owner, identity):
 
 @pytest.mark.parametrize(("size", "kept"), [(1, 10), (250, 4), (5000, 0)])
 def test_the_store_is_bounded_in_count_and_bytes(size, kept):
-    store = ResponseStore(most_bytes=1000, most_turns=10)
+    store = ResponseStore(most_bytes=1000, most_responses=10)
     for number in range(30):
-        store.add("a", str(number), Turn(None, b"", b"x" * size))
+        store.add("a", str(number), StoredResponse(None, b"", b"x" * size))
     assert [number for number in range(30) if holds(store, "a", str(number))] == [*range(30 - kept, 30)]
 
 
 @pytest.mark.parametrize("size", [1, 600, 5000])
 def test_a_flood_evicts_only_the_floods_own(size):
-    store = ResponseStore(most_bytes=1000, most_turns=10)
+    store = ResponseStore(most_bytes=1000, most_responses=10)
     for number in range(4):
-        store.add("quiet", str(number), Turn(None, b"", b""))
+        store.add("quiet", str(number), StoredResponse(None, b"", b""))
     for number in range(50):
-        store.add("loud", str(number), Turn(None, b"", b"x" * size))
+        store.add("loud", str(number), StoredResponse(None, b"", b"x" * size))
     assert all(holds(store, "quiet", str(number)) for number in range(4))
 
 
 def test_a_live_chain_keeps_its_first_turn():
-    store = ResponseStore(most_bytes=1000, most_turns=10)
+    store = ResponseStore(most_bytes=1000, most_responses=10)
     for number in range(6):
-        store.add("a", f"chain{number}", Turn(f"chain{number - 1}" if number else None, b"", b""))
+        store.add("a", f"chain{number}", StoredResponse(f"chain{number - 1}" if number else None, b"", b""))
         for other in range(3):
-            store.add("a", f"other{number}.{other}", Turn(None, b"", b""))
+            store.add("a", f"other{number}.{other}", StoredResponse(None, b"", b""))
     assert len(store.chain("a", "chain5")) == 6

@@ -56,7 +56,7 @@ class Household:
             self.rig.scheduler.admission.preempt(self.rng.choice(runs))
 
     def evict(self):
-        self.rig.scheduler.pool.make_room(CELLS)
+        self.rig.scheduler.pool.evict_for(CELLS)
 
     def fail_a_step(self):
         running = self.unfinished()
@@ -91,7 +91,9 @@ class Household:
         reason = watched.endings[0].reason
         assert reason != "error" or watched in self.may_fail
         assert reason != "length" or len(watched.tokens) == job.max_tokens
-        own = [other.job for other in self.jobs if other.job.owner == job.owner and other is not watched]
+        own = [
+            other.job for other in self.jobs if other.job.person_id == job.person_id and other is not watched
+        ]
         shared = [common_prefix(job.tokens, other.tokens) for other in own]
         assert watched.cached <= max(shared, default=0)
 
@@ -107,6 +109,6 @@ def test_every_request_ends_once_with_its_own_tokens_and_leaks_nothing(seed, tmp
     home.rig.settle()
     for watched in home.jobs:
         home.check_job(watched)
-    assert home.rig.scheduler.pool.make_room(CELLS)
+    assert home.rig.scheduler.pool.evict_for(CELLS)
     assert home.rig.backend.used == home.rig.backend.open_samplers == 0
     home.rig.close()

@@ -11,10 +11,10 @@ from contextlib import closing
 import pytest
 
 from hearthd.store import backup
+from hearthd.store.chat_parts import StoredMessage
 from hearthd.store.chats import ChatStore
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
-from hearthd.store.messages import StoredMessage
 from tests.harness import run_cli, sse_data, user, wait_until
 from tests.household.kit import Device
 

@@ -245,7 +245,7 @@ def test_a_listing_that_is_never_answered_is_an_outage(hub, tmp_path):
 import pathlib
 from hearthd.models.fetch import hub
 hub._REPLY_SECONDS = 0.3
-hub.fetch(hub.Remote("o/m-GGUF"), pathlib.Path("unused"), print, embedding=False, room=None)
+hub.fetch(hub.Remote("o/m-GGUF"), pathlib.Path("unused"), print, embedding=False, most_bytes=None)
 """
     result = subprocess.run(
         [sys.executable, "-c", script],

@@ -80,13 +80,13 @@ def test_bad_names_are_explained(spec, cause):
     ],
 )
 def test_tags_choose_files(tag, file):
-    assert choose_file(LISTING, tag, embedding=False, place="o/n") == file
+    assert choose_file(LISTING, tag, embedding=False, location="o/n") == file
 
 
 def test_defaults():
-    assert choose_file(LISTING, "", embedding=True, place="o/n") == "m-fp16.gguf"
+    assert choose_file(LISTING, "", embedding=True, location="o/n") == "m-fp16.gguf"
     for only in ("m.gguf", "m-MTP-Q4_K_M.gguf", "m-IQ2_XS-imatrix.gguf"):
-        assert choose_file(["mmproj-Q4_K_M.gguf", only], "", embedding=False, place="o/n") == only
+        assert choose_file(["mmproj-Q4_K_M.gguf", only], "", embedding=False, location="o/n") == only
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_defaults():
 )
 def test_a_quantized_file_is_chosen_before_a_full_one(offered, chosen):
     listing = [f"m-{each}.gguf" for each in offered.split()]
-    assert choose_file(listing, "", embedding=False, place="o/n") == f"m-{chosen}.gguf"
+    assert choose_file(listing, "", embedding=False, location="o/n") == f"m-{chosen}.gguf"
 
 
 @pytest.mark.parametrize(
@@ -129,14 +129,14 @@ def test_an_unknown_tag_lists_the_models_and_no_side_files(tag):
     with pytest.raises(
         HearthError, match=r"offers BF16, F16, IQ2_XS, Q2_K, Q2_K_L, Q4_K_M, Q4_K_XL, Q8_0\.$"
     ):
-        choose_file(LISTING, tag, embedding=False, place="o/n")
+        choose_file(LISTING, tag, embedding=False, location="o/n")
 
 
 def test_safetensors_are_converted_only_for_what_no_gguf_offers():
     listing = ["config.json", "model.safetensors", "m-Q8_0.gguf"]
-    assert choose_file(listing, "Q8_0", embedding=False, place="o/n") == "m-Q8_0.gguf"
-    assert choose_file(listing, "f16", embedding=False, place="o/n") is None
+    assert choose_file(listing, "Q8_0", embedding=False, location="o/n") == "m-Q8_0.gguf"
+    assert choose_file(listing, "f16", embedding=False, location="o/n") is None
     with pytest.raises(HearthError, match=r"offers F16, Q4_0, Q8_0\. For another, use a GGUF"):
-        choose_file(listing, "Q4_K_M", embedding=False, place="o/n")
+        choose_file(listing, "Q4_K_M", embedding=False, location="o/n")
     with pytest.raises(HearthError, match="Use a GGUF"):
-        choose_file(["config.json", "pytorch_model.bin"], "", embedding=False, place="o/n")
+        choose_file(["config.json", "pytorch_model.bin"], "", embedding=False, location="o/n")

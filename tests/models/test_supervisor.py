@@ -12,8 +12,8 @@ from hearthd.errors import HearthError
 from hearthd.hosting import supervisor, watch
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.supervisor import Requester
+from hearthd.models.catalog import Entry
 from hearthd.models.find import checked
-from hearthd.models.shelf.catalog import Entry
 from hearthd.protocol.messages import Start, Tokenize
 from settings import Settings
 from tests.fake_model import FakeModels

@@ -13,8 +13,8 @@ import pytest
 from hearthd.errors import HearthError
 from hearthd.runtime.llama import rpc
 from tests.harness import APP, clean_environment, run_cli, wait_until
+from tests.hosting.thin import GEOMETRIES, MIXTURES, allocated, loader_for, write_thin
 from tests.ops.kit import free_port, running
-from tests.shelf.thin import GEOMETRIES, MIXTURES, allocated, loader_for, write_thin
 
 pytestmark = pytest.mark.skipif(not llama_cpp.llama_supports_rpc(), reason="this build has no RPC")
 

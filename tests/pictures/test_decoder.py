@@ -14,7 +14,7 @@ from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject, Rec
 from hearthd.api.common.attachments import checked_attachment
 from hearthd.errors import HearthError
 from hearthd.protocol.attachments import Attachment
-from hearthd.runtime.attachments.decoder import Order
+from hearthd.runtime.attachments.decoder import DecodeRequest
 from hearthd.runtime.attachments.reader import _Decoding
 from tests.pictures.kit import pdf, saved, word
 
@@ -25,7 +25,9 @@ RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 def decode():
     decoding = _Decoding()
     decoding._deadline = float("inf")  # It stands for many requests.
-    yield lambda data, name="", pixels=10**6: decoding.decode(Order(Attachment(data, not name, name), pixels))
+    yield lambda data, name="", pixels=10**6: decoding.decode(
+        DecodeRequest(Attachment(data, not name, name), pixels)
+    )
     decoding.close()
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from llama_cpp import mtmd_cpp as mtmd
 
-from hearthd.protocol.attachments import PLACE, Attachment
+from hearthd.protocol.attachments import PLACEHOLDER, Attachment
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama.native import Model
 from hearthd.runtime.llama.projector import Projector, ProjectorConfig
 from hearthd.runtime.llama.runner import ContextConfig, Runner
-from hearthd.runtime.preparer import RequestPreparer, Sight
+from hearthd.runtime.preparer import RequestPreparer, Vision
 from tests.engine.architectures import write_architecture
 from tests.engine.fake import USUAL_COSTS
 from tests.engine.rig import Rig
@@ -44,7 +44,7 @@ class Setup:
         self.projector = Projector(model, ProjectorConfig(path, "tiny", 280, 1), 512)
         vocab = Runner(model, ContextConfig(256, 1, 64, 1), on_cpu=True).vocab
         self.preparer = RequestPreparer(
-            vocab, CHATML, context=4096, max_output=None, sight=Sight(10**6, self._segments)
+            vocab, CHATML, context=4096, max_output=None, vision=Vision(10**6, self._segments)
         )
 
     def _segments(self, picture):
@@ -57,7 +57,7 @@ class Setup:
         messages = [
             Message(
                 ("user", "assistant")[number % 2],
-                "".join(PLACE if letter.isdigit() else letter for letter in text),
+                "".join(PLACEHOLDER if letter.isdigit() else letter for letter in text),
                 attachments=tuple(PICTURES[int(letter)] for letter in text if letter.isdigit()),
             )
             for number, text in enumerate(turns)

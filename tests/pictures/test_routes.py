@@ -9,8 +9,8 @@ import pytest
 
 from hearthd.machine import cache_home
 from hearthd.models import projectors
+from hearthd.models.catalog import locate
 from hearthd.models.find import checked, find_model
-from hearthd.models.shelf.catalog import locate
 from hearthd.protocol.messages import ProcessSpec
 from hearthd.runtime.llama import native, projector
 from hearthd.runtime.vision_loader import VisionLoader

@@ -9,8 +9,8 @@ from sanic import Blueprint, HTTPResponse
 from hearthd.api.anthropic.request import read_messages
 from hearthd.api.common.answering import answering
 from hearthd.api.common.blocks import Change, ContentBlock, changes
+from hearthd.api.common.conversation import whole_arguments
 from hearthd.api.common.fields import Json
-from hearthd.api.common.messages import whole_arguments
 from hearthd.api.context import Request
 from hearthd.errors import HearthError
 from hearthd.http.stream import Frames, event, json_reply, write_stream
@@ -45,15 +45,15 @@ def error_body(error: HearthError) -> Json:
 
 
 async def count_message(request: Request) -> HTTPResponse:
-    body, wanted = read_messages(request)
+    body, generation_request = read_messages(request)
     model = request.allowed.choose(body.model, "chat")
-    return json_reply({"input_tokens": await count_tokens(request.work, model, wanted)})
+    return json_reply({"input_tokens": await count_tokens(request.work, model, generation_request)})
 
 
 async def create_message(request: Request) -> HTTPResponse | None:
-    body, wanted = read_messages(request)
+    body, generation_request = read_messages(request)
     model = request.allowed.choose(body.model, "chat")
-    async with answering(request, model, wanted, stream=body.stream) as generation:
+    async with answering(request, model, generation_request, stream=body.stream) as generation:
         identity = "msg_" + secrets.token_hex(12)
         head = {"id": identity, "type": "message", "role": "assistant", "model": model.name}
         if body.stream:

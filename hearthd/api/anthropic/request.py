@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field
 from hearthd import limits
 from hearthd.api.common.answering import trims
 from hearthd.api.common.attachments import read_attachment
+from hearthd.api.common.conversation import Parts, other_media, role_of, skip_hosted
 from hearthd.api.common.fields import Format, Json, OutputLimit, Stops, read_sampling
-from hearthd.api.common.messages import Parts, other_media, role_of, skip_hosted
 from hearthd.api.context import Request
 from hearthd.http.body import Body, read_object, validate
 from hearthd.protocol.attachments import Attachment

@@ -9,13 +9,13 @@ import orjson
 from sanic import HTTPResponse
 
 from hearthd.api.common.answering import answering, chat_model
+from hearthd.api.common.conversation import whole_arguments
 from hearthd.api.common.fields import Json
 from hearthd.api.common.logprobs import described
-from hearthd.api.common.messages import whole_arguments
 from hearthd.api.context import Request
 from hearthd.api.ollama import context
 from hearthd.api.ollama.models import tagged
-from hearthd.api.ollama.requests import Chat, Common, Generate
+from hearthd.api.ollama.requests import ChatBody, Common, GenerateBody
 from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
@@ -30,11 +30,11 @@ def error_body(error: HearthError) -> Json:
 
 
 async def chat(request: Request) -> HTTPResponse | None:
-    return await _answer(request, Chat, _as_message)
+    return await _answer(request, ChatBody, _as_message)
 
 
 async def generate_text(request: Request) -> HTTPResponse | None:
-    return await _answer(request, Generate, _as_response)
+    return await _answer(request, GenerateBody, _as_response)
 
 
 def _as_response(choice: Choice) -> Json:
@@ -69,7 +69,7 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
         return {**head, **shape(choice), **odds, "done": False, **fields}
 
     def ending(generation: Generation) -> Json:
-        remembers = isinstance(body, Generate) and generation_request.prompt is None
+        remembers = isinstance(body, GenerateBody) and generation_request.prompt is None
         return _ending(request, generation) | (
             {"context": _context(generation_request, generation)} if remembers else {}
         )
@@ -108,9 +108,9 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
         return json_reply(reply(choice, odds, **ending(generation)))
 
 
-def _context(wanted: GenerationRequest, generation: Generation) -> list[int]:
-    system = [each for each in wanted.messages if each.role == "system"]
-    turns = wanted.messages[len(system) + generation.prepared.dropped_messages :]
+def _context(generation_request: GenerationRequest, generation: Generation) -> list[int]:
+    system = [each for each in generation_request.messages if each.role == "system"]
+    turns = generation_request.messages[len(system) + generation.prepared.dropped_messages :]
     return context.pack([*system, *turns, Message("assistant", generation.choices[0].text)])
 
 

@@ -10,7 +10,7 @@ import orjson
 from pydantic import TypeAdapter
 
 from hearthd.errors import HearthError
-from hearthd.protocol.attachments import PLACE, UNSEEN
+from hearthd.protocol.attachments import PLACEHOLDER, UNSEEN
 from hearthd.protocol.requests import Message, Role
 
 _VERSION = 0x68640001  # No vocabulary has a token with this number.
@@ -18,7 +18,7 @@ _VERSION = 0x68640001  # No vocabulary has a token with this number.
 
 def pack(messages: Sequence[Message]) -> list[int]:
     """Pictures are left out. The model is told, so that it does not make up what they showed."""
-    data = orjson.dumps([(each.role, each.content.replace(PLACE, UNSEEN)) for each in messages])
+    data = orjson.dumps([(each.role, each.content.replace(PLACEHOLDER, UNSEEN)) for each in messages])
     return [_VERSION, *(int.from_bytes(data[at : at + 3].ljust(3)) for at in range(0, len(data), 3))]
 
 

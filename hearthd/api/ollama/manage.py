@@ -13,8 +13,8 @@ from hearthd.errors import HearthError, unavailable
 from hearthd.hosting.pull import Pull
 from hearthd.http.body import read_object
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
-from hearthd.models.shelf import edit
-from hearthd.models.shelf.catalog import normal
+from hearthd.models import catalog_edit
+from hearthd.models.catalog import normal
 from hearthd.protocol.messages import Loading
 
 _SUCCESS = line({"status": "success"})
@@ -67,7 +67,7 @@ async def delete(request: Request) -> HTTPResponse:
     model = models.find(name)
     if not model or normal(model.name) != normal(name):  # Its source may be another name's too.
         raise models.not_found(name)
-    await asyncio.to_thread(edit.remove, models.settings, model.entry, models.entries)
+    await asyncio.to_thread(catalog_edit.remove, models.settings, model.entry, models.entries)
     await request.app.ctx.lifecycle.refresh()
     return json_reply({"status": "success"})
 

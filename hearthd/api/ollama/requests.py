@@ -9,8 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from hearthd import limits
 from hearthd.api.common.answering import trims
-from hearthd.api.common.fields import Json, Stops, read_sampling
-from hearthd.api.common.messages import (
+from hearthd.api.common.conversation import (
     Content,
     FunctionTool,
     ToolCallBody,
@@ -19,6 +18,7 @@ from hearthd.api.common.messages import (
     role_of,
     tools_of,
 )
+from hearthd.api.common.fields import Json, Stops, read_sampling
 from hearthd.api.context import Request
 from hearthd.api.ollama import context
 from hearthd.errors import HearthError
@@ -99,7 +99,7 @@ class _Message(Body):
         )
 
 
-class Chat(Common):
+class ChatBody(Common):
     messages: list[_Message] = Field(default_factory=list, max_length=limits.MESSAGES)
     tools: list[FunctionTool] = Field(default_factory=list, max_length=limits.TOOLS)
 
@@ -126,7 +126,7 @@ class Chat(Common):
             thoughts = ""
 
 
-class Generate(Common):
+class GenerateBody(Common):
     prompt: str = ""
     system: str = ""
     suffix: str = ""
@@ -136,15 +136,15 @@ class Generate(Common):
     images: list[str] = Field(default_factory=list)
 
     def to_request(self, request: Request, data: Json) -> GenerationRequest:
-        wanted, pictures = super().to_request(request, data), pictures_of(self.images)
+        generation_request, pictures = super().to_request(request, data), pictures_of(self.images)
         if self.raw or self.suffix or self.template:
-            return replace(wanted, **self._raw_text(), attachments=tuple(pictures))
+            return replace(generation_request, **self._raw_text(), attachments=tuple(pictures))
         if not (self.prompt or pictures):
-            return wanted
+            return generation_request
         earlier = context.unpack(self.context)
         if self.system:
             earlier = [Message("system", self.system), *(each for each in earlier if each.role != "system")]
-        return replace(wanted, messages=(*earlier, message_of("user", [*pictures, self.prompt])))
+        return replace(generation_request, messages=(*earlier, message_of("user", [*pictures, self.prompt])))
 
     def _raw_text(self) -> dict[str, Any]:
         template = "{{ .Prompt }}" if self.raw else self.template or "{{ .Prompt }}"

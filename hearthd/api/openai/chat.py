@@ -6,11 +6,11 @@ import orjson
 from sanic import HTTPResponse
 
 from hearthd.api.common.answering import answering, chat_model
+from hearthd.api.common.conversation import custom_input
 from hearthd.api.common.fields import Json
 from hearthd.api.common.logprobs import described
-from hearthd.api.common.messages import custom_input
 from hearthd.api.context import Request
-from hearthd.api.openai.chat_request import Chat
+from hearthd.api.openai.chat_request import CompletionBody
 from hearthd.api.openai.common import ChunkWriter, envelope, whole_reply
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import json_reply
@@ -21,7 +21,7 @@ from hearthd.serving.generation import Choice, Delta, StreamedCall, render_promp
 class _Shape:
     """Writes calls as the request's tools were offered: as functions, custom tools or `functions`."""
 
-    def __init__(self, body: Chat) -> None:
+    def __init__(self, body: CompletionBody) -> None:
         self._older = body.wants_function_call
         self._custom = {tool.custom.name for tool in body.tools if tool.custom}
         self._held: set[tuple[int, int]] = set()  # Custom calls, by choice and index. They are sent whole.
@@ -88,9 +88,11 @@ class _Shape:
 
 async def chat_completions(request: Request) -> HTTPResponse | None:
     data = read_object(request)
-    body = validate(Chat, data)
-    wanted, shape = body.to_request(request, data), _Shape(body)
-    async with answering(request, chat_model(request, data), wanted, stream=body.stream) as generation:
+    body = validate(CompletionBody, data)
+    generation_request, shape = body.to_request(request, data), _Shape(body)
+    async with answering(
+        request, chat_model(request, data), generation_request, stream=body.stream
+    ) as generation:
         if body.stream:
             writer = ChunkWriter(body, envelope(generation, "chatcmpl", "chat.completion.chunk"))
             opening = [
@@ -106,8 +108,10 @@ async def chat_completions(request: Request) -> HTTPResponse | None:
 
 async def apply_template(request: Request) -> HTTPResponse:
     data = read_object(request)
-    wanted = validate(Chat, data).to_request(request, data)
-    return json_reply({"prompt": await render_prompt(request.work, chat_model(request, data), wanted)})
+    generation_request = validate(CompletionBody, data).to_request(request, data)
+    return json_reply(
+        {"prompt": await render_prompt(request.work, chat_model(request, data), generation_request)}
+    )
 
 
 def _logprobs(content: list[orjson.Fragment]) -> Json | None:

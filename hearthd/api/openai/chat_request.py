@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from hearthd import limits
-from hearthd.api.common.fields import Json
-from hearthd.api.common.messages import (
+from hearthd.api.common.conversation import (
     Content,
     Function,
     FunctionTool,
@@ -18,6 +17,7 @@ from hearthd.api.common.messages import (
     role_of,
     tools_of,
 )
+from hearthd.api.common.fields import Json
 from hearthd.api.context import Request
 from hearthd.api.openai.common import Common
 from hearthd.http.body import Body
@@ -60,7 +60,7 @@ class _ToolChoice(FunctionTool):
     allowed_tools: _Allowed | None = None
 
 
-class Chat(Common):
+class CompletionBody(Common):
     messages: list[_Message] = Field(min_length=1, max_length=limits.MESSAGES)
     prompt: str = ""
     logprobs: bool = False
@@ -88,7 +88,7 @@ class Chat(Common):
         if "audio" in self.modalities:
             refuse_media("audio")
         system = [Message("system", self.prompt)] if self.prompt else []
-        wanted = replace(
+        generation_request = replace(
             super().to_request(request, data),
             messages=(*system, *(message.to_message() for message in self.messages)),
             logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
@@ -100,13 +100,15 @@ class Chat(Common):
         )
         choice = self.tool_choice
         if isinstance(choice, str):
-            return replace(wanted, tool_choice="required" if choice == "any" else choice)
+            return replace(generation_request, tool_choice="required" if choice == "any" else choice)
         if allowed := choice.allowed_tools:
             names = {tool.name for tool in tools_of(allowed.tools)}
             return replace(
-                wanted,
-                tools=tuple(tool for tool in wanted.tools if tool.name in names),
+                generation_request,
+                tools=tuple(tool for tool in generation_request.tools if tool.name in names),
                 tool_choice=allowed.mode,
             )
         named = choice.to_tool()
-        return replace(wanted, tool_choice="required", tool_name=named.name if named else choice.type)
+        return replace(
+            generation_request, tool_choice="required", tool_name=named.name if named else choice.type
+        )

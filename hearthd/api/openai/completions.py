@@ -101,7 +101,7 @@ class _Prompt:
 async def completions(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(_Completion, data)
-    wanted, model = body.to_request(request, data), chat_model(request, data)
+    generation_request, model = body.to_request(request, data), chat_model(request, data)
 
     async def text_of_prompt(prompt: str | tuple[int, ...]) -> str:
         return (
@@ -112,7 +112,7 @@ async def completions(request: Request) -> HTTPResponse | None:
         for number, prompt in enumerate(body.prompt):
             echo = await text_of_prompt(prompt) if body.echo else ""
             async with answering(
-                request, model, replace(wanted, prompt=prompt), stream=body.stream
+                request, model, replace(generation_request, prompt=prompt), stream=body.stream
             ) as generation:
                 yield _Prompt(number * body.n, body.n, echo), generation
 

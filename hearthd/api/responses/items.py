@@ -9,8 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from hearthd import limits
 from hearthd.api.common.attachments import unreadable
-from hearthd.api.common.fields import Json
-from hearthd.api.common.messages import (
+from hearthd.api.common.conversation import (
     Content,
     Part,
     contents,
@@ -18,6 +17,7 @@ from hearthd.api.common.messages import (
     read_arguments,
     role_of,
 )
+from hearthd.api.common.fields import Json
 from hearthd.http.body import Body
 from hearthd.protocol.requests import Message, Tool, ToolCall, message_of
 

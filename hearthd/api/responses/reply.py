@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 from hearthd.api.common.blocks import Change, ContentBlock
+from hearthd.api.common.conversation import custom_input
 from hearthd.api.common.fields import Json
-from hearthd.api.common.messages import custom_input
 from hearthd.api.responses.items import PLAIN
 from hearthd.api.responses.request import Create
 from hearthd.errors import HearthError
@@ -89,29 +89,29 @@ class Response:
 
     def _text_events(self, change: Change) -> Iterator[bytes]:
         block = change.block
-        place: Json = {"item_id": self._item_id(block), "output_index": block.index, "content_index": 0}
+        position: Json = {"item_id": self._item_id(block), "output_index": block.index, "content_index": 0}
         part = _part(block)
         extras: Json = {"logprobs": []} if block.kind == "text" else {}
         if change.what == "open":
-            yield self._event("content_part.added", **place, part=part)
+            yield self._event("content_part.added", **position, part=part)
         elif change.what == "grow":
-            yield self._event(f"{part['type']}.delta", **place, delta=change.text, **extras)
+            yield self._event(f"{part['type']}.delta", **position, delta=change.text, **extras)
         else:
-            yield self._event(f"{part['type']}.done", **place, text=block.text, **extras)
-            yield self._event("content_part.done", **place, part=part)
+            yield self._event(f"{part['type']}.done", **position, text=block.text, **extras)
+            yield self._event("content_part.done", **position, part=part)
 
     def _call_events(self, change: Change) -> Iterator[bytes]:
         block = change.block
-        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        position: Json = {"item_id": self._item_id(block), "output_index": block.index}
         if self._offers[block.name].type == "custom":
             if change.what == "close":  # Its text is inside JSON until then.
-                yield self._event("custom_tool_call_input.delta", **place, delta=_custom_input(block))
-                yield self._event("custom_tool_call_input.done", **place, input=_custom_input(block))
+                yield self._event("custom_tool_call_input.delta", **position, delta=_custom_input(block))
+                yield self._event("custom_tool_call_input.done", **position, input=_custom_input(block))
         elif change.what == "grow":
-            yield self._event("function_call_arguments.delta", **place, delta=change.text)
+            yield self._event("function_call_arguments.delta", **position, delta=change.text)
         elif change.what == "close":
             name = self._offers[block.name].name
-            yield self._event("function_call_arguments.done", **place, name=name, arguments=block.text)
+            yield self._event("function_call_arguments.done", **position, name=name, arguments=block.text)
 
     def _event(self, kind: str, **fields: object) -> bytes:
         name = f"response.{kind}"

@@ -1,4 +1,4 @@
-"""A Responses request and the stored turns that it follows, as a GenerationRequest."""
+"""A Responses request and the stored responses that it follows, as a GenerationRequest."""
 
 import functools
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from hearthd import limits
 from hearthd.api.common.answering import trims
+from hearthd.api.common.conversation import skip_hosted
 from hearthd.api.common.fields import Format, Json, OutputLimit, read_sampling
-from hearthd.api.common.messages import skip_hosted
 from hearthd.api.context import Request
 from hearthd.api.responses.items import Item, Named, Offer, to_messages
 from hearthd.errors import HearthError
@@ -106,27 +106,27 @@ class Create(Body):
 
 def _history(request: Request, previous: str | None) -> list[Item]:
     try:
-        turns = request.app.ctx.responses.chain(request.caller.person.id, previous)
+        chain = request.app.ctx.responses.chain(request.caller.person.id, previous)
     except HearthError as error:
         code = "previous_response_not_found"
         raise HearthError(error.message, code=code, param="previous_response_id") from None
     # A short request must not buy more work than a long one could.
-    _check_size(sum(len(turn.items) for turn in turns))
-    joined = b",".join(filter(None, (turn.items[1:-1] for turn in turns)))
+    _check_size(sum(len(stored.items) for stored in chain))
+    joined = b",".join(filter(None, (stored.items[1:-1] for stored in chain)))
     return validate(_Input, {"input": parse_json(b"[%b]" % joined, "The stored conversation")}).input
 
 
 def _resolved(request: Request, items: Sequence[Json]) -> list[Json]:
     @functools.cache
     def output_of(serial: str) -> dict[str, Json]:
-        turn = request.app.ctx.responses.get(request.caller.person.id, f"resp_{serial}")
-        return {item["id"]: item for item in orjson.loads(turn.response)["output"]}
+        stored = request.app.ctx.responses.get(request.caller.person.id, f"resp_{serial}")
+        return {item["id"]: item for item in orjson.loads(stored.response)["output"]}
 
     resolved, size = [], 0
     for item in items:
         if item.get("type") == "item_reference" or without_nulls(item).keys() == {"id"}:
-            wanted = str(item.get("id"))  # Its kind, its response's serial number and its place there.
-            stored = output_of(wanted.partition("_")[2].partition("_")[0]).get(wanted)
+            item_id = str(item.get("id"))  # Its kind, its response's serial number and its place there.
+            stored = output_of(item_id.partition("_")[2].partition("_")[0]).get(item_id)
             if stored is None:
                 raise HearthError("An item_reference names no stored item. Send the item itself.", status=404)
             size += len(orjson.dumps(stored))

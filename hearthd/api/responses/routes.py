@@ -10,7 +10,7 @@ from hearthd.api.common.blocks import changes
 from hearthd.api.context import Request
 from hearthd.api.responses.reply import Response
 from hearthd.api.responses.request import Create
-from hearthd.api.stored_responses import Turn
+from hearthd.api.stored_responses import StoredResponse
 from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import Frames, json_reply, write_stream
@@ -37,8 +37,10 @@ async def create_response(request: Request) -> HTTPResponse | None:
         if body.store:
             whole = response.as_json()
             items = orjson.dumps([*body.input, *whole["output"]])
-            turn = Turn(body.previous_response_id or None, _compact(items), _compact(orjson.dumps(whole)))
-            request.app.ctx.responses.add(request.caller.person.id, response.id, turn)
+            stored = StoredResponse(
+                body.previous_response_id or None, _compact(items), _compact(orjson.dumps(whole))
+            )
+            request.app.ctx.responses.add(request.caller.person.id, response.id, stored)
 
     async def frames(generation: Generation) -> Frames:
         yield response.report("created")
@@ -76,10 +78,10 @@ async def count_response(request: Request) -> HTTPResponse:
 
 
 async def stored_response(request: Request, identity: str) -> HTTPResponse:
-    store, owner = request.app.ctx.responses, request.caller.person.id
+    store, person_id = request.app.ctx.responses, request.caller.person.id
     if request.method == "DELETE":
-        store.delete(owner, identity)
+        store.delete(person_id, identity)
         return json_reply({"id": identity, "object": "response.deleted", "deleted": True})
     if request.args.get("stream", "").lower() == "true":
         raise HearthError("A stored response cannot be streamed again. Leave stream out.", param="stream")
-    return HTTPResponse(store.get(owner, identity).response, content_type="application/json")
+    return HTTPResponse(store.get(person_id, identity).response, content_type="application/json")

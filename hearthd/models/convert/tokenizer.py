@@ -192,10 +192,10 @@ def _write_ends(
     writer.add_add_bos_token(add_bos)
     writer.add_add_eos_token(add_eos)
     # GGUF has three places for tokens that end an answer. llama.cpp knows the usual others by name.
-    places = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, number in zip(places, ends, strict=False):
+    locations = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, number in zip(locations, ends, strict=False):
         add(number)
-    if len(ends) > len(places):
+    if len(ends) > len(locations):
         log.warning("The model lists %d end tokens and GGUF holds three. Answers may run on.", len(ends))
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hearthd.models.files import digest, read_note, write_note
+from hearthd.models.files import digest, read_json, write_json
 
 _VERSION = 1
 
@@ -12,7 +12,7 @@ def record(store: Path, repo: str, file: Path) -> None:
 
 
 def listed(store: Path, repo: str) -> set[Path]:
-    return {Path(file) for file in read_note(_note(store, repo), _VERSION).get("files", [])}
+    return {Path(file) for file in read_json(_note(store, repo), _VERSION).get("files", [])}
 
 
 def delete(store: Path, repo: str, files: set[Path]) -> int:
@@ -37,4 +37,4 @@ def _note(store: Path, repo: str) -> Path:
 
 
 def _write(store: Path, repo: str, files: set[Path]) -> None:
-    write_note(_note(store, repo), _VERSION, repo=repo, files=sorted(map(str, files)))
+    write_json(_note(store, repo), _VERSION, repo=repo, files=sorted(map(str, files)))

@@ -25,7 +25,7 @@ _HEADER_BYTES = 1 << 20  # Enough for about 8,000 tensors.
 
 
 def fetch(
-    source: Remote, store: Path, progress: ProgressCallback, *, embedding: bool, room: int | None
+    source: Remote, store: Path, progress: ProgressCallback, *, embedding: bool, most_bytes: int | None
 ) -> Path:
     """Returns a GGUF's first shard, or a folder to convert."""
     # Its warnings are advice for programmers, printed by its own handler. Failures arrive as exceptions.
@@ -41,10 +41,10 @@ def fetch(
         shards = names.shards(chosen)
         projector = names.projectors_for(chosen, list(repository.sizes))[:1]
         size = sum(repository.sizes.get(name, 0) for name in (*shards, *projector))
-        if room is not None and size > room:
+        if most_bytes is not None and size > most_bytes:
             raise HearthError(
                 f"Memory is short for {source.repo}: its files take {in_words(size)}, and at most "
-                f"{in_words(room)} would fit.",
+                f"{in_words(most_bytes)} would fit.",
                 code="model_too_big",
             )
         repository.download(shards)
@@ -88,8 +88,8 @@ def _choose(source: Remote, listing: list[str], embedding: bool) -> str | None:
         return inside
     if inside and inside not in listing:  # The page of any other file stands for its repository.
         listing = [name for name in listing if name.startswith(inside + "/")]
-    place = f"{source.repo}/{inside}".rstrip("/")
-    return names.choose_file(listing, source.tag, embedding=embedding, place=place)
+    location = f"{source.repo}/{inside}".rstrip("/")
+    return names.choose_file(listing, source.tag, embedding=embedding, location=location)
 
 
 def _bound_wait(request: Any) -> None:

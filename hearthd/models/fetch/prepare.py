@@ -27,7 +27,7 @@ class PrepareTask:
     store: Path
     embedding: bool = False
     inputs: str = ""  # The stamp of a local folder's files.
-    room: int | None = None  # Download no GGUF that is larger, with its projector.
+    most_bytes: int | None = None  # Download no GGUF that is larger, with its projector.
     projector_of: str = ""  # Fetch only the projector of this file of the repository.
 
     @property
@@ -97,7 +97,9 @@ def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
 
         if task.projector_of:
             return hub.fetch_projector(task.source, task.projector_of, task.store, progress)
-        path = hub.fetch(task.source, task.store, progress, embedding=task.embedding, room=task.room)
+        path = hub.fetch(
+            task.source, task.store, progress, embedding=task.embedding, most_bytes=task.most_bytes
+        )
         origin = f"{task.source.repo}@{task.source.revision}"
         if not path.is_dir():
             return path

@@ -27,7 +27,7 @@ _ASPECT = 50  # Encoders refuse a sliver, or round its short side to nothing.
 
 
 @dataclass(frozen=True)
-class Order:
+class DecodeRequest:
     attachment: Attachment
     most_pixels: int  # 0 if the model cannot see.
 
@@ -49,15 +49,17 @@ def serve(channel: Channel) -> None:
     logging.disable()  # The libraries' complaints quote the file.
     warnings.simplefilter("ignore")
     while True:
-        order: Order = channel.receive()
+        request: DecodeRequest = channel.receive()
         try:
-            channel.send(list(_decode(order)))
+            channel.send(list(_decode(request)))
         except HearthError as error:
             channel.send(error)
         except MemoryError:
-            channel.send(_refusal(order.attachment, "takes too much memory to read. Send a smaller one"))
+            channel.send(_refusal(request.attachment, "takes too much memory to read. Send a smaller one"))
         except Exception:
-            channel.send(_refusal(order.attachment, "is damaged or cut short. Save it again, and send that"))
+            channel.send(
+                _refusal(request.attachment, "is damaged or cut short. Save it again, and send that")
+            )
 
 
 def _refusal(attachment: Attachment, problem: str) -> HearthError:
@@ -66,13 +68,15 @@ def _refusal(attachment: Attachment, problem: str) -> HearthError:
     return HearthError(f"{what} {problem}.", code="invalid_attachment")
 
 
-def _decode(order: Order) -> Iterator[Part]:
-    attachment = order.attachment
+def _decode(request: DecodeRequest) -> Iterator[Part]:
+    attachment = request.attachment
     if attachment.is_picture:
-        yield _picture(attachment, order.most_pixels)
+        yield _picture(attachment, request.most_pixels)
         return
     yield f"[File: {attachment.name or 'unnamed'}]\n"
-    yield from _pages(order) if re.search(rb"(?m)^\W*%PDF-", attachment.data[:1024]) else [_text(attachment)]
+    yield from (
+        _pages(request) if re.search(rb"(?m)^\W*%PDF-", attachment.data[:1024]) else [_text(attachment)]
+    )
     yield "\n[End of file]"
 
 
@@ -91,13 +95,13 @@ def _text(attachment: Attachment) -> str:
 def _checked_length(attachment: Attachment, text: str, before: int = 0) -> str:
     if before + len(text) > limits.DOCUMENT_CHARACTERS:
         raise _refusal(attachment, f"has over {limits.DOCUMENT_CHARACTERS:,} characters. Send a part of it")
-    return text.encode(errors="replace").decode()  # A lone surrogate could pose as a picture's place.
+    return text.encode(errors="replace").decode()  # A lone surrogate could pose as a placeholder.
 
 
-def _pages(order: Order) -> Iterator[Part]:
+def _pages(request: DecodeRequest) -> Iterator[Part]:
     import pypdf
 
-    attachment = order.attachment
+    attachment = request.attachment
     try:
         pages = list(pypdf.PdfReader(io.BytesIO(attachment.data)).pages)
     except pypdf.errors.FileNotDecryptedError:
@@ -114,15 +118,17 @@ def _pages(order: Order) -> Iterator[Part]:
             number - 1, has_text=bool(text)
         ):
             continue
-        if order.most_pixels and scans < MOST_ATTACHMENTS:
+        if request.most_pixels and scans < MOST_ATTACHMENTS:
             scans += 1
-            yield _scaled(attachment, drawings.render(number - 1, order.most_pixels), order.most_pixels)
-        elif order.most_pixels and not text:
+            yield _scaled(attachment, drawings.render(number - 1, request.most_pixels), request.most_pixels)
+        elif request.most_pixels and not text:
             raise _refusal(attachment, f"has over {MOST_ATTACHMENTS} scanned pages. Send a part of it")
         else:
             yield "\n" * bool(text) + "[This page is a scan, which the model cannot see.]"
     if not characters and not scans:
-        fix = "If it is a scan, use a model that can see" if not order.most_pixels else "Send it as pictures"
+        fix = (
+            "If it is a scan, use a model that can see" if not request.most_pixels else "Send it as pictures"
+        )
         error = _refusal(attachment, f"holds no text. {fix}")
         error.code = "unsupported_content"
         raise error

@@ -1,4 +1,4 @@
-"""Replaces a request's attachments by their text, and by places for their pictures."""
+"""Replaces a request's attachments by their text, and by placeholders for their pictures."""
 
 import hashlib
 import threading
@@ -10,16 +10,16 @@ from functools import partial
 
 from hearthd.child import Child
 from hearthd.errors import HearthError
-from hearthd.protocol.attachments import MOST_ATTACHMENTS, PLACE, UNSEEN, Attachment
+from hearthd.protocol.attachments import MOST_ATTACHMENTS, PLACEHOLDER, UNSEEN, Attachment
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.scopes import tag_of
 from hearthd.runtime import limits
 from hearthd.runtime.attachments import decoder
-from hearthd.runtime.attachments.decoder import Order, Part, Pixels
+from hearthd.runtime.attachments.decoder import DecodeRequest, Part, Pixels
 
 # A prompt's text holds picture number n as the lone surrogate FIRST_PLACE + n.
-FIRST_PLACE = 0xDA00
-PLACES = f"[{chr(FIRST_PLACE)}-{chr(FIRST_PLACE + MOST_ATTACHMENTS)}]"
+FIRST_PLACEHOLDER = 0xDA00
+PLACEHOLDERS = f"[{chr(FIRST_PLACEHOLDER)}-{chr(FIRST_PLACEHOLDER + MOST_ATTACHMENTS)}]"
 _UNREAD = "[An attachment was here, which the model cannot read.]"
 _OUT_OF_TIME = "attachments_too_slow"
 _REMEMBERED_CHARACTERS = 4 << 20
@@ -41,13 +41,13 @@ class _Decoding:
         self._deadline = time.monotonic() + limits.ALL_DECODING_SECONDS
         self.characters = 0
 
-    def decode(self, order: Order) -> list[Part]:
+    def decode(self, decode_request: DecodeRequest) -> list[Part]:
         if time.monotonic() > self._deadline:
             raise HearthError(
                 "This request's files take too long to read. Send fewer at once.", code=_OUT_OF_TIME
             )
         child = self._child = self._child or Child(decoder.__name__)
-        child.channel.send(order)
+        child.channel.send(decode_request)
         try:
             if child.channel.has_message(limits.DECODER_SECONDS):
                 reply: list[Part] | HearthError = child.channel.receive()
@@ -65,10 +65,10 @@ class _Decoding:
         self._child = None
 
 
-def _decode_again(order: Order, number: int) -> bytes:
+def _decode_again(decode_request: DecodeRequest, number: int) -> bytes:
     decoding = _Decoding()
     try:
-        part = decoding.decode(order)[number]
+        part = decoding.decode(decode_request)[number]
     finally:
         decoding.close()
     assert isinstance(part, Pixels)
@@ -89,7 +89,7 @@ class AttachmentReader:
         decoding = _Decoding()
 
         def filled(text: str, attachments: tuple[Attachment, ...]) -> str:
-            first, *rest = text.split(PLACE)
+            first, *rest = text.split(PLACEHOLDER)
             pieces = (self._text_of(each, scope, decoding, pictures) for each in attachments)
             return first + "".join(piece + after for piece, after in zip(pieces, rest, strict=True))
 
@@ -99,7 +99,9 @@ class AttachmentReader:
                 for each in request.messages
             )
             # Before a raw prompt, where trimming leaves them.
-            memory = filled(f"{PLACE}\n" * len(request.attachments), request.attachments) + request.memory
+            memory = (
+                filled(f"{PLACEHOLDER}\n" * len(request.attachments), request.attachments) + request.memory
+            )
         finally:
             decoding.close()
         return replace(request, messages=messages, memory=memory, attachments=()), pictures
@@ -117,14 +119,14 @@ class AttachmentReader:
         if attachment.problem:
             return _UNREAD
         optional, attachment = attachment.optional, replace(attachment, optional=False)
-        order = Order(attachment, self._most_pixels)
+        decode_request = DecodeRequest(attachment, self._most_pixels)
         digest = hashlib.sha256(repr(attachment).encode() + attachment.data).digest()
         with self._lock:
             parts = self._known.get((scope, digest))
             if optional and (scope, b"unread" + digest) in self._known:
                 return _UNREAD
         try:
-            parts = parts or decoding.decode(order)
+            parts = parts or decoding.decode(decode_request)
         except HearthError as error:
             decoding.close()  # It may still be at that file.
             if not optional or error.code == _OUT_OF_TIME:
@@ -146,8 +148,8 @@ class AttachmentReader:
                 raise HearthError(
                     f"A request may hold {MOST_ATTACHMENTS} pictures and scanned pages. Send fewer."
                 )
-            rgb = partial(bytes, part.rgb) if part.rgb else partial(_decode_again, order, number)
-            text += chr(FIRST_PLACE + len(pictures))
+            rgb = partial(bytes, part.rgb) if part.rgb else partial(_decode_again, decode_request, number)
+            text += chr(FIRST_PLACEHOLDER + len(pictures))
             pictures.append(Picture(digest + number.to_bytes(4), part.width, part.height, rgb))
         return text
 

@@ -16,7 +16,7 @@ from hearthd.runtime.engine.restorer import PrefixRestorer, RestorePlan
 from hearthd.runtime.engine.tiles import Tile, before_tile
 from hearthd.runtime.engine.tokens import common_prefix
 
-_TURN_TOKENS = 128  # A job may decode this many before it can be preempted.
+_QUANTUM = 128  # A job may decode this many before it can be preempted.
 _WORTH_SHARING = 32
 _RESTORE_SECONDS = 0.05  # The most of each step that goes to loading cached KV.
 
@@ -163,7 +163,7 @@ class AdmissionQueue:
         promised = sum(seq.pending for seq in self.running.values() if self.rank(seq.job) <= rank)
         # The spare block lets answers grow a while before anyone is preempted.
         needed = len(job.tokens) - self._pool.saved_by_sharing(shared) + BLOCK
-        return len(self.running) < self._backend.sequences and needed <= self._pool.room - promised
+        return len(self.running) < self._backend.sequences and needed <= self._pool.free_cells - promised
 
     def _stalling_evictions(self, job: Job, plan: RestorePlan) -> list[Slot]:
         """The evictions with which starting this job would hold up running answers."""
@@ -180,21 +180,17 @@ class AdmissionQueue:
             if seq.job.background > job.background:
                 return True
             if seq.decoding:
-                return seq.job.usage.completion_tokens - seq.decoded_before >= _TURN_TOKENS
+                return seq.job.usage.completion_tokens - seq.decoded_before >= _QUANTUM
             # Without a prompt cache, a preempted prefill starts over and might never finish.
-            return (
-                self._restorer.keeps_work
-                and seq.slot.restored
-                and seq.pending > 2 * to_prefill + _TURN_TOKENS
-            )
+            return self._restorer.keeps_work and seq.slot.restored and seq.pending > 2 * to_prefill + _QUANTUM
 
         return [seq for seq in self.in_order() if rank < self.rank(seq.job) and preemptible(seq)]
 
     def _start(self, job: Job, plan: RestorePlan) -> None:
         slot = self._pool.acquire(job.scope, plan.source, plan.shared)
         slot.restored = not plan.entries
-        places = self._restorer.checkpoint_places(job.tokens[: len(job.prompt)], plan)
-        seq = Sequence(job, slot, plan, places, job.usage.completion_tokens)
+        positions = self._restorer.checkpoint_positions(job.tokens[: len(job.prompt)], plan)
+        seq = Sequence(job, slot, plan, positions, job.usage.completion_tokens)
         self.waiting.remove(job)
         self.running[job] = seq
         self._known[job] = plan.length

@@ -31,7 +31,7 @@ class TileEncoder:
 
         def go_on() -> bool:
             nonlocal resumed_at, owed
-            self._stats.note_progress()
+            self._stats.record_progress()
             paused_at = time.monotonic()
             until, busy = paused_at + owed + (paused_at - resumed_at), True
             while busy and not job.ended and (time.monotonic() < until or outranked()):

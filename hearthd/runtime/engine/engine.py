@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hearthd.errors import shutting_down
 from hearthd.protocol.messages import CacheBudget
-from hearthd.runtime.engine.cpu_turns import CpuTurns
+from hearthd.runtime.engine.cpu_lock import CpuLock
 from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.scheduler import Scheduler
 
@@ -31,10 +31,10 @@ _Message = Job | _Cancel | _Forget | CacheBudget | None
 class Engine:
     """`build` is given a function that wakes the loop."""
 
-    def __init__(self, build: Callable[[Callable[[], None]], Scheduler], turns: CpuTurns) -> None:
+    def __init__(self, build: Callable[[Callable[[], None]], Scheduler], cpu: CpuLock) -> None:
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._scheduler = build(lambda: self._inbox.put(None))
-        self._turns = turns
+        self._cpu = cpu
         self._stopping = False
 
     def submit(self, job: Job) -> None:
@@ -68,16 +68,16 @@ class Engine:
         while not self._stopping:
             self._receive(wait=not busy)
             had_jobs = not scheduler.idle
-            self._turns.take()
+            self._cpu.take()
             busy = scheduler.step()
             busy = scheduler.encode(self._while_encoding) or busy
             if scheduler.idle or not busy:
-                self._turns.release()
+                self._cpu.release()
             if had_jobs and scheduler.idle:
                 # An agent's next request comes at once, and saving the cache would take cores from it.
                 with contextlib.suppress(queue.Empty):
                     self._handle(self._inbox.get(timeout=_QUIET_SECONDS))
-        self._turns.release()
+        self._cpu.release()
         self._receive(wait=False)
         scheduler.close(shutting_down())
 
@@ -87,7 +87,7 @@ class Engine:
             for job in list(self._scheduler.admission.running):
                 self._scheduler.finish(job, "error", shutting_down())
             return False
-        self._turns.take()
+        self._cpu.take()
         return self._scheduler.step()
 
     def _receive(self, *, wait: bool) -> None:

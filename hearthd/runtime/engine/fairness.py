@@ -1,4 +1,4 @@
-"""Ranks jobs, so that owners share the model fairly."""
+"""Ranks jobs, so that people share the model fairly."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,11 @@ from hearthd.runtime.engine.job import Job
 
 # A job is overtaken by later ones until the engine has done this many times its size in other work.
 _PATIENCE = 4
-_MOST_CREDIT = 128  # How many tokens one owner may be behind another.
+_MOST_CREDIT = 128  # How many tokens one person may be behind another.
 
 
 class FairShare:
-    """Owners take turns by tokens served. Within one owner, short jobs go first and waiting ones age."""
+    """Whoever was served least goes first. For one person, short jobs go first and waiting ones age."""
 
     def __init__(self) -> None:
         self._served: dict[str, int] = {}
@@ -20,37 +20,37 @@ class FairShare:
         self._clock = 0
 
     def join(self, job: Job) -> None:
-        if job.owner not in self._served:
-            # A newly active owner goes next. But one who leaves and returns with each short request goes
+        if job.person_id not in self._served:
+            # A newly active person goes next. But one who leaves and returns with each short request goes
             # behind any job that it has already overtaken, until that job has been served.
-            last_time = self._joined_at.get(job.owner, -1)
+            last_time = self._joined_at.get(job.person_id, -1)
             overtaken = [
-                self._served[other.owner]
+                self._served[other.person_id]
                 for other, served_at in self._served_at.items()
                 if not other.background and served_at <= last_time
             ]
             first = min(self._served.values(), default=1) - 1
-            self._served[job.owner] = min(overtaken) + 1 if overtaken else first
-            self._joined_at[job.owner] = self._clock
+            self._served[job.person_id] = min(overtaken) + 1 if overtaken else first
+            self._joined_at[job.person_id] = self._clock
         self._arrived[job] = self._served_at[job] = self._clock
 
     def leave(self, job: Job) -> None:
         del self._arrived[job], self._served_at[job]
-        if all(other.owner != job.owner for other in self._arrived):
-            del self._served[job.owner]
+        if all(other.person_id != job.person_id for other in self._arrived):
+            del self._served[job.person_id]
         if not self._arrived:
             self._joined_at.clear()
 
     def charge(self, work: Sequence[tuple[Job, int]]) -> None:
         self._clock += max(tokens for _, tokens in work)
         for job, tokens in work:
-            self._served[job.owner] += tokens
+            self._served[job.person_id] += tokens
             self._served_at[job] = self._clock
         # Credit is capped. Otherwise decoding beside a long prefill would earn enough to block everyone.
         floor = max(self._served.values()) - _MOST_CREDIT
-        self._served = {owner: max(served, floor) for owner, served in self._served.items()}
+        self._served = {person_id: max(served, floor) for person_id, served in self._served.items()}
 
     def rank(self, job: Job, computed: int) -> tuple[bool, int, int]:
         """Lower goes first."""
         size = max(0, len(job.prompt) - computed) + job.usage.completion_tokens
-        return job.background, self._served[job.owner], self._arrived[job] + _PATIENCE * size
+        return job.background, self._served[job.person_id], self._arrived[job] + _PATIENCE * size

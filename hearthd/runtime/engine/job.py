@@ -28,7 +28,7 @@ Event = Queued | PrefillProgress | SampledToken | Finished
 
 @dataclass(eq=False)
 class Job:
-    owner: str  # Owners take turns.
+    person_id: str  # People get equal shares.
     prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling
@@ -37,7 +37,7 @@ class Job:
     logprobs: int | None = None
     background: bool = False
     tiles: dict[int, Tile] = field(default_factory=dict)  # By the index of their first cell, in order.
-    scope: str = ""  # Jobs share cached work only within one. By default it is the owner's.
+    scope: str = ""  # Jobs share cached work only within one. By default it is the person's.
     after: Job | None = None  # It waits until that one has ended.
 
     # The rest belongs to the engine.
@@ -50,7 +50,7 @@ class Job:
     position: int = field(init=False, default=0)  # The queue position last reported.
 
     def __post_init__(self) -> None:
-        self.scope = self.scope or self.owner
+        self.scope = self.scope or self.person_id
         self.tokens = array("i", self.prompt)
         self.usage = Usage(prompt_tokens=len(self.prompt))
 

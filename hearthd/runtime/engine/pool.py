@@ -49,7 +49,7 @@ class Pool:
         return max(0, tokens - self._backend.window)
 
     @property
-    def room(self) -> int:
+    def free_cells(self) -> int:
         """Cells that are free, or can be freed without disturbing a job."""
         return self._backend.cells - self.used(busy_only=True)
 
@@ -58,7 +58,7 @@ class Pool:
             return len(slot.tokens)
         return max((self._shared[slot.id][other.id] for other in self.slots if other.busy), default=0)
 
-    def make_room(self, cells: int, keep: Slot | None = None) -> bool:
+    def evict_for(self, cells: int, keep: Slot | None = None) -> bool:
         """Evict idle slots, oldest first, until `cells` are free."""
         for slot in self._victims(cells, keep):
             self._evict(slot)
@@ -70,7 +70,7 @@ class Pool:
         if not (slot is source and length == len(source.tokens)):
             if slot is not source:
                 self._evict(slot)
-            if source and not self.make_room(length - self.saved_by_sharing(length), keep=source):
+            if source and not self.evict_for(length - self.saved_by_sharing(length), keep=source):
                 slot = source  # There is no room for a second window, so the source is saved and truncated.
             if slot is source:
                 self._save(slot)
@@ -113,7 +113,7 @@ class Pool:
         return sorted(slots, key=lambda slot: slot.last_used)
 
     def slow_evictions(self, source: Slot | None, length: int, cells: int) -> list[Slot]:
-        """The long chats that `acquire`, and then making room for `cells`, would each save in one go."""
+        """The long chats that `acquire`, and then `evict_for`, would each save in one go."""
         slot = self._slot_for(source, length)
         taken_over = slot if slot is source and length == len(slot.tokens) else None
         evicted = [slot, *self._victims(cells, taken_over)]

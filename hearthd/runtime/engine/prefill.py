@@ -49,7 +49,7 @@ class PrefillSizer:
         return max(0.0, tokens * self._token_seconds - _SHARED_SECONDS)
 
     @property
-    def decodes_turn(self) -> bool:
+    def decodes_due(self) -> bool:
         """Between the slices of a long prompt, decoding sequences get some steps to themselves."""
         return self._owed_to_decodes > 0
 

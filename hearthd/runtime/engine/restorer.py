@@ -85,7 +85,7 @@ class PrefixRestorer:
             return None
         address, (tier, read) = plan.entries.popleft(), plan.reads.popleft()
         tokens = array("i", b"" if address.checkpoint else address.tokens)
-        if not self._pool.make_room(len(tokens)):
+        if not self._pool.evict_for(len(tokens)):
             return False
         load = self._backend.load_checkpoint if address.checkpoint else self._backend.load_span
         state = read.result()
@@ -106,7 +106,7 @@ class PrefixRestorer:
             slot.restored = True
         return True
 
-    def checkpoint_places(self, tokens: array[int], plan: RestorePlan) -> set[int]:
+    def checkpoint_positions(self, tokens: array[int], plan: RestorePlan) -> set[int]:
         """Where a later request is likely to diverge from these tokens.
 
         An edit or a regeneration begins after a turn's end, and so does the next turn when the template
@@ -118,23 +118,23 @@ class PrefixRestorer:
         is_end = np.isin(np.frombuffer(tokens, np.int32), list(self._backend.end_tokens))
         turn_ends = [int(at) + 1 for at in np.flatnonzero(is_end)]
         gap = self._pool.checkpoint_gap
-        places = turn_ends[-1:] or [len(tokens) - 1]
-        if len(tokens) - places[0] > _GENERATION_PROMPT:
-            places = [len(tokens) - _REWRITTEN_END]
+        positions = turn_ends[-1:] or [len(tokens) - 1]
+        if len(tokens) - positions[0] > _GENERATION_PROMPT:
+            positions = [len(tokens) - _REWRITTEN_END]
         if gap == CLOSEST_CHECKPOINTS:
-            places += turn_ends[:-3:-1]
-        for place in reversed(turn_ends):
-            if places[-1] - place >= gap:
-                places.append(place)
+            positions += turn_ends[:-3:-1]
+        for position in reversed(turn_ends):
+            if positions[-1] - position >= gap:
+                positions.append(position)
         # These two are probably the end of a system prompt, which many chats will share.
-        places += [place for place in turn_ends[:1] if place >= CLOSEST_CHECKPOINTS]
+        positions += [position for position in turn_ends[:1] if position >= CLOSEST_CHECKPOINTS]
         if plan.fork - plan.length >= CLOSEST_CHECKPOINTS:
-            places.append(plan.fork)
-        places += range(max(gap, _LONGEST_GAP), len(tokens), max(gap, _LONGEST_GAP))
+            positions.append(plan.fork)
+        positions += range(max(gap, _LONGEST_GAP), len(tokens), max(gap, _LONGEST_GAP))
         cells = np.flatnonzero(np.frombuffer(tokens, np.int32) < 0)
-        places += [int(cell) + 2 for cell in cells[-1:]]  # For another question about the same pictures.
-        places = [before_tile(tokens, min(place, len(tokens))) for place in places]
-        return {place for place in places if plan.length + _NEAR <= place < len(tokens)}
+        positions += [int(cell) + 2 for cell in cells[-1:]]  # For another question about the same pictures.
+        positions = [before_tile(tokens, min(position, len(tokens))) for position in positions]
+        return {position for position in positions if plan.length + _NEAR <= position < len(tokens)}
 
 
 def _longest(matches: Sequence[tuple[int, Slot]]) -> tuple[int, Slot | None]:

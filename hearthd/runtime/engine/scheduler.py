@@ -173,32 +173,34 @@ class Scheduler:
         self._coalescer.send()
         for _ in self.pool.save(self.pool.unsaved()):
             self._cache.wait_for_disk()
-            self._stats.note_progress()
-        self._cache.close(self._stats.note_progress)
+            self._stats.record_progress()
+        self._cache.close(self._stats.record_progress)
         self.backend.close()
 
     def _schedule(self) -> list[BatchEntry]:
         while True:
             seqs = self.admission.in_order()
             ready = [seq for seq in seqs if seq.slot.restored]
-            room = self.pool.room
+            free_cells = self.pool.free_cells
             decodes = self._decode_entries([seq for seq in ready if seq.decoding])
-            room -= sum(entry.count for entry in decodes)
+            free_cells -= sum(entry.count for entry in decodes)
             reading = [seq for seq in self.prefilling() if not seq.tile or seq.tile[1].embeddings is not None]
             # A tile's rows need a batch to themselves, so they take turns with the decoding steps.
-            if reading and reading[0].tile and not (decodes and self._sizer.decodes_turn):
+            if reading and reading[0].tile and not (decodes and self._sizer.decodes_due):
                 entry = self._tile_entry(reading[0], *reading[0].tile)
-                if self.pool.make_room(entry.count):
+                if self.pool.evict_for(entry.count):
                     return [entry]
             else:
-                prefills = self._prefill_entries([seq for seq in reading if not seq.tile], decodes, room)
-                if not ready or room > 0 or (room == 0 and decodes):
+                prefills = self._prefill_entries(
+                    [seq for seq in reading if not seq.tile], decodes, free_cells
+                )
+                if not ready or free_cells > 0 or (free_cells == 0 and decodes):
                     break
             self.admission.preempt(seqs[-1])
         entries = decodes + prefills
         if self._drafts and (not prefills or len(entries) == 1):
-            self._add_drafts(entries, room - sum(entry.count for entry in prefills))
-        self.pool.make_room(sum(entry.count + len(entry.draft) for entry in entries))
+            self._add_drafts(entries, free_cells - sum(entry.count for entry in prefills))
+        self.pool.evict_for(sum(entry.count + len(entry.draft) for entry in entries))
         return entries
 
     def _tile_entry(self, seq: Sequence, first: int, tile: Tile) -> BatchEntry:
@@ -212,33 +214,34 @@ class Scheduler:
         return [BatchEntry(seq, min(seq.pending, most)) for seq in seqs]
 
     def _prefill_entries(
-        self, seqs: list[Sequence], decodes: list[BatchEntry], room: int
+        self, seqs: list[Sequence], decodes: list[BatchEntry], free_cells: int
     ) -> list[BatchEntry]:
         if not seqs:
             return []
         taken = sum(entry.count for entry in decodes)
         small = self._sizer.slice(shared=True)
-        owners = {seq.job.owner for seq in self.prefilling()}  # With those who are at a picture.
-        shared = bool(decodes or self._stats.cpu_share) or len(owners) > 1
+        people = {seq.job.person_id for seq in self.prefilling()}  # With those who are at a picture.
+        shared = bool(decodes or self._stats.cpu_share) or len(people) > 1
         # Decode rows count towards the slice, but cannot squeeze it out.
         budget = max(self._sizer.slice(shared=shared) - taken, small // 2)
-        budget = min(budget, room, self.backend.batch - taken)
+        budget = min(budget, free_cells, self.backend.batch - taken)
         entries: list[BatchEntry] = []
         for seq in seqs:
             done = len(seq.slot.tokens)
             long = seq.pending > budget
             stops = [*seq.checkpoints, *(at for at in seq.job.tiles if at > done)]
-            count = min([budget, seq.pending, *(place - done for place in stops)])
+            count = min([budget, seq.pending, *(position - done for position in stops)])
             # A long prefill never joins a batch with a short one, whose first token it would delay.
-            if count < 1 or (long and (entries or (decodes and self._sizer.decodes_turn))):
+            must_wait = bool(entries) or (bool(decodes) and self._sizer.decodes_due)
+            if count < 1 or (long and must_wait):
                 break
             entries.append(BatchEntry(seq, count))
             budget = min(budget - count, max(small, 2 * count))
         return entries
 
-    def _add_drafts(self, entries: list[BatchEntry], room: int) -> None:
+    def _add_drafts(self, entries: list[BatchEntry], free_cells: int) -> None:
         rows = sum(entry.count for entry in entries)
-        spare = min(room, WIDEST + 1 - len(entries), self.backend.batch - rows)
+        spare = min(free_cells, WIDEST + 1 - len(entries), self.backend.batch - rows)
 
         def slowdown(more: int) -> float:
             return self.backend.costs.seconds(rows + more) / self.backend.costs.seconds(rows)
@@ -330,7 +333,7 @@ class Scheduler:
 
     def _publish(self) -> None:
         stats = self._stats
-        stats.note_progress()
+        stats.record_progress()
         stats.waiting, stats.running = len(self.admission.waiting), len(self.admission.running)
         stats.pool_tokens = self.pool.used(busy_only=True)
         stats.ram_cache_bytes, stats.disk_cache_bytes = self._cache.ram.used, self._cache.files.used

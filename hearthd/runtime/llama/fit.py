@@ -40,17 +40,17 @@ def contexts_between(least: int, most: int) -> list[int]:
     )
 
 
-def fit(choices: Choices, room: Memory, measure: Callable[[Layout], Needs]) -> Layout:
-    """The best layout within `room`. If there is none, the most modest, which the caller finds too large."""
+def fit(choices: Choices, limits: Memory, measure: Callable[[Layout], Needs]) -> Layout:
+    """The best layout within `limits`. If there is none, the most modest, which the caller refuses."""
     usual = [context for context in choices.contexts if context >= FLOOR] or choices.contexts[-1:]
     best = Layout(usual[0], choices.gpu_layers[-1], choices.cpu_experts[-1], choices.shares)
 
     def on_devices(layout: Layout) -> bool:
-        return all(measure(layout).memory.get(name, 0) <= room[name] for name in layout.shares)
+        return all(measure(layout).memory.get(name, 0) <= limits[name] for name in layout.shares)
 
     def in_ram(layout: Layout, share: float = 1.0) -> bool:
         needs = measure(layout)
-        return needs.memory[RAM] - needs.weights_in_ram <= share * (room[RAM] - needs.weights_in_ram)
+        return needs.memory[RAM] - needs.weights_in_ram <= share * (limits[RAM] - needs.weights_in_ram)
 
     layout = best
     if best.shares and not on_devices(best):
@@ -61,7 +61,7 @@ def fit(choices: Choices, room: Memory, measure: Callable[[Layout], Needs]) -> L
         ]
         layout = _last([*fewer, *lighter], on_devices) or (fewer or lighter)[0]
         if not layout.gpu_layers:
-            return fit(replace(choices, gpu_layers=[0], cpu_experts=[0], shares={}), room, measure)
+            return fit(replace(choices, gpu_layers=[0], cpu_experts=[0], shares={}), limits, measure)
     else:
         # Half of the RAM that the weights leave stays free, for the prompt cache and for other models.
         longer = [replace(best, context=context) for context in usual]

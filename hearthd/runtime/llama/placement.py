@@ -1,4 +1,4 @@
-"""Finds the devices that may hold a model's layers, and loads it onto them, really or in outline."""
+"""Finds the devices that may hold a model's layers, and loads it onto them, or makes a dry load."""
 
 import ctypes
 import logging
@@ -12,7 +12,7 @@ from hearthd.errors import HearthError
 from hearthd.models.files import ProgressCallback
 from hearthd.models.header import model_value, read_metadata
 from hearthd.protocol.messages import Loading, ProcessSpec
-from hearthd.protocol.plans import Layout, Memory, Room
+from hearthd.protocol.plans import Layout, Memory, MemoryLimits
 from hearthd.runtime.llama import native, rpc
 from hearthd.runtime.llama.devices import Device, all_devices, choose_devices
 from hearthd.runtime.llama.kernels import plugin
@@ -32,7 +32,7 @@ class _Override(ctypes.Structure):
 
 
 class Placement:
-    def __init__(self, spec: ProcessSpec, room: Room) -> None:
+    def __init__(self, spec: ProcessSpec, limits: MemoryLimits) -> None:
         settings = self._settings = spec.settings
         self._file = spec.file
         self.metadata = read_metadata(spec.file.path)
@@ -48,9 +48,9 @@ class Placement:
             self.devices = choose_devices(settings.device, rpc.worker_devices(settings.rpc) + all_devices())
         self._check_settings()
         self.device_limits: Memory = {
-            device.name: room.limits.get(device.name, self._limit(device)) for device in self.devices
+            device.name: limits.by_device.get(device.name, self._limit(device)) for device in self.devices
         }
-        self._outline: tuple[object, native.Model] | None = None
+        self._dry_loaded: tuple[object, native.Model] | None = None
 
     @property
     def quantization(self) -> str:
@@ -66,16 +66,16 @@ class Placement:
         if self._settings.kernels:
             self.kernels = plugin.install()
 
-    def outline(self, layout: Layout) -> native.Model:
+    def dry_load(self, layout: Layout) -> native.Model:
         """The model with its vocabulary and its tensors' shapes, but no weights. Valid until the next."""
         placed = layout.gpu_layers, layout.cpu_experts, layout.shares, layout.paged
-        if not self._outline or self._outline[0] != placed:
-            self._close_outline()
+        if not self._dry_loaded or self._dry_loaded[0] != placed:
+            self._close_dry_load()
             params = llama_cpp.llama_model_default_params()
             params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
             with native.quietly():
-                self._outline = placed, self._open(layout, params, lambda _: None)
-        return self._outline[1]
+                self._dry_loaded = placed, self._open(layout, params, lambda _: None)
+        return self._dry_loaded[1]
 
     def left_on_disk(self, model: native.Model) -> int:
         """Bytes of weights that llama.cpp counts as RAM, though they never all come in."""
@@ -83,7 +83,7 @@ class Placement:
 
     def load(self, layout: Layout, progress: ProgressCallback) -> native.Model:
         settings, stage = self._settings, f"loading {self._file.name}"
-        self._close_outline()
+        self._close_dry_load()
         progress(Loading(stage, 0.0))
         params = llama_cpp.llama_model_default_params()
         params.load_mode = {
@@ -109,7 +109,7 @@ class Placement:
         params.devices = ctypes.addressof(devices)
         params.tensor_split = split
         params.n_gpu_layers = layout.gpu_layers
-        # An outline is made before the kernels are installed, so it trusts that they will be.
+        # A dry load comes before the kernels are installed, so it trusts that they will be.
         own_kernels = self._settings.kernels if params.no_alloc else self.kernels != plugin.STOCK
         # Repacked weights are copies, which cannot be paged out.
         params.use_extra_bufts = not (layout.paged or (own_kernels and plugin.repacking_is_needless()))
@@ -130,10 +130,10 @@ class Placement:
         chosen = [offloaded[number * len(offloaded) // count] for number in range(count)]
         return _EXPERTS.format(layers="|".join(map(str, chosen)))
 
-    def _close_outline(self) -> None:
-        if self._outline:
-            self._outline[1].close()
-            self._outline = None
+    def _close_dry_load(self) -> None:
+        if self._dry_loaded:
+            self._dry_loaded[1].close()
+            self._dry_loaded = None
 
     def _limit(self, device: Device) -> int:
         spare, caps = max(0, device.free_memory - _DEVICE_MARGIN), self._settings.model_memory

@@ -174,8 +174,10 @@ class Projector:
         if not mtmd.mtmd_decode_use_mrope(self._context):
             return np.arange(first, first + cells, dtype=np.int32).repeat(4).reshape(cells, 4)
         image = mtmd.mtmd_input_chunk_get_tokens_image(chunk)
-        places = (mtmd.mtmd_image_tokens_get_decoder_pos(image, first, cell) for cell in range(cells))
-        return np.array([(place.t, place.y, place.x, place.z) for place in places], np.int32)
+        positions = (mtmd.mtmd_image_tokens_get_decoder_pos(image, first, cell) for cell in range(cells))
+        return np.array(
+            [(position.t, position.y, position.x, position.z) for position in positions], np.int32
+        )
 
     def _encode(self, picture: Picture, number: int, go_on: Callable[[], bool]) -> Embeddings | None:
         chunk = mtmd.mtmd_input_chunks_get(self._preprocess(picture, go_on), number)

@@ -119,13 +119,13 @@ class Vocab:
         if self._decomposes:  # A chunk at a time, since a run of accents takes quadratic time.
             text = unicodedata.normalize("NFD", text)
         data = text.encode(errors="replace")
-        room = len(data) + 8
+        capacity = len(data) + 8
         while True:
-            out = (llama_cpp.llama_token * room)()
-            count = llama_cpp.llama_tokenize(self.pointer, data, len(data), out, room, framed, special)
+            out = (llama_cpp.llama_token * capacity)()
+            count = llama_cpp.llama_tokenize(self.pointer, data, len(data), out, capacity, framed, special)
             if count >= 0:
                 return list(out[:count])
-            room = -count
+            capacity = -count
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         self.check(tokens, "tokens")

@@ -19,7 +19,7 @@ class SortedVocab:
     def __init__(self, vocab: Vocab) -> None:
         pieces = [vocab.piece(token) for token in range(vocab.size)]
         order = sorted(range(vocab.size), key=pieces.__getitem__)
-        self.places = np.argsort(order).astype(np.int32)  # Of each token, in the sorted order.
+        self.positions = np.argsort(order).astype(np.int32)  # Of each token, in the sorted order.
         self.longest = max(map(len, pieces))
         self._pieces = [pieces[token] for token in order]
         self._joined = _GAP.join(self._pieces)
@@ -43,7 +43,7 @@ class BannedStrings:
         self._sorted = sorted_vocab
         self._strings = sorted({string.encode() for string in strings if string})
         self._exempt = list(exempt)
-        self._base = np.ones(len(sorted_vocab.places), dtype=np.bool_)  # In the sorted order.
+        self._base = np.ones(len(sorted_vocab.positions), dtype=np.bool_)  # In the sorted order.
         # For each start of a string: the ranges of sorted tokens that would complete it. They are found here,
         # because the engine's thread would make every answer wait.
         self._completions: defaultdict[bytes, set[tuple[int, int]]] = defaultdict(set)
@@ -59,7 +59,7 @@ class BannedStrings:
         for start in range(len(tail)):
             for first, end in self._completions.get(tail[start:], ()):
                 in_order[first:end] = False
-        mask = in_order[self._sorted.places]
+        mask = in_order[self._sorted.positions]
         mask[self._exempt] = True
         return mask
 

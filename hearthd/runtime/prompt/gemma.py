@@ -41,16 +41,16 @@ def render(messages: Sequence[Message], template: Callable[[Sequence[Message]], 
 
 def declared(schema: Schema) -> Schema:
     """A tool's parameters in the few keywords that the template reads. Calls are held to the original."""
-    room = _GROWTH * len(json.dumps(schema))
+    budget = _GROWTH * len(json.dumps(schema))
 
     def plain(node: Any, inside: tuple[str, ...]) -> Schema:
-        nonlocal room
+        nonlocal budget
         node = dict(node) if isinstance(node, dict) else {}
         if reference := node.pop("$ref", None):
-            if reference in inside or room < 0:
+            if reference in inside or budget < 0:
                 return {"type": "object", "properties": {}, **node}
             target = values.target(reference, schema)
-            room -= len(json.dumps(target))
+            budget -= len(json.dumps(target))
             return plain({**target, **node}, (*inside, reference))
         options = node.pop("anyOf", None) or node.pop("oneOf", None) or []
         if len(node.get("allOf", ())) == 1:

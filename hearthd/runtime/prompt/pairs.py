@@ -23,14 +23,14 @@ class PairBuilder:
     def pairs(self, query: str, documents: list[str], truncate: bool) -> "list[array[int]]":
         """Of a pair that is too long, the longer text is cut, as sentence-transformers does."""
         opening, middle, closing = self._frame
-        room = self._limit - sum(map(len, self._frame))
+        budget = self._limit - sum(map(len, self._frame))
         asked, pairs = self._vocab.tokenize(query, special=False), []
         for index, document in enumerate(documents):
             found = self._vocab.tokenize(document, special=False)
-            if len(asked) + len(found) > room and not truncate:
+            if len(asked) + len(found) > budget and not truncate:
                 message = f"The query and document {index} are over {self._limit} tokens. Shorten them."
                 raise HearthError(message, code="context_length_exceeded", param="documents")
-            first = asked[: max(room - len(found), room // 2)]
-            second = [token + self._offset for token in found[: room - len(first)] + closing]
+            first = asked[: max(budget - len(found), budget // 2)]
+            second = [token + self._offset for token in found[: budget - len(first)] + closing]
             pairs.append(array("i", opening + first + middle + second))
         return pairs

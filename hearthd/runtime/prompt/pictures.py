@@ -3,23 +3,25 @@
 import re
 from collections.abc import Callable, Sequence
 
-from hearthd.runtime.attachments.reader import FIRST_PLACE, PLACES
+from hearthd.runtime.attachments.reader import FIRST_PLACEHOLDER, PLACEHOLDERS
 from hearthd.runtime.prompt.escaping import Encoded
 
-_PLACE = re.compile(f"({PLACES})")
+_PICTURE = re.compile(f"({PLACEHOLDERS})")
 
 PictureCells = Sequence[list[int]]  # Each picture's, with the tokens that go around its tiles.
 
 
 def places_in(text: str) -> set[str]:
-    return set(_PLACE.findall(text))
+    return set(_PICTURE.findall(text))
 
 
 def encode_with(pictures: PictureCells, text: str, encode: Callable[[str, bool], Encoded]) -> Encoded:
     """`encode` is also told whether its text follows other tokens."""
     tokens: list[int] = []
-    for number, piece in enumerate(_PLACE.split(text) if pictures else [text]):
-        encoded = Encoded(pictures[ord(piece) - FIRST_PLACE]) if number % 2 else encode(piece, bool(tokens))
+    for number, piece in enumerate(_PICTURE.split(text) if pictures else [text]):
+        encoded = (
+            Encoded(pictures[ord(piece) - FIRST_PLACEHOLDER]) if number % 2 else encode(piece, bool(tokens))
+        )
         tokens += encoded.tokens
         if not encoded.whole:
             return Encoded(tokens, whole=False)

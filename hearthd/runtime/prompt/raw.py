@@ -24,16 +24,16 @@ class RawPromptBuilder:
         return self._framed(request, encoded.tokens, encoded.whole, limit)
 
     def trimmed(
-        self, request: GenerationRequest, whole: Prompt, room: int, limit: int, pictures: PictureCells = ()
+        self, request: GenerationRequest, whole: Prompt, budget: int, limit: int, pictures: PictureCells = ()
     ) -> Prompt:
         """Drop the prompt's start in large steps, so that the next requests cut at the same place."""
         memory = self._encode(request.memory, limit, pictures)
-        free = room - len(self._framed(request, memory.tokens, memory.whole, limit).tokens)
+        free = budget - len(self._framed(request, memory.tokens, memory.whole, limit).tokens)
         if free < 1:
             return whole
         unread = 0
         if isinstance(request.prompt, str):
-            stride = _CHARACTERS_A_TOKEN * room
+            stride = _CHARACTERS_A_TOKEN * budget
             start = max(len(request.prompt) // stride - 1, 0) * stride
             tokens = self._escaper.encode_raw(request.prompt[start:]).tokens
             unread = start * len(tokens) // max(len(request.prompt) - start, 1)

@@ -41,14 +41,14 @@ def _cuts(messages: Sequence[Message], first: int, step: int) -> list[int]:
 
 
 def trimmed(
-    messages: Sequence[Message], whole: Prompt, room: int, build: Callable[[Sequence[Message]], Prompt]
+    messages: Sequence[Message], whole: Prompt, budget: int, build: Callable[[Sequence[Message]], Prompt]
 ) -> Prompt:
-    """The longest ending that fits in `room` tokens. If none does, the last turn alone."""
+    """The longest ending that fits in `budget` tokens. If none does, the last turn alone."""
     first_user = next((at for at, message in enumerate(messages) if message.role == "user"), len(messages))
     system = [message for message in messages[:first_user] if message.role == "system"]
     fixed = len(build([*system, Message("user")]).tokens)
     # A token is about four bytes, so each cut frees about a quarter of what the turns may use.
-    cuts = _cuts(messages, first_user, step=max(room - fixed, 1))[::-1]
+    cuts = _cuts(messages, first_user, step=max(budget - fixed, 1))[::-1]
     if cuts == [first_user] and len(system) == first_user:
         return whole
     prompts: dict[int, Prompt] = {}
@@ -56,7 +56,7 @@ def trimmed(
     def too_long(index: int) -> bool:
         if index not in prompts:
             prompts[index] = build([*system, *messages[cuts[index] :]])
-        return len(prompts[index].tokens) > room
+        return len(prompts[index].tokens) > budget
 
     reach = 1  # Searching from the end renders little more than what is kept.
     while reach < len(cuts) and not too_long(reach):

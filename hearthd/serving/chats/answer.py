@@ -13,7 +13,7 @@ from hearthd.protocol.requests import GenerationRequest
 from hearthd.serving.chats.prompt import request_for
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.serving.generation import Delta, Generation, Waiting, generate
-from hearthd.store.messages import StoredMessage
+from hearthd.store.chat_parts import StoredMessage
 
 log = logging.getLogger("hearthd.chat")
 

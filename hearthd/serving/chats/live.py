@@ -14,9 +14,9 @@ from hearthd.serving.chats.answer import Answer
 from hearthd.serving.chats.prompt import Ask, Draft, request_for
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
 from hearthd.serving.generation import generate
-from hearthd.store.chats import ChatStore, Memory, not_found
+from hearthd.store.chat_parts import Chat
+from hearthd.store.chats import ChatStore, MemoryDatabase, not_found
 from hearthd.store.database import Database
-from hearthd.store.messages import Chat
 
 _GATHER_SECONDS = 0.05  # Tokens that come within this time go out together.
 
@@ -249,5 +249,5 @@ class LiveChats:
                 self._keep(storage)
 
     @cached_property
-    def _memory(self) -> Memory:
-        return Memory()
+    def _memory(self) -> MemoryDatabase:
+        return MemoryDatabase()

@@ -13,8 +13,8 @@ from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling, message_of
 from hearthd.serving.chats.preferences import Preferences
 from hearthd.serving.chats.storage import ChatStorage
+from hearthd.store.chat_parts import File, Id, StoredMessage
 from hearthd.store.chats import not_found
-from hearthd.store.messages import File, Id, StoredMessage
 from hearthd.store.people import PeopleStore
 
 # A question that was refused for one of these would be refused again with every later turn.

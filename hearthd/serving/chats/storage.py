@@ -8,9 +8,9 @@ from hearthd.errors import HearthError
 from hearthd.protocol.scopes import scope_of
 from hearthd.serving.admission import Work
 from hearthd.serving.caller import Caller
+from hearthd.store.chat_parts import Chat
 from hearthd.store.chats import ChatStore
 from hearthd.store.database import Database
-from hearthd.store.messages import Chat
 
 CHAT_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 TEMPORARY = "temp-"  # Begins the id of a temporary chat.

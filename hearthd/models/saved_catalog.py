@@ -21,7 +21,7 @@ class _Record(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
-class Stored(_Record):
+class SavedModel(_Record):
     source: str  # As the user named it, with a path made absolute.
     path: Path
     kind: str
@@ -29,22 +29,22 @@ class Stored(_Record):
     repo: str = ""  # If it came from the hub.
 
 
-class Choice(_Record):
+class SavedDefault(_Record):
     name: str
     chosen: float
 
 
-class Shelf(_Record):
+class SavedCatalog(_Record):
     version: int = VERSION
     revision: int = 0  # Counts changes, so that a command can tell when the server has taken its own.
-    models: dict[str, Stored] = Field(default_factory=dict)
+    models: dict[str, SavedModel] = Field(default_factory=dict)
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)  # Also of models that settings name.
-    defaults: dict[str, Choice] = Field(default_factory=dict)
+    defaults: dict[str, SavedDefault] = Field(default_factory=dict)
     built_in_removed: bool = False
 
 
-class ShelfFile:
-    """Any process may use it. The file is replaced whole, so a crash leaves the old shelf or the new."""
+class CatalogStore:
+    """Any process may use it. The file is replaced whole, so a crash leaves the old catalog or the new."""
 
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / "shelf.json"
@@ -55,17 +55,17 @@ class ShelfFile:
             return status.st_ino, status.st_mtime_ns
         return None
 
-    def read(self) -> Shelf:
+    def read(self) -> SavedCatalog:
         try:
             data = orjson.loads(self.path.read_text("utf-8-sig"))
             if data["version"] > VERSION:
                 raise HearthError(f"{self.path} was written by a newer hearthd. Upgrade this one.")
-            shelf = Shelf.model_validate(data)
-            for stored in shelf.models.values():
+            saved = SavedCatalog.model_validate(data)
+            for stored in saved.models.values():
                 stored.path = relocated(stored.path, store_in(machine.cache_home()))
-            return shelf
+            return saved
         except (FileNotFoundError, NotADirectoryError):
-            return Shelf()
+            return SavedCatalog()
         except OSError as error:
             raise HearthError(f"Cannot read {self.path}: {error.strerror}.") from error
         except (ValueError, KeyError, TypeError) as error:
@@ -73,17 +73,17 @@ class ShelfFile:
             raise HearthError(f"{self.path} is damaged. {fix}") from error
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[Shelf]:
-        """Writes the shelf back unless the block raises. Other writers wait."""
+    def changing(self) -> Iterator[SavedCatalog]:
+        """Writes the catalog back unless the block raises. Other writers wait."""
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self.path.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 for left in self.path.parent.glob(f".{self.path.name}.*"):  # By a writer that was killed.
                     left.unlink()
-                shelf = self.read()
-                yield shelf
-                shelf.revision += 1
-                replace_file(self.path, shelf.model_dump_json(indent=2).encode(), durable=True)
+                saved = self.read()
+                yield saved
+                saved.revision += 1
+                replace_file(self.path, saved.model_dump_json(indent=2).encode(), durable=True)
         except OSError as error:
             raise HearthError(f"Cannot write {self.path}: {error.strerror}.", status=500) from error

@@ -10,7 +10,7 @@ import numpy as np
 
 from hearthd.models.find import checked
 from hearthd.protocol.messages import Inspect, ProcessSpec
-from hearthd.protocol.plans import RAM, Room
+from hearthd.protocol.plans import RAM, MemoryLimits
 from hearthd.runtime.chat_loader import ChatLoader
 from hearthd.runtime.llama import native
 from settings import Settings
@@ -40,7 +40,7 @@ def write_thin(kind, tmp_path):
 
 def loader_for(path, ram, paged=0, **settings):
     spec = ProcessSpec(checked(path, path.stem), Settings(threads=1, **settings))
-    return ChatLoader(Inspect(spec, Room({RAM: ram}, paged)))
+    return ChatLoader(Inspect(spec, MemoryLimits({RAM: ram}, paged)))
 
 
 def allocated(loader, caplog):

@@ -9,9 +9,9 @@ from hearthd.hosting import watch
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.supervisor import Requester
 from hearthd.models import inspection
+from hearthd.models.catalog import Entry
 from hearthd.models.find import checked, unchecked
 from hearthd.models.kinds import KINDS
-from hearthd.models.shelf.catalog import Entry
 from hearthd.ops.metrics import Metrics
 from hearthd.protocol.messages import BatchTexts
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling
@@ -20,11 +20,11 @@ from hearthd.serving.caller import Caller
 from hearthd.serving.embedding import embed
 from hearthd.serving.generation import generate
 from hearthd.store.database import Database
-from hearthd.store.directory import Directory
+from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import KeyStore
 from hearthd.store.ledger import Ledger
 from settings import Settings
-from tests.shelf import counting_kind
+from tests.hosting import counting_kind
 
 
 @contextlib.asynccontextmanager
@@ -50,9 +50,9 @@ def test_background_work_answers_and_embeds_and_is_charged(real_model, embedding
         async with hosting(
             tmp_path, checked(real_model, "chat"), checked(embedding_model, "vectors")
         ) as host:
-            directory = Directory(database, ledger := Ledger(database), None)
-            admission, [key] = Admission(host, directory, ledger, Metrics(host)), directory.keys.values()
-            caller = Caller(key, directory.person_of(key))
+            key_cache = KeyCache(database, ledger := Ledger(database), None)
+            admission, [key] = Admission(host, key_cache, ledger, Metrics(host)), key_cache.keys.values()
+            caller = Caller(key, key_cache.person_of(key))
             question = (Message("user", "What is the capital of France?"),)
             request = GenerationRequest(question, sampling=Sampling(temperature=0), max_tokens=12)
             with contextlib.closing(admission.admit(caller, "answer")) as work:

@@ -21,7 +21,7 @@ FRESH_SECONDS = 1.0
 _PATIENCE_SECONDS = 0.25
 
 
-class Directory:
+class KeyCache:
     """It reads on demand, not on a timer, so that idling costs nothing."""
 
     def __init__(self, database: Database, ledger: Ledger, api_key: str | None) -> None:

@@ -1,4 +1,4 @@
-"""Every model that a server offers: those that the settings name, and those in shelf.json."""
+"""Every model that a server offers: those that the settings name, and those that commands have added."""
 
 import contextlib
 import logging
@@ -10,7 +10,7 @@ from typing import Any
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models import names
+from hearthd.models import names, other_stores
 from hearthd.models.files import ProgressCallback
 from hearthd.models.find import (
     DEFAULT,
@@ -24,9 +24,8 @@ from hearthd.models.find import (
     with_projector,
 )
 from hearthd.models.kinds import KINDS
-from hearthd.models.shelf import other_stores
-from hearthd.models.shelf.options import ModelOptions, read_options
-from hearthd.models.shelf.store import Shelf
+from hearthd.models.options import ModelOptions, read_options
+from hearthd.models.saved_catalog import SavedCatalog
 from hearthd.models.source import Remote, parse
 from hearthd.protocol.messages import ModelFile
 from settings import Settings
@@ -42,7 +41,7 @@ class Entry:
     file: ModelFile  # It carries the entry's name.
     source: str
     options: ModelOptions = field(default_factory=ModelOptions)
-    setting: str = ""  # The setting that names it. Without one it is from shelf.json.
+    setting: str = ""  # The setting that names it. Without one a command added it.
     added: float = 0.0
     problem: str = ""  # Why its file could not be found.
 
@@ -94,7 +93,7 @@ def locate(
     return with_projector(file, hub_repository(spec), machine.cache_home(), progress), {}
 
 
-def from_settings(settings: Settings, shelf: Shelf, progress: ProgressCallback) -> list[Entry]:
+def from_settings(settings: Settings, saved: SavedCatalog, progress: ProgressCallback) -> list[Entry]:
     """Downloads what they name. A model that cannot be found gets an entry that says why."""
     entries: list[Entry] = []
     for spec, setting, name in _named_by(settings):
@@ -112,7 +111,7 @@ def from_settings(settings: Settings, shelf: Shelf, progress: ProgressCallback) 
         if name or not any(other.file == entry.file for other in entries):
             entries.append(renamed(entry, name or free_name(entry, entries)))
     if not settings.model:
-        has_chat = _has_chat(entries, shelf)
+        has_chat = _has_chat(entries, saved)
         # A household that has been using the built-in model keeps it when it adds a second.
         with contextlib.suppress(NotFetchedError):
             report = refuse_to_fetch if has_chat else progress
@@ -130,24 +129,24 @@ def from_settings(settings: Settings, shelf: Shelf, progress: ProgressCallback) 
     return entries
 
 
-def already_here(settings: Settings, shelf: Shelf) -> list[Entry]:
+def already_here(settings: Settings, saved: SavedCatalog) -> list[Entry]:
     """Downloads nothing. A model that needs it gets an entry with the problem NOT_READY."""
-    return from_settings(settings, shelf, refuse_to_fetch)
+    return from_settings(settings, saved, refuse_to_fetch)
 
 
-def merge(configured: list[Entry], settings: Settings, shelf: Shelf) -> list[Entry]:
+def merge(configured: list[Entry], settings: Settings, saved: SavedCatalog) -> list[Entry]:
     """Options come from the model's source, then its TOML table, and then `model set`."""
-    removed = shelf.built_in_removed and _has_chat(configured, shelf)
+    removed = saved.built_in_removed and _has_chat(configured, saved)
     entries = [entry for entry in configured if not (entry.setting == BUILT_IN and removed)]
-    for name, stored in shelf.models.items():
+    for name, stored in saved.models.items():
         entry = Entry(unchecked(stored.path, name, stored.kind), stored.source, added=stored.added)
         taken = next((other for other in entries if normal(other.name) == normal(name)), None)
         if not taken:
             entries.append(entry)
         elif taken.file.path != stored.path:
-            log.warning("%s names %s, which hides the shelf's model of that name", taken.setting, name)
+            log.warning("%s names %s, which hides the added model of that name", taken.setting, name)
     tables = {normal(name): table for name, table in settings.models.items()}
-    stored_options = {normal(name): options for name, options in shelf.options.items()}
+    stored_options = {normal(name): options for name, options in saved.options.items()}
     for number, entry in enumerate(entries):
         table = {key: value for key, value in tables.pop(normal(entry.name), {}).items() if key != "source"}
         written = read_options(table, f"{{}} in [models.{entry.name}]").given
@@ -156,16 +155,16 @@ def merge(configured: list[Entry], settings: Settings, shelf: Shelf) -> list[Ent
             log.warning(
                 "%s has its %s from `model set`, not from the TOML file", entry.name, ", ".join(beaten)
             )
-        options = read_options(entry.options.given | written | own, f"{{}} of {entry.name} in shelf.json")
+        options = read_options(entry.options.given | written | own, f"{{}} of {entry.name} from `model set`")
         entries[number] = replace(entry, options=options)
     for name in tables:
         log.warning("[models.%s] has no effect: it has no source, and no model has that name", name)
     return entries
 
 
-def by_preference(entries: list[Entry], shelf: Shelf, kind: str, started: float) -> list[Entry]:
+def by_preference(entries: list[Entry], saved: SavedCatalog, kind: str, started: float) -> list[Entry]:
     """The default comes first. `model default` beats a flag only in the server that was running then."""
-    choice = shelf.defaults.get(kind)
+    choice = saved.defaults.get(kind)
 
     def rank(entry: Entry) -> tuple[bool, ...]:
         chosen = choice is not None and normal(choice.name) == normal(entry.name)
@@ -198,10 +197,10 @@ def hub_repository(spec: str | Remote) -> str:
     return ""
 
 
-def _has_chat(configured: list[Entry], shelf: Shelf) -> bool:
+def _has_chat(configured: list[Entry], saved: SavedCatalog) -> bool:
     """Other than the built-in model."""
     kinds = [entry.kind for entry in configured if entry.setting != BUILT_IN]
-    return "chat" in [*kinds, *(stored.kind for stored in shelf.models.values())]
+    return "chat" in [*kinds, *(stored.kind for stored in saved.models.values())]
 
 
 def _named_by(settings: Settings) -> Iterator[tuple[str, str, str]]:

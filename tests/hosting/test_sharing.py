@@ -12,9 +12,9 @@ from hearthd.hosting.cpu import cpu_shares
 from hearthd.hosting.eviction import Resident, victims
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.supervisor import Requester
+from hearthd.models.catalog import Entry
 from hearthd.models.find import checked
-from hearthd.models.shelf.catalog import Entry
-from hearthd.models.shelf.options import read_options
+from hearthd.models.options import read_options
 from hearthd.protocol.plans import RAM, total
 from settings import Settings
 from tests.fake_model import FakeModels

@@ -10,7 +10,7 @@ from hearthd.errors import HearthError
 from hearthd.protocol.plans import RAM
 from hearthd.runtime.llama import fit, native
 from hearthd.runtime.llama.kernels import plugin
-from tests.shelf.thin import GEOMETRIES, allocated, loader_for, write_thin
+from tests.hosting.thin import GEOMETRIES, allocated, loader_for, write_thin
 
 GIB = 1 << 30
 

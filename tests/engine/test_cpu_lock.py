@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from hearthd.protocol.stats import Stats
-from hearthd.runtime.engine.cpu_turns import CpuTurns
+from hearthd.runtime.engine.cpu_lock import CpuLock
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.runner import ContextConfig, Runner
 from tests.engine.rig import Rig
@@ -25,7 +25,7 @@ def test_idle_threads_end_with_a_turn_only_while_another_model_is_busy(tiny_mode
     native.end_idle_threads()
     before = threads()
     with tempfile.TemporaryFile() as locks:
-        with CpuTurns(locks.fileno(), Stats(cpu_share=share), native.end_idle_threads):
+        with CpuLock(locks.fileno(), Stats(cpu_share=share), native.end_idle_threads):
             first = rig.ask([5, 6, 7])
             workers = threads() - before
         if b"OPENMP = 1" not in llama_cpp.llama_print_system_info():

@@ -11,7 +11,7 @@ from typing import Any
 
 from hearthd.errors import HearthError
 from hearthd.models import names
-from hearthd.models.shelf.options import SAMPLING
+from hearthd.models.options import SAMPLING
 
 log = logging.getLogger("hearthd.models")
 
@@ -53,9 +53,9 @@ def in_ollama(name: str) -> Foreign | None:
     if not (match := _OLLAMA_NAME.fullmatch(name)):
         return None
     parts = match[1].split("/")
-    place = "/".join([*[_REGISTRY, _LIBRARY][: 3 - len(parts)], *parts, match[2] or "latest"]).lower()
+    location = "/".join([*[_REGISTRY, _LIBRARY][: 3 - len(parts)], *parts, match[2] or "latest"]).lower()
     for folder, manifest in _manifests():
-        if manifest.relative_to(folder / "manifests").as_posix().lower() == place:
+        if manifest.relative_to(folder / "manifests").as_posix().lower() == location:
             return _read_manifest(folder, manifest)
     return None
 
@@ -91,8 +91,8 @@ def _manifests() -> Iterator[tuple[Path, Path]]:
 
 
 def _read_manifest(folder: Path, manifest: Path) -> Foreign:
-    *place, tag = manifest.relative_to(folder / "manifests").parts
-    name = "/".join(place).removeprefix(f"{_REGISTRY}/").removeprefix(f"{_LIBRARY}/")
+    *location, tag = manifest.relative_to(folder / "manifests").parts
+    name = "/".join(location).removeprefix(f"{_REGISTRY}/").removeprefix(f"{_LIBRARY}/")
     name += "" if tag == "latest" else f":{tag}"
     store = folder / "blobs"
     try:

@@ -1,4 +1,4 @@
-"""Adds models to the shelf and removes them, for the commands and for the API. These functions block."""
+"""Adds models to the catalog and removes them, for the commands and for the API. These functions block."""
 
 import re
 import shutil
@@ -10,18 +10,17 @@ from typing import Any
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models import names
+from hearthd.models import names, other_stores
+from hearthd.models.catalog import BUILT_IN, Entry, hub_repository, normal
 from hearthd.models.fetch import downloads
 from hearthd.models.find import store_in
 from hearthd.models.header import read_metadata
 from hearthd.models.inspection import inspect
-from hearthd.models.shelf import other_stores
-from hearthd.models.shelf.catalog import BUILT_IN, Entry, hub_repository, normal
-from hearthd.models.shelf.options import read_options
-from hearthd.models.shelf.processes import processes, settings_for
-from hearthd.models.shelf.store import Choice, Shelf, ShelfFile, Stored
+from hearthd.models.options import read_options
+from hearthd.models.processes import processes, settings_for
+from hearthd.models.saved_catalog import CatalogStore, SavedCatalog, SavedDefault, SavedModel
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
-from hearthd.protocol.plans import Room
+from hearthd.protocol.plans import MemoryLimits
 from settings import Settings
 
 _NAME = re.compile(r"\w[\w.:/+@()\[\] -]{0,199}")
@@ -36,7 +35,7 @@ def check_name(name: str) -> str:
 def verify(
     entry: Entry,
     settings: Settings,
-    room: Room,
+    limits: MemoryLimits,
     keep_going: Callable[[], None] = lambda: None,
     *,
     must_see: bool = False,
@@ -49,7 +48,7 @@ def verify(
     if own.lora:
         _check_adapter(own.lora, entry)
     try:
-        info = inspect(Inspect(ProcessSpec(entry.file, own), room), keep_going)
+        info = inspect(Inspect(ProcessSpec(entry.file, own), limits), keep_going)
     except HearthError as error:
         if error.code == "bad_model":
             architecture = str(read_metadata(entry.file.path).get("general.architecture"))
@@ -65,7 +64,7 @@ def add(
     settings: Settings,
     entry: Entry,
     others: Collection[Entry],
-    room: Room,
+    limits: MemoryLimits,
     repo: str = "",
     keep_going: Callable[[], None] = lambda: None,
     *,
@@ -73,21 +72,21 @@ def add(
 ) -> ModelInfo:
     """`others` are the models that are served now. Adding the same file under the same name again is fine."""
     try:
-        info = verify(entry, settings, room, keep_going, must_see=must_see)
+        info = verify(entry, settings, limits, keep_going, must_see=must_see)
     except HearthError as error:
         if error.code not in ("bad_model", "model_too_big") or not repo:
             raise
-        # It goes on the shelf all the same, where it can get other options or be removed with its download.
+        # It goes in the catalog all the same, where it can get other options or be removed with its download.
         _store(settings.state_dir, entry, others, repo)
-        error.message += f" It is on the shelf as {entry.name}: removing it there frees its download."
+        error.message += f" It is in the catalog as {entry.name}: removing it there frees its download."
         raise
     _store(settings.state_dir, entry, others, repo)
     return info
 
 
 def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) -> None:
-    with ShelfFile(state_dir).changing() as shelf:
-        taken = {normal(name): (stored.path, stored.source) for name, stored in shelf.models.items()}
+    with CatalogStore(state_dir).changing() as saved:
+        taken = {normal(name): (stored.path, stored.source) for name, stored in saved.models.items()}
         taken |= {normal(other.name): (other.file.path, other.source) for other in others if other.setting}
         path, source = taken.get(normal(entry.name), (entry.file.path, entry.source))
         if path != entry.file.path and source != entry.source:
@@ -96,22 +95,22 @@ def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) 
                 status=409,
                 code="model_exists",
             )
-        name = _own_spelling(shelf.models, entry.name)
-        added = shelf.models[name].added if name in shelf.models else time.time()
-        shelf.models[name] = Stored(
+        name = _own_spelling(saved.models, entry.name)
+        added = saved.models[name].added if name in saved.models else time.time()
+        saved.models[name] = SavedModel(
             source=entry.source, path=entry.file.path, kind=entry.kind, added=added, repo=repo
         )
-        _change_options(shelf, name, entry.options.given, ())
+        _change_options(saved, name, entry.options.given, ())
 
 
 def set_options(state_dir: Path, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:
-    with ShelfFile(state_dir).changing() as shelf:
-        _change_options(shelf, name, changes, unset)
+    with CatalogStore(state_dir).changing() as saved:
+        _change_options(saved, name, changes, unset)
 
 
 def set_default(state_dir: Path, entry: Entry) -> None:
-    with ShelfFile(state_dir).changing() as shelf:
-        shelf.defaults[entry.kind] = Choice(name=entry.name, chosen=time.time())
+    with CatalogStore(state_dir).changing() as saved:
+        saved.defaults[entry.kind] = SavedDefault(name=entry.name, chosen=time.time())
 
 
 def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> int:
@@ -126,21 +125,21 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
         raise HearthError(
             f"{entry.name} is served while there is no other chat model. Add one first.", status=409
         )
-    with ShelfFile(settings.state_dir).changing() as shelf:
-        stored = shelf.models.pop(_own_spelling(shelf.models, entry.name), None)
-        shelf.options.pop(_own_spelling(shelf.options, entry.name), None)
-        shelf.defaults = {
-            kind: each for kind, each in shelf.defaults.items() if normal(each.name) != normal(entry.name)
+    with CatalogStore(settings.state_dir).changing() as saved:
+        stored = saved.models.pop(_own_spelling(saved.models, entry.name), None)
+        saved.options.pop(_own_spelling(saved.options, entry.name), None)
+        saved.defaults = {
+            kind: each for kind, each in saved.defaults.items() if normal(each.name) != normal(entry.name)
         }
-        shelf.built_in_removed |= entry.setting == BUILT_IN
+        saved.built_in_removed |= entry.setting == BUILT_IN
     configured = [other for other in everything if other.setting and other is not entry]
-    in_use = [*(each.path for each in shelf.models.values()), *(other.file.path for other in configured)]
+    in_use = [*(each.path for each in saved.models.values()), *(other.file.path for other in configured)]
     if entry.file.path.resolve() in {path.resolve() for path in in_use}:
         return 0
     for key in processes([entry], settings, None):  # It holds conversations. A running server deletes it too.
         shutil.rmtree(settings.prompt_cache_dir / key, ignore_errors=True)
     repos = {
-        *(each.repo for each in shelf.models.values()),
+        *(each.repo for each in saved.models.values()),
         *(hub_repository(other.source) for other in configured),
     }
     repo = stored.repo if stored else entry.source
@@ -170,11 +169,11 @@ def _free(entry: Entry, repo: str, *, last_of_its_repo: bool) -> int:
     return freed + (downloads.delete(store, repo, files) if repo else 0)
 
 
-def _change_options(shelf: Shelf, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:
-    name = _own_spelling(shelf.options, name)
-    options = {key: value for key, value in shelf.options.pop(name, {}).items() if key not in unset} | changes
+def _change_options(saved: SavedCatalog, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:
+    name = _own_spelling(saved.options, name)
+    options = {key: value for key, value in saved.options.pop(name, {}).items() if key not in unset} | changes
     if options:
-        shelf.options[name] = options
+        saved.options[name] = options
 
 
 def _own_spelling(known: Collection[str], name: str) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from hearthd.models.catalog import Entry
 from hearthd.models.files import digest
 from hearthd.models.kinds import KINDS
-from hearthd.models.shelf.catalog import Entry
-from hearthd.models.shelf.options import PROCESS
+from hearthd.models.options import PROCESS
 from hearthd.protocol.messages import ProcessSpec
 from settings import Settings
 

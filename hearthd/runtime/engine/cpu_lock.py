@@ -1,7 +1,7 @@
-"""Lets the processes of several models take turns on the CPU, each for its share of the time.
+"""Lets the processes of several models share the CPU, in time slices.
 
 llama.cpp's threads spin while they wait for each other, so two models at once slow both many times over.
-This is deficit round robin: a turn earns time, and a step that overruns it is paid for by skipping turns.
+This is deficit round robin: a step that overruns its slice is paid for by skipping slices.
 """
 
 import fcntl
@@ -15,7 +15,7 @@ from hearthd.protocol.stats import Stats
 # Two bytes of a shared file serve as locks, which the kernel releases if their holder dies. A waiter holds
 # the gate, so that whoever gives the CPU up cannot take it straight back.
 _GATE, _CPU = 0, 1
-_ROUND_SECONDS = 0.16  # All the turns together. Each change of model has a small cost.
+_ROUND_SECONDS = 0.16  # All the slices together. Each change of model has a small cost.
 _MOST_DEBT_SECONDS = 1.0
 _PATIENCE_SECONDS = 5.0  # After this the holder may be frozen, so it is ignored until it lets go.
 
@@ -24,18 +24,18 @@ def _give_up(*_: object) -> NoReturn:
     raise TimeoutError
 
 
-class CpuTurns:
+class CpuLock:
     """For the main thread. Without a file the model is not on the CPU, and it does nothing.
 
-    `leave_cores` is called at the end of a turn while another model is busy.
+    `leave_cores` is called at the end of a slice while another model is busy.
     """
 
     def __init__(self, descriptor: int | None, stats: Stats, leave_cores: Callable[[], None]) -> None:
         self._descriptor = descriptor
         self._stats = stats
         self._leave_cores = leave_cores
-        self._last_turn_came = True
-        self._turn_ends: float | None = None  # None between turns.
+        self._last_wait_ended = True
+        self._slice_ends: float | None = None  # None between slices.
         self._debt = 0.0
 
     def __enter__(self) -> None:
@@ -45,36 +45,36 @@ class CpuTurns:
         self.release()
 
     def take(self) -> None:
-        """Returns when it is this model's turn. Call it before each step."""
-        if self._turn_ends is None:
+        """Returns when this model has the CPU. Call it before each step."""
+        if self._slice_ends is None:
             self._acquire()
-        while self._turn_ends is not None and time.monotonic() >= self._turn_ends:
-            if self._last_turn_came and not self._is_awaited():
-                self._turn_ends = time.monotonic() + self._turn_seconds()
+        while self._slice_ends is not None and time.monotonic() >= self._slice_ends:
+            if self._last_wait_ended and not self._is_awaited():
+                self._slice_ends = time.monotonic() + self._slice_seconds()
             else:
                 self.release()
                 self._acquire()
 
     def release(self) -> None:
-        if self._turn_ends is not None:
+        if self._slice_ends is not None:
             if self._stats.cpu_share:
                 self._leave_cores()
-            self._debt = min(_MOST_DEBT_SECONDS, max(0.0, time.monotonic() - self._turn_ends))
-            self._turn_ends = None
+            self._debt = min(_MOST_DEBT_SECONDS, max(0.0, time.monotonic() - self._slice_ends))
+            self._slice_ends = None
             self._unlock(_CPU)
 
-    def _turn_seconds(self) -> float:
+    def _slice_seconds(self) -> float:
         return _ROUND_SECONDS * (self._stats.cpu_share or 0.1)
 
     def _acquire(self) -> None:
         if self._descriptor is None:
             return
-        self._last_turn_came = self._lock(_GATE, wait=self._last_turn_came) and self._lock(
-            _CPU, wait=self._last_turn_came
+        self._last_wait_ended = self._lock(_GATE, wait=self._last_wait_ended) and self._lock(
+            _CPU, wait=self._last_wait_ended
         )
         self._unlock(_GATE)
-        owed = self._debt if self._stats.cpu_share and self._last_turn_came else 0.0
-        self._turn_ends = time.monotonic() + self._turn_seconds() - owed
+        owed = self._debt if self._stats.cpu_share and self._last_wait_ended else 0.0
+        self._slice_ends = time.monotonic() + self._slice_seconds() - owed
 
     def _is_awaited(self) -> bool:
         free = self._lock(_GATE, wait=False)
@@ -98,7 +98,7 @@ class CpuTurns:
         except TimeoutError:
             return False
         finally:
-            self._stats.note_progress()  # Waiting for a turn is no hang.
+            self._stats.record_progress()  # Waiting for the CPU is no hang.
         return True
 
     def _unlock(self, byte: int) -> None:

@@ -9,13 +9,13 @@ import sys
 import ollama
 import pytest
 
-from hearthd.models.shelf.store import ShelfFile
+from hearthd.models.saved_catalog import CatalogStore
 from tests.dialects.kit import llama
 from tests.harness import ROOT, run_cli, user, wait_until
+from tests.hosting.thin import write_adapter
 from tests.models.checkpoints import write_checkpoint
 from tests.models.stand_in_hub import COMMIT
 from tests.pictures.kit import write_projector
-from tests.shelf.thin import write_adapter
 from tests.tiny_models import write_tiny
 
 
@@ -246,9 +246,9 @@ def test_only_a_new_installs_first_key_is_an_admins(tmp_path):
 @pytest.mark.parametrize("call", ["flock", "write", "fsync", "rename,renameat,renameat2"])
 def test_kill_9_at_any_step_of_a_change_leaves_the_shelf_whole(model, tiny_model, tmp_path, call):
     state = tmp_path / "home/state"
-    with ShelfFile(state).changing() as shelf:
+    with CatalogStore(state).changing() as shelf:
         shelf.options["tiny"] = {"top_k": 1}
-    change = "from hearthd.models.shelf.edit import *; "
+    change = "from hearthd.models.catalog_edit import *; "
     change += f"set_options(Path('{state}'), 'tiny', dict(top_k=2), ())"
     trace = [
         "strace",
@@ -262,7 +262,7 @@ def test_kill_9_at_any_step_of_a_change_leaves_the_shelf_whole(model, tiny_model
         change,
     ]
     assert subprocess.run(trace, cwd=ROOT).returncode == -9
-    with ShelfFile(state).changing() as shelf:
+    with CatalogStore(state).changing() as shelf:
         assert shelf.options == {"tiny": {"top_k": 1}}
     assert sorted(path.name for path in state.iterdir()) == ["shelf.json", "shelf.lock"]
 

@@ -10,10 +10,10 @@ from hearthd.protocol.plans import RAM
 from tests.dialects.conftest import THINKING_TEMPLATE
 from tests.dialects.kit import claude, llama
 from tests.harness import SCRIPTED_APP, Server, sse_data, user, wait_until
+from tests.hosting.thin import loader_for, write_adapter
 from tests.server.test_input import CHAT
 from tests.server.test_life_cycle import ENDLESS, cached, held_on_disk
 from tests.server.test_model_process import text_of
-from tests.shelf.thin import loader_for, write_adapter
 from tests.tiny_models import write_tiny
 
 

@@ -1,1 +1,0 @@
-"""The models that the owner keeps: their names, files and options."""
