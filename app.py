@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import orjson
 
-from hearthd import __version__, limits
+from hearthd import __version__, child, limits
 from hearthd.cli import invocation, keys
 from hearthd.cli import main as command_line
 from hearthd.errors import HearthError
@@ -37,6 +37,8 @@ def create_app(settings: Settings) -> "App":
     from hearthd.http.trust import Trust
 
     database = Database(settings.state_dir).prepare()
+    database.tidy()
+    child.code_version()  # Now, before an upgrade can change the files.
     if settings.api_key:
         PeopleStore(database).add_shared()
     ctx = AppContext(settings, database)
@@ -75,6 +77,8 @@ def create_app(settings: Settings) -> "App":
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, signal.raise_signal, signal.SIGTERM)
         ctx.lifecycle.start(changed, ctx.url)
         app.add_task(systemd.feed_watchdog(), name="watchdog")
+        if ctx.daily_backups:
+            ctx.daily_backups.start()
 
     @app.before_server_stop
     async def end_jobs(_: App) -> None:
@@ -84,6 +88,8 @@ def create_app(settings: Settings) -> "App":
     @app.after_server_stop
     async def free_models(_: App) -> None:
         await ctx.ledger.close()  # First, because saving the cache may be slow enough to be cut short.
+        if ctx.daily_backups:
+            await ctx.daily_backups.stop()
         await systemd.wait_for_cache(ctx.lifecycle.close(), settings.prompt_cache_dir)
         # The models may just have written what they held of someone whom a command has removed.
         ctx.key_cache.on_removed = partial(cache.forget, settings.prompt_cache_dir)

@@ -163,6 +163,9 @@ class Settings(BaseModel):
         description="Where keys, chats, usage and the prompt cache are kept",
         title="~/.local/state/hearthd, or under $XDG_STATE_HOME; /var/lib/hearthd for the service",
     )
+    backup_dir: Location | None = _setting(
+        None, "A folder that gets a backup each day, and keeps the last seven"
+    )
     api_key: Annotated[str, AfterValidator(_secret)] | None = _setting(
         None,
         "A key that is accepted beside the stored ones. Prefer the variable: `ps` shows flags",

@@ -16,12 +16,18 @@ import struct
 import subprocess
 import sys
 import threading
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from importlib.resources.abc import Traversable
+from importlib.util import find_spec
 from typing import Any
 
 HEADER = struct.Struct("<Q")  # The length of the pickle that follows.
 _PR_SET_PDEATHSIG = 1
+_OTHER_VERSION = 78  # An exit status.
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,16 @@ class Child:
     def __init__(self, module: str, *, descriptors: Sequence[int] = ()) -> None:
         ours, theirs = socket.socketpair()
         code = f"import sys, {__name__}; {__name__}.main(*sys.argv[1:])"
-        command = [sys.executable, "-P", "-c", code, module, str(theirs.fileno()), str(os.getpid())]
+        command = [
+            sys.executable,
+            "-P",
+            "-c",
+            code,
+            module,
+            str(theirs.fileno()),
+            str(os.getpid()),
+            code_version(),
+        ]
         environment = os.environ | {
             # The same import path finds hearthd in a checkout, an installation or the one file.
             "PYTHONPATH": os.pathsep.join(sys.path),
@@ -103,7 +118,23 @@ class Child:
         self.process.wait()
 
 
+@cache
+def code_version() -> str:
+    """A checksum of hearthd's source, as it was when this process first asked."""
+
+    def checksum(item: Traversable) -> int:
+        if item.name.endswith(".py"):
+            return zlib.crc32(item.read_bytes())
+        return sum(map(checksum, item.iterdir())) if item.name != "__pycache__" and item.is_dir() else 0
+
+    top = find_spec("settings")
+    settings = zlib.crc32(top.loader.get_data(top.origin)) if top else 0  # type: ignore[union-attr]
+    return str(checksum(resources.files("hearthd")) + settings)
+
+
 def describe_exit(status: int) -> str:
+    if status == _OTHER_VERSION:
+        return "did not start, because hearthd has been upgraded since the server started. Restart the server"
     if status >= 0:
         return f"exited with status {status}"
     names = {number.value: number.name for number in signal.Signals}
@@ -127,7 +158,9 @@ def die_with_parent(wanted: bool) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if wanted else 0)
 
 
-def main(module: str, descriptor: str, parent: str) -> None:
+def main(module: str, descriptor: str, parent: str, version: str = "") -> None:
+    if version != code_version():  # The two would misread each other's pickles.
+        os._exit(_OTHER_VERSION)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # If all are told to stop, the parent ends answers first.
     die_with_parent(True)
     if os.getppid() == int(parent):  # Otherwise it died before that call.

@@ -49,20 +49,29 @@ def blueprint() -> Blueprint:
 
 async def people(request: Request) -> HTTPResponse:
     key_cache = request.app.ctx.key_cache
-    storage = await asyncio.to_thread(PeopleStore(request.app.ctx.database).storage)
+    store = PeopleStore(database := request.app.ctx.database)
+    storage, private, last = await asyncio.to_thread(
+        lambda: (store.storage(), store.with_private_text(), database.last_backup())
+    )
     listed = [
         {
             "id": person.id,
             "name": person.name,
             "rules": dict(person.rules),
-            "keys": [describe_key(key) for key in keys_of(request, person.id)],
+            "keys": [describe_key(request, key) for key in keys_of(request, person.id)],
             "chats": storage.get(person.id, (0, 0))[0],
             "bytes": storage.get(person.id, (0, 0))[1],
-            "may_add_key": _may_add_key(request, person, storage),
+            "may_add_key": _may_add_key(request, person, private),
         }
         for person in key_cache.people.values()
     ]
-    return json_reply({"people": listed})
+    daily = request.app.ctx.daily_backups
+    backup = {
+        "made": last and last.made,
+        "daily": daily is not None,
+        "problem": daily.problem if daily else "",
+    }
+    return json_reply({"people": listed, "backup": backup})
 
 
 async def change_person(request: Request, person: str) -> HTTPResponse:
@@ -89,10 +98,12 @@ async def add_key(request: Request) -> HTTPResponse:
     body = validate(_NewKey, read_object(request))
     database, key_cache = request.app.ctx.database, request.app.ctx.key_cache
     person, name = _person(request, body.person) if body.person else None, body.name.strip()
-    if person and not _may_add_key(request, person, await asyncio.to_thread(PeopleStore(database).storage)):
+    if person and not _may_add_key(
+        request, person, await asyncio.to_thread(PeopleStore(database).with_private_text)
+    ):
         message = (
-            f"A key for {person.name} would open their chats, so an admin cannot make one here. They can "
-            "add a device themselves, in Settings. If they have lost every key, run "
+            f"A key for {person.name} would open their chats and settings, so an admin cannot make one "
+            "here. They can add a device themselves, in Settings. If they have lost every key, run "
             "`key add NAME --person PERSON` on the server."
         )
         raise HearthError(message, status=403, code="private_chats")
@@ -116,7 +127,7 @@ async def revoke_key(request: Request, name: str) -> HTTPResponse:
 
 
 async def usage(request: Request) -> HTTPResponse:
-    names = {person.id: person.name for person in request.app.ctx.key_cache.people.values()}
+    names = await asyncio.to_thread(PeopleStore(request.app.ctx.database).names)
     stored = await asyncio.to_thread(read_usage, request.app.ctx.database, _USAGE_DAYS)
     rows = totals(stored, lambda row: {"day": row.day, "person": names.get(row.person, row.name)})
     return json_reply({"today": time.strftime("%Y-%m-%d"), "days": _USAGE_DAYS, "usage": rows})
@@ -166,10 +177,10 @@ async def work(request: Request) -> HTTPResponse:
     return json_reply({"work": listed})
 
 
-def _may_add_key(request: Request, person: Person, storage: dict[str, tuple[int, int]]) -> bool:
-    """Only where it would open nobody else's chats, now or while another key of theirs works."""
+def _may_add_key(request: Request, person: Person, private: set[str]) -> bool:
+    """Only where it would open nobody else's text, now or while another key of theirs works."""
     keys = request.app.ctx.key_cache.keys.values()
-    in_use = person.id in storage or any(key.person == person.id and not key.revoked for key in keys)
+    in_use = person.id in private or any(key.person == person.id and not key.revoked for key in keys)
     return person.id == request.caller.person.id or not in_use
 
 

@@ -17,6 +17,7 @@ from hearthd.hosting.lifecycle import Lifecycle
 from hearthd.http.access_log import log_request
 from hearthd.http.connections import Connections
 from hearthd.http.request import BaseRequest
+from hearthd.ops.daily_backups import DailyBackups
 from hearthd.ops.metrics import Metrics
 from hearthd.serving.admission import Admission, Work
 from hearthd.serving.caller import AllowedModels, Caller
@@ -34,17 +35,16 @@ class AppContext(SimpleNamespace):
 
     def __init__(self, settings: Settings, database: Database) -> None:
         self.database = database
+        self.daily_backups = DailyBackups(database, settings.backup_dir) if settings.backup_dir else None
         self.ledger = Ledger(database)
         self.key_cache = KeyCache(database, self.ledger, settings.api_key)
         self.models = ModelHost(settings)
-        self.lifecycle = Lifecycle(self.models)
+        self.lifecycle = Lifecycle(self.models, database)
         self.metrics = Metrics(self.models)
         self.admission = Admission(self.models, self.key_cache, self.ledger, self.metrics)
         self.connections = Connections()
         self.responses = ResponseStore()
-        self.sessions: defaultdict[str, Session] = defaultdict(
-            lambda: Session(LiveChats(database))
-        )  # By person.
+        self.sessions = defaultdict[str, Session](lambda: Session(LiveChats(database)))  # By person.
         self.url = ""  # Where others in the house reach the server.
 
     async def end_answers(self) -> None:
@@ -62,9 +62,8 @@ class AppContext(SimpleNamespace):
 class App(sanic.Sanic[sanic.Config, AppContext]):
     def forget_person(self, person_id: str) -> None:
         """For one who has been removed."""
-        self.ctx.admission.check_keys(
-            self.ctx.admission.in_flight
-        )  # First, or their answers would seem finished.
+        # First, or their answers would seem finished.
+        self.ctx.admission.check_keys(self.ctx.admission.in_flight)
         self.ctx.sessions.pop(person_id, None)
         self.ctx.responses.forget(person_id)
         self.add_task(self.ctx.models.forget(person_id))

@@ -8,7 +8,7 @@ from pydantic import Field
 from hearthd.api.context import Request
 from hearthd.errors import HearthError
 from hearthd.http.body import Body
-from hearthd.store.keys import Key, NewKey
+from hearthd.store.keys import Key, NewKey, made_by
 from hearthd.store.rules import KeyRules
 
 
@@ -37,6 +37,7 @@ def key_named(keys: list[Key], name: str) -> Key:
     raise HearthError("There is no such key. It may have been revoked.", status=404, code="not_found")
 
 
-def describe_key(key: Key) -> dict[str, Any]:
+def describe_key(request: Request, key: Key) -> dict[str, Any]:
+    made = made_by(key, request.app.ctx.key_cache.keys.values())
     rules = {name: getattr(key, name) for name in KeyRules.model_fields}
-    return {"name": key.name, "created": key.created, "expired": key.expired, **rules}
+    return {"name": key.name, "created": key.created, "expired": key.expired, "made": made, **rules}

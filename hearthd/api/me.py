@@ -41,7 +41,7 @@ async def describe(request: Request) -> HTTPResponse:
             "name": caller.person.name,
             "key": None if caller.by_address else caller.key.name,
             "admin": caller.key.admin and not caller.by_address,
-            "keys": [describe_key(key) for key in keys_of(request, caller.person.id)],
+            "keys": [describe_key(request, key) for key in keys_of(request, caller.person.id)],
             "preferences": Preferences.model_validate(saved).model_dump(),
             "fixed_system_prompt": bool(rules.system_prompt),
             "storage": {"used": used, "limit": 0 if caller.by_address else rules.storage},
@@ -74,6 +74,7 @@ async def add_device(request: Request) -> HTTPResponse:
     if len(keys_of(request, person.id)) >= limits.KEYS_A_PERSON:
         raise HearthError(f"You have {limits.KEYS_A_PERSON} keys already. Remove one first.", status=409)
     alike: dict[str, Any] = {"admin": key.admin, "background": key.background, "expires": key.expires}
+    alike |= {"maker": key.hash, "api_key": key.api_key if key.created else key.hash}
     store = KeyStore(request.app.ctx.database)
     new = await request.app.ctx.key_cache.change(store.add, body.name.strip(), person, numbered=True, **alike)
     return json_reply(invitation(request, body, new))

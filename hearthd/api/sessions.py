@@ -20,7 +20,7 @@ class KoboldHistory:
 
 @dataclass
 class Session:
+    """`kobold` is by key."""
+
     chats: LiveChats
-    kobold: defaultdict[str, KoboldHistory] = field(
-        default_factory=lambda: defaultdict(KoboldHistory)
-    )  # By key.
+    kobold: defaultdict[str, KoboldHistory] = field(default_factory=lambda: defaultdict(KoboldHistory))

@@ -2,15 +2,19 @@
 
 import argparse
 import contextlib
-import os
+import shlex
+import signal
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from hearthd.cli import invocation
 from hearthd.errors import HearthError
 from hearthd.hosting.status import LOCK_NAME
+from hearthd.models import catalog
 from hearthd.store import backup
-from hearthd.store.database import NAME, Database, scratch_file
+from hearthd.store.database import NAME, Database
+from hearthd.store.repair import rescue
 from settings import Settings
 
 
@@ -25,15 +29,14 @@ def write(settings: Settings, args: argparse.Namespace) -> None:
         or (target.exists() and not backup.is_database(target))
     ):
         raise HearthError(f"{target} exists and is no earlier backup. Give a new file's name.")
-    with _explained(f"write {target}"), scratch_file(target.parent) as part:
-        with part.open("wb") as file, invocation.as_owner(settings.state_dir):
-            held = backup.write_backup(database.prepare(), file)
-            file.flush()
-            os.fsync(file.fileno())
-        part.replace(target)
-        with invocation.as_owner(settings.state_dir):
-            database.record_backup(target)
-    print(f"Wrote {held} to {target}. Anyone who can read that file can read the chats.")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # As for Ctrl-C, so that the unfinished copy is removed.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    as_owner = partial(invocation.as_owner, settings.state_dir)
+    with as_owner():
+        database.prepare()
+    backup.write_backup(database, target, as_owner=as_owner)
+    print(f"Wrote {backup.summary(target)} to {target}. Anyone who can read that file can read the chats.")
 
 
 def restore(settings: Settings, args: argparse.Namespace) -> None:
@@ -46,6 +49,12 @@ def restore(settings: Settings, args: argparse.Namespace) -> None:
     after = backup.working_keys(database.path) or {}
     if before is not None and (back := [name for key, name in after.items() if key not in before]):
         print(f"These keys now work here: {', '.join(back)}. If you had revoked one, revoke it again.")
+    saved = catalog.read(database.prepare()).models
+    missing = {model.source: name for name, model in reversed(saved.items()) if not model.path.exists()}
+    if missing:
+        print("A backup holds no weights. These commands fetch them, and the models keep their options:")
+    for spec, name in missing.items():
+        print(f"  {invocation.program()} {shlex.join(['model', 'add', spec, '--name', name])}")
 
 
 def repair(settings: Settings, _: argparse.Namespace) -> None:
@@ -56,16 +65,16 @@ def repair(settings: Settings, _: argparse.Namespace) -> None:
     if database.path.stat().st_size and not backup.damage(database.path):
         print(f"{database.path} is sound. Nothing was changed.")
         return
-    rescue = backup.repair(database)
-    lost = f" Some rows of {', '.join(rescue.harmed)} could not be read." if rescue.harmed else ""
-    print(f"Rescued {backup.summary(database.path)}.{lost} The damaged file is now {rescue.kept}.")
-    if rescue.without_rules:
+    rescued = rescue(database)
+    lost = f" Some rows of {', '.join(rescued.harmed)} could not be read." if rescued.harmed else ""
+    print(f"Rescued {backup.summary(database.path)}.{lost} The damaged file is now {rescued.kept}.")
+    if rescued.without_rules:
         print(
             "These people, now named after a key, have lost their limits, hours, models and system prompt: "
-            f"{', '.join(rescue.without_rules)}. Their keys work, so set those again with `person set`."
+            f"{', '.join(rescued.without_rules)}. Their keys work, so set those again with `person set`."
         )
     if lost and (last := database.last_backup()):
-        print(f"To go back to the last backup instead: {invocation.program()} restore {last}")
+        print(f"To go back to the last backup instead: {invocation.program()} restore {last.path}")
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from hearthd import __version__, machine
 from hearthd.cli.invocation import as_owner, reword
+from hearthd.cli.output import moment
 from hearthd.errors import HearthError
 from hearthd.hosting.memory import ram_limits, spare_ram
 from hearthd.http import transport
@@ -23,10 +24,10 @@ from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
 from hearthd.models.kinds import KINDS
 from hearthd.models.processes import processes
-from hearthd.models.saved_catalog import CatalogStore
 from hearthd.protocol.messages import Inspect
 from hearthd.protocol.plans import total
 from hearthd.store import backup
+from hearthd.store.catalog import SHELF, SavedCatalog, read_shelf
 from hearthd.store.database import Database
 from settings import Settings, as_written
 
@@ -79,6 +80,9 @@ def run(settings: Settings) -> None:
         with report.about(topic):
             _check_folder(report, folder.absolute())
 
+    if settings.backup_dir:
+        with report.about("backups"):
+            _check_folder(report, settings.backup_dir.absolute())
     with report.about("database"), as_owner(settings.state_dir):
         _check_database(report, Database(settings.state_dir))
 
@@ -173,9 +177,13 @@ def _check_database(report: Report, database: Database) -> None:
         raise database.unusable(f"is damaged ({fault})", repair=True)
     report.say(
         f"sound, with {backup.summary(database.path)}. "
-        + (f"The last backup is {last}." if last else "There is no backup yet.")
+        + (
+            f"The last backup is {last.path}, from {moment(last.made)}."
+            if last
+            else "There is no backup yet."
+        )
     )
-    if last and not os.path.lexists(last) and os.access(last.parent, os.X_OK):
+    if last and not os.path.lexists(last.path) and os.access(last.path.parent, os.X_OK):
         report.say("That file is gone. `python app.py backup FILE` makes another.", "note")
 
 
@@ -228,8 +236,17 @@ def _check_devices(report: Report, settings: Settings, *, running: bool) -> None
         devices.choose_devices(settings.device, present)
 
 
+def _saved_catalog(state_dir: Path) -> SavedCatalog:
+    """It makes and migrates nothing."""
+    if os.path.exists(state_dir / SHELF):  # noqa: PTH110
+        return catalog.relocate(read_shelf(state_dir / SHELF))
+    with contextlib.suppress(HearthError):  # The check of the database has said why, if that is a problem.
+        return catalog.read(Database(state_dir))
+    return SavedCatalog()
+
+
 def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
-    saved = CatalogStore(settings.state_dir).read()
+    saved = _saved_catalog(settings.state_dir)
     entries = catalog.merge(catalog.already_here(settings, saved), settings, saved)
     chats = catalog.by_preference(entries, saved, "chat", math.inf)
     if not chats:

@@ -8,7 +8,16 @@ from settings import TABLES, Settings, default_of, flag_of, is_list
 
 # How --help groups the settings, the most wanted first. The rest come last.
 _GROUPS = {
-    "everyday settings": ("model", "embedding_model", "port", "host", "ctx", "config", "state_dir"),
+    "everyday settings": (
+        "model",
+        "embedding_model",
+        "port",
+        "host",
+        "ctx",
+        "config",
+        "state_dir",
+        "backup_dir",
+    ),
     "access": ("api_key", "cors_origin", "trust_network", "trust_admin", "trust_host", "tls_cert", "tls_key"),
     "memory and GPUs": (
         *("model_memory", "idle_unload", "cache_ram", "cache_disk", "kv_type"),

@@ -7,6 +7,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from hearthd.hosting.status import StatusFile
+from hearthd.store.database import Database
+from settings import Settings
+
 
 def program() -> str:
     """What this user types where a checkout's user types `python app.py`."""
@@ -28,6 +32,15 @@ def install_hint() -> str:
 def reword(message: str) -> str:
     """Messages are written for a checkout."""
     return message.replace("`python app.py ", f"`{program()} ")
+
+
+def open_database(settings: Settings) -> Database:
+    become_owner(settings.state_dir)
+    database = Database(settings.state_dir)
+    # The server still has the keys in memory, and would take a new, empty file for the truth.
+    if not database.path.exists() and StatusFile(settings.state_dir).running():
+        raise database.unusable("has been deleted")
+    return database.prepare()
 
 
 def become_owner(state_dir: Path) -> None:

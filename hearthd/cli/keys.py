@@ -8,7 +8,7 @@ from hearthd.cli import rules
 from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
-from hearthd.store.keys import Key, KeyStore
+from hearthd.store.keys import Key, KeyStore, made_by
 from hearthd.store.people import PeopleStore, folded
 from hearthd.store.rules import KeyRules
 from hearthd.store.usage import read_usage, totals
@@ -75,9 +75,11 @@ def revoke(database: Database, args: argparse.Namespace) -> None:
     store = KeyStore(database)
     store.revoke(args.name)
     keys = store.all_keys()
-    person = next(key.person for key in keys if key.name == args.name)
-    others = [key.name for key in keys if key.person == person and not key.revoked]
+    revoked = next(key for key in keys if key.name == args.name)
+    others = [key.name for key in keys if key.person == revoked.person and not key.revoked]
     print(f"Revoked {args.name}." + (f" Its person still has: {', '.join(others)}." if others else ""))
+    if made := made_by(revoked, keys):
+        print(f"It added these keys, which still work: {', '.join(made)}. If it was stolen, revoke them too.")
 
 
 def show_keys(database: Database, args: argparse.Namespace) -> None:

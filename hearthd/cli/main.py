@@ -27,17 +27,8 @@ Command = Callable[[Settings, argparse.Namespace], None]
 _ABOUT = "hearthd: a private language model server for one household. With no command, it serves."
 
 
-def open_database(settings: Settings) -> Database:
-    invocation.become_owner(settings.state_dir)
-    database = Database(settings.state_dir)
-    # The server still has the keys in memory, and would take a new, empty file for the truth.
-    if not database.path.exists() and StatusFile(settings.state_dir).running():
-        raise database.unusable("has been deleted")
-    return database.prepare()
-
-
 def add_key(settings: Settings, args: argparse.Namespace) -> None:
-    database, status = open_database(settings), StatusFile(settings.state_dir)
+    database, status = invocation.open_database(settings), StatusFile(settings.state_dir)
     url = transport.public_url(settings.host, settings.port, tls=settings.tls_cert is not None)
     if not {"host", "port", "tls_cert"} & vars(args).keys() and (running := status.running()):
         url = running.url if running.url.startswith("http") else url
@@ -47,7 +38,7 @@ def add_key(settings: Settings, args: argparse.Namespace) -> None:
 
 
 def remove_person(settings: Settings, args: argparse.Namespace) -> None:
-    people.remove(settings, open_database(settings), args)
+    people.remove(settings, invocation.open_database(settings), args)
 
 
 def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
@@ -57,7 +48,7 @@ def clear_cache(settings: Settings, _: argparse.Namespace) -> None:
 
 
 def on_store(action: Callable[[Database, argparse.Namespace], None]) -> Command:
-    return lambda settings, args: action(open_database(settings), args)
+    return lambda settings, args: action(invocation.open_database(settings), args)
 
 
 def run_doctor(settings: Settings, _: argparse.Namespace) -> None:
@@ -138,7 +129,9 @@ def build_parser() -> Parser:
     command(model, "default NAME", models.make_default, "choose the model that unknown names get")
     command(model, "remove NAME", models.remove, "remove a model, and what hearthd downloaded for it")
     command(model, "import", models.import_all, "add the models that Ollama and LM Studio have, in place")
-    command(top, "backup FILE", backup.write, "copy people, keys, usage and chats to a file")
+    command(
+        top, "backup FILE", backup.write, "copy people, keys, usage, chats and the models' catalog to a file"
+    )
     command(top, "restore FILE", backup.restore, "replace them with a backup")
     command(top, "repair", backup.repair, "rescue what can be read of a damaged database")
     caches = top.add_parser("cache", help="clear the prompt cache").add_subparsers(required=True)

@@ -22,7 +22,6 @@ from hearthd.models.catalog import Entry
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import checked, unchecked
 from hearthd.models.kinds import KINDS
-from hearthd.models.saved_catalog import CatalogStore
 from hearthd.models.source import Local, parse
 from hearthd.protocol.messages import ModelInfo
 from settings import Settings
@@ -49,17 +48,13 @@ class _View:
     """The models as the running server has them, or else as one started with these settings would."""
 
     def __init__(self, settings: Settings) -> None:
-        invocation.become_owner(settings.state_dir)
         self.settings = settings
-        self._catalog_store, self._status_file = (
-            CatalogStore(settings.state_dir),
-            StatusFile(settings.state_dir),
-        )
+        self._database, self._status_file = invocation.open_database(settings), StatusFile(settings.state_dir)
         self.refresh()
 
     def refresh(self) -> None:
         """It waits until a running server has taken the latest change."""
-        saved = self._catalog_store.read()
+        saved = catalog.read(self._database)
         status = self._status_file.running(saved.revision)
         self.served = status is not None and status.revision >= 0
         if status and self.served:

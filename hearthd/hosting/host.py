@@ -136,9 +136,8 @@ class ModelHost:
                 models[entry.name] = Model(entry, supervisor, context, record_use)
         self._models = {normal(entry.name): models[entry.name] for entry in entries}
         self.defaults = {entry.kind: models[entry.name] for entry in defaults}
-        if (
-            self.memory.planned_around() != planned_around
-        ):  # The contexts that were worked out no longer hold.
+        if self.memory.planned_around() != planned_around:
+            # The contexts that were worked out no longer hold.
             for supervisor in [each for each in self.supervisors if each.state == "stopped"]:
                 supervisor.reset()
         self.resources.changed()

@@ -15,8 +15,9 @@ from hearthd.hosting.supervisor import Requester
 from hearthd.models import catalog
 from hearthd.models.catalog import Entry
 from hearthd.models.kinds import KINDS
-from hearthd.models.saved_catalog import CatalogStore, SavedCatalog
 from hearthd.protocol.messages import Loading
+from hearthd.store.catalog import SavedCatalog
+from hearthd.store.database import Database
 
 log = logging.getLogger("hearthd.models")
 
@@ -26,15 +27,12 @@ _TICK_SECONDS = 0.5
 class Lifecycle:
     """If no chat model can load, `failure` says why."""
 
-    def __init__(self, host: ModelHost) -> None:
+    def __init__(self, host: ModelHost, database: Database) -> None:
         self.host, self._settings = host, host.settings
         self.failure: str | None = None
         self._started_at = time.time()
-        self._catalog_store, self._status_file = (
-            CatalogStore(host.settings.state_dir),
-            StatusFile(host.settings.state_dir),
-        )
-        self._saved, self._saved_stamp = SavedCatalog(), self._catalog_store.stamp()
+        self._database, self._status_file = database, StatusFile(host.settings.state_dir)
+        self._saved, self._read_at, self._problem = SavedCatalog(), 0.0, ""
         self._configured: list[Entry] = []
         self._first_default: Path | None = None
         self._passed_over: set[str] = set()  # Would-be defaults that did not load at the start.
@@ -51,12 +49,8 @@ class Lifecycle:
     async def refresh(self) -> None:
         """Take up what commands have changed, and tell them how things stand."""
         async with self._refreshing:
-            if (stamp := self._catalog_store.stamp()) != self._saved_stamp:
-                self._saved_stamp = stamp
-                try:
-                    await self._serve(await asyncio.to_thread(self._catalog_store.read))
-                except HearthError as error:
-                    log.warning("Keeping the models as they were: %s", error)
+            if self._database.changed_since(self._read_at):
+                await self._follow_catalog()
             await self.host.tend()
             await self._publish()
 
@@ -109,7 +103,7 @@ class Lifecycle:
             host.check_running()
             loop.call_soon_threadsafe(host.report_loading, loading)
 
-        saved = await asyncio.to_thread(self._catalog_store.read)
+        saved = await asyncio.to_thread(catalog.read, self._database)
         self._configured = await asyncio.to_thread(catalog.from_settings, self._settings, saved, progress)
         await self._serve(saved)
         models = {model.name: model for model in host.in_order()}
@@ -141,6 +135,17 @@ class Lifecycle:
         except HearthError:
             self.host.check_running()
             return model.entry.problem or model.supervisor.failure
+
+    async def _follow_catalog(self) -> None:
+        self._read_at = time.time()
+        try:
+            if (saved := await asyncio.to_thread(catalog.read, self._database)) != self._saved:
+                await self._serve(saved)
+            self._problem = ""
+        except HearthError as error:
+            if error.message != self._problem:
+                log.warning("Keeping the models as they were: %s", error)
+            self._problem = error.message
 
     async def _serve(self, saved: SavedCatalog) -> None:
         entries = await asyncio.to_thread(catalog.merge, self._configured, self._settings, saved)

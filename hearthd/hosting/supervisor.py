@@ -300,7 +300,7 @@ class Supervisor:
         client = self.client = ModelClient(message, self._observer.report_loading)
         try:
             await self._oversee(client, started)
-            asked = self.state == "stopping"
+            asked = self.shown_state == "stopping"
         finally:
             self._enter("stopping")
             await client.close()

@@ -11,7 +11,7 @@ from typing import Any
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import names, other_stores
-from hearthd.models.files import ProgressCallback
+from hearthd.models.files import ProgressCallback, relocated
 from hearthd.models.find import (
     DEFAULT,
     FALLBACK,
@@ -20,14 +20,16 @@ from hearthd.models.find import (
     find_model,
     refuse_to_fetch,
     require_kind,
+    store_in,
     unchecked,
     with_projector,
 )
 from hearthd.models.kinds import KINDS
 from hearthd.models.options import ModelOptions, read_options
-from hearthd.models.saved_catalog import SavedCatalog
 from hearthd.models.source import Remote, parse
 from hearthd.protocol.messages import ModelFile
+from hearthd.store.catalog import SavedCatalog, read_catalog, write_catalog
+from hearthd.store.database import Database
 from settings import Settings
 
 log = logging.getLogger("hearthd.models")
@@ -52,6 +54,26 @@ class Entry:
     @property
     def kind(self) -> str:
         return self.file.kind
+
+
+def read(database: Database) -> SavedCatalog:
+    with database.reading() as db:
+        saved = read_catalog(db) or SavedCatalog()
+    return relocate(saved)
+
+
+def relocate(saved: SavedCatalog) -> SavedCatalog:
+    for model in saved.models.values():
+        model.path = relocated(model.path, store_in(machine.cache_home()))
+    return saved
+
+
+@contextlib.contextmanager
+def changing(database: Database) -> Iterator[SavedCatalog]:
+    """Writes the catalog back unless the block raises. Removing a model must work on a full disk."""
+    with database.removing() as db:
+        yield (saved := relocate(read_catalog(db) or SavedCatalog()))
+        write_catalog(db, saved)
 
 
 def normal(name: str) -> str:

@@ -11,16 +11,17 @@ from typing import Any
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import names, other_stores
-from hearthd.models.catalog import BUILT_IN, Entry, hub_repository, normal
+from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, normal
 from hearthd.models.fetch import downloads
 from hearthd.models.find import store_in
 from hearthd.models.header import read_metadata
 from hearthd.models.inspection import inspect
 from hearthd.models.options import read_options
 from hearthd.models.processes import processes, settings_for
-from hearthd.models.saved_catalog import CatalogStore, SavedCatalog, SavedDefault, SavedModel
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import MemoryLimits
+from hearthd.store.catalog import SavedCatalog, SavedDefault, SavedModel
+from hearthd.store.database import Database
 from settings import Settings
 
 _NAME = re.compile(r"\w[\w.:/+@()\[\] -]{0,199}")
@@ -85,7 +86,7 @@ def add(
 
 
 def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) -> None:
-    with CatalogStore(state_dir).changing() as saved:
+    with changing(Database(state_dir)) as saved:
         taken = {normal(name): (stored.path, stored.source) for name, stored in saved.models.items()}
         taken |= {normal(other.name): (other.file.path, other.source) for other in others if other.setting}
         path, source = taken.get(normal(entry.name), (entry.file.path, entry.source))
@@ -101,15 +102,18 @@ def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) 
             source=entry.source, path=entry.file.path, kind=entry.kind, added=added, repo=repo
         )
         _change_options(saved, name, entry.options.given, ())
+        for other in saved.models.values():  # After a restore, one download serves every name for it.
+            if other.source == entry.source and not other.path.exists():
+                other.path = entry.file.path
 
 
 def set_options(state_dir: Path, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:
-    with CatalogStore(state_dir).changing() as saved:
+    with changing(Database(state_dir)) as saved:
         _change_options(saved, name, changes, unset)
 
 
 def set_default(state_dir: Path, entry: Entry) -> None:
-    with CatalogStore(state_dir).changing() as saved:
+    with changing(Database(state_dir)) as saved:
         saved.defaults[entry.kind] = SavedDefault(name=entry.name, chosen=time.time())
 
 
@@ -125,7 +129,7 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
         raise HearthError(
             f"{entry.name} is served while there is no other chat model. Add one first.", status=409
         )
-    with CatalogStore(settings.state_dir).changing() as saved:
+    with changing(Database(settings.state_dir)) as saved:
         stored = saved.models.pop(_own_spelling(saved.models, entry.name), None)
         saved.options.pop(_own_spelling(saved.options, entry.name), None)
         saved.defaults = {

@@ -58,4 +58,4 @@ KINDS = MappingProxyType({kind.name: kind for kind in _KINDS})
 
 
 def kind_of(metadata: dict[str, Any]) -> str:
-    return next(kind.name for kind in reversed(KINDS.values()) if kind.recognises(metadata))
+    return [kind.name for kind in KINDS.values() if kind.recognises(metadata)][-1]

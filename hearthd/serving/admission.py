@@ -189,9 +189,8 @@ class Work:
         ledger = self.admission.ledger
         for account, own, who in self.limits():
             used = ledger.tokens_today(account)
-            if (
-                self.purpose == "read-ahead"
-            ):  # Unsent drafts count against more reading ahead, and nothing else.
+            # Unsent drafts count against more reading ahead, and nothing else.
+            if self.purpose == "read-ahead":
                 used += ledger.read_ahead_today(account)
             if own.tokens_per_day and used >= own.tokens_per_day:
                 midnight = datetime.combine(date.today() + timedelta(1), datetime.min.time())

@@ -14,9 +14,8 @@ from hearthd.store.people import Person
 class Caller:
     key: Key
     person: Person
-    by_address: bool = (
-        False  # Trusted without a key. An address is not an identity, so it gets no stored chats.
-    )
+    # Trusted without a key. An address is not an identity, so it gets no stored chats.
+    by_address: bool = False
 
     @property
     def requester(self) -> Requester:

@@ -43,10 +43,6 @@ class StoredMessage(BaseModel):
     context: float = 0
     dropped: float = 0  # Messages that were left out to fit.
 
-    @property
-    def searched_text(self) -> str:
-        return "\n".join([self.content, *(file.name for file in self.files)])
-
 
 @dataclass
 class Chat:

@@ -4,7 +4,7 @@ import hashlib
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,6 @@ _TITLE_CHARACTERS = 80
 _ROW_BYTES = 256  # What a row costs beside its text, so that empty ones count too.
 _UNSENT_SECONDS = 86400
 _CHAT_CHARACTERS = 64 << 20  # A chat is read whole.
-_FULL = "This chat is full. Start a new one."
 
 
 class MemoryDatabase:
@@ -25,7 +24,9 @@ class MemoryDatabase:
 
     def __init__(self) -> None:
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
-        self._db.executescript(";".join(["PRAGMA temp_store = MEMORY", *schema.CHAT_TABLES]))
+        self._db.execute("PRAGMA temp_store = MEMORY")
+        schema.migrate(self._db)
+        self._db.commit()
         self._lock = threading.Lock()
 
     @contextmanager
@@ -33,7 +34,7 @@ class MemoryDatabase:
         with self._lock, self._db:
             yield self._db
 
-    reading = writing
+    reading = removing = writing
 
 
 def not_found(what: str = "chat") -> HearthError:
@@ -52,10 +53,10 @@ def _over_quota(quota: int) -> HearthError:
     )
 
 
-def erase(db: sqlite3.Connection, numbers: list[int]) -> None:
-    search.erase(db, numbers)
-    for table, column in (("messages", "chat"), ("files", "chat"), ("unsent", "chat"), ("chats", "number")):
-        db.executemany(f"DELETE FROM {table} WHERE {column} = ?", [(number,) for number in numbers])
+def erase(db: sqlite3.Connection, number: int) -> None:
+    for table in schema.CHAT_PARTS:
+        db.execute(f"DELETE FROM {table} WHERE chat = ?", (number,))
+    db.execute("DELETE FROM chats WHERE number = ?", (number,))
 
 
 class ChatStore:
@@ -66,7 +67,7 @@ class ChatStore:
 
     def listing(self, query: str = "") -> list[dict[str, Any]]:
         with self._database.reading() as db:
-            found = search.matching(db, query) if query.strip() else None
+            found = search.matching(db, self._person, query) if query.strip() else None
             rows = db.execute(
                 "SELECT number, id, title, updated FROM chats WHERE person = ? AND leaf NOT NULL ORDER "
                 "BY updated DESC",
@@ -110,7 +111,7 @@ class ChatStore:
                 or ", ".join(file.name for file in first.files)[:_TITLE_CHARACTERS]
             )
             whole.leaf, whole.updated = messages[-1].id, messages[-1].created
-            self._describe(db, number, whole)
+            self._describe(db, number, whole, messages)
             return whole
 
     def save(self, chat: str, answer: StoredMessage) -> None:
@@ -120,6 +121,7 @@ class ChatStore:
             begun = db.execute("SELECT 1 FROM messages WHERE chat = ? AND id = ?", (number, answer.id))
             if number and begun.fetchone():
                 self._put(db, number, answer)
+                search.index(db, number, [answer.model_dump()])
 
     def merge(self, incoming: Chat) -> bool:
         """Adds what is missing, and removes nothing. Returns whether the chat gained anything."""
@@ -141,7 +143,7 @@ class ChatStore:
                 whole.leaf = (
                     incoming.leaf if incoming.leaf in whole.messages and not whole.leaf else gained.id
                 )
-                self._describe(db, number, whole)
+                self._describe(db, number, whole, whole.messages.values())
             return gained is not None
 
     def change(self, chat: str, title: str | None, leaf: str | None) -> None:
@@ -150,12 +152,12 @@ class ChatStore:
             if not number or not whole.messages or (leaf and leaf not in whole.messages):
                 raise not_found()
             whole.title, whole.leaf = title or whole.title, leaf or whole.leaf
-            self._describe(db, number, whole)
+            self._describe(db, number, whole, ())
 
     def delete(self, chat: str) -> bool:
-        with self._database.writing() as db:
-            number = self._number(db, chat)
-            erase(db, [number] if number else [])
+        with self._database.removing() as db:
+            if number := self._number(db, chat):
+                erase(db, number)
             return number is not None
 
     def add_file(self, chat: str, name: str, data: bytes, *, picture: bool) -> File:
@@ -182,7 +184,7 @@ class ChatStore:
             ).fetchall()
 
     def drop_unsent(self, chat: str, file: str) -> bool:
-        with self._database.writing() as db:
+        with self._database.removing() as db:
             number = self._number(db, chat)
             row = (number, file)
             if not (number and db.execute("DELETE FROM unsent WHERE chat = ? AND id = ?", row).rowcount):
@@ -219,7 +221,7 @@ class ChatStore:
             assert number
             yield db, number
             if self._text_size(db, number) > _CHAT_CHARACTERS:
-                raise HearthError(_FULL)
+                raise HearthError("This chat is full. Start a new one.")
             if self._quota is not None and self._used(db) > max(before, self._quota):
                 raise _over_quota(self._quota)
 
@@ -249,12 +251,14 @@ class ChatStore:
             chat, title, updated, leaf, {each: StoredMessage.model_validate_json(text) for each, text in rows}
         )
 
-    def _describe(self, db: sqlite3.Connection, number: int, chat: Chat) -> None:
+    def _describe(
+        self, db: sqlite3.Connection, number: int, chat: Chat, new: Iterable[StoredMessage]
+    ) -> None:
         db.execute(
             "UPDATE chats SET title = ?, updated = ?, leaf = ? WHERE number = ?",
             (chat.title, chat.updated, chat.leaf, number),
         )
-        search.index(db, number, 0, chat.title)
+        search.index(db, number, (message.model_dump() for message in new))
 
     def _put(self, db: sqlite3.Connection, chat: int, message: StoredMessage) -> None:
         message.files = self._files(db, chat, [file.id for file in message.files])
@@ -271,10 +275,7 @@ class ChatStore:
                 "SELECT count(*) + 1, ? FROM messages WHERE chat = ?", (-_ROW_BYTES, chat)
             ).fetchone()
         )
-        if number > search.MOST_MESSAGES:
-            raise HearthError(_FULL)
         db.execute("REPLACE INTO messages VALUES (?, ?, ?, ?)", (chat, number, message.id, text))
-        search.index(db, chat, number, message.searched_text)
         self._grow(db, chat, len(text.encode()) - old_size)
 
     def _files(self, db: sqlite3.Connection, chat: int | None, ids: Sequence[str]) -> list[File]:

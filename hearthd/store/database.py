@@ -1,23 +1,36 @@
 """hearthd.db: opens it, migrates it, and says what to do when it cannot be used."""
 
+import fcntl
 import logging
 import os
 import shutil
 import sqlite3
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from hearthd.errors import HearthError
-from hearthd.store import schema
+from hearthd.store import catalog, schema
 
 log = logging.getLogger(__name__)
 
 NAME = "hearthd.db"
+LATEST, UNFINISHED = "latest.db", "unfinished"  # Links in backups/, to files elsewhere.
+_SCRATCH = f".{NAME}."
 _LOCK_SECONDS = 30
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+_RESERVE_BYTES = 2 << 20
+_SHRINK_PAGES = 128  # In one transaction, whose journal must fit in the reserve.
+
+
+class Backup(NamedTuple):
+    path: Path
+    made: float
 
 
 def connect(path: Path, mode: str = "rw") -> sqlite3.Connection:
@@ -28,8 +41,8 @@ def connect(path: Path, mode: str = "rw") -> sqlite3.Connection:
 
 @contextmanager
 def scratch_file(folder: Path) -> Iterator[Path]:
-    """An empty private file, to be moved into place when it is whole."""
-    descriptor, name = tempfile.mkstemp(dir=folder, prefix=f".{NAME}.")
+    """An empty private file, to be moved into place when it is whole. Use it within `maintenance`."""
+    descriptor, name = tempfile.mkstemp(dir=folder, prefix=_SCRATCH)
     os.close(descriptor)
     try:
         yield Path(name)
@@ -37,45 +50,67 @@ def scratch_file(folder: Path) -> Iterator[Path]:
         Path(name).unlink(missing_ok=True)
 
 
+@contextmanager
+def filling(path: Path) -> Iterator[sqlite3.Connection]:
+    """A scratch file as a database. It needs no journal, since it is thrown away if anything fails."""
+    with closing(connect(path)) as db, db:
+        db.executescript("PRAGMA journal_mode = OFF; PRAGMA secure_delete = 1; PRAGMA auto_vacuum = 2; BEGIN")
+        yield db
+
+
+def let_shrink(db: sqlite3.Connection) -> None:
+    """Rewrites a file from before format 3, so that it can give freed pages back. It works without, too."""
+    with suppress(sqlite3.OperationalError):
+        if not db.execute("PRAGMA auto_vacuum").fetchone()[0]:
+            db.executescript("PRAGMA auto_vacuum = 2; VACUUM")
+
+
 class Database:
     """Opens the file afresh for each transaction, so any thread or process may use it.
 
     It keeps SQLite's rollback journal. A write-ahead log would hold on to deleted text, and be a second file
-    to move.
+    to move. So a reader holds off writers, and every transaction must be short.
     """
 
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / NAME
         self.backups = state_dir / "backups"
+        self._reserve = state_dir / "reserve"
+        self._writer = threading.Lock()  # SQLite's own wait is by sleeping, for longer and longer.
 
     def prepare(self) -> "Database":
         """Make the file, or bring it to this version's format."""
         folder = self.path.parent
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not self.path.exists():
-                if backup := self.last_backup():
-                    log.warning(
-                        "%s is missing, so a new one is made, with no keys and no chats. "
-                        "`python app.py restore %s` brings back the last backup.",
-                        self.path,
-                        backup,
-                    )
                 self._create()
             self.path.chmod(0o600)
             with self._transaction("BEGIN") as db:
                 version = schema.version_of(db)
             if 0 < version < schema.VERSION:
-                with self._transaction("BEGIN IMMEDIATE") as db:
-                    if schema.version_of(db) == version:  # Another process may have done the same.
-                        self.keep_copy(f"before-format-{schema.VERSION}")
-                        schema.migrate(db)
+                self._migrate()
+            if (folder / catalog.SHELF).exists():
+                self._import_shelf(folder / catalog.SHELF)
         except OSError as error:
             raise HearthError(
                 f"cannot use {folder}: {error.strerror}. Choose another --state-dir, or run as its owner."
             ) from error
+        self._fill_reserve()
         with self.reading():
             return self
+
+    def tidy(self) -> None:
+        """Removes what a backup or a delete that was cut short has left."""
+        with suppress(OSError), self.maintenance(wait=False):
+            pass
+        with suppress(HearthError), self.removing():
+            pass
+
+    def changed_since(self, moment: float) -> bool:
+        """It errs towards yes, since a file's time may be rounded down."""
+        with suppress(OSError):
+            return self.path.stat().st_ctime > moment - 2
+        return False
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
@@ -86,41 +121,95 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
         """When the block has ended, its changes are on the disk."""
-        with self._transaction("BEGIN IMMEDIATE") as db:
+        with ExitStack() as held:
+            if self._writer.acquire(timeout=_LOCK_SECONDS):
+                held.callback(self._writer.release)
+            db = held.enter_context(self._transaction("BEGIN IMMEDIATE"))
             self._check_version(db)
             yield db
 
-    def keep_copy(self, reason: str) -> Path:
-        """Copies the file as it is. The caller holds off writers, or knows that the file is damaged."""
+    @contextmanager
+    def removing(self) -> Iterator[sqlite3.Connection]:
+        """As `writing`, but it works on a full disk, and then gives the freed pages back a few at a time."""
+        with suppress(OSError):
+            if shutil.disk_usage(self.path.parent).free < _RESERVE_BYTES:
+                self._reserve.unlink()
+        try:
+            with self.writing() as db:
+                # Shrinking overwrites the freed pages. Zeroing them here would put them all in the journal.
+                if db.execute("PRAGMA auto_vacuum").fetchone()[0]:
+                    db.execute("PRAGMA secure_delete = FAST")
+                yield db
+                more = _shrink(db)
+            while more:
+                time.sleep(0.002)  # A writer that waits goes now.
+                with self.writing() as db:
+                    more = _shrink(db)
+        finally:
+            self._fill_reserve()
+
+    @contextmanager
+    def maintenance(self, *, wait: bool = True) -> Iterator[None]:
+        """One process at a time may copy the database. So any scratch file that it finds is left over."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            left = [*self.path.parent.glob(f"{_SCRATCH}*"), *self.backups.glob(f"{_SCRATCH}*")]
+            for path in [*left, (self.backups / UNFINISHED).resolve()]:
+                with suppress(OSError):
+                    if path.name.startswith(_SCRATCH):
+                        path.unlink()
+            yield
+        finally:
+            os.close(folder)
+
+    @contextmanager
+    def locked(self) -> Iterator[sqlite3.Connection]:
+        """A connection that keeps all others out until the block ends, unless the file is beyond use."""
+        with closing(connect(self.path)) as db:
+            try:
+                db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; ROLLBACK")
+            except sqlite3.DatabaseError as error:
+                if not error.sqlite_errorname.startswith(_DAMAGE):
+                    raise
+            yield db
+
+    def keep_copy(self, db: sqlite3.Connection, reason: str) -> Path:
+        """Copies the file as it is. `db` is from `locked`."""
         self.backups.mkdir(mode=0o700, exist_ok=True)
-        copy = self.backups / f"{datetime.now():%Y-%m-%d-%H%M%S}-{reason}.db"
+        while (copy := self.backups / f"{datetime.now():%Y-%m-%d-%H%M%S}-{reason}.db").exists():
+            time.sleep(0.2)
         with scratch_file(self.backups) as part:
             try:
                 # Through SQLite: closing a plain descriptor of the file would drop this process's locks.
-                with closing(connect(self.path)) as source, closing(connect(part)) as target:
-                    source.backup(target)
+                with closing(connect(part)) as target:
+                    db.backup(target)
             except sqlite3.DatabaseError:
                 shutil.copyfile(self.path, part)
             part.replace(copy)
         return copy
 
-    def record_backup(self, path: Path) -> None:
-        self.backups.mkdir(mode=0o700, exist_ok=True)
-        link = self.backups / "latest.db"
-        link.unlink(missing_ok=True)
-        link.symlink_to(path)
+    def link(self, name: str, path: Path) -> None:
+        """Records where a backup is. On a full disk, the backup matters more than its record."""
+        with suppress(OSError):
+            self.backups.mkdir(mode=0o700, exist_ok=True)
+            (self.backups / name).unlink(missing_ok=True)
+            (self.backups / name).symlink_to(path.absolute())
 
-    def last_backup(self) -> Path | None:
-        """The newest of the automatic copies, and of the files that `backup` wrote."""
+    def last_backup(self) -> Backup | None:
+        """The newest of hearthd's own copies, and of the files that `backup` wrote."""
         copies = [each for each in self.backups.glob("*.db") if not each.name.endswith("damaged.db")]
-        newest = max(copies, key=lambda each: each.lstat().st_mtime, default=None)
-        return newest.readlink() if newest and newest.is_symlink() else newest
+        found = [
+            Backup(each.readlink() if each.is_symlink() else each, each.lstat().st_mtime) for each in copies
+        ]
+        return max(found, key=lambda backup: backup.made, default=None)
 
     def unusable(self, state: str, *, repair: bool = False) -> HearthError:
         backup = self.last_backup()
         fixes = [
             *(["`python app.py repair` rescues what can still be read"] if repair else []),
-            f"`python app.py restore {backup}` brings back the last backup"
+            f"`python app.py restore {backup.path}` brings back the last backup"
             if backup
             else "`python app.py restore FILE` brings back a backup",
             *([] if repair else ["a start without the file begins with no keys and no chats"]),
@@ -129,16 +218,41 @@ class Database:
 
     def _create(self) -> None:
         """It appears whole, so that an empty file always means damage and never a first start."""
-        with scratch_file(self.path.parent) as part:
-            with closing(connect(part)) as db, db:
-                db.execute("BEGIN")
+        if backup := self.last_backup():
+            log.warning(
+                "%s is missing, so a new one is made, with no keys and no chats. "
+                "`python app.py restore %s` brings back the last backup.",
+                self.path,
+                backup.path,
+            )
+        with self._explained(), self.maintenance(), scratch_file(self.path.parent) as part:
+            with filling(part) as db:
                 schema.migrate(db)
-            try:
-                os.link(part, self.path)
-            except FileExistsError:
-                pass  # Another process was first.
-            except OSError:
-                part.replace(self.path)  # This file system has no links.
+            if not self.path.exists():  # Otherwise another process was first.
+                part.replace(self.path)
+
+    def _migrate(self) -> None:
+        with self._explained(), self.maintenance(), self.locked() as db:
+            if schema.version_of(db) < schema.VERSION:  # Otherwise another process was first.
+                self.keep_copy(db, f"before-format-{schema.VERSION}")
+                with db:
+                    db.executescript("PRAGMA secure_delete = 1; BEGIN")
+                    schema.migrate(db)
+                let_shrink(db)
+
+    def _import_shelf(self, path: Path) -> None:
+        with self.maintenance():
+            if path.exists():
+                with self.writing() as db:
+                    catalog.write_catalog(db, catalog.read_catalog(db) or catalog.read_shelf(path))
+                self.backups.mkdir(mode=0o700, exist_ok=True)
+                path.replace(self.backups / path.name)
+
+    def _fill_reserve(self) -> None:
+        """Even a delete needs space for its journal. Random bytes take that space on any file system."""
+        with suppress(OSError):
+            if not self._reserve.exists() and shutil.disk_usage(self.path.parent).free >= _RESERVE_BYTES:
+                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
     def _check_version(self, db: sqlite3.Connection) -> None:
         version = schema.version_of(db)
@@ -151,14 +265,16 @@ class Database:
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
+        with self._explained(), closing(connect(self.path)) as db, db:
+            # EXTRA also syncs the journal's removal, without which a power cut could undo a commit.
+            db.executescript("PRAGMA secure_delete = 1; PRAGMA foreign_keys = 1; PRAGMA synchronous = EXTRA")
+            db.execute(begin)
+            yield db
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            with closing(connect(self.path)) as db, db:
-                # EXTRA also syncs the journal's removal, without which a power cut could undo a commit.
-                db.executescript(
-                    "PRAGMA secure_delete = 1; PRAGMA foreign_keys = 1; PRAGMA synchronous = EXTRA"
-                )
-                db.execute(begin)
-                yield db
+            yield
         except sqlite3.Error as error:
             raise self._explain(error) from error
 
@@ -169,7 +285,7 @@ class Database:
         if name == "SQLITE_CONSTRAINT_FOREIGNKEY":
             return HearthError("This person has been removed.", status=401, code="invalid_api_key")
         with suppress(OSError):
-            if not self.path.exists():
+            if name != "SQLITE_FULL" and not self.path.exists():
                 return self.unusable("has been deleted")
             if name == "SQLITE_FULL" or shutil.disk_usage(self.path.parent).free < 1 << 16:
                 message = (
@@ -177,3 +293,11 @@ class Database:
                 )
                 return HearthError(message, status=507, code="disk_full")
         return HearthError(f"cannot use {self.path}: {error}", status=503, code="database_unusable")
+
+
+def _shrink(db: sqlite3.Connection) -> bool:
+    """Moves pages from the file's end into free ones. Returns whether there are more to move."""
+    free, shrinks = db.execute("SELECT * FROM pragma_freelist_count, pragma_auto_vacuum").fetchone()
+    for _ in range(min(free, _SHRINK_PAGES)):
+        db.execute("PRAGMA incremental_vacuum(1)").fetchall()
+    return bool(shrinks and free > _SHRINK_PAGES)

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ParamSpec, TypeVar
 
 from hearthd.errors import HearthError
@@ -76,5 +77,7 @@ class KeyCache:
 
     def _read(self) -> tuple[dict[str, Key], dict[str, Person]]:
         with self._database.reading() as db:
-            keys = {key.hash: key for key in [*self._fixed, *read_keys(db)]}
+            valid = ("", *(key.hash for key in self._fixed))
+            stored = [key if key.api_key in valid else replace(key, revoked=True) for key in read_keys(db)]
+            keys = {key.hash: key for key in [*self._fixed, *stored]}
             return keys, {person.id: person for person in read_people(db)}

@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import sqlite3
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import astuple, dataclass, fields, replace
 from typing import Any
 
@@ -27,6 +27,8 @@ class Key:
     revoked: bool = False
     admin: bool = False
     person: str = ""  # An id.
+    maker: str = ""  # The hash of the key that added this one as a device.
+    api_key: str = ""  # The hash of the --api-key that it descends from. It works only while that is set.
 
     @property
     def expired(self) -> bool:
@@ -52,6 +54,12 @@ def read_keys(db: sqlite3.Connection) -> list[Key]:
         replace(key, background=bool(key.background), revoked=bool(key.revoked), admin=bool(key.admin))
         for key in (Key(*row) for row in rows)
     ]
+
+
+def made_by(maker: Key, keys: Collection[Key]) -> list[str]:
+    """The names of the keys that it added, or that those did, and that are not revoked."""
+    made = [key for key in keys if key.maker == maker.hash]
+    return [name for key in made for name in ([] if key.revoked else [key.name]) + made_by(key, keys)]
 
 
 class KeyStore:
@@ -88,14 +96,14 @@ class KeyStore:
         return NewKey(free, secret, holder)
 
     def change(self, name: str, changes: Mapping[str, Any], person: str | None = None) -> None:
-        with self._database.writing() as db:
+        with self._database.removing() as db:  # A key must be revocable on a full disk.
             key = next((key for key in read_keys(db) if key.name == name and not key.revoked), None)
             if not key:
                 raise HearthError(
                     f"there is no key named {name[:80]!r}. `key list` shows the names.", status=404
                 )
-            changed = replace(key, **changes, person=_person(db, person).id if person else key.person)
-            row = astuple(changed)
+            moved = replace(key, person=_person(db, person).id, api_key="") if person else key
+            row = astuple(replace(moved, **changes))
             db.execute(f"REPLACE INTO keys VALUES ({', '.join('?' * len(row))})", row)
             people.drop_if_bare(db, key.person)
 

@@ -106,6 +106,19 @@ class PeopleStore:
             rows = db.execute("SELECT person, count(leaf), sum(bytes) FROM chats GROUP BY person")
             return {person: (count, size) for person, count, size in rows}
 
+    def with_private_text(self) -> set[str]:
+        """Those who have chats, or a system prompt of their own."""
+        with self._database.reading() as db:
+            chatting = "SELECT person FROM chats"
+            prompting = "SELECT id FROM people WHERE json_extract(preferences, '$.system') != ''"
+            return {person for (person,) in db.execute(f"{chatting} UNION {prompting}")}
+
+    def names(self) -> dict[str, str]:
+        """By id, with those who have been removed."""
+        with self._database.reading() as db:
+            former = "SELECT id, name || ' (removed)' FROM former_people"
+            return dict([*db.execute(former), *db.execute("SELECT id, name FROM people")])
+
     def add_shared(self) -> None:
         if not any(person.id == SHARED for person in self.everyone()):
             with self._database.writing() as db:
@@ -133,11 +146,16 @@ class PeopleStore:
 
     def remove(self, person: Person) -> None:
         """Their keys stop working and their chats are deleted. Their usage stays."""
-        with self._database.writing() as db:
-            rows = db.execute("SELECT number FROM chats WHERE person = ?", (person.id,))
-            chats.erase(db, [number for (number,) in rows])
+        with self._database.removing() as db:
             db.execute("UPDATE keys SET revoked = 1 WHERE person = ?", (person.id,))
-            db.execute("DELETE FROM people WHERE id = ?", (person.id,))
+        numbers = [0]
+        while numbers:  # A few chats at a time, so that others can write in between.
+            with self._database.removing() as db:
+                rows = db.execute("SELECT number FROM chats WHERE person = ? LIMIT 20", (person.id,))
+                for number in (numbers := [number for (number,) in rows]):
+                    chats.erase(db, number)
+                if not numbers:
+                    db.execute("DELETE FROM people WHERE id = ?", (person.id,))
 
 
 def _read(db: sqlite3.Connection, column: str, person: str) -> dict[str, Any]:

@@ -2,22 +2,7 @@
 
 import sqlite3
 
-CHAT_TABLES = (
-    """CREATE TABLE chats (
-        number INTEGER PRIMARY KEY, person TEXT NOT NULL REFERENCES people (id), id TEXT NOT NULL,
-        title TEXT NOT NULL, updated INTEGER NOT NULL, leaf TEXT, bytes INTEGER NOT NULL,
-        UNIQUE (person, id))""",
-    """CREATE TABLE messages (
-        chat INTEGER NOT NULL, number INTEGER NOT NULL, id TEXT NOT NULL, json TEXT NOT NULL,
-        PRIMARY KEY (chat, id))""",
-    """CREATE TABLE files (
-        chat INTEGER NOT NULL, id TEXT NOT NULL, name TEXT NOT NULL, picture INTEGER NOT NULL,
-        added REAL NOT NULL, data BLOB NOT NULL, PRIMARY KEY (chat, id))""",
-    # Files that no message holds yet. A column in `files` would rewrite the whole file when it changed.
-    "CREATE TABLE unsent (chat INTEGER NOT NULL, id TEXT NOT NULL, PRIMARY KEY (chat, id))",
-    """CREATE VIRTUAL TABLE search USING fts5 (
-        text, tokenize = "unicode61 remove_diacritics 0 categories 'L* N* M* So'")""",
-)
+from hearthd.store import search
 
 # Append; never edit a step that is released.
 MIGRATIONS = (
@@ -47,10 +32,38 @@ MIGRATIONS = (
         """INSERT INTO usage SELECT usage_1.*, coalesce(person, name)
             FROM usage_1 LEFT JOIN keys USING (name)""",
         "DROP TABLE usage_1",
-        *CHAT_TABLES,
+        """CREATE TABLE chats (
+            number INTEGER PRIMARY KEY, person TEXT NOT NULL REFERENCES people (id), id TEXT NOT NULL,
+            title TEXT NOT NULL, updated INTEGER NOT NULL, leaf TEXT, bytes INTEGER NOT NULL,
+            UNIQUE (person, id))""",
+        """CREATE TABLE messages (
+            chat INTEGER NOT NULL, number INTEGER NOT NULL, id TEXT NOT NULL, json TEXT NOT NULL,
+            PRIMARY KEY (chat, id))""",
+        """CREATE TABLE files (
+            chat INTEGER NOT NULL, id TEXT NOT NULL, name TEXT NOT NULL, picture INTEGER NOT NULL,
+            added REAL NOT NULL, data BLOB NOT NULL, PRIMARY KEY (chat, id))""",
+        # Files that no message holds yet. A column in `files` would rewrite the whole file when it changed.
+        "CREATE TABLE unsent (chat INTEGER NOT NULL, id TEXT NOT NULL, PRIMARY KEY (chat, id))",
+        """CREATE VIRTUAL TABLE search USING fts5 (
+            text, tokenize = "unicode61 remove_diacritics 0 categories 'L* N* M* So'")""",
+    ),
+    (
+        "ALTER TABLE keys ADD COLUMN maker TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE keys ADD COLUMN api_key TEXT NOT NULL DEFAULT ''",
+        "CREATE TABLE catalog (id INTEGER PRIMARY KEY, json TEXT NOT NULL)",  # It has one row.
+        # Usage outlasts a person, and needs a name to be shown under. Format 2 kept only their keys' names.
+        "CREATE TABLE former_people (id TEXT PRIMARY KEY, name TEXT NOT NULL)",
+        """CREATE TRIGGER keep_name AFTER DELETE ON people
+            BEGIN REPLACE INTO former_people VALUES (old.id, old.name); END""",
+        """INSERT INTO former_people SELECT person, min(name) FROM keys
+            WHERE person NOT IN (SELECT id FROM people) GROUP BY person""",
+        "DROP TABLE search",
+        "CREATE TABLE words (chat INTEGER PRIMARY KEY, title TEXT NOT NULL, text TEXT NOT NULL)",
     ),
 )
 VERSION = len(MIGRATIONS)
+HOUSEHOLD_TABLES = ("people", "former_people", "keys", "usage", "catalog")
+CHAT_PARTS = ("messages", "files", "unsent", "words")  # Their `chat` is a number in `chats`.
 
 
 def version_of(db: sqlite3.Connection) -> int:
@@ -60,7 +73,10 @@ def version_of(db: sqlite3.Connection) -> int:
 
 def migrate(db: sqlite3.Connection, to: int = VERSION) -> None:
     """Within the caller's transaction, so that a crash leaves the old format whole."""
-    for step in MIGRATIONS[version_of(db) : to]:
+    before = version_of(db)
+    for step in MIGRATIONS[before:to]:
         for statement in step:
             db.execute(statement)
+    if before < 3 <= to:
+        search.rebuild(db)
     db.execute(f"PRAGMA user_version = {to}")

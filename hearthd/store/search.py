@@ -1,49 +1,65 @@
-"""The full-text index of chats. A row's id holds its chat's number, so a search needs no join."""
+"""Finds chats by their words. Each chat has one row, which lists its distinct words.
 
+A search scans one person's rows. An inverted index would scatter a chat's words among everyone else's, so
+deleting them for good would mean rewriting all of it.
+"""
+
+import json
 import re
 import sqlite3
 import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
-_BITS = 20
-MOST_MESSAGES = (1 << _BITS) - 1  # In one chat. Row 0 is its title.
 _MOST_WORDS = 16
 # Accents, Hebrew and Arabic vowel points, apostrophes and the emoji selector. Other marks are letters' parts.
 _IGNORED = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u065f'‘’ʼ\ufe0f]")
-# Scripts without spaces, and emoji. Each character is indexed as a word, and a query is a phrase of them.
+# Scripts without spaces, and emoji. A run of these is one word, and a query may match anywhere in it.
 _UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2600-\u27bf\u3040-\u9fff\U0001f000-\U0003ffff]"
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2600-\u27bf\u3040-\u9fff\U0001f000-\U0003ffff]+"
 )
 
 
-def fold(text: str) -> str:
-    return _UNSPACED.sub(r" \g<0> ", _IGNORED.sub("", unicodedata.normalize("NFKD", text.casefold())))
+def words_of(text: str) -> list[str]:
+    folded = _UNSPACED.sub(r" \g<0> ", _IGNORED.sub("", unicodedata.normalize("NFKD", text.casefold())))
+    categories = {ord(each): unicodedata.category(each) for each in set(folded)}
+    breaks = {
+        code: " " for code, category in categories.items() if category[0] not in "LNM" and category != "So"
+    }
+    return folded.translate(breaks).split()
 
 
-def index(db: sqlite3.Connection, chat: int, number: int, text: str) -> None:
-    db.execute("REPLACE INTO search (rowid, text) VALUES (?, ?)", (chat << _BITS | number, fold(text)))
-
-
-def erase(db: sqlite3.Connection, chats: list[int]) -> None:
-    spans = [(chat << _BITS, chat << _BITS | MOST_MESSAGES) for chat in chats]
-    if db.executemany("DELETE FROM search WHERE rowid BETWEEN ? AND ?", spans).rowcount:
-        # Until its segments are merged, FTS5 keeps the words of deleted rows.
-        db.execute("INSERT INTO search (search) VALUES ('optimize')")
-
-
-def matching(db: sqlite3.Connection, query: str) -> set[int]:
-    """The chats, anyone's, that have a word beginning with each word of the query."""
-    phrases = [
-        '"' + fold(word).replace('"', " ").replace("\0", " ") + '"*' for word in query.split()[:_MOST_WORDS]
+def index(db: sqlite3.Connection, chat: int, messages: Iterable[dict[str, Any]]) -> None:
+    """Takes in the chat's present title, and the words of these messages."""
+    title, earlier = db.execute(
+        "SELECT chats.title, words.text FROM chats LEFT JOIN words ON chat = number WHERE number = ?", (chat,)
+    ).fetchone()
+    texts = [
+        text
+        for message in messages
+        for text in (message.get("content", ""), *(file["name"] for file in message.get("files", ())))
     ]
-    select = f"SELECT DISTINCT rowid >> {_BITS} FROM search WHERE search MATCH ?"
-    # Punctuation is not indexed, so beside a word it is left out.
-    phrases = [
-        phrase
-        for phrase in phrases
-        if any(unicodedata.category(each)[0] in "LN" or unicodedata.category(each) == "So" for each in phrase)
-    ]
-    return (
-        {chat for (chat,) in db.execute(" INTERSECT ".join([select] * len(phrases)), phrases)}
-        if phrases
-        else set()
+    words = dict.fromkeys([*(earlier or "").split(), *words_of(" ".join(texts))])
+    db.execute(
+        "REPLACE INTO words VALUES (?, ?, ?)",
+        (chat, " ".join(["", *words_of(title)]), " ".join(["", *words])),
     )
+
+
+def rebuild(db: sqlite3.Connection) -> None:
+    db.execute("DELETE FROM words")
+    for (chat,) in db.execute("SELECT number FROM chats").fetchall():
+        rows = db.execute("SELECT json FROM messages WHERE chat = ?", (chat,)).fetchall()
+        with suppress(ValueError):  # `repair` drops a message that cannot be read, and then comes here again.
+            index(db, chat, [json.loads(text) for (text,) in rows])
+
+
+def matching(db: sqlite3.Connection, person: str, query: str) -> set[int]:
+    """The person's chats that have a word beginning with each word of the query."""
+    parts = [word if _UNSPACED.match(word) else f" {word}" for word in words_of(query)[:_MOST_WORDS]]
+    tests = " AND ".join(
+        f"(instr(words.title, ?{at}) OR instr(text, ?{at}))" for at in range(2, len(parts) + 2)
+    )
+    select = f"SELECT chat FROM chats JOIN words ON chat = number WHERE person = ?1 AND {tests or 0}"
+    return {chat for (chat,) in db.execute(select, (person, *parts))}

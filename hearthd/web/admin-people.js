@@ -2,7 +2,7 @@
 
 import { call } from "./api.js";
 import { connection } from "./connection.js";
-import { ask, changedFields, checkbox, confirm, field, listRow } from "./dialogs.js";
+import { ask, changedFields, checkbox, confirm, field, keysMadeBy, listRow } from "./dialogs.js";
 import { button, counted, el, iconButton, sizeInWords } from "./dom.js";
 import { linkStart, showInvitation } from "./invitation.js";
 
@@ -110,10 +110,8 @@ function keyRow(key, refresh) {
       call("PATCH", path, changedFields(fields)).then(refresh),
     );
   };
-  const revoke = () =>
-    confirm(`Revoke ${key.name}?`, "It stops working at once. The person’s chats are kept.", "Revoke", () =>
-      call("DELETE", path).then(refresh),
-    );
+  const text = `It stops working at once. The person’s chats are kept.${keysMadeBy(key)}`;
+  const revoke = () => confirm(`Revoke ${key.name}?`, text, "Revoke", () => call("DELETE", path).then(refresh));
   const own = key.name === connection.me.key;
   const expiry = key.expires && `${key.expired ? "expired" : "expires"} ${day(key.expires)}`;
   const note = joined(
@@ -160,6 +158,13 @@ function card(person, refresh) {
   );
 }
 
+function backupInWords({ made, daily, problem }) {
+  const when = made && new Date(made * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+  const last = made ? `The last backup was made on ${when}.` : "There is no backup yet.";
+  if (problem) return `${last} Today’s has failed: ${problem}`;
+  return daily ? last : `${last} With --backup-dir, the server makes one each day.`;
+}
+
 export const people = {
   path: "/admin/people",
   draw: (reply, refresh) => [
@@ -174,5 +179,6 @@ export const people = {
       { className: "quiet" },
       "People add their own further devices, in Settings. A key made here for them would open their chats.",
     ),
+    reply.backup && el("p", { className: reply.backup.problem ? "problem" : "quiet" }, backupInWords(reply.backup)),
   ],
 };

@@ -43,6 +43,10 @@ export function ask(title, parts, verb, save = () => {}) {
 
 export const confirm = (title, text, verb, act) => ask(title, [el("p", {}, text)], verb, act);
 
+// For a dialog that revokes a key.
+export const keysMadeBy = ({ made }) =>
+  made?.length ? ` It added these keys, which will still work: ${made.join(", ")}.` : "";
+
 export const field = (label, name, value, properties = {}, tag = "input") =>
   el(
     "label",

@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { exportChats, importChats } from "./backup.js";
 import { announce, connection, refreshMe } from "./connection.js";
-import { ask, changedFields, confirm, field, listRow } from "./dialogs.js";
+import { ask, changedFields, confirm, field, keysMadeBy, listRow } from "./dialogs.js";
 import { $, button, el, sizeInWords } from "./dom.js";
 import { linkStart, showInvitation } from "./invitation.js";
 
@@ -13,11 +13,11 @@ function devices() {
     list.replaceChildren(...connection.me.keys.map(row), listRow("", "", button("Add a device", add)));
   const redraw = () => refreshMe().then(draw, () => {});
 
-  function row({ name, created }) {
+  function row({ name, created, made }) {
     const since = `Added ${new Date(created * 1000).toLocaleDateString()}`;
     if (name === connection.me.key) return listRow(name, `${since} · this device`);
     const revoke = () => call("DELETE", `/me/keys/${encodeURIComponent(name)}`).then(redraw);
-    const text = "Its key stops working. Your chats are kept.";
+    const text = `Its key stops working. Your chats are kept.${keysMadeBy({ made })}`;
     return listRow(
       name,
       since,

@@ -9,7 +9,8 @@ import sys
 import ollama
 import pytest
 
-from hearthd.models.saved_catalog import CatalogStore
+from hearthd.models import catalog
+from hearthd.store.database import Database
 from tests.dialects.kit import llama
 from tests.harness import ROOT, run_cli, user, wait_until
 from tests.hosting.thin import write_adapter
@@ -79,7 +80,7 @@ def test_commands_act_on_a_running_server_and_outlast_it(model, start, tiny_mode
 @pytest.mark.slow
 def test_mistakes_are_named_and_change_nothing(model, tiny_model, tmp_path):
     model("add", tiny_model)
-    before = (tmp_path / "home/state/shelf.json").read_bytes()
+    before = catalog.read(Database(tmp_path / "home/state"))
     (tmp_path / "page.gguf").write_text("<html>")
     for words, cause in [
         (("add", tmp_path / "page.gguf"), "a web page"),
@@ -93,7 +94,7 @@ def test_mistakes_are_named_and_change_nothing(model, tiny_model, tmp_path):
         (("import",), "set OLLAMA_MODELS"),
     ]:
         assert cause in model(*words, fails=True)
-    assert (tmp_path / "home/state/shelf.json").read_bytes() == before
+    assert catalog.read(Database(tmp_path / "home/state")) == before
 
 
 @pytest.mark.slow
@@ -243,10 +244,10 @@ def test_only_a_new_installs_first_key_is_an_admins(tmp_path):
     assert [add(name, tmp_path) for name in ("first", "second")] == [True, False]
 
 
-@pytest.mark.parametrize("call", ["flock", "write", "fsync", "rename,renameat,renameat2"])
-def test_kill_9_at_any_step_of_a_change_leaves_the_shelf_whole(model, tiny_model, tmp_path, call):
+@pytest.mark.parametrize("call", ["pwrite64", "fsync,fdatasync", "unlink,unlinkat"])
+def test_kill_9_at_any_step_of_a_change_leaves_the_catalog_whole(model, tiny_model, tmp_path, call):
     state = tmp_path / "home/state"
-    with CatalogStore(state).changing() as shelf:
+    with catalog.changing(Database(state).prepare()) as shelf:
         shelf.options["tiny"] = {"top_k": 1}
     change = "from hearthd.models.catalog_edit import *; "
     change += f"set_options(Path('{state}'), 'tiny', dict(top_k=2), ())"
@@ -262,9 +263,9 @@ def test_kill_9_at_any_step_of_a_change_leaves_the_shelf_whole(model, tiny_model
         change,
     ]
     assert subprocess.run(trace, cwd=ROOT).returncode == -9
-    with CatalogStore(state).changing() as shelf:
+    with catalog.changing(Database(state).prepare()) as shelf:
         assert shelf.options == {"tiny": {"top_k": 1}}
-    assert sorted(path.name for path in state.iterdir()) == ["shelf.json", "shelf.lock"]
+    assert sorted(path.name for path in state.iterdir()) == ["hearthd.db", "reserve"]
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,29 @@ def test_background_work_answers_and_embeds_and_is_charged(real_model, embedding
     asyncio.run(main())
 
 
+def test_reading_ahead_that_waits_for_a_model_holds_back_no_tokens_from_an_answer(tmp_path):
+    database = Database(tmp_path).prepare()
+    KeyStore(database).add("phone", tokens_per_day=100)
+
+    async def main():
+        host = ModelHost(Settings(state_dir=tmp_path))
+        key_cache = KeyCache(database, ledger := Ledger(database), None)
+        admission, [key] = Admission(host, key_cache, ledger, Metrics(host)), key_cache.keys.values()
+        caller = Caller(key, key_cache.person_of(key))
+        reading, first, second = (
+            admission.admit(caller, each) for each in ("read-ahead", "answer", "answer")
+        )
+        await reading.reserve_tokens(4096)
+        await asyncio.wait_for(first.reserve_tokens(4096), 5)
+        waiting = asyncio.create_task(second.reserve_tokens(4096))
+        await asyncio.sleep(0)
+        assert not waiting.done()
+        first.close()
+        await asyncio.wait_for(waiting, 5)
+
+    asyncio.run(main())
+
+
 def test_a_new_kind_is_one_entry_and_its_loader_and_can_stream(tiny_model, tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("hearthd.") and getattr(module, "KINDS", None) is KINDS:

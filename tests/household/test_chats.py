@@ -333,3 +333,44 @@ def test_what_was_shown_as_saved_survives_a_kill_and_an_answer_waits_for_the_dis
     )
     with closing(sqlite3.connect(database)) as db:
         assert db.execute("PRAGMA integrity_check").fetchone() == ("ok",)
+
+
+def test_an_answer_is_not_shown_as_finished_until_it_is_on_the_disk(home):
+    home.say("word " * 20, delay=0.01)
+    device = Device(home)
+    device.send("c", "Go on")
+    wait_until(lambda: device.get("/chats/c")["messages"][1].get("content"))
+    with closing(sqlite3.connect(home.state_dir / "hearthd.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        wait_until(lambda: device.get("/chats/c")["messages"][1]["content"] == "word " * 20)
+        home.wait_idle()
+        shown = device.get("/chats/c")
+        assert shown["writing"] and shown["messages"][1]["state"] == "writing"
+        other.rollback()
+        last = device.settled("c")["messages"][1]
+        (saved,) = other.execute("SELECT json FROM messages WHERE id = ?", (last["id"],)).fetchone()
+    assert json.loads(saved) == last and last["content"] == "word " * 20
+    assert device.send("c", "More", parent=last["id"]).is_success
+
+
+def test_removing_an_unsent_file_keeps_the_chats_cache_and_its_running_answer(home):
+    home.say("Yes.")
+    device, secret = Device(home), new_id().encode() * 3
+    first = device.ask("c", "note " * 200)
+    file = device.attach("c", "a.txt", secret).json()["id"]
+    device.call("POST", "/chats/c/read-ahead", {"parent": first["id"], "files": [file]}).raise_for_status()
+    wait_until(lambda: on_disk(home, secret[:20]) == {".db", ".kv"})
+    home.say("word " * 20, delay=0.01)
+    device.send("c", "Never mind", parent=first["id"]).raise_for_status()
+    device.call("DELETE", f"/chats/c/files/{file}").raise_for_status()
+    assert on_disk(home, secret[:20]) == set()
+    second = device.settled("c")["messages"][-1]
+    assert second["content"] == "word " * 20
+
+    other = device.attach("c", "b.txt", b"More").json()["id"]
+    device.call("POST", "/chats/c/read-ahead", {"parent": second["id"], "files": [other]}).raise_for_status()
+    device.call("DELETE", f"/chats/c/files/{other}").raise_for_status()
+    home.say("Yes.")
+    before = home.metric("reused_tokens_total")
+    device.ask("c", "And then?", parent=second["id"])
+    assert home.metric("reused_tokens_total") - before > first["used"] - 128

@@ -15,6 +15,7 @@ from hearthd.store.chat_parts import StoredMessage
 from hearthd.store.chats import ChatStore
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
+from hearthd.store.repair import rescue
 from tests.harness import run_cli, sse_data, user, wait_until
 from tests.household.kit import Device
 
@@ -86,7 +87,7 @@ def test_repair_keeps_the_messages_on_both_sides_of_a_damaged_page(tmp_path):
     messages[0].files = [store.add_file("c", "invoice.txt", b"Rent", picture=False)]
     store.add("c", messages)
     zero_a_page_of(database.path, "messages", leaf=3)
-    assert backup.repair(database).harmed == ["messages"]
+    assert rescue(database).harmed == ["messages"]
     chat = store.read("c")
     path = [message.id for message in chat.path(chat.leaf)]
     assert 180 < len(path) < 200 and (path[0], path[-1]) == ("m0", "m199")
@@ -97,10 +98,10 @@ def test_an_answer_that_a_restore_overtakes_leaves_the_chat_as_it_was(tmp_path):
     database = Database(tmp_path).prepare()
     store = ChatStore(database, KeyStore(database).add("one").person.id, None)
     store.add("c", [StoredMessage(id="old", role="user", content="Hi")])
-    backup.write_backup(database, file := io.BytesIO())
+    backup.write_backup(database, file := tmp_path / "backup.db")
     answer = StoredMessage(id="answer", parent="new", role="assistant")
     store.add("c", [StoredMessage(id="new", parent="old", role="user", content="More"), answer])
-    backup.restore(database, io.BytesIO(file.getvalue()), "file")
+    backup.restore(database, io.BytesIO(file.read_bytes()), "file")
     store.save("c", answer)
     assert list(store.read("c").messages) == ["old"]
 

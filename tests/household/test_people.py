@@ -1,14 +1,20 @@
 """People, their rules, and the routes that manage them."""
 
+import asyncio
 import json
 import unicodedata
 from datetime import datetime, timedelta
 
 import pytest
 
+from app import create_app
+from hearthd.api.stored_responses import StoredResponse
+from hearthd.errors import HearthError
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
+from hearthd.store.people import PeopleStore
 from hearthd.store.rules import PersonRules
+from settings import Settings
 from tests.harness import run_cli, user, wait_until
 from tests.household.kit import Device
 
@@ -186,3 +192,70 @@ def test_a_slip_in_a_persons_name_is_pointed_out(home):
     assert "new person" not in home.cli("key", "add", "spelt", "--person", known.upper()).stdout
     assert f"{known}x is a new person" in home.cli("key", "add", "misspelt", "--person", f"{known}x").stdout
     assert f"{known}y is a new person" in home.cli("key", "set", "spelt", "--person", f"{known}y").stdout
+
+
+def bearer(reply):
+    return {"authorization": f"Bearer {reply.raise_for_status().json()['key']}"}
+
+
+def test_keys_that_the_api_key_made_end_with_it(start_scripted):
+    server = start_scripted(name="home")
+    child = bearer(server.http.post("/me/keys", json={"name": "phone"}))
+    grandchild = bearer(server.http.post("/me/keys", json={"name": "tablet"}, headers=child))
+    assert server.http.get("/chats", headers=grandchild).status_code == 200
+    server.stop()
+    server = start_scripted(name="home", env={"HEARTHD_API_KEY": "another"})
+    assert [server.http.get("/chats", headers=each).status_code for each in (child, grandchild)] == [401, 401]
+
+
+def test_revoking_a_key_names_those_that_it_made(home):
+    phone = Device(home)
+    spare = bearer(phone.call("POST", "/me/keys", {"name": "spare"}))
+    bearer(home.http.post("/me/keys", json={"name": "hidden"}, headers=spare))
+    assert {key["name"]: key["made"] for key in phone.get("/me")["keys"]}[phone.name] == ["spare", "hidden"]
+    assert "which still work: spare, hidden." in home.cli("key", "revoke", phone.name).stdout
+
+
+def test_an_admin_cannot_make_a_key_that_opens_someones_own_system_prompt(home):
+    admin, device = Device(home, "--admin"), Device(home)
+    person = device.get("/me")["id"]
+    device.call("PATCH", "/me/preferences", {"system": "I am unwell"}).raise_for_status()
+    admin.call("DELETE", f"/admin/keys/{device.name}").raise_for_status()
+    refused = admin.call("POST", "/admin/keys", {"name": "mine now", "person": person})
+    assert refused.json()["error"]["code"] == "private_chats"
+
+
+def test_a_removed_person_has_one_row_of_usage_and_a_namesake_another(home):
+    home.say("Yes.")
+    admin = Device(home, "--admin")
+
+    def rows():
+        usage = admin.get("/admin/usage")["usage"]
+        return {row["person"]: row["requests"] for row in usage if row["person"].startswith("Lodger")}
+
+    for _ in range(2):
+        home.chat("hi", Device(home, person="Lodger").headers).raise_for_status()
+    home.cli("person", "remove", "Lodger").check_returncode()
+    home.chat("hi", Device(home, person="Lodger").headers).raise_for_status()
+    wait_until(lambda: rows() == {"Lodger (removed)": 2, "Lodger": 1})
+
+
+def test_nothing_of_a_removed_person_stays_in_memory(tmp_path):
+    app, store = create_app(Settings(state_dir=tmp_path)), KeyStore(Database(tmp_path))
+    leaving, staying = (store.add(name).person for name in ("leaving", "staying"))
+
+    async def main():
+        await app.ctx.key_cache.reload()
+        for person in (leaving, staying):
+            app.ctx.responses.add(person.id, "resp", StoredResponse(None, b"[]", b"{}"))
+            app.ctx.sessions[person.id].kobold[person.name].finished = 1
+        PeopleStore(app.ctx.database).remove(leaving)
+        await app.ctx.key_cache.reload()
+
+    try:
+        asyncio.run(main())
+    finally:
+        app.unregister_app(app)
+    assert list(app.ctx.sessions) == [staying.id] and app.ctx.responses.get(staying.id, "resp")
+    with pytest.raises(HearthError, match="No response"):
+        app.ctx.responses.get(leaving.id, "resp")

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,7 +15,7 @@ import psutil
 import pytest
 
 from bench.prompts import Prose
-from tests.harness import SCRIPTED_APP, sse_data, user, wait_until
+from tests.harness import ROOT, SCRIPTED_APP, sse_data, user, wait_until
 from tests.server.test_input import CHAT
 from tests.server.test_life_cycle import ENDLESS, cached, held_on_disk
 from tests.tiny_models import REAL, TOY, write_tiny
@@ -264,3 +266,15 @@ def test_a_greedy_request_repeats_itself_from_the_disk_cache_of_a_new_server(sta
     assert all(
         cached(reply) > 250 and reply.json()["choices"] == replies[0].json()["choices"] for reply in replies
     )
+
+
+def test_a_server_whose_code_was_upgraded_starts_no_child_and_says_why(start_server, tiny_model, tmp_path):
+    shutil.copytree(ROOT / "hearthd", (code := tmp_path / "code") / "hearthd")
+    for name in ("app.py", "auth.py", "settings.py"):
+        shutil.copy(ROOT / name, code)
+    server = start_server(tiny_model, command=(sys.executable, code / "app.py"), cwd=code)
+    with (code / "hearthd/protocol/messages.py").open("a") as file:
+        file.write("# A later version.\n")
+    assert server.chat("hi").status_code == 200
+    server.model_processes()[0].kill()
+    wait_until(lambda: "Restart the server" in server.chat("hi").text)

@@ -51,8 +51,8 @@ REFUSED = {
 }
 
 
-def cost(server, path, content):
-    """Seconds, how many MB the peak rose above the start, and the status."""
+def cost(server, path, content, at_once=1):
+    """Seconds, how many MB the peak rose above the start, and the highest status."""
     folders = [Path(f"/proc/{process.pid}") for process in (server.process, *server.model_processes())]
 
     def peak():
@@ -62,7 +62,8 @@ def cost(server, path, content):
     for folder in folders:
         (folder / "clear_refs").write_text("5")
     before, started = peak(), time.monotonic()
-    status = server.http.post(path, content=content).status_code
+    with ThreadPoolExecutor(at_once) as pool:
+        status = max(pool.map(lambda _: server.http.post(path, content=content).status_code, range(at_once)))
     return time.monotonic() - started, max(0, peak() - before), status
 
 
@@ -91,6 +92,9 @@ def main(server):
         pause, (seconds, megabytes, status) = longest_pause(server, partial(cost, server, path, content))
         result = f"{status} in {seconds * 1000:.0f} ms, +{megabytes:.0f} MB"
         print(f"{name}: {result}; a stream paused {pause * 1000:.0f} ms")
+    path, body = REFUSED["a 7 MB prompt"]
+    seconds, megabytes, status = cost(server, path, json.dumps(body).encode(), 60)
+    print(f"60 prompts of 7 MB at once: {status} in {seconds:.1f} s, +{megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

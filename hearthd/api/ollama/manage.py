@@ -27,7 +27,8 @@ async def pull(request: Request) -> HTTPResponse | None:
     model = None if name.startswith(("/", ".", "~")) else request.allowed.find(name)
     if model and model.entry.setting and model.problem:
         raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
-    if model and await asyncio.to_thread(model.entry.file.path.exists):
+    is_here = model is not None and await asyncio.to_thread(model.entry.file.path.exists)
+    if is_here:
         return HTTPResponse(_SUCCESS, content_type=NDJSON)
     request.caller.require_admin()
     progress = Pull(request.app.ctx.lifecycle, name).run()

@@ -12,7 +12,7 @@ from hearthd.child import Child
 from hearthd.errors import HearthError
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, PLACEHOLDER, UNSEEN, Attachment
 from hearthd.protocol.requests import GenerationRequest
-from hearthd.protocol.scopes import tag_of
+from hearthd.protocol.scopes import readable_from, tag_of
 from hearthd.runtime import limits
 from hearthd.runtime.attachments import decoder
 from hearthd.runtime.attachments.decoder import DecodeRequest, Part, Pixels
@@ -122,7 +122,9 @@ class AttachmentReader:
         decode_request = DecodeRequest(attachment, self._most_pixels)
         digest = hashlib.sha256(repr(attachment).encode() + attachment.data).digest()
         with self._lock:
-            parts = self._known.get((scope, digest))
+            parts = next(
+                filter(None, (self._known.get((each, digest)) for each in readable_from(scope))), None
+            )
             if optional and (scope, b"unread" + digest) in self._known:
                 return _UNREAD
         try:

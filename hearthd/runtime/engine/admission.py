@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from hearthd.protocol.scopes import readable_from
 from hearthd.protocol.stats import Stats
 from hearthd.protocol.updates import PrefillProgress, Queued
 from hearthd.runtime.engine.backend import Backend
@@ -144,9 +145,9 @@ class AdmissionQueue:
 
     def _follows(self, job: Job, plan: RestorePlan) -> bool:
         """Whether to wait for a running job that is about to prefill a prefix of this one."""
-        wanted = job.tokens[:-1]
+        wanted, scopes = job.tokens[:-1], readable_from(job.scope)
         for seq in self.running.values():
-            if seq.job.scope == job.scope and not seq.decoding and seq.job.background <= job.background:
+            if seq.job.scope in scopes and not seq.decoding and seq.job.background <= job.background:
                 shared = before_tile(wanted, common_prefix(wanted, seq.job.tokens[:-1]))
                 worthwhile = shared - plan.length >= _WORTH_SHARING or plan.length < shared == len(wanted)
                 if worthwhile and max(len(seq.slot.tokens), seq.plan.length) < shared:

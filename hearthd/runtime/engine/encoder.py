@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from hearthd.protocol.scopes import readable_from
 from hearthd.protocol.stats import Stats
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.engine.job import Job
@@ -24,7 +25,8 @@ class TileEncoder:
         self, job: Job, tile: Tile, meanwhile: Callable[[], bool], outranked: Callable[[], bool]
     ) -> None:
         """Sets the tile's embeddings, unless the job ends first. The others get half of the time."""
-        if saved := self._cache.find_tile(job.scope, tile.ids):
+        found = (self._cache.find_tile(scope, tile.ids) for scope in readable_from(job.scope))
+        if saved := next(filter(None, found), None):
             tile.embeddings = np.frombuffer(saved, np.float32).reshape(len(tile.ids), -1)
             return
         resumed_at, owed = time.monotonic(), 0.0

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hearthd.protocol.scopes import readable_from
 from hearthd.runtime.engine.backend import Backend
 from hearthd.runtime.engine.cache.disk import Address
 from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
@@ -47,18 +48,23 @@ class PrefixRestorer:
         self.keeps_work = cache.enabled
 
     def plan(self, job: Job) -> RestorePlan:
+        return max(
+            (self._plan(job, scope) for scope in readable_from(job.scope)), key=lambda plan: plan.length
+        )
+
+    def _plan(self, job: Job, scope: str) -> RestorePlan:
         wanted = job.tokens[:-1]  # The last token must run again to give logits.
-        slots = [slot for slot in self._pool.slots if slot.scope == job.scope and slot.restored]
+        slots = [slot for slot in self._pool.slots if slot.scope == scope and slot.restored]
         matches = [(before_tile(wanted, common_prefix(slot.tokens, wanted)), slot) for slot in slots]
         live, source = _longest(matches)
-        spans, stored = self._cache.find_spans(job.scope, wanted)
+        spans, stored = self._cache.find_spans(scope, wanted)
         length = fork = max(live, before_tile(wanted, stored))
         last = []
         if self._backend.needs_checkpoints:
             ended, ended_slot = _longest(
                 [(count, slot) for count, slot in matches if count == len(slot.tokens)]
             )
-            found = self._cache.find_checkpoint(job.scope, wanted[:fork])
+            found = self._cache.find_checkpoint(scope, wanted[:fork])
             if found and found[1] > ended:
                 last, length = [found[0]], found[1]
             else:

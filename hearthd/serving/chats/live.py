@@ -9,6 +9,7 @@ from typing import Any
 
 from hearthd import limits
 from hearthd.errors import HearthError
+from hearthd.protocol.scopes import draft_of
 from hearthd.serving.admission import Work
 from hearthd.serving.chats.answer import Answer
 from hearthd.serving.chats.prompt import Ask, Draft, request_for
@@ -62,11 +63,10 @@ class LiveChats:
         return ChatStorage(work, chat, store, self._database)
 
     async def read(self, storage: ChatStorage) -> dict[str, Any] | None:
-        earlier = self._answers.get(
-            storage.chat
-        )  # If it ends during the read, it knows better than the read.
+        # If it ends during the read, it knows better than the read.
+        earlier = self._answers.get(storage.chat)
         chat = await storage.read()
-        return chat and _as_json(chat, self._answers.get(storage.chat, earlier))
+        return _as_json(chat, self._answers.get(storage.chat, earlier)) if chat else None
 
     async def ask(self, storage: ChatStorage, ask: Ask) -> None:
         """Returns when the question is on the disk. The answer comes through `watch`."""
@@ -107,9 +107,8 @@ class LiveChats:
                 raise not_found()
             path = [*(stored.path(draft.parent) if stored else ()), await draft.to_question(storage, "draft")]
             request = replace(await request_for(storage, path), read_ahead=True)
-            async with generate(
-                storage.work, model, request, stream=False, scope=storage.scope
-            ) as generation:
+            scope = draft_of(storage.scope) if draft.files else storage.scope
+            async with generate(storage.work, model, request, stream=False, scope=scope) as generation:
                 await generation.collect()
             return generation.prepared.prompt_tokens
 
@@ -128,9 +127,8 @@ class LiveChats:
         """Only a file that no message holds."""
         if not await asyncio.to_thread(storage.store.drop_unsent, storage.chat, file):
             return False
-        if storage.chat not in self._answers:  # Forgetting would end the answer.
-            self.stop_reading(storage.chat)
-            await storage.work.admission.host.forget(storage.scope)  # It may have been read ahead.
+        self.stop_reading(storage.chat)
+        await storage.work.admission.host.forget(draft_of(storage.scope))  # It may have been read ahead.
         return True
 
     def announce(self, what: str, chat: str | None = None) -> None:

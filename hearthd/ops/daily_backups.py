@@ -1,0 +1,58 @@
+"""Writes a backup to --backup-dir each day, and keeps the last few."""
+
+import asyncio
+import contextlib
+import logging
+from datetime import date
+from pathlib import Path
+
+from hearthd.errors import HearthError, shutting_down
+from hearthd.store.backup import write_backup
+from hearthd.store.database import Database
+
+log = logging.getLogger("hearthd")
+
+_KEPT = 7
+_CHECK_SECONDS = 600
+
+
+class DailyBackups:
+    def __init__(self, database: Database, folder: Path) -> None:
+        self._database, self._folder = database, folder
+        self._stopping = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self.problem = ""  # Why the latest try failed.
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._run())
+
+    async def stop(self) -> None:
+        self._stopping.set()
+        if self._task:
+            await self._task
+
+    async def _run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                await asyncio.to_thread(self._write_if_due)
+                self.problem = ""
+            except (HearthError, OSError) as error:
+                if str(error) != self.problem and not self._stopping.is_set():
+                    log.error("Today's backup is not made yet: %s", error)
+                self.problem = str(error)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), _CHECK_SECONDS)
+
+    def _write_if_due(self) -> None:
+        if (target := self._folder / f"hearthd-{date.today()}.db").exists():
+            return
+        self._folder.mkdir(mode=0o700, exist_ok=True)  # Not its parents: their disk may not be mounted.
+        write_backup(self._database, target, keep_going=self._check_running)
+        earlier = sorted(set(self._folder.glob("hearthd-[0-9][0-9][0-9][0-9]-??-??.db")) - {target})
+        for old in earlier[: 1 - _KEPT]:
+            old.unlink()
+        log.info("Wrote a backup to %s", target)
+
+    def _check_running(self) -> None:
+        if self._stopping.is_set():
+            raise shutting_down()
