@@ -164,7 +164,7 @@ class Settings(BaseModel):
         title="~/.local/state/hearthd, or under $XDG_STATE_HOME; /var/lib/hearthd for the service",
     )
     backup_dir: Location | None = _setting(
-        None, "A folder that gets a backup each day, and keeps the last seven"
+        None, "An existing folder that gets a backup each day, and keeps the last seven"
     )
     api_key: Annotated[str, AfterValidator(_secret)] | None = _setting(
         None,

@@ -111,7 +111,8 @@ async def add_key(request: Request) -> HTTPResponse:
         message = f"There is already a person named {name}. Pick another name."
         raise HearthError(message, status=409, param="name")
     check_name(name, "key" if person else "person")
-    new = await key_cache.change(KeyStore(database).add, name, person, numbered=True, admin=body.admin)
+    fields: dict[str, Any] = {"admin": body.admin, "maker": request.caller.key.hash}
+    new = await key_cache.change(KeyStore(database).add, name, person, numbered=True, **fields)
     return json_reply(invitation(request, body, new))
 
 

@@ -64,7 +64,8 @@ class App(sanic.Sanic[sanic.Config, AppContext]):
         """For one who has been removed."""
         # First, or their answers would seem finished.
         self.ctx.admission.check_keys(self.ctx.admission.in_flight)
-        self.ctx.sessions.pop(person_id, None)
+        if session := self.ctx.sessions.pop(person_id, None):
+            self.add_task(session.chats.close())
         self.ctx.responses.forget(person_id)
         self.add_task(self.ctx.models.forget(person_id))
 

@@ -33,8 +33,6 @@ def write(settings: Settings, args: argparse.Namespace) -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     as_owner = partial(invocation.as_owner, settings.state_dir)
-    with as_owner():
-        database.prepare()
     backup.write_backup(database, target, as_owner=as_owner)
     print(f"Wrote {backup.summary(target)} to {target}. Anyone who can read that file can read the chats.")
 
@@ -43,6 +41,7 @@ def restore(settings: Settings, args: argparse.Namespace) -> None:
     database, source = Database(settings.state_dir), Path(args.file).expanduser()
     with _explained(f"read {source}"), source.open("rb") as file:
         invocation.become_owner(settings.state_dir)
+        invocation.check_server_is_current(database)
         before = backup.working_keys(database.path)
         kept = backup.restore(database, file, str(source))
     print(f"Restored {backup.summary(database.path)}." + (f" What was there is now {kept}." if kept else ""))
@@ -65,6 +64,7 @@ def repair(settings: Settings, _: argparse.Namespace) -> None:
     if database.path.stat().st_size and not backup.damage(database.path):
         print(f"{database.path} is sound. Nothing was changed.")
         return
+    invocation.check_server_is_current(database)
     rescued = rescue(database)
     lost = f" Some rows of {', '.join(rescued.harmed)} could not be read." if rescued.harmed else ""
     print(f"Rescued {backup.summary(database.path)}.{lost} The damaged file is now {rescued.kept}.")

@@ -82,6 +82,8 @@ def run(settings: Settings) -> None:
 
     if settings.backup_dir:
         with report.about("backups"):
+            if not os.path.isdir(settings.backup_dir):  # noqa: PTH112
+                raise HearthError(f"there is no folder {settings.backup_dir}. Make it, or mount its disk.")
             _check_folder(report, settings.backup_dir.absolute())
     with report.about("database"), as_owner(settings.state_dir):
         _check_database(report, Database(settings.state_dir))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from hearthd.errors import HearthError
 from hearthd.hosting.status import StatusFile
 from hearthd.store.database import Database
 from settings import Settings
@@ -40,7 +41,15 @@ def open_database(settings: Settings) -> Database:
     # The server still has the keys in memory, and would take a new, empty file for the truth.
     if not database.path.exists() and StatusFile(settings.state_dir).running():
         raise database.unusable("has been deleted")
+    check_server_is_current(database)
     return database.prepare()
+
+
+def check_server_is_current(database: Database) -> None:
+    if database.is_outdated() and StatusFile(database.path.parent).running():
+        raise HearthError(
+            "an older hearthd is still serving, and could not read the database after this. Restart it first."
+        )
 
 
 def become_owner(state_dir: Path) -> None:

@@ -84,11 +84,14 @@ def revoke(database: Database, args: argparse.Namespace) -> None:
 
 def show_keys(database: Database, args: argparse.Namespace) -> None:
     names = {person.id: person.name for person in PeopleStore(database).everyone()}
-    keys = [_describe(key, names) for key in KeyStore(database).all_keys() if not key.revoked]
+    working = [key for key in KeyStore(database).all_keys() if not key.revoked]
+    keys = [_describe(key, names) for key in working]
     if args.json:
         print(json.dumps(keys))
     elif keys:
         print_table(list(keys[0]), [list(key.values()) for key in keys])
+        if bound := [key.name for key in working if key.api_key]:
+            print(f"\nThese work only while --api-key is the key that added them: {', '.join(bound)}.")
     else:
         print(
             f"There are no keys in {database.path.parent}. `key add NAME` makes one, and --state-dir "

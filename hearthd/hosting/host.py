@@ -87,7 +87,8 @@ class ModelHost:
             raise self.not_found(name, kind)
         if not (default := self.defaults.get(kind)):
             noun, example = KINDS[kind].noun.partition(" ")[2], KINDS[kind].example
-            message = f"This server has no {noun}. Add one with `python app.py model add {example}`."
+            flag = f", or start hearthd with {KINDS[kind].flag}" if KINDS[kind].flag else ""
+            message = f"This server has no {noun}. Add one with `python app.py model add {example}`{flag}."
             raise HearthError(message, code=f"no_{kind}_model")
         shown = name[:100]
         if name and (shown, kind) not in self._unknown_names and len(self._unknown_names) < _NAMES_LOGGED:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +33,8 @@ class Lifecycle:
         self.failure: str | None = None
         self._started_at = time.time()
         self._database, self._status_file = database, StatusFile(host.settings.state_dir)
-        self._saved, self._read_at, self._problem = SavedCatalog(), 0.0, ""
+        self._saved, self._problem = SavedCatalog(), ""
+        self._stamps: deque[tuple[int, int]] = deque(maxlen=2)
         self._configured: list[Entry] = []
         self._first_default: Path | None = None
         self._passed_over: set[str] = set()  # Would-be defaults that did not load at the start.
@@ -49,7 +51,9 @@ class Lifecycle:
     async def refresh(self) -> None:
         """Take up what commands have changed, and tell them how things stand."""
         async with self._refreshing:
-            if self._database.changed_since(self._read_at):
+            # It reads twice after each change, in case another came too soon after it to show.
+            if self._stamps.count(stamp := self._database.stamp()) < 2:
+                self._stamps.append(stamp)
                 await self._follow_catalog()
             await self.host.tend()
             await self._publish()
@@ -137,7 +141,6 @@ class Lifecycle:
             return model.entry.problem or model.supervisor.failure
 
     async def _follow_catalog(self) -> None:
-        self._read_at = time.time()
         try:
             if (saved := await asyncio.to_thread(catalog.read, self._database)) != self._saved:
                 await self._serve(saved)

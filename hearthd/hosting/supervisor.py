@@ -233,6 +233,9 @@ class Supervisor:
             await self._state_changed.wait()
         raise self._refusal.copy()
 
+    def _is_stopping(self) -> bool:
+        return self.state == "stopping"
+
     def _wake(self) -> None:
         self._state_changed.set()
         self._state_changed = asyncio.Event()
@@ -294,13 +297,13 @@ class Supervisor:
     async def _run_process(self, spec: ProcessSpec) -> str:
         """Returns how the process ended, or nothing if it was asked to."""
         started, file = self._now(), await self.watch.open(spec.file)
-        if self.state == "stopping":
+        if self._is_stopping():
             return ""
         message = self._resources.load_message(self, replace(spec, file=file))
         client = self.client = ModelClient(message, self._observer.report_loading)
         try:
             await self._oversee(client, started)
-            asked = self.shown_state == "stopping"
+            asked = self._is_stopping()
         finally:
             self._enter("stopping")
             await client.close()
@@ -330,7 +333,7 @@ class Supervisor:
 
     async def _bring_up(self, client: ModelClient, started: float) -> None:
         def advance(state: State) -> None:
-            if self.state == "stopping":  # It was killed while this waited.
+            if self._is_stopping():  # It was killed while this waited.
                 raise NotWantedError
             self._enter(state)
 
@@ -350,7 +353,7 @@ class Supervisor:
     def _check_progress(self, client: ModelClient) -> None:
         now, progress_at, settings = self._now(), self.stats.progress_at, self.spec.settings
         since = client.waiting_since(progress_at) if self.loaded else max(self._state_since, progress_at)
-        if self.retired and self.state == "stopping" and now - (since or now) > _EXIT_PATIENCE_SECONDS:
+        if self.retired and self._is_stopping() and now - (since or now) > _EXIT_PATIENCE_SECONDS:
             log.warning("%s is not stopping, so it is killed before its cache is saved", self.spec.file.name)
             self._kill("did not stop")
         elif since is not None and now - since > settings.step_timeout:

@@ -44,11 +44,13 @@ class DailyBackups:
                 await asyncio.wait_for(self._stopping.wait(), _CHECK_SECONDS)
 
     def _write_if_due(self) -> None:
-        if (target := self._folder / f"hearthd-{date.today()}.db").exists():
+        with self._database.reading() as db:
+            (identity,) = db.execute("SELECT value FROM identity").fetchone()
+        if (target := self._folder / f"hearthd-{date.today()}-{identity}.db").exists():
             return
-        self._folder.mkdir(mode=0o700, exist_ok=True)  # Not its parents: their disk may not be mounted.
+        # The folder is never made here: if it is missing, its disk may not be mounted.
         write_backup(self._database, target, keep_going=self._check_running)
-        earlier = sorted(set(self._folder.glob("hearthd-[0-9][0-9][0-9][0-9]-??-??.db")) - {target})
+        earlier = sorted(set(self._folder.glob(f"hearthd-????-??-??-{identity}.db")) - {target})
         for old in earlier[: 1 - _KEPT]:
             old.unlink()
         log.info("Wrote a backup to %s", target)

@@ -1,43 +1,45 @@
 """Who may reuse a cached prompt: one person's API calls, or one of their chats on the page.
 
-A chat has a scope of its own so that deleting it can find all that was cached for it. So has its draft, while
-that holds files which have not been sent. The two reuse each other's work, and each saves only to itself.
+A chat has a scope of its own so that deleting it can find all that was cached for it. Its unsent files have
+another, for when one is removed. The two reuse each other's work, and each saves only to itself.
 """
 
 import hashlib
 
 TAG_BYTES = 16
-_TEMPORARY, _DRAFT = "temporary", "\ndraft"
+_TEMPORARY, _UNSENT = "temporary", "\nunsent"
 
 
 def scope_of(person: str, chat: str = "", *, temporary: bool = False) -> str:
     return f"{person}\n{chat}\n{_TEMPORARY * temporary}" if chat else person
 
 
-def draft_of(scope: str) -> str:
-    return scope + _DRAFT
+def unsent_of(scope: str) -> str:
+    return scope + _UNSENT
 
 
-def is_draft(scope: str) -> bool:
-    return scope.endswith(_DRAFT)
+def is_unsent(scope: str) -> bool:
+    return scope.endswith(_UNSENT)
 
 
 def readable_from(scope: str) -> list[str]:
     """The scope itself comes first."""
     if "\n" not in scope:
         return [scope]
-    return [scope, scope.removesuffix(_DRAFT) if is_draft(scope) else draft_of(scope)]
+    return [scope, scope.removesuffix(_UNSENT) if is_unsent(scope) else unsent_of(scope)]
 
 
 def tag_of(scope: str) -> bytes:
     """Begins the address, and so the file name, of everything that is cached in the scope."""
-    person, _, chat = scope.removesuffix(_DRAFT).partition("\n")
-    return _hash(person, 8) + _hash(chat, 7) + bytes([chat.endswith(f"\n{_TEMPORARY}") + 2 * is_draft(scope)])
+    person, _, chat = scope.removesuffix(_UNSENT).partition("\n")
+    return (
+        _hash(person, 8) + _hash(chat, 7) + bytes([chat.endswith(f"\n{_TEMPORARY}") + 2 * is_unsent(scope)])
+    )
 
 
 def prefix_of(scope: str) -> bytes:
-    """Matches a draft's tag, a chat's and its draft's, or the tags of all that is a person's."""
-    return tag_of(scope)[: TAG_BYTES if is_draft(scope) else TAG_BYTES - 1 if "\n" in scope else 8]
+    """Matches the tag of a chat's unsent files, both tags of a chat, or all of a person's."""
+    return tag_of(scope)[: TAG_BYTES if is_unsent(scope) else TAG_BYTES - 1 if "\n" in scope else 8]
 
 
 def is_temporary(tag: bytes) -> bool:

@@ -9,7 +9,15 @@ from typing import Any, BinaryIO
 
 from hearthd.errors import HearthError
 from hearthd.store import catalog, schema
-from hearthd.store.database import LATEST, UNFINISHED, Database, connect, filling, let_shrink, scratch_file
+from hearthd.store.database import (
+    LATEST,
+    Database,
+    connect,
+    filling,
+    let_shrink,
+    move_into_place,
+    scratch_file,
+)
 
 _SYNC_PAGES = 256  # A backup is synced in small steps, or the server's own syncs would wait behind it.
 
@@ -56,10 +64,15 @@ def write_backup(
     """
     with copying(database, target.parent) as part:
         with filling(part) as copy, as_owner():
-            database.link(UNFINISHED, part)
-            schema.migrate(copy)
-            _copy_all(database, copy, keep_going)
-        part.replace(target)
+            database.link(f"{part.name}.link", part)  # So that it is found and removed if this is killed.
+            if database.is_outdated():  # As it is, since the older server may still be running.
+                copy.commit()
+                with closing(connect(database.path)) as old:
+                    old.backup(copy)
+            else:
+                schema.migrate(copy)
+                _copy_all(database, copy, keep_going)
+        move_into_place(part, target)
         with as_owner():
             database.link(LATEST, target)
 
@@ -87,7 +100,7 @@ def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
             let_shrink(db)
         if not (database.path.exists() and database.path.stat().st_size):
             Path(f"{database.path}-journal").unlink(missing_ok=True)
-            copy.replace(database.path)
+            move_into_place(copy, database.path)
             return None
         with database.locked() as old:
             return replace_with(copy, database, old, "damaged" if _fault(old) else "before-restore")
@@ -114,7 +127,7 @@ def replace_with(copy: Path, database: Database, old: sqlite3.Connection, reason
         if reason != "damaged":
             raise
         Path(f"{database.path}-journal").unlink(missing_ok=True)
-        copy.replace(database.path)
+        move_into_place(copy, database.path)
     return kept
 
 

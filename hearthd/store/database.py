@@ -1,5 +1,6 @@
 """hearthd.db: opens it, migrates it, and says what to do when it cannot be used."""
 
+import errno
 import fcntl
 import logging
 import os
@@ -20,7 +21,7 @@ from hearthd.store import catalog, schema
 log = logging.getLogger(__name__)
 
 NAME = "hearthd.db"
-LATEST, UNFINISHED = "latest.db", "unfinished"  # Links in backups/, to files elsewhere.
+LATEST = "latest.db"  # A link in backups/, to a file elsewhere.
 _SCRATCH = f".{NAME}."
 _LOCK_SECONDS = 30
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
@@ -48,6 +49,15 @@ def scratch_file(folder: Path) -> Iterator[Path]:
         yield Path(name)
     finally:
         Path(name).unlink(missing_ok=True)
+
+
+def move_into_place(part: Path, target: Path) -> None:
+    """The folder is synced too, or a power cut could undo the move."""
+    part.replace(target)
+    folder = os.open(target.parent, os.O_RDONLY)
+    with suppress(OSError):  # Some network file systems cannot.
+        os.fsync(folder)
+    os.close(folder)
 
 
 @contextmanager
@@ -85,16 +95,14 @@ class Database:
             if not self.path.exists():
                 self._create()
             self.path.chmod(0o600)
-            with self._transaction("BEGIN") as db:
-                version = schema.version_of(db)
-            if 0 < version < schema.VERSION:
+            if self.is_outdated():
                 self._migrate()
-            if (folder / catalog.SHELF).exists():
-                self._import_shelf(folder / catalog.SHELF)
         except OSError as error:
-            raise HearthError(
-                f"cannot use {folder}: {error.strerror}. Choose another --state-dir, or run as its owner."
-            ) from error
+            full = error.errno == errno.ENOSPC
+            fix = "Free some space" if full else "Choose another --state-dir, or run as its owner"
+            raise HearthError(f"cannot use {folder}: {error.strerror}. {fix}.") from error
+        with suppress(HearthError):  # Only the models need it, and they try again.
+            self.import_shelf()
         self._fill_reserve()
         with self.reading():
             return self
@@ -106,11 +114,32 @@ class Database:
         with suppress(HearthError), self.removing():
             pass
 
-    def changed_since(self, moment: float) -> bool:
-        """It errs towards yes, since a file's time may be rounded down."""
-        with suppress(OSError):
-            return self.path.stat().st_ctime > moment - 2
+    def is_outdated(self) -> bool:
+        with suppress(HearthError), self._transaction("BEGIN") as db:
+            return 0 < schema.version_of(db) < schema.VERSION
         return False
+
+    def stamp(self) -> tuple[int, int]:
+        """It changes when the file does, unless that is within one tick of the file system's clock."""
+        with suppress(OSError):
+            return (status := self.path.stat()).st_ctime_ns, status.st_size
+        return 0, 0
+
+    def import_shelf(self) -> None:
+        """Takes in release 1.1's catalog, if its file is there. What the database has already is kept."""
+        if not (path := self.path.with_name(catalog.SHELF)).exists():
+            return
+        with self.maintenance(), suppress(FileNotFoundError):  # Another process may have been first.
+            path.stat()
+            with self.writing() as db:
+                saved = catalog.read_shelf(path)
+                if present := catalog.read_catalog(db):
+                    saved.models |= present.models
+                    saved.options |= present.options
+                    saved.defaults |= present.defaults
+                catalog.write_catalog(db, saved)
+            self.backups.mkdir(mode=0o700, exist_ok=True)
+            path.replace(self.backups / path.name)
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
@@ -155,10 +184,11 @@ class Database:
         folder = os.open(self.path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            left = [*self.path.parent.glob(f"{_SCRATCH}*"), *self.backups.glob(f"{_SCRATCH}*")]
-            for path in [*left, (self.backups / UNFINISHED).resolve()]:
+            for path in [*self.path.parent.glob(f"{_SCRATCH}*"), *self.backups.glob(f"{_SCRATCH}*")]:
+                # A link stays while its file is out of reach: on a disk that is not mounted, or root's.
                 with suppress(OSError):
-                    if path.name.startswith(_SCRATCH):
+                    if (file := path.resolve()).name.startswith(_SCRATCH) and file.parent.exists():
+                        file.unlink(missing_ok=True)
                         path.unlink()
             yield
         finally:
@@ -187,7 +217,7 @@ class Database:
                     db.backup(target)
             except sqlite3.DatabaseError:
                 shutil.copyfile(self.path, part)
-            part.replace(copy)
+            move_into_place(part, copy)
         return copy
 
     def link(self, name: str, path: Path) -> None:
@@ -229,7 +259,7 @@ class Database:
             with filling(part) as db:
                 schema.migrate(db)
             if not self.path.exists():  # Otherwise another process was first.
-                part.replace(self.path)
+                move_into_place(part, self.path)
 
     def _migrate(self) -> None:
         with self._explained(), self.maintenance(), self.locked() as db:
@@ -239,14 +269,6 @@ class Database:
                     db.executescript("PRAGMA secure_delete = 1; BEGIN")
                     schema.migrate(db)
                 let_shrink(db)
-
-    def _import_shelf(self, path: Path) -> None:
-        with self.maintenance():
-            if path.exists():
-                with self.writing() as db:
-                    catalog.write_catalog(db, catalog.read_catalog(db) or catalog.read_shelf(path))
-                self.backups.mkdir(mode=0o700, exist_ok=True)
-                path.replace(self.backups / path.name)
 
     def _fill_reserve(self) -> None:
         """Even a delete needs space for its journal. Random bytes take that space on any file system."""

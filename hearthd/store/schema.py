@@ -57,12 +57,15 @@ MIGRATIONS = (
             BEGIN REPLACE INTO former_people VALUES (old.id, old.name); END""",
         """INSERT INTO former_people SELECT person, min(name) FROM keys
             WHERE person NOT IN (SELECT id FROM people) GROUP BY person""",
+        # Daily backups are named for it, so that a new, empty database never pushes out a lost one's.
+        "CREATE TABLE identity (id INTEGER PRIMARY KEY, value TEXT NOT NULL)",
+        "INSERT INTO identity VALUES (1, lower(hex(randomblob(4))))",
         "DROP TABLE search",
         "CREATE TABLE words (chat INTEGER PRIMARY KEY, title TEXT NOT NULL, text TEXT NOT NULL)",
     ),
 )
 VERSION = len(MIGRATIONS)
-HOUSEHOLD_TABLES = ("people", "former_people", "keys", "usage", "catalog")
+HOUSEHOLD_TABLES = ("people", "former_people", "keys", "usage", "catalog", "identity")
 CHAT_PARTS = ("messages", "files", "unsent", "words")  # Their `chat` is a number in `chats`.
 
 

@@ -93,11 +93,15 @@ def begin(server, key, texts):
 
 def test_one_key_cannot_pile_up_work_without_end(scripted, other_key):
     with ExitStack() as stack:
-        connections = [
-            stack.enter_context(begin(scripted, other_key, ["Hi"] * 2048))
-            for _ in range(limits.SMALL_REQUESTS + 1)
-        ]
-        [refused], _, _ = select.select(connections, [], [], 60)
+        with ExitStack() as frozen:  # Or the first could finish before the last has connected.
+            for process in scripted.model_processes():
+                process.suspend()
+                frozen.callback(process.resume)
+            connections = [
+                stack.enter_context(begin(scripted, other_key, ["Hi"] * 2048))
+                for _ in range(limits.SMALL_REQUESTS + 1)
+            ]
+            [refused], _, _ = select.select(connections, [], [], 20)
         assert refused.recv(12) == b"HTTP/1.1 503"
         assert len(embed(scripted, "Hi")) == 1
     wait_until(lambda: scripted.http.post("/api/embed", json={"input": "Hi"}, headers=other_key).is_success)

@@ -2,11 +2,22 @@
 
 import pytest
 
-from tests.dialects.kit import CITY, TWO_CALLS, claude, llama
-from tests.harness import user
+from tests.chat import kit
+from tests.dialects.kit import CITY, claude, llama
+from tests.harness import SCRIPTED_APP, Server, user
 
 FUNCTION = {"name": "weather", "parameters": CITY}
 TOOLS = [{"type": "function", "function": FUNCTION}]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory, tiny_model):
+    """A scripted model with the template of Qwen3.5, which opens the thought itself."""
+    (template := tmp_path_factory.mktemp("qwen") / "qwen.jinja").write_text(kit.template(kit.QWEN35))
+    flags = ("--chat-template-file", template, "--ctx", 4096)
+    running = Server(template.parent, tiny_model, *flags, command=SCRIPTED_APP)
+    yield running
+    assert running.stop() == 0
 
 
 def chat_completions(server, stream, required):
@@ -63,9 +74,10 @@ def ollama_chat(server, stream, _):
         (ollama_chat, False),  # It has no tool_choice.
     ],
 )
-def test_calls_that_begin_inside_a_thought_arrive(dialect, required, stream, scripted):
-    scripted.say(f"<think>\nI will.\n{TWO_CALLS}")
-    reasoning, calls = dialect(scripted, stream, required)
+def test_calls_that_begin_inside_a_thought_arrive(dialect, required, stream, qwen):
+    call = "<tool_call>\n<function=weather>\n<parameter=city>\n{}\n</parameter>\n</function>\n</tool_call>"
+    qwen.say(f"I will.\n{call.format('Oslo')}\n{call.format('Lima')}")
+    reasoning, calls = dialect(qwen, stream, required)
     assert (reasoning, [call.name for call in calls if call.name]) == ("I will.", ["weather", "weather"])
 
 

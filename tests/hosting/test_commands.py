@@ -247,8 +247,8 @@ def test_only_a_new_installs_first_key_is_an_admins(tmp_path):
 @pytest.mark.parametrize("call", ["pwrite64", "fsync,fdatasync", "unlink,unlinkat"])
 def test_kill_9_at_any_step_of_a_change_leaves_the_catalog_whole(model, tiny_model, tmp_path, call):
     state = tmp_path / "home/state"
-    with catalog.changing(Database(state).prepare()) as shelf:
-        shelf.options["tiny"] = {"top_k": 1}
+    with catalog.changing(Database(state).prepare()) as saved:
+        saved.options["tiny"] = {"top_k": 1}
     change = "from hearthd.models.catalog_edit import *; "
     change += f"set_options(Path('{state}'), 'tiny', dict(top_k=2), ())"
     trace = [
@@ -263,8 +263,8 @@ def test_kill_9_at_any_step_of_a_change_leaves_the_catalog_whole(model, tiny_mod
         change,
     ]
     assert subprocess.run(trace, cwd=ROOT).returncode == -9
-    with catalog.changing(Database(state).prepare()) as shelf:
-        assert shelf.options == {"tiny": {"top_k": 1}}
+    with catalog.changing(Database(state).prepare()) as saved:
+        assert saved.options == {"tiny": {"top_k": 1}}
     assert sorted(path.name for path in state.iterdir()) == ["hearthd.db", "reserve"]
 
 
@@ -275,4 +275,5 @@ def test_a_shelf_that_cannot_be_read_is_left_alone(model, tiny_model, tmp_path, 
     (tmp_path / "home/state").mkdir(parents=True)
     (tmp_path / "home/state/shelf.json").write_text(text)
     assert cause in model("add", tiny_model, fails=True)
+    run_cli("key", "add", "phone", "--state-dir", tmp_path / "home/state").check_returncode()
     assert (tmp_path / "home/state/shelf.json").read_text() == text

@@ -18,8 +18,8 @@ from tests.tiny_models import write_tiny
 
 
 @pytest.fixture(scope="module")
-def shelf(tmp_path_factory, embedding_model):
-    folder = tmp_path_factory.mktemp("shelf")
+def several(tmp_path_factory, embedding_model):
+    folder = tmp_path_factory.mktemp("several")
     one, two = (
         write_tiny("attention", folder / f"{name}.gguf", seed=seed)
         for seed, name in enumerate(["one,a", "two"])
@@ -46,9 +46,9 @@ def shelf(tmp_path_factory, embedding_model):
     assert running.stop() == 0
 
 
-def test_the_listings_show_the_whole_shelf_truly_without_loading_it(shelf):
-    wait_until((shelf.state_dir / "model-info.json").exists)  # A listing waits only so long for the facts.
-    listed = {model.id: (model.context_length, model.features) for model in shelf.openai.models.list()}
+def test_the_listings_show_every_model_truly_without_loading_it(several):
+    wait_until((several.state_dir / "model-info.json").exists)  # A listing waits only so long for the facts.
+    listed = {model.id: (model.context_length, model.features) for model in several.openai.models.list()}
     chat = ["completion", "tools"]
     assert listed == {
         "two": (4096, chat),
@@ -58,69 +58,70 @@ def test_the_listings_show_the_whole_shelf_truly_without_loading_it(shelf):
         "tuned": (4096, chat),
         "search": (512, ["embedding"]),
     }
-    assert [model.id for model in claude(shelf).models.list()] == list(listed)
+    assert [model.id for model in claude(several).models.list()] == list(listed)
     assert next(iter(listed)) == "two"
-    assert [model.model for model in llama(shelf).list().models] == [f"{name}:latest" for name in listed]
-    assert llama(shelf).show("THINKER:latest").capabilities == [*chat, "thinking"]
-    assert [model.model for model in llama(shelf).ps().models] == ["two:latest", "brief:latest"]
-    assert len(shelf.model_processes()) == 1
+    assert [model.model for model in llama(several).list().models] == [f"{name}:latest" for name in listed]
+    assert llama(several).show("THINKER:latest").capabilities == [*chat, "thinking"]
+    assert [model.model for model in llama(several).ps().models] == ["two:latest", "brief:latest"]
+    assert len(several.model_processes()) == 1
 
 
-def test_every_dialect_chooses_by_name(shelf):
+def test_every_dialect_chooses_by_name(several):
     def answers(name):
         greedy = {"model": name, "temperature": 0}
         raw = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
-        kobold = shelf.http.post("/api/v1/generate", json={"prompt": raw, "max_length": 16, **greedy})
+        kobold = several.http.post("/api/v1/generate", json={"prompt": raw, "max_length": 16, **greedy})
         options = {"temperature": 0, "num_predict": 16}
         return {
-            text_of(shelf.chat("hi", max_tokens=16, **greedy)),
-            shelf.openai.completions.create(prompt=raw, max_tokens=16, **greedy).choices[0].text,
-            shelf.openai.responses.create(input="hi", max_output_tokens=16, **greedy).output_text,
-            claude(shelf)
+            text_of(several.chat("hi", max_tokens=16, **greedy)),
+            several.openai.completions.create(prompt=raw, max_tokens=16, **greedy).choices[0].text,
+            several.openai.responses.create(input="hi", max_output_tokens=16, **greedy).output_text,
+            claude(several)
             .messages.create(model=name, messages=user("hi"), max_tokens=16, extra_body=greedy)
             .content[0]
             .text,
-            llama(shelf).chat(name, user("hi"), options=options).message.content,
-            llama(shelf).generate(name, "hi", options=options).response,
+            llama(several).chat(name, user("hi"), options=options).message.content,
+            llama(several).generate(name, "hi", options=options).response,
             kobold.json()["results"][0]["text"],
         }
 
     [one], [two], [tuned], [unknown] = map(answers, ["One,A:latest", "two", "tuned", "gpt-4\nINFO forged"])
     assert len({one, two, tuned}) == 3 and unknown == two
-    assert shelf.log.count("no chat model named 'gpt-4\\nINFO forged'") == 1
-    assert shelf.chat("hi", model="search").json()["model"] == "two"
-    assert shelf.openai.embeddings.create(model="ada", input="hi").model == "search"
+    assert several.log.count("no chat model named 'gpt-4\\nINFO forged'") == 1
+    assert several.chat("hi", model="search").json()["model"] == "two"
+    assert several.openai.embeddings.create(model="ada", input="hi").model == "search"
 
 
-def test_a_second_name_has_its_own_defaults_in_the_same_process(shelf):
-    before = shelf.model_processes()
+def test_a_second_name_has_its_own_defaults_in_the_same_process(several):
+    before = several.model_processes()
     system = [{"role": "system", "content": "Be brief."}]
-    same = shelf.chat([*system, *user("hi")], model="two", temperature=0, max_tokens=30)
-    assert text_of(shelf.chat("hi", model="brief", max_tokens=30)) == text_of(same)
-    assert text_of(shelf.chat("hi", model="brief", max_tokens=30, temperature=2, seed=1)) != text_of(same)
+    same = several.chat([*system, *user("hi")], model="two", temperature=0, max_tokens=30)
+    assert text_of(several.chat("hi", model="brief", max_tokens=30)) == text_of(same)
+    assert text_of(several.chat("hi", model="brief", max_tokens=30, temperature=2, seed=1)) != text_of(same)
     own = [{"role": "system", "content": "x"}, *user("hi")]
     assert (
-        len({shelf.chat(own, model=name).json()["usage"]["prompt_tokens"] for name in ("two", "brief")}) == 1
+        len({several.chat(own, model=name).json()["usage"]["prompt_tokens"] for name in ("two", "brief")})
+        == 1
     )
-    assert [shelf.chat("x" * 300, model=name).status_code for name in ("two", "brief")] == [200, 400]
-    llama(shelf).chat("two", user("hi"), options={"num_ctx": 999, "num_predict": 1}, keep_alive="1s")
-    assert shelf.model_processes() == before
+    assert [several.chat("x" * 300, model=name).status_code for name in ("two", "brief")] == [200, 400]
+    llama(several).chat("two", user("hi"), options={"num_ctx": 999, "num_predict": 1}, keep_alive="1s")
+    assert several.model_processes() == before
 
 
-def test_ollamas_empty_request_loads_and_unloads_only_the_named_model(shelf):
+def test_ollamas_empty_request_loads_and_unloads_only_the_named_model(several):
     def loaded():
-        return {model.model for model in llama(shelf).ps().models}
+        return {model.model for model in llama(several).ps().models}
 
-    assert llama(shelf).generate("thinker").done_reason == "load"
+    assert llama(several).generate("thinker").done_reason == "load"
     before = loaded()
-    assert llama(shelf).generate("unknown", keep_alive=0).done_reason == "unload"
-    assert llama(shelf).generate("thinker", keep_alive="0s").done_reason == "unload"
+    assert llama(several).generate("unknown", keep_alive=0).done_reason == "unload"
+    assert llama(several).generate("thinker", keep_alive="0s").done_reason == "unload"
     assert before - loaded() == {"thinker:latest"}
 
 
-def test_models_that_answer_at_once_both_finish_as_they_would_alone(shelf):
+def test_models_that_answer_at_once_both_finish_as_they_would_alone(several):
     def story(name):
-        return text_of(shelf.chat("hi", model=name, temperature=0, max_tokens=400))
+        return text_of(several.chat("hi", model=name, temperature=0, max_tokens=400))
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(story, names := ["one,a", "two", "tuned"])) == list(map(story, names))

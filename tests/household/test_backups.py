@@ -105,9 +105,12 @@ def test_a_backup_that_is_killed_leaves_no_copy_once_the_server_has_started(tmp_
         "backup.write_backup(database.Database(state), target, keep_going=lambda: os._exit(9))"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "state", disk / "copy.db"], cwd=ROOT)
-    assert len(list(disk.iterdir())) == 1
+    assert len(list(disk.iterdir())) == 1 and not database.last_backup()
+    disk.rename(unmounted := tmp_path / "unmounted")
+    backup.write_backup(database, tmp_path / "elsewhere.db")
+    unmounted.rename(disk)
     database.tidy()
-    assert not list(disk.iterdir()) and not database.last_backup()
+    assert not list(disk.iterdir()) and [path.name for path in database.backups.iterdir()] == ["latest.db"]
 
 
 def test_a_delete_writes_little_and_leaves_no_trace(tmp_path):
@@ -128,19 +131,22 @@ def test_a_delete_writes_little_and_leaves_no_trace(tmp_path):
 
 def test_the_server_makes_a_backup_each_day_and_keeps_seven(start_scripted, tmp_path):
     (folder := tmp_path / "daily").mkdir()
-    for name in [f"hearthd-2020-01-0{day}.db" for day in range(1, 10)] + ["mine.db"]:
+    with Database(tmp_path / "home/state").prepare().reading() as db:
+        (own,) = db.execute("SELECT value FROM identity").fetchone()
+    others = {"mine.db", "hearthd-2019-01-01-0123abcd.db"}  # The second is of a database that was lost.
+    for name in [*others, *(f"hearthd-2020-01-0{day}-{own}.db" for day in range(1, 10))]:
         (folder / name).touch()
-    server = start_scripted("--backup-dir", folder)
+    server = start_scripted("--backup-dir", folder, name="home")
     wait_until(lambda: "Wrote a backup" in server.log)
-    today = folder / f"hearthd-{date.today()}.db"
-    kept = {f"hearthd-2020-01-0{day}.db" for day in range(4, 10)} | {today.name, "mine.db"}
+    today = folder / f"hearthd-{date.today()}-{own}.db"
+    kept = {f"hearthd-2020-01-0{day}-{own}.db" for day in range(4, 10)} | {today.name, *others}
     assert {path.name for path in folder.iterdir()} == kept and backup.is_database(today)
     assert abs(Device(server, "--admin").get("/admin/people")["backup"]["made"] - time.time()) < 120
     assert f"The last backup is {today}, from {date.today()}" in server.cli("doctor", "--port", 0).stdout
 
 
 def test_a_backup_folder_on_a_disk_that_is_not_mounted_is_reported(start_scripted, tmp_path):
-    server = start_scripted("--backup-dir", tmp_path / "unmounted" / "daily")
+    server = start_scripted("--backup-dir", tmp_path / "unmounted")
     wait_until(lambda: "backup is not made yet" in server.log)
     shown = Device(server, "--admin").get("/admin/people")["backup"]
     assert shown["made"] is None and "unmounted" in shown["problem"]

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from app import create_app
+from hearthd.api.context import App
 from hearthd.api.stored_responses import StoredResponse
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
@@ -203,6 +204,7 @@ def test_keys_that_the_api_key_made_end_with_it(start_scripted):
     child = bearer(server.http.post("/me/keys", json={"name": "phone"}))
     grandchild = bearer(server.http.post("/me/keys", json={"name": "tablet"}, headers=child))
     assert server.http.get("/chats", headers=grandchild).status_code == 200
+    assert "the key that added them: phone, tablet." in server.cli("key", "list").stdout
     server.stop()
     server = start_scripted(name="home", env={"HEARTHD_API_KEY": "another"})
     assert [server.http.get("/chats", headers=each).status_code for each in (child, grandchild)] == [401, 401]
@@ -240,7 +242,8 @@ def test_a_removed_person_has_one_row_of_usage_and_a_namesake_another(home):
     wait_until(lambda: rows() == {"Lodger (removed)": 2, "Lodger": 1})
 
 
-def test_nothing_of_a_removed_person_stays_in_memory(tmp_path):
+def test_nothing_of_a_removed_person_stays_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(App, "add_task", lambda _, work: asyncio.ensure_future(work))  # It is not serving.
     app, store = create_app(Settings(state_dir=tmp_path)), KeyStore(Database(tmp_path))
     leaving, staying = (store.add(name).person for name in ("leaving", "staying"))
 

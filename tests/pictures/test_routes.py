@@ -229,7 +229,7 @@ def test_a_projector_is_tried_once_until_it_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(projector, "check", lambda *pair: (tried.append(pair), check(*pair)))
 
     def sees():
-        return bool(VisionLoader(ProcessSpec(checked(path, "m"), Settings()), 1).sight(model, None, 512))
+        return bool(VisionLoader(ProcessSpec(checked(path, "m"), Settings()), 1).load(model, None, 512))
 
     assert sees() and sees() and len(tried) == 1
     write_projector("gemma3", tmp_path / "mmproj.gguf", text_width=96)

@@ -11,6 +11,8 @@ import pytest
 
 import settings
 from hearthd.cli.main import build_parser
+from hearthd.hosting.status import StatusFile
+from hearthd.store import backup
 from tests.harness import run_cli, user
 from tests.household.kit import Device
 from tests.release_1_1 import surface
@@ -96,3 +98,23 @@ def test_every_command_has_every_flag_that_it_had(words):
 def test_every_setting_and_default_is_what_it_was():
     loaded = settings.load({"config": HERE / "hearthd.toml"}, {})
     assert within(recorded("settings"), loaded.model_dump(mode="json"))
+
+
+def test_no_command_migrates_under_a_server_that_is_still_running(tiny_model, tmp_path):
+    old_state(tmp_path, tiny_model)
+    state, server = tmp_path / "state", StatusFile(tmp_path / "state")
+    server.claim()
+    assert "Wrote" in run_cli("backup", tmp_path / "copy.db", "--state-dir", state).stdout
+    for command in (("key", "list"), ("restore", tmp_path / "copy.db")):
+        assert "Restart it first" in run_cli(*command, "--state-dir", state).stderr
+    assert (state / "hearthd.db").read_bytes() == (HERE / "hearthd.db").read_bytes()
+    assert backup.summary(tmp_path / "copy.db") == backup.summary(state / "hearthd.db")
+
+
+def test_its_shelf_is_added_to_a_catalog_that_has_been_begun(tiny_model, tmp_path):
+    old_state(tmp_path / "old", tiny_model)
+    flags = ("--state-dir", tmp_path / "new")
+    run_cli("model", "add", tiny_model, "--name", "newer", *flags).check_returncode()
+    (tmp_path / "old/state/shelf.json").rename(tmp_path / "new/shelf.json")
+    listed = json.loads(run_cli("model", "list", "--json", *flags).stdout)
+    assert {"newer", "tiny", "Tutor"} <= {model["name"] for model in listed}

@@ -163,12 +163,15 @@ def test_the_disk_cache_outlives_sigterm_and_sigkill(start_server, tmp_path, kin
 def test_idling_wakes_no_thread_but_the_event_loop(start_server, tiny_model):
     server = start_server(tiny_model)
     server.chat("hi")
-    time.sleep(1.5)  # Usage is written a second later.
-    threads = psutil.Process(server.process.pid).threads()[1:] + server.model_processes()[0].threads()
-    tasks = [psutil.Process(thread.id) for thread in threads]
-    before = [task.num_ctx_switches() for task in tasks]
-    time.sleep(0.5)
-    assert [task.num_ctx_switches() for task in tasks] == before
+
+    def sleeps_for_a_second():
+        threads = psutil.Process(server.process.pid).threads()[1:] + server.model_processes()[0].threads()
+        tasks = [psutil.Process(thread.id) for thread in threads]
+        before = [task.num_ctx_switches() for task in tasks]
+        time.sleep(1)
+        return [task.num_ctx_switches() for task in tasks] == before
+
+    wait_until(sleeps_for_a_second, 15)  # First the usage is written, and the catalog read again.
 
 
 def test_each_request_has_one_log_line_and_metrics(tiny_server):

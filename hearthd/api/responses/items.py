@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from hearthd import limits
-from hearthd.api.common.attachments import unreadable
 from hearthd.api.common.conversation import (
     Content,
     Part,
@@ -19,6 +18,7 @@ from hearthd.api.common.conversation import (
 )
 from hearthd.api.common.fields import Json
 from hearthd.http.body import Body
+from hearthd.protocol.attachments import unreadable
 from hearthd.protocol.requests import Message, Tool, ToolCall, message_of
 
 # Starts our `encrypted_content`, which is the reasoning itself: the client may read it anyway.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from hearthd.protocol.scopes import is_draft, tag_of
+from hearthd.protocol.scopes import is_unsent, tag_of
 from hearthd.runtime.engine.backend import Backend
 from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
 from hearthd.runtime.engine.tiles import position_of
@@ -67,8 +67,8 @@ class Pool:
     def acquire(self, scope: str, source: Slot | None, length: int) -> Slot:
         """A slot with the first `length` tokens of `source`: a copy, or else `source` itself."""
         slot = self._slot_for(source, length)
-        if slot is source and is_draft(scope) and not is_draft(slot.scope):
-            self._save(slot)  # The chat's own work must outlast the draft's.
+        if slot is source and is_unsent(scope) and not is_unsent(slot.scope):
+            self._save(slot)  # The chat's own work must outlast its unsent files.
         if not (slot is source and length == len(source.tokens)):
             if slot is not source:
                 self._evict(slot)

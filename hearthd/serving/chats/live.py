@@ -9,7 +9,7 @@ from typing import Any
 
 from hearthd import limits
 from hearthd.errors import HearthError
-from hearthd.protocol.scopes import draft_of
+from hearthd.protocol.scopes import unsent_of
 from hearthd.serving.admission import Work
 from hearthd.serving.chats.answer import Answer
 from hearthd.serving.chats.prompt import Ask, Draft, request_for
@@ -107,7 +107,7 @@ class LiveChats:
                 raise not_found()
             path = [*(stored.path(draft.parent) if stored else ()), await draft.to_question(storage, "draft")]
             request = replace(await request_for(storage, path), read_ahead=True)
-            scope = draft_of(storage.scope) if draft.files else storage.scope
+            scope = unsent_of(storage.scope) if draft.files else storage.scope
             async with generate(storage.work, model, request, stream=False, scope=scope) as generation:
                 await generation.collect()
             return generation.prepared.prompt_tokens
@@ -128,7 +128,7 @@ class LiveChats:
         if not await asyncio.to_thread(storage.store.drop_unsent, storage.chat, file):
             return False
         self.stop_reading(storage.chat)
-        await storage.work.admission.host.forget(draft_of(storage.scope))  # It may have been read ahead.
+        await storage.work.admission.host.forget(unsent_of(storage.scope))  # It may have been read ahead.
         return True
 
     def announce(self, what: str, chat: str | None = None) -> None:
@@ -158,7 +158,7 @@ class LiveChats:
             self._reading.pop(each).cancel()
 
     async def erase(self, storage: ChatStorage) -> bool:
-        """An answer is given up only once the chat is gone, since the delete may be refused."""
+        """A running answer stops at once. Its text is kept until the chat is gone, as that may be refused."""
         self._erasing.append(storage.chat)
         try:
             self.stop_reading(storage.chat)
