@@ -7,6 +7,7 @@ import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _COLLECT_SECONDS = 1.0
+_COLLECT_BYTES = 8 << 20
 
 
 def prepare() -> None:
@@ -27,13 +28,16 @@ class Collector:
     """
 
     def __init__(self) -> None:
-        self._due = False
+        self._left = 0  # The bytes of the requests that have ended since the last collection.
 
-    def collect_soon(self) -> None:
-        if not self._due:
-            self._due = True
-            asyncio.get_running_loop().call_later(_COLLECT_SECONDS, self._collect)
+    def collect_soon(self, size: int) -> None:
+        loop = asyncio.get_running_loop()
+        if not self._left:
+            loop.call_later(_COLLECT_SECONDS, self._collect)
+        self._left += size
+        if self._left > _COLLECT_BYTES:
+            loop.call_soon(self._collect)
 
     def _collect(self) -> None:
-        self._due = False
+        self._left = 0
         gc.collect()

@@ -87,7 +87,7 @@ def _receive(channel: Channel, model: LoadedModel) -> None:
         try:
             value = work()
         except BaseException as error:  # A panic in llguidance is not an Exception.
-            value = for_the_user(error)
+            value = for_the_user(error).copy()  # Its traceback would keep the request alive, in a cycle.
         channel.send(Result(call.id, value))
 
     threads = ThreadPoolExecutor(_PROMPT_THREADS, "prompts")

@@ -78,7 +78,7 @@ class Admission:
     def release(self, work: Work) -> None:
         self.in_flight.remove(work)
         if work.memory:
-            self._collector.collect_soon()
+            self._collector.collect_soon(work.memory)
         for account in work.accounts if work.purpose in _METERED and not work.charged else ():
             if work.admitted_at in (recent := self._recent[account]):
                 recent.remove(work.admitted_at)  # A refused request does not count.

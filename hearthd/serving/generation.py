@@ -232,6 +232,7 @@ class Generation:
         error = for_the_user(failure) if failure else None
         if self.state in ("waiting", "preparing"):
             self._refusal = error
+            self.cancel()  # The model's process holds a request until it has run or is cancelled.
         for index, usage in list(self._unfinished.items()):
             finished = Finished("error" if error else "cancelled", usage, error)
             self._receive(ChoiceUpdate(self._call_id, index, finished, [], usage))

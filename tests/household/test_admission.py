@@ -63,9 +63,9 @@ def test_bodies_in_flight_have_a_total_that_shuts_nobody_else_out(home):
 
 def test_the_memory_of_large_requests_goes_back_though_their_connections_stay(start_server, tiny_model):
     server = start_server(tiny_model)
-    web = psutil.Process(server.process.pid)
+    web, [model] = psutil.Process(server.process.pid), server.model_processes()
     server.chat("hi").raise_for_status()
-    before = web.memory_info().rss
+    before, model_before = web.memory_info().rss, model.memory_info().rss
     for status, send in (
         (200, lambda text: server.chat("hi", padding=text)),
         (400, server.chat),
@@ -75,6 +75,9 @@ def test_the_memory_of_large_requests_goes_back_though_their_connections_stay(st
             replies = pool.map(send, ["x" * (size << 20) for size in [7, 3, 5] * 4])
             assert status in {reply.status_code for reply in replies}
         wait_until(lambda: web.memory_info().rss < before + 25e6, 15)
+    for _ in range(20):
+        assert server.chat("x" * (7 << 20)).status_code == 400
+    wait_until(lambda: model.memory_info().rss < model_before + 100e6, 15)
 
 
 def test_many_requests_at_once_go_one_request_past_the_days_tokens(home):
