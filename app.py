@@ -64,7 +64,7 @@ def create_app(settings: Settings) -> "App":
     routes.add_routes(app)
     install_cors(app, settings.cors_origin)
     app.add_signal(Gate(ctx.key_cache, ctx.admission, trust).check, "http.lifecycle.handle")
-    ctx.key_cache.on_removed = app.forget_person
+    ctx.key_cache.on_removed, ctx.key_cache.on_changed = app.forget_person, app.tell_devices
 
     @app.after_server_start
     async def load_models(_: App) -> None:

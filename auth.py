@@ -6,7 +6,7 @@ from collections import OrderedDict, deque
 from hearthd import limits
 from hearthd.api.context import Request
 from hearthd.api.routes import is_public
-from hearthd.errors import HearthError, key_ended, too_many
+from hearthd.errors import HearthError, too_many
 from hearthd.http.receiving import body_size, receive_body, vouch_for
 from hearthd.http.trust import Trust
 from hearthd.serving.admission import Admission, Purpose, rate_limit_wait
@@ -54,7 +54,7 @@ class Gate:
         if valid := [key for key in known if not key.expired and not key.revoked]:
             return Caller(valid[0], self._key_cache.person_of(valid[0]))
         if known:
-            raise self._refusal(request, key_ended(expired=not known[0].revoked).message)
+            raise self._refusal(request, self._key_cache.refusal_of(known[0]).message)
         note = ""
         if self._trust.covers(request):
             objection = self._trust.objection(request)

@@ -68,12 +68,6 @@ def shutting_down() -> HearthError:
     return unavailable("The server is shutting down. Try again when it is back.", "shutting_down")
 
 
-def key_ended(*, expired: bool) -> HearthError:
-    what = "has expired" if expired else "was revoked"
-    message = f"This API key {what}. Ask the server's owner for a new one."
-    return HearthError(message, status=401, code="invalid_api_key")
-
-
 def internal_error() -> HearthError:
     return HearthError(
         "The server failed while handling this request. Its log has the details.",

@@ -69,6 +69,10 @@ class App(sanic.Sanic[sanic.Config, AppContext]):
         self.ctx.responses.forget(person_id)
         self.add_task(self.ctx.models.forget(person_id))
 
+    def tell_devices(self, person_id: str) -> None:
+        if session := self.ctx.sessions.get(person_id):
+            session.chats.announce("me")
+
     async def handle_request(self, request: Any) -> None:
         """No middleware or signal runs when a client leaves, and its work must be closed then too."""
         try:

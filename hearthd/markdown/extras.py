@@ -16,14 +16,12 @@ def install(parser: MarkdownIt) -> None:
 
 def _extras(state: StateCore) -> None:
     tokens = state.tokens
-    numbers: dict[int, int | None] = {}  # The last one written in each open list, by its items' level.
+    items: dict[int, list[Token]] = {}  # Of each open ordered list, by their level.
     for at, token in enumerate(tokens):
-        if token.type == "ordered_list_open":
-            numbers[token.level + 1] = None
-        elif token.type == "list_item_open" and token.info:
-            before, numbers[token.level] = numbers[token.level], int(token.info)
-            if before is not None and int(token.info) not in (before, before + 1):
-                token.attrs["value"] = int(token.info)
+        if token.type == "list_item_open" and token.info:
+            items.setdefault(token.level, []).append(token)
+        elif token.type == "ordered_list_close":
+            _keep_numbers(items.pop(token.level + 1))
         elif token.children and tokens[at - 1].tag in ("td", "th"):
             token.children = [each for child in token.children for each in _broken(child)]
         elif token.children and tokens[at - 2].type == "list_item_open":
@@ -31,6 +29,16 @@ def _extras(state: StateCore) -> None:
             if first.type == "text" and (task := _TASK.match(first.content)):
                 first.content = first.content[task.end() :]
                 tokens[at - 2].attrs["class"] = "task-open" if task[1] == " " else "task-done"
+
+
+def _keep_numbers(items: list[Token]) -> None:
+    """A list that gives every item one number means them to be counted. Any other means what it says."""
+    numbers = [int(item.info) for item in items]
+    if len(set(numbers)) == 1:
+        return
+    for item, number, before in zip(items[1:], numbers[1:], numbers, strict=False):
+        if number != before + 1:
+            item.attrs["value"] = number
 
 
 def _broken(token: Token) -> list[Token]:

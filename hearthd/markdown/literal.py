@@ -3,13 +3,15 @@
 import re
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, blockquote
+from markdown_it.rules_block import StateBlock, blockquote, list_block
 from markdown_it.rules_inline import StateInline
 from markdown_it.rules_inline.state_inline import Delimiter
 
 _OPERAND_END = re.compile(r"[A-Za-z0-9)\]}²³π]")
 _OPERAND_START = re.compile(r"[A-Za-z0-9(\[{π]|[-.][0-9]")
 _COMPARISON = re.compile(r">[=\d]")
+_NUMBER_OR_YEAR = re.compile(r"\d+[.)]$|\d{4}")
+_TERM = re.compile(r"[-+*]? *[$€£]?\d[\d.,]*")
 _STARS = re.compile(r"\*+")
 _GLOB = re.compile(r"\*+(?=\.\w|\.\*|/\*)")
 _DUNDER = re.compile(r"__([a-z][a-z0-9_]*|[A-Z][A-Z0-9_]*)__")
@@ -28,6 +30,7 @@ _BOLD_ENDS_WITH = tuple("”」』）】》：。，！？:)!?")
 def install(parser: MarkdownIt) -> None:
     parser.disable("entity")  # "Write &lt; for <" must not become "Write < for <".
     parser.block.ruler.at("blockquote", _quote, {"alt": ["paragraph", "reference", "blockquote", "list"]})
+    parser.block.ruler.at("list", _list, {"alt": ["paragraph", "reference", "blockquote"]})
     parser.inline.ruler.before("escape", "bare_link", _bare_link)
     parser.inline.ruler.before("escape", "literal", _literal)
     parser.inline.ruler.before("emphasis", "tight_bold", _tight_bold)
@@ -37,6 +40,20 @@ def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """A line may begin with a comparison: >=18, or >65."""
     at = state.bMarks[start] + state.tShift[start]
     return not _COMPARISON.match(state.src, at) and blockquote(state, start, end, silent)
+
+
+def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """No list begins with an answer such as "14400.", with a year, or with a term of a column sum."""
+
+    def line(number: int) -> str:
+        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
+
+    if state.listIndent < 0:
+        under_a_number = silent and start > 0 and _TERM.fullmatch(line(start - 1))
+        is_term = _TERM.fullmatch(line(start)) and (under_a_number or line(start).startswith("+"))
+        if is_term or _NUMBER_OR_YEAR.match(line(start)):
+            return False
+    return list_block(state, start, end, silent)
 
 
 def _literal(state: StateInline, silent: bool) -> bool:

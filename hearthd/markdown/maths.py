@@ -24,6 +24,8 @@ _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{3,} [A-Za-z]{3,}|[\u3040-\u9fff]")
 _WORD = re.compile(r" [A-Za-z]{3,} ")
 _PRICE = re.compile(r"\d[\d.,]*[kKmM]? \(?[a-z]{2,} ")
 _SIGNS = re.compile(r"[\\^_=+<>]")
+_UNDRAWN = re.compile(r"\\(hline|not)\b")  # Chromium would leave out the line or the stroke.
+_COMMAND = re.compile(r"\\[A-Za-z]")
 _ATTRIBUTES = re.compile(
     "display|displaystyle|scriptlevel|mathvariant|stretchy|fence|form|accent|accentunder|linethickness"
     "|[lr]space|(min|max)size|width|height|depth|movablelimits|columnalign|notation"
@@ -93,9 +95,12 @@ def _render(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
     # The converter knows align* but not aligned, which means the same.
     tex = re.sub(r"\\(begin|end)\{(aligned|align|gathered)\}", r"\\\1{align*}", token.content)
     tex = re.sub(r"(?<!\\)%", r"\\%", tex)  # A model means per cent, and not a comment.
+    tex = re.sub(r"\\not *\\in\b", r"\\notin ", re.sub(r"\\not *=", r"\\neq ", tex))
     try:
-        if tex.strip():
-            return _markup(convert_to_element(tex, display="block" if token.block else "inline"))
+        if tex.strip() and not _UNDRAWN.search(tex):
+            tree = convert_to_element(tex, display="block" if token.block else "inline")
+            if not _COMMAND.search("".join(tree.itertext())):  # It passes on a command that it does not know.
+                return _markup(tree)
     except Exception:  # It has a dozen errors of its own, with no common base.
         pass
     return escape(token.markup).replace("\n", "<br>")

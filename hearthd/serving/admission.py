@@ -11,7 +11,7 @@ from datetime import date, datetime, timedelta
 from typing import Any, Literal
 
 from hearthd import limits
-from hearthd.errors import HearthError, busy, key_ended, too_many
+from hearthd.errors import HearthError, busy, too_many
 from hearthd.hosting.host import ModelHost
 from hearthd.ops.heap import Collector
 from hearthd.ops.metrics import Metrics
@@ -103,7 +103,7 @@ class Admission:
         for work in [each for each in works if not (each.error or each.caller.by_address)]:
             key = self._key_cache.keys.get(work.caller.key.hash)
             if not key or key.revoked or key.expired or key.person != work.caller.person.id:
-                work.abort(key_ended(expired=bool(key and key.expired and not key.revoked)))
+                work.abort(self._key_cache.refusal_of(key))
 
     def _check_rate(self, work: Work) -> None:
         for account, own, who in work.limits():

@@ -31,6 +31,7 @@ class KeyCache:
         self._fixed = [Key(SHARED, hash_key(api_key), person=SHARED)] if api_key else []
         self.keys, self.people = self._read()
         self.on_removed: Callable[[str], object] = lambda person: None
+        self.on_changed: Callable[[str], object] = lambda person: None  # Their name or rules.
         self._read_at = -math.inf  # The first start adds its key after this.
         self._reading: asyncio.Task[None] | None = None
         self._problem = ""
@@ -72,8 +73,21 @@ class KeyCache:
             self._problem = error.message
         finally:
             self._reading = None
-        for person in before.keys() - self.people.keys():
-            self.on_removed(person)
+        for person, old in before.items():
+            if person not in self.people:
+                self.on_removed(person)
+            elif self.people[person] != old:
+                self.on_changed(person)
+
+    def refusal_of(self, key: Key | None) -> HearthError:
+        """For a key that has ended, or changed hands. The page's `oldKey` goes by these words."""
+        if key and not (key.revoked or key.expired):
+            what = "has been given to another person. Send the request again."
+        else:
+            what = "has expired" if key and not key.revoked else "was revoked"
+            what += ", and its person has been removed" if key and key.person not in self.people else ""
+            what += ". Ask the server's owner for a new one."
+        return HearthError(f"This API key {what}", status=401, code="invalid_api_key")
 
     def _read(self) -> tuple[dict[str, Key], dict[str, Person]]:
         with self._database.reading() as db:

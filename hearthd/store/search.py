@@ -15,6 +15,7 @@ from typing import Any
 _MOST_WORDS = 16
 # Accents, Hebrew and Arabic vowel points, apostrophes and the emoji selector. Other marks are letters' parts.
 _IGNORED = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u065f'‘’ʼ\ufe0f]")
+_STROKED = "łøđħŧı", "lodhti"  # Unicode does not split these into a letter and a mark.
 # Scripts without spaces, and emoji. A run of these is one word, and a query may match anywhere in it.
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2600-\u27bf\u3040-\u9fff\U0001f000-\U0003ffff]+"
@@ -22,7 +23,8 @@ _UNSPACED = re.compile(
 
 
 def words_of(text: str) -> list[str]:
-    folded = _UNSPACED.sub(r" \g<0> ", _IGNORED.sub("", unicodedata.normalize("NFKD", text.casefold())))
+    plain = unicodedata.normalize("NFKD", text.casefold()).translate(str.maketrans(*_STROKED))
+    folded = _UNSPACED.sub(r" \g<0> ", _IGNORED.sub("", plain))
     categories = {ord(each): unicodedata.category(each) for each in set(folded)}
     breaks = {
         code: " " for code, category in categories.items() if category[0] not in "LNM" and category != "So"

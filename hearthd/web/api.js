@@ -4,7 +4,7 @@ import { account } from "./accounts.js";
 
 const REPLY_SECONDS = 20;
 const SILENT_SECONDS = 15; // A live stream has a heartbeat every five.
-const OLD_KEY = "Your key no longer works. Ask whoever runs this server for a new link: your chats are kept.";
+const NEW_LINK = "Ask whoever runs this server for a new link.";
 const NO_KEY = "Open your link to sign in. Whoever runs this server can give you one.";
 
 export class Failure extends Error {
@@ -94,14 +94,22 @@ async function diagnose(server) {
   return new Failure(`Cannot reach ${server}. Check that hearthd is running, and your network.`, "network");
 }
 
-const refusedKey = (key) =>
-  Object.assign(new Failure(key ? OLD_KEY : NO_KEY, "sign-in"), { keyRefused: true });
+// The API gives these reasons one code, so only the server's words tell them apart.
+function oldKey(reason) {
+  if (reason.includes("has expired")) return `Your key has expired. ${NEW_LINK} Your chats are kept.`;
+  const ended = `Your key no longer works. ${NEW_LINK}`;
+  if (reason.includes("person has been removed")) return `${ended} The server holds no chats of yours now.`;
+  return reason.includes("was revoked") ? `${ended} Your chats are kept.` : ended;
+}
+
+const refusedKey = (key, reason) =>
+  Object.assign(new Failure(key ? oldKey(String(reason)) : NO_KEY, "sign-in"), { keyRefused: true });
 
 async function refusal(response, server, key) {
   const body = (await response.json().catch(() => null)) ?? {};
   const { code = body.status, message = typeof body.error === "string" && body.error } = body.error ?? {};
   const wait = Number(response.headers.get("retry-after")) || 2;
-  if (response.status === 401 || code === "too_many_wrong_keys") return refusedKey(key);
+  if (response.status === 401 || code === "too_many_wrong_keys") return refusedKey(key, message);
   if (code === "loading") {
     const stage = [body.stage, body.progress && `${Math.round(body.progress * 100)}%`]
       .filter(Boolean)
@@ -133,7 +141,7 @@ export async function* events(response) {
       buffer = lines.pop();
       for (const line of lines.filter((each) => /^(data: )?\{/.test(each))) {
         const event = JSON.parse(line.slice(line.indexOf("{")));
-        if (event.error?.code === "invalid_api_key") throw refusedKey(true);
+        if (event.error?.code === "invalid_api_key") throw refusedKey(true, event.error.message);
         if (event.error) throw new Failure(String(event.error.message ?? event.error), event.error.code);
         yield event;
       }

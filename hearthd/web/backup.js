@@ -6,6 +6,7 @@ import { fileData, upload } from "./files.js";
 
 const FORMAT = "hearthd-chats";
 const VERSION = 2; // Version 1 had no files.
+const OPENING = `{"format": "${FORMAT}", "version": ${VERSION}, "chats": [\n`;
 const DAMAGED = "That file is damaged, so nothing was imported. Export it again.";
 
 // Each field with its default, which also gives its type.
@@ -38,17 +39,21 @@ export function clean(source) {
 
 // Gives whether the server gained anything.
 export async function sendChat(chat) {
-  for (const message of chat.messages.filter(({ files }) => files)) {
-    const stored = [];
-    for (const { name, picture, data } of message.files) {
-      const bytes = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
-      stored.push(
-        await upload(`/chats/${chat.id}`, new Blob([bytes], { type: picture ? "image/*" : "" }), name),
-      );
+  const [url, uploaded] = [`/chats/${chat.id}`, []];
+  try {
+    for (const { files = [] } of chat.messages) {
+      for (const [at, { name, picture, data }] of files.entries()) {
+        const bytes = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
+        files[at] = await upload(url, new Blob([bytes], { type: picture ? "image/*" : "" }), name);
+        uploaded.push(files[at].id);
+      }
     }
-    message.files = stored;
+    return (await call("POST", "/chats", chat)).gained;
+  } catch (error) {
+    // They would fill the person's storage unseen. The server keeps any that a message holds.
+    for (const id of uploaded) await call("DELETE", `${url}/files/${id}`).catch(() => {});
+    throw error;
   }
-  return (await call("POST", "/chats", chat)).gained;
 }
 
 const base64 = (blob) =>
@@ -61,7 +66,7 @@ const base64 = (blob) =>
 // In pieces, because one string could not hold a large collection.
 export function saveFile(pieces) {
   const parts = [
-    `{"format": "${FORMAT}", "version": ${VERSION}, "chats": [\n`,
+    OPENING,
     ...pieces.flatMap((piece, at) => (at ? [",\n", piece] : [piece])),
     "\n]}\n",
   ];
@@ -84,23 +89,62 @@ export async function exportChats() {
   return saveFile(pieces);
 }
 
-export async function importChats(file) {
-  const data = await file
-    .text()
-    .then(JSON.parse)
-    .catch(() => null);
+async function* linesOf(file) {
+  const reader = file.stream().pipeThrough(new TextDecoderStream()).getReader();
+  let begun = "";
+  for (let piece; !(piece = await reader.read()).done; ) {
+    const lines = piece.value.split("\n");
+    lines[0] = begun + lines[0];
+    begun = lines.pop();
+    yield* lines;
+  }
+  yield begun;
+}
+
+function parse(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
+  }
+}
+
+// Export writes a chat on each line, so such a file is never held whole. Any other layout has to be.
+async function* chatsIn(file) {
+  const start = await file.slice(0, 200).text();
+  if (start.startsWith(`${OPENING}{"`)) {
+    let [opened, closed] = [false, false];
+    for await (const line of linesOf(file)) {
+      if (line === "]}") closed = true;
+      else if (opened && line) yield parse(line.replace(/,$/, ""));
+      opened = true;
+    }
+    if (!closed) throw new Error(DAMAGED);
+    return;
+  }
+  const data = parse(await file.text());
+  if (!data && start.includes(`"${FORMAT}"`)) throw new Error(DAMAGED);
   if (data?.format === FORMAT && data.version > VERSION) {
     throw new Error("That file is from a newer version of this page. Update hearthd, then import it.");
   }
   if (data?.format !== FORMAT || !(data.version >= 1) || !Array.isArray(data.chats)) {
     throw new Error("That is not a hearthd export. Choose a file that the Export button made.");
   }
-  let gained = 0;
-  const chats = data.chats.map(clean);
-  const files = chats.flatMap(({ messages }) => messages.flatMap((message) => message.files ?? []));
-  if (files.some((file) => typeof file.data !== "string" || /[^A-Za-z0-9+/=\s]/.test(file.data)))
-    throw new Error(DAMAGED);
-  for (const chat of chats) {
+  yield* data.chats;
+}
+
+// It reads the file twice, so that a damaged one imports nothing.
+export async function importChats(file, showProgress) {
+  let [total, done, gained] = [0, 0, 0];
+  for await (const source of chatsIn(file)) {
+    const files = clean(source).messages.flatMap((message) => message.files ?? []);
+    if (files.some(({ data }) => typeof data !== "string" || /[^A-Za-z0-9+/=\s]/.test(data)))
+      throw new Error(DAMAGED);
+    total++;
+  }
+  for await (const source of chatsIn(file)) {
+    const chat = clean(source);
+    showProgress(`Importing chat ${++done} of ${total}…`);
     gained += await sendChat(chat).catch((error) => {
       throw new Error(
         `Imported ${counted(gained, "chat")}, then stopped at “${chat.title}”. ${error.message}`,

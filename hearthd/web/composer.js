@@ -2,18 +2,23 @@
 
 import { account } from "./accounts.js";
 import { call } from "./api.js";
+import { connection } from "./connection.js";
 import { $, el, fitHeight, iconButton, isComposing, isTouch, submitOnEnter } from "./dom.js";
 import { chip, fileView, scaledDown, upload } from "./files.js";
-import { complain, notify } from "./notices.js";
-import { newId, recall, remember } from "./storage.js";
+import { notify, tell } from "./notices.js";
+import { forgetAll, newId, recall, remember } from "./storage.js";
 
 const SECOND_TAP_MS = 600;
+const MOST_FILES = 64;
 
 const text = $("#text");
 const drafts = new Map(); // By chat id.
 let draft = null;
 let handlers = null;
 let resting = false;
+// Typed before the scripts had loaded, or before a sign-in had ended.
+let early = (recall("sessionStorage", "early") ?? "") + text.value;
+if (early) remember("sessionStorage", "early", null);
 
 const nameOf = (chat) => `draft.${account.slot}.${chat.id}`;
 const isReady = () => (draft.content.trim() || draft.files.length) && !draft.uploading.size;
@@ -65,8 +70,10 @@ function showFiles() {
 async function attach(list) {
   const target = draft;
   if (target.chat.local) return;
-  const files = [...list];
-  notify("error");
+  const room = Math.max(0, MOST_FILES - target.files.length - target.uploading.size);
+  const [files, extra] = [[...list].slice(0, room), [...list].slice(room).map(({ name }) => name)];
+  const problems = extra.length ? [`A message holds ${MOST_FILES} files. Not attached: ${extra.join(", ")}.`] : [];
+  tell("error", problems.join(" "));
   for (const file of files) target.uploading.set(file, new AbortController());
   showFiles();
   showButtons();
@@ -76,7 +83,9 @@ async function attach(list) {
       const stored = await upload(target.chat.url, await scaledDown(file), file.name, signal);
       if (!target.files.some(({ id }) => id === stored.id)) target.files = [...target.files, stored];
     } catch (error) {
-      if (!signal.aborted) complain(error);
+      const named = error.message.includes(file.name) ? error.message : `${file.name}: ${error.message}`;
+      if (!signal.aborted) problems.push(named);
+      tell("error", problems.join(" "));
     }
     target.uploading.delete(file);
     showFiles();
@@ -98,6 +107,8 @@ export function showDraft(chat) {
   });
   draft = Object.assign(drafts.get(chat.id) ?? kept(), { chat });
   drafts.set(chat.id, draft);
+  draft.content += early;
+  early = "";
   text.value = draft.content;
   $("#composer").hidden = chat.local;
   showFiles();
@@ -158,6 +169,11 @@ export function clearIfSent() {
 
 export function startComposer(given) {
   handlers = given;
+  addEventListener("leaving", () => {
+    if (account.key || connection.me) return;
+    remember("sessionStorage", "early", draft.content);
+    forgetAll("sessionStorage", `draft.${account.slot}.`);
+  });
   text.oninput = () => save(Object.assign(draft, { content: text.value }));
   submitOnEnter(text);
   $("#composer").onsubmit = submit;

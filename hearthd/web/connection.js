@@ -66,7 +66,7 @@ async function follow({ chat, receive }, signal) {
         if (signal.aborted) return;
         failures = 0;
         if (!connection.ready) setReady();
-        if (news.me) refreshMe().catch(() => {});
+        if (news.me) refreshMe().then(refreshModels, () => {}); // Their rules may allow other models now.
         if (news.list) announce("chats");
         receive(news);
       }
@@ -74,7 +74,11 @@ async function follow({ chat, receive }, signal) {
     } catch (error) {
       if (signal.aborted) return;
       if (!(error instanceof Failure)) reportError(error);
+      // A stream also ends like this when its key is given to another person. Asking again tells which it was.
+      const askAgain = error.keyRefused && connection.ready;
       connection.ready = false;
+      if (askAgain) continue;
+      if (error.keyRefused) announce("locked-out");
       const needsKey = error.code === "sign-in";
       // One failure is often only a blink, and the next try succeeds.
       if (needsKey)

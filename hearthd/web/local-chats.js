@@ -33,6 +33,12 @@ async function transact(mode, none, work) {
 
 let everything;
 
+const otherTabs = new BroadcastChannel("hearthd.local-chats");
+otherTabs.onmessage = () => {
+  everything = undefined;
+  announce("local-chats");
+};
+
 // Read once, in one transaction, so that searching them is quick.
 function readAll() {
   return (everything ??= transact("readonly", [], async (chats, messages) => {
@@ -57,7 +63,8 @@ const fold = (text) =>
   text
     .normalize("NFKD")
     .replace(/[\p{M}'‘’ʼ]/gu, "")
-    .toLowerCase();
+    .toLowerCase()
+    .replace(/[łøđħŧı]/g, (letter) => "lodhti"["łøđħŧı".indexOf(letter)]); // As the server's search does.
 
 export async function listLocalChats(query) {
   const words = fold(query).split(/\s+/).filter(Boolean);
@@ -74,6 +81,7 @@ export async function deleteLocalChat(id) {
     return result(messages.delete(IDBKeyRange.bound([id], [id, []])));
   });
   everything = everything.then((all) => all.filter((chat) => chat.id !== id));
+  otherTabs.postMessage(id);
 }
 
 export function oldPreferences() {
@@ -103,6 +111,7 @@ export async function openMove(only) {
   ];
   await ask(`Move to ${name}?`, parts, "Move", async (fields) => {
     for (const chat of chats.filter((_, at) => boxes[at].firstChild.checked)) {
+      if (!(await readLocalChat(chat.id))) continue; // Another tab has moved it meanwhile.
       await sendChat(clean(chat));
       await deleteLocalChat(chat.id);
       if (location.hash === `#local=${encodeURIComponent(chat.id)}`)

@@ -17,7 +17,7 @@ import { canStore, connection, paintInterval, watch } from "./connection.js";
 import { $, setText } from "./dom.js";
 import { offerToMove, readLocalChat } from "./local-chats.js";
 import { complain, notify, tell } from "./notices.js";
-import { currentModel, followChat } from "./picker.js";
+import { currentModel, followChat, warnIfBlind } from "./picker.js";
 import { readAhead, stopReading } from "./read-ahead.js";
 import { deliver } from "./sending.js";
 import "./settings-dialog.js";
@@ -98,6 +98,7 @@ function show() {
   const busy = isBusy();
   showChat(chat, { busy, status }, actions);
   showBusy(busy);
+  warnIfBlind();
   // The tab's own title never changes: the browser's history would show it to the next person.
   setText($("#title"), chat.temporary ? "Temporary chat" : chat.title || "New chat");
   document.body.classList.toggle("temporary", chat.temporary);
@@ -205,6 +206,8 @@ addEventListener("hashchange", navigate);
 addEventListener("leaving", endIfTemporary);
 addEventListener("chats", () => showList());
 addEventListener("connection", show);
+addEventListener("locked-out", () => chat.local || !chat.loaded || chat.take(null));
+addEventListener("local-chats", () => chat.local && navigate());
 addEventListener("model", () => typed(currentDraft()));
 addEventListener("me", () => {
   $("#open-admin").hidden = !connection.me.admin;

@@ -14,6 +14,7 @@ import {
 } from "./dom.js";
 import { fileView } from "./files.js";
 import { Markdown } from "./markdown.js";
+import { setDirection } from "./sanitize.js";
 
 const LONG_QUESTION = 1500; // Characters, with a line break counted as a line's worth.
 
@@ -28,7 +29,11 @@ const ENDINGS = {
   context: "This answer filled the context. Going on leaves out the oldest messages.",
   full: "This question and its answer fill the model’s context, so it cannot go on.",
 };
-const REFUSED = ["context_length_exceeded", "invalid_attachment", "unsupported_content"];
+const LEFT_OUT = {
+  context_length_exceeded: "Later answers leave this message out.",
+  invalid_attachment: "Later answers leave this message out.",
+  unsupported_content: "Models that cannot see leave this message out.",
+};
 
 function waitingInWords({ loading, queue_position: place, prompt_done: done, prompt_total: total }, model) {
   if (loading) return `Loading ${model || "the model"}…`;
@@ -87,6 +92,7 @@ export class QuestionView extends View {
     this.#more.hidden = content.length + 60 * content.split("\n").length < LONG_QUESTION;
     this.#bubble.classList.toggle("folded", !this.#more.hidden);
     this.#bubble.append(content);
+    setDirection(this.#bubble);
     this.#bubble.hidden = !content;
     this.#files.append(...files.map((file) => fileView(chat.url, file)));
     this.node.append(...this.#parts);
@@ -181,6 +187,7 @@ export class AnswerView extends View {
 
     this.#since = null;
     const figures = [
+      message.model,
       message.tokens && counted(message.tokens, "token"),
       message.rate && `${Number(message.rate).toFixed(1)} tokens/s`,
     ];
@@ -214,9 +221,9 @@ export class AnswerView extends View {
   #explain(message, open) {
     const { state, code, content, reasoning } = message;
     const failed = state === "failed";
-    const refused = failed && REFUSED.includes(code) && !content;
+    const refused = failed && Object.hasOwn(LEFT_OUT, code) && !content;
     const text = failed
-      ? message.error + (refused ? " Later answers leave this message out." : "")
+      ? message.error + (refused ? ` ${LEFT_OUT[code]}` : "")
       : (ENDINGS[code] ?? ENDINGS[state]);
     const canGoOn =
       open && message.parent && code !== "full" && !(failed && code === "context_length_exceeded");

@@ -1,12 +1,20 @@
 // Which model answers. A chat goes on with its last model, and a new chat takes the one picked last.
 
+import { account } from "./accounts.js";
 import { call } from "./api.js";
 import { announce, connection, refreshModels } from "./connection.js";
 import { $, el } from "./dom.js";
+import { notify } from "./notices.js";
+import { recall, remember } from "./storage.js";
 
 const select = $("#model");
 
+let chat = null;
 let ofChat = "";
+
+const sees = (model) => model.features?.includes("vision");
+// A pick holds until the chat's next answer, which may be asked for on another device.
+const pickName = () => `draft.${account.slot}.model.${chat.id}.${chat.leaf}`;
 
 // The server lists its default first.
 export function currentModel() {
@@ -15,18 +23,30 @@ export function currentModel() {
 }
 
 function showModels() {
-  const names = connection.models.map(({ id }) => id);
+  const { models } = connection;
+  const labels = models.map((model) => (sees(model) ? `${model.id} · sees pictures` : model.id));
   // Replacing the options would close a list that is open.
-  if (names.join("\n") !== [...select.options].map(({ value }) => value).join("\n")) {
-    select.replaceChildren(...names.map((value) => el("option", { value }, value)));
+  if (labels.join("\n") !== [...select.options].map(({ textContent }) => textContent).join("\n")) {
+    select.replaceChildren(...models.map(({ id }, at) => el("option", { value: id }, labels[at])));
   }
-  select.hidden = !names.length;
-  select.disabled = names.length < 2;
+  select.hidden = !models.length;
+  select.disabled = models.length < 2;
   select.value = currentModel()?.id ?? "";
+  warnIfBlind();
 }
 
-export function followChat(chat) {
-  ofChat = chat.path().findLast(({ model }) => model)?.model ?? "";
+// Otherwise the model would make up what the picture shows.
+export function warnIfBlind() {
+  const model = currentModel();
+  const hasPicture = chat?.path().some(({ files }) => files.some(({ picture }) => picture));
+  const seeing = connection.models.find(sees);
+  const fix = seeing ? ` Pick ${seeing.id} at the top to ask about them.` : "";
+  notify("blind", hasPicture && model && !sees(model) && `${model.id} cannot see this chat’s pictures.${fix}`);
+}
+
+export function followChat(shown) {
+  chat = shown;
+  ofChat = recall("sessionStorage", pickName()) ?? chat.path().findLast(({ model }) => model)?.model ?? "";
   showModels();
 }
 
@@ -34,6 +54,8 @@ select.onfocus = refreshModels; // The owner may have added one since the page w
 select.onchange = () => {
   ofChat = connection.me.preferences.model = select.value;
   if (connection.me.key) call("PATCH", "/me/preferences", { model: ofChat }).catch(() => {});
+  if (chat.leaf && !chat.temporary) remember("sessionStorage", pickName(), ofChat);
+  warnIfBlind();
   announce("model");
 };
 addEventListener("models", showModels);

@@ -11,6 +11,10 @@ const MATHS_TAGS =
 const MATHS_ATTRIBUTES =
   /^(display(style)?|scriptlevel|mathvariant|stretchy|fence|form|accent(under)?|linethickness|[lr]space|m(in|ax)size|width|height|depth|movablelimits|columnalign|notation)$/;
 
+const RIGHT_TO_LEFT = /[\p{sc=Hebrew}\p{sc=Arabic}\p{sc=Syriac}\p{sc=Thaana}\p{sc=Nko}]/u;
+// Among such letters its groups would be drawn in the opposite order.
+const PHONE_NUMBER = /((?:\+\d|\(\d+\)|\b0\d)[\d ()-]{5,}\d)/;
+
 const asIs = { createHTML: (html) => html };
 const inert = window.trustedTypes?.createPolicy("inert", asIs) ?? asIs;
 
@@ -20,8 +24,21 @@ export function sanitize(html) {
   template.innerHTML = inert.createHTML(html);
   const blocks = [...rebuild(template.content, el("div")).children];
   // Only here: a block takes its direction from its text, but skips children that have their own.
-  for (const block of blocks) if (!block.matches(".code")) block.dir = "auto";
+  for (const block of blocks) if (!block.matches(".code")) setDirection(block);
   return blocks;
+}
+
+// Browsers go by the first letter, but a Hebrew sentence may well begin with "iPhone".
+export function setDirection(block) {
+  const [walker, texts] = [document.createTreeWalker(block, NodeFilter.SHOW_TEXT), []];
+  while (walker.nextNode()) if (!walker.currentNode.parentElement.closest("code, math")) texts.push(walker.currentNode);
+  const words = texts.flatMap(({ data }) => data.match(/\p{L}[\p{L}\p{M}]*/gu) ?? []);
+  const leftwards = words.filter((word) => RIGHT_TO_LEFT.test(word)).length;
+  block.dir = leftwards && 2 * leftwards >= words.length ? "rtl" : "auto";
+  for (const text of leftwards ? texts : []) {
+    const parts = text.data.split(PHONE_NUMBER);
+    text.replaceWith(...parts.map((part, at) => (at % 2 ? el("bdi", { dir: "ltr" }, part) : part)));
+  }
 }
 
 function rebuild(source, target) {

@@ -4,8 +4,9 @@ import { call } from "./api.js";
 import { exportChats, importChats } from "./backup.js";
 import { announce, connection, refreshMe } from "./connection.js";
 import { ask, changedFields, confirm, field, keysMadeBy, listRow } from "./dialogs.js";
-import { $, button, el, sizeInWords } from "./dom.js";
+import { $, button, counted, el, sizeInWords } from "./dom.js";
 import { linkStart, showInvitation } from "./invitation.js";
+import { listLocalChats } from "./local-chats.js";
 
 function devices() {
   const list = el("ul", { className: "list" });
@@ -42,6 +43,12 @@ function devices() {
   return list;
 }
 
+async function exportAll() {
+  const [result, { length }] = [await exportChats(), await listLocalChats("")];
+  const note = ` It leaves out ${counted(length, "chat")} under “Only in this browser”: Move… there has its own export.`;
+  return length ? result + note : result;
+}
+
 function backup() {
   const { used, limit } = connection.me.storage;
   const result = el("small", { role: "status" });
@@ -56,11 +63,11 @@ function backup() {
     hidden: true,
   });
   input.onchange = async () => {
-    if (input.files.length) await report(importChats(input.files[0]));
+    if (input.files.length) await report(importChats(input.files[0], (text) => (result.textContent = text)));
     input.value = "";
   };
   const room = sizeInWords(used) + (limit === null ? "" : ` of ${sizeInWords(limit)}`);
-  const buttons = [button("Export", () => report(exportChats())), button("Import", () => input.click())];
+  const buttons = [button("Export", () => report(exportAll())), button("Import", () => input.click())];
   return [el("ul", { className: "list" }, listRow("All your chats", room, ...buttons)), input, result];
 }
 

@@ -18,6 +18,7 @@ let most = PAGE;
 let drawn = "";
 let fetching = false;
 let again = false;
+let answered = ""; // The search that `stored` is the result of.
 
 function period(time) {
   const days = Math.ceil((new Date().setHours(0, 0, 0, 0) - time) / 86_400_000);
@@ -36,8 +37,9 @@ export async function showList(chat) {
   while (again) {
     again = false;
     if (connection.ready && connection.me.key) {
-      const path = `/chats?q=${encodeURIComponent(search.value)}`;
-      stored = (await call("GET", path).catch(() => null))?.chats ?? stored;
+      const query = search.value;
+      const reply = await call("GET", `/chats?q=${encodeURIComponent(query)}`).catch(() => null);
+      if (reply?.chats) [stored, answered] = [reply.chats, query];
     }
     await draw();
   }
@@ -46,25 +48,27 @@ export async function showList(chat) {
 
 async function draw() {
   const local = (await listLocalChats(search.value)).map(({ id, title }) => ({ id, title, local: true }));
+  const offline = Boolean(connection.me?.key) && answered !== search.value && !again;
+  const found = offline ? [] : stored;
   const chats = [
-    ...stored.map(({ id, title, updated }) => ({ id, title, heading: period(updated) })).slice(0, most),
+    ...found.map(({ id, title, updated }) => ({ id, title, heading: period(updated) })).slice(0, most),
     ...local,
   ];
   // Every answer announces itself, and must not undo a rename or move the focus.
-  const facts = JSON.stringify([current?.id, current?.local, search.value, chats, canStore()]);
+  const facts = JSON.stringify([current?.id, current?.local, search.value, chats, canStore(), offline, found.length]);
   if (facts === drawn || $("#chats input")) return;
   drawn = facts;
   const showMore = button("Show older chats", () => draw((most += 5 * PAGE)), "row");
   const rows = chats.flatMap((chat, at) => [
     at && chat.heading === chats[at - 1].heading ? "" : heading(chat),
     row(chat),
-    at === most - 1 && stored.length > most ? showMore : "",
+    at === most - 1 && found.length > most ? showMore : "",
   ]);
   const usual = canStore() ? "Your chats will appear here." : "Chats are not kept for you.";
   const focused = $("#chats a:focus")?.hash;
-  $("#chats").replaceChildren(
-    ...(rows.length ? rows : [el("p", {}, search.value.trim() ? "No chat matches." : usual)]),
-  );
+  const none = search.value.trim() ? "No chat matches." : usual;
+  const note = offline ? "Your chats cannot be searched while the server is out of reach." : !rows.length && none;
+  $("#chats").replaceChildren(note ? el("p", {}, note) : "", ...rows);
   if (focused) $(`#chats a[href="${focused}"]`)?.focus();
 }
 
@@ -155,5 +159,7 @@ search.onkeydown = async (event) => {
   await searching;
   $("#chats a")?.click();
 };
+addEventListener("locked-out", () => draw((stored = [])));
+addEventListener("local-chats", () => draw());
 narrow.onchange = () => setOpen(!narrow.matches);
 setOpen(!narrow.matches);

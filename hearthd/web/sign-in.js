@@ -22,6 +22,8 @@ async function tryKey(server, key) {
   return me;
 }
 
+const works = ({ server, key }) => tryKey(server, key).then(Boolean, () => false);
+
 const lastKeyWarning = ({ name, admin }) =>
   "It is your only key. If you revoke it, only this command on the server lets you in again: " +
   `key add NAME --person "${name}"${admin ? " --admin" : ""}`;
@@ -105,6 +107,10 @@ async function useLink(server, key) {
     const someoneElse = account.key && account.server === server && account.person !== me.id;
     const text = `This link is ${me.name}’s. What you write will be kept in their chats.`;
     if (someoneElse && !(await confirm(`Sign in as ${me.name}?`, text, "Sign in"))) return;
+    // Most likely it is the link that this person has just made for another device.
+    const stillWorks = account.key && account.server === server && !someoneElse && (await works(account));
+    const swap = "This device is signed in as you already. The link’s key would take the place of its own.";
+    if (stillWorks && !(await confirm("Use this link here?", swap, "Use it"))) return;
     switchTo(signIn(server, key, me));
     await new Promise((resolve) => setTimeout(resolve, 3000)); // The page is loading afresh.
   } catch (error) {

@@ -128,11 +128,12 @@ def test_what_ended_an_answer_is_named(home):
         ("मौसम", ["Hindi"]),
         ('" OR * NEAR( - \x00', []),
         ("crêpes ?", ["English"]),
+        ("lodz tromso", ["English"]),
     ],
 )
 def test_search(home, query, found):
     device = Device(home)
-    device.store("a", "English", "I don’t like Crêpes", "Try syrup.")
+    device.store("a", "English", "I don’t like Crêpes", "Try syrup, in Łódź or Tromsø.")
     device.store("b", "Chinese", "今天的天气很好")
     device.store("c", "Russian", "Погода, мир🦔")
     device.store("d", "Hindi", "आज का मौसम")

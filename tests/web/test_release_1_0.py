@@ -64,6 +64,23 @@ def test_its_chats_stay_readable_and_move_only_when_asked(scripted, open_tab):
     assert {"system": "Be brief.", "length": 6}.items() <= device.get("/me")["preferences"].items()
 
 
+def test_its_chats_are_named_by_export_and_leave_another_tab_when_they_are_moved(scripted, open_tab):
+    tab = open_tab(link(scripted))
+    tab.page.evaluate(FILL, recorded("page") | {"localStorage": {}})
+    tab.page.reload()
+    other = open_tab(scripted.url)
+    other.chats.first.click()
+    expect(other.box).to_be_hidden()
+    tab.button("Settings").click()
+    tab.button("Export").click()
+    expect(tab.page.get_by_role("dialog")).to_contain_text("It leaves out 2 chats")
+    tab.in_dialog("Cancel").click()
+    tab.button("Move…").click()
+    tab.in_dialog("Move").click()
+    expect(other.button("Move…")).to_have_count(0)
+    expect(other.questions).to_have_count(0)
+
+
 def test_its_export_file_imports_whole(scripted, open_tab):
     device = Device(scripted)
     tab = open_tab(link(scripted, device))

@@ -108,7 +108,7 @@ class Answer:
     async def _write(self, path: list[StoredMessage]) -> dict[str, str]:
         """Returns the fields that say how it ended."""
         storage, message = self._storage, self.message
-        request, earlier = await request_for(storage, path), message.tokens
+        request, earlier = await request_for(storage, self._model, path), message.tokens
         async with generate(
             storage.work, self._model, request, stream=True, scope=storage.scope
         ) as generation:

@@ -106,7 +106,7 @@ class LiveChats:
             if draft.parent and not (stored and draft.parent in stored.messages):
                 raise not_found()
             path = [*(stored.path(draft.parent) if stored else ()), await draft.to_question(storage, "draft")]
-            request = replace(await request_for(storage, path), read_ahead=True)
+            request = replace(await request_for(storage, model, path), read_ahead=True)
             scope = unsent_of(storage.scope) if draft.files else storage.scope
             async with generate(storage.work, model, request, stream=False, scope=scope) as generation:
                 await generation.collect()

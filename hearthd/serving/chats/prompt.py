@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from hearthd import limits
 from hearthd.errors import HearthError
+from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling, message_of
 from hearthd.serving.chats.preferences import Preferences
@@ -18,7 +19,7 @@ from hearthd.store.chats import not_found
 from hearthd.store.people import PeopleStore
 
 # A question that was refused for one of these would be refused again with every later turn.
-_REFUSED = ("context_length_exceeded", "invalid_attachment", "unsupported_content")
+_REFUSED = ("context_length_exceeded", "invalid_attachment")
 
 
 class Draft(BaseModel):
@@ -62,9 +63,9 @@ class Ask(Draft):
         return begun
 
 
-async def request_for(storage: ChatStorage, path: Sequence[StoredMessage]) -> GenerationRequest:
+async def request_for(storage: ChatStorage, model: Model, path: Sequence[StoredMessage]) -> GenerationRequest:
     """`path` ends with a question, or with an answer to carry on."""
-    turns, caller = _usable(path), storage.work.caller
+    turns, caller = _usable(path, model), storage.work.caller
     kept = _newest_files(turns)
     await storage.work.reserve_memory(sum(file.size for file in kept))
 
@@ -82,18 +83,21 @@ async def request_for(storage: ChatStorage, path: Sequence[StoredMessage]) -> Ge
         if turns[-1].role == "assistant":
             messages[-1] = replace(messages[-1], reasoning=turns[-1].reasoning)
         if own.system.strip() and not caller.person.rules.system_prompt:
-            messages.insert(0, Message("system", own.system))
+            both = filter(None, (model.entry.options.system_prompt, own.system))
+            messages.insert(0, Message("system", "\n\n".join(both)))
         sampling = Sampling() if own.temperature is None else Sampling(temperature=own.temperature)
         return GenerationRequest(tuple(messages), trim=True, sampling=sampling, max_tokens=own.length)
 
     return await asyncio.to_thread(build)
 
 
-def _usable(path: Sequence[StoredMessage]) -> list[StoredMessage]:
+def _usable(path: Sequence[StoredMessage], model: Model) -> list[StoredMessage]:
+    refused = _REFUSED if model.sees else (*_REFUSED, "unsupported_content")
+
     def left_out(message: StoredMessage, following: StoredMessage | None) -> bool:
         if message.role == "assistant":
             return not (message.content or (message.reasoning and not following))
-        return bool(following and following.code in _REFUSED and not following.content)
+        return bool(following and following.code in refused and not following.content)
 
     return [message for message, following in zip_longest(path, path[1:]) if not left_out(message, following)]
 
