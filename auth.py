@@ -11,11 +11,14 @@ from hearthd.http.receiving import body_size, receive_body, vouch_for
 from hearthd.http.trust import Trust
 from hearthd.serving.admission import Admission, Purpose, rate_limit_wait
 from hearthd.serving.caller import Caller
+from hearthd.serving.pins import is_unlocked
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import Key, hash_key
 
 _WRONG_KEYS_PER_MINUTE = 10
 _ADDRESSES_WATCHED = 4096
+_PAGE_ROUTES = ("chats", "me", "admin")
+_OPEN_WHILE_LOCKED = (("GET", "/me"), ("POST", "/me/unlock"), ("POST", "/me/browser-key"))
 
 
 class Gate:
@@ -36,6 +39,8 @@ class Gate:
         caller = self._identify(request)
         request.ctx.key_name = caller.key.name
         vouch_for(request)
+        if caller.locked and (request.method, request.path) not in _OPEN_WHILE_LOCKED:
+            raise HearthError("Enter your PIN first.", status=403, code="pin_needed")
         if request.path.startswith("/admin/") and (caller.by_address or not caller.key.admin):
             message = "This needs an admin's key. The owner makes one with `key add NAME --admin`."
             raise HearthError(message, status=403, code="admin_only")
@@ -48,13 +53,17 @@ class Gate:
         work.raise_if_aborted()
 
     def _identify(self, request: Request) -> Caller:
-        offered = _offered_keys(request)
-        # Looking up hashes leaks nothing about a key through timing.
-        known = [key for secret in offered if (key := self._key_cache.keys.get(hash_key(secret)))]
-        if valid := [key for key in known if not key.expired and not key.revoked]:
-            return Caller(valid[0], self._key_cache.person_of(valid[0]))
+        offered = request.offered_keys
+        known = {key: secret for secret in offered if (key := self._key_cache.find(secret))}
+        for key, secret in known.items():
+            if not key.expired and not key.revoked:
+                person = self._key_cache.person_of(key)
+                # An app has the key itself, and no use for the page's routes.
+                guarded = hash_key(secret) != key.hash or _is_the_pages(request)
+                unlocked = is_unlocked(person, key, request.headers.get("x-unlock", ""))
+                return Caller(key, person, locked=guarded and not unlocked)
         if known:
-            raise self._refusal(request, self._key_cache.refusal_of(known[0]).message)
+            raise self._refusal(request, self._key_cache.refusal_of(next(iter(known))).message)
         note = ""
         if self._trust.covers(request):
             objection = self._trust.objection(request)
@@ -90,8 +99,5 @@ def _purpose_of(request: Request) -> Purpose:
     return purpose
 
 
-def _offered_keys(request: Request) -> list[str]:
-    """Some clients send a placeholder in one header and the real key in the other."""
-    scheme, _, bearer = request.headers.get("authorization", "").strip().partition(" ")
-    offered = (bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-    return [secret.strip() for secret in offered if secret.strip()]
+def _is_the_pages(request: Request) -> bool:
+    return request.path.lstrip("/").partition("/")[0] in _PAGE_ROUTES

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tomllib
+import zoneinfo
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_origin
@@ -95,6 +96,13 @@ def _secret(text: str) -> str:
     return text
 
 
+def _time_zone(name: str) -> str:
+    try:
+        return zoneinfo.ZoneInfo(name).key
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f"{name!r} is not a time zone like Europe/Berlin") from None
+
+
 def _state_home() -> Path:
     if service_dir := os.environ.get("STATE_DIRECTORY"):
         return Path(service_dir.split(":")[0])
@@ -165,6 +173,11 @@ class Settings(BaseModel):
     )
     backup_dir: Location | None = _setting(
         None, "An existing folder that gets a backup each day, and keeps the last seven"
+    )
+    time_zone: Annotated[str, AfterValidator(_time_zone)] | None = _setting(
+        None,
+        "The household's, like Europe/Berlin: for hours, a day's tokens and the date in chats",
+        "the machine's",
     )
     api_key: Annotated[str, AfterValidator(_secret)] | None = _setting(
         None,

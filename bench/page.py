@@ -88,6 +88,7 @@ def set_up(page: Page, server: servers.Server, tokens: int) -> None:
     page.goto(f"{server.url}/#key={server.key}")
     page.wait_for_selector("#model")
     page.get_by_role("button", name="Settings", exact=True).click()
+    page.get_by_text("Advanced").click()
     page.get_by_label("Temperature").fill("0")
     page.get_by_label("Output length").fill(str(tokens))
     page.get_by_role("button", name="Save").click()

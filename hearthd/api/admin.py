@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 from urllib.parse import unquote
 
+from pydantic import Field
 from sanic import Blueprint, HTTPResponse
 
 from hearthd.api.common.answering import name_in
@@ -13,8 +14,10 @@ from hearthd.api.context import Request
 from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of
 from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
-from hearthd.http.body import read_object, validate
+from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
+from hearthd.models import catalog_edit
+from hearthd.models.fetch import downloads
 from hearthd.store.keys import Key, KeyStore
 from hearthd.store.people import PeopleStore, Person, check_name, check_removable, folded
 from hearthd.store.rules import KeyRules, PersonRules
@@ -28,12 +31,19 @@ class _NewKey(Invitation):
     admin: bool = False
 
 
+class _Assistant(Body):
+    name: str
+    model: str = ""
+    prompt: str = Field(min_length=1, max_length=20_000)
+
+
 def blueprint() -> Blueprint:
     routes = Blueprint("admin")
     for method, path, handler in (
         ("GET", "people", people),
         ("PATCH", "people/<person>", change_person),
         ("DELETE", "people/<person>", remove_person),
+        ("DELETE", "people/<person>/pin", remove_pin),
         ("POST", "keys", add_key),
         ("PATCH", "keys/<name>", change_key),
         ("DELETE", "keys/<name>", revoke_key),
@@ -41,6 +51,8 @@ def blueprint() -> Blueprint:
         ("GET", "models", models),
         ("POST", "models/load", load),
         ("POST", "models/unload", unload),
+        ("DELETE", "downloads", discard_downloads),
+        ("POST", "assistants", save_assistant),
         ("GET", "work", work),
     ):
         routes.add_route(handler, f"/admin/{path}", [method])
@@ -61,6 +73,7 @@ async def people(request: Request) -> HTTPResponse:
             "keys": [describe_key(request, key) for key in keys_of(request, person.id)],
             "chats": storage.get(person.id, (0, 0))[0],
             "bytes": storage.get(person.id, (0, 0))[1],
+            "pin": bool(person.pin),
             "may_add_key": _may_add_key(request, person, private),
         }
         for person in key_cache.people.values()
@@ -71,7 +84,9 @@ async def people(request: Request) -> HTTPResponse:
         "daily": daily is not None,
         "problem": daily.problem if daily else "",
     }
-    return json_reply({"people": listed, "backup": backup})
+    return json_reply(
+        {"people": listed, "backup": backup, "trusts_a_network": bool(request.models.settings.trust_network)}
+    )
 
 
 async def change_person(request: Request, person: str) -> HTTPResponse:
@@ -92,6 +107,12 @@ async def remove_person(request: Request, person: str) -> HTTPResponse:
         raise HearthError("You cannot remove yourself here. On the server, `person remove` can.", status=409)
     check_removable(found, api_key_is_set=bool(request.models.settings.api_key))
     return await _changed(request, PeopleStore(request.app.ctx.database).remove, found)
+
+
+async def remove_pin(request: Request, person: str) -> HTTPResponse:
+    return await _changed(
+        request, PeopleStore(request.app.ctx.database).set_pin, _person(request, person), ""
+    )
 
 
 async def add_key(request: Request) -> HTTPResponse:
@@ -145,6 +166,7 @@ async def models(request: Request) -> HTTPResponse:
             "models": list(map(asdict, request.models.rows())),
             "used": memory.used,
             "limits": limits,
+            "unfinished": await asyncio.to_thread(downloads.unfinished_bytes),
         }
     )
 
@@ -159,6 +181,32 @@ async def unload(request: Request) -> HTTPResponse:
     await model.unload()
     if model.state == "ready":
         raise HearthError(f"{model.name} is in use. Try again when its answers have ended.", status=409)
+    return json_reply({})
+
+
+async def discard_downloads(_: Request) -> HTTPResponse:
+    await asyncio.to_thread(downloads.discard_unfinished)
+    return json_reply({})
+
+
+async def save_assistant(request: Request) -> HTTPResponse:
+    """A model's second name, with a system prompt. Without `model`, an existing one's prompt is changed."""
+    body, host = validate(_Assistant, read_object(request)), request.models
+    name = body.name.strip()
+    if not body.model:
+        changes = {"system_prompt": body.prompt}
+        await asyncio.to_thread(
+            catalog_edit.set_options, host.settings.state_dir, _model(request, name).name, changes, ()
+        )
+    elif host.find(name):
+        raise HearthError(f"There is already one named {name}. Pick another name.", status=409, param="name")
+    elif not (base := _model(request, body.model)).supervisor.kind.generates:
+        raise HearthError(f"{base.name} does not chat. Pick another.", param="model")
+    else:
+        await asyncio.to_thread(
+            catalog_edit.add_assistant, host.settings.state_dir, name, base.entry, body.prompt, host.entries
+        )
+    await request.app.ctx.lifecycle.refresh()
     return json_reply({})
 
 

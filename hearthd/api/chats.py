@@ -18,7 +18,7 @@ from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.serving.chats.prompt import Ask, Draft
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
 from hearthd.store.chat_parts import Chat, Id, StoredMessage
-from hearthd.store.chats import not_found
+from hearthd.store.chats import ChatStore, not_found
 
 _Title = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)]
 
@@ -30,6 +30,11 @@ class _Stop(Body):
 class _Change(Body):
     title: _Title | None = None
     leaf: Id | None = None
+    pinned: bool | None = None
+
+
+class _Copy(Body):
+    person: str
 
 
 class _Import(Body):
@@ -37,6 +42,7 @@ class _Import(Body):
     title: str = ""
     updated: float = Field(0, ge=0, le=8.64e15)
     leaf: str = ""
+    pinned: bool = False
     messages: list[StoredMessage] = Field(max_length=limits.MESSAGES)
 
 
@@ -48,6 +54,7 @@ def blueprint() -> Blueprint:
         ("GET", "/<chat>", read, "other"),
         ("PATCH", "/<chat>", change, "other"),
         ("DELETE", "/<chat>", delete, "other"),
+        ("POST", "/<chat>/copies", send_copy, "other"),
         ("GET", "/<chat>/events", events, "watch"),
         ("POST", "/<chat>/answers", ask, "answer"),
         ("POST", "/<chat>/stop", stop, "other"),
@@ -83,7 +90,9 @@ async def import_chat(request: Request) -> HTTPResponse:
         messages[message.id] = message
     usable = CHAT_ID.fullmatch(body.id) and not body.id.startswith(TEMPORARY)
     chat = body.id if usable else hashlib.sha256(body.id.encode()).hexdigest()[:32]
-    incoming = Chat(chat, body.title[:200].strip() or "Untitled", body.updated, body.leaf, messages)
+    incoming = Chat(
+        chat, body.title[:200].strip() or "Untitled", body.updated, body.leaf, messages, body.pinned
+    )
     gained = await asyncio.to_thread(stored_chats(request.app.ctx.database, request.caller).merge, incoming)
     request.session.chats.changed(chat)
     return json_reply({"id": chat, "gained": gained})
@@ -97,8 +106,28 @@ async def read(request: Request, chat: str) -> HTTPResponse:
 
 async def change(request: Request, chat: str) -> HTTPResponse:
     body = validate(_Change, read_object(request))
-    await asyncio.to_thread(_open(request, chat).store.change, chat, body.title, body.leaf)
+    await asyncio.to_thread(_open(request, chat).store.change, chat, body.title, body.leaf, body.pinned)
     request.session.chats.changed(chat)
+    return json_reply({})
+
+
+async def send_copy(request: Request, chat: str) -> HTTPResponse:
+    ctx, storage = request.app.ctx, _open(request, chat)
+    person = ctx.key_cache.people.get(validate(_Copy, read_object(request)).person)
+    if not person or request.caller.by_address:
+        raise not_found("person")
+    await request.work.reserve_memory(await asyncio.to_thread(storage.store.text_size, chat))
+    theirs, note = (
+        ChatStore(ctx.database, person.id, person.rules.storage),
+        f"from {request.caller.person.name}",
+    )
+    try:
+        copy = await asyncio.to_thread(storage.store.copy_to, theirs, chat, note)
+    except HearthError as error:
+        if error.code == "storage_full":
+            error.message = f"{person.name} has no room for this chat. Ask them to delete some of theirs."
+        raise
+    ctx.sessions[person.id].chats.changed(copy)
     return json_reply({})
 
 

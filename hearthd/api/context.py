@@ -98,6 +98,13 @@ class Request(BaseRequest[App]):
         log_request(self, outcome or "cancelled", self.work.usage)
 
     @property
+    def offered_keys(self) -> list[str]:
+        """Some clients send a placeholder in one header and the real key in the other."""
+        scheme, _, bearer = self.headers.get("authorization", "").strip().partition(" ")
+        offered = (bearer if scheme.lower() == "bearer" else "", self.headers.get("x-api-key", ""))
+        return [secret.strip() for secret in offered if secret.strip()]
+
+    @property
     def caller(self) -> Caller:
         return self.work.caller
 

@@ -1,6 +1,8 @@
 """/me: who is signed in, their settings, and the keys of their devices."""
 
 import asyncio
+import time
+from datetime import datetime
 from typing import Any
 
 from sanic import Blueprint, HTTPResponse
@@ -14,7 +16,7 @@ from hearthd.http.stream import json_reply
 from hearthd.serving.chats.preferences import Preferences
 from hearthd.serving.chats.storage import stored_chats
 from hearthd.store.keys import KeyStore
-from hearthd.store.people import PeopleStore
+from hearthd.store.people import SHARED, PeopleStore
 from hearthd.store.rules import Limits
 
 
@@ -29,7 +31,16 @@ def blueprint() -> Blueprint:
 
 async def describe(request: Request) -> HTTPResponse:
     caller, rules = request.caller, request.caller.person.rules
+    if caller.locked:
+        return json_reply({"id": caller.person.id, "name": caller.person.name, "locked": True})
     saved = await asyncio.to_thread(PeopleStore(request.app.ctx.database).preferences, caller.person.id)
+    ledger = request.app.ctx.ledger
+    left = [
+        max(0, own.tokens_per_day - ledger.tokens_today(account)) / own.tokens_per_day
+        for account, own, _ in request.work.limits()
+        if own.tokens_per_day
+    ]
+    others = [] if caller.by_address else request.app.ctx.key_cache.people.values()
     used = (
         0
         if caller.by_address
@@ -46,6 +57,16 @@ async def describe(request: Request) -> HTTPResponse:
             "fixed_system_prompt": bool(rules.system_prompt),
             "storage": {"used": used, "limit": 0 if caller.by_address else rules.storage},
             "url": request.app.ctx.url,
+            "pin": bool(caller.person.pin),
+            "hours": rules.hours,
+            "within_hours": rules.within_hours(datetime.now()),
+            "left_today": min(left, default=None),
+            "utc_offset": time.localtime().tm_gmtoff,
+            "others": [
+                {"id": each.id, "name": each.name}
+                for each in others
+                if each.id not in (caller.person.id, SHARED)
+            ],
         }
     )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hearthd.protocol.updates import Usage
 from hearthd.serving.chats.live import LiveChats
 from hearthd.serving.generation import Choice, Generation
+from hearthd.serving.pins import PinTries
 
 
 @dataclass
@@ -23,4 +24,5 @@ class Session:
     """`kobold` is by key."""
 
     chats: LiveChats
+    pin_tries: PinTries = field(default_factory=PinTries)
     kobold: defaultdict[str, KoboldHistory] = field(default_factory=lambda: defaultdict(KoboldHistory))

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -148,6 +149,9 @@ def main(serve: Callable[[Settings], None], argv: Sequence[str] | None = None) -
     args = build_parser().parse_args(argv)
     try:
         settings = config.load(vars(args), os.environ)
+        if settings.time_zone:  # Every local time in this process and its children is then the household's.
+            os.environ["TZ"] = settings.time_zone
+            time.tzset()
         logging.basicConfig()
         logging.root.handlers[0].setFormatter(systemd.log_formatter())
         logging.getLogger("hearthd").setLevel(settings.log_level.upper())

@@ -20,6 +20,7 @@ from settings import Settings
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rename", metavar="NAME", help="their new name")
+    parser.add_argument("--no-pin", action="store_true", help="take away a PIN that they have forgotten")
     rules.add_flags(parser, PersonRules)
 
 
@@ -46,9 +47,11 @@ def show(database: Database, args: argparse.Namespace) -> None:
 
 def change(database: Database, args: argparse.Namespace) -> None:
     store = PeopleStore(database)
-    if not (given := rules.given(args, PersonRules)) and args.rename is None:
+    if not (given := rules.given(args, PersonRules)) and args.rename is None and not args.no_pin:
         raise HearthError("nothing to change. `person set --help` lists the rules.")
-    store.change(store.named(args.name), given, args.rename)
+    store.change(person := store.named(args.name), given, args.rename)
+    if args.no_pin:
+        store.set_pin(person, "")
     print(f"Changed {args.rename or args.name}.")
     served = {
         normal(name)

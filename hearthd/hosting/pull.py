@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 
 from hearthd.errors import HearthError
 from hearthd.hosting.lifecycle import Lifecycle
+from hearthd.hosting.model import Model
 from hearthd.models import catalog, catalog_edit
 from hearthd.models.catalog import Entry
 from hearthd.models.source import parse_hub_name
@@ -19,9 +20,10 @@ _REPORT_SECONDS = 0.25
 class Pull:
     """The model keeps the name that it was asked for by, as in Ollama. Making one checks that name."""
 
-    def __init__(self, lifecycle: Lifecycle, name: str) -> None:
+    def __init__(self, lifecycle: Lifecycle, name: str, damaged: Model | None = None) -> None:
         self._lifecycle, self._host = lifecycle, lifecycle.host
-        self._source = parse_hub_name(name.strip())
+        self._source = parse_hub_name(damaged.entry.source if damaged else name.strip())
+        self._damaged = damaged
         self._name = catalog_edit.check_name(name.strip().removeprefix("https://"))
         # The latest report of each stage that has not been passed on, so that every bar reaches its end.
         self._reports = deque([Loading(f"Looking for {self._source.repo}")])
@@ -39,6 +41,8 @@ class Pull:
                     yield self._reports.popleft()
                 yield self._reports[0]
             work.result()
+            if self._damaged:
+                self._damaged.supervisor.reset()
             await self._lifecycle.refresh()
         finally:
             self._abandoned = True
@@ -47,8 +51,12 @@ class Pull:
 
     def _add(self, others: list[Entry], limits: MemoryLimits) -> None:
         settings = self._host.settings
+        if self._damaged:
+            catalog_edit.discard_download(self._damaged.entry)
         file, _ = catalog.locate(self._source, settings.state_dir, self._report)
-        entry = catalog.renamed(Entry(file, self._name), self._name)
+        entry = catalog.renamed(
+            Entry(file, self._damaged.entry.source if self._damaged else self._name), self._name
+        )
         self._report(Loading("Checking that it runs here"))
         catalog_edit.add(settings, entry, others, limits, self._source.repo, self._keep_going)
 

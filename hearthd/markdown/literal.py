@@ -3,14 +3,16 @@
 import re
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, blockquote, list_block
+from markdown_it.rules_block import StateBlock, blockquote, lheading, list_block
 from markdown_it.rules_inline import StateInline
 from markdown_it.rules_inline.state_inline import Delimiter
 
 _OPERAND_END = re.compile(r"[A-Za-z0-9)\]}²³π]")
 _OPERAND_START = re.compile(r"[A-Za-z0-9(\[{π]|[-.][0-9]")
 _COMPARISON = re.compile(r">[=\d]")
-_NUMBER_OR_YEAR = re.compile(r"\d+[.)]$|\d{4}")
+_NUMBER = re.compile(r"\d+[.)]")
+_YEAR = re.compile(r"\d{4}")
+_RULE = re.compile(r"[-=_]{3,}")
 _TERM = re.compile(r"[-+*]? *[$€£]?\d[\d.,]*")
 _STARS = re.compile(r"\*+")
 _GLOB = re.compile(r"\*+(?=\.\w|\.\*|/\*)")
@@ -31,6 +33,7 @@ def install(parser: MarkdownIt) -> None:
     parser.disable("entity")  # "Write &lt; for <" must not become "Write < for <".
     parser.block.ruler.at("blockquote", _quote, {"alt": ["paragraph", "reference", "blockquote", "list"]})
     parser.block.ruler.at("list", _list, {"alt": ["paragraph", "reference", "blockquote"]})
+    parser.block.ruler.at("lheading", _underlined)
     parser.inline.ruler.before("escape", "bare_link", _bare_link)
     parser.inline.ruler.before("escape", "literal", _literal)
     parser.inline.ruler.before("emphasis", "tight_bold", _tight_bold)
@@ -42,18 +45,33 @@ def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return not _COMPARISON.match(state.src, at) and blockquote(state, start, end, silent)
 
 
+def _line(state: StateBlock, number: int) -> str:
+    if not 0 <= number < state.lineMax:
+        return ""
+    return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
+
+
 def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """No list begins with an answer such as "14400.", with a year, or with a term of a column sum."""
-
-    def line(number: int) -> str:
-        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
-
-    if state.listIndent < 0:
-        under_a_number = silent and start > 0 and _TERM.fullmatch(line(start - 1))
-        is_term = _TERM.fullmatch(line(start)) and (under_a_number or line(start).startswith("+"))
-        if is_term or _NUMBER_OR_YEAR.match(line(start)):
+    above, line, below = (_line(state, number) for number in (start - 1, start, start + 1))
+    if state.listIndent < 0 and _TERM.fullmatch(line) and not line[0].isdigit():
+        goes_on = _RULE.fullmatch(below) or (_TERM.fullmatch(below) and below[0] != line[0])
+        if line[0] == "+" or _TERM.fullmatch(above) or goes_on:
             return False
+    has_content = below and state.sCount[start + 1] > state.sCount[start]
+    if state.listIndent < 0 and (_YEAR.match(line) or (_NUMBER.fullmatch(line) and not has_content)):
+        return False
     return list_block(state, start, end, silent)
+
+
+def _underlined(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """The rule under a column sum makes no heading of it."""
+    last = start
+    while _TERM.fullmatch(_line(state, last)):
+        last += 1
+    return not (last > start + 1 and _RULE.fullmatch(_line(state, last))) and lheading(
+        state, start, end, silent
+    )
 
 
 def _literal(state: StateInline, silent: bool) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import names, other_stores
-from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, normal
+from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, normal, renamed
 from hearthd.models.fetch import downloads
 from hearthd.models.find import store_in
 from hearthd.models.header import read_metadata
@@ -29,7 +29,9 @@ _NAME = re.compile(r"\w[\w.:/+@()\[\] -]{0,199}")
 
 def check_name(name: str) -> str:
     if not _NAME.fullmatch(name) or name != name.strip():
-        raise HearthError(f"{name!r} cannot name a model. Use letters, digits and . : / + @ - _")
+        raise HearthError(
+            f"{name!r} cannot name a model. Use letters, digits, spaces and . : / + @ - _", param="name"
+        )
     return name.removesuffix(":latest")
 
 
@@ -83,6 +85,18 @@ def add(
         raise
     _store(settings.state_dir, entry, others, repo)
     return info
+
+
+def add_assistant(state_dir: Path, name: str, base: Entry, prompt: str, others: Collection[Entry]) -> None:
+    entry = renamed(with_options(base, {"system_prompt": prompt}, "{}"), check_name(name))
+    # The built-in model is served only while there is no other, so it is added too.
+    for each in (base, entry) if base.setting == BUILT_IN else (entry,):
+        _store(state_dir, each, others, hub_repository(base.source))
+
+
+def discard_download(entry: Entry) -> None:
+    """Of a model whose file is damaged. It stays in the catalog, with its options."""
+    _free(entry, hub_repository(entry.source), last_of_its_repo=False)
 
 
 def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) -> None:

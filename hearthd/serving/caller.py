@@ -16,6 +16,7 @@ class Caller:
     person: Person
     # Trusted without a key. An address is not an identity, so it gets no stored chats.
     by_address: bool = False
+    locked: bool = False  # Their PIN is needed for this request, and has not been given.
 
     @property
     def requester(self) -> Requester:

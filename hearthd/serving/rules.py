@@ -16,7 +16,8 @@ _SWITCH_VALUES = (None, True, False, "none", "minimal", "low", "medium", "high",
 def for_caller(work: Work, model: Model, request: GenerationRequest) -> GenerationRequest:
     request = _with_usable_attachments(work, model, request)
     if fixed := work.caller.person.rules.system_prompt:
-        request = _under_system_prompt(request, fixed)
+        owners = filter(None, (fixed, model.entry.options.system_prompt))
+        request = _under_system_prompt(request, "\n\n".join(owners))
     return model.fill_in(request)
 
 

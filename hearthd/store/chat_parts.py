@@ -51,6 +51,7 @@ class Chat:
     updated: float
     leaf: str | None  # The last message of the branch on show.
     messages: dict[str, StoredMessage]  # Each parent comes before its children.
+    pinned: bool = False
 
     def path(self, end: str | None) -> list[StoredMessage]:
         path = []

@@ -69,13 +69,13 @@ class ChatStore:
         with self._database.reading() as db:
             found = search.matching(db, self._person, query) if query.strip() else None
             rows = db.execute(
-                "SELECT number, id, title, updated FROM chats WHERE person = ? AND leaf NOT NULL ORDER "
-                "BY updated DESC",
+                "SELECT number, id, title, updated, pinned FROM chats WHERE person = ? AND leaf NOT NULL "
+                "ORDER BY updated DESC",
                 (self._person,),
             )
             return [
-                {"id": chat, "title": title, "updated": updated}
-                for number, chat, title, updated in rows
+                {"id": chat, "title": title, "updated": updated, "pinned": bool(pinned)}
+                for number, chat, title, updated, pinned in rows
                 if found is None or number in found
             ]
 
@@ -136,6 +136,7 @@ class ChatStore:
                     )
                     self._put(db, number, gained)
             if gained:
+                whole.pinned |= incoming.pinned
                 whole.title, whole.updated = (
                     whole.title or incoming.title,
                     max(whole.updated, incoming.updated),
@@ -146,13 +147,33 @@ class ChatStore:
                 self._describe(db, number, whole, whole.messages.values())
             return gained is not None
 
-    def change(self, chat: str, title: str | None, leaf: str | None) -> None:
+    def change(self, chat: str, title: str | None, leaf: str | None, pinned: bool | None) -> None:
         with self._database.writing() as db:
             whole, number = self._read(db, chat), self._number(db, chat)
             if not number or not whole.messages or (leaf and leaf not in whole.messages):
                 raise not_found()
             whole.title, whole.leaf = title or whole.title, leaf or whole.leaf
+            whole.pinned = whole.pinned if pinned is None else pinned
             self._describe(db, number, whole, ())
+
+    def copy_to(self, other: "ChatStore", chat: str, note: str) -> str:
+        """The branch on show, with its files. Returns the copy's id, which a repeat gets too."""
+        if not (whole := self.read(chat)):
+            raise not_found()
+        path = whole.path(whole.leaf)
+        copy = hashlib.sha256(f"{self._person} {chat} {whole.leaf}".encode()).hexdigest()[:32]
+        title, files = f"{whole.title[:120]} ({note})", [file for each in path for file in each.files]
+        try:
+            for file in files:
+                other.add_file(copy, file.name, self.file_data(chat, file.id), picture=file.picture)
+            other.merge(
+                Chat(copy, title, round(time.time() * 1000), whole.leaf, {each.id: each for each in path})
+            )
+        except HearthError:
+            for file in files:
+                other.drop_unsent(copy, file.id)
+            raise
+        return copy
 
     def delete(self, chat: str) -> bool:
         with self._database.removing() as db:
@@ -214,7 +235,7 @@ class ChatStore:
         with self._database.writing() as db:
             before = 0 if answer_follows else self._used(db)
             db.execute(
-                "INSERT OR IGNORE INTO chats VALUES (NULL, ?, ?, '', 0, NULL, ?)",
+                "INSERT OR IGNORE INTO chats VALUES (NULL, ?, ?, '', 0, NULL, ?, 0)",
                 (self._person, chat, _ROW_BYTES),
             )
             number = self._number(db, chat)
@@ -243,20 +264,19 @@ class ChatStore:
 
     def _read(self, db: sqlite3.Connection, chat: str) -> Chat:
         number = self._number(db, chat)
-        title, updated, leaf = db.execute(
-            "SELECT title, updated, leaf FROM chats WHERE number = ?", (number,)
-        ).fetchone() or ("", 0, None)
+        title, updated, leaf, pinned = db.execute(
+            "SELECT title, updated, leaf, pinned FROM chats WHERE number = ?", (number,)
+        ).fetchone() or ("", 0, None, False)
         rows = db.execute("SELECT id, json FROM messages WHERE chat = ? ORDER BY number", (number,))
-        return Chat(
-            chat, title, updated, leaf, {each: StoredMessage.model_validate_json(text) for each, text in rows}
-        )
+        messages = {each: StoredMessage.model_validate_json(text) for each, text in rows}
+        return Chat(chat, title, updated, leaf, messages, bool(pinned))
 
     def _describe(
         self, db: sqlite3.Connection, number: int, chat: Chat, new: Iterable[StoredMessage]
     ) -> None:
         db.execute(
-            "UPDATE chats SET title = ?, updated = ?, leaf = ? WHERE number = ?",
-            (chat.title, chat.updated, chat.leaf, number),
+            "UPDATE chats SET title = ?, updated = ?, leaf = ?, pinned = ? WHERE number = ?",
+            (chat.title, chat.updated, chat.leaf, chat.pinned, number),
         )
         search.index(db, number, (message.model_dump() for message in new))
 

@@ -31,10 +31,17 @@ class KeyCache:
         self._fixed = [Key(SHARED, hash_key(api_key), person=SHARED)] if api_key else []
         self.keys, self.people = self._read()
         self.on_removed: Callable[[str], object] = lambda person: None
-        self.on_changed: Callable[[str], object] = lambda person: None  # Their name or rules.
+        self.on_changed: Callable[[str], object] = lambda person: None  # Their name, rules or PIN.
         self._read_at = -math.inf  # The first start adds its key after this.
         self._reading: asyncio.Task[None] | None = None
         self._problem = ""
+
+    def find(self, secret: str) -> Key | None:
+        """By its own secret, or its browsers'. Looking up hashes leaks nothing about a key through timing."""
+        hashed = hash_key(secret)
+        return self.keys.get(hashed) or next(
+            (key for key in self.keys.values() if key.browser == hashed), None
+        )
 
     def person_of(self, key: Key) -> Person:
         """A trusted address has no entry, and so no rules."""

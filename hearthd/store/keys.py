@@ -29,6 +29,7 @@ class Key:
     person: str = ""  # An id.
     maker: str = ""  # The hash of the key that added this one as a device.
     api_key: str = ""  # The hash of the --api-key that it descends from. It works only while that is set.
+    browser: str = ""  # The hash of its stand-in for browsers, which a PIN guards on every route.
 
     @property
     def expired(self) -> bool:

@@ -26,6 +26,7 @@ class Person:
     name: str
     created: float = 0.0
     rules: PersonRules = field(default_factory=PersonRules)
+    pin: str = ""  # Salted and hashed.
 
 
 def check_name(name: str, what: str) -> str:
@@ -55,10 +56,10 @@ def free_name(db: sqlite3.Connection, table: str, name: str) -> str:
 
 
 def read_people(db: sqlite3.Connection) -> list[Person]:
-    rows = db.execute("SELECT id, name, created, rules FROM people ORDER BY name")
+    rows = db.execute("SELECT id, name, created, rules, pin FROM people ORDER BY name")
     return [
-        Person(identity, name, created, PersonRules.model_construct(**json.loads(rules)))
-        for identity, name, created, rules in rows
+        Person(identity, name, created, PersonRules.model_construct(**json.loads(rules)), pin)
+        for identity, name, created, rules, pin in rows
     ]
 
 
@@ -134,6 +135,10 @@ class PeopleStore:
                     raise HearthError(f"there is already a person named {other.name!r}.", status=409)
                 db.execute("UPDATE people SET name = ? WHERE id = ?", (name, person.id))
             _merge(db, "rules", person.id, rules)
+
+    def set_pin(self, person: Person, pin: str) -> None:
+        with self._database.writing() as db:
+            db.execute("UPDATE people SET pin = ? WHERE id = ?", (pin, person.id))
 
     def preferences(self, person: str) -> dict[str, Any]:
         with self._database.reading() as db:

@@ -50,6 +50,9 @@ MIGRATIONS = (
     (
         "ALTER TABLE keys ADD COLUMN maker TEXT NOT NULL DEFAULT ''",
         "ALTER TABLE keys ADD COLUMN api_key TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE keys ADD COLUMN browser TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE people ADD COLUMN pin TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE chats ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0",
         "CREATE TABLE catalog (id INTEGER PRIMARY KEY, json TEXT NOT NULL)",  # It has one row.
         # Usage outlasts a person, and needs a name to be shown under. Format 2 kept only their keys' names.
         "CREATE TABLE former_people (id TEXT PRIMARY KEY, name TEXT NOT NULL)",

@@ -37,11 +37,28 @@ remember("sessionStorage", "account", slot);
 // With no key, a trusted network may still let this device in.
 export const account = allAccounts().find((each) => each.slot === slot) ?? { slot, server: HOME, key: "" };
 
-export function noteIdentity({ id: person, name }) {
-  if (account.person === person && account.name === name) return;
-  Object.assign(account, { person, name });
-  write({ list: allAccounts().map((each) => (each.slot === slot ? account : each)) });
+export function amend(whose, changes) {
+  Object.assign(whose, changes);
+  write({ list: allAccounts().map((each) => (each.slot === whose.slot ? { ...each, ...changes } : each)) });
 }
+
+export function noteIdentity({ id: person, name, admin = false, locked = false, pin = locked }) {
+  const facts = { person, name, admin, pin };
+  if (Object.entries(facts).some(([fact, value]) => account[fact] !== value)) amend(account, facts);
+}
+
+export function forgetDrafts() {
+  for (const area of ["sessionStorage", "localStorage"]) forgetAll(area, `draft.${slot}.`);
+}
+// A draft would be on show before the PIN is asked for.
+if (account.pin && !account.unlock) forgetDrafts();
+
+// Whenever one person is at this browser, the others must give their PINs again.
+function lockAllBut(present) {
+  for (const each of allAccounts()) if (each.unlock && each.slot !== present) amend(each, { unlock: "" });
+}
+lockAllBut(slot);
+for (const name of ["focus", "pointerdown", "keydown"]) addEventListener(name, () => lockAllBut(slot));
 
 // A person's new key takes the place of their old one.
 export function signIn(server, key, { id: person, name }) {
@@ -52,6 +69,7 @@ export function signIn(server, key, { id: person, name }) {
 }
 
 export function switchTo(other) {
+  lockAllBut(other.slot === slot && slot);
   write({ last: other.slot });
   remember("sessionStorage", "account", other.slot);
   if (recall("sessionStorage", "account") !== other.slot) {
@@ -67,12 +85,13 @@ export function signOut() {
 }
 
 function leave() {
-  forgetAll("sessionStorage", `draft.${slot}.`);
+  forgetDrafts();
   remember("sessionStorage", "account", "nobody");
   startAfresh();
 }
 
-function startAfresh() {
+export function startAfresh() {
+  if (account.unlock && !allAccounts().some((each) => each.slot === slot && each.unlock)) forgetDrafts();
   dispatchEvent(new Event("leaving"));
   history.replaceState(null, "", location.pathname + location.search);
   location.reload();
@@ -81,8 +100,9 @@ function startAfresh() {
 function followOtherTabs() {
   const stored = allAccounts().find((each) => each.slot === slot);
   if (!stored) return account.key && leave();
-  if (stored.key === account.key) return;
-  account.key = stored.key;
+  if (account.unlock && !stored.unlock) return startAfresh();
+  if (stored.key === account.key && stored.unlock === account.unlock) return;
+  Object.assign(account, stored);
   dispatchEvent(new Event("account"));
 }
 addEventListener("storage", followOtherTabs);

@@ -7,11 +7,11 @@ import { button, el, iconButton, sizeInWords } from "./dom.js";
 
 const STATES = { ready: "loaded", stopped: "not loaded", starting: "loading", waiting: "waiting for room" };
 
-async function add(refresh) {
+async function add(refresh, again = "") {
   const stage = el("small", { role: "status" });
   const bar = el("progress", { hidden: true });
   const abort = new AbortController();
-  const name = field("Its name on Hugging Face", "model", "", {
+  const name = field("Its name on Hugging Face", "model", again, {
     required: true,
     autocapitalize: "off",
     spellcheck: false,
@@ -43,6 +43,42 @@ async function add(refresh) {
   refresh();
 }
 
+function editAssistant(model, all, refresh) {
+  const bases = all.filter(({ kind, problem }) => kind === "chat" && !problem);
+  const choice = el("select", { name: "model" }, ...bases.map(({ name }) => el("option", {}, name)));
+  const prompt = { rows: 5, required: true, placeholder: "You help with homework. Give hints, not answers." };
+  const parts = [
+    !model && field("Its name", "name", "", { required: true, placeholder: "Homework helper" }),
+    !model && el("label", {}, "Its model", choice),
+    field("What it should do", "prompt", model?.options.system_prompt, prompt, "textarea"),
+    el(
+      "small",
+      {},
+      "Everyone can pick it, unless their rules name other models. Apps ask for it by its name.",
+    ),
+  ];
+  ask(model?.name ?? "New assistant", parts, "Save", async (fields) => {
+    const body = {
+      name: model?.name ?? fields.name.value,
+      model: fields.model?.value,
+      prompt: fields.prompt.value,
+    };
+    await call("POST", "/admin/assistants", body).then(refreshModels).then(refresh);
+  });
+}
+
+async function remove(name, refresh) {
+  const { people } = await call("GET", "/admin/people").catch(() => ({ people: [] }));
+  const stranded = people.filter(({ rules }) => rules.models.join() === name).map((person) => person.name);
+  const warning = stranded.length
+    ? ` It is the only one that ${stranded.join(" and ")} may use. Change their rules too.`
+    : "";
+  const text = `What hearthd downloaded for it is deleted, unless another name uses it. Your own files are not.${warning}`;
+  confirm(`Remove ${name}?`, text, "Remove", () =>
+    call("DELETE", "/api/delete", { model: name }).then(refreshModels).then(refresh),
+  );
+}
+
 function row(model, refresh) {
   const { name, state } = model;
   const change = (verb) => async (event) => {
@@ -52,13 +88,6 @@ function row(model, refresh) {
     );
     refresh();
   };
-  const remove = () =>
-    confirm(
-      `Remove ${name}?`,
-      "What hearthd downloaded for it is deleted. Your own files are not.",
-      "Remove",
-      () => call("DELETE", "/api/delete", { model: name }).then(refreshModels).then(refresh),
-    );
   const memory = Object.entries(model.memory).map(([device, size]) => `${sizeInWords(size)} of ${device}`);
   const facts = [
     model.default ? `default ${model.kind} model` : model.kind,
@@ -73,7 +102,10 @@ function row(model, refresh) {
     state === "ready"
       ? button("Unload", change("unload"))
       : state === "stopped" && button("Load", change("load")),
-    iconButton("delete", `Remove ${name}`, remove),
+    model.problem.includes("Download it again") && button("Download again", () => add(refresh, name)),
+    model.options.system_prompt &&
+      iconButton("edit", `Edit ${name}`, () => editAssistant(model, [], refresh)),
+    iconButton("delete", `Remove ${name}`, () => remove(name, refresh)),
   );
 }
 
@@ -87,10 +119,21 @@ function draw(reply, refresh) {
     el(
       "div",
       { className: "buttons" },
+      button("New assistant", () => editAssistant(null, reply.models, refresh)),
       button("Add a model", () => add(refresh), "primary"),
     ),
     ...Object.entries(reply.limits).map(meter),
-    el("ul", { className: "list" }, ...reply.models.map((model) => row(model, refresh))),
+    el(
+      "ul",
+      { className: "list" },
+      ...reply.models.map((model) => row(model, refresh)),
+      reply.unfinished &&
+        listRow(
+          "Unfinished downloads",
+          `${sizeInWords(reply.unfinished)}. Adding the model again goes on from there.`,
+          button("Discard", () => call("DELETE", "/admin/downloads").then(refresh, refresh)),
+        ),
+    ),
   ];
 }
 

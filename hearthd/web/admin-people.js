@@ -23,7 +23,21 @@ const limitsInWords = (rules) =>
   );
 
 const joined = (...parts) => parts.flat().filter(Boolean).join(" · ");
-const day = (seconds) => new Date(seconds * 1000).toLocaleDateString("sv"); // As 2030-01-31.
+// As 2030-01-31, in the household's time zone. The two hours allow for a change to or from summer time.
+const day = (seconds) =>
+  new Date((seconds + (connection.me.utc_offset ?? 0) + (seconds % 900 ? 0 : 7200)) * 1000)
+    .toISOString()
+    .slice(0, 10);
+const wayBack = (name) => `On the server, this makes them a new link: key add NAME --person "${name}"`;
+
+function zoneWarning() {
+  const [{ timeZone }, offset] = [Intl.DateTimeFormat().resolvedOptions(), connection.me.utc_offset];
+  if (offset === undefined || offset === -60 * new Date().getTimezoneOffset()) return "";
+  const clock = new Date(Date.now() + offset * 1000).toISOString().slice(11, 16);
+  return `The server’s clock says ${clock}, and hours go by it. If this device is right, start the server with --time-zone ${timeZone}.`;
+}
+
+const warning = (text) => text && el("p", { className: "problem" }, text);
 
 function addKey(person, refresh) {
   const parts = [
@@ -52,7 +66,7 @@ function addKey(person, refresh) {
   );
 }
 
-async function editPerson({ id, name, rules }, refresh) {
+async function editPerson({ id, name, rules, pin }, trustsANetwork, refresh) {
   const served = (await call("GET", "/admin/models").catch(() => ({ models: [] }))).models.map(
     (model) => model.name,
   );
@@ -61,7 +75,9 @@ async function editPerson({ id, name, rules }, refresh) {
   );
   const room =
     rules.storage === null ? "" : `${+(rules.storage / 2 ** 20).toFixed(2)}M`.replace(/^1024M/, "1G");
+  const guests = "This server lets its network in without a key, so whoever signs out there has no rules.";
   const parts = [
+    warning(trustsANetwork && guests),
     field("Name", "name", name, { required: true }),
     el(
       "div",
@@ -70,6 +86,7 @@ async function editPerson({ id, name, rules }, refresh) {
       field("Room for chats", "storage", room, { placeholder: "No limit" }),
     ),
     field("Hours", "hours", rules.hours.join(", "), { placeholder: "Any time, or like 07:00-20:30" }),
+    warning(zoneWarning()),
     field(
       "Fixed system prompt",
       "system_prompt",
@@ -80,20 +97,23 @@ async function editPerson({ id, name, rules }, refresh) {
     el("h3", {}, "Only these models"),
     el("div", { className: "choices" }, ...boxes),
     el("small", {}, "With none ticked, they may use them all."),
+    pin && checkbox("Take off their PIN, which they have forgotten", "no_pin", false),
   ];
   ask(`Rules for ${name}`, parts, "Save", async (fields) => {
-    const changes = changedFields(fields);
+    const { no_pin: noPin, ...changes } = changedFields(fields);
     if ("models" in changes)
       changes.models = boxes
         .map((box) => box.firstChild)
         .filter((box) => box.checked)
         .map((box) => box.value);
     await call("PATCH", `/admin/people/${encodeURIComponent(id)}`, changes);
+    if (noPin) await call("DELETE", `/admin/people/${encodeURIComponent(id)}/pin`);
     refresh();
   });
 }
 
-function keyRow(key, refresh) {
+function keyRow(key, person, refresh) {
+  const own = key.name === connection.me.key;
   const path = `/admin/keys/${encodeURIComponent(key.name)}`;
   const edit = () => {
     const parts = [
@@ -106,13 +126,21 @@ function keyRow(key, refresh) {
       checkbox("Background: it yields to people who are waiting", "background", key.background),
       checkbox("An admin’s key", "admin", key.admin),
     ];
-    ask(`Limits of the key ${key.name}`, parts, "Save", (fields) =>
-      call("PATCH", path, changedFields(fields)).then(refresh),
-    );
+    ask(`Limits of the key ${key.name}`, parts, "Save", async (fields) => {
+      const changes = changedFields(fields);
+      const text = `You are using this key. From that day on, only the server can let you in again: key set "${key.name}" --expires never`;
+      if (own && changes.expires && !(await confirm("Lock yourself out?", text, "Go on")))
+        throw new Error("Nothing was changed.");
+      await call("PATCH", path, changes).then(refresh);
+    });
   };
-  const text = `It stops working at once. The person’s chats are kept.${keysMadeBy(key)}`;
-  const revoke = () => confirm(`Revoke ${key.name}?`, text, "Revoke", () => call("DELETE", path).then(refresh));
-  const own = key.name === connection.me.key;
+  const last =
+    person.keys.length === 1 && person.chats
+      ? ` It is their last key, and this view cannot make another. ${wayBack(person.name)}`
+      : "";
+  const text = `It stops working at once. The person’s chats are kept.${keysMadeBy(key)}${last}`;
+  const revoke = () =>
+    confirm(`Revoke ${key.name}?`, text, "Revoke", () => call("DELETE", path).then(refresh));
   const expiry = key.expires && `${key.expired ? "expired" : "expires"} ${day(key.expires)}`;
   const note = joined(
     own && "this device",
@@ -129,7 +157,7 @@ function keyRow(key, refresh) {
   );
 }
 
-function card(person, refresh) {
+function card(person, trustsANetwork, refresh) {
   const { name, rules, keys } = person;
   const text = `Their keys stop working, and their ${counted(person.chats, "chat")} will be gone for good.`;
   const remove = () =>
@@ -142,24 +170,27 @@ function card(person, refresh) {
     rules.hours.join(", "),
     rules.models.join(", "),
     rules.system_prompt && "fixed system prompt",
+    person.pin && "PIN",
+    !keys.length && !person.may_add_key && !name.startsWith("(") && `no key. ${wayBack(name)}`,
   );
   const head = listRow(
     name,
     note,
     person.may_add_key && button("Add key", () => addKey(person, refresh)),
-    button("Rules", () => editPerson(person, refresh)),
+    button("Rules", () => editPerson(person, trustsANetwork, refresh)),
     person.id !== connection.me.id && iconButton("delete", `Remove ${name}`, remove),
   );
   return el(
     "ul",
     { className: "list card", ariaLabel: name },
     head,
-    ...keys.map((key) => keyRow(key, refresh)),
+    ...keys.map((key) => keyRow(key, person, refresh)),
   );
 }
 
 function backupInWords({ made, daily, problem }) {
-  const when = made && new Date(made * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+  const when =
+    made && new Date(made * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
   const last = made ? `The last backup was made on ${when}.` : "There is no backup yet.";
   if (problem) return `${last} Today’s has failed: ${problem}`;
   return daily ? last : `${last} With --backup-dir, the server makes one each day.`;
@@ -173,12 +204,13 @@ export const people = {
       { className: "buttons" },
       button("Add a person", () => addKey(null, refresh), "primary"),
     ),
-    ...reply.people.map((person) => card(person, refresh)),
+    ...reply.people.map((person) => card(person, reply.trusts_a_network, refresh)),
     el(
       "p",
       { className: "quiet" },
       "People add their own further devices, in Settings. A key made here for them would open their chats.",
     ),
-    reply.backup && el("p", { className: reply.backup.problem ? "problem" : "quiet" }, backupInWords(reply.backup)),
+    reply.backup &&
+      el("p", { className: reply.backup.problem ? "problem" : "quiet" }, backupInWords(reply.backup)),
   ],
 };

@@ -1,6 +1,7 @@
 // Every request to the server, and the words for each way that one can fail.
 
 import { account } from "./accounts.js";
+import { inPlainWords } from "./words.js";
 
 const REPLY_SECONDS = 20;
 const SILENT_SECONDS = 15; // A live stream has a heartbeat every five.
@@ -27,10 +28,11 @@ export async function request(
   body,
   { signal, keepalive, seconds = REPLY_SECONDS, as = account } = {},
 ) {
-  const { server, key } = as;
+  const { server, key, unlock } = as;
   if (!server) throw new Failure("Sign in with your hearthd server’s address and your key.", "sign-in");
   const isFile = body instanceof Blob;
   const headers = key && path !== "/health" ? { authorization: `Bearer ${key}` } : {};
+  if (unlock && headers.authorization) headers["x-unlock"] = unlock;
   if (body) headers["content-type"] = isFile ? body.type || "application/octet-stream" : "application/json";
   const limit = new AbortController();
   const timer = setTimeout(() => limit.abort(), seconds * 1000);
@@ -119,7 +121,10 @@ async function refusal(response, server, key) {
   if (code === "server_busy") return new Failure("The server is busy.", code, wait);
   if (code === "shutting_down" || code === "stopping")
     return new Failure("The server is restarting.", "network");
-  if (message) return new Failure(String(message), code, wait);
+  if (message)
+    return Object.assign(new Failure(inPlainWords(String(message), code), code, wait), {
+      param: body.error.param,
+    });
   return response.status >= 500 ? notAnswering(server) : notHearthd(server);
 }
 
@@ -142,7 +147,11 @@ export async function* events(response) {
       for (const line of lines.filter((each) => /^(data: )?\{/.test(each))) {
         const event = JSON.parse(line.slice(line.indexOf("{")));
         if (event.error?.code === "invalid_api_key") throw refusedKey(true, event.error.message);
-        if (event.error) throw new Failure(String(event.error.message ?? event.error), event.error.code);
+        if (event.error)
+          throw new Failure(
+            inPlainWords(String(event.error.message ?? event.error), event.error.code),
+            event.error.code,
+          );
         yield event;
       }
     }

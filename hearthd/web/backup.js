@@ -1,16 +1,15 @@
-// Exports and imports chats as one JSON file, with their attachments. It holds no settings, keys or HTML.
+// Exports chats as one JSON file, with their attachments, and sends such a chat back. It holds no settings, keys or HTML.
 
 import { call } from "./api.js";
 import { counted, download } from "./dom.js";
 import { fileData, upload } from "./files.js";
 
-const FORMAT = "hearthd-chats";
-const VERSION = 2; // Version 1 had no files.
-const OPENING = `{"format": "${FORMAT}", "version": ${VERSION}, "chats": [\n`;
-const DAMAGED = "That file is damaged, so nothing was imported. Export it again.";
+export const FORMAT = "hearthd-chats";
+export const VERSION = 2; // Version 1 had no files.
+export const DAMAGED = "That file is damaged, so nothing was imported. Export it again.";
 
 // Each field with its default, which also gives its type.
-const CHAT = { id: "", title: "Untitled", updated: 0, leaf: "" };
+const CHAT = { id: "", title: "Untitled", updated: 0, leaf: "", pinned: false };
 const QUESTION = { id: "", role: "", content: "", created: 0 };
 const FIGURES = { tokens: 0, rate: 0, used: 0, context: 0, dropped: 0 };
 const ANSWER = { ...QUESTION, ...FIGURES, reasoning: "", model: "", state: "done", error: "", code: "" };
@@ -32,19 +31,26 @@ export function clean(source) {
     earlier.add(message.id);
     const files = raw.files ?? [];
     if (!Array.isArray(files) || !files.every((file) => typeof file?.name === "string")) throw damaged;
-    return files.length ? { ...message, files } : message;
+    return files.length ? { ...message, files: [...files] } : message;
   });
   return chat;
 }
 
-// Gives whether the server gained anything.
+function fromBase64(data) {
+  const text = atob(data);
+  const bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  return bytes;
+}
+
+// A file's `data` is base64, or a function that fetches it. Gives whether the server gained anything.
 export async function sendChat(chat) {
   const [url, uploaded] = [`/chats/${chat.id}`, []];
   try {
     for (const { files = [] } of chat.messages) {
       for (const [at, { name, picture, data }] of files.entries()) {
-        const bytes = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
-        files[at] = await upload(url, new Blob([bytes], { type: picture ? "image/*" : "" }), name);
+        const content = typeof data === "string" ? fromBase64(data) : await data();
+        files[at] = await upload(url, new Blob([content], { type: picture ? "image/*" : "" }), name);
         uploaded.push(files[at].id);
       }
     }
@@ -66,7 +72,7 @@ const base64 = (blob) =>
 // In pieces, because one string could not hold a large collection.
 export function saveFile(pieces) {
   const parts = [
-    OPENING,
+    `{"format": "${FORMAT}", "version": ${VERSION}, "chats": [\n`,
     ...pieces.flatMap((piece, at) => (at ? [",\n", piece] : [piece])),
     "\n]}\n",
   ];
@@ -87,69 +93,4 @@ export async function exportChats() {
     pieces.push(new Blob([JSON.stringify(chat)]));
   }
   return saveFile(pieces);
-}
-
-async function* linesOf(file) {
-  const reader = file.stream().pipeThrough(new TextDecoderStream()).getReader();
-  let begun = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
-    const lines = piece.value.split("\n");
-    lines[0] = begun + lines[0];
-    begun = lines.pop();
-    yield* lines;
-  }
-  yield begun;
-}
-
-function parse(text) {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return null;
-  }
-}
-
-// Export writes a chat on each line, so such a file is never held whole. Any other layout has to be.
-async function* chatsIn(file) {
-  const start = await file.slice(0, 200).text();
-  if (start.startsWith(`${OPENING}{"`)) {
-    let [opened, closed] = [false, false];
-    for await (const line of linesOf(file)) {
-      if (line === "]}") closed = true;
-      else if (opened && line) yield parse(line.replace(/,$/, ""));
-      opened = true;
-    }
-    if (!closed) throw new Error(DAMAGED);
-    return;
-  }
-  const data = parse(await file.text());
-  if (!data && start.includes(`"${FORMAT}"`)) throw new Error(DAMAGED);
-  if (data?.format === FORMAT && data.version > VERSION) {
-    throw new Error("That file is from a newer version of this page. Update hearthd, then import it.");
-  }
-  if (data?.format !== FORMAT || !(data.version >= 1) || !Array.isArray(data.chats)) {
-    throw new Error("That is not a hearthd export. Choose a file that the Export button made.");
-  }
-  yield* data.chats;
-}
-
-// It reads the file twice, so that a damaged one imports nothing.
-export async function importChats(file, showProgress) {
-  let [total, done, gained] = [0, 0, 0];
-  for await (const source of chatsIn(file)) {
-    const files = clean(source).messages.flatMap((message) => message.files ?? []);
-    if (files.some(({ data }) => typeof data !== "string" || /[^A-Za-z0-9+/=\s]/.test(data)))
-      throw new Error(DAMAGED);
-    total++;
-  }
-  for await (const source of chatsIn(file)) {
-    const chat = clean(source);
-    showProgress(`Importing chat ${++done} of ${total}…`);
-    gained += await sendChat(chat).catch((error) => {
-      throw new Error(
-        `Imported ${counted(gained, "chat")}, then stopped at “${chat.title}”. ${error.message}`,
-      );
-    });
-  }
-  return gained ? `Imported ${counted(gained, "chat")}.` : "Everything in that file is already here.";
 }

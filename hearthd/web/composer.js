@@ -1,6 +1,6 @@
 // The box to type in. Each tab keeps its own draft for each chat, until the server has stored it.
 
-import { account } from "./accounts.js";
+import { account, forgetDrafts } from "./accounts.js";
 import { call } from "./api.js";
 import { connection } from "./connection.js";
 import { $, el, fitHeight, iconButton, isComposing, isTouch, submitOnEnter } from "./dom.js";
@@ -21,13 +21,20 @@ let early = (recall("sessionStorage", "early") ?? "") + text.value;
 if (early) remember("sessionStorage", "early", null);
 
 const nameOf = (chat) => `draft.${account.slot}.${chat.id}`;
+const newChatName = () => `draft.${account.slot}.new`;
 const isReady = () => (draft.content.trim() || draft.files.length) && !draft.uploading.size;
 
 function save(changed = draft) {
   const { chat, content, files, sent } = changed;
   // Browsers write sessionStorage to the disk.
-  if (!chat.temporary)
-    remember("sessionStorage", nameOf(chat), (content || files.length) && { content, files, sent });
+  if (!chat.temporary) {
+    const kept = (content || files.length) && { content, files, sent };
+    remember("sessionStorage", nameOf(chat), kept);
+    // Once Send has been pressed it must outlast the tab.
+    if (sent || changed.lasting) remember("localStorage", nameOf(chat), sent && kept);
+    if (sent && !chat.leaf) remember("localStorage", newChatName(), chat.id);
+    changed.lasting = Boolean(sent);
+  }
   if (changed !== draft) return;
   showButtons();
   fitHeight(text);
@@ -72,7 +79,9 @@ async function attach(list) {
   if (target.chat.local) return;
   const room = Math.max(0, MOST_FILES - target.files.length - target.uploading.size);
   const [files, extra] = [[...list].slice(0, room), [...list].slice(room).map(({ name }) => name)];
-  const problems = extra.length ? [`A message holds ${MOST_FILES} files. Not attached: ${extra.join(", ")}.`] : [];
+  const problems = extra.length
+    ? [`A message holds ${MOST_FILES} files. Not attached: ${extra.join(", ")}.`]
+    : [];
   tell("error", problems.join(" "));
   for (const file of files) target.uploading.set(file, new AbortController());
   showFiles();
@@ -103,7 +112,7 @@ export function showDraft(chat) {
     content: "",
     files: [],
     uploading: new Map(),
-    ...recall("sessionStorage", nameOf(chat)),
+    ...(recall("sessionStorage", nameOf(chat)) ?? recall("localStorage", nameOf(chat))),
   });
   draft = Object.assign(drafts.get(chat.id) ?? kept(), { chat });
   drafts.set(chat.id, draft);
@@ -113,6 +122,12 @@ export function showDraft(chat) {
   $("#composer").hidden = chat.local;
   showFiles();
   save();
+}
+
+// The id of a new chat whose first message had not reached the server when its tab was closed.
+export function unsentNewChat() {
+  const id = recall("localStorage", newChatName());
+  return recall("localStorage", nameOf({ id })) ? id : null;
 }
 
 export const currentDraft = () => draft;
@@ -145,10 +160,15 @@ async function submit(event) {
   if (event.submitter) rest();
   notify("error");
   const sending = draft;
-  const { content, files } = sending;
-  const { id } = (sending.sent = { id: newId(), content, files });
-  save();
-  if (await handlers.send(content, files, undefined, id)) clearSent(sending);
+  const id = newId();
+  // Emptying the box while it waits takes the message back.
+  const latest = () => {
+    const { content, files } = sending;
+    sending.sent = content.trim() || files.length ? { id, content, files } : undefined;
+    save(sending);
+    return sending.sent;
+  };
+  if (await handlers.send(latest, undefined, id)) clearSent(sending);
 }
 
 // What was typed meanwhile stays.
@@ -169,6 +189,11 @@ export function clearIfSent() {
 
 export function startComposer(given) {
   handlers = given;
+  addEventListener("locked", () => {
+    drafts.clear();
+    forgetDrafts();
+    showDraft(draft.chat);
+  });
   addEventListener("leaving", () => {
     if (account.key || connection.me) return;
     remember("sessionStorage", "early", draft.content);

@@ -16,7 +16,12 @@ export const paintInterval = () =>
   isLoopback(account.server) && navigator.hardwareConcurrency <= 4 ? 400 : 80;
 
 export async function refreshMe() {
+  await connection.changingPin; // Until then this tab lacks the new PIN's token.
   const me = await call("GET", "/me");
+  if (me?.locked) {
+    noteIdentity(me);
+    throw new Failure("Enter your PIN to go on.", "pin_needed");
+  }
   if (!me?.preferences) throw notHearthd(account.server);
   noteIdentity((connection.me = me));
   announce("me");
@@ -66,7 +71,7 @@ async function follow({ chat, receive }, signal) {
         if (signal.aborted) return;
         failures = 0;
         if (!connection.ready) setReady();
-        if (news.me) refreshMe().then(refreshModels, () => {}); // Their rules may allow other models now.
+        if (news.me) refreshMe().then(refreshModels, reconnect); // Their rules or PIN may have changed.
         if (news.list) announce("chats");
         receive(news);
       }
@@ -75,10 +80,14 @@ async function follow({ chat, receive }, signal) {
       if (signal.aborted) return;
       if (!(error instanceof Failure)) reportError(error);
       // A stream also ends like this when its key is given to another person. Asking again tells which it was.
-      const askAgain = error.keyRefused && connection.ready;
+      const askAgain = (error.keyRefused || error.code === "pin_needed") && connection.ready;
       connection.ready = false;
       if (askAgain) continue;
-      if (error.keyRefused) announce("locked-out");
+      if (error.keyRefused || error.code === "pin_needed") announce("locked-out");
+      if (error.code === "pin_needed") {
+        announce("locked");
+        return announce("connection");
+      }
       const needsKey = error.code === "sign-in";
       // One failure is often only a blink, and the next try succeeds.
       if (needsKey)

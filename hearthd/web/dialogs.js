@@ -23,11 +23,19 @@ export function ask(title, parts, verb, save = () => {}) {
   form.onsubmit = async (event) => {
     event.preventDefault();
     accept.disabled = true;
+    problem.textContent = "";
     try {
       await save(form.elements);
       dialog.close("saved");
     } catch (error) {
-      problem.textContent = error.message;
+      // The server names the field, as "hours.0: ...". The message goes under it, without that name.
+      const culprit = form.elements.namedItem(error.param?.split(".")[0] ?? "")?.closest?.("label");
+      problem.textContent = error.message.replace(/^[a-z_]+(\.\d+)?: (.)/, (_, __, first) =>
+        first.toUpperCase(),
+      );
+      if (culprit) (culprit.closest(".pair") ?? culprit).after(problem);
+      else form.lastChild.before(problem);
+      problem.scrollIntoView({ block: "nearest" });
     }
     accept.disabled = false;
   };

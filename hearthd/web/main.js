@@ -12,12 +12,15 @@ import {
   showBusy,
   showDraft,
   startComposer,
+  unsentNewChat,
 } from "./composer.js";
 import { canStore, connection, paintInterval, watch } from "./connection.js";
-import { $, setText } from "./dom.js";
+import { $, button, setText } from "./dom.js";
 import { offerToMove, readLocalChat } from "./local-chats.js";
 import { complain, notify, tell } from "./notices.js";
 import { currentModel, followChat, warnIfBlind } from "./picker.js";
+import { askForPin } from "./pin.js";
+import { checkRules } from "./rules.js";
 import { readAhead, stopReading } from "./read-ahead.js";
 import { deliver } from "./sending.js";
 import "./settings-dialog.js";
@@ -34,7 +37,8 @@ let painter = 0;
 const isGuest = () => connection.me?.key === null;
 const isBusy = () => Boolean(chat.writing) || sending.has(chat.id);
 
-async function ask(body) {
+// `latest` gives the question's text and files as they are now, for when sending has to wait.
+async function ask(body, latest = () => ({})) {
   if (isBusy()) return false;
   if ($("main.waiting")) {
     tell("send", "Not sent, because this chat has not loaded yet. Send it again when it has.");
@@ -47,11 +51,8 @@ async function ask(body) {
   show();
   follow();
   focusComposer();
-  const stored = await deliver(
-    asked,
-    { ...body, id: attempt.id, model: currentModel()?.id },
-    attempt.abort.signal,
-  );
+  const model = currentModel()?.id;
+  const stored = await deliver(asked, { ...body, id: attempt.id, model }, latest, attempt.abort.signal);
   attempt.stored = stored;
   if (!stored || asked !== chat || chat.has(attempt.id)) sending.delete(asked.id);
   if (stored) noLongerBlank(asked);
@@ -60,8 +61,11 @@ async function ask(body) {
 }
 
 const actions = {
-  ask: (content, files, parent = chat.leaf, question = newId()) =>
-    ask({ question, parent, content, files: files.map(({ id }) => id) }),
+  ask: (latest, parent = chat.leaf, question = newId()) =>
+    ask({ question, parent }, () => {
+      const now = latest();
+      return now && { content: now.content, files: now.files.map(({ id }) => id) };
+    }),
   regenerate: ({ parent }) => ask({ parent }),
   resume: ({ id }) => ask({ id, resume: true }),
 
@@ -90,6 +94,7 @@ function typed({ content, files }) {
     parent: chat.leaf,
     model: currentModel()?.id,
     files: files.map(({ id }) => id),
+    names: files.map(({ name }) => name),
     content,
   });
 }
@@ -126,6 +131,7 @@ function paint() {
 function takeChat(stored) {
   const [fresh, named] = [!chat.loaded, location.hash.startsWith("#chat=")];
   if (!stored && named && (!fresh || !chat.temporary) && !sending.has(chat.id)) return leaveLostChat();
+  if (chat.writing && !stored?.writing) checkRules();
   chat.take(stored, { keepBranch: Boolean($("#log form")) && !sending.has(chat.id) });
   clearIfSent();
   const attempt = sending.get(chat.id);
@@ -157,7 +163,7 @@ function endIfTemporary() {
 const blankName = () => `draft.${account.slot}.new`;
 
 function blankId() {
-  const id = recall("sessionStorage", blankName()) ?? newChatId();
+  const id = recall("sessionStorage", blankName()) ?? unsentNewChat() ?? newChatId();
   remember("sessionStorage", blankName(), id);
   return id;
 }
@@ -207,9 +213,18 @@ addEventListener("leaving", endIfTemporary);
 addEventListener("chats", () => showList());
 addEventListener("connection", show);
 addEventListener("locked-out", () => chat.local || !chat.loaded || chat.take(null));
+addEventListener("locked", () => {
+  document.body.classList.add("locked");
+  for (const dialog of document.querySelectorAll("dialog[open]:not(:has([name=pin], [name=key]))"))
+    dialog.close();
+  notify("connection", "Enter your PIN to go on.", button("Unlock", askForPin));
+  askForPin();
+});
 addEventListener("local-chats", () => chat.local && navigate());
 addEventListener("model", () => typed(currentDraft()));
 addEventListener("me", () => {
+  document.body.classList.remove("locked");
+  $("dialog:has([name=pin]):not(:has([name=new]))")?.close(); // Another tab has been unlocked.
   $("#open-admin").hidden = !connection.me.admin;
   const unusable = isGuest() || (!canStore() && !location.hash.startsWith("#chat="));
   if (unusable && !chat.temporary && !chat.local) goTo("");

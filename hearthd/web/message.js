@@ -12,9 +12,12 @@ import {
   setText,
   submitOnEnter,
 } from "./dom.js";
+import { account } from "./accounts.js";
 import { fileView } from "./files.js";
 import { Markdown } from "./markdown.js";
 import { setDirection } from "./sanitize.js";
+import { recall, remember } from "./storage.js";
+import { friendlyName, inPlainWords } from "./words.js";
 
 const LONG_QUESTION = 1500; // Characters, with a line break counted as a line's worth.
 
@@ -24,10 +27,10 @@ const ENDINGS = {
   unwatched: "This answer was stopped, because no device had shown it for half an hour.",
   writing: "This answer is unfinished.",
   length: "This answer reached a limit on its length.",
-  own_length: "This answer reached the output length in your Settings.",
+  own_length: "This answer reached the length that you chose in Settings.",
   server_length: "This answer reached the longest that the server allows.",
-  context: "This answer filled the context. Going on leaves out the oldest messages.",
-  full: "This question and its answer fill the model’s context, so it cannot go on.",
+  context: "The model’s memory is full. Going on leaves out the oldest messages.",
+  full: "This question and its answer fill the model’s memory, so it cannot go on.",
 };
 const LEFT_OUT = {
   context_length_exceeded: "Later answers leave this message out.",
@@ -36,9 +39,9 @@ const LEFT_OUT = {
 };
 
 function waitingInWords({ loading, queue_position: place, prompt_done: done, prompt_total: total }, model) {
-  if (loading) return `Loading ${model || "the model"}…`;
+  if (loading) return `Loading ${model ? friendlyName(model) : "the model"}…`;
   if (place) return `Waiting in the queue: number ${place}`;
-  return total ? `Reading the prompt: ${done} of ${total} tokens` : "Waiting for the server…";
+  return total ? `Reading: ${Math.floor((100 * done) / total)}%` : "Waiting for the server…";
 }
 
 // It stands above its message, so that it stays under the finger when the message's height changes.
@@ -107,10 +110,19 @@ export class QuestionView extends View {
       !busy && !this.chat.local && iconButton("edit", "Edit", () => this.#edit(message)),
     ];
     this.footer.replaceChildren(...tools.filter(Boolean));
+    const unsent = !busy && this.footer.isConnected && recall("localStorage", this.#editName(message));
+    if (unsent) this.#edit(message, unsent);
   }
 
-  #edit(message) {
+  #editName({ id }) {
+    return `draft.${account.slot}.edit.${this.chat.id}.${id}`;
+  }
+
+  #edit(message, value = message.content) {
+    const keep = (content) =>
+      this.chat.temporary || remember("localStorage", this.#editName(message), content);
     const close = () => {
+      keep(null);
       this.node.replaceChildren(...this.#parts);
       this.footer.querySelector("[title=Edit]")?.focus();
     };
@@ -121,18 +133,24 @@ export class QuestionView extends View {
         item.remove();
         text.focus();
       };
-      const item = el("li", {}, fileView(this.chat.url, file), iconButton("close", `Remove ${file.name}`, remove));
+      const item = el(
+        "li",
+        {},
+        fileView(this.chat.url, file),
+        iconButton("close", `Remove ${file.name}`, remove),
+      );
       return item;
     };
-    const text = el("textarea", { value: message.content, dir: "auto", oninput: () => fitHeight(text) });
+    const text = el("textarea", { value, dir: "auto", oninput: () => (keep(text.value), fitHeight(text)) });
     text.setAttribute("aria-label", "Your text");
     const submit = el("button", { className: "primary" }, "Submit");
     const form = el("form", {}, text, el("div", { className: "buttons" }, button("Cancel", close), submit));
     form.addEventListener("keydown", (event) => event.key === "Escape" && !isComposing(event) && close());
     form.onsubmit = async (event) => {
       event.preventDefault();
-      const { parent } = message;
-      if ((text.value.trim() || files.length) && (await this.actions.ask(text.value, files, parent))) close();
+      const latest = () =>
+        form.isConnected && (text.value.trim() || files.length) && { content: text.value, files };
+      if (latest() && (await this.actions.ask(latest, message.parent))) close();
     };
     submitOnEnter(text);
     this.node.replaceChildren(el("ul", { className: "attached" }, ...files.map(removable)), form);
@@ -146,19 +164,23 @@ export class AnswerView extends View {
   #label = el("span");
   #thoughts = el("div", { className: "plain", dir: "auto" });
   #reasoning = el("details", { hidden: true }, el("summary", {}, this.#label, icon("right")), this.#thoughts);
+  #thought = ""; // Once it is whole.
+  #rendered = null;
   #markdown = new Markdown();
   #ending = el("div");
   #status = el("span", { className: "status" });
   #progress = el("progress");
   #since = null; // When this tab saw its first token, and how many there were then.
 
-  constructor(chat, actions) {
+  constructor(chat, actions, { files }) {
     super(chat, actions, "assistant", "Answer");
+    this.#reasoning.ontoggle = () => this.#renderThoughts();
     this.node.append(
       this.header,
       this.#dropped,
       this.#reasoning,
       this.#markdown.node,
+      el("div", { className: "files" }, ...files.map((file) => fileView(chat.url, file))), // Only imports have any.
       this.#ending,
       this.footer,
     );
@@ -169,11 +191,14 @@ export class AnswerView extends View {
     const { content, reasoning, state } = message;
     const dropped = (status ?? message).dropped;
     const count = dropped === 1 ? "message was" : `${dropped} messages were`;
-    setText(this.#dropped, dropped ? `The oldest ${count} left out to fit the context.` : "");
+    setText(this.#dropped, dropped ? `The oldest ${count} left out to fit the model’s memory.` : "");
     if (reasoning) {
       if (this.#reasoning.hidden) this.#reasoning.hidden = false;
       setText(this.#label, status && !content ? "Thinking…" : "Reasoning");
-      setText(this.#thoughts, reasoning.trim());
+      this.#thought = status ? "" : reasoning.trim();
+      if (status || !this.#rendered) setText(this.#thoughts, reasoning.trim());
+      if (status) this.#rendered = null;
+      this.#renderThoughts();
     }
     if (status) this.#stream(message, status);
     else this.#markdown.finish(message);
@@ -187,17 +212,27 @@ export class AnswerView extends View {
 
     this.#since = null;
     const figures = [
-      message.model,
       message.tokens && counted(message.tokens, "token"),
       message.rate && `${Number(message.rate).toFixed(1)} tokens/s`,
     ];
+    this.#status.classList.add("detail");
     setText(this.#status, figures.filter(Boolean).join(" · "));
     const tools = [
       content && copyButton("Copy", () => content),
       open && message.parent && iconButton("again", "Regenerate", () => this.actions.regenerate(message)),
+      this.#status.textContent &&
+        iconButton("info", "Details", () => document.body.classList.toggle("details")),
+      message.model && el("span", { className: "model" }, friendlyName(message.model)),
       this.#status,
     ];
     this.footer.replaceChildren(...tools.filter(Boolean));
+  }
+
+  // Most reasoning is never opened, so it is rendered only then.
+  #renderThoughts() {
+    if (!this.#reasoning.open || !this.#thought || this.#rendered) return;
+    this.#thoughts.replaceChildren((this.#rendered = new Markdown()).node);
+    this.#rendered.finish({ content: this.#thought });
   }
 
   #stream(message, status) {
@@ -207,6 +242,7 @@ export class AnswerView extends View {
     const writing = total && done === total && tokens;
     this.#progress.hidden = writing || !total || status.queue_position;
     if (!this.#progress.hidden) this.#progress.value = done / total;
+    this.#status.classList.toggle("detail", Boolean(writing));
     if (!writing) return setText(this.#status, waitingInWords(status, message.model));
     const now = performance.now();
     this.#since ??= (setText(this.#status, ""), { time: now, tokens, shown: now });
@@ -223,7 +259,7 @@ export class AnswerView extends View {
     const failed = state === "failed";
     const refused = failed && Object.hasOwn(LEFT_OUT, code) && !content;
     const text = failed
-      ? message.error + (refused ? ` ${LEFT_OUT[code]}` : "")
+      ? inPlainWords(message.error ?? "", code) + (refused ? ` ${LEFT_OUT[code]}` : "")
       : (ENDINGS[code] ?? ENDINGS[state]);
     const canGoOn =
       open && message.parent && code !== "full" && !(failed && code === "context_length_exceeded");

@@ -6,6 +6,7 @@ import { announce, connection, refreshModels } from "./connection.js";
 import { $, el } from "./dom.js";
 import { notify } from "./notices.js";
 import { recall, remember } from "./storage.js";
+import { friendlyName } from "./words.js";
 
 const select = $("#model");
 
@@ -13,6 +14,11 @@ let chat = null;
 let ofChat = "";
 
 const sees = (model) => model.features?.includes("vision");
+// Two sizes of one model may differ only in what a friendly name leaves out.
+const nameOf = ({ id }) =>
+  connection.models.some((other) => other.id !== id && friendlyName(other.id) === friendlyName(id))
+    ? id.replace(/^.*\//, "")
+    : friendlyName(id);
 // A pick holds until the chat's next answer, which may be asked for on another device.
 const pickName = () => `draft.${account.slot}.model.${chat.id}.${chat.leaf}`;
 
@@ -24,7 +30,11 @@ export function currentModel() {
 
 function showModels() {
   const { models } = connection;
-  const labels = models.map((model) => (sees(model) ? `${model.id} · sees pictures` : model.id));
+  const labels = models.map((model) =>
+    [nameOf(model), sees(model) && "sees pictures", model.features?.includes("thinking") && "thinks first"]
+      .filter(Boolean)
+      .join(" · "),
+  );
   // Replacing the options would close a list that is open.
   if (labels.join("\n") !== [...select.options].map(({ textContent }) => textContent).join("\n")) {
     select.replaceChildren(...models.map(({ id }, at) => el("option", { value: id }, labels[at])));
@@ -40,8 +50,11 @@ export function warnIfBlind() {
   const model = currentModel();
   const hasPicture = chat?.path().some(({ files }) => files.some(({ picture }) => picture));
   const seeing = connection.models.find(sees);
-  const fix = seeing ? ` Pick ${seeing.id} at the top to ask about them.` : "";
-  notify("blind", hasPicture && model && !sees(model) && `${model.id} cannot see this chat’s pictures.${fix}`);
+  const fix = seeing ? ` Pick ${nameOf(seeing)} at the top to ask about them.` : "";
+  notify(
+    "blind",
+    hasPicture && model && !sees(model) && `${nameOf(model)} cannot see this chat’s pictures.${fix}`,
+  );
 }
 
 export function followChat(shown) {

@@ -24,7 +24,7 @@ export function stopReading({ handOver = false } = {}) {
   notify("draft");
 }
 
-async function send(chat, { content, ...rest }) {
+async function send(chat, { content, names, ...rest }) {
   if (!content && !rest.files.length) return stopReading();
   // The last word may still change.
   content = content.length < LONG_TEXT ? "" : content.slice(0, -40) + content.slice(-40).replace(/\S+$/, "");
@@ -40,7 +40,10 @@ async function send(chat, { content, ...rest }) {
     // Sending would fail in the same way, so say it now.
     if (signal.aborted || sent.facts !== facts) return;
     if (error.code === "context_length_exceeded")
-      notify("draft", "This is too long for the model. Shorten it.");
+      notify(
+        "draft",
+        `This is too long for the model${names.length ? `, with ${names.join(", ")}` : ""}. Shorten it.`,
+      );
     else if (["invalid_attachment", "unsupported_content"].includes(error.code))
       notify("draft", error.message);
   }

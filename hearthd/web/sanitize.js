@@ -31,7 +31,8 @@ export function sanitize(html) {
 // Browsers go by the first letter, but a Hebrew sentence may well begin with "iPhone".
 export function setDirection(block) {
   const [walker, texts] = [document.createTreeWalker(block, NodeFilter.SHOW_TEXT), []];
-  while (walker.nextNode()) if (!walker.currentNode.parentElement.closest("code, math")) texts.push(walker.currentNode);
+  while (walker.nextNode())
+    if (!walker.currentNode.parentElement.closest("code, math")) texts.push(walker.currentNode);
   const words = texts.flatMap(({ data }) => data.match(/\p{L}[\p{L}\p{M}]*/gu) ?? []);
   const leftwards = words.filter((word) => RIGHT_TO_LEFT.test(word)).length;
   block.dir = leftwards && 2 * leftwards >= words.length ? "rtl" : "auto";

@@ -7,24 +7,31 @@ import { announce } from "./connection.js";
 
 const PASSING = ["network", "loading", "server_busy"];
 
-async function arrived(chat, { id, resume }) {
-  const stored = await call("GET", chat.url).catch(() => null);
+async function arrived(chat, { id, resume }, signal) {
+  const stored = await call("GET", chat.url, undefined, { signal }).catch((error) => {
+    if (error.code === "network") throw error;
+  });
   return resume ? stored?.writing === id : stored?.messages.some((message) => message.id === id);
 }
 
 // Gives true once the server has stored it.
-export async function deliver(chat, body, signal) {
+export async function deliver(chat, body, latest, signal) {
   notify("send");
   for (let again = false; !signal.aborted; again = true) {
     try {
-      await call("POST", `${chat.url}/answers`, body, { signal });
+      // A correction is sent only if the text before it has not been stored.
+      if (!(again && body.question && (await arrived(chat, body, signal)))) {
+        const question = latest();
+        if (!question) break;
+        await call("POST", `${chat.url}/answers`, { ...body, ...question }, { signal });
+      }
       notify("send");
       return true;
     } catch (error) {
       if (signal.aborted) break;
       if (!PASSING.includes(error.code)) {
         // Only the reply was lost, and the answer itself now counts against the person's limits.
-        if (again && (await arrived(chat, body))) {
+        if (again && (await arrived(chat, body, signal).catch(() => false))) {
           notify("send");
           return true;
         }

@@ -1,12 +1,14 @@
 // A person's settings, their devices, and their chats as a file.
 
 import { call } from "./api.js";
-import { exportChats, importChats } from "./backup.js";
+import { exportChats } from "./backup.js";
 import { announce, connection, refreshMe } from "./connection.js";
 import { ask, changedFields, confirm, field, keysMadeBy, listRow } from "./dialogs.js";
 import { $, button, counted, el, sizeInWords } from "./dom.js";
 import { linkStart, showInvitation } from "./invitation.js";
 import { listLocalChats } from "./local-chats.js";
+import { changePin } from "./pin.js";
+import { ruleRows } from "./rules.js";
 
 function devices() {
   const list = el("ul", { className: "list" });
@@ -51,7 +53,7 @@ async function exportAll() {
 
 function backup() {
   const { used, limit } = connection.me.storage;
-  const result = el("small", { role: "status" });
+  const result = el("small", { role: "status" }, "Import takes ChatGPT’s and Open WebUI’s exports too.");
   const report = async (work) => {
     result.textContent = "Working…";
     result.textContent = await work.catch((error) => error.message);
@@ -59,11 +61,12 @@ function backup() {
   const input = el("input", {
     id: "import-file",
     type: "file",
-    accept: ".json,application/json",
+    accept: ".json,.zip,application/json,application/zip",
     hidden: true,
   });
   input.onchange = async () => {
-    if (input.files.length) await report(importChats(input.files[0], (text) => (result.textContent = text)));
+    const [[file], showProgress] = [input.files, (text) => (result.textContent = text)];
+    if (file) await report(import("./import.js").then(({ importChats }) => importChats(file, showProgress)));
     input.value = "";
   };
   const room = sizeInWords(used) + (limit === null ? "" : ` of ${sizeInWords(limit)}`);
@@ -77,26 +80,35 @@ async function openSettings() {
   const { preferences: own, fixed_system_prompt: fixed } = connection.me;
   const prompt = fixed
     ? { rows: 1, disabled: true, placeholder: "Set by the server’s owner" }
-    : { rows: 3, placeholder: "How should the model behave?" };
+    : { rows: 3, placeholder: "What should the model know, and how should it answer?" };
+  const figures = [
+    field("Temperature", "temperature", own.temperature, {
+      type: "number",
+      min: 0,
+      max: 2,
+      step: "any",
+      placeholder: "Model’s own",
+    }),
+    field("Output length, tokens", "most", own.length, {
+      type: "number",
+      min: 1,
+      max: 1 << 24,
+      placeholder: "No limit",
+    }),
+  ];
+  const pinRow = () =>
+    listRow(
+      "PIN",
+      connection.me.pin ? "On" : "Keeps others at this browser out of your chats",
+      button(connection.me.pin ? "Change" : "Set a PIN", () =>
+        changePin().then(() => list.lastChild.replaceWith(pinRow())),
+      ),
+    );
+  const list = el("ul", { className: "list" }, ...ruleRows(), pinRow());
   const parts = [
-    field("System prompt", "system", fixed ? "" : own.system, prompt, "textarea"),
-    el(
-      "div",
-      { className: "pair" },
-      field("Temperature", "temperature", own.temperature, {
-        type: "number",
-        min: 0,
-        max: 2,
-        step: "any",
-        placeholder: "Model’s own",
-      }),
-      field("Output length, tokens", "most", own.length, {
-        type: "number",
-        min: 1,
-        max: 1 << 24,
-        placeholder: "No limit",
-      }),
-    ),
+    field("About you", "system", fixed ? "" : own.system, prompt, "textarea"),
+    el("details", {}, el("summary", {}, "Advanced"), el("div", { className: "pair" }, ...figures)),
+    list,
     el("h3", {}, "Your devices"),
     devices(),
     ...backup(),

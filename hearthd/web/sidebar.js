@@ -49,13 +49,30 @@ export async function showList(chat) {
 async function draw() {
   const local = (await listLocalChats(search.value)).map(({ id, title }) => ({ id, title, local: true }));
   const offline = Boolean(connection.me?.key) && answered !== search.value && !again;
-  const found = offline ? [] : stored;
+  const found = offline
+    ? []
+    : [...stored.filter(({ pinned }) => pinned), ...stored.filter(({ pinned }) => !pinned)];
   const chats = [
-    ...found.map(({ id, title, updated }) => ({ id, title, heading: period(updated) })).slice(0, most),
+    ...found
+      .slice(0, most)
+      .map(({ id, title, updated, pinned }) => ({
+        id,
+        title,
+        pinned,
+        heading: pinned ? "Pinned" : period(updated),
+      })),
     ...local,
   ];
   // Every answer announces itself, and must not undo a rename or move the focus.
-  const facts = JSON.stringify([current?.id, current?.local, search.value, chats, canStore(), offline, found.length]);
+  const facts = JSON.stringify([
+    current?.id,
+    current?.local,
+    search.value,
+    chats,
+    canStore(),
+    offline,
+    found.length,
+  ]);
   if (facts === drawn || $("#chats input")) return;
   drawn = facts;
   const showMore = button("Show older chats", () => draw((most += 5 * PAGE)), "row");
@@ -67,7 +84,9 @@ async function draw() {
   const usual = canStore() ? "Your chats will appear here." : "Chats are not kept for you.";
   const focused = $("#chats a:focus")?.hash;
   const none = search.value.trim() ? "No chat matches." : usual;
-  const note = offline ? "Your chats cannot be searched while the server is out of reach." : !rows.length && none;
+  const note = offline
+    ? "Your chats cannot be searched while the server is out of reach."
+    : !rows.length && none;
   $("#chats").replaceChildren(note ? el("p", {}, note) : "", ...rows);
   if (focused) $(`#chats a[href="${focused}"]`)?.focus();
 }
@@ -89,6 +108,10 @@ function row(chat) {
     link.setAttribute("aria-current", "page");
   const tools = [
     !chat.local && iconButton("edit", "Rename", () => rename(chat, link)),
+    !chat.local &&
+      iconButton("more", "Pin or share", () =>
+        import("./share.js").then(({ openShare }) => openShare(chat), complain),
+      ),
     iconButton("delete", "Delete", () => remove(chat, href)),
   ];
   return el("div", { className: "chat" }, link, ...tools);

@@ -6,6 +6,7 @@ import { connection } from "./connection.js";
 import { ask, checkbox, confirm, field, listRow } from "./dialogs.js";
 import { $, button, el, setText } from "./dom.js";
 import { notify, tell } from "./notices.js";
+import { lock } from "./pin.js";
 
 const readLink = (hash) => new URLSearchParams(hash.replaceAll("+", "%2B"));
 const nameOf = (each) => each.name || "Earlier sign-in";
@@ -25,8 +26,10 @@ async function tryKey(server, key) {
 const works = ({ server, key }) => tryKey(server, key).then(Boolean, () => false);
 
 const lastKeyWarning = ({ name, admin }) =>
-  "It is your only key. If you revoke it, only this command on the server lets you in again: " +
-  `key add NAME --person "${name}"${admin ? " --admin" : ""}`;
+  "It is your only key. If you revoke it, " +
+  (admin
+    ? `only this command on the server lets you in again: key add NAME --person "${name}" --admin`
+    : "you will have to ask whoever runs this server for a new link.");
 
 function openSignOut() {
   const text =
@@ -48,7 +51,13 @@ function openSignIn(newKey = "") {
   const others = allAccounts().filter(({ slot }) => slot !== account.slot);
   const where = ({ server }) => (server === HOME ? "" : server);
   const rows = [
-    account.key && listRow(nameOf(account), where(account) || "Signed in", button("Sign out", openSignOut)),
+    account.key &&
+      listRow(
+        nameOf(account),
+        where(account) || "Signed in",
+        account.unlock && button("Lock", lock),
+        button("Sign out", openSignOut),
+      ),
     ...others.map((each) =>
       listRow(
         nameOf(each),
@@ -67,7 +76,11 @@ function openSignIn(newKey = "") {
     rows.length && el("ul", { className: "list" }, ...rows),
     field(rows.length ? "Someone else’s link or key" : "Your link or key", "key", newKey, plain),
     HOME ? el("details", {}, el("summary", {}, "Use another server"), server) : server,
-    el("small", {}, "Anyone who uses this browser can switch to a person who has not signed out."),
+    el(
+      "small",
+      {},
+      "Anyone who uses this browser can switch to a person who has not signed out, unless they have a PIN.",
+    ),
   ];
   ask(rows.length ? "People on this device" : "Sign in", parts, "Sign in", async (fields) => {
     const [pasted, hash] = fields.key.value.trim().split("#");

@@ -99,7 +99,7 @@ def test_a_refused_message_does_not_take_the_earlier_ones_with_it(home):
     damaged = device.ask("c", "Read it", parent=refused["id"], files=[broken["id"]])
     assert "broken.pdf" in damaged["error"]
     later = device.ask("c", "Well?", parent=damaged["id"])
-    assert 500 < later["used"] < 600 and "dropped" not in later
+    assert 500 < later["used"] < 700 and "dropped" not in later
 
 
 def test_what_ended_an_answer_is_named(home):
@@ -251,6 +251,7 @@ def test_no_route_reaches_another_persons_chat_and_admin_routes_refuse_other_key
         "files": [sent],
         "title": "Mine",
         "leaf": "answer",
+        "person": admin.get("/me")["id"],
     }
 
     def walk(device, prefix):

@@ -42,7 +42,10 @@ def record_page(server, keys):
         if page.locator("dialog[open] .primary").count():
             page.locator("dialog[open] .primary").click()
             page.wait_for_timeout(1000)
-        tab.ready().configure(system="Be brief.", most=6)
+        tab.ready().button("Settings").click()
+        page.locator("dialog [name=system]").fill("Be brief.")
+        page.locator("dialog [name=most]").fill("6")
+        tab.button("Save").click()
         file = {"name": "eggs.txt", "mimeType": "text/plain", "buffer": b"Six"}
         page.locator("#attach-input").set_input_files(file)
         page.wait_for_timeout(500)

@@ -17,7 +17,7 @@ class Tab:
         self.box = page.get_by_role("textbox", name="Message")
         self.log = page.get_by_role("log")
         self.questions = self.log.locator(".bubble")
-        self.answers = self.log.locator(".markdown")
+        self.answers = self.log.locator("article > .markdown")
         self.chats = page.locator("#chats a")
         self.notices = page.locator("#notices")
         self.requests = []
@@ -55,6 +55,7 @@ class Tab:
 
     def configure(self, **fields):
         self.button("Settings").click()
+        self.page.locator("dialog summary").click()
         for name, value in fields.items():
             self.page.locator(f"dialog [name={name}]").fill(str(value))
         self.button("Save").click()

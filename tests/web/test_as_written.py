@@ -96,13 +96,15 @@ def test_pictures_and_prompts_across_a_change_of_model(start_scripted, open_tab,
     expect(tab.questions).to_have_count(1)
     expect(picker).to_have_value("eyes")
     tab.ask("And now?")
-    expect(tab.log.locator(".status").last).to_contain_text("eyes")
+    expect(tab.log.locator(".model").last).to_have_text("eyes")
     [chat] = device.get("/chats")["chats"]
     assert device.settled(chat["id"])["messages"][-1]["used"] > 500
     assert server.metric("encoded_tiles_total") > 0
 
     picker.select_option(blind)
-    expect(tab.notices).to_contain_text(f"{blind} cannot see this chat’s pictures. Pick eyes")
+    expect(tab.notices).to_contain_text("cannot see this chat’s pictures. Pick eyes")
     device.set("--models", "eyes")
     expect(picker).to_have_value("eyes")
     expect(tab.notices).to_be_empty()
+    device.set("--system-prompt", "z" * 100)
+    assert device.ask("ruled", "Hi")["used"] > 400

@@ -76,7 +76,7 @@ def test_bad_files_import_nothing_and_no_file_brings_its_own_html(scripted, open
     answer = {"id": "a", "role": "assistant", "content": "*true*", "html": "<p>forged</p>"}
     tab = open_tab(link(scripted))
     tab.button("Settings").click()
-    import_file(tab, b"\xff not JSON", "not a hearthd export")
+    import_file(tab, b"\xff not JSON", "not an export of hearthd")
     import_file(tab, export(answer | {"parent": "a"}), "damaged")
     import_file(tab, export(answer, version=3), "newer version")
     import_file(tab, export(None), "damaged")
@@ -98,7 +98,7 @@ def test_two_devices_follow_each_other_and_keep_each_others_settings(scripted, o
     right = open_tab(left.page.get_by_label("link", exact=True).inner_text(), locale="en")
     left.button("Done").click()
     right.configure(most=50)
-    left.page.get_by_label("System prompt").fill("Be brief.")
+    left.page.get_by_label("About you").fill("Be brief.")
     left.button("Save").click()
     left.ask("start")
     assert {"system": "Be brief.", "length": 50}.items() <= person.get("/me")["preferences"].items()

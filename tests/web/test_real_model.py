@@ -71,7 +71,7 @@ def test_stop_frees_the_engine_for_whoever_is_queued(real, open_tab):
 def test_a_long_prompt_shows_its_progress(real, open_tab):
     tab = open_tab(link(real))
     tab.send(" ".join(map(str, range(400))))
-    expect(tab.log).to_contain_text(re.compile(r"Reading the prompt: [1-9]\d* of \d{4} tokens"))
+    expect(tab.log).to_contain_text(re.compile(r"Reading: [1-9]\d?%"))
     expect(tab.log.get_by_role("progressbar")).to_be_visible()
     tab.button("Stop").click()
     real.wait_idle()

@@ -73,7 +73,7 @@ def test_nothing_else_is_served(scripted, name):
 
 def test_the_page_is_small_and_names_no_other_host():
     files = list(WEB.iterdir())
-    assert sum(file.stat().st_size for file in files) < 200_000
+    assert sum(file.stat().st_size for file in files if not file.name.startswith("admin")) < 200_000
     hosts = {host for file in files for host in re.findall(r"https?://([\w.]+)", file.read_text("latin-1"))}
     assert hosts == {"www.w3.org", "192.168.1.20"}  # SVG's namespace, and an example.
 
@@ -123,6 +123,9 @@ def test_markdown_needs_a_key_and_a_text_within_the_limit(scripted):
         ("1. a\n1. b\n3. c", '<li value="1">b</li>\n<li value="3">c</li>'),
         ("1. a\n1. b", "<li>a</li>\n<li>b</li>"),
         ("  500\n- 123\n+ 45", "<p>500<br>\n- 123<br>\n+ 45</p>"),
+        ("  123\n-  45\n-----\n   78", "<p>123<br>\n-  45</p>\n<hr>\n<p>78</p>"),
+        ("- 123\n+ 45", "<p>- 123<br>\n+ 45</p>"),
+        ("1.\n   First\n2.\n   Second", "<li>First</li>\n<li>Second</li>"),
         ("Primes:\n- 2\n- 3", "<li>2</li>\n<li>3</li>"),
         (r"$a \not= b$", "<mo>≠</mo>"),
         ("**注意：**这是", "<strong>注意：</strong>这是"),

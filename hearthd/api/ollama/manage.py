@@ -14,7 +14,7 @@ from hearthd.hosting.pull import Pull
 from hearthd.http.body import read_object
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
 from hearthd.models import catalog_edit
-from hearthd.models.catalog import normal
+from hearthd.models.catalog import hub_repository, normal
 from hearthd.protocol.messages import Loading
 
 _SUCCESS = line({"status": "success"})
@@ -28,10 +28,11 @@ async def pull(request: Request) -> HTTPResponse | None:
     if model and model.entry.setting and model.problem:
         raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
     is_here = model is not None and await asyncio.to_thread(model.entry.file.path.exists)
-    if is_here:
+    mendable = model and "Download it again" in model.problem and hub_repository(model.entry.source)
+    if is_here and not mendable:
         return HTTPResponse(_SUCCESS, content_type=NDJSON)
     request.caller.require_admin()
-    progress = Pull(request.app.ctx.lifecycle, name).run()
+    progress = Pull(request.app.ctx.lifecycle, name, model if mendable else None).run()
 
     async def frames() -> Frames:
         async with contextlib.aclosing(progress):

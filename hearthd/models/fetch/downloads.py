@@ -1,10 +1,13 @@
 """Remembers which files hearthd itself put in the Hugging Face cache. Other tools share that cache."""
 
+import contextlib
+import fcntl
 from pathlib import Path
 
 from hearthd.models.files import digest, read_json, write_json
 
 _VERSION = 1
+UNFINISHED = ".resume"  # Only hearthd makes files that end so.
 
 
 def record(store: Path, repo: str, file: Path) -> None:
@@ -30,6 +33,25 @@ def delete(store: Path, repo: str, files: set[Path]) -> int:
             freed += size
     _write(store, repo, ours - files)
     return freed
+
+
+def unfinished_bytes() -> int:
+    with contextlib.suppress(OSError):
+        return sum(path.stat().st_size for path in _unfinished())
+    return 0
+
+
+def discard_unfinished() -> None:
+    for path in _unfinished():
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A running download holds this.
+            path.unlink()
+
+
+def _unfinished() -> list[Path]:
+    from huggingface_hub import constants
+
+    return list(Path(constants.HF_HUB_CACHE).glob(f"models--*/blobs/*{UNFINISHED}"))
 
 
 def _note(store: Path, repo: str) -> Path:

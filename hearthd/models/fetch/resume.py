@@ -19,13 +19,12 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from hearthd.errors import HearthError
-
-_SUFFIX = ".resume"
+from hearthd.models.fetch.downloads import UNFINISHED
 
 
 def bytes_kept(home: Path) -> int:
     """Of a repository's interrupted downloads."""
-    return sum(path.stat().st_size for path in home.glob(f"blobs/*{_SUFFIX}"))
+    return sum(path.stat().st_size for path in home.glob(f"blobs/*{UNFINISHED}"))
 
 
 def download(repo: str, name: str, snapshot: Path, report: Callable[[int], None]) -> None:
@@ -57,7 +56,7 @@ def download(repo: str, name: str, snapshot: Path, report: Callable[[int], None]
 
 
 def _fetch_blob(url: str, blob: Path, size: int, bar: type[tqdm]) -> None:
-    partial = blob.with_suffix(_SUFFIX)
+    partial = blob.with_suffix(UNFINISHED)
     blob.parent.mkdir(parents=True, exist_ok=True)
     with partial.open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # Another hearthd may be fetching the same file.

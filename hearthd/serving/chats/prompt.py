@@ -1,8 +1,10 @@
 """Turns a draft into messages, and a branch of a stored chat into a request to the model."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import date
 from itertools import zip_longest
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -16,10 +18,11 @@ from hearthd.serving.chats.preferences import Preferences
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.store.chat_parts import File, Id, StoredMessage
 from hearthd.store.chats import not_found
-from hearthd.store.people import PeopleStore
+from hearthd.store.people import SHARED, PeopleStore
 
 # A question that was refused for one of these would be refused again with every later turn.
 _REFUSED = ("context_length_exceeded", "invalid_attachment")
+_FAR_FUTURE = 1e11  # Seconds. An imported time may be beyond any date.
 
 
 class Draft(BaseModel):
@@ -66,7 +69,15 @@ class Ask(Draft):
 async def request_for(storage: ChatStorage, model: Model, path: Sequence[StoredMessage]) -> GenerationRequest:
     """`path` ends with a question, or with an answer to carry on."""
     turns, caller = _usable(path, model), storage.work.caller
-    kept = _newest_files(turns)
+    kept, days = _newest_files(turns), _new_days(turns)
+    # The system prompt has the first day alone, or it would spoil the whole chat's cache each night.
+    facts = (
+        []
+        if caller.by_address or caller.person.id == SHARED
+        else [f"The user's name is {caller.person.name}."]
+    )
+    facts += [f"Today's date is {day}." for _, day in days[:1]]
+    notes = {turn: [f"Today's date is now {day}.\n"] for turn, day in days[1:]}
     await storage.work.reserve_memory(sum(file.size for file in kept))
 
     def content(file: File) -> str | Attachment:
@@ -79,12 +90,17 @@ async def request_for(storage: ChatStorage, model: Model, path: Sequence[StoredM
     def build() -> GenerationRequest:
         own = Preferences.model_validate(PeopleStore(storage.database).preferences(caller.person.id))
         # The files come first, so that they can be read while the text is still being typed.
-        messages = [message_of(turn.role, [*map(content, turn.files), turn.content]) for turn in turns]
+        messages = [
+            message_of(turn.role, [*notes.get(turn.id, ()), *map(content, turn.files), turn.content])
+            if turn.role == "user"
+            else Message(turn.role, turn.content)
+            for turn in turns
+        ]
         if turns[-1].role == "assistant":
             messages[-1] = replace(messages[-1], reasoning=turns[-1].reasoning)
-        if own.system.strip() and not caller.person.rules.system_prompt:
-            both = filter(None, (model.entry.options.system_prompt, own.system))
-            messages.insert(0, Message("system", "\n\n".join(both)))
+        prompts = () if caller.person.rules.system_prompt else (model.entry.options.system_prompt, own.system)
+        if system := "\n\n".join(filter(str.strip, (*prompts, " ".join(facts)))):
+            messages.insert(0, Message("system", system))
         sampling = Sampling() if own.temperature is None else Sampling(temperature=own.temperature)
         return GenerationRequest(tuple(messages), trim=True, sampling=sampling, max_tokens=own.length)
 
@@ -102,10 +118,22 @@ def _usable(path: Sequence[StoredMessage], model: Model) -> list[StoredMessage]:
     return [message for message, following in zip_longest(path, path[1:]) if not left_out(message, following)]
 
 
+def _new_days(turns: Sequence[StoredMessage]) -> list[tuple[str, str]]:
+    """Each day's first question, with the date. One that is answered again counts from then."""
+    days: list[tuple[str, str]] = []
+    for turn, following in zip_longest(turns, turns[1:]):
+        seconds = following.created / 1000 if following else time.time()
+        if turn.role == "user" and 0 < seconds < _FAR_FUTURE:
+            day = f"{(moment := date.fromtimestamp(seconds)):%A, %B} {moment.day}, {moment.year}"
+            if not days or day != days[-1][1]:
+                days.append((turn.id, day))
+    return days
+
+
 def _newest_files(turns: Sequence[StoredMessage]) -> list[File]:
     """As many as one request to the API could hold."""
     kept: list[File] = []
-    for file in (file for turn in reversed(turns) for file in turn.files):
+    for file in (file for turn in reversed(turns) if turn.role == "user" for file in turn.files):
         if len(kept) == MOST_ATTACHMENTS or sum(each.size for each in kept) + file.size > limits.BODY_BYTES:
             break
         kept.append(file)

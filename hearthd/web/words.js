@@ -1,0 +1,43 @@
+// Names and messages as someone who does not run the server should read them.
+
+import { account } from "./accounts.js";
+
+const ASK = "Ask whoever runs this server.";
+// A command, a flag, a path or the log.
+const TECHNICAL = /`|(^|\s)--[a-z]|(^|\s)\/\w+\/|\b(the|its|server's) log\b/;
+const REPOSITORY = /\b[\w.-]+\/[\w.]+-[\w.:-]*\w/g;
+
+export const USED_UP = "You have used all of today’s share. There is more after midnight.";
+const BY_CODE = {
+  tokens_per_day: USED_UP,
+  requests_per_minute: "You are asking a little too fast. Wait a minute, then try again.",
+  max_parallel: "Another answer of yours is still being written. Wait for it, then try again.",
+  model_not_allowed: "You cannot use that model now. Pick another at the top.",
+  model_unavailable: `That model cannot answer just now. Pick another at the top, or try later. ${ASK}`,
+  model_crashed: "The model stopped in the middle. Try again.",
+  context_length_exceeded: "That is too long for this model. Shorten it, or send it in parts.",
+  disk_full: `The server has no room left. Delete a chat that you do not need. ${ASK}`,
+  key_has_limits: `You cannot add a device yourself. ${ASK}`,
+};
+
+// "owner/Some-Model-Instruct-GGUF:Q4_0" is "Some Model". A name that someone has given stays as it is.
+export function friendlyName(id) {
+  if (id.includes(" ") || !/\d|gguf|instruct/i.test(id)) return id;
+  const words = id
+    .replace(/^.*\//, "")
+    .split(/[-:]/)
+    .filter(
+      (word) => !/^(gguf|instruct|it|chat|latest|qat|ud|i?q\d\w*|b?f16|f32|mxfp4|[0-9a-f]{8})$/i.test(word),
+    );
+  return words.join(" ").replace(/^./, (letter) => letter.toUpperCase()) || id;
+}
+
+// An admin can act on the server's own words, and gets them.
+export function inPlainWords(message, code) {
+  if (account.admin) return message;
+  if (Object.hasOwn(BY_CODE, code)) return BY_CODE[code];
+  const sentences = message.replace(/^[a-z_]+(\.\d+)?: (?=[A-Z])/, "").split(/(?<=\.) (?=[A-Z`])/);
+  const plain = sentences.filter((sentence) => !TECHNICAL.test(sentence));
+  const text = plain.join(" ").replace(REPOSITORY, friendlyName);
+  return plain.length === sentences.length ? text : `${text || "That did not work."} ${ASK}`;
+}
