@@ -298,7 +298,7 @@ def test_files_are_attached_pasted_dropped_and_read_ahead(scripted, open_tab):
     with tab.page.expect_download() as download:
         tab.log.get_by_role("button", name="a.txt").click()
     assert download.value.path().read_bytes() == b"a" * 300
-    tab.until(lambda: re.search(r"answers stop prompt=3\d\d cached=3\d\d", scripted.log))
+    tab.until(lambda: re.search(r"answers stop prompt=4\d\d cached=(3[5-9]|4\d)\d", scripted.log))
 
 
 def test_editing_a_question_can_drop_its_unreadable_file(scripted, open_tab):

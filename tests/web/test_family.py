@@ -205,8 +205,9 @@ def test_the_owners_forms_warn_and_put_errors_at_their_fields(start_scripted, op
 
 
 def test_a_damaged_download_and_a_cancelled_one_are_mended_on_the_page(
-    start_scripted, open_tab, hub, tmp_path
+    start_scripted, open_tab, hub, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # It remembers where earlier downloads are.
     server = start_scripted(name="home")
     server.cli("model", "add", "o/m-GGUF", "--name", "mine", "--top-k", 3).check_returncode()
     server.stop()
