@@ -140,7 +140,8 @@ class Server:
 
     def say(self, text, delay=0.0):
         """For a scripted server: what each answer will be from now on, and the seconds before each token."""
-        self.script.write_text(json.dumps({"text": text, "delay": delay}))
+        (new := self.script.with_suffix(".new")).write_text(json.dumps({"text": text, "delay": delay}))
+        new.replace(self.script)  # An earlier test's answer may be reading it.
 
     def stop(self):
         """SIGTERM. Returns the exit status."""
