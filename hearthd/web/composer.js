@@ -4,12 +4,11 @@ import { account, forgetDrafts } from "./accounts.js";
 import { call } from "./api.js";
 import { connection } from "./connection.js";
 import { $, el, fitHeight, iconButton, isComposing, isTouch, submitOnEnter } from "./dom.js";
-import { chip, fileView, scaledDown, upload } from "./files.js";
+import { MOST_FILES, chip, fileView, scaledDown, upload } from "./files.js";
 import { notify, tell } from "./notices.js";
-import { forgetAll, newId, recall, remember } from "./storage.js";
+import { newId, recall, remember } from "./storage.js";
 
 const SECOND_TAP_MS = 600;
-const MOST_FILES = 64;
 
 const text = $("#text");
 const drafts = new Map(); // By chat id.
@@ -197,7 +196,7 @@ export function startComposer(given) {
   addEventListener("leaving", () => {
     if (account.key || connection.me) return;
     remember("sessionStorage", "early", draft.content);
-    forgetAll("sessionStorage", `draft.${account.slot}.`);
+    forgetDrafts();
   });
   text.oninput = () => save(Object.assign(draft, { content: text.value }));
   submitOnEnter(text);

@@ -7,6 +7,7 @@ import { complain } from "./notices.js";
 const SMALL_BYTES = 1 << 20;
 const LONGEST_SIDE = 2048; // More than any model's budget, and a tenth of a phone photo's bytes.
 export const MOST_BYTES = 20 << 20;
+export const MOST_FILES = 64; // In one message.
 
 const addresses = new Map();
 

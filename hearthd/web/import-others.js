@@ -1,8 +1,7 @@
 // Turns one of ChatGPT's or Open WebUI's chats into one of hearthd's. `miss(kind, name)` is told what cannot come.
 
-import { MOST_BYTES } from "./files.js";
+import { MOST_BYTES, MOST_FILES } from "./files.js";
 
-const MOST_FILES = 64;
 const CITATION = /\s?(\ue200(?!entity)[^\ue201]*\ue201|【\d+[^】]*†[^】]*】)|[\ue203-\ue206]/g;
 const ENTITY = /\ue200entity\ue202\["[^"]*", ?"([^"]*)"[^\ue201]*\ue201/g;
 const DETAILS = /<details type="(\w+)"[^>]*>\s*(?:<summary>[^<]*<\/summary>)?([^]*?)<\/details>\s*/g;

@@ -34,7 +34,8 @@ def test_back_does_not_give_a_draft_to_the_next_person(scripted, open_tab):
 def test_text_typed_before_a_sign_in_goes_to_that_person_and_nobody_after(scripted, open_tab):
     tab = open_tab(link(scripted)[:-5], ready=False)
     expect(tab.notices).to_contain_text("cut short")
-    tab.box.fill("typed early")
+    tab.send("typed early")
+    expect(tab.notices).to_contain_text("Not sent.")
     tab.page.goto(link(scripted))
     expect(tab.ready().box).to_have_value("typed early")
     sign_out(tab)
