@@ -60,8 +60,8 @@ class Gate:
                 person = self._key_cache.person_of(key)
                 # An app has the key itself, and no use for the page's routes.
                 guarded = hash_key(secret) != key.hash or _is_the_pages(request)
-                unlocked = is_unlocked(person, key, request.headers.get("x-unlock", ""))
-                return Caller(key, person, locked=guarded and not unlocked)
+                locked = guarded and not is_unlocked(person, key, request.headers.get("x-unlock", ""))
+                return Caller(key, person, locked=locked)
         if known:
             raise self._refusal(request, self._key_cache.refusal_of(next(iter(known))).message)
         note = ""

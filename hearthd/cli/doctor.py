@@ -22,7 +22,6 @@ from hearthd.models import catalog
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
-from hearthd.models.kinds import KINDS
 from hearthd.models.processes import processes
 from hearthd.protocol.messages import Inspect
 from hearthd.protocol.plans import total
@@ -255,7 +254,7 @@ def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
         report.say("The default model is not ready yet. The next start prepares it.", "note")
     limits = ram_limits(settings, spare_ram())
     # In the server's order, so that the plans are those that it would make.
-    defaults = [each for kind in KINDS for each in catalog.by_preference(entries, saved, kind, math.inf)[:1]]
+    defaults = catalog.defaults_among(entries, saved)
     found = processes(entries, settings, chats[0].file.path.resolve() if chats else None, defaults).values()
     for process in sorted(found, key=lambda each: (not each.policy.companion, not each.policy.pinned)):
         entry, names = process.entries[0], ", ".join(each.name for each in process.entries)

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import difflib
 import json
-import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from hearthd.models import catalog, catalog_edit, options, other_stores
 from hearthd.models.catalog import Entry
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import checked, unchecked
-from hearthd.models.kinds import KINDS
 from hearthd.models.source import Local, parse
 from hearthd.protocol.messages import ModelInfo
 from settings import Settings
@@ -64,9 +62,7 @@ class _View:
             self.limits = ram_limits(self.settings, status.spare_ram)
             return
         self.entries = catalog.merge(catalog.already_here(self.settings, saved), self.settings, saved)
-        defaults = [
-            each for kind in KINDS for each in catalog.by_preference(self.entries, saved, kind, math.inf)[:1]
-        ]
+        defaults = catalog.defaults_among(self.entries, saved)
         used = {row.name: row.last_used for row in self._status_file.last().rows}
         self.rows = [
             offline_row(each, default=each in defaults, last_used=used.get(each.name))

@@ -45,7 +45,7 @@ def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return not _COMPARISON.match(state.src, at) and blockquote(state, start, end, silent)
 
 
-def _line(state: StateBlock, number: int) -> str:
+def line_at(state: StateBlock, number: int) -> str:
     if not 0 <= number < state.lineMax:
         return ""
     return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
@@ -53,7 +53,7 @@ def _line(state: StateBlock, number: int) -> str:
 
 def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """No list begins with an answer such as "14400.", with a year, or with a term of a column sum."""
-    above, line, below = (_line(state, number) for number in (start - 1, start, start + 1))
+    above, line, below = (line_at(state, number) for number in (start - 1, start, start + 1))
     if state.listIndent < 0 and _TERM.fullmatch(line) and not line[0].isdigit():
         goes_on = _RULE.fullmatch(below) or (_TERM.fullmatch(below) and below[0] != line[0])
         if line[0] == "+" or _TERM.fullmatch(above) or goes_on:
@@ -67,9 +67,9 @@ def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 def _underlined(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """The rule under a column sum makes no heading of it."""
     last = start
-    while _TERM.fullmatch(_line(state, last)):
+    while _TERM.fullmatch(line_at(state, last)):
         last += 1
-    return not (last > start + 1 and _RULE.fullmatch(_line(state, last))) and lheading(
+    return not (last > start + 1 and _RULE.fullmatch(line_at(state, last))) and lheading(
         state, start, end, silent
     )
 

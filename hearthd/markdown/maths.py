@@ -1,6 +1,7 @@
 """TeX between $, $$, \\( \\) or \\[ \\], as MathML."""
 
 import re
+from functools import partial
 from html import escape, unescape
 from typing import Any
 from xml.etree.ElementTree import Element
@@ -9,6 +10,8 @@ from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
+
+from hearthd.markdown.literal import line_at
 
 _INLINE = re.compile(
     r"(?<!\$)\$\$(?![),])(?P<dollars>[^$`]{1,4000})\$\$(?!\$)"
@@ -63,10 +66,7 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
     An open block ends at a blank line, as a paragraph does.
     """
-
-    def line(number: int) -> str:
-        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]].rstrip()
-
+    line = partial(line_at, state)
     first = line(start)
     closer, begun = _CLOSERS.get(first[:2]), first[2:]
     if not closer or state.is_code_block(start) or (begun and (closer in begun or not _SIGNS.search(begun))):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -196,6 +197,11 @@ def by_preference(entries: list[Entry], saved: SavedCatalog, kind: str, started:
         return bool(entry.problem), not lately, not entry.setting.startswith("--"), not chosen
 
     return sorted((entry for entry in entries if entry.kind == kind), key=rank)
+
+
+def defaults_among(entries: list[Entry], saved: SavedCatalog) -> list[Entry]:
+    """Of each kind, the one that a server which started now would choose."""
+    return [each for kind in KINDS for each in by_preference(entries, saved, kind, math.inf)[:1]]
 
 
 def renamed(entry: Entry, name: str) -> Entry:

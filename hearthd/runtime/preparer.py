@@ -76,7 +76,7 @@ class RequestPreparer:
         self._vocab = vocab
         self._context = context
         self._max_output = max_output
-        self._load_vision = vision
+        self._vision = vision
         self.sees = vision is not None
         self.reader = AttachmentReader(vision.most_pixels if vision else 0)
         generic = " ".join(syntaxes.GENERIC.markers) + " <tool_response> </tool_response>"
@@ -165,7 +165,7 @@ class RequestPreparer:
         if not request.attachments and not any(message.attachments for message in request.messages):
             return request, (), []
         request, pictures = self.reader.read(request, scope)
-        parts = [self._load_vision.segments(picture) for picture in pictures if self._load_vision]
+        parts = [self._vision.segments(picture) for picture in pictures if self._vision]
         cells = [
             [cell for part in each for cell in (part.ids if isinstance(part, Tile) else part)]
             for each in parts

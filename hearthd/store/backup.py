@@ -99,8 +99,7 @@ def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
             db.commit()
             let_shrink(db)
         if not (database.path.exists() and database.path.stat().st_size):
-            Path(f"{database.path}-journal").unlink(missing_ok=True)
-            move_into_place(copy, database.path)
+            _move_over(copy, database)
             return None
         with database.locked() as old:
             return replace_with(copy, database, old, "damaged" if _fault(old) else "before-restore")
@@ -126,14 +125,19 @@ def replace_with(copy: Path, database: Database, old: sqlite3.Connection, reason
     except sqlite3.DatabaseError:
         if reason != "damaged":
             raise
-        Path(f"{database.path}-journal").unlink(missing_ok=True)
-        move_into_place(copy, database.path)
+        _move_over(copy, database)
     return kept
 
 
 def drop_orphans(db: sqlite3.Connection) -> None:
     for table in schema.CHAT_PARTS:
         db.execute(f"DELETE FROM {table} WHERE chat NOT IN (SELECT number FROM chats)")
+
+
+def _move_over(copy: Path, database: Database) -> None:
+    """For a file that SQLite cannot write to. Its journal would be played back into the new one."""
+    Path(f"{database.path}-journal").unlink(missing_ok=True)
+    move_into_place(copy, database.path)
 
 
 def _fault(db: sqlite3.Connection) -> str:

@@ -23,6 +23,12 @@ def recorded(name):
     return json.loads((HERE / f"{name}.json").read_text())
 
 
+def flags_of(words):
+    with contextlib.redirect_stdout(io.StringIO()) as shown, pytest.raises(SystemExit):
+        build_parser().parse_args([*words.split(), "--help"])
+    return set(re.findall(r"--[\w-]+", shown.getvalue()))
+
+
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory, tiny_model, embedding_model):
     folder = tmp_path_factory.mktemp("upgraded")
@@ -70,9 +76,7 @@ def test_every_route_answers_with_every_field_that_it_had(upgraded):
 
 @pytest.mark.parametrize("words", surface.COMMANDS)
 def test_every_command_has_every_flag_that_it_had(words):
-    with contextlib.redirect_stdout(io.StringIO()) as shown, pytest.raises(SystemExit):
-        build_parser().parse_args([*words.split(), "--help"])
-    assert set() < set(recorded("surface")["flags"][words]) <= set(re.findall(r"--[\w-]+", shown.getvalue()))
+    assert set() < set(recorded("surface")["flags"][words]) <= flags_of(words)
 
 
 def test_every_setting_means_the_same_in_a_file_a_variable_and_a_flag():

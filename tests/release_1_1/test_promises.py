@@ -1,20 +1,17 @@
 """What release 1.1 offered still works, and what it stored opens whole. record.py wrote the files here."""
 
-import contextlib
-import io
 import json
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 import settings
-from hearthd.cli.main import build_parser
 from hearthd.hosting.status import StatusFile
 from hearthd.store import backup
 from tests.harness import run_cli, user
 from tests.household.kit import Device
+from tests.release_1_0.test_promises import flags_of
 from tests.release_1_1 import surface
 
 HERE = Path(__file__).parent
@@ -90,9 +87,7 @@ def test_every_route_answers_with_every_field_that_it_had(start_server, tiny_mod
 
 @pytest.mark.parametrize("words", surface.COMMANDS)
 def test_every_command_has_every_flag_that_it_had(words):
-    with contextlib.redirect_stdout(io.StringIO()) as shown, pytest.raises(SystemExit):
-        build_parser().parse_args([*words.split(), "--help"])
-    assert set() < set(recorded("surface")["flags"][words]) <= set(re.findall(r"--[\w-]+", shown.getvalue()))
+    assert set() < set(recorded("surface")["flags"][words]) <= flags_of(words)
 
 
 def test_every_setting_and_default_is_what_it_was():
