@@ -17,7 +17,7 @@ from hearthd.store.keys import Key, hash_key
 
 _WRONG_KEYS_PER_MINUTE = 10
 _ADDRESSES_WATCHED = 4096
-_PAGE_ROUTES = ("chats", "me", "admin")
+_PAGE_ROUTES = ("chats", "me", "admin", "libraries")
 _OPEN_WHILE_LOCKED = (("GET", "/me"), ("POST", "/me/unlock"), ("POST", "/me/browser-key"))
 
 

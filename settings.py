@@ -90,6 +90,19 @@ def _endpoint(text: str) -> str:
     return text
 
 
+def _web_address(text: str) -> str:
+    url = urlsplit(text)
+    if (
+        url.scheme not in ("http", "https")
+        or not url.hostname
+        or url.username
+        or not re.fullmatch("[!-~]+", text)
+    ):
+        raise ValueError(f"{text!r} is not an address like http://localhost:8888")
+    _ = url.port  # It raises if that is no number.
+    return text.replace("q=<query>", "").rstrip("?&")  # As Open WebUI has it written.
+
+
 def _secret(text: str) -> str:
     if not re.fullmatch(r"[ -~]+", text):
         raise ValueError("it must be printable ASCII, which is all that a header can carry")
@@ -190,6 +203,9 @@ class Settings(BaseModel):
     trust_network: Many[Network] = _setting((), "A network (CIDR) whose apps need no key")
     trust_admin: bool = _setting(False, "Let those apps add and remove models, for `ollama pull` and `rm`")
     trust_host: Many[str] = _setting((), "A public DNS name by which those apps reach the server")
+    search_url: Annotated[str, AfterValidator(_web_address)] | None = _setting(
+        None, "A SearXNG, like http://localhost:8888, for people who switch web search on"
+    )
 
     ctx: Auto[Annotated[int, Field(ge=64, le=1 << 24)]] = _setting(
         None,

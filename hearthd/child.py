@@ -1,4 +1,4 @@
-"""The one way to run a child process: models, downloads and Markdown all use it.
+"""The one way to run a child process: models, downloads and helpers all use it.
 
 The two sides exchange pickled messages over a socket pair that nothing else can reach.
 """
@@ -27,7 +27,7 @@ from typing import Any
 
 HEADER = struct.Struct("<Q")  # The length of the pickle that follows.
 _PR_SET_PDEATHSIG = 1
-_OTHER_VERSION = 78  # An exit status.
+OTHER_VERSION = 78  # An exit status.
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def code_version() -> str:
 
 
 def describe_exit(status: int) -> str:
-    if status == _OTHER_VERSION:
+    if status == OTHER_VERSION:
         return "did not start, because hearthd has been upgraded since the server started. Restart the server"
     if status >= 0:
         return f"exited with status {status}"
@@ -160,7 +160,7 @@ def die_with_parent(wanted: bool) -> None:
 
 def main(module: str, descriptor: str, parent: str, version: str = "") -> None:
     if version != code_version():  # The two would misread each other's pickles.
-        os._exit(_OTHER_VERSION)
+        os._exit(OTHER_VERSION)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # If all are told to stop, the parent ends answers first.
     die_with_parent(True)
     if os.getppid() == int(parent):  # Otherwise it died before that call.

@@ -52,6 +52,10 @@ def context_overflow(
     )
 
 
+def not_found(what: str = "chat") -> HearthError:
+    return HearthError(f"There is no such {what}. It may have been deleted.", status=404, code="not_found")
+
+
 def unavailable(message: str, code: str, retry_after: int = 5) -> HearthError:
     return HearthError(message, status=503, code=code, retry_after=retry_after)
 

@@ -23,8 +23,19 @@ STORED_RESPONSE_BYTES = 64 << 20
 TEMPORARY_CHAT_BYTES = 64 << 20  # For each person.
 KEYS_A_PERSON = 20  # Of those that they add themselves.
 
+PICTURE_PIXELS = 64_000_000
+DOCUMENT_PAGES = 1_000
+DOCUMENT_CHARACTERS = 2_000_000
+ALL_DOCUMENTS_CHARACTERS = 4_000_000  # In one request.
+UNPACKED_BYTES = 256 << 20  # Of a format that is an archive.
+LIBRARY_FILE_BYTES = 100 << 20  # In a folder. An upload is an attachment's size.
+LIBRARIES_A_PERSON = 20  # Of those that they make themselves.
+DECODER_BYTES = 1 << 30  # Of address space, for the process that decodes files.
+DECODER_SECONDS = 30.0  # Of processor time for one file, so that a busy server calls none damaged.
+
 UNWATCHED_SECONDS = 1800  # A stored chat's answer goes on this long with no device showing it.
 TEMPORARY_CHAT_SECONDS = 3600  # After the last device has left it.
+SCAN_SECONDS = 15  # Between looks at a library's folder.
 HEADER_SECONDS = 30
 BODY_SECONDS = 60
 SEND_SECONDS = 60

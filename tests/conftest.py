@@ -6,6 +6,7 @@ import pytest
 
 from hearthd.machine import cache_home
 from hearthd.models.find import DEFAULT, FALLBACK, find_model
+from tests.documents.search_engine import search_engine
 from tests.harness import SCRIPTED_APP, Server
 from tests.models.stand_in_hub import Hub
 from tests.tiny_models import write_tiny
@@ -89,3 +90,9 @@ def hub(tmp_path, monkeypatch):
     server.closing.set()
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def engine():
+    with search_engine() as running:
+        yield running

@@ -19,7 +19,8 @@ from hearthd.http.stream import json_reply
 from hearthd.models import catalog_edit
 from hearthd.models.fetch import downloads
 from hearthd.store.keys import Key, KeyStore
-from hearthd.store.people import PeopleStore, Person, check_name, check_removable, folded
+from hearthd.store.names import check_name, folded
+from hearthd.store.people import PeopleStore, Person, check_removable
 from hearthd.store.rules import KeyRules, PersonRules
 from hearthd.store.usage import read_usage, totals
 
@@ -35,6 +36,7 @@ class _Assistant(Body):
     name: str
     model: str = ""
     prompt: str = Field(min_length=1, max_length=20_000)
+    libraries: list[str] | None = Field(None, max_length=100)
 
 
 def blueprint() -> Blueprint:
@@ -84,9 +86,9 @@ async def people(request: Request) -> HTTPResponse:
         "daily": daily is not None,
         "problem": daily.problem if daily else "",
     }
-    return json_reply(
-        {"people": listed, "backup": backup, "trusts_a_network": bool(request.models.settings.trust_network)}
-    )
+    settings = request.models.settings
+    server = {"trusts_a_network": bool(settings.trust_network), "searches_the_web": bool(settings.search_url)}
+    return json_reply({"people": listed, "backup": backup, **server})
 
 
 async def change_person(request: Request, person: str) -> HTTPResponse:
@@ -172,7 +174,7 @@ async def models(request: Request) -> HTTPResponse:
 
 
 async def load(request: Request) -> HTTPResponse:
-    await _model(request, name_in(read_object(request))).load(request.caller.requester)
+    await _model(request, name_in(read_object(request))).load(request.work.requester)
     return json_reply({})
 
 
@@ -193,10 +195,12 @@ async def save_assistant(request: Request) -> HTTPResponse:
     """A model's second name, with a system prompt. Without `model`, an existing one's prompt is changed."""
     body, host = validate(_Assistant, read_object(request)), request.models
     name = body.name.strip()
+    changes: dict[str, Any] = {"system_prompt": body.prompt}
+    changes |= {"libraries": body.libraries} if body.libraries else {}
     if not body.model:
-        changes = {"system_prompt": body.prompt}
+        unset = ["libraries"] * (body.libraries == [])
         await asyncio.to_thread(
-            catalog_edit.set_options, host.settings.state_dir, _model(request, name).name, changes, ()
+            catalog_edit.set_options, host.settings.state_dir, _model(request, name).name, changes, unset
         )
     elif host.find(name):
         raise HearthError(f"There is already one named {name}. Pick another name.", status=409, param="name")
@@ -204,7 +208,7 @@ async def save_assistant(request: Request) -> HTTPResponse:
         raise HearthError(f"{base.name} does not chat. Pick another.", param="model")
     else:
         await asyncio.to_thread(
-            catalog_edit.add_assistant, host.settings.state_dir, name, base.entry, body.prompt, host.entries
+            catalog_edit.add_assistant, host.settings.state_dir, name, base.entry, changes, host.entries
         )
     await request.app.ctx.lifecycle.refresh()
     return json_reply({})

@@ -9,16 +9,16 @@ from pydantic import Field, StringConstraints
 from sanic import Blueprint, HTTPResponse
 
 from hearthd import limits
-from hearthd.api.common.attachments import checked_attachment
+from hearthd.api.common.attachments import uploaded
 from hearthd.api.common.errors import error_body
 from hearthd.api.context import Request
-from hearthd.errors import HearthError
+from hearthd.errors import HearthError, not_found
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.serving.chats.prompt import Ask, Draft
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
 from hearthd.store.chat_parts import Chat, Id, StoredMessage
-from hearthd.store.chats import ChatStore, not_found
+from hearthd.store.chats import ChatStore
 
 _Title = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)]
 
@@ -172,12 +172,7 @@ async def read_ahead(request: Request, chat: str) -> HTTPResponse:
 
 async def add_file(request: Request, chat: str) -> HTTPResponse:
     """The body is the file itself."""
-    storage, name = _open(request, chat), " ".join(request.args.get("name", "").split())[:200] or "unnamed"
-    if not request.body:
-        raise HearthError(f"{name} is empty. Choose another file.", code="invalid_attachment")
-    attachment = checked_attachment(request.body, name=name, media_type=request.content_type)
-    if attachment.problem:
-        raise HearthError(attachment.problem, code="invalid_attachment")
+    storage, (name, attachment) = _open(request, chat), uploaded(request)
     request.session.chats.begin(storage)
     file = await asyncio.to_thread(
         storage.store.add_file, chat, name, request.body, picture=attachment.is_picture

@@ -22,9 +22,11 @@ from hearthd.ops.metrics import Metrics
 from hearthd.serving.admission import Admission, Work
 from hearthd.serving.caller import AllowedModels, Caller
 from hearthd.serving.chats.live import LiveChats
+from hearthd.serving.libraries import Libraries
 from hearthd.store.database import Database
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.ledger import Ledger
+from hearthd.store.libraries import Library
 from settings import Settings
 
 _DRAIN_SECONDS = 10
@@ -41,7 +43,9 @@ class AppContext(SimpleNamespace):
         self.models = ModelHost(settings)
         self.lifecycle = Lifecycle(self.models, database)
         self.metrics = Metrics(self.models)
-        self.admission = Admission(self.models, self.key_cache, self.ledger, self.metrics)
+        self.libraries = Libraries(database, self.models)
+        self.lifecycle.on_database_change, self.libraries.on_changed = self.libraries.refresh, self._tell_of
+        self.admission = Admission(self.models, self.key_cache, self.ledger, self.metrics, self.libraries)
         self.connections = Connections()
         self.responses = ResponseStore()
         self.sessions = defaultdict[str, Session](lambda: Session(LiveChats(database)))  # By person.
@@ -57,6 +61,12 @@ class AppContext(SimpleNamespace):
                     await asyncio.sleep(0.05)
         self.models.abandon_jobs()
         await asyncio.gather(*(session.chats.close() for session in self.sessions.values()))
+        await asyncio.gather(self.admission.documents.close(), self.libraries.close())
+
+    def _tell_of(self, library: Library) -> None:
+        for person, session in self.sessions.items():
+            if library.is_open_to(person):
+                session.chats.announce("me")
 
 
 class App(sanic.Sanic[sanic.Config, AppContext]):
@@ -68,6 +78,7 @@ class App(sanic.Sanic[sanic.Config, AppContext]):
             self.add_task(session.chats.close())
         self.ctx.responses.forget(person_id)
         self.add_task(self.ctx.models.forget(person_id))
+        self.add_task(self.ctx.admission.documents.forget(person_id))
 
     def tell_devices(self, person_id: str) -> None:
         if session := self.ctx.sessions.get(person_id):

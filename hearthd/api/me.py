@@ -61,6 +61,10 @@ async def describe(request: Request) -> HTTPResponse:
             "hours": rules.hours,
             "within_hours": rules.within_hours(datetime.now()),
             "left_today": min(left, default=None),
+            "libraries": [
+                {"id": each.id, "name": each.name} for each in request.app.ctx.libraries.open_to(caller)
+            ],
+            "web_search": request.work.may_search_web,
             "utc_offset": time.localtime().tm_gmtoff,
             "others": [
                 {"id": each.id, "name": each.name}
@@ -73,7 +77,7 @@ async def describe(request: Request) -> HTTPResponse:
 
 async def change_preferences(request: Request) -> HTTPResponse:
     """Here null is a value: it leaves the choice to the server."""
-    _require_key(request)
+    request.caller.require_key()
     changes = validate(Preferences, read_object(request, nulls=True)).model_dump(exclude_unset=True)
     saved = await asyncio.to_thread(
         PeopleStore(request.app.ctx.database).change_preferences, request.caller.person.id, changes
@@ -84,7 +88,7 @@ async def change_preferences(request: Request) -> HTTPResponse:
 
 async def add_device(request: Request) -> HTTPResponse:
     """The new key can do just what this one can."""
-    _require_key(request)
+    request.caller.require_key()
     key, person, body = request.caller.key, request.caller.person, validate(Invitation, read_object(request))
     if any(getattr(key, name) for name in Limits.model_fields):
         message = (
@@ -109,12 +113,3 @@ async def revoke_device(request: Request, name: str) -> HTTPResponse:
         )
     await request.app.ctx.key_cache.change(KeyStore(request.app.ctx.database).revoke, key.name)
     return json_reply({})
-
-
-def _require_key(request: Request) -> None:
-    if request.caller.by_address:
-        raise HearthError(
-            "This needs a key. Open your link, or ask the server's owner for one.",
-            status=403,
-            code="needs_key",
-        )

@@ -4,7 +4,20 @@ from typing import Any
 
 from sanic import HTTPResponse
 
-from hearthd.api import admin, chats, embeddings, infill, kobold, me, page, pins, rerank, status
+from hearthd.api import (
+    admin,
+    chats,
+    embeddings,
+    infill,
+    kobold,
+    libraries,
+    me,
+    page,
+    pins,
+    rerank,
+    status,
+    vector_stores,
+)
 from hearthd.api.anthropic import reply as anthropic
 from hearthd.api.common.errors import error_body
 from hearthd.api.context import App, Request
@@ -26,7 +39,7 @@ def is_public(request: Request) -> bool:
 
 def add_routes(app: App) -> None:
     dialects = (openai, responses, embeddings, rerank, infill, anthropic, kobold, ollama)
-    for module in (status, page, me, pins, chats, admin, *dialects):
+    for module in (status, page, me, pins, chats, libraries, vector_stores, admin, *dialects):
         app.blueprint(module.blueprint())
     app.register_middleware(finish_reply, "response")
     app.error_handler.add(Exception, _on_error)

@@ -271,4 +271,4 @@ def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
                 if process.policy.pinned:
                     limits = replace(limits, pinned=total([limits.pinned, made.memory]))
                 elif process.policy.companion:
-                    limits = replace(limits, companion=made.memory)
+                    limits = replace(limits, companion=total([limits.companion, made.memory]))

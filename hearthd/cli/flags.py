@@ -25,7 +25,7 @@ _GROUPS = {
     ),
 }
 _METAVARS = {
-    "NAME": ("model", "embedding_model", "device", "trust_host", "time_zone"),
+    "NAME": ("model", "embedding_model", "device", "trust_host", "time_zone", "libraries"),
     "FILE": ("config", "chat_template_file", "lora", "projector", "tls_cert", "tls_key"),
     "SIZE": ("model_memory", "cache_ram", "cache_disk"),
     "TIME": ("idle_unload", "step_timeout"),

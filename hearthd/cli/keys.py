@@ -9,7 +9,8 @@ from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
 from hearthd.store.keys import Key, KeyStore, made_by
-from hearthd.store.people import PeopleStore, folded
+from hearthd.store.names import folded
+from hearthd.store.people import PeopleStore
 from hearthd.store.rules import KeyRules
 from hearthd.store.usage import read_usage, totals
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import settings as config
 from hearthd import __version__
-from hearthd.cli import backup, flags, invocation, keys, models, people
+from hearthd.cli import backup, flags, invocation, keys, libraries, models, people
 from hearthd.errors import HearthError
 from hearthd.hosting import cache
 from hearthd.hosting.status import StatusFile
@@ -88,8 +88,14 @@ def build_parser() -> Parser:
     key = top.add_parser("key", help="add, set, list or revoke API keys").add_subparsers(required=True)
     person = top.add_parser("person", help="list, set or remove people").add_subparsers(required=True)
     model = top.add_parser("model", help="add, list, set or remove models").add_subparsers(required=True)
+    library = top.add_parser("library", help="add, list or remove libraries").add_subparsers(required=True)
 
-    named = {key: "the key's, such as a device's or an app's", person: "the person's", model: "the model's"}
+    named = {
+        library: "the library's",
+        key: "the key's, such as a device's or an app's",
+        person: "the person's",
+        model: "the model's",
+    }
 
     def command(group: "argparse._SubParsersAction[Parser]", words: str, run: Command, text: str) -> Parser:
         name, *arguments = words.split()
@@ -113,7 +119,7 @@ def build_parser() -> Parser:
     command(key, "revoke NAME", on_store(keys.revoke), "stop a key from working")
     command(person, "list --json", on_store(people.show), "list the people")
     people.add_flags(command(person, "set NAME", on_store(people.change), "change a person's rules"))
-    command(person, "remove NAME", remove_person, "remove a person, with their keys and chats")
+    command(person, "remove NAME", remove_person, "remove a person, with their keys, chats and libraries")
     doctor = command(top, "doctor", run_doctor, "check this machine, the database and the settings")
     doctor.epilog = "Give it the flags that you give the server."
     keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
@@ -130,6 +136,18 @@ def build_parser() -> Parser:
     command(model, "default NAME", models.make_default, "choose the model that unknown names get")
     command(model, "remove NAME", models.remove, "remove a model, and what hearthd downloaded for it")
     command(model, "import", models.import_all, "add the models that Ollama and LM Studio have, in place")
+    following = command(
+        library, "add NAME", on_store(libraries.add), "let chats draw on a folder of documents"
+    )
+    following.add_argument("folder", metavar="FOLDER")
+    following.add_argument("--person", help="the one person who can search it (default: everyone)")
+    command(
+        library, "list --json", on_store(libraries.show), "list the libraries, and what they could not read"
+    )
+    leaving = command(
+        library, "remove NAME", on_store(libraries.remove), "remove a library, but not its folder"
+    )
+    leaving.add_argument("--person", help="whose, if several have that name")
     command(
         top, "backup FILE", backup.write, "copy people, keys, usage, chats and the models' catalog to a file"
     )

@@ -35,9 +35,9 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
         details: dict[str, Any] = {"metavar": metavar_of(name)}
         if name == "pinned":
             details = {"action": argparse.BooleanOptionalAction}
-        elif name == "stop" or (name in options.PROCESS and config.is_list(name)):
+        elif name in ("stop", "libraries") or (name in options.PROCESS and config.is_list(name)):
             details["action"] = "append"
-        flags = ["--pinned", "--pin"] if name == "pinned" else [config.flag_of(name)]
+        flags = [config.flag_of(name), *{"pinned": ["--pin"], "libraries": ["--library"]}.get(name, [])]
         text = str(text).replace("the default model", "this model").replace("The default", "This")
         group.add_argument(*flags, dest=_PREFIX + name, default=argparse.SUPPRESS, help=text, **details)
 

@@ -17,6 +17,8 @@ from hearthd.store.people import PeopleStore, check_removable
 from hearthd.store.rules import PersonRules
 from settings import Settings
 
+_BY_DEFAULT = ("storage", "web_search")
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rename", metavar="NAME", help="their new name")
@@ -92,7 +94,8 @@ def _row(person: dict[str, Any]) -> list[object]:
         return f"{name.replace('_', '-')}={text}"
 
     quota = "" if person["storage"] is None else f" of {person['storage'] / 2**20:.0f}M"
-    given = [shown(name) for name in PersonRules.model_fields if person[name] and name != "storage"]
+    given = [shown(name) for name in PersonRules.model_fields if person[name] and name not in _BY_DEFAULT]
+    given += ["no-web-search"] * (not person["web_search"])
     return [
         person["name"],
         ", ".join(person["keys"]) or None,

@@ -63,6 +63,10 @@ class ModelHost:
         stage, fraction = self.loading.stage, self.loading.fraction
         return stage if fraction is None else f"{stage}, {fraction:.0%}"
 
+    @property
+    def is_answering(self) -> bool:
+        return any(not holder.background for each in self.supervisors for holder in each.holders)
+
     def in_order(self) -> list[Model]:
         """The default chat model is first, because many clients take the first."""
         defaults = list(self.defaults.values())

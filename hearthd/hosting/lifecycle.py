@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hearthd.errors import HearthError
@@ -31,6 +32,7 @@ class Lifecycle:
     def __init__(self, host: ModelHost, database: Database) -> None:
         self.host, self._settings = host, host.settings
         self.failure: str | None = None
+        self.on_database_change: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         self._started_at = time.time()
         self._database, self._status_file = database, StatusFile(host.settings.state_dir)
         self._saved, self._problem = SavedCatalog(), ""
@@ -73,6 +75,7 @@ class Lifecycle:
         try:
             self._claim_folder()
             await self._load_first()
+            await self.on_database_change()
             host.finish_loading()
         except HearthError as error:
             self.failure = None if host.stopping else error.message
@@ -144,6 +147,7 @@ class Lifecycle:
         try:
             if (saved := await asyncio.to_thread(catalog.read, self._database)) != self._saved:
                 await self._serve(saved)
+            await self.on_database_change()
             self._problem = ""
         except HearthError as error:
             if error.message != self._problem:

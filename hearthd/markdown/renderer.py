@@ -1,18 +1,14 @@
-"""Markdown to HTML, in a child process.
-
-One slow regular expression in a thread would hold the GIL, and so stop every stream, and could not be
-interrupted. The child starts on first use and leaves when idle, so an idle server holds neither library.
-"""
+"""Markdown to HTML, in a helper process: one slow regular expression must not stop every stream."""
 
 import asyncio
 import json
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NoReturn
 
-from hearthd.child import Channel, Child
+from hearthd.child import Channel
 from hearthd.errors import HearthError, unavailable
+from hearthd.helper import Helper, HelperEndedError, run_calls
 
 _CPU_SECONDS = 1.0  # For each attempt: with highlighting, then without.
 _WAIT_SECONDS = 15
@@ -21,48 +17,22 @@ _REPLY_BYTES = 4 << 20
 
 
 class Renderer:
-    """The server's side. Only the one thread touches the child, so a cancelled request cannot mix replies."""
-
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "markdown")
-        self._child: Child | None = None
-        self._idle: asyncio.TimerHandle | None = None
+        self._helper = Helper(__name__, seconds=_WAIT_SECONDS, idle_seconds=_IDLE_SECONDS)
 
     async def render(self, text: str) -> bytes:
         """The JSON of what `to_html` returns."""
-        loop = asyncio.get_running_loop()
-        if self._idle:
-            self._idle.cancel()
-        self._idle = loop.call_later(_IDLE_SECONDS, self._thread.submit, self._dismiss)
         try:
             async with asyncio.timeout(_WAIT_SECONDS):
-                reply = await loop.run_in_executor(self._thread, self._exchange, text)
-        except (TimeoutError, OSError) as error:
+                reply = await self._helper.run(_within_limits, text)
+        except (TimeoutError, OSError, HelperEndedError) as error:
             raise unavailable("Markdown cannot be rendered now. Try again shortly.", "server_busy") from error
-        if reply == b"null":
+        if reply == "null":
             raise HearthError("This Markdown is too complex. Show it as plain text.", code="too_complex")
-        return reply
+        return reply.encode()
 
     async def close(self) -> None:
-        if self._idle:
-            self._idle.cancel()
-            await asyncio.wrap_future(self._thread.submit(self._dismiss))
-
-    def _exchange(self, text: str) -> bytes:
-        if self._child is None or self._child.process.poll() is not None:
-            self._dismiss()
-            self._child = Child(__name__)
-        self._child.channel.send(text)
-        try:
-            return bytes(self._child.channel.receive())
-        except EOFError:
-            self._dismiss()
-            raise BrokenPipeError from None
-
-    def _dismiss(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.close()
+        await self._helper.close()
 
 
 class _OutOfTime(BaseException):
@@ -90,13 +60,8 @@ def _within_limits(text: str) -> str:
 
 
 def serve(channel: Channel) -> None:
-    """The child's side: JSON out for each text in."""
     signal.signal(signal.SIGPROF, _interrupt)
     from hearthd.markdown.html import to_html
 
     to_html("$x$\n```text\nImports happen here, outside the time limit.")
-    while True:
-        text = channel.receive()
-        signal.alarm(_WAIT_SECONDS)  # Ends the process, should some call never notice the interruption.
-        channel.send(_within_limits(text).encode())
-        signal.alarm(0)
+    run_calls(channel)

@@ -87,8 +87,10 @@ def add(
     return info
 
 
-def add_assistant(state_dir: Path, name: str, base: Entry, prompt: str, others: Collection[Entry]) -> None:
-    entry = renamed(with_options(base, {"system_prompt": prompt}, "{}"), check_name(name))
+def add_assistant(
+    state_dir: Path, name: str, base: Entry, options: dict[str, Any], others: Collection[Entry]
+) -> None:
+    entry = renamed(with_options(base, options, "{}"), check_name(name))
     # The built-in model is served only while there is no other, so it is added too.
     for each in (base, entry) if base.setting == BUILT_IN else (entry,):
         _store(state_dir, each, others, hub_repository(base.source))

@@ -52,6 +52,7 @@ _KINDS = (
         lambda metadata: model_value(metadata, "pooling_type") == RANK_POOLING,
         "hearthd.runtime.embedding_model:EmbeddingLoader",
         "cross-encoder/ms-marco-MiniLM-L6-v2",
+        companion=True,
     ),
 )
 KINDS = MappingProxyType({kind.name: kind for kind in _KINDS})

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling
-from settings import Settings, first_problem
+from settings import Many, Settings, first_problem
 
 # These settings shape a model's process. The others here only fill in a request.
 PROCESS = (
@@ -32,6 +32,7 @@ class Own(BaseModel):
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = Field((), description="A string that ends an answer, for chats that bring none", max_length=256)
     answer_tokens: int = Field(0, ge=0, description="The longest answer, for requests that set no limit")
+    libraries: Many[str] = Field((), description="A library that its answers draw on, by name")
     pinned: bool = Field(False, description="Keep it loaded, whatever else needs the room")
 
 
@@ -46,6 +47,7 @@ class ModelOptions:
     system_prompt: str = ""
     stop: tuple[str, ...] = ()
     answer_tokens: int = 0
+    libraries: tuple[str, ...] = ()
     pinned: bool = False
 
     def fill_in(self, request: GenerationRequest) -> GenerationRequest:

@@ -5,16 +5,50 @@ from dataclasses import dataclass, field
 # Stands in a message's text for its next attachment. It is a lone surrogate, which no request can hold.
 PLACEHOLDER = "\udbf8"
 UNSEEN = "[A picture was here, which the model cannot see.]"
+UNREAD = "[An attachment was here, which the model cannot read.]"
 MOST_ATTACHMENTS = 64  # In one request. Each page of a scan counts as one.
+TIFF_STARTS = (b"II*\0", b"MM\0*")  # Scanners put many pages in one, so it is a document.
+
+
+@dataclass(frozen=True)
+class Page:
+    """A page of a PDF, or else a sheet, a slide or a section."""
+
+    text: str
+    number: int = 0  # From 1, in a format that has pages.
+    heading: str = ""  # In any other.
+    scan: bool = False
+
+
+@dataclass(frozen=True)
+class Document:
+    pages: tuple[Page, ...] = ()
+    problem: str = ""  # Why it cannot be read. It follows the file's name in a sentence.
+
+    @property
+    def characters(self) -> int:
+        return sum(len(page.text) for page in self.pages)
+
+    @property
+    def scans(self) -> int:
+        return sum(page.scan for page in self.pages)
 
 
 @dataclass(frozen=True)
 class Attachment:
+    """A model's process gets only pictures. serving/attachments.py has made the rest into text."""
+
     data: bytes = field(repr=False)
     is_picture: bool
     name: str = ""
     problem: str = ""  # Why it cannot be read, if that is known already. It then has no data.
     optional: bool = False  # It is from an earlier turn. If it cannot be read, a note takes its place.
+    page: int = 0  # The picture is this page of a scanned document.
+    document: Document | None = field(default=None, repr=False)  # If it has been read already.
+
+    def sentence(self, problem: str) -> str:
+        unnamed = "A picture" if self.is_picture else "A file"
+        return f"{f'The file {self.name!r}' if self.name else unnamed} {problem}."
 
 
 def unreadable(problem: str) -> Attachment:

@@ -22,7 +22,7 @@ class MemoryLimits:
     by_device: Memory  # For all models together. The model's process measures a device that is missing here.
     paged_limit: int  # Of RAM, for a mapped model that is read from the disk as it runs.
     pinned: Memory = field(default_factory=dict)
-    companion: Memory = field(default_factory=dict)  # The default embedding model's. It is left if possible.
+    companion: Memory = field(default_factory=dict)  # Small models' that work with it. Left if possible.
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""
-    attachments: tuple[Attachment, ...] = ()  # One for each PLACE in the content.
+    attachments: tuple[Attachment, ...] = ()  # One for each PLACEHOLDER in the content.
 
 
 def message_of(role: Role, parts: Sequence[str | Attachment], **fields: Any) -> Message:
@@ -111,7 +111,7 @@ class GenerationRequest:
     memory: str = ""  # Goes before a raw prompt and is kept when that is trimmed.
     suffix: str = ""  # Text after a raw prompt: the model fills in the middle.
     files: tuple[tuple[str, str], ...] | None = None  # Other files' names and texts, to fill in with.
-    attachments: tuple[Attachment, ...] = ()  # Go before a raw prompt.
+    attachments: tuple[Attachment, ...] = ()  # A raw prompt's: one for each PLACEHOLDER in `memory`.
     trim: bool = False  # Drop the oldest turns, or a raw prompt's start, instead of refusing an overflow.
     max_context: int | None = None  # A client's own, smaller, context length.
     read_ahead: bool = False  # The last message is still being typed: cache the prompt so far, and stop.

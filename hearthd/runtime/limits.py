@@ -38,10 +38,4 @@ FORCED_BYTES = 64
 FORCED_SECONDS = 0.05
 CACHED_GRAMMARS = 16
 
-PICTURE_PIXELS = 64_000_000
-DOCUMENT_PAGES = 1_000
-DOCUMENT_CHARACTERS = 2_000_000
-DECODER_BYTES = 1 << 30  # Of address space, for the process that decodes files.
-DECODER_SECONDS = 30.0  # For one file.
-ALL_DECODING_SECONDS = 60.0  # After this, a request starts on no further file.
-ALL_DOCUMENTS_CHARACTERS = 4_000_000
+ALL_PICTURES_SECONDS = 60.0  # After this, a request starts on no further picture.

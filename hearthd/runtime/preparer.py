@@ -12,7 +12,6 @@ from itertools import groupby, takewhile
 from hearthd.errors import HearthError, context_overflow
 from hearthd.protocol.requests import GenerationRequest, Tool
 from hearthd.runtime import limits
-from hearthd.runtime.attachments.reader import AttachmentReader, Picture
 from hearthd.runtime.engine.tiles import Tile
 from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.llama.vocab import Vocab
@@ -22,6 +21,7 @@ from hearthd.runtime.output.constraints import Constraints
 from hearthd.runtime.output.guide import OutputGuide
 from hearthd.runtime.output.matcher import StringMatcher
 from hearthd.runtime.output.spec import OutputSpec, Start
+from hearthd.runtime.picture_reader import Picture, PictureReader
 from hearthd.runtime.prompt import trim
 from hearthd.runtime.prompt.builder import Prompt, PromptBuilder
 from hearthd.runtime.prompt.escaping import ControlTokenEscaper
@@ -78,7 +78,7 @@ class RequestPreparer:
         self._max_output = max_output
         self._vision = vision
         self.sees = vision is not None
-        self.reader = AttachmentReader(vision.most_pixels if vision else 0)
+        self.reader = PictureReader(vision.most_pixels if vision else 0)
         generic = " ".join(syntaxes.GENERIC.markers) + " <tool_response> </tool_response>"
         escaper = ControlTokenEscaper(vocab, self.template_source + (tool_template or "") + generic)
         self._builder = PromptBuilder(vocab, self.template_source, escaper)

@@ -13,10 +13,13 @@ from typing import Any, Literal
 from hearthd import limits
 from hearthd.errors import HearthError, busy, too_many
 from hearthd.hosting.host import ModelHost
+from hearthd.hosting.supervisor import Requester
 from hearthd.ops.heap import Collector
 from hearthd.ops.metrics import Metrics
 from hearthd.protocol.updates import Usage
 from hearthd.serving.caller import AllowedModels, Caller
+from hearthd.serving.documents import DocumentReader
+from hearthd.serving.libraries import Libraries
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import Key
 from hearthd.store.ledger import Account, Ledger, accounts_of
@@ -41,10 +44,14 @@ def rate_limit_wait(recent: deque[float], limit: int) -> float:
 
 
 class Admission:
-    def __init__(self, host: ModelHost, key_cache: KeyCache, ledger: Ledger, metrics: Metrics) -> None:
+    def __init__(
+        self, host: ModelHost, key_cache: KeyCache, ledger: Ledger, metrics: Metrics, libraries: Libraries
+    ) -> None:
+        self.libraries = libraries
         self.host = host
         self.ledger = ledger
         self.metrics = metrics
+        self.documents = DocumentReader()
         self.in_flight: set[Work] = set()
         self.calls: dict[asyncio.Future[Any], tuple[Work, str]] = {}  # In models, each with its model's kind.
         self._key_cache = key_cache
@@ -140,6 +147,7 @@ class Work:
         self.caller = caller
         self.purpose = purpose
         self.models = AllowedModels(admission.host, caller.person)
+        self.requester = Requester(caller.person.id, caller.key.background or purpose == "read-ahead")
         self.accounts = accounts_of(caller.key.name, caller.person.id)
         self.admitted_at = time.monotonic()
         self.slots = self.running = 1  # In the queue, and of the caller's max-parallel.
@@ -154,6 +162,10 @@ class Work:
     @property
     def busy(self) -> bool:
         return bool(self._unfinished - {self})
+
+    @property
+    def may_search_web(self) -> bool:
+        return bool(self.admission.host.settings.search_url) and self.caller.person.rules.web_search
 
     def outlast(self, future: asyncio.Future[Any]) -> None:
         """Its reservations hold until this is done, even if the caller has left."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from hearthd.errors import HearthError
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
-from hearthd.hosting.supervisor import Requester
 from hearthd.store.keys import Key
 from hearthd.store.people import Person
 
@@ -18,9 +17,10 @@ class Caller:
     by_address: bool = False
     locked: bool = False  # Their PIN is needed for this request, and has not been given.
 
-    @property
-    def requester(self) -> Requester:
-        return Requester(self.person.id, self.key.background)
+    def require_key(self) -> None:
+        if self.by_address:
+            message = "This needs a key. Open your link, or ask the server's owner for one."
+            raise HearthError(message, status=403, code="needs_key")
 
     def require_admin(self) -> None:
         if not self.key.admin:

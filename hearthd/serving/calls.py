@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 async def call_model(work: Work, model: Model, operation: Operation[T]) -> T:
     """For work that needs the model for this one call."""
-    async with model.lease(work.caller.requester) as client:
+    async with model.lease(work.requester) as client:
         return await call_leased(work, model, client, operation)
 
 

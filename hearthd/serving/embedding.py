@@ -14,7 +14,7 @@ async def embed(
     work: Work, model: Model, inputs: BatchTexts, *, dimensions: int | None = None, base64: bool = False
 ) -> tuple[list[bytes], int]:
     """Each text's vector as JSON, and how many tokens they took. With a query, a vector is one score."""
-    count, usage, background = len(inputs.texts), Usage(), work.caller.key.background
+    count, usage = len(inputs.texts), Usage()
     vectors: list[bytes] = []
     work.describe = lambda: {"model": model.name, "prompt_done": len(vectors), "prompt_total": count}
     await work.reserve_memory(
@@ -22,7 +22,7 @@ async def embed(
     )
     await work.reserve_tokens(count * model.context)
     try:
-        async with model.lease(work.caller.requester) as client:
+        async with model.lease(work.requester) as client:
             if (dimensions or 0) > (most := model.info.dimensions):
                 message = f"This model's vectors have {most} dimensions. Ask for that many or fewer."
                 raise HearthError(message, param="dimensions")
@@ -30,9 +30,18 @@ async def embed(
             work.keep_tokens(sum(len(tokens) for batch in batches for tokens in batch))
             for batch in batches:
                 usage.prefill_tokens += sum(map(len, batch))
-                vectors += await call_leased(
-                    work, model, client, Embed(batch, dimensions, base64, background)
-                )
+                operation = Embed(batch, dimensions, base64, work.requester.background)
+                vectors += await call_leased(work, model, client, operation)
     finally:
         work.charge(usage)
     return vectors, usage.prefill_tokens
+
+
+async def embed_for_search(work: Work, model: Model, inputs: BatchTexts) -> list[bytes]:
+    """A step of other work, so it is not charged. Vectors come as base64, and a reranker's scores as JSON."""
+    vectors: list[bytes] = []
+    async with model.lease(work.requester) as client:
+        for batch in await call_leased(work, model, client, inputs):
+            operation = Embed(batch, None, inputs.query is None, work.requester.background)
+            vectors += await call_leased(work, model, client, operation)
+    return vectors

@@ -12,7 +12,6 @@ from hearthd import limits
 from hearthd.errors import HearthError, for_the_user
 from hearthd.hosting.client import ModelClient
 from hearthd.hosting.model import Model
-from hearthd.hosting.supervisor import Requester
 from hearthd.protocol.messages import Cancel, CountTokens, Prepare, Prepared, Render, Start
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import (
@@ -97,7 +96,8 @@ async def generate(
     work: Work, model: Model, request: GenerationRequest, *, stream: bool, scope: str = ""
 ) -> AsyncIterator[Generation]:
     """Refusals are raised on entry, unless a stream's model is slow to load. Leaving cancels the answer."""
-    generation = Generation(work, model, for_caller(work, model, request), scope or work.caller.person.id)
+    request = await for_caller(work, model, request)
+    generation = Generation(work, model, request, scope or work.caller.person.id)
     try:
         await generation.wait_for_start(limits.SILENT_LOAD_SECONDS if stream else None)
         yield generation
@@ -107,18 +107,20 @@ async def generate(
 
 async def count_tokens(work: Work, model: Model, request: GenerationRequest) -> int:
     """The length of the prompt that `generate` would build, even if that would not fit."""
-    return await call_model(work, model, CountTokens(_bounded(work, model, request), work.caller.person.id))
+    return await call_model(
+        work, model, CountTokens(await _bounded(work, model, request), work.caller.person.id)
+    )
 
 
 async def render_prompt(work: Work, model: Model, request: GenerationRequest) -> str:
-    return await call_model(work, model, Render(_bounded(work, model, request), work.caller.person.id))
+    return await call_model(work, model, Render(await _bounded(work, model, request), work.caller.person.id))
 
 
-def _bounded(work: Work, model: Model, request: GenerationRequest) -> GenerationRequest:
+async def _bounded(work: Work, model: Model, request: GenerationRequest) -> GenerationRequest:
     """For work that no context limits."""
     if sum(len(message.content) for message in request.messages) > limits.TOKENIZE_CHARACTERS:
         raise HearthError(f"At most {limits.TOKENIZE_CHARACTERS} characters are counted at once. Send less.")
-    return for_caller(work, model, request)
+    return await for_caller(work, model, request)
 
 
 class Generation:
@@ -208,8 +210,7 @@ class Generation:
         return self.choices
 
     async def _run(self, request: GenerationRequest, scope: str, at_once: int) -> None:
-        work, model = self._work, self.model
-        requester = Requester(work.caller.person.id, work.caller.key.background or request.read_ahead)
+        work, model, requester = self._work, self.model, self._work.requester
         # First, so that a caller who is over the limit cannot make another model leave.
         await work.reserve_tokens(request.n * model.context)
         asked_at = self._loop.time()

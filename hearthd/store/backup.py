@@ -132,6 +132,8 @@ def replace_with(copy: Path, database: Database, old: sqlite3.Connection, reason
 def drop_orphans(db: sqlite3.Connection) -> None:
     for table in schema.CHAT_PARTS:
         db.execute(f"DELETE FROM {table} WHERE chat NOT IN (SELECT number FROM chats)")
+    db.execute("DELETE FROM texts WHERE (chat, id) NOT IN (SELECT chat, id FROM files)")
+    db.execute("DELETE FROM uploads WHERE library NOT IN (SELECT id FROM libraries)")
 
 
 def _move_over(copy: Path, database: Database) -> None:
@@ -157,8 +159,8 @@ def _copy_all(database: Database, copy: sqlite3.Connection, keep_going: Callable
     with database.reading() as db:
         numbers = [number for (number,) in db.execute("SELECT number FROM chats")]
     synced = 0
-    for number in numbers:
-        for rows in _chat_in_parts(database, copy, number):
+    for parts in [*(_chat_in_parts(database, copy, number) for number in numbers), _uploads(database)]:
+        for rows in parts:
             keep_going()
             _insert(copy, rows)
             if (pages := copy.execute("PRAGMA page_count").fetchone()[0]) > synced + _SYNC_PAGES:
@@ -184,7 +186,9 @@ def _chat_in_parts(database: Database, copy: sqlite3.Connection, chat: int) -> I
                     ).fetchall()
                 }
             else:
-                columns = {"chats": "number", "messages": "chat", "unsent": "chat", "words": "chat"}
+                columns = {"chats": "number"} | {
+                    each: "chat" for each in schema.CHAT_PARTS if each != "files"
+                }
                 rows = {
                     table: db.execute(f"SELECT * FROM {table} WHERE {column} = ?", (chat,)).fetchall()
                     for table, column in columns.items()
@@ -194,6 +198,15 @@ def _chat_in_parts(database: Database, copy: sqlite3.Connection, chat: int) -> I
             break
         copied.add(file)
     copy.executemany("DELETE FROM files WHERE chat = ? AND id = ?", [(chat, file) for file in copied - files])
+
+
+def _uploads(database: Database) -> Iterator[dict[str, list[Any]]]:
+    with database.reading() as db:
+        names = db.execute("SELECT library, name FROM uploads").fetchall()
+    for name in names:
+        with database.reading() as db:
+            rows = db.execute("SELECT * FROM uploads WHERE library = ? AND name = ?", name).fetchall()
+        yield {"uploads": rows}
 
 
 def _insert(copy: sqlite3.Connection, tables: dict[str, list[Any]]) -> None:

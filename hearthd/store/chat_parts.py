@@ -19,6 +19,36 @@ class File(BaseModel):
     size: int
 
 
+class Source(BaseModel):
+    """A passage that the model was given: of a library's file, of an attachment, or from the web."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    name: str
+    text: str
+    page: int = 0
+    heading: str = ""
+    library: str = ""
+    file: str = ""
+    url: str = ""
+
+
+class Search(BaseModel):
+    """Where an answer's sources are looked for, and what was found. Kept, it keeps the prompt the same."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    libraries: list[Id] = Field(default_factory=list, max_length=100)
+    web: bool = False
+    whole: bool = False  # The question's documents go whole if they fit, however long that takes.
+
+    done: bool = False
+    sources: list[Source] = Field(default_factory=list)
+    excerpted: list[str] = Field(default_factory=list)  # The names of attachments that did not go whole.
+    would_fit: bool = False  # Asking again with `whole` would send more.
+    problems: list[str] = Field(default_factory=list)
+
+
 class StoredMessage(BaseModel):
     """Messages form a tree. Editing and regenerating add a branch, so that nothing is overwritten."""
 
@@ -42,6 +72,19 @@ class StoredMessage(BaseModel):
     used: float = 0  # Of the context.
     context: float = 0
     dropped: float = 0  # Messages that were left out to fit.
+    search: Search | None = None
+
+    def for_another(self) -> "StoredMessage":
+        """A copy keeps the passages, but nothing that points to a library."""
+        if not self.search:
+            return self
+        sources = [
+            each.model_copy(update={"library": "", "file": ""}) if each.library else each
+            for each in self.search.sources
+        ]
+        return self.model_copy(
+            update={"search": self.search.model_copy(update={"libraries": [], "sources": sources})}
+        )
 
 
 @dataclass

@@ -2,55 +2,24 @@
 
 import hashlib
 import sqlite3
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hearthd.errors import HearthError
+import orjson
+
+from hearthd.errors import HearthError, not_found
+from hearthd.protocol.attachments import Document, Page
 from hearthd.store import schema, search
 from hearthd.store.chat_parts import Chat, File, StoredMessage
 from hearthd.store.database import Database
+from hearthd.store.memory import MemoryDatabase
+from hearthd.store.quota import ROW_BYTES, over_quota, used_by
 
 _TITLE_CHARACTERS = 80
-_ROW_BYTES = 256  # What a row costs beside its text, so that empty ones count too.
 _UNSENT_SECONDS = 86400
 _CHAT_CHARACTERS = 64 << 20  # A chat is read whole.
-
-
-class MemoryDatabase:
-    """A database for temporary chats, which never touches the disk."""
-
-    def __init__(self) -> None:
-        self._db = sqlite3.connect(":memory:", check_same_thread=False)
-        self._db.execute("PRAGMA temp_store = MEMORY")
-        schema.migrate(self._db)
-        self._db.commit()
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def writing(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._db:
-            yield self._db
-
-    reading = removing = writing
-
-
-def not_found(what: str = "chat") -> HearthError:
-    return HearthError(f"There is no such {what}. It may have been deleted.", status=404, code="not_found")
-
-
-def _over_quota(quota: int) -> HearthError:
-    size = f"{quota / 2**20:,.1f} MiB" if quota >> 20 else f"{quota >> 10} KiB"
-    message = (
-        f"Your chats may take {size}, and there is no room for this. Delete some"
-        if quota
-        else "New messages are not kept for you. Use a temporary chat"
-    )
-    return HearthError(
-        f"{message}, or ask the server's owner for more storage.", status=413, code="storage_full"
-    )
 
 
 def erase(db: sqlite3.Connection, number: int) -> None:
@@ -81,7 +50,7 @@ class ChatStore:
 
     def used(self) -> int:
         with self._database.reading() as db:
-            return self._used(db)
+            return used_by(db, self._person)
 
     def text_size(self, chat: str) -> int:
         with self._database.reading() as db:
@@ -160,7 +129,7 @@ class ChatStore:
         """The branch on show, with its files. Returns the copy's id, which a repeat gets too."""
         if not (whole := self.read(chat)):
             raise not_found()
-        path = whole.path(whole.leaf)
+        path = [message.for_another() for message in whole.path(whole.leaf)]
         copy = hashlib.sha256(f"{self._person} {chat} {whole.leaf}".encode()).hexdigest()[:32]
         title, files = f"{whole.title[:120]} ({note})", [file for each in path for file in each.files]
         try:
@@ -192,7 +161,7 @@ class ChatStore:
             row = (number, file.id, name, picture, time.time(), data)
             if db.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?)", row).rowcount:
                 db.execute("INSERT INTO unsent VALUES (?, ?)", (number, file.id))
-                self._grow(db, number, len(data) + _ROW_BYTES)
+                self._grow(db, number, len(data) + ROW_BYTES)
         return file
 
     def abandoned_files(self) -> list[tuple[str, str]]:
@@ -210,8 +179,11 @@ class ChatStore:
             row = (number, file)
             if not (number and db.execute("DELETE FROM unsent WHERE chat = ? AND id = ?", row).rowcount):
                 return False
-            self._grow(db, number, -self._files(db, number, [file])[0].size - _ROW_BYTES)
+            self._grow(db, number, -self._files(db, number, [file])[0].size - ROW_BYTES)
             db.execute("DELETE FROM files WHERE chat = ? AND id = ?", row)
+            for (size,) in db.execute("SELECT length(json) FROM texts WHERE chat = ? AND id = ?", row):
+                self._grow(db, number, -size)
+            db.execute("DELETE FROM texts WHERE chat = ? AND id = ?", row)
             return True
 
     def files(self, chat: str, ids: Sequence[str]) -> list[File]:
@@ -227,29 +199,40 @@ class ChatStore:
             raise not_found("file")
         return bytes(row[0])
 
+    def document(self, chat: str, file: str) -> Document | None:
+        """The file's pages, if it has been read."""
+        with self._database.reading() as db:
+            row = db.execute(
+                "SELECT json FROM texts WHERE chat = ? AND id = ?", (self._number(db, chat), file)
+            ).fetchone()
+        return Document(tuple(Page(**page) for page in orjson.loads(row[0]))) if row else None
+
+    def keep_document(self, chat: str, file: str, document: Document) -> None:
+        """It counts as storage, but is never refused: the file has been let in."""
+        with self._database.writing() as db:
+            row = (data := orjson.dumps(document.pages), number := self._number(db, chat), file)
+            insert = "INSERT OR IGNORE INTO texts SELECT chat, id, ? FROM files WHERE chat = ? AND id = ?"
+            if number and db.execute(insert, row).rowcount:
+                self._grow(db, number, len(data))
+
     @contextmanager
     def _changing(
         self, chat: str, *, answer_follows: bool = False
     ) -> Iterator[tuple[sqlite3.Connection, int]]:
         """Makes the chat if it is new. A change that grows past the person's limit is undone."""
         with self._database.writing() as db:
-            before = 0 if answer_follows else self._used(db)
+            before = 0 if answer_follows else used_by(db, self._person)
             db.execute(
                 "INSERT OR IGNORE INTO chats VALUES (NULL, ?, ?, '', 0, NULL, ?, 0)",
-                (self._person, chat, _ROW_BYTES),
+                (self._person, chat, ROW_BYTES),
             )
             number = self._number(db, chat)
             assert number
             yield db, number
             if self._text_size(db, number) > _CHAT_CHARACTERS:
                 raise HearthError("This chat is full. Start a new one.")
-            if self._quota is not None and self._used(db) > max(before, self._quota):
-                raise _over_quota(self._quota)
-
-    def _used(self, db: sqlite3.Connection) -> int:
-        return int(
-            db.execute("SELECT total(bytes) FROM chats WHERE person = ?", (self._person,)).fetchone()[0]
-        )
+            if self._quota is not None and used_by(db, self._person) > max(before, self._quota):
+                raise over_quota(self._quota)
 
     def _text_size(self, db: sqlite3.Connection, chat: int | None) -> int:
         return int(
@@ -292,7 +275,7 @@ class ChatStore:
                 (chat, message.id),
             ).fetchone()
             or db.execute(
-                "SELECT count(*) + 1, ? FROM messages WHERE chat = ?", (-_ROW_BYTES, chat)
+                "SELECT count(*) + 1, ? FROM messages WHERE chat = ?", (-ROW_BYTES, chat)
             ).fetchone()
         )
         db.execute("REPLACE INTO messages VALUES (?, ?, ?, ?)", (chat, number, message.id, text))

@@ -11,6 +11,7 @@ from typing import Any
 from hearthd.errors import HearthError
 from hearthd.store import people
 from hearthd.store.database import Database
+from hearthd.store.names import check_name
 from hearthd.store.people import Person
 
 
@@ -83,7 +84,7 @@ class KeyStore:
 
         With `numbered`, a taken name gets a number.
         """
-        people.check_name(name, "key")
+        check_name(name, "key")
         secret = "hd-" + secrets.token_hex(24)
         with self._database.writing() as db:
             db.execute("DELETE FROM keys WHERE name = ? AND revoked", (name,))

@@ -2,11 +2,9 @@
 
 import itertools
 import json
-import re
 import secrets
 import sqlite3
 import time
-import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +12,12 @@ from typing import Any
 from hearthd.errors import HearthError
 from hearthd.store import chats
 from hearthd.store.database import Database
+from hearthd.store.libraries import LibraryStore
+from hearthd.store.names import check_name, folded
+from hearthd.store.quota import used_by
 from hearthd.store.rules import PersonRules
 
 SHARED = "(api-key)"  # The id and the name of whoever uses --api-key. No other name can hold brackets.
-_NAME = re.compile(r"\w[\w .@'’\u200c\u200d-]{0,63}")  # Persian and Sinhala spell with those joiners.
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,6 @@ class Person:
     created: float = 0.0
     rules: PersonRules = field(default_factory=PersonRules)
     pin: str = ""  # Salted and hashed.
-
-
-def check_name(name: str, what: str) -> str:
-    # Many scripts write their vowels as marks, which \w does not match.
-    letters = "".join("a" if unicodedata.category(each).startswith("M") else each for each in name[:65])
-    if not _NAME.fullmatch(letters):
-        raise HearthError(
-            f"{name[:80]!r} cannot name a {what}: use up to 64 letters, digits, spaces or . @ ' - _"
-        )
-    return name
-
-
-def folded(name: str) -> str:
-    """The same for names that differ only in case, or in how their accents are encoded."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def check_removable(person: Person, *, api_key_is_set: bool) -> None:
@@ -80,7 +65,8 @@ def drop_if_bare(db: sqlite3.Connection, person: str) -> None:
     db.execute(
         """DELETE FROM people WHERE id = :id AND id != :shared AND rules = '{}' AND preferences = '{}'
         AND NOT EXISTS (SELECT 1 FROM keys WHERE person = :id AND NOT revoked)
-        AND NOT EXISTS (SELECT 1 FROM chats WHERE person = :id)""",
+        AND NOT EXISTS (SELECT 1 FROM chats WHERE person = :id)
+        AND NOT EXISTS (SELECT 1 FROM libraries WHERE person = :id)""",
         {"id": person, "shared": SHARED},
     )
 
@@ -102,15 +88,15 @@ class PeopleStore:
         )
 
     def storage(self) -> dict[str, tuple[int, int]]:
-        """How many chats each person has, and their bytes."""
+        """How many chats each person has, and the bytes of those and of their uploads."""
         with self._database.reading() as db:
-            rows = db.execute("SELECT person, count(leaf), sum(bytes) FROM chats GROUP BY person")
-            return {person: (count, size) for person, count, size in rows}
+            counts = dict(db.execute("SELECT person, count(leaf) FROM chats GROUP BY person"))
+            return {each.id: (counts.get(each.id, 0), used_by(db, each.id)) for each in read_people(db)}
 
     def with_private_text(self) -> set[str]:
-        """Those who have chats, or a system prompt of their own."""
+        """Those who have chats, a library or a system prompt of their own."""
         with self._database.reading() as db:
-            chatting = "SELECT person FROM chats"
+            chatting = "SELECT person FROM chats UNION SELECT person FROM libraries WHERE NOT shared"
             prompting = "SELECT id FROM people WHERE json_extract(preferences, '$.system') != ''"
             return {person for (person,) in db.execute(f"{chatting} UNION {prompting}")}
 
@@ -150,9 +136,12 @@ class PeopleStore:
             return _merge(db, "preferences", person, changes)
 
     def remove(self, person: Person) -> None:
-        """Their keys stop working and their chats are deleted. Their usage stays."""
+        """Their keys stop working and their chats and libraries are deleted. Their usage stays."""
         with self._database.removing() as db:
             db.execute("UPDATE keys SET revoked = 1 WHERE person = ?", (person.id,))
+        libraries = LibraryStore(self._database)
+        for library in [each for each in libraries.every() if each.person == person.id]:
+            libraries.remove(library)
         numbers = [0]
         while numbers:  # A few chats at a time, so that others can write in between.
             with self._database.removing() as db:

@@ -11,7 +11,7 @@ from hearthd.store.backup import copying, drop_orphans, replace_with
 from hearthd.store.chat_parts import StoredMessage
 from hearthd.store.database import Database, filling
 
-_TABLES = (*schema.HOUSEHOLD_TABLES, "chats", "messages", "files", "unsent")
+_TABLES = (*schema.HOUSEHOLD_TABLES, "chats", "messages", "files", "texts", "unsent", "uploads")
 _LONGEST_GAP = 20_000  # Row ids to try past a damaged page.
 
 
@@ -65,15 +65,17 @@ def _copy_rows(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> 
 
 
 def _mend_people(db: sqlite3.Connection) -> list[str]:
-    """Gives every key and chat a person again. Returns the names of those that it made."""
+    """Gives every key, chat and library a person again. Returns the names of those that it made."""
     (last,) = db.execute("SELECT coalesce(max(rowid), 0) FROM people").fetchone()
     db.execute(
         "INSERT OR IGNORE INTO people (id, name, created) SELECT person, name, created FROM keys WHERE "
         "NOT revoked"
     )
-    db.execute(
-        "INSERT OR IGNORE INTO people (id, name, created) SELECT person, 'rescued ' || person, 0 FROM chats"
-    )
+    for table in ("chats", "libraries"):
+        db.execute(
+            "INSERT OR IGNORE INTO people (id, name, created) SELECT person, 'rescued ' || person, 0 "
+            f"FROM {table} WHERE person NOT NULL"
+        )
     return [name for (name,) in db.execute("SELECT name FROM people WHERE rowid > ?", (last,))]
 
 

@@ -65,8 +65,9 @@ class PersonRules(Limits):
         "", max_length=20_000, description="begins their every chat, or 'none'"
     )
     storage: Annotated[Size | None, unless("none", "")] = Field(
-        1 << 30, description="room for their chats, like 200M; 'none' is no limit (default: 1G)"
+        1 << 30, description="room for their chats and files, like 200M; 'none' is no limit (default: 1G)"
     )
+    web_search: bool = Field(True, description="may search the web, if the server has --search-url")
 
     def within_hours(self, now: datetime) -> bool:
         """A span whose end comes before its start runs past midnight."""

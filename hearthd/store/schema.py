@@ -65,11 +65,21 @@ MIGRATIONS = (
         "INSERT INTO identity VALUES (1, lower(hex(randomblob(4))))",
         "DROP TABLE search",
         "CREATE TABLE words (chat INTEGER PRIMARY KEY, title TEXT NOT NULL, text TEXT NOT NULL)",
+        # The pages of an attached document, once it has been read.
+        """CREATE TABLE texts (
+            chat INTEGER NOT NULL, id TEXT NOT NULL, json BLOB NOT NULL, PRIMARY KEY (chat, id))""",
+        # One with no folder holds uploads. One with no person is the household's.
+        """CREATE TABLE libraries (
+            id TEXT PRIMARY KEY, name TEXT NOT NULL, person TEXT REFERENCES people (id),
+            shared INTEGER NOT NULL, folder BLOB NOT NULL, created REAL NOT NULL)""",
+        """CREATE TABLE uploads (
+            library TEXT NOT NULL, name TEXT NOT NULL, added REAL NOT NULL, data BLOB NOT NULL,
+            PRIMARY KEY (library, name))""",
     ),
 )
 VERSION = len(MIGRATIONS)
-HOUSEHOLD_TABLES = ("people", "former_people", "keys", "usage", "catalog", "identity")
-CHAT_PARTS = ("messages", "files", "unsent", "words")  # Their `chat` is a number in `chats`.
+HOUSEHOLD_TABLES = ("people", "former_people", "keys", "usage", "catalog", "identity", "libraries")
+CHAT_PARTS = ("messages", "files", "texts", "unsent", "words")  # Their `chat` is a number in `chats`.
 
 
 def version_of(db: sqlite3.Connection) -> int:

@@ -17,14 +17,14 @@ _MOST_WORDS = 16
 _IGNORED = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u065f'‘’ʼ\ufe0f]")
 _STROKED = "łøđħŧı", "lodhti"  # Unicode does not split these into a letter and a mark.
 # Scripts without spaces, and emoji. A run of these is one word, and a query may match anywhere in it.
-_UNSPACED = re.compile(
+UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2600-\u27bf\u3040-\u9fff\U0001f000-\U0003ffff]+"
 )
 
 
 def words_of(text: str) -> list[str]:
     plain = unicodedata.normalize("NFKD", text.casefold()).translate(str.maketrans(*_STROKED))
-    folded = _UNSPACED.sub(r" \g<0> ", _IGNORED.sub("", plain))
+    folded = UNSPACED.sub(r" \g<0> ", _IGNORED.sub("", plain))
     categories = {ord(each): unicodedata.category(each) for each in set(folded)}
     breaks = {
         code: " " for code, category in categories.items() if category[0] not in "LNM" and category != "So"
@@ -59,7 +59,7 @@ def rebuild(db: sqlite3.Connection) -> None:
 
 def matching(db: sqlite3.Connection, person: str, query: str) -> set[int]:
     """The person's chats that have a word beginning with each word of the query."""
-    parts = [word if _UNSPACED.match(word) else f" {word}" for word in words_of(query)[:_MOST_WORDS]]
+    parts = [word if UNSPACED.match(word) else f" {word}" for word in words_of(query)[:_MOST_WORDS]]
     tests = " AND ".join(
         f"(instr(words.title, ?{at}) OR instr(text, ?{at}))" for at in range(2, len(parts) + 2)
     )

@@ -1,8 +1,8 @@
 // The owner's view of the catalog: add, load and remove models, and the memory that they hold.
 
 import { call, events, lostConnection, request } from "./api.js";
-import { refreshModels } from "./connection.js";
-import { ask, confirm, field, listRow } from "./dialogs.js";
+import { connection, refreshModels } from "./connection.js";
+import { ask, checkbox, confirm, field, listRow } from "./dialogs.js";
 import { button, el, iconButton, sizeInWords } from "./dom.js";
 
 const STATES = { ready: "loaded", stopped: "not loaded", starting: "loading", waiting: "waiting for room" };
@@ -47,10 +47,16 @@ function editAssistant(model, all, refresh) {
   const bases = all.filter(({ kind, problem }) => kind === "chat" && !problem);
   const choice = el("select", { name: "model" }, ...bases.map(({ name }) => el("option", {}, name)));
   const prompt = { rows: 5, required: true, placeholder: "You help with homework. Give hints, not answers." };
+  const has = model?.options.libraries ?? [];
+  const names = new Set([...connection.me.libraries.map(({ name }) => name), ...has]);
+  const boxes = [...names].map((name) =>
+    checkbox(`Answers from ${name}`, "library", has.includes(name), name),
+  );
   const parts = [
     !model && field("Its name", "name", "", { required: true, placeholder: "Homework helper" }),
     !model && el("label", {}, "Its model", choice),
     field("What it should do", "prompt", model?.options.system_prompt, prompt, "textarea"),
+    ...boxes,
     el(
       "small",
       {},
@@ -62,6 +68,7 @@ function editAssistant(model, all, refresh) {
       name: model?.name ?? fields.name.value,
       model: fields.model?.value,
       prompt: fields.prompt.value,
+      libraries: [...names].filter((_, at) => boxes[at].firstChild.checked),
     };
     await call("POST", "/admin/assistants", body).then(refreshModels).then(refresh);
   });

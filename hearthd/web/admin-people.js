@@ -66,7 +66,8 @@ function addKey(person, refresh) {
   );
 }
 
-async function editPerson({ id, name, rules, pin }, trustsANetwork, refresh) {
+async function editPerson({ id, name, rules, pin }, server, refresh) {
+  const { trusts_a_network: trustsANetwork, searches_the_web: searchesTheWeb } = server;
   const served = (await call("GET", "/admin/models").catch(() => ({ models: [] }))).models.map(
     (model) => model.name,
   );
@@ -97,6 +98,7 @@ async function editPerson({ id, name, rules, pin }, trustsANetwork, refresh) {
     el("h3", {}, "Only these models"),
     el("div", { className: "choices" }, ...boxes),
     el("small", {}, "With none ticked, they may use them all."),
+    searchesTheWeb && checkbox("May search the web", "web_search", rules.web_search),
     pin && checkbox("Take off their PIN, which they have forgotten", "no_pin", false),
   ];
   ask(`Rules for ${name}`, parts, "Save", async (fields) => {
@@ -157,7 +159,7 @@ function keyRow(key, person, refresh) {
   );
 }
 
-function card(person, trustsANetwork, refresh) {
+function card(person, server, refresh) {
   const { name, rules, keys } = person;
   const text = `Their keys stop working, and their ${counted(person.chats, "chat")} will be gone for good.`;
   const remove = () =>
@@ -170,6 +172,7 @@ function card(person, trustsANetwork, refresh) {
     rules.hours.join(", "),
     rules.models.join(", "),
     rules.system_prompt && "fixed system prompt",
+    !rules.web_search && "no web search",
     person.pin && "PIN",
     !keys.length && !person.may_add_key && !name.startsWith("(") && `no key. ${wayBack(name)}`,
   );
@@ -177,7 +180,7 @@ function card(person, trustsANetwork, refresh) {
     name,
     note,
     person.may_add_key && button("Add key", () => addKey(person, refresh)),
-    button("Rules", () => editPerson(person, trustsANetwork, refresh)),
+    button("Rules", () => editPerson(person, server, refresh)),
     person.id !== connection.me.id && iconButton("delete", `Remove ${name}`, remove),
   );
   return el(
@@ -204,7 +207,7 @@ export const people = {
       { className: "buttons" },
       button("Add a person", () => addKey(null, refresh), "primary"),
     ),
-    ...reply.people.map((person) => card(person, reply.trusts_a_network, refresh)),
+    ...reply.people.map((person) => card(person, reply, refresh)),
     el(
       "p",
       { className: "quiet" },

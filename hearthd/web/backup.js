@@ -29,6 +29,7 @@ export function clean(source) {
     const known = ["user", "assistant"].includes(message.role) && typeof (raw.content ?? "") === "string";
     if (!known || !message.id || earlier.has(message.id) || !earlier.has(message.parent)) throw damaged;
     earlier.add(message.id);
+    if (raw.search) message.search = raw.search; // The server checks it.
     const files = raw.files ?? [];
     if (!Array.isArray(files) || !files.every((file) => typeof file?.name === "string")) throw damaged;
     return files.length ? { ...message, files: [...files] } : message;

@@ -11,10 +11,10 @@ export const MOST_FILES = 64; // In one message.
 
 const addresses = new Map();
 
-export async function upload(chatUrl, blob, name, signal) {
+export async function upload(holderUrl, blob, name, signal) {
   if (blob.size > MOST_BYTES)
     throw new Error(`${name} is over ${sizeInWords(MOST_BYTES)}. Send a smaller file.`);
-  const path = `${chatUrl}/files?name=${encodeURIComponent(name)}`;
+  const path = `${holderUrl}/files?name=${encodeURIComponent(name)}`;
   return persist(() => call("POST", path, blob, { signal, seconds: 600 }), signal);
 }
 
@@ -30,10 +30,13 @@ export async function scaledDown(file) {
   const scale = Math.min(1, LONGEST_SIDE / Math.max(picture.width, picture.height));
   const [width, height] = [picture.width, picture.height].map((side) => Math.ceil(side * scale));
   const canvas = el("canvas", { width, height });
-  const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
-  pen.fillRect(0, 0, width, height);
+  const pen = Object.assign(canvas.getContext("2d"), { imageSmoothingQuality: "high" });
   pen.drawImage(picture, 0, 0, width, height);
-  const smaller = await new Promise((resolve) => canvas.toBlob(resolve, "image/jpeg", 0.88));
+  // Clear parts stay clear, since the server picks a ground on which the rest shows.
+  const isClear = pen.getImageData(0, 0, width, height).data.some((value, at) => at % 4 === 3 && value < 255);
+  const smaller = await new Promise((resolve) =>
+    canvas.toBlob(resolve, isClear ? "image/webp" : "image/jpeg", 0.88),
+  );
   return smaller && smaller.size < file.size ? smaller : file;
 }
 

@@ -22,6 +22,7 @@ import { currentModel, followChat, warnIfBlind } from "./picker.js";
 import { askForPin } from "./pin.js";
 import { checkRules } from "./rules.js";
 import { readAhead, stopReading } from "./read-ahead.js";
+import { searchIn, showSearchIn } from "./search-in.js";
 import { deliver } from "./sending.js";
 import "./settings-dialog.js";
 import { openSearch, showList } from "./sidebar.js";
@@ -52,7 +53,12 @@ async function ask(body, latest = () => ({})) {
   follow();
   focusComposer();
   const model = currentModel()?.id;
-  const stored = await deliver(asked, { ...body, id: attempt.id, model }, latest, attempt.abort.signal);
+  const stored = await deliver(
+    asked,
+    { ...searchIn(), ...body, id: attempt.id, model },
+    latest,
+    attempt.abort.signal,
+  );
   attempt.stored = stored;
   if (!stored || asked !== chat || chat.has(attempt.id)) sending.delete(asked.id);
   if (stored) noLongerBlank(asked);
@@ -66,7 +72,7 @@ const actions = {
       const now = latest();
       return now && { content: now.content, files: now.files.map(({ id }) => id) };
     }),
-  regenerate: ({ parent }) => ask({ parent }),
+  regenerate: ({ parent, search }, whole = search?.whole) => ask({ parent, whole }),
   resume: ({ id }) => ask({ id, resume: true }),
 
   choose(message, label) {
@@ -104,6 +110,7 @@ function show() {
   showChat(chat, { busy, status }, actions);
   showBusy(busy);
   warnIfBlind();
+  showSearchIn(chat);
   // The tab's own title never changes: the browser's history would show it to the next person.
   setText($("#title"), chat.temporary ? "Temporary chat" : chat.title || "New chat");
   document.body.classList.toggle("temporary", chat.temporary);

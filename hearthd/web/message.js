@@ -167,6 +167,7 @@ export class AnswerView extends View {
   #thought = ""; // Once it is whole.
   #rendered = null;
   #markdown = new Markdown();
+  #sources = el("div", { className: "sources" });
   #ending = el("div");
   #status = el("span", { className: "status" });
   #progress = el("progress");
@@ -181,6 +182,7 @@ export class AnswerView extends View {
       this.#reasoning,
       this.#markdown.node,
       el("div", { className: "files" }, ...files.map((file) => fileView(chat.url, file))), // Only imports have any.
+      this.#sources,
       this.#ending,
       this.footer,
     );
@@ -188,7 +190,7 @@ export class AnswerView extends View {
 
   // `status` is given while the server is writing the message.
   update(message, { versions, busy, last, status }) {
-    const { content, reasoning, state } = message;
+    const { content, reasoning, state, search } = message;
     const dropped = (status ?? message).dropped;
     const count = dropped === 1 ? "message was" : `${dropped} messages were`;
     setText(this.#dropped, dropped ? `The oldest ${count} left out to fit the model’s memory.` : "");
@@ -202,11 +204,20 @@ export class AnswerView extends View {
     }
     if (status) this.#stream(message, status);
     else this.#markdown.finish(message);
-    if (!versions || !this.changed(versions.length, busy, last, !status, state, status ? "" : content.length))
+    if (
+      !versions ||
+      !this.changed(versions.length, busy, last, !status, state, search?.done, status ? "" : content.length)
+    )
       return;
     this.header.replaceChildren(versionSwitch(message, versions, this.actions));
     this.node.setAttribute("aria-busy", Boolean(status)); // Screen readers wait for the whole answer.
     const open = last && !busy && !this.chat.local;
+    const readWhole = open && (() => this.actions.regenerate(message, true));
+    if (search)
+      import("./sources.js").then(
+        ({ sourceViews }) => this.#sources.replaceChildren(...sourceViews(this.chat, search, readWhole)),
+        () => setText(this.#sources, "Reload the page to see this answer’s sources."),
+      );
     this.#ending.replaceChildren(status || state === "done" ? "" : this.#explain(message, open));
     if (status) return this.footer.replaceChildren(this.#progress, this.#status);
 

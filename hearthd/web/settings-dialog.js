@@ -7,6 +7,7 @@ import { ask, changedFields, confirm, field, keysMadeBy, listRow } from "./dialo
 import { $, button, counted, el, sizeInWords } from "./dom.js";
 import { linkStart, showInvitation } from "./invitation.js";
 import { listLocalChats } from "./local-chats.js";
+import { complain } from "./notices.js";
 import { changePin } from "./pin.js";
 import { ruleRows } from "./rules.js";
 
@@ -104,7 +105,12 @@ async function openSettings() {
         changePin().then(() => list.lastChild.replaceWith(pinRow())),
       ),
     );
-  const list = el("ul", { className: "list" }, ...ruleRows(), pinRow());
+  const libraries = listRow(
+    "Libraries",
+    "Documents that answers can draw on",
+    button("Open", () => import("./libraries.js").then(({ openLibraries }) => openLibraries(), complain)),
+  );
+  const list = el("ul", { className: "list" }, ...ruleRows(), libraries, pinRow());
   const parts = [
     field("About you", "system", fixed ? "" : own.system, prompt, "textarea"),
     el("details", {}, el("summary", {}, "Advanced"), el("div", { className: "pair" }, ...figures)),

@@ -12,10 +12,10 @@ from pypdf.annotations import FreeText
 from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject, RectangleObject, TextStringObject
 
 from hearthd.api.common.attachments import checked_attachment
+from hearthd.documents import decoder
 from hearthd.errors import HearthError
+from hearthd.helper import BlockingHelper
 from hearthd.protocol.attachments import Attachment
-from hearthd.runtime.attachments.decoder import DecodeRequest
-from hearthd.runtime.attachments.reader import _Decoding
 from tests.pictures.kit import pdf, saved, word
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -23,12 +23,22 @@ RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
 @pytest.fixture(scope="module")
 def decode():
-    decoding = _Decoding()
-    decoding._deadline = float("inf")  # It stands for many requests.
-    yield lambda data, name="", pixels=10**6: decoding.decode(
-        DecodeRequest(Attachment(data, not name, name), pixels)
-    )
-    decoding.close()
+    """A picture gives its pixels. A document gives each page's text, and then its pixels if it is a scan."""
+    helper = BlockingHelper(decoder.__name__, 120)
+
+    def decode(data, name=""):
+        if not name:
+            return [helper.run(decoder.read_picture, Attachment(data, True), 10**6)]
+        document, parts = helper.run(decoder.read_document, data, name), []
+        if document.problem:
+            raise HearthError(document.problem)
+        for page in document.pages:
+            scan = Attachment(data, True, page=page.number)
+            parts += [page.text, helper.run(decoder.read_picture, scan, 10**6)] if page.scan else [page.text]
+        return parts
+
+    yield decode
+    helper.close()
 
 
 def halves(left=RED, right=BLUE, mode="RGB", size=(200, 100)):
@@ -88,10 +98,10 @@ def claiming(width, height):
         (word("cut")[:3000], "", "damaged"),
         (b"<svg/>", "", "not JPEG, PNG"),
         (claiming(30000, 30000), "", "over 64 megapixels"),
-        (pdf("secret", user_password="1"), "a.pdf", "'a.pdf' is locked"),
+        (pdf("secret", user_password="1"), "a.pdf", "is locked"),
         (pdf("cut")[:300], "a.pdf", "damaged"),
         (pdf(*"x" * 1001), "a.pdf", "over 1000 pages"),
-        (bytes(range(256)) * 20, "a.bin", "neither a PDF nor text"),
+        (bytes(range(256)) * 20, "a.bin", "neither a document nor text"),
         (b"word " * 500_000, "a.txt", "over 2,000,000 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -101,28 +111,32 @@ def test_a_bad_file_is_refused_with_its_cause(decode, data, name, cause):
         decode(data, name)
 
 
-def test_a_document_keeps_its_name_and_page_numbers_even_if_only_printing_is_locked(decode):
-    for data in (
-        pdf("Rent 900", "Gas 40"),
-        pdf("Rent 900", "Gas 40", user_password="", owner_password="bank"),
-    ):
-        assert (
-            "".join(decode(data, "bills.pdf"))
-            == "[File: bills.pdf]\n[Page 1]\nRent 900\n[Page 2]\nGas 40\n[End of file]"
-        )
+def test_a_document_keeps_its_pages_even_if_only_printing_is_locked(decode):
+    assert decode(pdf("Rent 900", "Gas 40", user_password="", owner_password="bank"), "a.pdf") == [
+        "Rent 900",
+        "Gas 40",
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_text_is_read_in_the_encodings_that_editors_write(decode, encoding):
     text = "Le café coûte très cher à Paris, mais la crème brûlée est délicieuse.\r\n"
-    assert decode(text.encode(encoding), "a.txt")[1] == text
+    assert decode(text.encode(encoding), "a.txt") == [text]
 
 
-def test_a_scan_becomes_pictures_or_is_refused(decode):
-    scan = saved(halves(), "PDF", save_all=True, append_images=[halves(BLUE, RED)])
-    assert [corners(part)[1] for part in decode(scan, "scan.pdf") if not isinstance(part, str)] == [RED, BLUE]
-    with pytest.raises(HearthError, match="use a model that can see"):
-        decode(scan, "scan.pdf", pixels=0)
+@pytest.mark.parametrize("kind", ["PDF", "TIFF"])
+def test_each_page_of_a_scan_becomes_a_picture(decode, kind):
+    scan = saved(halves(), kind, save_all=True, append_images=[halves(BLUE, RED)])
+    assert [corners(part)[1] for part in decode(scan, "scan") if not isinstance(part, str)] == [RED, BLUE]
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "BMP"])
+def test_what_browsers_and_scanners_save_is_read(decode, kind):
+    assert corners(*decode(saved(halves(), kind))) == ((200, 100), RED, BLUE)
+
+
+def test_white_writing_on_a_clear_ground_is_laid_on_black(decode):
+    assert corners(*decode(saved(halves((*WHITE, 255), (0, 0, 0, 0), "RGBA"))))[1:] == (WHITE, (0, 0, 0))
 
 
 @pytest.mark.parametrize(
@@ -136,11 +150,16 @@ def test_a_scan_becomes_pictures_or_is_refused(decode):
         ("21°C", "cp1252"),
         ("Miete;900 €\nGebühr;4 €", "cp1252"),
         ("Привет, как дела?", "cp1251"),
+        ("Položka;Částka\nNájemné za březen;12 500 Kč", "cp1250"),
+        ("Opłata za mieszkanie;Źródło ciepła i światło", "cp1250"),
+        ("Şubat ayı kirası ödendi, doğalgaz faturası bekliyor", "cp1254"),
+        ("Ενοίκιο Μαρτίου;Λογαριασμός ρεύματος", "cp1253"),
+        ("שכר דירה לחודש מרץ;חשבון חשמל", "cp1255"),
         ("Such files start with %PDF-1.7", "utf-8"),
     ],
 )
 def test_short_texts_are_not_misread(decode, text, encoding):
-    assert decode(text.encode(encoding), "a.txt")[1] == text
+    assert decode(text.encode(encoding), "a.txt") == [text]
 
 
 def written(writer):
@@ -154,9 +173,8 @@ def test_a_scan_is_shown_as_it_looks_though_it_is_stamped_turned_and_in_strips(d
         strip = pypdf.PdfReader(io.BytesIO(saved(Image.new("RGB", (600, 400), colour), "PDF"))).pages[0]
         writer.pages[0].merge_translated_page(strip, 0, bottom)
     writer.pages[0].rotate(180)
-    _, text, picture, _ = decode(written(writer), "scan.pdf")
-    assert (text, corners(picture)[1:]) == ("[Page 1]\nScanned with a phone", (BLUE, RED))
-    assert "is a scan" in "".join(decode(written(writer), "scan.pdf", pixels=0))
+    text, picture = decode(written(writer), "scan.pdf")
+    assert (text, corners(picture)[1:]) == ("Scanned with a phone", (BLUE, RED))
 
 
 def drawn(writer, content):
@@ -175,11 +193,11 @@ def test_amounts_stay_under_their_headings_and_columns_of_prose_stay_apart(decod
         *((50, 700, "Date"), (200, 700, "Out"), (350, 700, "In")),
         *((50, 680, "Monday"), (200, 680, "900.00"), (50, 660, "Friday"), (350, 660, "250.00")),
     )
-    _, head, paid, received = decode(table, "statement.pdf")[1].splitlines()
-    assert (paid.index("900"), received.index("250")) == (head.index("Out"), head.index("In"))
+    rows = ["| Date | Out | In |", "| Monday | 900.00 |  |", "| Friday |  | 250.00 |"]
+    assert decode(table, "statement.pdf")[0].splitlines() == rows
     lines = ["The rent was raised", "in the spring of 2020", "The roof was mended", "in the autumn"]
     prose = placed(*((50 + 250 * (at // 2), 700 - 12 * (at % 2), line) for at, line in enumerate(lines)))
-    assert decode(prose, "report.pdf")[1].split()[2:] == " ".join(lines).split()
+    assert decode(prose, "report.pdf")[0].split() == " ".join(lines).split()
 
 
 def test_a_scan_that_was_fitted_to_the_paper_is_still_one(decode):
@@ -192,7 +210,7 @@ def test_a_scan_that_was_fitted_to_the_paper_is_still_one(decode):
     forms = DictionaryObject({NameObject("/Scan"): writer._add_object(form)})
     writer.pages[0]["/Resources"][NameObject("/XObject")] = forms
     data = drawn(writer, "q 4 0 0 4 0 0 cm /Scan Do Q BT /F 9 Tf 280 30 Td (1 of 1) Tj ET")
-    assert corners(decode(data, "scan.pdf")[2])[1:] == (RED, BLUE)
+    assert corners(decode(data, "scan.pdf")[1])[1:] == (RED, BLUE)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +231,7 @@ def test_a_form_keeps_its_answers(decode):
     writer.add_annotation(0, FreeText(text="Urgent", rect=(0, 0, 50, 50)))
     field = writer.add_annotation(0, {"/Subtype": "/Widget", "/Rect": [0, 0, 9, 9]})
     field.update({NameObject("/T"): TextStringObject("Colour"), NameObject("/V"): TextStringObject("Green")})
-    assert decode(written(writer), "form.pdf")[1] == "[Page 1]\nOrder\nUrgent\nColour: Green"
+    assert decode(written(writer), "form.pdf") == ["Order\nUrgent\nColour: Green"]
 
 
 def test_a_large_phone_photo_with_faulty_exif_is_upright(decode):

@@ -187,9 +187,9 @@ from pygments.lexers.python import PythonLexer
 from pygments.token import Name
 from hearthd.markdown import renderer as markdown
 PythonLexer.tokens["root"].insert(0, ("(a+)+b", Name))  # Exponential, inside one call into C.
-import json, types
-channel = types.SimpleNamespace(receive=lambda: json.loads(input()), send=lambda reply: print(reply.decode()))
-markdown.serve(channel)
+import functools, json, types
+receive = lambda: functools.partial(markdown._within_limits, json.loads(input()))
+markdown.serve(types.SimpleNamespace(receive=receive, send=print))
 """
     texts = "".join(json.dumps(f"```python\n{code}") + "\n" for code in ("a" * 80, "return"))
     command = [sys.executable, "-c", script]

@@ -7,6 +7,7 @@ from hearthd.api.common.fields import Json
 from hearthd.api.context import Request
 from hearthd.hosting.model import Model
 from hearthd.protocol.requests import GenerationRequest
+from hearthd.serving.assistants import with_own_sources
 from hearthd.serving.generation import Generation, generate
 
 
@@ -14,7 +15,8 @@ from hearthd.serving.generation import Generation, generate
 async def answering(
     request: Request, model: Model, generation_request: GenerationRequest, *, stream: bool
 ) -> AsyncIterator[Generation]:
-    """`generate`, with headers that say what was dropped to fit."""
+    """`generate`, with an assistant's sources, and with headers that say what was dropped to fit."""
+    generation_request = await with_own_sources(request.work, model, generation_request)
     async with generate(request.work, model, generation_request, stream=stream) as generation:
         if generation.prepared.dropped_tokens or generation.prepared.dropped_messages:
             request.ctx.headers["x-dropped-messages"] = str(generation.prepared.dropped_messages)

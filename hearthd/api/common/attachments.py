@@ -4,10 +4,13 @@ import binascii
 from urllib.parse import unquote_to_bytes
 
 from hearthd import limits
-from hearthd.protocol.attachments import Attachment, unreadable
+from hearthd.api.context import Request
+from hearthd.errors import HearthError
+from hearthd.protocol.attachments import TIFF_STARTS, Attachment, unreadable
 
-_PICTURE_NAMES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".heic", ".heif")
+_PICTURE_NAMES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".heic", ".heif", ".avif", ".bmp")
 _PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")  # Apps label files wrongly, or not at all.
+_DOCUMENT_STARTS = (b"%PDF-", *TIFF_STARTS)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -28,6 +31,17 @@ def read_attachment(data: str, *, picture: bool = False, name: str = "", media_t
     return checked_attachment(raw, picture=picture, name=name, media_type=media_type or head)
 
 
+def uploaded(request: Request) -> tuple[str, Attachment]:
+    """For the page's routes, whose body is the file itself. Returns its name too."""
+    name = " ".join(request.args.get("name", "").split())[:200] or "unnamed"
+    if not request.body:
+        raise HearthError(f"{name} is empty. Choose another file.", code="invalid_attachment")
+    attachment = checked_attachment(request.body, name=name, media_type=request.content_type)
+    if attachment.problem:
+        raise HearthError(attachment.problem, code="invalid_attachment")
+    return name, attachment
+
+
 def checked_attachment(
     raw: bytes, *, picture: bool = False, name: str = "", media_type: str = ""
 ) -> Attachment:
@@ -38,5 +52,5 @@ def checked_attachment(
     if not raw and name.lower().endswith(".pdf"):
         return unreadable(f"{name[:200]!r} is empty. Save it again, and send that.")
     labelled = picture or media_type.lower().startswith("image/") or name.lower().endswith(_PICTURE_NAMES)
-    picture = raw.startswith(_PICTURE_STARTS) or (labelled and not raw.startswith(b"%PDF-"))
+    picture = raw.startswith(_PICTURE_STARTS) or (labelled and not raw.startswith(_DOCUMENT_STARTS))
     return Attachment(raw, picture, "" if picture else " ".join(name.split())[:200])

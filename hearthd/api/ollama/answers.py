@@ -93,7 +93,7 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
     if empty:
         reason = "unload" if body.keep_alive in (0, "0", "0s", "0m") else "load"
         if reason == "load":
-            await model.load(request.caller.requester)
+            await model.load(request.work.requester)
         elif named:  # A name that is unknown must not unload the default.
             await named.unload()
         return HTTPResponse(

@@ -18,9 +18,9 @@ from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
-from hearthd.runtime.attachments.reader import Picture
 from hearthd.runtime.engine.tiles import Embeddings, Tile, cell_ids
 from hearthd.runtime.llama import memory, native
+from hearthd.runtime.picture_reader import Picture
 
 _MEMORY_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"  # It has no C form.
 _CPU_STRIDE, _GPU_STRIDE = 6, 256  # Operations between two chances to pause.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from hearthd.runtime.attachments.reader import FIRST_PLACEHOLDER, PLACEHOLDERS
+from hearthd.runtime.picture_reader import FIRST_PLACEHOLDER, PLACEHOLDERS
 from hearthd.runtime.prompt.escaping import Encoded
 
 _PICTURE = re.compile(f"({PLACEHOLDERS})")

@@ -109,6 +109,8 @@ class Answer:
         """Returns the fields that say how it ended."""
         storage, message = self._storage, self.message
         request, earlier = await request_for(storage, self._model, path), message.tokens
+        if message.search:
+            self._audience.changed(self._chat)
         async with generate(
             storage.work, self._model, request, stream=True, scope=storage.scope
         ) as generation:

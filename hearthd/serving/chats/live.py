@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from hearthd import limits
-from hearthd.errors import HearthError
+from hearthd.errors import HearthError, not_found
 from hearthd.protocol.scopes import unsent_of
 from hearthd.serving.admission import Work
 from hearthd.serving.chats.answer import Answer
@@ -16,8 +16,9 @@ from hearthd.serving.chats.prompt import Ask, Draft, request_for
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
 from hearthd.serving.generation import generate
 from hearthd.store.chat_parts import Chat
-from hearthd.store.chats import ChatStore, MemoryDatabase, not_found
+from hearthd.store.chats import ChatStore
 from hearthd.store.database import Database
+from hearthd.store.memory import MemoryDatabase
 
 _GATHER_SECONDS = 0.05  # Tokens that come within this time go out together.
 
@@ -82,6 +83,9 @@ class LiveChats:
             raise HearthError(message, status=409, code="answer_running")
         if not repeated:
             answer = ask.to_answer(known | {each.id: each for each in new})
+            if answer.search and answer.search.web and not (answer.content or storage.work.may_search_web):
+                message = "You cannot search the web here. Switch that off, and send it again."
+                raise HearthError(message, status=403, code="web_search_not_allowed", param="web")
             new.append(
                 answer.model_copy(update={"state": "writing", "code": "", "error": "", "model": model.name})
             )

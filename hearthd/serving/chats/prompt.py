@@ -10,14 +10,16 @@ from itertools import zip_longest
 from pydantic import BaseModel, ConfigDict, Field
 
 from hearthd import limits
-from hearthd.errors import HearthError
+from hearthd.errors import HearthError, not_found
 from hearthd.hosting.model import Model
-from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment
+from hearthd.protocol.attachments import MOST_ATTACHMENTS
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling, message_of
+from hearthd.serving.admission import Work
+from hearthd.serving.assistants import as_prompt
+from hearthd.serving.chats.files import ChatFiles, files_of
 from hearthd.serving.chats.preferences import Preferences
 from hearthd.serving.chats.storage import ChatStorage
-from hearthd.store.chat_parts import File, Id, StoredMessage
-from hearthd.store.chats import not_found
+from hearthd.store.chat_parts import Id, Search, StoredMessage
 from hearthd.store.people import SHARED, PeopleStore
 
 # A question that was refused for one of these would be refused again with every later turn.
@@ -51,13 +53,18 @@ class Ask(Draft):
     id: Id  # The answer's. The device chooses it, so that sending this twice does no harm.
     question: Id | None = None
     resume: bool = False  # Carry on the answer that has this id.
+    libraries: list[Id] = Field(default_factory=list, max_length=100)
+    web: bool = False
+    whole: bool = False
 
     def to_answer(self, known: dict[str, StoredMessage]) -> StoredMessage:
         if not self.resume:
             question = known.get(self.question or self.parent or "")
             if not question or question.role != "user" or self.id == question.id:
                 raise not_found("question")
-            return StoredMessage(id=self.id, parent=question.id, role="assistant")
+            wishes = self.model_dump(include={"libraries", "web", "whole"})
+            search = Search(**wishes) if any(wishes.values()) else None
+            return StoredMessage(id=self.id, parent=question.id, role="assistant", search=search)
         begun = known.get(self.id)
         if not begun or begun.role != "assistant" or not begun.parent or self.question:
             raise not_found("answer")
@@ -67,9 +74,15 @@ class Ask(Draft):
 
 
 async def request_for(storage: ChatStorage, model: Model, path: Sequence[StoredMessage]) -> GenerationRequest:
-    """`path` ends with a question, or with an answer to carry on."""
+    """`path` ends with a question, or with its answer. That gets its sources here, unless it has them."""
     turns, caller = _usable(path, model), storage.work.caller
-    kept, days = _newest_files(turns), _new_days(turns)
+    wanted_whole = {each.parent or "" for each in path if each.search and each.search.whole}
+    files, days = await files_of(storage, model, turns, wanted_whole), _new_days(turns)
+    if path[-1].role == "assistant" and not (path[-1].content or path[-1].reasoning):
+        path[-1].search = await _searched(storage.work, model, turns, files, path[-1].search or Search())
+    sources = {
+        each.parent: [as_prompt(each.search.sources)] for each in path if each.search and each.search.done
+    }
     # The system prompt has the first day alone, or it would spoil the whole chat's cache each night.
     facts = (
         []
@@ -78,20 +91,15 @@ async def request_for(storage: ChatStorage, model: Model, path: Sequence[StoredM
     )
     facts += [f"Today's date is {day}." for _, day in days[:1]]
     notes = {turn: [f"Today's date is now {day}.\n"] for turn, day in days[1:]}
-    await storage.work.reserve_memory(sum(file.size for file in kept))
-
-    def content(file: File) -> str | Attachment:
-        if not any(file is each for each in kept):  # An equal one may be in an older turn too.
-            return f"[An earlier attachment, {file.name}, is left out.]"
-        return Attachment(
-            storage.store.file_data(storage.chat, file.id), file.picture, "" if file.picture else file.name
-        )
 
     def build() -> GenerationRequest:
         own = Preferences.model_validate(PeopleStore(storage.database).preferences(caller.person.id))
         # The files come first, so that they can be read while the text is still being typed.
         messages = [
-            message_of(turn.role, [*notes.get(turn.id, ()), *map(content, turn.files), turn.content])
+            message_of(
+                turn.role,
+                [*notes.get(turn.id, ()), *files.parts[turn.id], *sources.get(turn.id, ()), turn.content],
+            )
             if turn.role == "user"
             else Message(turn.role, turn.content)
             for turn in turns
@@ -105,6 +113,26 @@ async def request_for(storage: ChatStorage, model: Model, path: Sequence[StoredM
         return GenerationRequest(tuple(messages), trim=True, sampling=sampling, max_tokens=own.length)
 
     return await asyncio.to_thread(build)
+
+
+async def _searched(
+    work: Work, model: Model, turns: Sequence[StoredMessage], files: ChatFiles, asked: Search
+) -> Search | None:
+    service = work.admission.libraries
+    picked = [each for each in service.open_to(work.caller) if each.id in asked.libraries]
+    libraries = list(dict.fromkeys([*picked, *service.named(work.caller, model.entry.options.libraries)]))
+    if not (libraries or asked.libraries or files.to_search or asked.web):
+        return asked if asked.whole else None
+    from hearthd.serving.sources import find_sources
+
+    questions = [turn.content for turn in turns if turn.role == "user"]
+    sources, problems = await find_sources(
+        work, model, questions, libraries, files.to_search, on_the_web=asked.web, taken=files.taken
+    )
+    problems += ["A library that was picked is no longer there."] * (len(picked) < len(set(asked.libraries)))
+    excerpted = [name for name, _ in files.to_search.values()]
+    found = {"sources": sources, "problems": problems, "excerpted": excerpted, "would_fit": files.would_fit}
+    return asked.model_copy(update=found | {"done": True})
 
 
 def _usable(path: Sequence[StoredMessage], model: Model) -> list[StoredMessage]:
@@ -128,13 +156,3 @@ def _new_days(turns: Sequence[StoredMessage]) -> list[tuple[str, str]]:
             if not days or day != days[-1][1]:
                 days.append((turn.id, day))
     return days
-
-
-def _newest_files(turns: Sequence[StoredMessage]) -> list[File]:
-    """As many as one request to the API could hold."""
-    kept: list[File] = []
-    for file in (file for turn in reversed(turns) if turn.role == "user" for file in turn.files):
-        if len(kept) == MOST_ATTACHMENTS or sum(each.size for each in kept) + file.size > limits.BODY_BYTES:
-            break
-        kept.append(file)
-    return kept

@@ -1,0 +1,158 @@
+"""/libraries: those that a person can search, and the ones that they make from uploads."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import StringConstraints
+from sanic import Blueprint, HTTPResponse
+
+from hearthd import limits
+from hearthd.api.common.attachments import uploaded
+from hearthd.api.context import Request
+from hearthd.errors import HearthError, not_found
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.stream import json_reply
+from hearthd.store.libraries import Library
+
+if TYPE_CHECKING:
+    from hearthd.documents.index import Progress
+
+
+class _Library(Body):
+    name: Annotated[str, StringConstraints(strip_whitespace=True)] | None = None
+    shared: bool | None = None
+
+
+def blueprint() -> Blueprint:
+    routes = Blueprint("libraries")
+    for method, path, handler in (
+        ("GET", "", listing),
+        ("POST", "", add),
+        ("PATCH", "/<library>", change),
+        ("DELETE", "/<library>", remove),
+        ("POST", "/<library>/files", add_file),
+        ("GET", "/<library>/files/<file>", read_file),
+        ("DELETE", "/<library>/files/<file>", remove_file),
+    ):
+        routes.add_route(handler, f"/libraries{path}", [method])
+    return routes
+
+
+async def progress_of(request: Request, library: Library) -> "Progress":
+    from hearthd.documents.index import progress
+
+    return await asyncio.to_thread(progress, request.app.ctx.libraries.store.index_of(library))
+
+
+async def listing(request: Request) -> HTTPResponse:
+    found = [await _describe(request, each) for each in request.app.ctx.libraries.open_to(request.caller)]
+    return json_reply({"libraries": found, "embeds": "embedding" in request.models.defaults})
+
+
+async def add(request: Request) -> HTTPResponse:
+    libraries, body = request.app.ctx.libraries, validate(_Library, read_object(request))
+    request.caller.require_key()
+    person = request.caller.person.id
+    library = await asyncio.to_thread(libraries.store.add, body.name or "", person, shared=bool(body.shared))
+    await libraries.refresh()
+    return json_reply(await _describe(request, library))
+
+
+async def change(request: Request, library: str) -> HTTPResponse:
+    libraries, own, body = (
+        request.app.ctx.libraries,
+        _own(request, library),
+        validate(_Library, read_object(request)),
+    )
+    shared = own.shared if body.shared is None else body.shared
+    await asyncio.to_thread(libraries.store.change, own, body.name or own.name, shared=bool(shared))
+    await libraries.refresh()
+    return json_reply({})
+
+
+async def remove(request: Request, library: str) -> HTTPResponse:
+    await asyncio.to_thread(request.app.ctx.libraries.store.remove, _own(request, library))
+    await request.app.ctx.libraries.refresh()
+    return json_reply({})
+
+
+async def add_file(request: Request, library: str) -> HTTPResponse:
+    """The body is the file itself."""
+    libraries, own, (name, attachment) = request.app.ctx.libraries, _own(request, library), uploaded(request)
+    if attachment.is_picture:
+        raise HearthError(f"{name} is a picture, and a library reads only text.", code="invalid_attachment")
+    quota = request.caller.person.rules.storage
+    await asyncio.to_thread(libraries.store.add_upload, own, name, request.body, quota)
+    libraries.files_changed()
+    return json_reply({"id": _file_id(name), "name": name, "size": len(request.body)})
+
+
+async def read_file(request: Request, library: str, file: str) -> HTTPResponse:
+    from hearthd.documents import folders, index
+
+    store, found = request.app.ctx.libraries.store, request.app.ctx.libraries.find(request.caller, library)
+
+    def read() -> bytes:
+        if not found.folder:
+            return store.upload_data(found, _upload_named(request, found, file))
+        with index.reading(store.index_of(found)) as known:
+            path = known.path_of(file)
+        with suppress(OSError, HearthError):
+            if path:
+                return folders.read_file(found.folder, path)
+        raise not_found("file")
+
+    await request.work.reserve_memory(limits.BODY_BYTES)
+    data = await asyncio.to_thread(read)
+    request.work.keep_memory(len(data))
+    return HTTPResponse(data, content_type="application/octet-stream")
+
+
+async def remove_file(request: Request, library: str, file: str) -> HTTPResponse:
+    libraries, own = request.app.ctx.libraries, _own(request, library)
+    await asyncio.to_thread(lambda: libraries.store.remove_upload(own, _upload_named(request, own, file)))
+    libraries.files_changed()
+    return json_reply({})
+
+
+def _is_own(request: Request, library: Library) -> bool:
+    return library.person == request.caller.person.id and not library.folder
+
+
+def _own(request: Request, library_id: str) -> Library:
+    if not _is_own(request, library := request.app.ctx.libraries.find(request.caller, library_id)):
+        raise HearthError("Only whoever made this library can change it.", status=403, code="not_yours")
+    return library
+
+
+def _file_id(name: str) -> str:
+    from hearthd.documents.index import file_id
+
+    return file_id(name.encode())
+
+
+def _upload_named(request: Request, library: Library, file: str) -> str:
+    for name in request.app.ctx.libraries.store.uploads(library):
+        if _file_id(name) == file:
+            return name
+    raise not_found("file")
+
+
+async def _describe(request: Request, library: Library) -> dict[str, Any]:
+    """A folder's place on the server is left out."""
+    ctx, own = request.app.ctx, _is_own(request, library)
+    uploads = await asyncio.to_thread(ctx.libraries.store.uploads, library) if own else {}
+    maker = None if library.folder else ctx.key_cache.people.get(library.person or "")
+    return {
+        "id": library.id,
+        "name": library.name,
+        "shared": bool(library.shared),
+        "own": own,
+        "maker": maker.name if maker else None,
+        "uploads": [
+            {"id": _file_id(name), "name": name, "size": size} for name, (_, size) in uploads.items()
+        ],
+        **asdict(await progress_of(request, library)),
+    }

@@ -1,0 +1,116 @@
+"""Libraries as OpenAI's vector stores, which apps can list and search."""
+
+from itertools import chain
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, StringConstraints
+from sanic import Blueprint, HTTPResponse
+
+from hearthd.api.context import Request
+from hearthd.api.libraries import progress_of
+from hearthd.errors import HearthError
+from hearthd.http.body import Body, read_object, validate
+from hearthd.http.stream import json_reply
+from hearthd.protocol.updates import Usage
+from hearthd.store.libraries import Library
+
+_Question = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class _Page(Body):
+    limit: int = Field(20, ge=1, le=100)
+    order: Literal["asc", "desc"] = "desc"
+    after: str = ""
+    before: str = ""
+
+
+class _Ranking(Body):
+    ranker: str = "auto"
+    score_threshold: float = Field(0, ge=0, le=1)
+
+
+class _Search(Body):
+    query: Annotated[
+        list[_Question], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+    ] = Field(min_length=1, max_length=8)
+    max_num_results: int = Field(10, ge=1, le=50)
+    ranking_options: _Ranking = Field(default_factory=_Ranking)
+    filters: object = None
+    rewrite_query: bool = False
+
+
+def blueprint() -> Blueprint:
+    routes = Blueprint("vector_stores")
+    routes.add_route(listing, "/v1/vector_stores")
+    routes.add_route(read, "/v1/vector_stores/<library>")
+    routes.add_route(search, "/v1/vector_stores/<library>/search", ["POST"], ctx_work="embedding")
+    return routes
+
+
+async def listing(request: Request) -> HTTPResponse:
+    page = validate(_Page, {name: request.args.get(name) for name in request.args})
+    found = request.app.ctx.libraries.open_to(request.caller)
+    found.sort(key=lambda each: each.created, reverse=page.order == "desc")
+    ids = [each.id for each in found]
+    found = found[ids.index(page.after) + 1 if page.after in ids else 0 :]
+    if page.before in ids:
+        found = [each for each in found if ids.index(each.id) < ids.index(page.before)]
+    data = [await _describe(request, each) for each in found[: page.limit]]
+    ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
+    return json_reply({"object": "list", "data": data, **ends, "has_more": len(found) > page.limit})
+
+
+async def read(request: Request, library: str) -> HTTPResponse:
+    return json_reply(await _describe(request, request.app.ctx.libraries.find(request.caller, library)))
+
+
+async def search(request: Request, library: str) -> HTTPResponse:
+    found, body = (
+        request.app.ctx.libraries.find(request.caller, library),
+        validate(_Search, read_object(request)),
+    )
+    for option in ("filters", "rewrite_query"):
+        if getattr(body, option):
+            raise HearthError(
+                f"hearthd has no {option}. Leave it out.", code="unsupported_parameter", param=option
+            )
+    from hearthd.serving.sources import search_libraries
+
+    ranking, count = body.ranking_options, body.max_num_results
+    lists = await search_libraries(request.work, [found], body.query, count, rerank=ranking.ranker != "none")
+    request.work.charge(Usage())
+    worst_first = sorted(chain.from_iterable(lists), key=lambda each: each.score)
+    best = {
+        (each.file, each.page, each.text): each
+        for each in worst_first
+        if each.score >= ranking.score_threshold
+    }
+    data = [
+        {
+            "file_id": each.file,
+            "filename": each.name,
+            "score": each.score,
+            "attributes": {name: value for name in ("page", "heading") if (value := getattr(each, name))},
+            "content": [{"type": "text", "text": each.text}],
+        }
+        for each in sorted(best.values(), key=lambda each: -each.score)[:count]
+    ]
+    page = {"search_query": body.query, "data": data, "has_more": False, "next_page": None}
+    return json_reply({"object": "vector_store.search_results.page", **page})
+
+
+async def _describe(request: Request, library: Library) -> dict[str, Any]:
+    progress = await progress_of(request, library)
+    counts = {"in_progress": progress.waiting, "failed": progress.failed, "cancelled": 0}
+    counts |= {"completed": progress.files - progress.waiting - progress.failed, "total": progress.files}
+    return {
+        "id": library.id,
+        "object": "vector_store",
+        "name": library.name,
+        "created_at": int(library.created),
+        "last_active_at": None,
+        "status": "completed" if progress.listed and not progress.waiting else "in_progress",
+        "file_counts": counts,
+        "usage_bytes": progress.size,
+        "metadata": {},
+    }

@@ -1,0 +1,129 @@
+"""The `library` commands."""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hearthd.cli.output import print_table
+from hearthd.errors import HearthError
+from hearthd.hosting.status import StatusFile
+from hearthd.store.database import Database
+from hearthd.store.libraries import Library, LibraryStore
+from hearthd.store.names import folded
+from hearthd.store.people import PeopleStore
+
+_HIDDEN_FROM_SERVICE = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+
+
+def add(database: Database, args: argparse.Namespace) -> None:
+    folder = Path(os.path.realpath(os.path.expanduser(args.folder)))  # noqa: PTH111
+    person = PeopleStore(database).named(args.person) if args.person else None
+    state = database.path.parent.resolve()
+    if folder.is_relative_to(state) or (
+        state.is_relative_to(folder) and not any(part[0] == "." for part in state.relative_to(folder).parts)
+    ):
+        raise HearthError(
+            f"{folder} would take in {state}, which holds everyone's chats. Choose another folder."
+        )
+    problem = ""
+    try:
+        os.scandir(folder).close()
+    except PermissionError as error:
+        problem = str(error.strerror)
+    except OSError as error:
+        raise HearthError(f"cannot use {folder} as a library: {error.strerror}. Name a folder.") from error
+    LibraryStore(database).add(
+        args.name, person.id if person else None, shared=not person, folder=bytes(folder)
+    )
+    when = "is reading it" if StatusFile(state).running() else "reads it when it starts"
+    print(f"Added {args.name}, for {person.name if person else 'the household'}. The server {when}.")
+    print(_advice(folder, problem) or "`library list` shows how far it is.")
+
+
+def show(database: Database, args: argparse.Namespace) -> None:
+    from hearthd.documents.index import progress
+
+    store, names = LibraryStore(database), PeopleStore(database).names()
+    rows: list[dict[str, Any]] = [
+        {
+            "id": each.id,
+            "name": each.name,
+            "person": names.get(each.person or ""),
+            "shared": bool(each.shared),
+            "folder": each.folder.decode(errors="replace") or None,
+            **asdict(progress(store.index_of(each))),
+        }
+        for each in store.every()
+    ]
+    if args.json:
+        print(json.dumps(rows))
+    elif rows:
+        print_table(
+            ["name", "for", "folder", "files read", "passages", "with vectors"], list(map(_row, rows))
+        )
+        for row in rows:
+            _print_problems(row)
+    else:
+        print("There are no libraries. `library add NAME FOLDER` adds one.")
+
+
+def remove(database: Database, args: argparse.Namespace) -> None:
+    store = LibraryStore(database)
+    found = [each for each in store.every() if folded(each.name) == folded(args.name)]
+    if args.person or len(found) > 1:
+        person = PeopleStore(database).named(args.person).id if args.person else None
+        found = [each for each in found if each.person == person]
+    if not found:
+        raise HearthError(
+            f"no one library is named {args.name[:80]!r}. See `library list`, and give --person."
+        )
+    _confirm(store, library := found[0])
+    store.remove(library)
+    print(f"Removed {library.name} and its index.{' Its folder is as it was.' * bool(library.folder)}")
+
+
+def _confirm(store: LibraryStore, library: Library) -> None:
+    if (count := len(store.uploads(library))) and sys.stdin.isatty():
+        answer = input(f"Delete the {count} files that were uploaded to it, for good? [y/N] ")
+        if answer.strip().lower() not in ("y", "yes"):
+            raise HearthError("nothing was changed.")
+
+
+def _row(row: dict[str, Any]) -> list[object]:
+    read = (
+        f"{row['files'] - row['waiting'] - row['failed']} of {row['files']}" if row["listed"] else "not begun"
+    )
+    who = "everyone" if row["shared"] else row["person"]
+    return [
+        row["name"],
+        who,
+        row["folder"] or f"({row['person']}'s uploads)",
+        read,
+        row["passages"],
+        row["embedded"],
+    ]
+
+
+def _print_problems(row: dict[str, Any]) -> None:
+    if row["problem"]:
+        print(f"\n{row['name']} keeps what it has, but its folder is out of reach: {row['problem']}.")
+        print(_advice(Path(row["folder"]), ""))
+    if row["problems"]:
+        print(f"\nNot read in {row['name']}:")
+    for name, problem in row["problems"]:
+        print(f"  {name!r} {problem}.")
+    if row["failed"] > len(row["problems"]):
+        print(f"  And {row['failed'] - len(row['problems'])} more.")
+
+
+def _advice(folder: Path, problem: str) -> str:
+    if os.environ.get("INVOKED_AS") and any(map(folder.is_relative_to, _HIDDEN_FROM_SERVICE)):
+        return (
+            "The service's sandbox hides that folder. To show it, run `sudo systemctl edit hearthd`, add "
+            f'these lines, and restart hearthd:\n[Service]\nBindReadOnlyPaths="-{folder}"'
+        )
+    return problem and f"It cannot be read yet: {problem}. Let the server's user read {folder}."

@@ -1,0 +1,100 @@
+"""A child process that runs functions for its parent. It starts on first use, and leaves when idle.
+
+Libraries that are large, slow or exposed to anyone's files run in one. A thread would hold the GIL, could
+not be interrupted, and would keep their memory in the server.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+from hearthd.child import OTHER_VERSION, Channel, Child, describe_exit
+from hearthd.errors import HearthError, shutting_down, unavailable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class HelperEndedError(Exception):
+    """The child died during a call, or was killed for taking too long."""
+
+
+class BlockingHelper:
+    """For one thread. `module` has a `serve` that sets the child's limits and then calls `run_calls`."""
+
+    def __init__(self, module: str, seconds: float) -> None:
+        self._module, self._seconds = module, seconds
+        self.child: Child | None = None
+
+    def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Raises what the function raised."""
+        if not self.child or self.child.process.poll() is not None:
+            self.close()
+            self.child = Child(self._module)
+        child = self.child
+        child.channel.send(partial(function, *args, **kwargs))
+        try:
+            if not child.channel.has_message(self._seconds):
+                raise EOFError
+            reply: T | Exception = child.channel.receive()
+        except EOFError:
+            self.close(patience=0.1)
+            ending = f"A helper process {describe_exit(child.process.returncode)}."
+            if child.process.returncode == OTHER_VERSION:
+                raise unavailable(ending, "server_outdated", 60) from None
+            raise HelperEndedError(ending) from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def close(self, patience: float = 0.0) -> None:
+        child, self.child = self.child, None
+        if child:
+            child.close(patience)
+
+
+class Helper:
+    """For the event loop. Only its one thread talks to the child, so a cancelled call cannot mix replies."""
+
+    def __init__(self, module: str, *, seconds: float, idle_seconds: float) -> None:
+        self._helper = BlockingHelper(module, seconds)
+        self._thread = ThreadPoolExecutor(1, module)
+        self._idle_seconds = idle_seconds
+        self._idle: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        def call() -> T:
+            if self._closed:
+                raise shutting_down()
+            return self._helper.run(function, *args, **kwargs)
+
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._thread, call)
+        finally:
+            if self._idle:
+                self._idle.cancel()
+            self._idle = loop.call_later(self._idle_seconds, self._thread.submit, self._helper.close)
+
+    async def close(self) -> None:
+        """For good. A call that is running is cut short."""
+        self._closed = True
+        if child := self._helper.child:
+            child.process.kill()
+            await asyncio.wrap_future(self._thread.submit(self._helper.close))
+
+
+def run_calls(channel: Channel) -> None:
+    """The child's side."""
+    while True:
+        call = channel.receive()
+        try:
+            channel.send(call())
+        except HearthError as error:
+            channel.send(error.copy())
+        except Exception as error:
+            channel.send(error)
+        del call  # It may hold a large file.

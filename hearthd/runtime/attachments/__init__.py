@@ -1,1 +1,0 @@
-"""Turns the files in a request into text and pictures."""

@@ -1,0 +1,64 @@
+"""Reads people's documents. Each person has a decoder of their own, so nobody waits for another's file."""
+
+import asyncio
+import hashlib
+from collections import OrderedDict
+
+from hearthd.errors import shutting_down
+from hearthd.helper import Helper, HelperEndedError
+from hearthd.protocol.attachments import Document
+
+_IDLE_SECONDS = 5
+_REMEMBERED_CHARACTERS = 4 << 20
+_ENTRY_CHARACTERS = 4096  # So that empty ones count too.
+
+_Key = tuple[str, bytes]  # A person, and a file's digest.
+
+
+class DocumentReader:
+    def __init__(self) -> None:
+        self._decoders: dict[str, Helper] = {}
+        self._reading: dict[_Key, asyncio.Task[Document]] = {}
+        self._known: OrderedDict[_Key, Document] = OrderedDict()
+
+    async def read(self, person: str, data: bytes, name: str, *, remember: bool) -> Document:
+        """`remember` is for apps, which send a chat's files again with each turn."""
+        key = person, await asyncio.to_thread(lambda: hashlib.sha256(data).digest() + name.encode())
+        if not (document := self._known.get(key)):
+            # One at a time, or a person who cancels could queue up files without end.
+            while key not in self._reading and (own := [each for each in self._reading if each[0] == person]):
+                await asyncio.wait([self._reading[own[0]]])
+            if key not in self._reading:
+                self._reading[key] = asyncio.create_task(self._decode(key, data, name))
+            document = await asyncio.shield(self._reading[key])
+        if remember and person in self._decoders:
+            self._known[key] = document
+            self._known.move_to_end(key)
+            while (
+                sum(each.characters + _ENTRY_CHARACTERS for each in self._known.values())
+                > _REMEMBERED_CHARACTERS
+            ):
+                self._known.popitem(last=False)
+        return document
+
+    async def forget(self, person: str) -> None:
+        for key in [key for key in self._known if key[0] == person]:
+            del self._known[key]
+        if decoder := self._decoders.pop(person, None):
+            await decoder.close()
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self.forget, list(self._decoders)))
+
+    async def _decode(self, key: _Key, data: bytes, name: str) -> Document:
+        from hearthd.documents import decoder
+
+        new = Helper(decoder.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=_IDLE_SECONDS)
+        try:
+            return await self._decoders.setdefault(key[0], new).run(decoder.read_document, data, name)
+        except HelperEndedError:
+            if key[0] not in self._decoders:  # It was closed, which is no fault of the file's.
+                raise shutting_down() from None
+            return Document(problem=decoder.CRASHED)
+        finally:
+            del self._reading[key]

@@ -1,0 +1,155 @@
+"""Keeps each library's index in step with its files, in the background. All progress is in the index."""
+
+import asyncio
+import contextlib
+import logging
+import sqlite3
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from hearthd import limits
+from hearthd.documents import decoder, indexer
+from hearthd.documents.folders import Listing
+from hearthd.errors import HearthError
+from hearthd.helper import Helper, HelperEndedError
+from hearthd.hosting.host import ModelHost
+from hearthd.hosting.model import Model
+from hearthd.hosting.supervisor import Requester
+from hearthd.protocol.attachments import Document
+from hearthd.protocol.messages import BatchTexts, Embed
+from hearthd.serving.retrieval_models import prefixes_of
+from hearthd.store.libraries import Library, LibraryStore
+
+log = logging.getLogger("hearthd.libraries")
+
+_TURN_SECONDS = 5.0  # Of one library's reading or embedding, before the others have theirs.
+_BATCH_PASSAGES = 16
+_INDEXER = Requester("", background=True)
+
+
+@dataclass
+class _Followed:
+    library: Library
+    seen: bytes = b""  # The digest of its last listing.
+    scan_at: float = 0.0
+    waiting: list[tuple[bytes, str]] = field(default_factory=list)
+    embedded_by: str = ""  # The embedder that has nothing left to do in it.
+    suspect: bool = False  # Its index may be damaged.
+    problem: str = ""  # The last that was logged.
+
+
+class Indexing:
+    """Text and vectors have a task each, so that words can be searched while an embedder waits for memory."""
+
+    def __init__(self, libraries: list[Library], store: LibraryStore, host: ModelHost) -> None:
+        self._followed, self._store, self._host = [_Followed(each) for each in libraries], store, host
+        # The one that reads files leaves when idle, with the large libraries that it has imported.
+        self._scanner = Helper(indexer.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=60)
+        self._reader = Helper(indexer.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=5)
+        self._tasks = [asyncio.create_task(self._repeat(step)) for step in (self._read, self._embed)]
+
+    def wake(self) -> None:
+        for each in self._followed:
+            each.scan_at = each.scan_at if each.library.folder else 0.0
+
+    def check(self) -> None:
+        for each in self._followed:
+            each.suspect = True
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(asyncio.wait(self._tasks), self._scanner.close(), self._reader.close())
+
+    async def _repeat(self, step: Callable[[_Followed], Awaitable[bool]]) -> None:
+        """A step returns whether it has more to do."""
+        while True:
+            busy = [await self._attempt(step, each) for each in self._followed]
+            await asyncio.sleep(0 if any(busy) else 0.5)
+
+    async def _attempt(self, step: Callable[[_Followed], Awaitable[bool]], followed: _Followed) -> bool:
+        try:
+            return await step(followed)
+        except (HearthError, HelperEndedError, OSError, sqlite3.Error) as error:
+            if str(error) != followed.problem and not self._host.stopping:
+                log.warning("Indexing the library %s will be tried again: %s", followed.library.id, error)
+            followed.problem, followed.seen = str(error), b""
+            if type(error) is sqlite3.DatabaseError:  # It is damaged, or of another version.
+                await asyncio.to_thread(self._store.drop_index, followed.library.id)
+                followed.scan_at = 0.0
+        except Exception:
+            log.exception("Indexing the library %s failed", followed.library.id)
+        await asyncio.sleep(min(limits.SCAN_SECONDS, _TURN_SECONDS))
+        return False
+
+    async def _read(self, followed: _Followed) -> bool:
+        library, path, replaced = followed.library, self._store.index_of(followed.library), False
+        if followed.suspect:
+            followed.suspect = False
+            await self._scanner.run(indexer.check, path)
+        if (began := time.monotonic()) >= followed.scan_at:
+            followed.scan_at = began + limits.SCAN_SECONDS * (1 if library.folder else 4)
+            files = await asyncio.to_thread(self._files_of, library)
+            followed.seen, waiting = await self._scanner.run(indexer.scan, path, files, followed.seen)
+            if waiting is not None:
+                followed.waiting, followed.embedded_by = waiting, ""
+        began = time.monotonic()
+        while followed.waiting and time.monotonic() - began < _TURN_SECONDS:
+            (file, stamp), data = followed.waiting.pop(), None
+            try:
+                if not library.folder:
+                    data = await asyncio.to_thread(self._store.upload_data, library, file.decode())
+                replaced |= await self._reader.run(indexer.add, path, file, stamp, library.folder, data)
+            except HelperEndedError:
+                replaced |= await self._scanner.run(
+                    indexer.put, path, file, stamp, Document(problem=decoder.CRASHED)
+                )
+            except HearthError as error:
+                if error.status != 404:  # Otherwise it has just been removed.
+                    raise
+            followed.embedded_by = ""
+        if replaced:
+            await self._reader.run(indexer.purge, path)
+        return bool(followed.waiting)
+
+    def _files_of(self, library: Library) -> bytes | Listing:
+        if library.folder:
+            return library.folder
+        uploads = self._store.uploads(library).items()
+        return Listing(
+            {name.encode(): f"{added * 1e9:.0f} {size}" for name, (added, size) in uploads}, {b"": ""}
+        )
+
+    async def _embed(self, followed: _Followed) -> bool:
+        model = self._host.defaults.get("embedding")
+        if not model or not followed.seen or followed.embedded_by == model.entry.file.fingerprint:
+            return False
+        path, embedder = self._store.index_of(followed.library), model.entry.file.fingerprint
+        followed.embedded_by, began = embedder, time.monotonic()  # Unless a file comes meanwhile.
+        passages: dict[int, str] = {}
+        vectors: list[bytes] = []
+        try:
+            while passages := await self._scanner.run(
+                indexer.swap_vectors, path, embedder, list(passages), vectors, _BATCH_PASSAGES
+            ):
+                if vectors and time.monotonic() - began > _TURN_SECONDS:
+                    break
+                vectors = await self._vectors(model, list(passages.values()))
+        except BaseException:
+            followed.embedded_by = ""
+            raise
+        followed.embedded_by = "" if passages else followed.embedded_by
+        return bool(passages)
+
+    async def _vectors(self, model: Model, texts: list[str]) -> list[bytes]:
+        """While people are being answered it all but stops, since each change of model costs them time."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(3 * _TURN_SECONDS):
+                while self._host.is_answering:  # noqa: ASYNC110
+                    await asyncio.sleep(0.25)
+        prefix, vectors = prefixes_of(model)[1], []
+        async with model.lease(_INDEXER) as client:
+            for batch in await client.call(BatchTexts([prefix + text for text in texts], truncate=True)):
+                vectors += await client.call(Embed(batch, None, base64=True, background=True))
+        return vectors

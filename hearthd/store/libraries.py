@@ -1,0 +1,113 @@
+"""Libraries, and the files that people upload to them. These methods block."""
+
+import secrets
+import sqlite3
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from hearthd import limits
+from hearthd.errors import HearthError, not_found
+from hearthd.store.database import Database
+from hearthd.store.names import check_name, folded
+from hearthd.store.quota import over_quota, used_by
+
+
+@dataclass(frozen=True)
+class Library:
+    id: str
+    name: str
+    person: str | None  # An id. None for a folder of the household's.
+    shared: bool  # Everyone may search it.
+    folder: bytes  # Empty if it holds uploads.
+    created: float
+
+    def is_open_to(self, person: str | None) -> bool:
+        return self.shared or self.person == person
+
+
+def read_libraries(db: sqlite3.Connection) -> list[Library]:
+    return [Library(*row) for row in db.execute("SELECT * FROM libraries ORDER BY name COLLATE NOCASE")]
+
+
+class LibraryStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._indexes = database.path.with_name("index")
+
+    def every(self) -> list[Library]:
+        with self._database.reading() as db:
+            return read_libraries(db)
+
+    def index_of(self, library: Library) -> Path:
+        return self._indexes / f"{library.id}.db"
+
+    def add(self, name: str, person: str | None, *, shared: bool, folder: bytes = b"") -> Library:
+        library = Library(f"vs_{secrets.token_hex(12)}", name, person, shared, folder, time.time())
+        with self._database.writing() as db:
+            _check_free(db, library, name)
+            own = sum(each.person == person and not each.folder for each in read_libraries(db))
+            if not folder and own >= limits.LIBRARIES_A_PERSON:
+                raise HearthError(f"You have {own} libraries already. Remove one first.", status=409)
+            db.execute("INSERT INTO libraries VALUES (?, ?, ?, ?, ?, ?)", tuple(vars(library).values()))
+        return library
+
+    def change(self, library: Library, name: str, *, shared: bool) -> None:
+        with self._database.writing() as db:
+            if name != library.name:
+                _check_free(db, library, name)
+            db.execute("UPDATE libraries SET name = ?, shared = ? WHERE id = ?", (name, shared, library.id))
+
+    def remove(self, library: Library) -> None:
+        """A folder is left as it is."""
+        for name in self.uploads(library):  # One at a time, so that others can write in between.
+            self.remove_upload(library, name)
+        with self._database.removing() as db:
+            db.execute("DELETE FROM uploads WHERE library = ?", (library.id,))
+            db.execute("DELETE FROM libraries WHERE id = ?", (library.id,))
+        self.drop_index(library.id)
+
+    def drop_index(self, library_id: str) -> None:
+        for path in self._indexes.glob(f"{library_id}.db*"):
+            path.unlink(missing_ok=True)
+
+    def sweep(self) -> None:
+        """Removes the indexes of libraries that have gone, as they may with a restore."""
+        indexed = {path.name.partition(".")[0] for path in self._indexes.glob("vs_*")}
+        for library_id in indexed - {library.id for library in self.every()}:
+            self.drop_index(library_id)
+
+    def uploads(self, library: Library) -> dict[str, tuple[float, int]]:
+        """When each was added, and its size."""
+        with self._database.reading() as db:
+            select = "SELECT name, added, length(data) FROM uploads WHERE library = ? ORDER BY name"
+            return {name: (added, size) for name, added, size in db.execute(select, (library.id,))}
+
+    def upload_data(self, library: Library, name: str) -> bytes:
+        with self._database.reading() as db:
+            select = "SELECT data FROM uploads WHERE library = ? AND name = ?"
+            if not (row := db.execute(select, (library.id, name)).fetchone()):
+                raise not_found("file")
+        return bytes(row[0])
+
+    def add_upload(self, library: Library, name: str, data: bytes, quota: int | None) -> None:
+        """It replaces one of the same name."""
+        with self._database.writing() as db:
+            before = used_by(db, library.person or "")
+            insert = "REPLACE INTO uploads SELECT id, ?, ?, ? FROM libraries WHERE id = ?"
+            if not db.execute(insert, (name, time.time(), data, library.id)).rowcount:
+                raise not_found("library")
+            if quota is not None and used_by(db, library.person or "") > max(before, quota):
+                raise over_quota(quota)
+
+    def remove_upload(self, library: Library, name: str) -> None:
+        with self._database.removing() as db:
+            db.execute("DELETE FROM uploads WHERE library = ? AND name = ?", (library.id, name))
+
+
+def _check_free(db: sqlite3.Connection, library: Library, name: str) -> None:
+    """Only among those that its maker can see, or a refusal would tell of another person's."""
+    wanted = folded(check_name(name, "library"))
+    for other in read_libraries(db):
+        if other.id != library.id and other.is_open_to(library.person) and folded(other.name) == wanted:
+            raise HearthError(f"There is already a library named {other.name!r}.", status=409, param="name")

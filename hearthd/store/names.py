@@ -1,0 +1,23 @@
+"""What may name a person, a key or a library."""
+
+import re
+import unicodedata
+
+from hearthd.errors import HearthError
+
+_NAME = re.compile(r"\w[\w .@'’\u200c\u200d-]{0,63}")  # Persian and Sinhala spell with those joiners.
+
+
+def check_name(name: str, what: str) -> str:
+    # Many scripts write their vowels as marks, which \w does not match.
+    letters = "".join("a" if unicodedata.category(each).startswith("M") else each for each in name[:65])
+    if not _NAME.fullmatch(letters):
+        raise HearthError(
+            f"{name[:80]!r} cannot name a {what}: use up to 64 letters, digits, spaces or . @ ' - _"
+        )
+    return name
+
+
+def folded(name: str) -> str:
+    """The same for names that differ only in case, or in how their accents are encoded."""
+    return unicodedata.normalize("NFC", name).casefold()

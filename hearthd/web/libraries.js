@@ -1,0 +1,138 @@
+// The dialogs for libraries: picking them for a chat, seeing how far they are, and filling one's own.
+
+import { call } from "./api.js";
+import { refreshMe } from "./connection.js";
+import { ask, checkbox, confirm, field, listRow } from "./dialogs.js";
+import { button, counted, el, iconButton, setText, sizeInWords } from "./dom.js";
+import { upload } from "./files.js";
+
+const POLL_MS = 1500;
+
+function inWords({ listed, problem, files, waiting, failed, passages, embedded }, embeds) {
+  if (problem) return "Its folder is out of reach. What was read is still searched.";
+  if (!listed) return "Looking for its files…";
+  if (waiting) return `Reading: ${files - waiting} of ${counted(files, "file")}`;
+  const learning =
+    embeds && embedded < passages && `search by meaning is ${Math.floor((100 * embedded) / passages)}% ready`;
+  return [counted(files - failed, "file"), failed && `${failed} not read`, learning]
+    .filter(Boolean)
+    .join(" · ");
+}
+
+// Draws again whenever something has changed, until `closed` settles. Gives a way to ask at once.
+function follow(closed, draw) {
+  let [timer, over, drawn] = [0, false, ""];
+  const refresh = async () => {
+    const reply = await call("GET", "/libraries").catch(() => null);
+    if (reply && !over && drawn !== (drawn = JSON.stringify(reply))) draw(reply);
+    clearTimeout(timer);
+    if (!over) timer = setTimeout(refresh, POLL_MS);
+  };
+  closed.then(() => (over = true));
+  refresh();
+  return refresh;
+}
+
+export async function pickLibraries(picked, save) {
+  const { libraries, embeds } = await call("GET", "/libraries");
+  const boxes = libraries.map((each) => {
+    const label = el("span", { dir: "auto" }, each.name, " ", el("small", {}, inWords(each, embeds)));
+    return checkbox(label, "library", picked.includes(each.id), each.id);
+  });
+  const ticked = () => boxes.map((box) => box.firstChild).filter((box) => box.checked);
+  ask("Answer from", [el("div", { className: "choices" }, ...boxes)], "Use these", () =>
+    save(ticked().map((box) => box.value)),
+  );
+}
+
+function editLibrary(library, then) {
+  const parts = [
+    field("Its name", "name", library?.name, { required: true, placeholder: "Manuals" }),
+    checkbox("Everyone in the household can search it, and open its files", "shared", library?.shared),
+  ];
+  ask(library ? `Change ${library.name}` : "New library", parts, "Save", async (fields) => {
+    const body = { name: fields.name.value, shared: fields.shared.checked };
+    const made = await (library
+      ? call("PATCH", `/libraries/${library.id}`, body)
+      : call("POST", "/libraries", body));
+    then(made);
+  });
+}
+
+function openLibrary({ id, name, own }) {
+  const url = `/libraries/${id}`;
+  const [state, sending] = [el("p", { role: "status" }), el("small", { role: "status" })];
+  const [refused, list] = [el("p", { className: "problem" }), el("ul", { className: "list choices" })];
+  const input = el("input", { id: "library-files", type: "file", multiple: true, hidden: true });
+  input.onchange = async () => {
+    const files = [...input.files];
+    input.value = refused.textContent = "";
+    for (const [at, file] of files.entries()) {
+      sending.textContent = `Sending ${at + 1} of ${files.length}…`;
+      await upload(url, file, file.name).catch(({ message }) =>
+        refused.append(message.includes(file.name) ? `${message} ` : `${file.name}: ${message} `),
+      );
+      refresh();
+    }
+    sending.textContent = "";
+  };
+  const add =
+    own &&
+    el(
+      "div",
+      {},
+      button("Add files", () => input.click(), "primary"),
+    );
+  const refresh = follow(ask(name, [state, add, input, sending, refused, list]), ({ libraries, embeds }) => {
+    const now = libraries.find((each) => each.id === id);
+    setText(state, now ? inWords(now, embeds) : "This library has been removed.");
+    const problems = new Map((now?.problems ?? []).map(([file, problem]) => [file, `It ${problem}.`]));
+    const row = (file) => {
+      const remove = () => call("DELETE", `${url}/files/${file.id}`).then(refresh);
+      const asking = () =>
+        confirm(`Delete ${file.name}?`, "It leaves the server, and is no longer searched.", "Delete", remove);
+      const note = problems.get(file.name) ?? sizeInWords(file.size);
+      return listRow(file.name, note, iconButton("delete", `Delete ${file.name}`, asking));
+    };
+    list.replaceChildren(
+      ...(own && now ? now.uploads.map(row) : [...problems].map((each) => listRow(...each))),
+    );
+    list.hidden = !list.children.length;
+  });
+}
+
+export function openLibraries() {
+  const list = el("ul", { className: "list" });
+  const changed = () => Promise.all([refresh(), refreshMe()]).catch(() => {});
+  const row = (library, embeds) => {
+    const { id, name, own, shared, maker } = library;
+    const whose = own
+      ? shared
+        ? "Yours, shared"
+        : "Only yours"
+      : maker
+        ? `From ${maker}`
+        : shared
+          ? "Everyone’s"
+          : "Only yours";
+    const remove = () =>
+      confirm(`Remove ${name}?`, "Its files are deleted from the server.", "Remove", () =>
+        call("DELETE", `/libraries/${id}`).then(changed),
+      );
+    return listRow(
+      name,
+      `${whose} · ${inWords(library, embeds)}`,
+      (own || library.problems.length > 0) && button("Files", () => openLibrary(library)),
+      own && iconButton("edit", `Change ${name}`, () => editLibrary(library, changed)),
+      own && iconButton("delete", `Remove ${name}`, remove),
+    );
+  };
+  const add = () => editLibrary(null, (made) => changed().then(() => openLibrary(made)));
+  const about = el("small", {}, "Pick libraries under the message box, and answers draw on their documents.");
+  const refresh = follow(ask("Libraries", [about, list]), ({ libraries, embeds }) =>
+    list.replaceChildren(
+      ...libraries.map((each) => row(each, embeds)),
+      listRow("", "", button("New library", add)),
+    ),
+  );
+}

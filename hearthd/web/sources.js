@@ -1,0 +1,74 @@
+// What an answer was given to go on. A source is always shown as plain text.
+
+import { request } from "./api.js";
+import { ask } from "./dialogs.js";
+import { button, download, el, icon } from "./dom.js";
+
+const baseName = ({ name, url }) => (url ? name : name.replace(/^.*\//, ""));
+const isOnTheWeb = ({ url }) => /^https?:\/\//.test(url ?? "") && URL.canParse(url);
+const whereIn = (source) =>
+  isOnTheWeb(source)
+    ? new URL(source.url).hostname
+    : source.page
+      ? `page ${source.page}`
+      : (source.heading ?? "");
+
+async function openFile(chat, { library, file, page, ...source }) {
+  // Only a PDF is shown. Anything else could be a page that runs with this one's keys.
+  const tab = /\.pdf$/i.test(source.name) && navigator.pdfViewerEnabled && open();
+  try {
+    const holder = library ? `/libraries/${encodeURIComponent(library)}` : chat.url;
+    const blob = await (await request("GET", `${holder}/files/${encodeURIComponent(file)}`)).blob();
+    if (!tab) return download(blob, baseName(source));
+    tab.location = `${URL.createObjectURL(new Blob([blob], { type: "application/pdf" }))}#page=${+page || 1}`;
+  } catch (error) {
+    if (tab) tab.close();
+    throw error;
+  }
+}
+
+function showPassages(chat, sources) {
+  const [first] = sources;
+  const link = { href: first.url, target: "_blank", rel: "noreferrer" };
+  const parts = [
+    el("small", { dir: "auto" }, whereIn(first)),
+    el(
+      "blockquote",
+      { className: "passage", dir: "auto", tabIndex: 0 },
+      sources.map(({ text }) => text).join("\n\n[…]\n\n"),
+    ),
+    isOnTheWeb(first) && el("a", link, first.url),
+  ];
+  ask(first.name, parts, first.file && "Open the file", () => openFile(chat, first));
+}
+
+// `readWhole` is given if the question can be asked again.
+export function sourceViews(chat, search, readWhole) {
+  const { sources = [], excerpted = [], problems = [], done, would_fit: wouldFit } = search;
+  if (!done) return [];
+  const byPlace = new Map();
+  for (const source of sources) {
+    const place = JSON.stringify([source.library, source.name, source.url, whereIn(source)]);
+    byPlace.set(place, [...(byPlace.get(place) ?? []), source]);
+  }
+  const chips = [...byPlace.values()].map((alike) => {
+    const node = button("", () => showPassages(chat, alike), "file");
+    const [name, where] = [baseName(alike[0]), whereIn(alike[0])];
+    node.append(
+      icon(alike[0].url ? "web" : "file"),
+      el("span", { dir: "auto" }, name),
+      el("span", { dir: "auto" }, el("small", {}, where)),
+    );
+    return node;
+  });
+  const notes = [
+    ...problems,
+    excerpted.length && `The model read only passages of ${excerpted.join(", ")}, which is long.`,
+    sources.length ? "Sources:" : "No source fits this question, so the answer has none.",
+  ];
+  return [
+    ...notes.filter(Boolean).map((note) => el("p", {}, note)),
+    ...chips,
+    ...(wouldFit && readWhole ? [button("Read all of it, which may take minutes", readWhole)] : []),
+  ];
+}
