@@ -8,7 +8,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # PYTHON is needed only once, and only where python3 is too old: make run PYTHON=python3.12
 PYTHON ?= $(shell test -x $(BIN)/python && echo $(BIN)/python || echo python3)
 
-.PHONY: run test test-slow test-all test-apps test-vm lint bench soak dist docs setup setup-dev
+.PHONY: run test test-slow test-all test-apps test-vm lint bench soak dist docs setup voice setup-dev
 
 run: setup
 	@$(BIN)/python app.py $(ARGS)
@@ -51,6 +51,10 @@ docs: setup
 
 setup:
 	@$(PYTHON) -m scripts.setup $(if $(PORTABLE),--portable '$(PORTABLE)')
+
+# Adds the packages for speech.
+voice:
+	@$(PYTHON) -m scripts.setup --voice
 
 setup-dev:
 	@$(PYTHON) -m scripts.setup --dev

@@ -6,7 +6,7 @@ import math
 import signal
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
@@ -16,6 +16,7 @@ from hearthd.cli import main as command_line
 from hearthd.errors import HearthError
 from hearthd.hosting import cache
 from hearthd.http import transport
+from hearthd.http.tls import Certificate
 from hearthd.ops import systemd
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
@@ -34,7 +35,6 @@ def create_app(settings: Settings) -> "App":
     from hearthd.api import routes
     from hearthd.api.context import App, AppContext, Request
     from hearthd.http.cors import install_cors
-    from hearthd.http.trust import Trust
 
     database = Database(settings.state_dir).prepare()
     database.tidy()
@@ -42,9 +42,6 @@ def create_app(settings: Settings) -> "App":
     if settings.api_key:
         PeopleStore(database).add_shared()
     ctx = AppContext(settings, database)
-    trust = Trust(
-        settings.trust_network, settings.trust_host, settings.cors_origin, admin=settings.trust_admin
-    )
 
     app = App(
         "hearthd",
@@ -63,7 +60,7 @@ def create_app(settings: Settings) -> "App":
     )
     routes.add_routes(app)
     install_cors(app, settings.cors_origin)
-    app.add_signal(Gate(ctx.key_cache, ctx.admission, trust).check, "http.lifecycle.handle")
+    app.add_signal(Gate(ctx.key_cache, ctx.admission, ctx.trust).check, "http.lifecycle.handle")
     ctx.key_cache.on_removed, ctx.key_cache.on_changed = app.forget_person, app.tell_devices
 
     @app.after_server_start
@@ -98,16 +95,46 @@ def create_app(settings: Settings) -> "App":
     return app
 
 
+def listen_on_other_ports(app: "App", settings: Settings, certificate: Certificate | None) -> None:
+    from hearthd.http.connections import SecondPort
+
+    servers: list[Any] = []
+    if certificate and settings.https_port is not None:
+        sock = transport.bind(settings.host, settings.https_port, "--https-port")
+        app.ctx.https_port = sock.getsockname()[1]
+        servers.append(SecondPort(app, sock, certificate.context))
+        log.info("HTTPS is at %s", transport.url_of(sock, tls=True))
+    if settings.wyoming_port is not None:
+        from hearthd.api.speech.wyoming import WyomingServer
+
+        sock = transport.bind(settings.host, settings.wyoming_port, "--wyoming-port")
+        servers.append(WyomingServer(app.ctx, sock))
+        log.info("Wyoming is on port %d", sock.getsockname()[1])
+
+    @app.after_server_start
+    async def start(_: "App") -> None:
+        await asyncio.gather(*(server.start() for server in servers))
+        if certificate:
+            app.add_task(certificate.keep_fresh(), name="certificate")
+
+    async def stop(_: "App") -> None:
+        await asyncio.gather(*(server.stop() for server in servers))
+
+    app.register_listener(stop, "before_server_stop", priority=1)  # After the answers have ended.
+
+
 def serve(settings: Settings) -> None:
     from hearthd.http import connections
     from hearthd.ops import heap
 
-    tls = transport.tls_context(*settings.tls_files) if settings.tls_files else None
     connections.raise_descriptor_limit()
     app = create_app(settings)
+    certificate = Certificate(settings) if settings.tls_files or settings.https_port is not None else None
+    tls = certificate.context if certificate and settings.only_https else None
     sock = transport.listen(settings.host, settings.port)
-    url = app.ctx.url = transport.url_of(sock, tls=tls is not None)
-    log.info("hearthd %s is listening on %s", __version__, url)
+    url = app.ctx.url = settings.public_url or transport.url_of(sock, tls=tls is not None)
+    listen_on_other_ports(app, settings, certificate)
+    log.info("hearthd %s is listening on %s", __version__, transport.url_of(sock, tls=tls is not None))
     store = KeyStore(app.ctx.database)
     if not settings.api_key and not store.all_keys():
         if systemd.output_is_kept():

@@ -10,14 +10,14 @@ from hearthd.errors import HearthError, too_many
 from hearthd.http.receiving import body_size, receive_body, vouch_for
 from hearthd.http.trust import Trust
 from hearthd.serving.admission import Admission, Purpose, rate_limit_wait
-from hearthd.serving.caller import Caller
+from hearthd.serving.caller import Caller, trusted_caller
 from hearthd.serving.pins import is_unlocked
 from hearthd.store.key_cache import KeyCache
-from hearthd.store.keys import Key, hash_key
+from hearthd.store.keys import hash_key
 
 _WRONG_KEYS_PER_MINUTE = 10
 _ADDRESSES_WATCHED = 4096
-_PAGE_ROUTES = ("chats", "me", "admin", "libraries")
+_PAGE_ROUTES = ("chats", "me", "admin", "libraries", "voice")
 _OPEN_WHILE_LOCKED = (("GET", "/me"), ("POST", "/me/unlock"), ("POST", "/me/browser-key"))
 
 
@@ -45,8 +45,11 @@ class Gate:
             message = "This needs an admin's key. The owner makes one with `key add NAME --admin`."
             raise HearthError(message, status=403, code="admin_only")
         request.begin(work := self._admission.admit(caller, _purpose_of(request)))
-        await work.reserve_memory(size if (size := body_size(request)) <= limits.BODY_BYTES else 0)
-        await receive_body(request)
+        if work.purpose in ("audio", "voice"):
+            await work.wait_for_turn(limits.RECORDINGS_A_PERSON)
+        if not hasattr(request.route and request.route.handler, "is_stream"):  # Such a route reads its own.
+            await work.reserve_memory(size if (size := body_size(request)) <= limits.BODY_BYTES else 0)
+            await receive_body(request)
         work.keep_memory(len(request.body))
         await self._key_cache.refresh()  # A body may take a minute, in which its key may be revoked.
         self._admission.check_keys([work])
@@ -65,12 +68,10 @@ class Gate:
         if known:
             raise self._refusal(request, self._key_cache.refusal_of(next(iter(known))).message)
         note = ""
-        if self._trust.covers(request):
+        if self._trust.covers(request.ip):
             objection = self._trust.objection(request)
             if objection is None:
-                name = f"({request.ip})"
-                key = Key(name, "", admin=self._trust.admin, person=name)
-                return Caller(key, self._key_cache.person_of(key), by_address=True)
+                return trusted_caller(self._key_cache, request.ip, admin=self._trust.admin)
             note = f" The request is not trusted by its address, because {objection}."
         if offered:
             raise self._refusal(request, f"The API key is wrong. The owner makes keys with `key add`.{note}")

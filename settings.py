@@ -133,6 +133,7 @@ Many = Annotated[tuple[T, ...], BeforeValidator(_items)]
 Keyword = Annotated[T, BeforeValidator(lambda value: str(value).strip().lower())]
 Auto = Annotated[T | None, unless("auto")]
 Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
+Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[int, BeforeValidator(_size)]
 Duration = Annotated[float, Field(gt=0, le=1e8), BeforeValidator(seconds_in)]
 Network = Annotated[
@@ -176,8 +177,21 @@ class Settings(BaseModel):
     )
 
     host: str = _setting("0.0.0.0", "The address to listen on; :: adds IPv6", min_length=1)
-    port: int = _setting(8080, "The port to listen on; 0 picks a free one", ge=0, le=65535)
-    tls_cert: Location | None = _setting(None, "A PEM certificate chain, to serve HTTPS")
+    port: Port = _setting(8080, "The port to listen on; 0 picks a free one")
+    https_port: Port | None = _setting(
+        None, "A second port, like 8443, for the HTTPS that a phone's microphone needs"
+    )
+    wyoming_port: Port | None = _setting(
+        None, "A port for Home Assistant's speech, like 10300, for --trust-network only"
+    )
+    public_url: Annotated[str, AfterValidator(lambda text: _web_address(text).rstrip("/"))] | None = _setting(
+        None, "The server's address in links, if it is behind a proxy or in a container", "where it listens"
+    )
+    tls_cert: Location | None = _setting(
+        None,
+        "A PEM certificate chain for --https-port, or else for --port",
+        "for --https-port, one that hearthd makes",
+    )
     tls_key: Location | None = _setting(None, "That certificate's PEM key")
     state_dir: Location = Field(
         default_factory=_state_home,
@@ -275,6 +289,11 @@ class Settings(BaseModel):
     def tls_files(self) -> tuple[Path, Path] | None:
         return (self.tls_cert, self.tls_key) if self.tls_cert and self.tls_key else None
 
+    @property
+    def only_https(self) -> bool:
+        """Whether --port itself has TLS."""
+        return bool(self.tls_files) and self.https_port is None
+
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -341,6 +360,10 @@ def load(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
         raise HearthError(f"{given[name][1]}: {message}") from None
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise HearthError("--tls-cert and --tls-key go together. Give both.")
+    if settings.wyoming_port is not None and not settings.trust_network:
+        raise HearthError(
+            "--wyoming-port needs --trust-network with Home Assistant's address, because Wyoming has no keys."
+        )
     return settings
 
 

@@ -72,6 +72,12 @@ def shutting_down() -> HearthError:
     return unavailable("The server is shutting down. Try again when it is back.", "shutting_down")
 
 
+def disk_full() -> HearthError:
+    return HearthError(
+        "The server's disk has no room for this. Ask its owner to free some.", status=507, code="disk_full"
+    )
+
+
 def internal_error() -> HearthError:
     return HearthError(
         "The server failed while handling this request. Its log has the details.",

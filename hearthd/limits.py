@@ -32,6 +32,12 @@ LIBRARY_FILE_BYTES = 100 << 20  # In a folder. An upload is an attachment's size
 LIBRARIES_A_PERSON = 20  # Of those that they make themselves.
 DECODER_BYTES = 1 << 30  # Of address space, for the process that decodes files.
 DECODER_SECONDS = 30.0  # Of processor time for one file, so that a busy server calls none damaged.
+AUDIO_BYTES = 512 << 20  # Of an app's recording, which goes to the disk as it arrives.
+AUDIO_SECONDS = 3 * 3600
+UTTERANCE_SECONDS = 120  # From the page's microphone, or from Home Assistant.
+AUDIO_DECODER_SECONDS = 120  # Of processor time for one recording.
+RECORDINGS_A_PERSON = 4  # At once, in or out. More wait.
+SPEECH_CHARACTERS = 20_000
 
 UNWATCHED_SECONDS = 1800  # A stored chat's answer goes on this long with no device showing it.
 TEMPORARY_CHAT_SECONDS = 3600  # After the last device has left it.

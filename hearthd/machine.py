@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -63,6 +64,12 @@ def private_memory(pid: int) -> int:
     status = Path(f"/proc/{pid}/status")
     locked_files = min(_field(status, "VmLck:"), _field(status, "RssFile:"))
     return 1024 * (_field(status, "RssAnon:") + locked_files)
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies below any that is still in use, until it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cpu_features() -> list[str]:

@@ -158,13 +158,20 @@ def build_kernels(python: Path, code: Path, *prebuilt: str) -> None:
     subprocess.run([*command, *prebuilt], cwd=code, env={**os.environ, **variables})
 
 
-def update(venv: Path, requirements: list[Path], portable_file: Path | None = None) -> str:
+def update(
+    venv: Path, requirements: list[Path], portable_file: Path | None = None, *, voice: bool = False
+) -> str:
     """Returns the CMAKE_ARGS of the build that is installed, as far as they are known."""
     python, record = venv / "bin" / "python", venv / "hearthd-setup.json"
     state: dict[str, str] = json.loads(record.read_text()) if record.exists() else {}
     if not installed(python, "pip"):
         create_venv(venv)
-        state = {name: state[name] for name in ("cmake_args", "chosen") if name in state}
+        state = {name: state[name] for name in ("cmake_args", "chosen", "voice") if name in state}
+    if voice or "voice" in state:
+        state["voice"], requirements = (
+            "wanted",
+            [*requirements, requirements[0].with_stem("requirements-voice")],
+        )
     scratch = Path(tempfile.mkdtemp())
     try:
         # The binding goes first. Otherwise pip would compile its own, untrimmed.
@@ -200,6 +207,7 @@ def update(venv: Path, requirements: list[Path], portable_file: Path | None = No
 def main() -> None:
     parser = argparse.ArgumentParser(description="Bring .venv up to date.")
     parser.add_argument("--dev", action="store_true", help="add the tools for tests and benchmarks")
+    parser.add_argument("--voice", action="store_true", help="add speech, now and at every later set-up")
     parser.add_argument("--portable", type=Path, metavar="FILE", help="install this portable build")
     args = parser.parse_args()
     dev = [ROOT / "tests" / "requirements.txt"] if args.dev else []
@@ -209,7 +217,7 @@ def main() -> None:
             f"{compiler.install_command('python3.11')}\nThen run: make run PYTHON=python3.11"
         )
     try:
-        update(ROOT / ".venv", [ROOT / "requirements.txt", *dev], args.portable)
+        update(ROOT / ".venv", [ROOT / "requirements.txt", *dev], args.portable, voice=args.voice or args.dev)
     except (SetupError, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

@@ -22,7 +22,15 @@ sys.dont_write_bytecode = True  # Root must leave no files in someone's checkout
 from scripts import setup  # noqa: E402
 from scripts.native import SetupError  # noqa: E402
 
-CODE = ("app.py", "settings.py", "auth.py", "requirements.txt", "scripts", "systemd")
+CODE = (
+    "app.py",
+    "settings.py",
+    "auth.py",
+    "requirements.txt",
+    "requirements-voice.txt",
+    "scripts",
+    "systemd",
+)
 HOME = "opt/hearthd"
 COMMAND = "usr/local/bin/hearthd"
 SERVICE = "etc/systemd/system/hearthd.service"
@@ -93,7 +101,7 @@ def install(root: Path, args: argparse.Namespace) -> None:
     code, staged = root / HOME / "code", root / HOME / "code.new"
     # All that is slow or likely to fail comes first, while the old version still serves.
     stage_code(staged)
-    flags = setup.update(root / HOME / "venv", [staged / "requirements.txt"], args.portable)
+    flags = setup.update(root / HOME / "venv", [staged / "requirements.txt"], args.portable, voice=args.voice)
     if args.gpu is None and re.search(r"GGML_(CUDA|HIP|VULKAN|SYCL)=(ON|on|1)", flags):
         args.gpu = True  # Or the sandbox would hide the GPU that it was built for.
     run("systemd-sysusers", f"--root={root}", "-", text=ACCOUNT + (GPU_GROUPS if args.gpu else ""))
@@ -168,6 +176,7 @@ def main() -> None:
     parser.add_argument("action", nargs="?", choices=["install", "uninstall"], default="install")
     parser.add_argument("--socket", action=switch, help="let systemd hold the port (default: as before)")
     parser.add_argument("--gpu", action=switch, help="let the service reach GPUs (default: if built for one)")
+    parser.add_argument("--voice", action="store_true", help="add speech, now and at every upgrade")
     parser.add_argument("--portable", type=Path, metavar="FILE", help="a portable build, to compile nothing")
     parser.add_argument("--no-start", dest="start", action="store_false", help="to edit the settings first")
     parser.add_argument(

@@ -17,6 +17,7 @@ from hearthd.hosting.lifecycle import Lifecycle
 from hearthd.http.access_log import log_request
 from hearthd.http.connections import Connections
 from hearthd.http.request import BaseRequest
+from hearthd.http.trust import Trust
 from hearthd.ops.daily_backups import DailyBackups
 from hearthd.ops.metrics import Metrics
 from hearthd.serving.admission import Admission, Work
@@ -50,6 +51,10 @@ class AppContext(SimpleNamespace):
         self.responses = ResponseStore()
         self.sessions = defaultdict[str, Session](lambda: Session(LiveChats(database)))  # By person.
         self.url = ""  # Where others in the house reach the server.
+        self.https_port: int | None = None
+        self.trust = Trust(
+            settings.trust_network, settings.trust_host, settings.cors_origin, admin=settings.trust_admin
+        )
 
     async def end_answers(self) -> None:
         """Waits for the engines to end them. A step may take a while on a large model."""

@@ -57,6 +57,7 @@ async def describe(request: Request) -> HTTPResponse:
             "fixed_system_prompt": bool(rules.system_prompt),
             "storage": {"used": used, "limit": 0 if caller.by_address else rules.storage},
             "url": request.app.ctx.url,
+            "https_port": request.app.ctx.https_port,
             "pin": bool(caller.person.pin),
             "hours": rules.hours,
             "within_hours": rules.within_hours(datetime.now()),

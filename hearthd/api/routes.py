@@ -24,6 +24,7 @@ from hearthd.api.context import App, Request
 from hearthd.api.ollama import routes as ollama
 from hearthd.api.openai import routes as openai
 from hearthd.api.responses import routes as responses
+from hearthd.api.speech import routes as speech
 from hearthd.errors import HearthError
 from hearthd.http.access_log import finish_reply
 from hearthd.http.errors import explain
@@ -38,7 +39,7 @@ def is_public(request: Request) -> bool:
 
 
 def add_routes(app: App) -> None:
-    dialects = (openai, responses, embeddings, rerank, infill, anthropic, kobold, ollama)
+    dialects = (openai, responses, embeddings, rerank, speech, infill, anthropic, kobold, ollama)
     for module in (status, page, me, pins, chats, libraries, vector_stores, admin, *dialects):
         app.blueprint(module.blueprint())
     app.register_middleware(finish_reply, "response")

@@ -91,6 +91,7 @@ def _model_entry(request: Request, model: Model) -> dict[str, Any]:
         "max_model_len": model.context,
         "max_input_tokens": model.context,
         "kind": model.kind,
+        "languages": model.info.metadata.get("general.languages", []),
         "features": model.capabilities,
         "state": model.state,
     }

@@ -18,7 +18,8 @@ from hearthd.cli.output import moment
 from hearthd.errors import HearthError
 from hearthd.hosting.memory import ram_limits, spare_ram
 from hearthd.http import transport
-from hearthd.models import catalog
+from hearthd.http.tls import load_context
+from hearthd.models import catalog, voice_extra
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
@@ -28,7 +29,7 @@ from hearthd.protocol.plans import total
 from hearthd.store import backup
 from hearthd.store.catalog import SHELF, SavedCatalog, read_shelf
 from hearthd.store.database import Database
-from settings import Settings, as_written
+from settings import Settings, as_written, flag_of
 
 # The features that decide llama.cpp's speed, by its name for each and by Linux's.
 _FEATURES = {"AVX": "avx", "AVX2": "avx2", "AVX512": "avx512f", "NEON": "asimd", "DOTPROD": "asimddp"}
@@ -70,11 +71,16 @@ def run(settings: Settings) -> None:
         report.say(f"{__version__} on Python {platform.python_version()}, {platform.machine()}")
     running = False
     with report.about("port"):
-        running = _check_port(report, settings.host, settings.port, tls=settings.tls_files is not None)
-    if tls := settings.tls_files:
-        with report.about("TLS"):
-            transport.tls_context(*tls)
+        running = _check_port(report, settings.host, settings.port, tls=settings.only_https)
+        for name in () if running else ("https_port", "wyoming_port"):
+            if port := getattr(settings, name):
+                transport.bind(settings.host, port, flag_of(name)).close()
+    with report.about("TLS"):
+        if tls := settings.tls_files:
+            load_context(*tls)
             report.say(f"{tls[0]} matches its key")
+        elif settings.https_port is not None and not shutil.which("openssl"):
+            raise HearthError("--https-port needs the program openssl, to make its certificate. Install it.")
     for topic, folder in (("state", settings.state_dir), ("downloads", machine.cache_home())):
         with report.about(topic):
             _check_folder(report, folder.absolute())
@@ -265,6 +271,7 @@ def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
             if entry.problem:
                 raise HearthError(entry.problem)
             report.say(f"{names}: {in_words(check_again(entry.file).size)}, in {entry.file.path}")
+            voice_extra.require(entry.kind)
             if plan:
                 made = inspect(Inspect(process.spec, limits)).plan
                 report.say(f"{names}: {plan_in_words(made)}")

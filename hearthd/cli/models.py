@@ -107,6 +107,8 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
     info = view.put(entry, catalog.hub_repository(source), must_see="projector" in wanted)
     view.refresh()
     print(f"Added {entry.name} ({entry.kind}, {in_words(file.size)}): {plan_in_words(info.plan)}.")
+    if entry.kind == "transcription":
+        print("A phone gives its microphone only to HTTPS. Start hearthd with --https-port 8443 for that.")
 
 
 def import_all(settings: Settings, _: argparse.Namespace) -> None:

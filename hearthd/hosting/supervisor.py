@@ -49,6 +49,7 @@ class Requester:
 
     person_id: str
     background: bool = False
+    urgent: bool = False  # Speech, which goes ahead of other models' work.
 
 
 class NotWantedError(Exception):

@@ -5,7 +5,10 @@ import contextlib
 import logging
 import math
 import resource
+import socket
+import ssl
 import time
+from functools import partial
 from typing import Any
 
 from sanic.http.constants import Stage
@@ -103,3 +106,26 @@ class Protocol(HttpProtocol):
             self._stalled = self.loop.call_later(limits.SEND_SECONDS, self._drop_if_stalled, waiting)
         else:
             self.abort()  # type: ignore[no-untyped-call]
+
+
+class SecondPort:
+    """Serves the same app on another socket, with TLS. Sanic's own way would share no graceful stop."""
+
+    def __init__(self, app: Any, sock: socket.socket, tls: ssl.SSLContext) -> None:
+        self._app, self._socket, self._tls = app, sock, tls
+        self._server: asyncio.Server | None = None
+        self._open: set[Protocol] = set()
+
+    async def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        protocol = partial(Protocol, loop=loop, app=self._app, connections=self._open)
+        self._server = await loop.create_server(protocol, sock=self._socket, ssl=self._tls)
+
+    async def stop(self) -> None:
+        if self._server:
+            self._server.close()
+        deadline = time.monotonic() + self._app.config.GRACEFUL_SHUTDOWN_TIMEOUT
+        while not all(each.is_idle for each in self._open) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        for connection in list(self._open):
+            connection.close()

@@ -1,7 +1,9 @@
 """Reads a request's body from its connection, once the gate has let it in."""
 
 import asyncio
-from typing import cast
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, cast
 
 from hearthd import limits
 from hearthd.errors import HearthError
@@ -22,15 +24,38 @@ def body_size(request: Request) -> int:
 
 async def receive_body(request: Request) -> None:
     if request.stream and request.stream.request_body:
-        try:
-            async with asyncio.timeout(limits.BODY_SECONDS):
-                await request.receive_body()  # type: ignore[no-untyped-call]
-        except TimeoutError:
-            request.close_afterwards()
-            message = f"The request's body took more than {limits.BODY_SECONDS} seconds to arrive."
-            raise HearthError(message, status=408, code="timeout") from None
-        # Sanic stops reading when a large body fills its buffer, and would never see the client leave.
-        cast(asyncio.Transport, request.transport).resume_reading()
+        async with _in_time(request):
+            await request.receive_body()  # type: ignore[no-untyped-call]
+        _watch_for_leaving(request)
+
+
+async def chunks_of(request: Request, most: int) -> AsyncIterator[bytes]:
+    """For a route that reads its own body. That may take long, if it never pauses for long."""
+    stream: Any = request.stream
+    stream.request_max_size = most
+    while True:
+        async with _in_time(request):
+            chunk = await stream.read()
+        if not chunk:
+            break
+        yield chunk
+    _watch_for_leaving(request)
+
+
+@contextlib.asynccontextmanager
+async def _in_time(request: Request) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            yield
+    except TimeoutError:
+        request.close_afterwards()
+        message = f"The request's body took more than {limits.BODY_SECONDS} seconds to arrive."
+        raise HearthError(message, status=408, code="timeout") from None
+
+
+def _watch_for_leaving(request: Request) -> None:
+    """Sanic stops reading when a large body fills its buffer, and would never see the client leave."""
+    cast(asyncio.Transport, request.transport).resume_reading()
 
 
 def vouch_for(request: Request) -> None:

@@ -5,7 +5,6 @@ import errno
 import fcntl
 import os
 import socket
-import ssl
 from pathlib import Path
 
 from hearthd.errors import HearthError
@@ -27,32 +26,24 @@ def listen(host: str, port: int) -> socket.socket:
     raise HearthError("the socket unit must have exactly one ListenStream, and Accept=no.")
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=512, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:
-        fix = "--port" if getattr(error, "errno", 0) in (errno.EADDRINUSE, errno.EACCES) else "--host"
+        fix = flag if getattr(error, "errno", 0) in (errno.EADDRINUSE, errno.EACCES) else "--host"
         cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
         raise HearthError(f"cannot listen on {host} port {port}: {cause}. Choose another {fix}.") from error
 
 
-def tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(certificate, key, password="")
-    except OSError as error:
-        raise HearthError(
-            f"--tls-cert and --tls-key must be a matching pair of readable PEM files, unencrypted: {error}"
-        ) from error
-    return context
-
-
 def public_url(host: str, port: int, *, tls: bool) -> str:
     """Where others in the house can reach the server."""
-    if host in ("0.0.0.0", "::"):
-        host = _lan_address() or "localhost"
+    host = public_host(host)
     return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def public_host(host: str) -> str:
+    return (_lan_address() or "localhost") if host in ("0.0.0.0", "::") else host
 
 
 def _lan_address() -> str | None:

@@ -38,9 +38,9 @@ class Trust:
         self._hosts = {socket.gethostname().lower(), *(host.lower() for host in hosts)}
         self._origins = [origin_pattern(origin) for origin in origins if origin != "*"]
 
-    def covers(self, request: Request) -> bool:
+    def covers(self, peer: str) -> bool:
         try:
-            address = ipaddress.ip_address(request.ip)
+            address = ipaddress.ip_address(peer)
         except ValueError:
             return False  # A Unix socket
         address = getattr(address, "ipv4_mapped", None) or address

@@ -37,9 +37,8 @@ def plan_in_words(plan: Plan) -> str:
     if layout.cpu_experts:
         location += f", the experts of {layout.cpu_experts} of them in RAM"
     memory = " and ".join(f"{in_words(size)} of {name}" for name, size in plan.memory.items())
-    return (
-        f"context {plan.context}, parallel {plan.parallel}, threads {plan.threads}, {location}, in {memory}"
-    )
+    context = f"context {plan.context}, parallel {plan.parallel}, " if plan.context else ""
+    return f"{context}threads {plan.threads}, {location}, in {memory}"
 
 
 def need_disk(folder: Path, size: int, purpose: str) -> None:

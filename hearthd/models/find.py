@@ -1,8 +1,10 @@
 """Finds the model to serve. One that is ready costs a few small reads: no network and no heavy import."""
 
+import glob
 import logging
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -136,8 +138,16 @@ def _default(store: Path, choice: Path, progress: ProgressCallback, *, mmap: boo
 
 def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallback) -> ModelFile:
     path = source.path
-    if path.suffix == ".safetensors" or path.name in ("config.json", "model.safetensors.index.json"):
+    if path.suffix == ".safetensors" or path.name in (
+        "config.json",
+        "model.safetensors.index.json",
+        "model.bin",
+    ):
         path = path.parent
+    if path.name.endswith((".onnx", ".onnx.json")):
+        voice = path.with_name(path.name.removesuffix(".json"))
+        inputs = stamp(path.parent.glob(f"{glob.escape(voice.name)}*"))
+        return _prepared(prepare.PrepareTask(Local(voice), store, inputs=inputs), progress)
     if not path.is_dir():
         if source.tag:
             raise HearthError(f"{path} is one file, so :{source.tag} cannot apply. Leave it out.")
@@ -149,9 +159,17 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
     listing = [file.relative_to(path).as_posix() for file in files]
     if not source.tag and len(several := names.different_models(listing)) > 1:
         raise HearthError(f"{path} holds several models. Name one of them: {', '.join(several[:10])}.")
-    if chosen := names.choose_file(listing, source.tag, embedding=embedding, location=str(path)):
+    if not names.models_among(listing) and (found := names.choose_voice(listing, source.tag, str(path))):
+        return _local(Local(path / found), store, embedding, progress)
+    if not names.is_ready_whisper(listing) and (
+        chosen := names.choose_file(listing, source.tag, embedding=embedding, location=str(path))
+    ):
         return checked(path / chosen, names.short_name(chosen))
-    inputs = stamp(file for file in files if file.suffix in (".safetensors", ".json", ".jinja"))
+    inputs = stamp(
+        file
+        for file in files
+        if file.suffix in (".safetensors", ".json", ".jinja") or file.name == "model.bin"
+    )
     return _prepared(
         prepare.PrepareTask(Local(path.resolve(), source.tag), store, embedding, inputs), progress
     )
@@ -159,14 +177,19 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
 
 def _prepared(task: prepare.PrepareTask, progress: ProgressCallback) -> ModelFile:
     """The file that `task` made last time if it is still sound, or else a new one."""
-    name = re.sub(r"(?i)[-_.]gguf$", "", task.name)
+
+    def found(path: Path) -> ModelFile:
+        model = checked(path, re.sub(r"(?i)[-_.]gguf$", "", task.name))
+        # One repository holds many voices.
+        return replace(model, name=read_metadata(path)["general.name"]) if model.kind == "speech" else model
+
     record = task.store / f"{task.name}-{digest(task.source, task.embedding)}.json"
     known = read_json(record, prepare.VERSION)
     if known.get("inputs") == task.inputs:
         with suppress(HearthError):
-            return checked(relocated(Path(str(known.get("file"))), task.store), name)
+            return found(relocated(Path(str(known.get("file"))), task.store))
     path = prepare.run(task, progress)
-    model = checked(path, name)
+    model = found(path)
     _remember(record, prepare.VERSION, inputs=task.inputs, file=str(path))
     return model
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from hearthd.models.header import RANK_POOLING, model_value
 
+WHISPER, PIPER = "whisper-ctranslate2", "piper"  # The architectures of bundle.py's files.
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -52,6 +54,22 @@ _KINDS = (
         lambda metadata: model_value(metadata, "pooling_type") == RANK_POOLING,
         "hearthd.runtime.embedding_model:EmbeddingLoader",
         "cross-encoder/ms-marco-MiniLM-L6-v2",
+        companion=True,
+    ),
+    Kind(
+        "transcription",
+        "a speech recognition model",
+        lambda metadata: metadata.get("general.architecture") == WHISPER,
+        "hearthd.runtime.speech.loader:SpeechLoader",
+        "openai/whisper-small",
+        companion=True,
+    ),
+    Kind(
+        "speech",
+        "a voice",
+        lambda metadata: metadata.get("general.architecture") == PIPER,
+        "hearthd.runtime.speech.loader:SpeechLoader",
+        "rhasspy/piper-voices:en_US-ljspeech-medium",
         companion=True,
     ),
 )

@@ -1,5 +1,6 @@
 """What the names of GGUF files say: shards, quantizations and side files."""
 
+import difflib
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -7,6 +8,8 @@ from pathlib import Path, PurePosixPath
 from hearthd.errors import HearthError
 
 IMPORT_TYPES = ("Q8_0", "Q4_0", "F16")
+# All of a Whisper model that is ready for CTranslate2.
+WHISPER_FILES = re.compile(r"model\.bin|(config|tokenizer|vocabulary)\.json|vocabulary\.txt")
 
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANTIZATION = re.compile(
@@ -96,6 +99,27 @@ def choose_file(listing: list[str], tag: str, *, embedding: bool, location: str)
     offered.update(IMPORT_TYPES if convertible else ())
     hint = " For another, use a GGUF of the model." if convertible else ""
     raise HearthError(f"{location} has no {tag}. It offers {', '.join(sorted(offered))}.{hint}")
+
+
+def is_ready_whisper(listing: list[str]) -> bool:
+    return "model.bin" in listing and "tokenizer.json" in listing
+
+
+def choose_voice(listing: list[str], wanted: str, location: str) -> str | None:
+    """The file of the Piper voice that `wanted` names, or of the only one. None if there are no voices."""
+    voices = {
+        PurePosixPath(name).name.removesuffix(".onnx.json"): name[:-5]
+        for name in listing
+        if name.endswith(".onnx.json")
+    }
+    wanted = wanted.removesuffix(".json").removesuffix(".onnx").lower()
+    exact = [name for name in voices if wanted in (name.lower(), voices[name].lower()[:-5])]
+    near = exact or sorted(name for name in voices if wanted in voices[name].lower())
+    if len(near) == 1 or not voices:
+        return voices[near[0]] if voices else None
+    examples = near or difflib.get_close_matches(wanted, voices, 5, 0)
+    problem = f"holds {len(near)} such voices" if near else f"has no voice {wanted}"
+    raise HearthError(f"{location} {problem}. Name one after a colon, like {', '.join(examples[:8])}.")
 
 
 def projectors_among(names: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Pictures and documents in a message. It imports nothing heavy, because their decoder starts often."""
 
+import re
 from dataclasses import dataclass, field
 
 # Stands in a message's text for its next attachment. It is a lone surrogate, which no request can hold.
@@ -8,6 +9,16 @@ UNSEEN = "[A picture was here, which the model cannot see.]"
 UNREAD = "[An attachment was here, which the model cannot read.]"
 MOST_ATTACHMENTS = 64  # In one request. Each page of a scan counts as one.
 TIFF_STARTS = (b"II*\0", b"MM\0*")  # Scanners put many pages in one, so it is a document.
+_RECORDING = re.compile(
+    rb"RIFF....WAVE|OggS\0|fLaC[\0\x80]|ID3[\2-\4]\0|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]|\x1aE\xdf\xa3|#!AMR|caff\0"
+    rb"|FORM....AIF|\0...ftyp(?!hei|hev|mif|msf|avi)",
+    re.DOTALL,
+)
+
+
+def is_recording(data: bytes) -> bool:
+    """Sound, or a video that may have some."""
+    return bool(_RECORDING.match(data))
 
 
 @dataclass(frozen=True)

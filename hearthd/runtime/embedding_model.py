@@ -1,7 +1,6 @@
 """An embedding model or a reranker in its process. It shares the CPU between operations."""
 
 import base64
-import queue
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,14 +10,14 @@ import numpy as np
 import orjson
 
 from hearthd.errors import HearthError
-from hearthd.protocol.messages import BatchTexts, Call, Cancel, Embed, ModelInfo, Result, Stop
+from hearthd.protocol.messages import BatchTexts, Call, Embed, ModelInfo
+from hearthd.runtime.call_queue import CallQueue
 from hearthd.runtime.llama import embedder, native
 from hearthd.runtime.llama.embedder import Embedder
 from hearthd.runtime.loader import Link, LlamaLoader
 from hearthd.runtime.prompt.pairs import PairBuilder
 
 _CHARACTERS_A_TOKEN = 32  # Far more than text ever has. What lies past this is never tokenized.
-_STOP, _FOREGROUND, _BACKGROUND = range(3)
 
 
 class EmbeddingModel:
@@ -27,48 +26,29 @@ class EmbeddingModel:
         ranks = info.file.kind == "rerank"
         self._embedder = Embedder(model, info.plan.context, info.plan.threads, ranks=ranks)
         self._pairs = PairBuilder(model, self._embedder.vocab, info.plan.context) if ranks else None
-        self._cpu, self._stats, self._send = link.cpu, link.stats, link.send
-        self._queue: queue.PriorityQueue[tuple[int, int, Embed | None]] = queue.PriorityQueue()
-        self._wanted: set[int] = set()  # The calls in the queue that have not been cancelled.
+        self._cpu, self._stats = link.cpu, link.stats
+        self._calls = CallQueue(self._embed, link.send)
 
     def receive(self, message: Any) -> Callable[[], object] | None:
         match message:
             case Call(_, BatchTexts() as texts):
                 return lambda: list(self._embedder.batches(self._inputs(texts)))
             case Call(call_id, Embed() as embed):
-                self._wanted.add(call_id)
-                self._queue.put((_BACKGROUND if embed.background else _FOREGROUND, call_id, embed))
-            case Cancel(call_id):
-                self._wanted.discard(call_id)
-            case Stop():
-                self._queue.put((_STOP, 0, None))
+                self._calls.put(call_id, embed, urgent=not embed.background)
+            case _:
+                self._calls.receive(message)
         return None
 
     def serve(self) -> None:
-        while True:
-            priority, call_id, embed = work = self._queue.get()
-            if embed is None:
-                return
-            result: list[bytes] | HearthError | None
-            try:
-                result = self._embed(embed, call_id, priority) if call_id in self._wanted else None
-            except HearthError as error:
-                result = error
-            if result is None and call_id in self._wanted:
-                self._queue.put(work)
-            else:
-                self._wanted.discard(call_id)
-                self._send(Result(call_id, result))
+        self._calls.serve()
 
-    def _embed(self, embed: Embed, call_id: int, priority: int) -> list[bytes] | None:
-        """None if it was cancelled, or more urgent work came. One long input can pause between operations."""
+    def _embed(self, embed: Embed, give_up: Callable[[], bool]) -> list[bytes] | None:
+        """One long input can pause between operations."""
 
         def between_operations() -> bool:
             self._stats.record_progress()
             self._cpu.take()
-            with self._queue.mutex:
-                overtaken = bool(self._queue.queue) and self._queue.queue[0][0] < priority
-            return overtaken or call_id not in self._wanted
+            return give_up()
 
         with self._cpu:
             rows = self._embedder.embed(embed.batch, between_operations)

@@ -7,6 +7,7 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from datetime import date, datetime, timedelta
 from typing import Any, Literal
 
@@ -26,10 +27,11 @@ from hearthd.store.ledger import Account, Ledger, accounts_of
 from hearthd.store.rules import Limits
 
 # A route declares this as its `ctx_work`. "other" needs nothing but memory for its body.
-Purpose = Literal["answer", "embedding", "read-ahead", "tokenizer", "watch", "other"]
+# "audio" is an app's speech, and "voice" the page's, which goes with an answer that is counted already.
+Purpose = Literal["answer", "embedding", "audio", "voice", "read-ahead", "tokenizer", "watch", "other"]
 
-_METERED = ("answer", "embedding")  # What requests-per-minute and max-parallel count.
-_SPENDING = (*_METERED, "read-ahead")
+_METERED = ("answer", "embedding", "audio")  # What requests-per-minute and max-parallel count.
+_SPENDING = (*_METERED, "voice", "read-ahead")
 _USING_A_MODEL = (*_SPENDING, "tokenizer")
 _MINUTE = 60.0
 _WATCH_SECONDS = 0.5
@@ -166,6 +168,23 @@ class Work:
     @property
     def may_search_web(self) -> bool:
         return bool(self.admission.host.settings.search_url) and self.caller.person.rules.web_search
+
+    def hurried(self, urgent: bool) -> Requester:
+        """For speech that someone is waiting for. A background key is never in a hurry."""
+        return replace(self.requester, urgent=urgent and not self.requester.background)
+
+    async def wait_for_turn(self, at_once: int) -> None:
+        """Among the person's own work of this purpose."""
+
+        def may_go() -> bool:
+            self.raise_if_aborted()
+            alike = (each for each in self.admission.in_flight if each.purpose == self.purpose)
+            return (
+                sum(self.same_person(each) and each.admitted_at < self.admitted_at for each in alike)
+                < at_once
+            )
+
+        await self.admission.until(may_go)
 
     def outlast(self, future: asyncio.Future[Any]) -> None:
         """Its reservations hold until this is done, even if the caller has left."""

@@ -38,6 +38,17 @@ async def with_documents_read(work: Work, model: Model, request: GenerationReque
     return replace(request, messages=tuple(messages), memory=first + request.memory, attachments=pictures)
 
 
+async def document_of(work: Work, data: bytes, name: str, *, remember: bool) -> Document:
+    async def listen() -> Document:
+        from hearthd.serving.speech.transcription import read_voice_note
+
+        return await read_voice_note(work, data)
+
+    return await work.admission.documents.read(
+        work.caller.person.id, data, name, remember=remember, listen=listen
+    )
+
+
 class _Expander:
     """It is given the newest files first, and counts down what a request may still hold."""
 
@@ -68,8 +79,8 @@ class _Expander:
         if attachment.is_picture:
             self._pictures -= 1
             return PLACEHOLDER, (attachment,)
-        document = attachment.document or await self._work.admission.documents.read(
-            self._work.caller.person.id, attachment.data, attachment.name, remember=True
+        document = attachment.document or await document_of(
+            self._work, attachment.data, attachment.name, remember=True
         )
         self._check(attachment, document)
         self._characters -= document.characters

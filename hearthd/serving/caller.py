@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hearthd.errors import HearthError
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
+from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import Key
 from hearthd.store.people import Person
 
@@ -30,6 +31,11 @@ class Caller:
                 "--trust-admin."
             )
             raise HearthError(message, status=403, code="admin_only")
+
+
+def trusted_caller(key_cache: KeyCache, address: str, *, admin: bool = False) -> Caller:
+    key = Key(f"({address})", "", admin=admin, person=f"({address})")
+    return Caller(key, key_cache.person_of(key), by_address=True)
 
 
 class AllowedModels:

@@ -3,10 +3,11 @@
 import asyncio
 import hashlib
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 
 from hearthd.errors import shutting_down
 from hearthd.helper import Helper, HelperEndedError
-from hearthd.protocol.attachments import Document
+from hearthd.protocol.attachments import Document, is_recording
 
 _IDLE_SECONDS = 5
 _REMEMBERED_CHARACTERS = 4 << 20
@@ -21,17 +22,29 @@ class DocumentReader:
         self._reading: dict[_Key, asyncio.Task[Document]] = {}
         self._known: OrderedDict[_Key, Document] = OrderedDict()
 
-    async def read(self, person: str, data: bytes, name: str, *, remember: bool) -> Document:
-        """`remember` is for apps, which send a chat's files again with each turn."""
+    async def read(
+        self,
+        person: str,
+        data: bytes,
+        name: str,
+        *,
+        remember: bool,
+        listen: Callable[[], Awaitable[Document]],
+    ) -> Document:
+        """`remember` is for apps, which send a chat's files again with each turn. `listen` is for sound."""
         key = person, await asyncio.to_thread(lambda: hashlib.sha256(data).digest() + name.encode())
-        if not (document := self._known.get(key)):
+        decoder = self._decoder_of(person)
+        if not (document := self._known.get(key)) and is_recording(data):
+            document = await listen()
+            remember &= not document.problem  # The owner may add the model that was lacking.
+        elif not document:
             # One at a time, or a person who cancels could queue up files without end.
             while key not in self._reading and (own := [each for each in self._reading if each[0] == person]):
                 await asyncio.wait([self._reading[own[0]]])
             if key not in self._reading:
-                self._reading[key] = asyncio.create_task(self._decode(key, data, name))
+                self._reading[key] = asyncio.create_task(self._decode(decoder, key, data, name))
             document = await asyncio.shield(self._reading[key])
-        if remember and person in self._decoders:
+        if remember and self._decoders.get(person) is decoder:
             self._known[key] = document
             self._known.move_to_end(key)
             while (
@@ -50,12 +63,18 @@ class DocumentReader:
     async def close(self) -> None:
         await asyncio.gather(*map(self.forget, list(self._decoders)))
 
-    async def _decode(self, key: _Key, data: bytes, name: str) -> Document:
+    def _decoder_of(self, person: str) -> Helper:
+        """Its process starts only when it is used."""
         from hearthd.documents import decoder
 
         new = Helper(decoder.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=_IDLE_SECONDS)
+        return self._decoders.setdefault(person, new)
+
+    async def _decode(self, helper: Helper, key: _Key, data: bytes, name: str) -> Document:
+        from hearthd.documents import decoder
+
         try:
-            return await self._decoders.setdefault(key[0], new).run(decoder.read_document, data, name)
+            return await helper.run(decoder.read_document, data, name)
         except HelperEndedError:
             if key[0] not in self._decoders:  # It was closed, which is no fault of the file's.
                 raise shutting_down() from None

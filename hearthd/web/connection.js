@@ -9,7 +9,7 @@ import { notify } from "./notices.js";
 export const connection = { ready: false, me: null, models: [] };
 
 export const canStore = () => connection.me?.storage.limit !== 0;
-export const announce = (name) => dispatchEvent(new Event(name));
+export const announce = (name, detail) => dispatchEvent(new CustomEvent(name, { detail }));
 
 // On a small machine that also runs the server, the model pays for each frame.
 export const paintInterval = () =>
@@ -33,7 +33,10 @@ let modelsTimer;
 export async function refreshModels() {
   clearTimeout(modelsTimer);
   try {
-    connection.models = (await call("GET", "/v1/models")).data.filter(({ kind }) => kind === "chat");
+    const { data } = await call("GET", "/v1/models");
+    connection.models = data.filter(({ kind }) => kind === "chat");
+    connection.listener = data.find(({ kind }) => kind === "transcription");
+    connection.voice = data.find(({ kind }) => kind === "speech");
     notify("loading");
     announce("models");
   } catch (error) {

@@ -14,7 +14,7 @@ import {
   startComposer,
   unsentNewChat,
 } from "./composer.js";
-import { canStore, connection, paintInterval, watch } from "./connection.js";
+import { announce, canStore, connection, paintInterval, watch } from "./connection.js";
 import { $, button, setText } from "./dom.js";
 import { offerToMove, readLocalChat } from "./local-chats.js";
 import { complain, notify, tell } from "./notices.js";
@@ -62,6 +62,7 @@ async function ask(body, latest = () => ({})) {
   attempt.stored = stored;
   if (!stored || asked !== chat || chat.has(attempt.id)) sending.delete(asked.id);
   if (stored) noLongerBlank(asked);
+  if (stored && asked === chat) announce("asked", { url: asked.url, id: attempt.id });
   show();
   return stored;
 }
@@ -229,6 +230,18 @@ addEventListener("locked", () => {
 });
 addEventListener("local-chats", () => chat.local && navigate());
 addEventListener("model", () => typed(currentDraft()));
+addEventListener("models", () => {
+  show();
+  if (!connection.listener && !connection.voice) return;
+  const forVoice = {
+    stop: () => isBusy() && stop(),
+    readAhead: () => typed({ ...currentDraft(), content: currentDraft().content || "…" }),
+  };
+  import("./voice.js").then(
+    ({ startVoice }) => startVoice(forVoice),
+    () => tell("error", "Reload the page to use speech."),
+  );
+});
 addEventListener("me", () => {
   document.body.classList.remove("locked");
   $("dialog:has([name=pin]):not(:has([name=new]))")?.close(); // Another tab has been unlocked.

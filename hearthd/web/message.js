@@ -13,6 +13,7 @@ import {
   submitOnEnter,
 } from "./dom.js";
 import { account } from "./accounts.js";
+import { announce, connection } from "./connection.js";
 import { fileView } from "./files.js";
 import { Markdown } from "./markdown.js";
 import { setDirection } from "./sanitize.js";
@@ -204,11 +205,9 @@ export class AnswerView extends View {
     }
     if (status) this.#stream(message, status);
     else this.#markdown.finish(message);
-    if (
-      !versions ||
-      !this.changed(versions.length, busy, last, !status, state, search?.done, status ? "" : content.length)
-    )
-      return;
+    const speaks = Boolean(connection.voice) && !this.chat.local;
+    const facts = [busy, last, !status, state, search?.done, speaks, status ? "" : content.length];
+    if (!versions || !this.changed(versions.length, ...facts)) return;
     this.header.replaceChildren(versionSwitch(message, versions, this.actions));
     this.node.setAttribute("aria-busy", Boolean(status)); // Screen readers wait for the whole answer.
     const open = last && !busy && !this.chat.local;
@@ -230,6 +229,11 @@ export class AnswerView extends View {
     setText(this.#status, figures.filter(Boolean).join(" · "));
     const tools = [
       content && copyButton("Copy", () => content),
+      content &&
+        speaks &&
+        iconButton("speaker", "Read aloud", () =>
+          announce("read-aloud", { url: this.chat.url, id: message.id }),
+        ),
       open && message.parent && iconButton("again", "Regenerate", () => this.actions.regenerate(message)),
       this.#status.textContent &&
         iconButton("info", "Details", () => document.body.classList.toggle("details")),

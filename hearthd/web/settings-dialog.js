@@ -113,6 +113,7 @@ async function openSettings() {
   const list = el("ul", { className: "list" }, ...ruleRows(), libraries, pinRow());
   const parts = [
     field("About you", "system", fixed ? "" : own.system, prompt, "textarea"),
+    connection.listener && (await import("./voice.js")).languageField(),
     el("details", {}, el("summary", {}, "Advanced"), el("div", { className: "pair" }, ...figures)),
     list,
     el("h3", {}, "Your devices"),
@@ -120,10 +121,11 @@ async function openSettings() {
     ...backup(),
   ];
   ask("Settings", parts, "Save", async (fields) => {
-    const { system, temperature, most } = changedFields(fields);
+    const { system, language, temperature, most } = changedFields(fields);
     const number = (text) => text && Number(text);
     const changes = {
       system,
+      language,
       temperature: temperature === "" ? null : number(temperature),
       length: most === "" ? null : number(most),
     };

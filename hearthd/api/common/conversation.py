@@ -28,6 +28,7 @@ class _File(Body):
     url: str = ""
     file_data: str = ""
     filename: str = ""
+    data: str = ""
 
 
 class Part(Body):
@@ -38,6 +39,7 @@ class Part(Body):
     refusal: str = ""
     image_url: str | _File = ""
     file: _File | None = None
+    input_audio: _File | None = None
     file_data: str = ""
     file_url: str = ""
     filename: str = ""
@@ -55,6 +57,8 @@ class Part(Body):
             case "file" | "input_file":
                 file = self.file or self
                 return read_attachment(file.file_data or self.file_url, name=file.filename)
+            case "input_audio" if self.input_audio:
+                return read_attachment(self.input_audio.data, name="voice note")
         return other_media(self.type)
 
 

@@ -46,14 +46,14 @@ class _Output:
 
 def check_config(folder: Path) -> None:
     """Refuses all that config.json alone rules out."""
-    with _blaming(folder):
+    with blaming(folder):
         config = architecture.read_config(folder)
         architecture.write_architecture(gguf.GGUFWriter(None, config["model_type"]), config, folder)
 
 
 def check_tensors(folder: Path, config: dict[str, Any], headers: dict[Path, bytes]) -> None:
     """Refuses what `convert` would, given only the header of each file of weights."""
-    with _blaming(folder):
+    with blaming(folder):
         tensors = [tensor for path, header in headers.items() for tensor in parse_header(path, header)]
         list(_plan(tensors, config, Type.F16))
         if "vision_config" in config:
@@ -62,7 +62,7 @@ def check_tensors(folder: Path, config: dict[str, Any], headers: dict[Path, byte
 
 def describe(folder: Path) -> tuple[gguf.GGUFWriter, dict[str, Any]]:
     """A writer that holds everything but the weights, and the model's configuration."""
-    with _blaming(folder):
+    with blaming(folder):
         config = architecture.read_config(folder)
         writer = gguf.GGUFWriter(None, config["model_type"])
         architecture.write_architecture(writer, config, folder)
@@ -79,7 +79,7 @@ def convert(
     prefix = f"{name}-{tag}-{digest(origin)[:8]}"
     target = store / f"{prefix}-{digest(edition)[:8]}.gguf"
     store.mkdir(parents=True, exist_ok=True)
-    with (store / "import.lock").open("w") as lock, _blaming(folder):
+    with (store / "import.lock").open("w") as lock, blaming(folder):
         fcntl.flock(lock, fcntl.LOCK_EX)
         with suppress(HearthError):
             read_metadata(target)
@@ -121,7 +121,7 @@ def _publish(
 
 
 @contextmanager
-def _blaming(folder: Path) -> Iterator[None]:
+def blaming(folder: Path) -> Iterator[None]:
     """A checkpoint is other people's JSON, which can lack any key or hold any type."""
     try:
         yield

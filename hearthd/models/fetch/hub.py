@@ -11,8 +11,8 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from hearthd.errors import HearthError
-from hearthd.models import names
-from hearthd.models.convert import checkpoint, importer
+from hearthd.models import names, voice_extra
+from hearthd.models.convert import checkpoint, importer, speech
 from hearthd.models.fetch import downloads, resume
 from hearthd.models.files import ProgressCallback, in_words, need_disk
 from hearthd.models.source import Remote
@@ -27,13 +27,15 @@ _HEADER_BYTES = 1 << 20  # Enough for about 8,000 tensors.
 def fetch(
     source: Remote, store: Path, progress: ProgressCallback, *, embedding: bool, most_bytes: int | None
 ) -> Path:
-    """Returns a GGUF's first shard, or a folder to convert."""
+    """Returns a GGUF's first shard, or a folder or a voice to convert."""
     # Its warnings are advice for programmers, printed by its own handler. Failures arrive as exceptions.
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
     repository = _Repository(source, store, progress)
     if repository.outage and repository.sizes:
         log.warning("%s Trying the copy in the cache.", repository.outage.message)
     try:
+        if speech_model := _fetch_speech_model(source, repository):
+            return speech_model
         chosen = _choose(source, list(repository.sizes), embedding)
     except HearthError as error:
         raise repository.outage or error from None
@@ -55,6 +57,26 @@ def fetch(
         raise repository.outage or error from None
     repository.download(checkpoint.weight_files(repository.folder))
     return repository.folder
+
+
+def _fetch_speech_model(source: Remote, repository: "_Repository") -> Path | None:
+    listing, folder = list(repository.sizes), repository.folder
+    if voice := names.choose_voice(listing, source.tag or source.inside, source.repo):
+        voice_extra.require("speech")
+        repository.download([voice, f"{voice}.json"])
+        return folder / voice
+    if "config.json" not in listing or names.models_among(listing):
+        return None
+    repository.download(["config.json"])
+    if not speech.kind_at(folder):
+        return None
+    voice_extra.require("transcription")
+    if names.is_ready_whisper(listing):
+        repository.download(list(filter(names.WHISPER_FILES.fullmatch, listing)))
+    else:
+        repository.download(list(filter(checkpoint.DESCRIPTIONS.fullmatch, listing)))
+        repository.download(checkpoint.weight_files(folder))
+    return folder
 
 
 def _check_convertible(repository: "_Repository") -> None:

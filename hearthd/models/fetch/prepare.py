@@ -88,7 +88,7 @@ def serve(channel: Channel) -> None:
 
 
 def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
-    from hearthd.models.convert import importer
+    from hearthd.models.convert import importer, speech
 
     if isinstance(task.source, Local):
         path, origin = task.source.path, str(task.source.path)
@@ -101,7 +101,11 @@ def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
             task.source, task.store, progress, embedding=task.embedding, most_bytes=task.most_bytes
         )
         origin = f"{task.source.repo}@{task.source.revision}"
-        if not path.is_dir():
+        if not (path.is_dir() or speech.kind_at(path)):
             return path
+    if speech.kind_at(path):
+        return speech.convert(
+            path, task.store, task.name, origin, (VERSION, task.inputs, str(path)), progress
+        )
     edition = (VERSION, task.inputs, path.name)  # A snapshot's folder is named after its commit.
     return importer.convert(path, task.store, task.name, task.source.tag, origin, edition, progress)

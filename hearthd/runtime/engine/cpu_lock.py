@@ -55,6 +55,10 @@ class CpuLock:
                 self.release()
                 self._acquire()
 
+    def forgive_debt(self) -> None:
+        """For urgent work, which must not wait because earlier work ran over."""
+        self._debt = 0.0
+
     def release(self) -> None:
         if self._slice_ends is not None:
             if self._stats.cpu_share:

@@ -10,6 +10,7 @@ from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment, Document
 from hearthd.protocol.messages import Tokenize
+from hearthd.serving.attachments import document_of
 from hearthd.serving.calls import call_model
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.store.chat_parts import File, StoredMessage
@@ -68,8 +69,7 @@ async def _attachment(storage: ChatStorage, model: Model, file: File) -> Attachm
     needs_data = not document or (document.scans and model.sees)
     data = await asyncio.to_thread(store.file_data, chat, file.id) if needs_data else b""
     if not (file.picture or document):
-        person = storage.work.caller.person.id
-        document = await storage.work.admission.documents.read(person, data, file.name, remember=False)
+        document = await document_of(storage.work, data, file.name, remember=False)
         if not document.problem:
             with suppress(HearthError):  # On a full disk it is read again next time.
                 await asyncio.to_thread(store.keep_document, chat, file.id, document)

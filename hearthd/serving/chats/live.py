@@ -250,6 +250,21 @@ class LiveChats:
             if storage.chat in self._temporary:
                 self._keep(storage)
 
+    async def follow_text(self, storage: ChatStorage, message_id: str) -> AsyncGenerator[str, None]:
+        """A message's text so far, and then what it gains until it is finished. A heartbeat is empty."""
+        length, writing = 0, True
+        async with contextlib.aclosing(self.watch(storage)) as watching:
+            while writing and (news := await anext(watching, None)) is not None:
+                text = news.get("content", "")
+                if "chat" in news:
+                    messages = {each["id"]: each for each in (news["chat"] or {}).get("messages", ())}
+                    if message_id not in messages:
+                        raise not_found("answer")
+                    text = messages[message_id].get("content", "")[length:]
+                    writing = news["chat"]["writing"] == message_id
+                length += len(text)
+                yield text
+
     @cached_property
     def _memory(self) -> MemoryDatabase:
         return MemoryDatabase()

@@ -9,4 +9,5 @@ class Preferences(BaseModel):
     system: str = Field("", max_length=100_000)
     temperature: float | None = Field(None, ge=0, le=100)
     length: int | None = Field(None, ge=1, le=1 << 24)
+    language: str = Field("", pattern="^[a-z]{0,3}$")  # The one that they speak. Empty is any.
     model: str = Field("", max_length=200)  # For new chats.

@@ -1,0 +1,1 @@
+"""Speech for apps, for the page and for Home Assistant."""

@@ -1,0 +1,130 @@
+"""POST /v1/audio/transcriptions and /translations."""
+
+import math
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from typing import Any, Literal
+
+from pydantic import Field
+from sanic import HTTPResponse
+
+from hearthd import limits
+from hearthd.api.common.errors import error_body
+from hearthd.api.context import Request
+from hearthd.api.speech.names import chosen
+from hearthd.errors import HearthError
+from hearthd.http.body import Body, validate
+from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
+from hearthd.models import voice_extra
+from hearthd.protocol.speech import Heard, Segment, TranscriptionOptions
+from hearthd.serving.speech.codecs import decoded, scratch_file
+from hearthd.serving.speech.transcription import transcribe
+
+_LISTS = ("timestamp_granularities", "keywords", "languages", "include")
+
+
+class _Form(Body):
+    model: str = ""
+    language: str = ""
+    languages: list[str] = Field(default_factory=list)  # It may be any of these.
+    prompt: str = ""
+    keywords: list[str] = Field(default_factory=list)
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    temperature: float = Field(0, ge=0, le=2)
+    timestamp_granularities: list[Literal["word", "segment"]] = Field(default_factory=list)
+    include: list[str] = Field(default_factory=list)
+    stream: bool = False
+
+    def to_options(self, *, translate: bool) -> TranscriptionOptions:
+        if self.include:
+            raise HearthError(
+                "include is not supported. verbose_json has each segment's logprob.", param="include"
+            )
+        if self.stream and self.response_format not in ("json", "text"):
+            raise HearthError("A stream has only text. Leave out stream or response_format.", param="stream")
+        if (words := "word" in self.timestamp_granularities) and self.response_format != "verbose_json":
+            message = "Only verbose_json has the times of words. Set response_format to that."
+            raise HearthError(message, param="timestamp_granularities")
+        language = self.language or (self.languages[0] if len(self.languages) == 1 else "")
+        prompt = f"{', '.join(self.keywords)}. {self.prompt}" if self.keywords else self.prompt
+        plain = self.response_format in ("json", "text")
+        return TranscriptionOptions(
+            language, translate, prompt, self.temperature, "word" if words else "none" if plain else "segment"
+        )
+
+
+async def transcribe_file(request: Request) -> HTTPResponse | None:
+    return await _answer(request, translate=False)
+
+
+async def translate_file(request: Request) -> HTTPResponse | None:
+    return await _answer(request, translate=True)
+
+
+async def _answer(request: Request, *, translate: bool) -> HTTPResponse | None:
+    request.models.choose("", "transcription")  # Before a long upload.
+    voice_extra.require("transcription")
+    from hearthd.http.forms import read_form
+
+    folder = request.models.settings.state_dir
+    with scratch_file(folder) as file:
+        fields = await read_form(request, file)
+        form = validate(_Form, {name: each if name in _LISTS else each[-1] for name, each in fields.items()})
+        model, options = (
+            chosen(request.work, form.model, "transcription"),
+            form.to_options(translate=translate),
+        )
+        async with decoded(file, folder, limits.AUDIO_SECONDS) as recording:
+            windows = transcribe(request.work, model, recording, options)
+            first = await anext(windows, Heard(0, ""))  # Its failure can still have a status.
+            if form.stream:
+                await write_stream(request, _events(first, windows), lambda error: event(error_body(error)))
+                return None
+            heard = [first, *[each async for each in windows]]
+    return _reply(heard, form.response_format, options, recording.seconds)
+
+
+async def _events(first: Heard, others: AsyncIterator[Heard]) -> Frames:
+    text = ""
+    heard: Heard | None = first
+    while heard:
+        for segment in heard.segments:
+            delta = segment.text if text else segment.text.lstrip()
+            text += delta
+            yield event({"type": "transcript.text.delta", "delta": delta})
+        if not heard.segments:
+            yield comment("listening")
+        heard = await anext(others, None)
+    yield event({"type": "transcript.text.done", "text": text})
+
+
+def _reply(heard: list[Heard], shape: str, options: TranscriptionOptions, seconds: float) -> HTTPResponse:
+    segments = [segment for each in heard for segment in each.segments]
+    text = "".join(segment.text for segment in segments).strip()
+    if shape in ("text", "srt", "vtt"):
+        text = f"{text}\n" if shape == "text" else _subtitles(segments, shape)
+        return HTTPResponse(text, content_type="text/plain; charset=utf-8")
+    reply: dict[str, Any] = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
+    if shape == "verbose_json":
+        reply |= {
+            "task": "translate" if options.translate else "transcribe",
+            "language": heard[-1].language,
+            "duration": round(seconds, 2),
+            "segments": [{"id": at, "seek": 0, **asdict(segment)} for at, segment in enumerate(segments)],
+        }
+    if options.timestamps == "word":
+        reply["words"] = [word for each in heard for word in each.words]
+    return json_reply(reply)
+
+
+def _subtitles(segments: list[Segment], shape: str) -> str:
+    def moment(seconds: float) -> str:
+        minutes, thousandths = divmod(round(1000 * seconds), 60_000)
+        written = f"{minutes // 60:02}:{minutes % 60:02}:{thousandths / 1000:06.3f}"
+        return written.replace(".", ",") if shape == "srt" else written
+
+    cues = [
+        f"{number}\n{moment(each.start)} --> {moment(each.end)}\n{each.text.strip().replace('-->', '->')}\n\n"
+        for number, each in enumerate(segments, 1)
+    ]
+    return "WEBVTT\n\n" * (shape == "vtt") + "".join(cues)

@@ -1,0 +1,123 @@
+"""HTTPS: a certificate that is given or made here, kept up to date while the server runs."""
+
+import asyncio
+import contextlib
+import hashlib
+import ipaddress
+import logging
+import re
+import socket
+import ssl
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from hearthd.errors import HearthError
+from hearthd.http import transport
+from settings import Settings
+
+log = logging.getLogger("hearthd")
+
+_DAYS = 820  # Apple's devices refuse one that lasts over 825.
+_RENEW_DAYS = 30
+_CHECK_SECONDS = 2
+
+
+class Certificate:
+    """Each connection to `context` gets the newest certificate."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._seen: object = None
+        self._problem = ""
+        self._refresh()
+        self.context = self._newest
+        self.context.sni_callback = lambda connection, *_: setattr(connection, "context", self._newest)
+
+    async def keep_fresh(self) -> None:
+        """A pair that is half replaced, or wrong, leaves the earlier one in use."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            try:
+                if await asyncio.to_thread(self._refresh):
+                    log.info("Now serving a new certificate")
+                self._problem = ""
+            except HearthError as error:
+                if error.message != self._problem:
+                    log.warning("The earlier certificate stays in use: %s", error.message)
+                self._problem = error.message
+
+    def _refresh(self) -> bool:
+        files = self._settings.tls_files or (own_certificate(self._settings),) * 2
+        stamps = None
+        with contextlib.suppress(OSError):  # Loading them says what is wrong.
+            stamps = [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(Path.stat, files)]
+        if stamps and stamps == self._seen:
+            return False
+        self._newest, self._seen = load_context(*files), stamps
+        return True
+
+
+def load_context(certificate: Path, key: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise HearthError(
+            f"--tls-cert and --tls-key must be a matching pair of readable PEM files, unencrypted: {error}"
+        ) from error
+    return context
+
+
+def own_certificate(settings: Settings) -> Path:
+    """Self-signed, with its key in the same file. Each new one costs every browser a warning.
+
+    So it is replaced only near its end, or when the server has a name or an address that it lacks.
+    """
+    names, folder = _names(settings), settings.state_dir / "tls"
+    path = folder / f"{hashlib.sha256(names.encode()).hexdigest()[:16]}.pem"
+    with contextlib.suppress(OSError):
+        if time.time() - path.stat().st_mtime < (_DAYS - _RENEW_DAYS) * 86400:
+            return path
+    options = f"-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days {_DAYS} -subj /CN=hearthd"
+    extensions = (
+        f"subjectAltName={names}",
+        "extendedKeyUsage=serverAuth",
+        "basicConstraints=critical,CA:FALSE",
+    )
+    command = [
+        "openssl",
+        "req",
+        "-config",
+        "/dev/null",
+        *options.split(),
+        *(f"-addext={each}" for each in extensions),
+    ]
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            new = Path(scratch, "new.pem")
+            subprocess.run([*command, "-keyout", new, "-out", new], check=True, capture_output=True)
+            new.chmod(0o600)
+            new.replace(path)
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = error.stderr.decode(errors="replace").strip() if hasattr(error, "stderr") else error
+        raise HearthError(
+            f"cannot make a certificate for --https-port: {cause}. Install the program openssl, or give "
+            "--tls-cert and --tls-key."
+        ) from error
+    return path
+
+
+def _names(settings: Settings) -> str:
+    machine = socket.gethostname().partition(".")[0]
+    hosts = ["localhost", "127.0.0.1", "::1", machine, f"{machine}.local", *settings.trust_host]
+    hosts.append(transport.public_host(settings.host))
+    names = []
+    for host in dict.fromkeys(hosts):
+        try:
+            names.append(f"IP:{ipaddress.ip_address(host.partition('%')[0])}")
+        except ValueError:
+            names += [f"DNS:{host}"] if re.fullmatch(r"[A-Za-z0-9.-]+", host) else []
+    return ",".join(names)

@@ -1,0 +1,93 @@
+"""Bundles a Whisper model or a Piper voice."""
+
+import fcntl
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from hearthd.errors import HearthError
+from hearthd.models import names, voice_extra
+from hearthd.models.bundle import write_bundle
+from hearthd.models.convert.checkpoint import read_json
+from hearthd.models.convert.importer import blaming
+from hearthd.models.files import ProgressCallback, digest, need_disk
+from hearthd.models.header import explain_bad_download, read_metadata
+from hearthd.models.kinds import PIPER, WHISPER
+from hearthd.protocol.messages import Loading
+
+
+def kind_at(path: Path) -> str | None:
+    """`path` is a voice's file, or a folder that has at least its config.json. None for any other model."""
+    if not path.is_dir():
+        return "speech" if path.suffix == ".onnx" else None
+    config = read_json(path / "config.json")
+    is_whisper = isinstance(config, dict) and (config.get("model_type") == "whisper" or "lang_ids" in config)
+    return "transcription" if is_whisper else None
+
+
+def convert(
+    path: Path, store: Path, name: str, origin: str, edition: object, progress: ProgressCallback
+) -> Path:
+    """Returns the bundle. A new `edition` of the same `origin` replaces the one before."""
+    kind = kind_at(path) or ""
+    voice_extra.require(kind)
+    name = path.stem if kind == "speech" else name
+    prefix = f"{name}-{digest(origin)[:8]}"
+    target, scratch = store / f"{prefix}-{digest(edition)[:8]}.gguf", store / "import.parts"
+    store.mkdir(parents=True, exist_ok=True)
+    with (store / "import.lock").open("w") as lock, blaming(path):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with suppress(HearthError):
+            read_metadata(target)
+            return target
+        progress(Loading(stage := f"Converting {name}"))
+        need_disk(store, sum(file.stat().st_size for file in (path, *path.glob("model*"))), stage)
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            (_voice if kind == "speech" else _whisper)(path, scratch, name).replace(target)
+        finally:
+            shutil.rmtree(scratch)
+        for older in store.iterdir():
+            if older.name.startswith(prefix) and older.suffix == ".gguf" and older != target:
+                older.unlink()
+    return target
+
+
+def _voice(path: Path, scratch: Path, name: str) -> Path:
+    with path.open("rb") as file:
+        if error := explain_bad_download(path, file.read(512)):
+            raise error
+    config = read_json(description := path.with_suffix(".onnx.json"))
+    if "phoneme_id_map" not in config:
+        raise HearthError(f"{path} is no Piper voice without {description.name} beside it. Download both.")
+    if config.get("phoneme_type", "espeak") not in ("espeak", "PhonemeType.ESPEAK"):
+        raise HearthError(
+            f"{name} does not use espeak-ng's phonemes, which hearthd needs. Choose another voice."
+        )
+    metadata = {
+        "general.name": name,
+        "general.languages": [config.get("language", {}).get("code") or config["espeak"]["voice"]],
+    }
+    files = [scratch / "voice.onnx", scratch / "voice.json"]
+    for link, source in zip(files, (path, description), strict=True):
+        link.symlink_to(source)
+    write_bundle(scratch / "bundle", PIPER, metadata, files)
+    return scratch / "bundle"
+
+
+def _whisper(folder: Path, scratch: Path, name: str) -> Path:
+    if not (folder / "tokenizer.json").exists():
+        raise HearthError(f"{folder} lacks tokenizer.json. Use a repository like openai/whisper-small.")
+    if not (folder / "model.bin").exists():
+        from hearthd.models.convert import whisper
+
+        whisper.convert(folder, scratch)
+        folder = scratch
+    tokens = {each["id"]: each["content"] for each in read_json(folder / "tokenizer.json")["added_tokens"]}
+    languages = [tokens[number][2:-2] for number in read_json(folder / "config.json")["lang_ids"]]
+    english_only = min(tokens) == 50256  # Those models have GPT-2's vocabulary.
+    metadata = {"general.name": name, "general.languages": ["en"] if english_only else languages}
+    files = sorted(file for file in folder.iterdir() if names.WHISPER_FILES.fullmatch(file.name))
+    write_bundle(scratch / "bundle", WHISPER, metadata, files)
+    return scratch / "bundle"

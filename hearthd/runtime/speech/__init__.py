@@ -1,0 +1,1 @@
+"""Speech to text and text to speech, each in a process that never loads llama.cpp."""

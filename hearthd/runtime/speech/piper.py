@@ -1,0 +1,79 @@
+"""Speaks with a Piper voice. espeak-ng is GPL, so it runs as a program and is never imported."""
+
+import json
+import os
+import re
+import subprocess
+import unicodedata
+from collections.abc import Callable
+
+import numpy as np
+
+from hearthd.errors import HearthError
+from hearthd.protocol.speech import SPEAKING_RATE, Speak
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its builds otherwise report to Microsoft, from the import on.
+import onnxruntime
+
+# espeak-ng drops punctuation, by which the voice pauses and asks. So it gets the text between the marks.
+_PHRASE = re.compile(r"(.+?)(?:([,;:!?])[\"'”’)]*\s+|([,;:.!?])[\"'”’)]*$|$)", re.DOTALL)
+# It takes control characters for commands, and double brackets for phonemes.
+_NOT_TEXT = re.compile(r"[\x00-\x1f\[\]]")
+_LANGUAGE_SWITCH = re.compile(r"\([a-z-]+\)")
+_PAUSE_SECONDS = 0.15  # After a sentence.
+_MOST_PHONEMES = (
+    600  # At once. A number or a row of symbols has very many, and memory grows with their square.
+)
+
+
+class Piper:
+    def __init__(self, files: dict[str, bytes], threads: int) -> None:
+        self._config = json.loads(files["voice.json"])
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        options.enable_cpu_mem_arena = False  # It would keep the longest sentence's memory for good.
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Another model may run next.
+        self._session = onnxruntime.InferenceSession(files["voice.onnx"], options, ["CPUExecutionProvider"])
+        self.run(Speak("Hi.", "", 1.0, True), lambda: True, shared=False)  # The first run is slow.
+
+    def run(self, operation: Speak, go_on: Callable[[], bool], *, shared: bool) -> bytes | None:
+        known = self._config["phoneme_id_map"]
+        phonemes = [each for each in self._phonemes(operation.text) if each in known]
+        audio = b""
+        for start in range(0, len(phonemes), _MOST_PHONEMES):
+            if not go_on():
+                return None
+            audio += self._say(phonemes[start : start + _MOST_PHONEMES], operation)
+        pause = _PAUSE_SECONDS / operation.speed if audio and phonemes[-1] in ".!?" else 0
+        return audio + np.zeros(int(pause * SPEAKING_RATE), "<i2").tobytes()
+
+    def _phonemes(self, text: str) -> str:
+        command = ["espeak-ng", "-q", "--ipa", "-b", "1", "-v", self._config["espeak"]["voice"], "--stdin"]
+        phrases = []
+        for words, *marks in _PHRASE.findall(_NOT_TEXT.sub(" ", text).strip()):
+            result = subprocess.run(command, input=f"{words}\n".encode(), capture_output=True, check=False)
+            if result.returncode:
+                cause = result.stderr.decode(errors="replace").strip()
+                raise HearthError(f"espeak-ng failed: {cause}", status=500, code="model_error")
+            if sounds := _LANGUAGE_SWITCH.sub("", result.stdout.decode(errors="replace")).split():
+                phrases.append(" ".join(sounds) + "".join(marks))
+        return unicodedata.normalize("NFD", " ".join(phrases))
+
+    def _say(self, phonemes: list[str], operation: Speak) -> bytes:
+        config, usual = self._config, self._config["inference"]
+        symbols = [*(symbol for each in ("^", *phonemes) for symbol in (each, "_")), "$"]
+        ids = [number for symbol in symbols for number in config["phoneme_id_map"][symbol]]
+        scales = usual["noise_scale"], usual["length_scale"] / operation.speed, usual["noise_w"]
+        inputs = {
+            "input": np.array([ids], np.int64),
+            "input_lengths": np.array([len(ids)], np.int64),
+            "scales": np.array(scales, np.float32),
+        }
+        if config.get("num_speakers", 1) > 1:
+            inputs["sid"] = np.array([config["speaker_id_map"].get(operation.speaker, 0)], np.int64)
+        samples = self._session.run(None, inputs)[0].ravel()
+        # Cutting or padding the spectrum changes the rate.
+        count = round(len(samples) * SPEAKING_RATE / config["audio"]["sample_rate"])
+        samples = np.fft.irfft(np.fft.rfft(samples), count)
+        audio: bytes = (samples * (0.9 * 32767 / max(0.01, np.abs(samples).max()))).astype("<i2").tobytes()
+        return audio

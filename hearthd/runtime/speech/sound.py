@@ -1,0 +1,58 @@
+"""Finds the speech and the pauses in audio, and makes the spectrogram that Whisper reads."""
+
+from functools import cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+from pymicro_vad import MicroVad
+
+from hearthd.protocol.speech import HEARING_RATE
+
+Samples = NDArray[np.int16]
+
+FRAME = HEARING_RATE // 100  # Samples, both for the spectrogram and for the detector.
+_FFT = 400
+_PAUSE_FRAMES = 20
+_SETTLING_FRAMES = 100  # The detector says nothing of its first 0.75 s, and notices speech a little late.
+_SPEECH = 0.5
+_LOUDEST_GAIN = 30
+
+
+def has_speech(samples: Samples) -> bool:
+    """Whisper invents words for silence and for noise."""
+    gain = min(_LOUDEST_GAIN, 16000 / max(1, np.abs(samples, dtype=np.int32).max(initial=0)))
+    padded = np.pad(samples * gain, _SETTLING_FRAMES * FRAME).astype("<i2")
+    frames, detector = padded[: len(padded) // FRAME * FRAME].reshape(-1, FRAME), MicroVad()
+    return any(detector.process_10ms(frame.tobytes()) > _SPEECH for frame in frames)
+
+
+def before_pause(samples: Samples) -> Samples:
+    """Up to the quietest moment of its last third."""
+    power = (
+        np.square(samples[: len(samples) // FRAME * FRAME], dtype=np.float32).reshape(-1, FRAME).sum(axis=1)
+    )
+    first = 2 * len(power) // 3
+    quietest = int(sliding_window_view(power[first:], _PAUSE_FRAMES).sum(axis=1).argmin())
+    return samples[: (first + quietest + _PAUSE_FRAMES // 2) * FRAME]
+
+
+def spectrogram(samples: Samples, frames: int, bands: int) -> NDArray[np.float32]:
+    """Log-mel, with silence after the samples. Its shape is (1, bands, frames)."""
+    signal = np.pad(samples.astype(np.float32) / 32768, (0, frames * FRAME - len(samples)))
+    windows = sliding_window_view(np.pad(signal, _FFT // 2, "reflect"), _FFT)[::FRAME][:frames]
+    power = np.abs(np.fft.rfft(windows * np.hanning(_FFT + 1)[:-1].astype(np.float32))) ** 2
+    # Not a matrix product, which would wake BLAS's threads to spin beside the model's.
+    levels = np.log10(np.einsum("bk,fk->bf", _filters(bands), power).clip(1e-10))
+    return np.ascontiguousarray((levels.clip(levels.max() - 8)[None] + 4) / 4, np.float32)
+
+
+@cache
+def _filters(bands: int) -> NDArray[np.float32]:
+    """Slaney's mel scale: linear up to 1 kHz, which is 15 mels, and logarithmic above."""
+    step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(HEARING_RATE / 2000) / step, bands + 2)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))[:, None]
+    hertz, low, peak, high = np.fft.rfftfreq(_FFT, 1 / HEARING_RATE), edges[:-2], edges[1:-1], edges[2:]
+    triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(0)
+    return np.asarray(triangles * 2 / (high - low), np.float32)

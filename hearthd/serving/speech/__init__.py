@@ -1,0 +1,1 @@
+"""Speech in and out. Only a request that needs it imports this."""

@@ -1,0 +1,78 @@
+"""Cuts text that is still being written into pieces to say, and leaves out what is only for the eye."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+_OPENING = 60  # Characters. Until this many are spoken a comma ends a piece, so that speech starts soon.
+_LONG = 120  # So it does in a piece this long.
+_LONGEST = 300
+
+_FENCE = re.compile(r"[ \t>]*(`{3,}(?=[^`]*$)|~{3,})")
+_MAY_BE_FENCE = re.compile(r"[ \t>]*(`{0,2}|~{0,2}|```.*|~~~.*)")
+_LINE_MARKS = re.compile(r"^\s*(#{1,6}\s+|>\s*|[-*+]\s+(\[[ xX]\]\s+)?)*")
+_CLOSERS = r"""["'”’)\]*_]*"""
+_BREAK = re.compile(rf"(?P<end>[.!?…]{_CLOSERS}\s|[。！？।]|\n)|[,;:]{_CLOSERS}\s|[，；：]")
+_NO_END = re.compile(r"(^\W*\d+|\b(Mr|Mrs|Ms|Dr|St|Prof|vs|No|[A-Za-z]\.[A-Za-z]|[A-HJ-Z]))$")
+_UNCLOSED = re.compile(r"\[[^\]]*$|\]\([^)]*$")
+_WITHOUT_MARKUP = (
+    (r"!\[[^\]]*\]\([^)]*\)|\[\^?\d+\](?!\()|<br ?/?>", " "),  # Pictures, citations and breaks.
+    (r"\[([^\]]*)\]\([^)]*\)", r"\1"),
+    (r"<?https?://(?:www\.)?([\w.-]*\w)[^\s>]*[^\s>.,;:!?]?>?", r"\1"),
+    (r"\$\$|\\[()\[\]]", " "),
+    (r"\$(?=\S)([^$]*[^\s$])\$(?!\d)", r"\1"),
+    (r"\\frac\{([^{}]*)\}\{([^{}]*)\}", r"\1/\2"),
+    (r"\\(times|cdot)\b|(?<=\d) ?\* ?(?=\d)", " × "),
+    (r"\\(text|mathrm|mathbf|left|right|boxed)\b|[\\{}]", " "),
+    (r"[*`]+|~~|(?<![^\W_])_+|_+(?![^\W_])", ""),
+    (r"^\s*\||\|\s*$", ""),
+    (r"\s*\|\s*", ", "),
+)
+
+
+class ClauseSplitter:
+    def __init__(self, *, markdown: bool) -> None:
+        self._markdown = markdown
+        self._text = ""
+        self._at_line_start = True
+        self._fence = ""  # What began the block of code that the text is in.
+        self._spoken = 0
+
+    def add(self, text: str) -> Iterator[str]:
+        """The pieces that are now whole. A line break at the very end brings out the rest."""
+        self._text += text
+        while length := self._next_length():
+            piece, self._text = self._text[:length], self._text[length:]
+            said = self._without_markup(piece) if self._markdown else piece
+            self._at_line_start = piece.endswith("\n")
+            if any(map(str.isalnum, said := " ".join(said.split()))):
+                self._spoken += len(said)
+                yield said + "." * (self._at_line_start and said[-1].isalnum())
+
+    def _next_length(self) -> int:
+        """0 until a piece is whole."""
+        line, line_break, _ = self._text.partition("\n")
+        if self._markdown and self._at_line_start and (self._fence or _MAY_BE_FENCE.fullmatch(line)):
+            return len(line) + 1 if line_break else 0
+        for found in _BREAK.finditer(self._text, 0, _LONGEST):
+            before = self._text[: found.start()]
+            if found[0].endswith("\n"):
+                return found.end()
+            if _UNCLOSED.search(before) or (found[0][0] == "." and _NO_END.search(before)):
+                continue
+            if found["end"] or self._spoken < _OPENING or len(before) > _LONG:
+                return found.end()
+        return self._text.rfind(" ", 0, _LONGEST) + 1 or _LONGEST if len(self._text) > _LONGEST else 0
+
+    def _without_markup(self, piece: str) -> str:
+        fence = _FENCE.match(piece) if self._at_line_start else None
+        if self._fence:
+            self._fence = "" if fence and fence[1].startswith(self._fence) else self._fence
+            return ""
+        if fence:
+            self._fence = fence[1]
+            return ""
+        piece = _LINE_MARKS.sub("", piece) if self._at_line_start else piece
+        for pattern, replacement in _WITHOUT_MARKUP:
+            piece = re.sub(pattern, replacement, piece)
+        return "".join(each for each in piece if each == "°" or unicodedata.category(each) != "So")  # Emoji.

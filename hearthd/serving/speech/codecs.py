@@ -1,0 +1,169 @@
+"""Reads and writes audio formats with the program ffmpeg, which is GPL and so is never imported."""
+
+import asyncio
+import contextlib
+import re
+import struct
+import wave
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+from tempfile import SpooledTemporaryFile
+from types import MappingProxyType
+from typing import IO, Any
+
+from hearthd import limits
+from hearthd.errors import HearthError, disk_full
+from hearthd.models import voice_extra
+from hearthd.protocol.speech import HEARING_RATE, SAMPLE_BYTES, SPEAKING_RATE
+
+BYTES_A_SECOND = HEARING_RATE * SAMPLE_BYTES
+
+# Each format's content type, and ffmpeg's options for it.
+FORMATS = MappingProxyType(
+    {
+        "mp3": ("audio/mpeg", "-b:a 64k -f mp3"),
+        "opus": ("audio/ogg", "-c:a libopus -b:a 32k -page_duration 100000 -f ogg"),
+        "aac": ("audio/aac", "-b:a 64k -f adts"),
+        "flac": ("audio/flac", "-f flac"),
+        "wav": ("audio/wav", "-bitexact -f wav"),
+        "pcm": ("audio/pcm", ""),
+    }
+)
+# A playlist could name other files on the server, so only containers that hold their own sound are read.
+_CONTAINERS = "wav,w64,mp3,ogg,flac,mov,matroska,aac,amr,caf,aiff,asf,mpeg,mpegts,avi"
+_STATED_LENGTH = re.compile(rb"  Duration: (\d+):(\d+):(\d+)")
+_SPOOLED_BYTES = 1 << 20  # A command never reaches the disk.
+
+
+def scratch_file(folder: Path) -> IO[bytes]:
+    """It has no name, so not even a crash leaves it behind."""
+    return SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(folder))
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Samples as Whisper takes them, somewhere in a file."""
+
+    file: IO[bytes]
+    offset: int
+    size: int
+
+    @property
+    def seconds(self) -> float:
+        return self.size / BYTES_A_SECOND
+
+    def read(self, start: int, seconds: int) -> bytes:
+        self.file.seek(self.offset + start)
+        return self.file.read(min(seconds * BYTES_A_SECOND, self.size - start))
+
+
+@contextlib.asynccontextmanager
+async def decoded(file: IO[bytes], folder: Path, most_seconds: int) -> AsyncIterator[Recording]:
+    """Goes by the bytes, since apps label them wrongly."""
+    with scratch_file(folder) as samples:
+        recording = _as_it_is(file) or await _convert(file, samples, most_seconds)
+        if recording.seconds > most_seconds:
+            raise _too_long(most_seconds)
+        yield recording
+
+
+def _as_it_is(file: IO[bytes]) -> Recording | None:
+    """Home Assistant and the page send what Whisper takes. Starting ffmpeg would add a tenth of a second."""
+    end = file.seek(0, 2)
+    file.seek(0)
+    with (
+        contextlib.suppress(wave.Error, EOFError, RuntimeError, struct.error),
+        wave.open(file, "rb") as sound,
+    ):
+        if sound.getparams()[:3] == (1, SAMPLE_BYTES, HEARING_RATE):
+            present = (end - file.tell()) // SAMPLE_BYTES  # A streamed file's header has no true length.
+            return Recording(file, file.tell(), min(sound.getnframes() or present, present) * SAMPLE_BYTES)
+    return None
+
+
+async def _convert(file: IO[bytes], samples: IO[bytes], most_seconds: int) -> Recording:
+    reading = f"-protocol_whitelist file -format_whitelist {_CONTAINERS} -i /dev/stdin -vn"
+    writing = (
+        f"-t {most_seconds + 1} -ac 1 -ar {HEARING_RATE} -f s16le -timelimit {limits.AUDIO_DECODER_SECONDS}"
+    )
+    file.seek(0)
+    async with _ffmpeg(
+        "transcription", f"{reading} {writing}", stdin=file, stdout=samples, stderr=PIPE
+    ) as process:
+        assert process.stderr
+        first = True
+        while report := await process.stderr.read(1 << 16):
+            if first and (length := _STATED_LENGTH.search(report)):
+                first = False
+                if 3600 * int(length[1]) + 60 * int(length[2]) + int(length[3]) > 2 * most_seconds:
+                    raise _too_long(most_seconds)  # Twice, because some files' lengths are guessed.
+            if b"No space left" in report:
+                raise disk_full()
+        status = await process.wait()
+    if status or not (size := samples.seek(0, 2)):
+        message = "That file is damaged, or holds no sound. Send WAV, MP3, M4A, Ogg, WebM or FLAC."
+        raise HearthError(message, code="invalid_audio", param="file")
+    return Recording(samples, 0, size)
+
+
+async def encoded(speech: AsyncGenerator[bytes, None], name: str) -> AsyncGenerator[bytes, None]:
+    """In one of FORMATS, as it comes."""
+    async with contextlib.aclosing(speech):
+        if name == "pcm":
+            async for audio in speech:
+                yield audio
+            return
+        reading = f"-probesize 32 -analyzeduration 0 -f s16le -ar {SPEAKING_RATE} -ac 1 -i pipe:0"
+        options = f"{reading} {FORMATS[name][1]} -flush_packets 1"
+        async with _ffmpeg("speech", options, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as process:
+            assert process.stdin and process.stdout
+            feeding = asyncio.create_task(_feed(speech, process))
+            try:
+                while data := await process.stdout.read(1 << 16):
+                    yield data
+                await feeding
+            finally:
+                feeding.cancel()
+                await asyncio.gather(feeding, return_exceptions=True)
+            if await process.wait():
+                raise HearthError(f"This server's ffmpeg cannot write {name}. Ask for wav.", status=500)
+
+
+async def _feed(speech: AsyncIterator[bytes], process: asyncio.subprocess.Process) -> None:
+    assert process.stdin
+    try:
+        async for audio in speech:
+            process.stdin.write(audio)
+            await process.stdin.drain()
+        process.stdin.close()
+    except ConnectionError:
+        pass  # Its exit status tells.
+    except Exception:
+        process.kill()  # Otherwise it would write a header, and the error would come too late for a status.
+        raise
+
+
+@contextlib.asynccontextmanager
+async def _ffmpeg(kind: str, options: str, **streams: Any) -> AsyncIterator[asyncio.subprocess.Process]:
+    command = f"ffmpeg -nostdin -hide_banner -nostats -threads 1 {options} pipe:1".split()
+    try:
+        process = await asyncio.create_subprocess_exec(*command, **streams)
+    except FileNotFoundError:
+        voice_extra.require(kind)
+        raise
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+        if process.stdin:
+            process.stdin.close()
+        for pipe in filter(None, (process.stdout, process.stderr)):
+            await pipe.read()  # A full pipe is never seen to close.
+
+
+def _too_long(most_seconds: int) -> HearthError:
+    message = f"A recording may last {most_seconds // 60} minutes. Send it in parts."
+    return HearthError(message, status=413, code="audio_too_long", param="file")

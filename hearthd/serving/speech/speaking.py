@@ -1,0 +1,77 @@
+"""Text to speech, a clause at a time, while the text is still being written."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, AsyncIterable
+from dataclasses import dataclass
+
+from hearthd.hosting.model import Model
+from hearthd.protocol.speech import SAMPLE_BYTES, SPEAKING_RATE, Speak
+from hearthd.protocol.updates import Usage
+from hearthd.serving.admission import Work
+from hearthd.serving.calls import call_leased
+from hearthd.serving.speech.clauses import ClauseSplitter
+
+_CHARACTERS_A_TOKEN = 4  # What speaking counts as, in usage and against a day's tokens.
+_URGENT_SECONDS = 5  # With less than this left to play, the listener may soon hear a gap.
+_MOST_AHEAD_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Delivery:
+    speaker: str = ""
+    speed: float = 1.0
+    markdown: bool = False
+    paced: bool = False  # It stays only a little ahead of a listener, who may stop it.
+
+
+def tokens_for(text: str) -> int:
+    return math.ceil(len(text) / _CHARACTERS_A_TOKEN)
+
+
+def voice_for(work: Work, language: str) -> Model:
+    """The default, unless only another speaks that language."""
+    voices = [model for model in work.models.in_order() if model.kind == "speech"]
+    speaking = (each for each in voices if language and language_of(each).split("-")[0] == language.lower())
+    return next(speaking, None) or work.models.choose("", "speech")
+
+
+def language_of(voice: Model) -> str:
+    return str(voice.info.metadata.get("general.languages", [""])[0]).replace("_", "-")
+
+
+async def all_at_once(text: str) -> AsyncGenerator[str, None]:
+    yield text
+
+
+async def speak(
+    work: Work, model: Model, texts: AsyncIterable[str], delivery: Delivery
+) -> AsyncGenerator[bytes, None]:
+    """A text that completes no clause gives empty audio, which can serve as a heartbeat."""
+    splitter, plays_until = ClauseSplitter(markdown=delivery.markdown), 0.0
+    work.describe = lambda: {"model": model.name}
+
+    async def clauses() -> AsyncGenerator[str, None]:
+        async for text in texts:
+            for clause in splitter.add(text):
+                yield clause
+            yield ""
+        for clause in splitter.add("\n"):
+            yield clause
+
+    async for clause in clauses():
+        while clause and delivery.paced and plays_until - time.monotonic() > _MOST_AHEAD_SECONDS:
+            await asyncio.sleep(1)
+            yield b""
+        if not clause:
+            yield b""
+            continue
+        work.check_tokens()
+        requester = work.hurried(plays_until - time.monotonic() < _URGENT_SECONDS)
+        async with model.lease(requester) as client:
+            operation = Speak(clause, delivery.speaker, delivery.speed, requester.urgent)
+            audio = await call_leased(work, model, client, operation)
+        work.charge(Usage(prefill_tokens=tokens_for(clause)))
+        plays_until = max(plays_until, time.monotonic()) + len(audio) / SAMPLE_BYTES / SPEAKING_RATE
+        yield audio
