@@ -138,9 +138,7 @@ def manual(home: Household, articles: list[list[str]], questions: list[Question]
         f"A manual of {tokens:,} tokens: the first token after {seconds:.1f} s. Reading it whole would take"
     )
     whole, reused = tokens / rate, home.cached_tokens() - cached
-    print(
-        f"  {whole:.0f} s or more, at the {rate:.0f} tokens/s of its start: {whole / seconds:.1f} times as long"
-    )
+    print(f"  {whole:.0f} s at the {rate:.0f} tokens/s of its start: {whole / seconds:.1f} times as long")
     print(f"  A follow-up: {later:.1f} s, reusing {reused:.0f} of the {answer['used']:.0f} tokens before it")
 
 

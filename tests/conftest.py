@@ -9,6 +9,7 @@ from hearthd.models.find import DEFAULT, FALLBACK, find_model
 from tests.documents.search_engine import search_engine
 from tests.harness import SCRIPTED_APP, Server
 from tests.models.stand_in_hub import Hub
+from tests.speech.kit import VOICE, WHISPER
 from tests.tiny_models import write_tiny
 
 # Hundreds of processes start, and each would compile all of hearthd again.
@@ -51,6 +52,26 @@ def tiny_server(tmp_path_factory, tiny_model):
     running = Server(tmp_path_factory.mktemp("tiny_server"), tiny_model, "--cors-origin", ORIGIN)
     yield running
     assert running.stop() == 0
+
+
+@pytest.fixture(scope="session")
+def speech_models(tmp_path_factory):
+    """As a part of a settings file."""
+    paths = (_fetch(name, tmp_path_factory.mktemp("state")) for name in (WHISPER, VOICE))
+    return '[models.whisper]\nsource = "{}"\n[models.voice]\nsource = "{}"\n'.format(*paths)
+
+
+@pytest.fixture(scope="session")
+def voices(tmp_path_factory, tiny_model, speech_models):
+    """A scripted server that hears and speaks, on all its ports."""
+    folder = tmp_path_factory.mktemp("voices")
+    (folder / "hearthd.toml").write_text(speech_models)
+    ports = ("--https-port", 0, "--wyoming-port", 0, "--trust-network", "127.0.0.1")
+    flags = ("--config", folder / "hearthd.toml", "--ctx", 4096, *ports)
+    running = Server(folder, tiny_model, *flags, command=SCRIPTED_APP)
+    yield running
+    assert running.stop() == 0
+    assert "Traceback" not in running.log
 
 
 @pytest.fixture

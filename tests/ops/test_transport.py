@@ -1,5 +1,7 @@
 """TLS, inherited sockets and a reverse proxy."""
 
+import os
+import shutil
 import re
 import socket
 import ssl
@@ -8,6 +10,9 @@ import httpx
 import pytest
 
 from tests.harness import APP, KEY, ROOT, clean_environment, run_cli, sse_data, user, wait_until
+from hearthd.http.tls import own_certificate
+from settings import Settings
+from tests.speech.kit import port_of
 from tests.ops.kit import ACTIVATE, HELLO, free_port, need, run, running
 
 AUTH = {"authorization": f"Bearer {KEY}"}
@@ -34,6 +39,35 @@ def test_tls_serves_a_chat_and_refuses_plain_http(start_server, tiny_model, cert
     doctor = server.cli("doctor", "--host", "127.0.0.1", "--port", port, "--model", tiny_model, *flags)
     assert f"hearthd is running at {server.url}" in doctor.stdout
     assert "Traceback" not in server.log
+
+
+def served_certificate(server):
+    return ssl.get_server_certificate(("127.0.0.1", port_of(server, "HTTPS")))
+
+
+def test_https_beside_http_keeps_its_own_certificate_until_it_is_old(start_server, tiny_model):
+    server = start_server(tiny_model, "--https-port", 0, name="home")
+    trust = ssl.create_default_context(cadata=(first := served_certificate(server)))
+    url = f"https://localhost:{port_of(server, 'HTTPS')}"
+    with httpx.Client(base_url=url, verify=trust, trust_env=False) as client:
+        assert chat_when_ready(client).status_code == server.chat("Hi").status_code == 200
+        assert server.stop() == 0
+    server = start_server(tiny_model, "--https-port", 0, name="home")
+    assert served_certificate(server) == first
+    os.utime(*(server.state_dir / "tls").iterdir(), (0, 0))
+    wait_until(lambda: served_certificate(server) != first)
+    assert "Traceback" not in server.log
+
+
+def test_a_given_certificate_is_reloaded_once_it_is_whole(start_server, tiny_model, certificate, tmp_path):
+    chain, key = (shutil.copy(each, tmp_path / name) for each, name in zip(certificate, "ab", strict=True))
+    server = start_server(tiny_model, "--https-port", 0, "--tls-cert", chain, "--tls-key", key)
+    first, renewed = served_certificate(server), own_certificate(Settings(state_dir=tmp_path))
+    shutil.copy(renewed, chain)
+    wait_until(lambda: "earlier certificate stays" in server.log)
+    assert served_certificate(server) == first == certificate[0].read_text()
+    shutil.copy(renewed, key)
+    wait_until(lambda: served_certificate(server) in renewed.read_text())
 
 
 def test_a_certificate_without_its_key_is_refused(certificate, tmp_path):

@@ -1,0 +1,72 @@
+"""Chromium plays a file into its microphone."""
+
+import pytest
+from playwright.sync_api import expect
+
+from bench.page import FLAGS
+from tests.household.kit import Device
+from tests.speech.kit import COMMAND, port_of, said, silence, wav, words
+from tests.web.tab import link
+
+
+@pytest.fixture(scope="module")
+def browser(browser, chromium, tmp_path_factory):
+    (sound := tmp_path_factory.mktemp("microphone") / "sound.wav").write_bytes(
+        wav(silence(1) + said(COMMAND) + silence(1.5))  # It is played over and over.
+    )
+    fake = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+    flags = [*FLAGS, *fake, f"--use-file-for-fake-audio-capture={sound}"]
+    return browser.browser_type.launch(executable_path=chromium, args=flags)
+
+
+def signed_in(server):
+    (device := Device(server)).call("PATCH", "/me/preferences", {"language": "en"}).raise_for_status()
+    return link(server, device)
+
+
+def test_without_the_models_there_are_no_buttons_and_no_code(scripted, open_tab):
+    scripted.say("Hi.")
+    tab = open_tab(link(scripted))
+    tab.ask("Hello")
+    for name in ("Dictate", "Talk", "Read aloud"):
+        expect(tab.button(name)).to_have_count(0)
+    assert not [each for each in tab.requests if each.url.endswith(("voice.js", "microphone.js"))]
+
+
+def test_dictation_adds_to_what_was_typed(voices, open_tab):
+    tab = open_tab(signed_in(voices))
+    tab.box.fill("Please")
+    tab.button("Dictate").click()
+    tab.until(lambda: tab.box.input_value() != "Please")
+    tab.button("Done").click()
+    assert words(tab.box.input_value()).startswith(f"please {COMMAND}")
+    expect(tab.questions).to_have_count(0)
+
+
+def test_a_conversation_is_spoken_and_the_page_does_not_hear_itself(voices, open_tab):
+    voices.say("Very well. " + "The lights in the kitchen are now off. " * 20)
+    tab = open_tab(signed_in(voices))
+    tab.button("Talk").click()
+    expect(tab.notices).to_contain_text("Speaking…", timeout=90_000)
+    tab.page.wait_for_timeout(6000)  # The microphone plays the whole command again.
+    assert [words(each) for each in tab.questions.all_inner_texts()] == [COMMAND]
+    tab.button("Interrupt").click()
+    expect(tab.questions).to_have_count(2)
+    tab.button("End").click()
+    expect(tab.page.locator("#notice-voice")).to_have_count(0)
+
+
+def test_plain_http_reads_aloud_and_leads_to_https_for_the_microphone(voices, open_tab):
+    voices.say("The garden needs water. " * 20)
+    tab = open_tab(signed_in(voices).replace("127.0.0.1", "home.test"), ignore_https_errors=True)
+    tab.ask("Well?")
+    tab.button("Read aloud").click()
+    expect(tab.notices).to_contain_text("Speaking…")
+    tab.button("Stop reading").click()
+    expect(tab.page.locator("#notice-voice")).to_have_count(0)
+    tab.button("Dictate").click()
+    expect(tab.page.get_by_role("dialog")).to_contain_text("may warn you once")
+    tab.in_dialog("Open the secure page").click()
+    tab.page.wait_for_url(f"https://home.test:{port_of(voices, 'HTTPS')}/**")
+    expect(tab.ready().chats).to_have_count(1)
+    assert tab.page.evaluate("isSecureContext")
