@@ -142,6 +142,11 @@ Network = Annotated[
 ]
 
 
+def _absolute_if_here(source: str) -> str:
+    """A relative path would mean another file to the server than to a command."""
+    return str(Path(source).absolute()) if source and os.path.exists(source) else source  # noqa: PTH110
+
+
 def _setting(default: Any, description: str, shown: str | None = None, **limits: Any) -> Any:
     """`shown` describes a default that depends on the machine."""
     return Field(default, description=description, title=shown, **limits)
@@ -169,6 +174,11 @@ class Settings(BaseModel):
     )
     lora: Location | None = _setting(None, "A LoRA adapter (GGUF) for the default model")
     lora_scale: float = _setting(1.0, "That adapter's strength", ge=-100, le=100)
+    draft_model: Annotated[str, AfterValidator(_absolute_if_here)] = _setting(
+        "",
+        "A small model that guesses ahead for the default model, named like --model, or none",
+        "its own head",
+    )
     projector: Location | None = _setting(
         None, "The default model's vision projector (mmproj GGUF)", "its repository's, or the one beside it"
     )
@@ -260,7 +270,9 @@ class Settings(BaseModel):
     overflow: Keyword[Literal["error", "trim"]] = _setting(
         "error", "What a chat that outgrows the context gets: error (a 400) or trim (old turns are dropped)"
     )
-    drafts: bool = _setting(True, "Guess ahead from the prompt and the answer so far")
+    drafts: bool = _setting(
+        True, "Guess ahead: from the chat so far, with a model's head or with a draft model"
+    )
     cache_ram: Auto[Size] = _setting(
         None,
         "The prompt cache's size in RAM for all models, like 2G; 0 turns it off",

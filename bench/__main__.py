@@ -30,7 +30,7 @@ from bench.two_models import PAIR, SWAP
 from bench.workloads import WORKLOADS, Trial
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models import projectors
+from hearthd.models import side_files
 from scripts import native
 
 CHOICES = WORKLOADS | DEPTH | SWAP | PAIR | PICTURES | CHATS
@@ -133,7 +133,7 @@ def take_turn(
     file = Path() if options.url else options.file
     if workloads[0] in PICTURES and not options.url:
         file = find_file(models.VISION)
-        extras |= {"projector": projectors.beside(file)}
+        extras |= {"projector": side_files.projector_of(file)}
     if workloads[0] in SWAP | PAIR and not options.url:
         extras |= {"second": find_file(models.SECOND), "room_for": 1 if workloads[0] in SWAP else 2}
     with tempfile.TemporaryDirectory(prefix="hearthd-bench-") as home:

@@ -11,15 +11,15 @@ from typing import Any
 
 import httpx
 
-from bench.servers import Hearthd
+from bench.servers import Hearthd, peak_resident
 from scripts import native
 
 
 class Household:
-    def __init__(self, parent: Path, model: Path) -> None:
+    def __init__(self, parent: Path, model: Path, *flags: object) -> None:
         self.folder = parent / "server"
         self.folder.mkdir()
-        self._server = Hearthd(sys.executable, model, len(os.sched_getaffinity(0)), self.folder)
+        self._server = Hearthd(sys.executable, model, len(os.sched_getaffinity(0)), self.folder, flags=flags)
         self._server.start()
         self.key, self.url = self._server.key, self._server.url
         headers = {"authorization": f"Bearer {self.key}"}
@@ -27,6 +27,10 @@ class Household:
 
     def close(self) -> None:
         self._server.stop()
+
+    def peak_megabytes(self) -> list[int]:
+        """Of each of its processes."""
+        return [peak_resident(each) // 10**6 for each in self._server.tree()]
 
     def command(self, *words: str) -> None:
         state = str(self.folder / "state")

@@ -48,6 +48,7 @@ class Server:
     second: Path | None = None  # Another model, for the workloads that need two.
     projector: Path | None = None  # hearthd finds it beside the model.
     room_for: int = 2  # How many models may be loaded at once.
+    flags: tuple[object, ...] = ()
     port: int = field(default_factory=free_port)
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     process: subprocess.Popen[bytes] | None = None
@@ -82,7 +83,7 @@ class Server:
 
     def start(self) -> None:
         with (self.home / "server.log").open("ab") as file:
-            command = [str(part) for part in self.command()]
+            command = [str(part) for part in (*self.command(), *self.flags)]
             self.process = subprocess.Popen(
                 command, env=self.environment(), stdin=subprocess.DEVNULL, stdout=file, stderr=file
             )

@@ -11,7 +11,7 @@ from bench import twins
 from bench.models import find_file
 from hearthd import machine
 from hearthd.runtime.engine.backend import BatchInput
-from hearthd.runtime.engine.drafts import WIDEST
+from hearthd.runtime.engine.guessers import WIDEST
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.kernels.plugin import Kernels, repacking_is_needless
 

@@ -7,6 +7,7 @@ downloaded. What it writes is a stream of unrelated words.
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
@@ -53,11 +54,36 @@ def _gemma_4_e2b(twin: TwinWriter) -> None:
         twin.matrix(f"{at}.proj", width, per_layer)
 
 
-def _qwen_3_5_2b(twin: TwinWriter) -> None:
-    """24 layers, of which three in four are recurrent."""
+def _gemma_4_e2b_head(twin: TwinWriter) -> None:
+    """Four narrow layers that attend to the model's keys. Its sizes are a guess: no real file was seen."""
+    width, inner, model_width = 256, 2048, 1536
+    twin.vocabulary("gemma-4", twin.template("google-gemma-4-31B-it"))
+    twin.describe(4, width, inner, heads=4, kv_heads=1, head=512)
+    sliding = {
+        f"{key}_swa": 256
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count")
+    }
+    twin.values(sliding | {"embedding_length_out": model_width, "nextn_predict_layers": 4})
+    twin.values({"attention.sliding_window": 512, "attention.sliding_window_pattern": [True] * 3 + [False]})
+    twin.output("token_embd", Type.Q8_0)
+    twin.matrix("nextn.pre_projection", width, 2 * model_width)
+    twin.matrix("nextn.post_projection", model_width, width)
+    twin.constant(256, "rope_freqs")
+    for layer in range(4):
+        at, head = f"blk.{layer}", 512 if layer == 3 else 256
+        twin.constant(width, *(f"{at}.{name}_norm" for name in ("attn", "post_attention", "ffn", "post_ffw")))
+        twin.constant(head, f"{at}.attn_q_norm", value=0.3)
+        twin.constant(1, f"{at}.layer_output_scale")
+        twin.matrix(f"{at}.attn_q", 4 * head, width)
+        twin.matrix(f"{at}.attn_output", width, 4 * head)
+        twin.feed_forward(layer, inner)
+
+
+def _qwen_3_5_2b(twin: TwinWriter, *, head: bool = False) -> None:
+    """24 layers, of which three in four are recurrent. Its head is one more."""
     width, inner, heads, state = 2048, 6144, 16, 128
     twin.vocabulary("qwen35", twin.template("Qwen3.5-4B"), size=248320)
-    twin.describe(24, width, inner, heads=8, kv_heads=2, head=256)
+    twin.describe(24 + head, width, inner, heads=8, kv_heads=2, head=256)
     twin.values(
         {
             "rope.dimension_count": 64,
@@ -70,11 +96,15 @@ def _qwen_3_5_2b(twin: TwinWriter) -> None:
         }
     )
     twin.output("token_embd")
-    for layer in range(24):
+    if head:
+        twin.values({"nextn_predict_layers": 1})
+        twin.matrix("blk.24.nextn.eh_proj", width, 2 * width)
+        twin.constant(width, "blk.24.nextn.enorm", "blk.24.nextn.hnorm")
+    for layer in range(24 + head):
         at = f"blk.{layer}"
         twin.constant(width, f"{at}.attn_norm", f"{at}.post_attention_norm")
         twin.feed_forward(layer, inner)
-        if layer % 4 == 3:
+        if layer % 4 == 3 or layer == 24:
             twin.attention(layer, head=256, norm=1.0, gated=True)
             continue
         twin.matrix(f"{at}.attn_qkv", 3 * heads * state, width, PRESETS[twin.preset].joint)
@@ -149,6 +179,8 @@ class Twin:
 TWINS = {
     "gemma-4-e2b": Twin("gemma4", "Q4_0", _gemma_4_e2b),
     "qwen3.5-2b": Twin("qwen35", "Q4_K_M", _qwen_3_5_2b),
+    "gemma-4-e2b-head": Twin("gemma4-assistant", "Q4_0", _gemma_4_e2b_head),
+    "qwen3.5-2b-with-head": Twin("qwen35", "Q4_K_M", partial(_qwen_3_5_2b, head=True)),
     "qwen3-30b-a3b": Twin("qwen3moe", "Q4_K_M", _qwen_3_30b_a3b),
     "gpt-oss-20b": Twin("gpt-oss", "MXFP4", _gpt_oss_20b),
 }

@@ -9,7 +9,7 @@ from hearthd.models.find import DEFAULT, FALLBACK, find_model
 from tests.documents.search_engine import search_engine
 from tests.harness import SCRIPTED_APP, Server
 from tests.models.stand_in_hub import Hub
-from tests.speech.kit import VOICE, WHISPER
+from tests.speech.kit import VOICE, WHISPER, fetched
 from tests.tiny_models import write_tiny
 
 # Hundreds of processes start, and each would compile all of hearthd again.
@@ -55,9 +55,9 @@ def tiny_server(tmp_path_factory, tiny_model):
 
 
 @pytest.fixture(scope="session")
-def speech_models(tmp_path_factory):
+def speech_models():
     """As a part of a settings file."""
-    paths = (_fetch(name, tmp_path_factory.mktemp("state")) for name in (WHISPER, VOICE))
+    paths = map(fetched, (WHISPER, VOICE))
     return '[models.whisper]\nsource = "{}"\n[models.voice]\nsource = "{}"\n'.format(*paths)
 
 

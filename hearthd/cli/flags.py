@@ -11,6 +11,7 @@ _GROUPS = {
     "everyday settings": (
         "model",
         "embedding_model",
+        "draft_model",
         "port",
         "host",
         "ctx",
@@ -25,7 +26,7 @@ _GROUPS = {
     ),
 }
 _METAVARS = {
-    "NAME": ("model", "embedding_model", "device", "trust_host", "time_zone", "libraries"),
+    "NAME": ("model", "draft_model", "embedding_model", "device", "trust_host", "time_zone", "libraries"),
     "FILE": ("config", "chat_template_file", "lora", "projector", "tls_cert", "tls_key"),
     "SIZE": ("model_memory", "cache_ram", "cache_disk"),
     "TIME": ("idle_unload", "step_timeout"),

@@ -31,7 +31,7 @@ _ABOUT = "hearthd: a private language model server for one household. With no co
 def add_key(settings: Settings, args: argparse.Namespace) -> None:
     database, status = invocation.open_database(settings), StatusFile(settings.state_dir)
     url = settings.public_url or transport.public_url(settings.host, settings.port, tls=settings.only_https)
-    if not {"host", "port", "tls_cert"} & vars(args).keys() and (running := status.running()):
+    if not {"host", "port", "tls_cert", "public_url"} & vars(args).keys() and (running := status.running()):
         url = running.url if running.url.startswith("http") else url
     # Where --api-key is set, that is the install's first key.
     first = KeyStore(database).is_unused() and not (settings.api_key or status.last().has_api_key)

@@ -91,6 +91,7 @@ class _View:
 def add(settings: Settings, args: argparse.Namespace) -> None:
     name = catalog_edit.check_name(args.name) if args.name is not None else None
     wanted, view = _given_options(args), _View(settings)
+    _fetch_draft_model(wanted, view)
     source = _absolute(args.spec)
     # The name of a model that is already there makes a second name for the same weights.
     known = None if Path(source).is_absolute() else catalog.find_entry(view.entries, source)
@@ -109,6 +110,13 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
     print(f"Added {entry.name} ({entry.kind}, {in_words(file.size)}): {plan_in_words(info.plan)}.")
     if entry.kind == "transcription":
         print("A phone gives its microphone only to HTTPS. Start hearthd with --https-port 8443 for that.")
+
+
+def _fetch_draft_model(given: dict[str, Any], view: _View) -> None:
+    if known := "draft_model" in given and catalog.find_entry(view.entries, given["draft_model"]):
+        given["draft_model"] = known.source
+    with contextlib.closing(ProgressBar()) as bar:
+        catalog.fetch_draft_model(given.get("draft_model"), view.settings.state_dir, bar.show)
 
 
 def import_all(settings: Settings, _: argparse.Namespace) -> None:
@@ -163,6 +171,7 @@ def change(settings: Settings, args: argparse.Namespace) -> None:
         raise HearthError("nothing to change. `model set --help` lists the options.")
     view = _View(settings)
     entry = view.named(args.name)
+    _fetch_draft_model(changes, view)
     kept = {name: value for name, value in entry.options.given.items() if name not in unset}
     entry = replace(entry, options=options.read_options(kept | changes, "{}"))
     # A worker that is in use would not answer.

@@ -91,6 +91,7 @@ class Describer:
             __version__,
             spec.file.fingerprint,
             spec.projector,
+            spec.file.head,
             spec.least_context,
             shape,
             template,

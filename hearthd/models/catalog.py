@@ -23,7 +23,7 @@ from hearthd.models.find import (
     require_kind,
     store_in,
     unchecked,
-    with_projector,
+    with_side_files,
 )
 from hearthd.models.kinds import KINDS
 from hearthd.models.options import ModelOptions, read_options
@@ -115,7 +115,12 @@ def locate(
                 error.message += other_stores.NOT_IN_OLLAMA
             raise
         file = find(progress)
-    return with_projector(file, hub_repository(spec), machine.cache_home(), progress), {}
+    return with_side_files(file, hub_repository(spec), machine.cache_home(), progress), {}
+
+
+def fetch_draft_model(source: object, state_dir: Path, progress: ProgressCallback) -> None:
+    if source and source != "none":
+        locate(str(source), state_dir, progress)
 
 
 def from_settings(settings: Settings, saved: SavedCatalog, progress: ProgressCallback) -> list[Entry]:
@@ -135,6 +140,10 @@ def from_settings(settings: Settings, saved: SavedCatalog, progress: ProgressCal
             entry = Entry(file, spec, setting=setting, problem=str(error) or NOT_READY)
         if name or not any(other.file == entry.file for other in entries):
             entries.append(renamed(entry, name or free_name(entry, entries)))
+    drafts = [settings.draft_model, *(table.get("draft_model") for table in settings.models.values())]
+    for source in (*drafts, *(own.get("draft_model") for own in saved.options.values())):
+        with contextlib.suppress(HearthError, NotFetchedError):  # Its model says so when it loads.
+            fetch_draft_model(source, settings.state_dir, progress)
     if not settings.model:
         has_chat = _has_chat(entries, saved)
         # A household that has been using the built-in model keeps it when it adds a second.
@@ -149,7 +158,7 @@ def from_settings(settings: Settings, saved: SavedCatalog, progress: ProgressCal
             )
             if not find_entry(entries, file.name):
                 source = FALLBACK if FALLBACK.endswith(file.name) else DEFAULT
-                file = with_projector(file, source, machine.cache_home(), progress)
+                file = with_side_files(file, source, machine.cache_home(), progress)
                 entries.insert(0, Entry(file, source, setting=BUILT_IN))
     return entries
 

@@ -154,7 +154,11 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
         saved.built_in_removed |= entry.setting == BUILT_IN
     configured = [other for other in everything if other.setting and other is not entry]
     in_use = [*(each.path for each in saved.models.values()), *(other.file.path for other in configured)]
-    if entry.file.path.resolve() in {path.resolve() for path in in_use}:
+    drafts = {
+        settings.draft_model,
+        *(each.options.given.get("draft_model") for each in everything if each is not entry),
+    }
+    if entry.source in drafts or entry.file.path.resolve() in {path.resolve() for path in in_use}:
         return 0
     for key in processes([entry], settings, None):  # It holds conversations. A running server deletes it too.
         shutil.rmtree(settings.prompt_cache_dir / key, ignore_errors=True)
@@ -183,9 +187,9 @@ def _free(entry: Entry, repo: str, *, last_of_its_repo: bool) -> int:
         if entry.file.projector:
             freed += entry.file.projector.stat().st_size
             entry.file.projector.unlink()
-    if last_of_its_repo:  # Its safetensors, or its projector.
-        listed = downloads.listed(store, repo)
-        files |= {file for file in listed if file.suffix.lower() != ".gguf" or file == entry.file.projector}
+    if last_of_its_repo:  # Its safetensors, or its side files.
+        listed, side_files = downloads.listed(store, repo), (entry.file.projector, entry.file.head)
+        files |= {file for file in listed if file.suffix.lower() != ".gguf" or file in side_files}
     return freed + (downloads.delete(store, repo, files) if repo else 0)
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models import names, projectors
+from hearthd.models import names, side_files
 from hearthd.models.fetch import prepare
 from hearthd.models.files import ProgressCallback, digest, read_json, relocated, stamp, write_json
 from hearthd.models.header import read_metadata
@@ -58,30 +58,31 @@ def find_model(
     return _local(source, store, embedding, progress)
 
 
-def with_projector(model: ModelFile, repo: str, cache_dir: Path, progress: ProgressCallback) -> ModelFile:
-    """Fetches the projector of the commit that the model came from, if there is one. It asks only once.
+def with_side_files(model: ModelFile, repo: str, cache_dir: Path, progress: ProgressCallback) -> ModelFile:
+    """Fetches the projector and the head of the commit that the model came from. It asks only once.
 
     The model serves text whatever happens here.
     """
-    store, snapshot = store_in(cache_dir), projectors.snapshot_of(model.path)
-    if model.projector or not (KINDS[model.kind].generates and repo and snapshot):
+
+    def present(model: ModelFile) -> str:
+        return " ".join(path.name for path in (model.projector, model.head) if path)
+
+    store, snapshot = store_in(cache_dir), side_files.snapshot_of(model.path)
+    if (model.projector and model.head) or not (KINDS[model.kind].generates and repo and snapshot):
         return model
     inside = model.path.relative_to(snapshot).as_posix()
-    record = store / "downloads" / f"no-projector-{digest(repo, snapshot.name, inside)}.json"
-    if read_json(record, prepare.VERSION):
+    record = store / "downloads" / f"side-files-{digest(repo, snapshot.name, inside)}.json"
+    if read_json(record, prepare.VERSION).get("files") == present(model):
         return model
     try:
-        found = prepare.run(
-            prepare.PrepareTask(Remote(repo, revision=snapshot.name), store, projector_of=inside), progress
-        )
-        if found.is_dir():
-            _remember(record, prepare.VERSION)
+        prepare.run(prepare.PrepareTask(Remote(repo, revision=snapshot.name), store, beside=inside), progress)
+        _remember(record, prepare.VERSION, files=present(unchecked(model.path, model.name, model.kind)))
     except NotFetchedError:
         pass
     except HearthError as error:
         if error.code == "shutting_down":
             raise
-        log.warning("%s If %s can see, its projector is fetched next time.", error.message, model.name)
+        log.warning("%s If %s has a projector or a head, it is fetched next time.", error.message, model.name)
     return unchecked(model.path, model.name, model.kind)
 
 
@@ -108,8 +109,10 @@ def unchecked(path: Path, name: str, kind: str) -> ModelFile:
     try:
         size = sum(shard.stat().st_size for shard in shards)
         fingerprint = digest(str(shards[0].resolve()), stamp(shards))
-        projector = projectors.beside(shards[0]) if KINDS[kind].generates else None
-        return ModelFile(name, shards[0], size, fingerprint, kind, projector)
+        file = ModelFile(name, shards[0], size, fingerprint, kind)
+        if not KINDS[kind].generates:
+            return file
+        return replace(file, projector=side_files.projector_of(file.path), head=side_files.head_of(file.path))
     except OSError:
         return ModelFile(name, path, 0, "", kind)
 

@@ -16,6 +16,7 @@ _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])([IT]?Q\d(?:_(?:K|\d|NL|XXS|XS|S|M|L|XL))*|BF16|FP?16|FP?32|MXFP4|NVFP4)(?![A-Z0-9])"
 )
 # Vision projectors and draft heads. A whole model may have MTP in the middle of its name.
+_HEAD = re.compile(r"(^|/)mtp[-_./]|[-_.]mtp\.gguf$", re.IGNORECASE)
 _SIDE_FILE = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)[-_./]|[-_.]mtp\.gguf$", re.IGNORECASE)
 
 # Types are listed one by one, because repositories also hold some that only forks of llama.cpp can read.
@@ -129,29 +130,42 @@ def projectors_among(names: Iterable[str]) -> list[str]:
     return sorted(found, key=lambda name: (order.get(quantization(name), len(order)), name))
 
 
-def projectors_for(model: str, listing: list[str]) -> list[str]:
-    """Of a repository's projectors, those that are not another model's, the likeliest first."""
+def heads_among(names: Iterable[str]) -> list[str]:
+    """The smallest usual format first, since a head is only as useful as it is quick."""
+    order = {"Q4_0": 0, "Q4_K_M": 1, "Q8_0": 2}
+    found = [name for name in names if _HEAD.search(name) and name.lower().endswith(".gguf")]
+    return sorted(found, key=lambda name: (order.get(quantization(name), len(order)), name))
+
+
+def side_files_for(model: str, listing: list[str]) -> list[str]:
+    """Its projector and its head, if the repository has them."""
+    return [
+        name for among in (projectors_among, heads_among) for name in own(model, listing, among(listing))[:1]
+    ]
+
+
+def own(model: str, listing: list[str], side_files: list[str]) -> list[str]:
+    """Of a repository's side files, those that are not another model's, the likeliest first."""
     others = [name for name in models_among(listing) if _identity(name) != _identity(model)]
     above = PurePosixPath(model).parents
 
-    def is_anothers(projector: str) -> bool:
-        folders_apart = set(PurePosixPath(projector).parents).difference(above)
+    def is_anothers(side_file: str) -> bool:
+        folders_apart = set(PurePosixPath(side_file).parents).difference(above)
         return any(
             folders_apart.intersection(PurePosixPath(other).parents)
-            or (named_for(projector, other) and not named_for(projector, model))
+            or (named_for(side_file, other) and not named_for(side_file, model))
             for other in others
         )
 
-    def likelihood(projector: str) -> tuple[int, int]:
-        shared_folders = set(PurePosixPath(projector).parents).intersection(above)
-        return len(family(projector)) if named_for(projector, model) else 0, len(shared_folders)
+    def likelihood(side_file: str) -> tuple[int, int]:
+        shared_folders = set(PurePosixPath(side_file).parents).intersection(above)
+        return len(family(side_file)) if named_for(side_file, model) else 0, len(shared_folders)
 
-    own = [name for name in projectors_among(listing) if not is_anothers(name)]
-    return sorted(own, key=likelihood, reverse=True)
+    return sorted((name for name in side_files if not is_anothers(name)), key=likelihood, reverse=True)
 
 
-def named_for(projector: str, model: str) -> bool:
-    return bool(family(projector)) and family(model).startswith(family(projector))
+def named_for(side_file: str, model: str) -> bool:
+    return bool(family(side_file)) and family(model).startswith(family(side_file))
 
 
 def _identity(model: str) -> str:
@@ -160,5 +174,7 @@ def _identity(model: str) -> str:
 
 
 def family(name: str) -> str:
-    """What a model's file and its projector's have in common. It is empty for mmproj-model-f16.gguf."""
-    return re.sub(r"MMPROJ|MODEL|VISION|[^A-Z0-9]", "", _QUANTIZATION.sub("", short_name(name).upper()))
+    """What a model's file and its side files have in common. It is empty for mmproj-model-f16.gguf."""
+    return re.sub(
+        r"^MTP|MTP$|MMPROJ|MODEL|VISION|[^A-Z0-9]", "", _QUANTIZATION.sub("", short_name(name).upper())
+    )

@@ -16,6 +16,7 @@ from settings import Many, Settings, first_problem
 PROCESS = (
     *("ctx", "parallel", "kv_type", "gpu_layers", "cpu_experts", "device", "tensor_split", "rpc"),
     *("chat_template_file", "lora", "lora_scale", "projector", "picture_tokens", "idle_unload"),
+    "draft_model",
 )
 SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "repeat_penalty", "repeat_last_n"),

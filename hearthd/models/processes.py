@@ -14,7 +14,7 @@ from hearthd.protocol.messages import ProcessSpec
 from settings import Settings
 
 # The server's own values of these are for one model: a worker, for one, serves one process at a time.
-_DEFAULT_MODELS_ALONE = ("chat_template_file", "lora", "lora_scale", "projector", "rpc")
+_DEFAULT_MODELS_ALONE = ("chat_template_file", "lora", "lora_scale", "projector", "rpc", "draft_model")
 _SHAREABLE = ("ctx", "idle_unload")
 
 
@@ -57,7 +57,8 @@ def processes(
     groups: defaultdict[str, list[tuple[Entry, Settings]]] = defaultdict(list)
     for entry in entries:
         own = settings_for(entry, settings, first_default)
-        shape = [getattr(own, name) for name in PROCESS if name not in _SHAREABLE]
+        shape = [getattr(own, name) for name in PROCESS if name not in (*_SHAREABLE, "draft_model")]
+        shape += filter(None, [own.draft_model])  # Without one, the key is as earlier releases made it.
         groups[digest(str(entry.file.path.resolve()), shape)].append((entry, own))
     return {key: _process(members, defaults) for key, members in groups.items()}
 

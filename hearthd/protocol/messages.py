@@ -28,6 +28,7 @@ class ModelFile:
     fingerprint: str  # Changes whenever the weights could have.
     kind: str = "chat"  # A name in models/kinds.py.
     projector: Path | None = None  # One that was found beside it.
+    head: Path | None = None  # Likewise.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class ProcessSpec:
     @property
     def projector(self) -> Path | None:
         return (self.settings.projector or self.file.projector) if self.settings.picture_tokens else None
+
+    @property
+    def may_offload(self) -> bool:
+        named = {name.lower() for name in self.settings.device}
+        return self.settings.gpu_layers != 0 and not (named and named <= {"none", "cpu"})
 
     def same_process(self, other: ProcessSpec) -> bool:
         """The file is left out: the alias that names it may change, and its contents are watched."""

@@ -32,6 +32,8 @@ class Layout:
     cpu_experts: int = 0  # Of those layers, how many keep their experts in RAM.
     shares: Memory = field(default_factory=dict)  # The devices in use, and each one's share of the layers.
     paged: bool = False  # The weights are larger than RAM, so none is copied out of the mapped file.
+    guesser: bool = False  # Whether there is room for its draft model or head.
+    projector_in_ram: bool = False  # Although the model is on a GPU.
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -11,12 +12,13 @@ from hearthd.errors import HearthError
 from hearthd.models.files import stamp
 from hearthd.models.header import model_value
 from hearthd.protocol.messages import ModelInfo
-from hearthd.protocol.plans import RAM, Layout, Memory
+from hearthd.protocol.plans import RAM, Layout, Memory, total
 from hearthd.runtime.chat_model import ChatModel
 from hearthd.runtime.engine.cache.disk import Disk
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.devices import Device
+from hearthd.runtime.llama.devices import GPU, Device
+from hearthd.runtime.llama.guesser_loader import GuesserLoader
 from hearthd.runtime.llama.kernels import plugin
 from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
 from hearthd.runtime.llama.vocab import Vocab
@@ -37,9 +39,21 @@ class ChatLoader(LlamaLoader[ChatModel]):
     def context_params(self, model: native.Model, context: int) -> Any:
         return context_params(self._config(model, context))
 
-    def other_memory(self, layout: Layout) -> Memory:
-        device = self._projector_device(layout)
-        return {device.name if device else RAM: self._vision_loader.size}
+    def extras(self) -> list[Layout]:
+        guessers = (True, False) if self._guesser_loader.wanted else (False,)
+        places = (False, True) if self._vision_loader.size and self.placement.devices else (False,)
+        return [
+            Layout(0, guesser=guesser, projector_in_ram=place) for guesser in guessers for place in places
+        ]
+
+    def other_memory(self, context: native.Context, layout: Layout) -> Memory:
+        device, loader = self._projector_device(layout), self._guesser_loader
+        projector = {device.name if device and device.kind == GPU else RAM: self._vision_loader.size}
+        if not (layout.guesser and loader.wanted):
+            return projector
+        return total(
+            [projector, loader.memory(context, self.context_params(context.model, layout.context), layout)]
+        )
 
     def describe(self, model: native.Model) -> ModelInfo:
         vocab = Vocab(model)
@@ -49,7 +63,6 @@ class ChatLoader(LlamaLoader[ChatModel]):
         trained = self._value("context_length")
         if trained and self.plan.context > trained:
             log.warning("The model was trained for %d tokens: longer chats will get poor answers", trained)
-        config, on_cpu = self._config(model, self.plan.context), not self.plan.layout.shares
         # Indexing the vocabulary and clearing the context's memory each take a while, on one core.
         with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as held:
             preparing = thread.submit(self._preparer, model, Vocab(model), self._load_vision(model))
@@ -58,10 +71,24 @@ class ChatLoader(LlamaLoader[ChatModel]):
                 preparing.result()
                 held.enter_context(link.cpu)
 
-            runner = Runner(model, config, on_cpu=on_cpu, allocated=before_timing_steps)
+            runner = self.runner(model, before_timing_steps)
         preparer = preparing.result()
         info = self._info(runner.vocab, preparer)
         return ChatModel(runner, preparer, self._cache(link), link, info, drafts=self.settings.drafts)
+
+    def runner(self, model: native.Model, allocated: Callable[[], object] = lambda: None) -> Runner:
+        config, layout, loader = (
+            self._config(model, self.plan.context),
+            self.plan.layout,
+            self._guesser_loader,
+        )
+        runner = Runner(model, config, on_cpu=not layout.shares, allocated=allocated)
+        runner.copies_weights = bool(layout.shares) and self.plan.uses_cpu
+        if loader.wanted and layout.guesser and runner.can_draft:
+            runner.guesser = loader.load(runner.context, context_params(config), layout)
+        elif loader.wanted:
+            loader.go_without("Memory is short." if runner.can_draft else "Its kind cannot undo a guess.")
+        return runner
 
     def _value(self, key: str, default: Any = 0) -> Any:
         return model_value(self.placement.metadata, key, default)
@@ -90,12 +117,11 @@ class ChatLoader(LlamaLoader[ChatModel]):
         )
 
     def _projector_device(self, layout: Layout) -> Device | None:
-        """A GPU of this machine that holds the whole model. Otherwise its room is better spent on layers."""
-        local = [
-            each for each in self.placement.devices if each.name in layout.shares and each.name[:3] != "RPC"
-        ]
-        whole = layout.gpu_layers >= self.placement.layers and not layout.cpu_experts
-        return local[-1] if local and whole else None
+        return None if layout.projector_in_ram else self.placement.beside(layout)
+
+    @cached_property
+    def _guesser_loader(self) -> GuesserLoader:
+        return GuesserLoader(self.spec, self.placement)
 
     @cached_property
     def _vision_loader(self) -> VisionLoader:

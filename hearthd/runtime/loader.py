@@ -1,5 +1,6 @@
 """Plans a model's memory from llama.cpp's own figures. Each kind of model adds how it is started."""
 
+import contextlib
 import logging
 import os
 from abc import ABC, abstractmethod
@@ -81,8 +82,12 @@ class LlamaLoader(ABC, Generic[M]):
     @abstractmethod
     def start(self, model: native.Model, link: Link) -> M: ...
 
-    def other_memory(self, layout: Layout) -> Memory:
-        """What it will load later, beside the model."""
+    def extras(self) -> list[Layout]:
+        """What it may have beside the model, from the most to the least."""
+        return [Layout(0)]
+
+    def other_memory(self, context: native.Context, layout: Layout) -> Memory:
+        """What those take."""
         return {}
 
     def inspect(self) -> ModelInfo:
@@ -119,9 +124,9 @@ class LlamaLoader(ABC, Generic[M]):
 
     def _make_plan(self, free: Memory) -> Plan:
         beside = _without(free, self._limits.companion)
-        layout = fit.fit(self._choices(beside), beside, self._measure)
+        layout = self._fit(beside)
         if self._measure(layout).memory[RAM] > beside[RAM] or layout.context < self._usual_context():
-            layout = fit.fit(self._choices(free), free, self._measure)
+            layout = self._fit(free)
         if self._measure(layout).memory[RAM] > free[RAM]:
             layout = self._paged(layout, free[RAM])
         elif layout.context < self._usual_context():
@@ -136,6 +141,21 @@ class LlamaLoader(ABC, Generic[M]):
         parallel = self.parallel(self.placement.dry_load(layout))
         return Plan(layout, self.placement.layers, parallel, self.placement.threads, needs)
 
+    def _fit(self, free: Memory) -> Layout:
+        """Nothing that it has beside the model may cost a layer on the GPU, or the usual context."""
+        choices, usual, layouts = self._choices(free), self._usual_context(), []
+
+        def rank(layout: Layout) -> tuple[int, ...]:
+            in_ram = self._measure(layout).memory[RAM] <= free[RAM]
+            modest = not (in_ram or layout.guesser)
+            return in_ram, modest, layout.gpu_layers, -layout.cpu_experts, min(layout.context, usual)
+
+        for extras in self.extras():
+            layouts.append(fit.fit(replace(choices, extras=extras), free, self._measure))
+            if rank(layouts[-1]) == (True, False, choices.gpu_layers[-1], -choices.cpu_experts[-1], usual):
+                break
+        return max(layouts, key=rank)
+
     def _choices(self, free: Memory) -> fit.Choices:
         settings, layers = self.settings, self.placement.layers
         shares = {device.name: free[device.name] for device in self.placement.devices}
@@ -148,7 +168,8 @@ class LlamaLoader(ABC, Generic[M]):
         gpu_layers = range(layers + 1) if settings.gpu_layers is None else [min(layers, settings.gpu_layers)]
         cpu_experts = range(layers - 1, -1, -1) if settings.cpu_experts is None else [settings.cpu_experts]
         is_mixture = model_value(self.placement.metadata, "expert_count") > 1
-        return fit.Choices(self._contexts(), gpu_layers, cpu_experts if is_mixture else [0], shares)
+        experts = cpu_experts if is_mixture else [0]
+        return fit.Choices(self._contexts(), gpu_layers, experts, shares, any(settings.tensor_split))
 
     def _contexts(self) -> list[int]:
         trained = model_value(self.placement.metadata, "context_length") or _UNKNOWN_CONTEXT
@@ -166,14 +187,15 @@ class LlamaLoader(ABC, Generic[M]):
     def _measure(self, layout: Layout) -> fit.Needs:
         if repr(layout) not in self._measured:
             model = self.placement.dry_load(layout)
-            with native.quietly():
-                context = native.Context(model, self.context_params(model, layout.context))
+            params = self.context_params(model, layout.context)
+            with native.quietly(), contextlib.closing(native.Context(model, params)) as context:
                 needs, weights = memory.breakdown(context)
-                context.close()
-            adapter = {next(iter(layout.shares), RAM): self.adapter_size()}
+                others = self.other_memory(context, layout)
+            adapter = {next((name for name in layout.shares if name in needs), RAM): self.adapter_size()}
+            drivers = {each.name: each.overhead for each in self.placement.devices if each.name in needs}
             on_disk = self.placement.left_on_disk(model)
             self._measured[repr(layout)] = fit.Needs(
-                total([needs, adapter, self.other_memory(layout), {RAM: -on_disk}]), weights - on_disk
+                total([needs, adapter, drivers, others, {RAM: -on_disk}]), weights - on_disk
             )
         return self._measured[repr(layout)]
 
@@ -185,6 +207,8 @@ class LlamaLoader(ABC, Generic[M]):
 
     def _paged(self, layout: Layout, free: int) -> Layout:
         """A mapped model that is a little too large still runs, with its weights read as they are used."""
+        if not self._measure(layout).memory.keys() - {RAM}:  # An integrated GPU would need its own copy.
+            layout = Layout(layout.context)
         usual, name = replace(layout, context=max(layout.context, self._usual_context())), self.file.name
         size, weights = self._measure(usual).memory[RAM], self._measure(usual).weights_in_ram
         stretched = self._limits.paged_limit - self._limits.pinned.get(RAM, 0)

@@ -15,7 +15,8 @@ PER_LAYER = 8
 EXPERTS, EXPERT_WIDTH = 32, 128
 
 
-def write_architecture(arch, path, geometry=TOY):
+def write_architecture(arch, path, geometry=TOY, *, head=False):
+    """With `head`, a qwen35 holds its own."""
     writer, weights = gguf.GGUFWriter(path, arch), _Weights(0, geometry)
     writer.add_context_length(geometry.context)
     writer.add_embedding_length(WIDTH)
@@ -28,9 +29,48 @@ def write_architecture(arch, path, geometry=TOY):
     tensors = {name: values for name, values in base.items() if not name.startswith("blk.")}
     others = {"qwen35": _qwen35, "qwen2vl": _qwen2vl, "gpt-oss": _gpt_oss, "deepseek2": _deepseek2}
     layers = _gemma4(writer, weights, tensors) if arch == "gemma4" else others[arch](writer, weights)
+    if head:
+        writer.add_uint32(f"{arch}.nextn_predict_layers", 1)
+        norms = {f"nextn.{name}norm.weight": np.ones(WIDTH) for name in "eh"}
+        joining = np.hstack([np.eye(WIDTH), weights.adder(WIDTH, 0.5)])
+        layers.append(layers[geometry.period - 1] | norms | {"nextn.eh_proj.weight": joining})
+    return _finish(writer, tensors, layers, path)
+
+
+def write_gemma4_head(path, width=WIDTH):
+    """For the toy gemma4, if `width` is that model's."""
+    writer, weights, own = gguf.GGUFWriter(path, "gemma4-assistant"), _Weights(1, TOY), 32
+    _vocabulary(writer, CHATML)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_array("gemma4-assistant.attention.sliding_window_pattern", [True, False])
+    sizes = {f"attention.{part}_length{kind}": TOY.head for part in ("key", "value") for kind in ("", "_swa")}
+    sizes |= {"context_length": TOY.context, "embedding_length": own, "embedding_length_out": width}
+    sizes |= {"attention.head_count": TOY.heads, "attention.head_count_kv": TOY.kv_heads}
+    sizes |= {"feed_forward_length": own, "attention.sliding_window": TOY.window, "nextn_predict_layers": 2}
+    for key, value in (sizes | {"rope.dimension_count_swa": TOY.head}).items():
+        writer.add_uint32(f"gemma4-assistant.{key}", value)
+    tensors = {
+        "token_embd.weight": weights.matrix(VOCAB_SIZE, own, 3),
+        "output_norm.weight": np.ones(own),
+        "rope_freqs.weight": np.ones(TOY.head // 2),
+        "nextn.pre_projection.weight": weights.matrix(own, 2 * width),
+        "nextn.post_projection.weight": weights.matrix(width, own),
+    }
+    layer = {f"{name}_norm.weight": np.ones(own) for name in ("attn", "post_attention", "ffn", "post_ffw")}
+    layer |= {f"ffn_{part}.weight": weights.matrix(own, own) for part in ("gate", "up", "down")}
+    layer |= {
+        "attn_q.weight": weights.matrix(TOY.heads * TOY.head, own),
+        "attn_output.weight": weights.matrix(own, TOY.heads * TOY.head),
+        "attn_q_norm.weight": np.full(TOY.head, 0.3),
+        "layer_output_scale.weight": np.ones(1),
+    }
+    return _finish(writer, tensors, [layer] * 2, path)
+
+
+def _finish(writer, tensors, layers, path):
     writer.add_block_count(len(layers))
     for number, parts in enumerate(layers):
-        parts["attn_norm.weight"] = np.ones(WIDTH)
+        parts.setdefault("attn_norm.weight", np.ones(WIDTH))
         tensors |= {f"blk.{number}.{name}": values for name, values in parts.items()}
     for name, values in tensors.items():
         writer.add_tensor(name, values.astype(np.float32))

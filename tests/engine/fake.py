@@ -1,5 +1,6 @@
 """A backend with no model. It keeps real books of cells, and its output depends on every earlier token."""
 
+import functools
 import pickle
 import zlib
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.costs import StepCosts
+from hearthd.runtime.engine.guessers import Offer, Prior
 
 VOCAB = 6
 END = 0
@@ -52,7 +54,28 @@ class Greedy:
         self.backend.open_samplers -= 1
 
 
+class Guessing:
+    """A draft model that is right three times in four."""
+
+    def __init__(self, backend):
+        self.backend = backend
+
+    def offer(self, chat):
+        cells = self.backend.held[chat.sequence]
+        assert chat.position == len(chat.tokens) - 1 >= len(cells) > 0
+
+        def guesses():
+            state = functools.reduce(absorb, chat.tokens[len(cells) :], cells[-1].state)
+            while True:
+                token = next_token(state + (state % 101 < 25))
+                yield token, 0.4
+                state = absorb(state, token)
+
+        return Offer(Prior(0.7, 0.4, 4, 0.97), guesses(), 0.0005)
+
+
 class FakeBackend:
+    can_draft, copies_weights, guesser, before_draft = True, False, None, None
     end_tokens = frozenset([END])
 
     def __init__(self, *, cells=768, sequences=3, recurrent=False, window=0, batch=128, costs=USUAL_COSTS):
@@ -85,6 +108,10 @@ class FakeBackend:
             return None
         assert 0 < sum(len(batch_input.tokens) for batch_input in inputs) <= self.batch
         assert sum(batch_input.outputs for batch_input in inputs) <= self.outputs
+        assert not self.before_draft
+        if not self.can_rewind and any(each.drafted for each in inputs):
+            (only,) = inputs
+            self.before_draft = self.ends[only.sequence]
         self.batches.append([len(batch_input.tokens) for batch_input in inputs])
         self.check_room(sum(self.batches[-1]))
         results = [self._feed(batch_input) for batch_input in inputs]
@@ -123,6 +150,9 @@ class FakeBackend:
         self.check_room()
 
     def cut(self, sequence, length):
+        if self.before_draft and self.before_draft[0] == length:
+            self.ends[sequence] = self.before_draft
+        self.before_draft = None
         if not length:
             self.ends[sequence] = 0, 1
         assert self.can_rewind or self.ends[sequence][0] <= length

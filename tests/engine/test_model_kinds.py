@@ -203,10 +203,7 @@ def test_drafts_do_not_change_what_is_sampled(new_rig, temperature):
     # A draw that falls within rounding of a boundary may differ. A bias towards drafts would change most.
     assert Counter(a == b for a, b in pairs)[True] >= 18
     stats = drafting.stats
-    if drafting.backend.can_rewind:
-        assert 0 < stats.accepted_draft_tokens < stats.drafted_tokens
-    else:
-        assert stats.drafted_tokens == 0
+    assert 0 < stats.accepted_draft_tokens < stats.drafted_tokens
 
 
 @pytest.mark.parametrize("kind", ["attention"], scope="module")

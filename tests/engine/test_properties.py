@@ -6,7 +6,7 @@ import random
 import pytest
 
 from hearthd.runtime.engine.tokens import common_prefix
-from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, VOCAB, FakeBackend, continuation
+from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, VOCAB, FakeBackend, Guessing, continuation
 from tests.engine.rig import Rig
 
 CELLS = 768
@@ -21,12 +21,15 @@ class Household:
         if seed % 2:
             self.shape |= {"recurrent": False, "window": rng.choice([64, 256, 512])}
         self.budgets = {"ram": rng.choice([0, 30_000, 1 << 24]), "disk": rng.choice([0, 40_000, 1 << 24])}
+        self.has_draft_model = seed % 5 < 3
         self.rig = self.new_rig()
         self.jobs = []
         self.may_fail = set()
 
     def new_rig(self):
-        return Rig(FakeBackend(**self.shape), folder=self.folder, **self.budgets)
+        backend = FakeBackend(**self.shape)
+        backend.guesser = Guessing(backend) if self.has_draft_model else None
+        return Rig(backend, folder=self.folder, **self.budgets)
 
     def submit(self):
         rng = self.rng

@@ -4,8 +4,9 @@ from array import array
 
 import pytest
 
-from hearthd.runtime.engine.costs import StepCosts
-from hearthd.runtime.engine.drafts import WIDEST, Drafter
+from hearthd.runtime.engine.costs import DepthCosts, StepCosts
+from hearthd.runtime.engine.drafts import Drafter, Step
+from hearthd.runtime.engine.guessers import WIDEST, Chat, Lookup, Offer, Prior
 from hearthd.runtime.engine.prefill import PrefillSizer
 from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, FakeBackend
 
@@ -61,11 +62,12 @@ def test_a_lone_slice_that_cannot_be_interrupted_is_short_but_efficient():
     assert USUAL_COSTS.seconds(rows) / rows < 1.03 * USUAL_COSTS.seconds(512) / 512
 
 
-def propose(drafter, tokens, costs=USUAL_COSTS, sequences=1):
-    def slowdown(more):
-        return costs.seconds(sequences + more) / costs.seconds(sequences)
-
-    return list(drafter.propose(array("i", tokens), WIDEST, slowdown, sequences=sequences, extracting=False))
+def propose(drafter, tokens, costs=USUAL_COSTS, sequences=1, guesser=None):
+    chat, step = (
+        Chat(0, array("i", tokens), len(tokens) - 1),
+        Step(WIDEST, sequences, sequences, costs.seconds),
+    )
+    return list(drafter.propose([guesser or Lookup()], chat, step))
 
 
 @pytest.mark.parametrize(
@@ -100,3 +102,61 @@ def test_drafts_stop_while_they_fail_and_return_when_the_answer_quotes():
         if len(draft) == WIDEST:
             return
     pytest.fail("the draft never grew")
+
+
+class Counting:
+    """A draft model for an answer that counts up."""
+
+    def __init__(self, doubts, *, right=True, reading=0.0):
+        self.doubts, self.right, self.reading, self.taken = doubts, right, reading, 0
+
+    def offer(self, chat):
+        def guesses():
+            for ahead, doubt in enumerate(self.doubts, 1):
+                self.taken += 1
+                yield (chat.tokens[-1] + ahead) * self.right, doubt
+
+        return Offer(Prior(0.7, 0.4, 4, 0.97), guesses(), 0.0015, self.reading)
+
+
+@pytest.mark.parametrize(
+    ("doubts", "sequences", "width", "taken"),
+    [([0.01] * 3 + [0.99] * 9, 1, 3, 4), ([0.99] * 9, 1, 0, 1), ([0.01] * 9, 8, 0, 0)],
+)
+def test_a_model_guesses_for_as_long_as_it_is_sure(doubts, sequences, width, taken):
+    model = Counting(doubts)
+    assert propose(Drafter(), [1], sequences=sequences, guesser=model) == list(range(2, 2 + width))
+    assert model.taken == taken
+
+
+def test_a_useless_model_is_soon_left_alone_but_gets_another_chance():
+    drafter, model, tokens = Drafter(), Counting([0.4] * 9, right=False), [1]
+    for _ in range(200):
+        propose(drafter, tokens, guesser=model)
+        tokens.append(tokens[-1] + 1)
+    assert model.taken < 15
+    model.right = True
+    for _ in range(400):
+        draft = propose(drafter, tokens, guesser=model)
+        tokens += range(tokens[-1] + 1, tokens[-1] + 2 + len(draft))
+    assert len(draft) > 1
+
+
+def test_a_long_chat_is_read_only_for_a_long_answer():
+    drafter, model = Drafter(), Counting([0.1] * 9, reading=0.1)
+    drafts = [propose(drafter, [token], guesser=model) for token in range(40)]
+    assert not any(drafts[:30]) and drafts[-1]
+
+
+def test_drafts_narrow_where_attention_makes_rows_dear():
+    costs = DepthCosts(USUAL_COSTS)
+    for rows in [1, 4] * 5 + [2]:
+        costs.ran(9000, rows, USUAL_COSTS.seconds(rows) + 0.02 * rows)
+    costs.ran(9000, 1, 0.0)  # Too late: it is settled.
+    assert costs.at(500)(8) == USUAL_COSTS.seconds(8)
+    assert costs.at(10_000)(8) == pytest.approx(USUAL_COSTS.seconds(8) + 0.16)
+    assert (
+        Step(WIDEST, 1, 1, costs.at(500)).best_rate(0.6, 0)
+        > 0
+        == Step(WIDEST, 1, 1, costs.at(9000)).best_rate(0.6, 0)
+    )

@@ -1,7 +1,7 @@
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.models.names import choose_file, projectors_for
+from hearthd.models.names import choose_file, side_files_for
 from hearthd.models.source import Local, Remote, parse
 
 LISTING = [
@@ -121,7 +121,7 @@ def test_a_quantized_file_is_chosen_before_a_full_one(offered, chosen):
     ],
 )
 def test_a_repositorys_projector_may_be_in_any_folder_unless_it_is_another_models(model, rest, chosen):
-    assert next(iter(projectors_for(model, [model, *rest.split()])), None) == chosen
+    assert next(iter(side_files_for(model, [model, *rest.split()])), None) == chosen
 
 
 @pytest.mark.parametrize("tag", ["Q4_0", "Q5_0", "Q4", "Q4_K_MM"])

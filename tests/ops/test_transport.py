@@ -1,19 +1,19 @@
 """TLS, inherited sockets and a reverse proxy."""
 
 import os
-import shutil
 import re
+import shutil
 import socket
 import ssl
 
 import httpx
 import pytest
 
-from tests.harness import APP, KEY, ROOT, clean_environment, run_cli, sse_data, user, wait_until
 from hearthd.http.tls import own_certificate
 from settings import Settings
-from tests.speech.kit import port_of
+from tests.harness import APP, KEY, ROOT, clean_environment, run_cli, sse_data, user, wait_until
 from tests.ops.kit import ACTIVATE, HELLO, free_port, need, run, running
+from tests.speech.kit import port_of
 
 AUTH = {"authorization": f"Bearer {KEY}"}
 

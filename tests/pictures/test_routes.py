@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from hearthd.machine import cache_home
-from hearthd.models import projectors
+from hearthd.models import side_files
 from hearthd.models.catalog import locate
 from hearthd.models.find import checked, find_model
 from hearthd.protocol.messages import ProcessSpec
@@ -246,14 +246,14 @@ def test_the_log_says_why_a_projector_cannot_be_loaded(start_server, tmp_path):
 def test_a_projector_belongs_only_to_the_model_that_it_is_named_for_or_alone_with(tmp_path):
     one = write_tiny("sliding", tmp_path / "Gemma-3-4b-it-Q4_K_M.gguf")
     plain = write_projector("gemma3", tmp_path / "mmproj-F16.gguf")
-    assert projectors.beside(one) == plain
+    assert side_files.projector_of(one) == plain
     other = write_tiny("attention", tmp_path / "Llama-Q8_0.gguf")
-    assert projectors.beside(one) is None
+    assert side_files.projector_of(one) is None
     named = plain.rename(tmp_path / "mmproj-gemma-3-4b-it-f16.gguf")
-    assert (projectors.beside(one), projectors.beside(other)) == (named, None)
+    assert (side_files.projector_of(one), side_files.projector_of(other)) == (named, None)
     (tmp_path / "mmproj").mkdir()
     moved = named.rename(tmp_path / "mmproj" / named.name)
-    assert (projectors.beside(one), projectors.beside(other)) == (moved, None)
+    assert (side_files.projector_of(one), side_files.projector_of(other)) == (moved, None)
 
 
 @pytest.mark.parametrize("folder", ["", "vision/"])

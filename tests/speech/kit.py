@@ -1,6 +1,8 @@
-"""Speech that the tests make themselves, with espeak-ng and ffmpeg."""
+"""Speech that the tests make themselves, with Piper and ffmpeg."""
 
 import io
+import json
+import os
 import re
 import subprocess
 import tempfile
@@ -10,30 +12,44 @@ from pathlib import Path
 
 import numpy as np
 
+from hearthd.machine import cache_home
+from hearthd.models.bundle import read_bundle
+from hearthd.models.find import find_model
+from hearthd.protocol.speech import Speak
+
 WHISPER, VOICE = "openai/whisper-base", "rhasspy/piper-voices:en_US-ljspeech-medium"
-COMMAND = "turn off the lights in the kitchen"
+COMMAND = "the weather is warm today"
 
 
 def words(text):
     return " ".join(re.findall(r"\w+", text.lower()))
 
 
-def converted(data, suffix, *options, reading=()):
+def converted(data, suffix, *options):
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "in")).write_bytes(data)
-        command = ["ffmpeg", "-v", "error", *reading, "-i", source, *options, f"{source}.{suffix}"]
+        command = ["ffmpeg", "-v", "error", "-i", source, *options, f"{source}.{suffix}"]
         subprocess.run(command, check=True)
         return Path(f"{source}.{suffix}").read_bytes()
 
 
-def samples_of(data, reading=()):
-    return converted(data, "raw", "-f", "s16le", "-ar", "16000", "-ac", "1", reading=reading)
+def samples_of(data):
+    return converted(data, "raw", "-f", "s16le", "-ar", "16000", "-ac", "1")
+
+
+def fetched(name):
+    return find_model(name, cache_dir=cache_home(), state_dir=Path(os.devnull), progress=lambda *_: None).path
 
 
 @cache
-def said(text, voice="en-us"):
-    """Samples at 16 kHz."""
-    return samples_of(subprocess.check_output(["espeak-ng", "-s", "140", "-v", voice, "--stdout", text]))
+def said(text):
+    """Samples at 16 kHz. With no noise, the voice says it the same way each time."""
+    from hearthd.runtime.speech.piper import Piper
+
+    files = read_bundle(fetched(VOICE))
+    (config := json.loads(files["voice.json"]))["inference"] |= {"noise_scale": 0, "noise_w": 0}
+    piper = Piper(files | {"voice.json": json.dumps(config)}, 1)
+    return samples_of(wav(piper.run(Speak(f"{text}.", "", 0.9, True), lambda: True, shared=False), 24000))
 
 
 def silence(seconds):

@@ -38,21 +38,25 @@ def test_the_times_of_words_and_the_language_are_found(voices):
 
 
 def test_subtitles_are_written(voices):
-    srt, vtt = (transcribe(voices, said(COMMAND), language="en-US", response_format=f) for f in ("srt", "vtt"))
+    srt, vtt = (
+        transcribe(voices, said(COMMAND), language="en-US", response_format=f) for f in ("srt", "vtt")
+    )
     assert srt.startswith("1\n00:00:00,000 --> 00:00:0") and COMMAND in words(srt)
     assert vtt.startswith("WEBVTT\n\n1\n00:00:00.000 --> ")
 
 
 @pytest.mark.slow
 def test_a_long_recording_is_streamed_whole(voices):
-    samples = said(COMMAND) + silence(26.5) + said(SENTENCE) + silence(70) + said(COMMAND)
+    samples = said(COMMAND) + silence(26.5) + said("the garden needs water") + silence(70) + said(COMMAND)
     *deltas, done = transcribe(voices, samples, language="en", stream=True)
-    assert words(done.text) == words(f"{COMMAND} {SENTENCE} {COMMAND}")
+    assert words(done.text) == words(f"{COMMAND} the garden needs water {COMMAND}")
     assert len(deltas) > 1 and "".join(each.delta for each in deltas) == done.text
 
 
 def test_another_language_is_translated(voices):
-    file = wav(said("Buenos días. Muchas gracias, mi amigo.", "es"))
+    file = subprocess.check_output(
+        ["espeak-ng", "-s", "140", "-v", "es", "--stdout", "Buenos días. Muchas gracias."]
+    )
     assert "thank you" in words(voices.openai.audio.translations.create(model="whisper-1", file=file).text)
 
 
@@ -95,9 +99,9 @@ def test_speech_comes_as_events_and_at_the_speed_asked(voices):
     assert len(voices.http.post("/v1/audio/speech", json=body | {"speed": 2}).content) < 0.8 * len(audio)
 
 
-def test_keys_rules_and_limits_apply(voices):
+def test_keys_rules_and_limits_apply(voices, tiny_server):
     audio = wav(said(COMMAND))
-    assert post(voices, audio, {"authorization": "Bearer wrong"}).status_code == 401
+    assert post(tiny_server, audio, {"authorization": "Bearer wrong"}).status_code == 401
     thrifty = voices.add_key("thrifty", "--tokens-per-day", 10)
     assert [post(voices, audio, thrifty, language="en").status_code for _ in range(2)] == [200, 429]
     assert voices.http.post("/v1/audio/speech", json={"input": "Hi"}, headers=thrifty).status_code == 429
@@ -112,7 +116,7 @@ def test_a_voice_note_becomes_its_text(voices):
     assert device.ask(chat, "What is said?", files=[file["id"]])["content"] == "Yes."
     part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(note).decode(), "format": "wav"}}
     assert voices.chat([{"role": "user", "content": [part]}]).json()["usage"]["prompt_tokens"] > len(COMMAND)
-    assert b"kitchen" in b"".join(each.read_bytes() for each in voices.state_dir.glob("hearthd.db*"))
+    assert b"weather" in b"".join(each.read_bytes() for each in voices.state_dir.glob("hearthd.db*"))
 
 
 def test_an_answer_is_read_without_its_markup_and_only_to_its_owner(voices):
@@ -121,7 +125,7 @@ def test_an_answer_is_read_without_its_markup_and_only_to_its_owner(voices):
     path = f"/chats/{chat}/speech/{device.ask(chat, 'Well?')['id']}"
     audio = b"".join(base64.b64decode(each.get("audio", "")) for each in sse_data(device.call("GET", path)))
     assert heard(voices, wav(samples_of(wav(audio, 24000)))) == "the garden it needs water"
-    assert Device(voices).call("GET", path).status_code == 404
+    assert [list(each) for each in sse_data(Device(voices).call("GET", path))] == [["error"]]
 
 
 def test_a_server_without_the_models_names_the_command(tiny_server):
@@ -133,7 +137,7 @@ def test_what_is_missing_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(voice_extra, "find_spec", lambda _: None)
     monkeypatch.setenv("INVOKED_AS", "sudo hearthd")
-    with pytest.raises(HearthError, match="hearthd install --voice.*apt install ffmpeg espeak-ng"):
+    with pytest.raises(HearthError, match=r"hearthd install --voice.*apt install ffmpeg espeak-ng"):
         voice_extra.require("speech")
 
 

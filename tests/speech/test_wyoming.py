@@ -45,7 +45,9 @@ def test_a_command_is_transcribed(voices):
 def test_streamed_text_is_spoken_before_it_ends_and_only_once(voices):
     first, second = "The weather is warm today. The gar", "den needs water."
     steps = tts.SynthesizeStart(), tts.SynthesizeChunk(first), "audio-chunk", tts.SynthesizeChunk(second)
-    events = exchange(voices, *steps, tts.Synthesize(first + second), tts.SynthesizeStop(), "synthesize-stopped")
+    events = exchange(
+        voices, *steps, tts.Synthesize(first + second), tts.SynthesizeStop(), "synthesize-stopped"
+    )
     samples = b"".join(each.payload or b"" for each in events)
     assert heard(voices, wav(samples, events[0].data["rate"])) == words(first + second)
 

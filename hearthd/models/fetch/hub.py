@@ -41,7 +41,7 @@ def fetch(
         raise repository.outage or error from None
     if chosen:
         shards = names.shards(chosen)
-        projector = names.projectors_for(chosen, list(repository.sizes))[:1]
+        projector = names.own(chosen, list(repository.sizes), names.projectors_among(repository.sizes))[:1]
         size = sum(repository.sizes.get(name, 0) for name in (*shards, *projector))
         if most_bytes is not None and size > most_bytes:
             raise HearthError(
@@ -91,15 +91,13 @@ def _check_convertible(repository: "_Repository") -> None:
         importer.check_tensors(folder, config, headers)
 
 
-def fetch_projector(source: Remote, model: str, store: Path, progress: ProgressCallback) -> Path:
-    """Returns the file, or the repository's folder if it has none for that model."""
+def fetch_side_files(source: Remote, model: str, store: Path, progress: ProgressCallback) -> Path:
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
     repository = _Repository(source, store, progress)
     if repository.outage:
         raise repository.outage
-    best = names.projectors_for(model, list(repository.sizes))[:1]
-    repository.download(best)
-    return repository.folder.joinpath(*best)
+    repository.download(names.side_files_for(model, list(repository.sizes)))
+    return repository.folder
 
 
 def _choose(source: Remote, listing: list[str], embedding: bool) -> str | None:

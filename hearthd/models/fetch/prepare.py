@@ -28,7 +28,7 @@ class PrepareTask:
     embedding: bool = False
     inputs: str = ""  # The stamp of a local folder's files.
     most_bytes: int | None = None  # Download no GGUF that is larger, with its projector.
-    projector_of: str = ""  # Fetch only the projector of this file of the repository.
+    beside: str = ""  # Fetch only the side files of this file of the repository.
 
     @property
     def name(self) -> str:
@@ -95,8 +95,8 @@ def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
     else:
         from hearthd.models.fetch import hub
 
-        if task.projector_of:
-            return hub.fetch_projector(task.source, task.projector_of, task.store, progress)
+        if task.beside:
+            return hub.fetch_side_files(task.source, task.beside, task.store, progress)
         path = hub.fetch(
             task.source, task.store, progress, embedding=task.embedding, most_bytes=task.most_bytes
         )

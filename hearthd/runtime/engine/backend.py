@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.costs import StepCosts
+from hearthd.runtime.engine.guessers import Guesser
 
 Logits = NDArray[np.float32]
 
@@ -29,6 +30,7 @@ class BatchInput:
     tokens: Sequence[int]
     outputs: int
     picture: PictureRows | None = None  # In place of the tokens. Such an input is alone in its batch.
+    drafted: int = 0  # How many of the tokens are guesses. A `cut` follows the run.
 
 
 class Sampler(Protocol):
@@ -59,12 +61,19 @@ class Backend(Protocol):
     costs: StepCosts
     narrowest_slice: int  # Under this many rows, attention changes to a much slower kernel.
     on_cpu: bool
+    copies_weights: bool  # Part of it is in RAM, and is copied to a GPU for each slice of a prompt.
     mrope: bool
     end_tokens: frozenset[int]
     needs_checkpoints: bool
     checkpoint_bytes: int  # Of one whose window is full.
     can_rewind: bool  # Whether `cut` can take back tokens of the latest run.
+    # Without `can_rewind`, an input with a draft is alone, and `cut` takes back all of it or none.
+    can_draft: bool
     can_interrupt: bool
+
+    @property
+    def guesser(self) -> Guesser | None:
+        """A draft model or a head. It guesses only for an answer that is alone."""
 
     def run(self, inputs: Sequence[BatchInput], interruptible_for: float) -> list[list[Logits]] | None:
         """Rows of logits for each input, valid until the next run. None if interrupted, with nothing fed."""

@@ -1,12 +1,15 @@
 """What a step of each width costs on this machine. Drafts and prefill slices are sized from it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
 _WIDTHS = (1, 2, 4, 8)
+_SHALLOW = 1024  # Tokens.
+_SAMPLES = 5
 _SECOND_TRY_SECONDS = 1.0  # A model that is slower than this is timed once, unless the times look wrong.
 
 
@@ -43,3 +46,26 @@ class StepCosts:
         """The narrowest step whose fixed cost, such as reading the weights, is at most this share of it."""
         fixed = max(0.0, self.measured[0] - self.per_row)
         return max(1, math.ceil(fixed * (1 - share) / share / self.per_row))
+
+
+class DepthCosts:
+    """What attention adds deep in a chat. The first few steps of each width in each octave settle it."""
+
+    def __init__(self, shallow: StepCosts) -> None:
+        self._shallow = shallow
+        self._samples: defaultdict[int, dict[int, list[float]]] = defaultdict(dict)
+
+    def ran(self, depth: int, rows: int, seconds: float) -> None:
+        if octave := (depth // _SHALLOW).bit_length():
+            samples = self._samples[octave].setdefault(rows, [])
+            samples += [seconds - self._shallow.seconds(rows)] * (len(samples) < _SAMPLES)
+
+    def at(self, depth: int) -> Callable[[int], float]:
+        """Seconds for a number of rows."""
+        samples = self._samples.get((depth // _SHALLOW).bit_length(), {})
+        added = {rows: max(0.0, min(each)) for rows, each in samples.items() if len(each) == _SAMPLES}
+        if not added:
+            return self._shallow.seconds
+        few, many = min(added), max(added)
+        slope = min(added[many] / many, max(0.0, added[many] - added[few]) / max(1, many - few))
+        return lambda rows: self._shallow.seconds(rows) + max(0.0, added[few] + slope * (rows - few))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from hearthd.protocol.updates import FinishReason
 from hearthd.runtime.engine.backend import Logits, Sampler
-from hearthd.runtime.engine.drafts import Drafter
+from hearthd.runtime.engine.drafts import Drafter, Step
+from hearthd.runtime.engine.guessers import Chat, Guesser, Lookup
 from hearthd.runtime.engine.job import Job, SampledToken
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
@@ -24,18 +26,18 @@ class Decoder:
         self._job = job
         self.sampler = sampler
         self._drafter = Drafter()
+        self._lookup = Lookup()
         self.ended: FinishReason | None = None
 
-    def draft(self, limit: int, slowdown: Callable[[int], float], sequences: int) -> array[int]:
+    def draft(self, chat: Chat, step: Step, guesser: Guesser | None) -> array[int]:
         job = self._job
-        limit = min(limit, job.max_tokens - job.usage.completion_tokens - 1)
+        limit = max(0, min(step.limit, job.max_tokens - job.usage.completion_tokens - 1))
         likely = job.guide.likely()
-        if not likely and job.usage.completion_tokens:
-            extracting = likely is not None
-            return self._drafter.propose(
-                job.tokens, limit, slowdown, sequences=sequences, extracting=extracting
-            )
-        return array("i", (likely or ())[: max(0, limit)])
+        if likely or not (limit and job.usage.completion_tokens):
+            return array("i", (likely or ())[:limit])
+        guessers = [self._lookup, guesser] if guesser else [self._lookup]
+        chat = replace(chat, extracting=likely is not None)
+        return self._drafter.propose(guessers, chat, replace(step, limit=limit))
 
     def advance(self, rows: Sequence[Logits], draft: array[int]) -> int:
         """Sample for as long as the draft proves right. Returns how many of its tokens stand."""

@@ -1,4 +1,4 @@
-"""Guesses an answer's next tokens from where its last few appeared before.
+"""Chooses an answer's draft: whose guesses, and how many.
 
 A guess is only a hint of what to compute early. Every token is still sampled from the model's own
 logits, and a guess is kept only if it equals the sample, so the output's distribution is unchanged.
@@ -7,84 +7,125 @@ logits, and a guess is kept only if it equals the sample, so the output's distri
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
-from hearthd.runtime.engine.tokens import TOKEN_BYTES, common_prefix
+from hearthd.runtime.engine.guessers import Chat, Guesser, Offer, Prior
+from hearthd.runtime.engine.tokens import common_prefix
 
-WIDEST = 15
-
-# For each length of match: how often the next guessed token is right, before an answer shows otherwise.
-_FIRST_ODDS = {8: 0.85, 3: 0.45, 1: 0.5}
-_EVIDENCE_KEPT = 0.8  # At each guess. An answer may start and stop quoting at any time.
 _WORTHWHILE = 1.05  # A draft that only breaks even is not worth the risk.
+_LOOKAHEAD = 3
+_BACKOFF = 4  # A guesser that costs time and has stopped paying is tried this much less often after a miss.
+# A guesser reads the chat once the answer has taken this many times as long, so a short one loses little.
+_PATIENCE = 4
+_HEAD_START = 8  # Steps.
 
 
-@dataclass
-class _Odds:
-    right: float
-    tried: float
+@dataclass(frozen=True)
+class Step:
+    """The step that a draft would join."""
+
+    limit: int
+    sequences: int
+    rows: int
+    seconds: Callable[[int], float]  # For a number of rows.
+    replay_seconds: float = 0.0  # For each row, if a wrong guess undoes the whole step.
+
+    def cost(self, reach: Sequence[float]) -> float:
+        """`reach` holds, for each guess, the chance that it and all before it are right."""
+        replayed = self.rows + sum(reach) - (self.rows + len(reach)) * reach[-1] if reach else 0
+        return self.seconds(self.rows + len(reach)) + replayed * self.replay_seconds
+
+    def best_rate(self, odds: float, guess_seconds: float) -> float:
+        """Tokens a second for all the sequences together, at the best fixed width. 0 if none pays."""
+        reach = [odds**width for width in range(1, self.limit + 1)]
+        rates = (
+            (self.sequences + sum(reach[:width])) / (self.cost(reach[:width]) + width * guess_seconds)
+            for width in range(1, self.limit + 1)
+        )
+        best = max(rates, default=0.0)
+        return best if best * self.cost(()) > self.sequences + _WORTHWHILE - 1 else 0.0
+
+
+class _Record:
+    """How one kind of guess has done in this answer."""
+
+    def __init__(self, prior: Prior) -> None:
+        self._kept = prior.kept
+        self._tried = prior.weight
+        self._wrong, self._doubt = prior.weight * (1 - prior.odds), prior.weight * prior.doubt
+        self._start, self._tokens, self._doubts = 0, array("i"), list[float]()
+        self.rest = 1  # Tokens between trials.
+        self.next_trial = 0
+
+    @property
+    def odds(self) -> float:
+        return 1 - self._wrong / self._tried
+
+    def odds_at(self, doubt: float) -> float:
+        return max(0.0, 1 - doubt * self._wrong / max(self._doubt, 1e-6))
+
+    def guessed(self, start: int, token: int, doubt: float) -> None:
+        self._start = start
+        self._tokens.append(token)
+        self._doubts.append(doubt)
+
+    def learn(self, tokens: array[int]) -> None:
+        """A guess is judged even if it was not drafted, so that drafting can start again."""
+        if self._tokens and (came := len(tokens) - self._start):
+            right = common_prefix(self._tokens, tokens[self._start :])
+            wrong = right < min(len(self._tokens), came)
+            self._wrong = self._kept * self._wrong + wrong
+            self._tried = self._kept * self._tried + right + wrong
+            self._doubt = self._kept * self._doubt + sum(self._doubts[: right + wrong])
+            self.rest = 1 if right else self.rest
+        self._tokens, self._doubts = array("i"), []
 
 
 class Drafter:
     def __init__(self) -> None:
-        self._text = bytearray()
-        self._odds = {match: _Odds(2 * odds, 2) for match, odds in _FIRST_ODDS.items()}
-        self._last: tuple[_Odds, int, array[int]] | None = None
+        self._records: dict[Prior, _Record] = {}
+        self._steps = _HEAD_START
 
-    def propose(
-        self,
-        tokens: array[int],
-        limit: int,
-        slowdown: Callable[[int], float],
-        *,
-        sequences: int,
-        extracting: bool,
-    ) -> array[int]:
-        """The draft that promises the most tokens a second, for all the `sequences` in the step together.
-
-        `slowdown` is how many times longer the step takes with that many more rows. An answer that is
-        `extracting` fills in a schema. Its values are mostly the prompt's own words, and too short for a
-        long match, so one token is evidence enough.
-        """
-        self._text += tokens[len(self._text) // TOKEN_BYTES :].tobytes()
-        self._learn(tokens)
-        for match, odds in self._odds.items():
-            if (match > 1 or extracting) and (start := self._after(match)):
-                # A picture's cells are no tokens.
-                guess = array("i", takewhile(lambda token: token >= 0, tokens[start : start + WIDEST]))
-                self._last = odds, len(tokens), guess
-                return guess[
-                    : _best_width(odds.right / odds.tried, min(limit, len(guess)), slowdown, sequences)
-                ]
-        return array("i")
-
-    def _learn(self, tokens: array[int]) -> None:
-        """The last guess is judged even if it was not drafted, so that drafting can start again."""
-        if self._last and len(tokens) > self._last[1]:
-            odds, start, guess = self._last
-            right = common_prefix(guess, tokens[start:])
-            wrong = right < min(len(guess), len(tokens) - start)
-            odds.right = _EVIDENCE_KEPT * odds.right + right
-            odds.tried = _EVIDENCE_KEPT * odds.tried + right + wrong
-        self._last = None
-
-    def _after(self, length: int) -> int:
-        """The position after the latest earlier occurrence of the last `length` tokens, or 0."""
-        tail = self._text[-length * TOKEN_BYTES :]
-        end = len(self._text) - TOKEN_BYTES
-        while (at := self._text.rfind(tail, 0, end)) >= 0:
-            if at % TOKEN_BYTES == 0:
-                return at // TOKEN_BYTES + length
-            end = at + len(tail) - 1
-        return 0
+    def propose(self, guessers: Sequence[Guesser], chat: Chat, step: Step) -> array[int]:
+        for record in self._records.values():
+            record.learn(chat.tokens)
+        self._steps += 1
+        offers = [
+            (offer, self._records.setdefault(offer.prior, _Record(offer.prior)))
+            for guesser in guessers
+            if (offer := guesser.offer(chat))
+            and offer.reading_seconds * _PATIENCE <= self._steps * step.cost(())
+        ]
+        rates = [step.best_rate(record.odds, offer.seconds) for offer, record in offers]
+        draft, start, best = array("i"), len(chat.tokens), max(rates, default=0.0)
+        for (offer, record), rate in zip(offers, rates, strict=True):
+            if rate and rate == best:
+                draft = _draft(offer, record, start, step, rate)
+            elif not offer.seconds:
+                for token, doubt in offer.guesses:
+                    record.guessed(start, token, doubt)
+            elif not best and start >= record.next_trial and step.best_rate(offer.prior.odds, offer.seconds):
+                if guess := next(offer.guesses, None):
+                    record.guessed(start, *guess)
+                record.next_trial, record.rest = start + record.rest, record.rest * _BACKOFF
+        return draft
 
 
-def _best_width(odds: float, limit: int, slowdown: Callable[[int], float], sequences: int) -> int:
-    best, best_gain, expected = 0, 1 + (_WORTHWHILE - 1) / sequences, float(sequences)
-    for width in range(1, limit + 1):
-        expected += odds**width
-        if (gain := expected / sequences / slowdown(width)) > best_gain:
-            best, best_gain = width, gain
-    return best
+def _draft(offer: Offer, record: _Record, start: int, step: Step, rate: float) -> array[int]:
+    """Time is worth `rate` tokens a second. It guesses on while that promises more than it costs."""
+
+    def profit(reach: list[float], more: int = 0) -> float:
+        reach = reach + [reach[-1] * record.odds ** (ahead + 1) for ahead in range(more)]
+        return sum(reach) - rate * (step.cost(reach) + more * offer.seconds)
+
+    tokens, reach, profits = array("i"), list[float](), [profit([])]
+    for token, doubt in offer.guesses:
+        record.guessed(start, token, doubt)
+        tokens.append(token)
+        reach.append((reach[-1] if reach else 1.0) * record.odds_at(doubt))
+        profits.append(profit(reach))
+        ahead = range(1, 1 + min(_LOOKAHEAD, step.limit - len(reach)))
+        if not ahead or (offer.seconds and all(profit(reach, more) <= max(profits) for more in ahead)):
+            break
+    return tokens[: profits.index(max(profits))]

@@ -27,7 +27,8 @@ class PrefillSizer:
         self._backend = backend
         self._token_seconds = backend.costs.per_row
         efficient = min(_HIGHEST_FLOOR, _round_up(backend.costs.rows_for_overhead(_SHARED_OVERHEAD)))
-        self._floor = max(backend.narrowest_slice, efficient)
+        # Such a copy takes as long as hundreds of rows, and narrow steps, which skip it, do not show that.
+        self._floor = backend.batch if backend.copies_weights else max(backend.narrowest_slice, efficient)
         self._wary_until = 0.0
         self._owed_to_decodes = 0.0
 

@@ -19,10 +19,12 @@ from hearthd.runtime.engine.admission import AdmissionQueue, Sequence
 from hearthd.runtime.engine.backend import Backend, BatchInput, Logits, PictureRows
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.engine.coalescer import TokenCoalescer
+from hearthd.runtime.engine.costs import DepthCosts
 from hearthd.runtime.engine.decoder import Decoder
-from hearthd.runtime.engine.drafts import WIDEST
+from hearthd.runtime.engine.drafts import Step
 from hearthd.runtime.engine.encoder import TileEncoder
 from hearthd.runtime.engine.fairness import FairShare
+from hearthd.runtime.engine.guessers import WIDEST, Chat
 from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.pool import Pool
 from hearthd.runtime.engine.prefill import PrefillSizer
@@ -55,7 +57,7 @@ class BatchEntry:
             positions = tile.positions(pool.position(slot, first))
             picture = PictureRows(tile.embeddings[rows], positions[rows], causal=not tile.whole)
         outputs = 1 + len(self.draft) if self.complete else 0
-        return BatchInput(slot.id, pool.position(slot, start), tokens, outputs, picture)
+        return BatchInput(slot.id, pool.position(slot, start), tokens, outputs, picture, len(self.draft))
 
 
 class Scheduler:
@@ -77,7 +79,8 @@ class Scheduler:
         self.backend = backend
         self._cache = cache
         self._stats = stats
-        self._drafts = drafts and backend.can_rewind
+        self._drafts = drafts and backend.can_draft
+        self._costs = DepthCosts(backend.costs)
         self._fair_share = FairShare()
         self._coalescer = TokenCoalescer(flush)
         self._sizer = PrefillSizer(backend)
@@ -240,15 +243,20 @@ class Scheduler:
         return entries
 
     def _add_drafts(self, entries: list[BatchEntry], free_cells: int) -> None:
+        backend, alone = self.backend, len(entries) == 1
+        if not (backend.can_rewind or (alone and entries[0].seq.decoding)):
+            return
         rows = sum(entry.count for entry in entries)
-        spare = min(free_cells, WIDEST + 1 - len(entries), self.backend.batch - rows)
-
-        def slowdown(more: int) -> float:
-            return self.backend.costs.seconds(rows + more) / self.backend.costs.seconds(rows)
-
+        spare = min(free_cells, WIDEST + 1 - len(entries), backend.batch - rows)
+        seconds = self._costs.at(sum(len(entry.seq.slot.tokens) for entry in entries))
+        replay = 0.0 if backend.can_rewind else backend.costs.per_row
         for entry in [entry for entry in entries if entry.complete and entry.seq.job.max_tokens]:
+            job, slot = entry.seq.job, entry.seq.slot
             try:
-                entry.draft = self._decoder(entry.seq.job).draft(spare, slowdown, len(entries))
+                position = self.pool.position(slot, len(slot.tokens)) + entry.count - 1
+                step = Step(spare, len(entries), rows, seconds, replay)
+                guesser = backend.guesser if alone and entry.seq.decoding else None
+                entry.draft = self._decoder(job).draft(Chat(slot.id, job.tokens, position), step, guesser)
                 rows += len(entry.draft)
                 spare -= len(entry.draft)
             except Exception as error:
@@ -283,6 +291,8 @@ class Scheduler:
         if results is None:
             self._sizer.interrupted(seconds)
             return
+        if not prefills:
+            self._costs.ran(sum(each.position for each in inputs), rows, seconds)
         held_up = decodes and any(not entry.complete for entry in prefills)
         if inputs[0].picture:
             held_up = any(seq.decoding for seq in self.admission.running.values())
@@ -318,7 +328,9 @@ class Scheduler:
         accepted = decoder.advance(logits, entry.draft)
         self._stats.completion_tokens += usage.completion_tokens - before
         if entry.draft:
-            self.pool.cut(seq.slot, done + accepted)
+            # A recurrent state goes back to before the step, and the next one feeds what stood again.
+            stands = self.backend.can_rewind or accepted == len(entry.draft)
+            self.pool.cut(seq.slot, done + accepted if stands else start)
             self._stats.drafted_tokens += len(entry.draft)
             self._stats.accepted_draft_tokens += accepted
         if decoder.ended:

@@ -9,6 +9,7 @@ from hearthd.runtime.llama import native
 from hearthd.runtime.llama.native import ggml
 
 CPU, GPU, INTEGRATED_GPU = 0, 1, 2  # ggml_backend_dev_type
+_DRIVER_CONTEXT = 400 << 20  # An estimate: it varies with the card and the driver.
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,15 @@ class Device:
     name: str
     description: str
     free_memory: int
+
+    @property
+    def overhead(self) -> int:
+        """What its driver takes for each process that uses it, which llama.cpp does not count."""
+        return _DRIVER_CONTEXT if self.name.startswith(("CUDA", "ROCm")) else 0
+
+    @property
+    def is_worker(self) -> bool:
+        return self.name.startswith("RPC")
 
 
 def describe(pointer: int) -> Device:
@@ -45,7 +55,8 @@ def choose_devices(names: Sequence[str], present: Sequence[Device]) -> list[Devi
     usable = [device for device in present if device.kind in (GPU, INTEGRATED_GPU)]
     if not names:
         # An integrated GPU would only slow a real one down.
-        return [device for device in usable if device.kind == GPU] or usable
+        has_card = any(device.kind == GPU and not device.is_worker for device in usable)
+        return [device for device in usable if device.kind == GPU or not has_card]
     by_name = {device.name.lower(): device for device in usable}
     chosen = [name for name in names if name.lower() not in ("none", "cpu")]
     for name in chosen:

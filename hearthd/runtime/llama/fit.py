@@ -4,8 +4,9 @@ As llama-server does, it first shortens the context, then keeps a mixture's expe
 layers. It only compares what `measure` reports, so it knows nothing about architectures.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 from hearthd.protocol.plans import RAM, Layout, Memory
@@ -31,6 +32,8 @@ class Choices:
     gpu_layers: Sequence[int]
     cpu_experts: Sequence[int]
     shares: Memory
+    fixed_shares: bool = False  # Otherwise they only say where the search begins.
+    extras: Layout = field(default_factory=lambda: Layout(0))  # Its other fields are passed on.
 
 
 def contexts_between(least: int, most: int) -> list[int]:
@@ -43,10 +46,22 @@ def contexts_between(least: int, most: int) -> list[int]:
 def fit(choices: Choices, limits: Memory, measure: Callable[[Layout], Needs]) -> Layout:
     """The best layout within `limits`. If there is none, the most modest, which the caller refuses."""
     usual = [context for context in choices.contexts if context >= FLOOR] or choices.contexts[-1:]
-    best = Layout(usual[0], choices.gpu_layers[-1], choices.cpu_experts[-1], choices.shares)
+    best = replace(
+        choices.extras,
+        context=usual[0],
+        gpu_layers=choices.gpu_layers[-1],
+        cpu_experts=choices.cpu_experts[-1],
+        shares=choices.shares,
+    )
+
+    def overflowing(layout: Layout) -> set[str]:
+        return {name for name in layout.shares if measure(layout).memory.get(name, 0) > limits[name]}
+
+    def spread(layout: Layout) -> Layout:
+        return layout if choices.fixed_shares else _spread(layout, overflowing)
 
     def on_devices(layout: Layout) -> bool:
-        return all(measure(layout).memory.get(name, 0) <= limits[name] for name in layout.shares)
+        return not overflowing(spread(layout))
 
     def in_ram(layout: Layout, share: float = 1.0) -> bool:
         needs = measure(layout)
@@ -65,9 +80,34 @@ def fit(choices: Choices, limits: Memory, measure: Callable[[Layout], Needs]) ->
     else:
         # Half of the RAM that the weights leave stays free, for the prompt cache and for other models.
         longer = [replace(best, context=context) for context in usual]
-        layout = _last(longer, lambda each: on_devices(each) and in_ram(each, 0.5)) or best
+        layout = _last(longer, lambda each: on_devices(each) and in_ram(spread(each), 0.5)) or best
+    layout = spread(layout)
     shorter = [replace(layout, context=context) for context in choices.contexts if context <= layout.context]
     return _last(shorter, in_ram) or shorter[0]
+
+
+def _spread(layout: Layout, overflowing: Callable[[Layout], set[str]]) -> Layout:
+    """With a number of layers as each device's share, such that all fit if that can be."""
+    if len(names := list(layout.shares)) < 2 or not layout.gpu_layers:
+        return layout
+
+    def having(counts: Mapping[str, int]) -> Layout:
+        return replace(layout, shares={name: counts[name] for name in names if counts.get(name)})
+
+    sums = [0, *accumulate(layout.shares.values())]
+    edges = [round(layout.gpu_layers * each / sums[-1]) for each in sums]
+    even = having({name: end - start for name, (start, end) in zip(names, pairwise(edges), strict=True)})
+    if len(overflowing(even)) in (0, len(names)):  # If all overflow, any other split leaves one as full.
+        return even
+    counts, left = dict[str, int](), layout.gpu_layers
+    for name in names[:0:-1]:  # Each takes as many as it can, and the first gets the rest.
+
+        def fits(count: int, name: str = name, left: int = left) -> bool:
+            return name not in overflowing(having(counts | {name: count, names[0]: left - count}))
+
+        counts[name] = (_last(range(1, left + 1), fits) or 0) if left else 0
+        left -= counts[name]
+    return having(counts | {names[0]: left})
 
 
 def _last(candidates: Sequence[T], fits: Callable[[T], bool]) -> T | None:

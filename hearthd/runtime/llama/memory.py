@@ -21,8 +21,8 @@ class CppMap(ctypes.Structure):
     _fields_ = (("words", ctypes.c_size_t * 8),)
 
 
-def breakdown(context: native.Context) -> tuple[Memory, int]:
-    """All that it takes, and the bytes of weights among what it takes of RAM."""
+def breakdown(context: native.Context, *, with_weights: bool = True) -> tuple[Memory, int]:
+    """All that it takes, and the bytes of weights among what it takes of RAM, as an integrated GPU does."""
     handle = ctypes.c_void_p
     memory: Counter[str] = Counter({RAM: 0})
     weights_in_ram = 0
@@ -30,12 +30,9 @@ def breakdown(context: native.Context) -> tuple[Memory, int]:
         pointer = ggml("ggml_backend_buft_get_device", handle, handle)(buffer_type)
         on_host = ggml("ggml_backend_buft_is_host", ctypes.c_bool, handle)(buffer_type)
         device = describe(pointer) if pointer and not on_host else None
-        if device and device.kind not in (CPU, _ACCELERATOR):
-            memory[device.name] += weights + cache + compute
-        else:
-            weights_in_ram += weights
-        if not device or device.kind in (CPU, _ACCELERATOR, INTEGRATED_GPU):  # That GPU's memory is RAM too.
-            memory[RAM] += weights + cache + compute
+        name = device.name if device and device.kind not in (CPU, _ACCELERATOR, INTEGRATED_GPU) else RAM
+        memory[name] += weights * with_weights + cache + compute
+        weights_in_ram += weights * (name == RAM)
     return dict(memory), weights_in_ram
 
 

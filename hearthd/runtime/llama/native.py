@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput, PictureRows
@@ -18,6 +20,8 @@ from hearthd.runtime.engine.backend import BatchInput, PictureRows
 log = logging.getLogger("hearthd.llama")
 
 VERSION: str = llama_cpp.__version__
+
+Vector = NDArray[np.float32]
 
 ABORTED = 2  # A status of `Context.process`.
 _LOG_WARNING, _LOG_ERROR = 3, 4  # ggml_log_level
@@ -161,14 +165,16 @@ class Model:
         self.adapter: tuple[Any, float] | None = None  # llama.cpp frees it with the model.
 
     @property
+    def is_recurrent(self) -> bool:
+        """In some of its layers."""
+        return bool(
+            llama_cpp.llama_model_is_recurrent(self.pointer) or llama_cpp.llama_model_is_hybrid(self.pointer)
+        )
+
+    @property
     def has_state_per_sequence(self) -> bool:
         """Such a model pays memory for each sequence, used or not."""
-        tests = (
-            llama_cpp.llama_model_n_swa,
-            llama_cpp.llama_model_is_recurrent,
-            llama_cpp.llama_model_is_hybrid,
-        )
-        return any(test(self.pointer) for test in tests)
+        return self.is_recurrent or bool(llama_cpp.llama_model_n_swa(self.pointer))
 
     def load_adapter(self, path: Path, scale: float) -> None:
         """Contexts that are made after this apply it."""
@@ -205,12 +211,25 @@ _clear = keeping_gil(llama_cpp.llama_batch_ext_clear)
 _add_token = keeping_gil(llama_cpp.llama_batch_ext_add_token)
 _set_position = keeping_gil(llama_cpp.llama_batch_ext_set_pos)
 _set_output = keeping_gil(llama_cpp.llama_batch_ext_set_output_logits)
+_get_logits = keeping_gil(llama_cpp.llama_get_logits_ith)
+_get_state = keeping_gil(llama_cpp.llama_get_embeddings_nextn_ith)
+_remove = keeping_gil(llama_cpp.llama_memory_seq_rm)
+
+
+def _floats(pointer: Any, count: int) -> Vector:
+    array = (ctypes.c_float * count).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(memoryview(array), np.float32)
+
+
+def _embedding(vector: Vector) -> Any:
+    return llama_cpp.llama_embd(vector.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(vector))
 
 
 class Context:
     """A llama.cpp context and the batch that feeds it."""
 
-    def __init__(self, model: Model, params: Any) -> None:
+    def __init__(self, model: Model, params: Any, *, adapted: bool = True) -> None:
+        self.model = model
         self._errors = start()
         self._errors.clear()
         self.pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
@@ -221,14 +240,17 @@ class Context:
                 status=500,
             )
         self._batch: Any = llama_cpp.llama_batch_ext_init(self.pointer)
-        if model.adapter:
+        self.memory: Any = llama_cpp.llama_get_memory(self.pointer)
+        self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model.pointer))
+        self.state_size: int = llama_cpp.llama_model_n_embd_out(model.pointer)
+        if model.adapter and adapted:
             adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(model.adapter[0])
             llama_cpp.llama_set_adapters_lora(
                 self.pointer, adapters, 1, (ctypes.c_float * 1)(model.adapter[1])
             )
 
-    def fill(self, inputs: Sequence[BatchInput]) -> list[range]:
-        """Returns, for each feed, the rows of the batch that will have output."""
+    def fill(self, inputs: Sequence[BatchInput], states: Sequence[Vector] = ()) -> list[range]:
+        """Returns, for each input, the rows that will have output. A head needs a state for each row."""
         batch, position = self._batch, llama_cpp.llama_pos()
         pointer = ctypes.byref(position)
         outputs = []
@@ -248,14 +270,29 @@ class Context:
             outputs.append(range(row + 1 - batch_input.outputs, row + 1))
             for row in outputs[-1]:
                 _set_output(batch, row, True)
+        for row, state in enumerate(states):
+            llama_cpp.llama_batch_ext_set_embd_state(batch, row, _embedding(state))
         return outputs
+
+    def logits(self, row: int) -> Vector:
+        """Valid until the next run."""
+        return _floats(_get_logits(self.pointer, row), self.vocab_size)
+
+    def give_states(self, *, every_row: bool) -> None:
+        """From now on, for rows with output or for all."""
+        llama_cpp.llama_set_embeddings_nextn(self.pointer, True, not every_row)
+
+    def state(self, row: int) -> Vector:
+        """The hidden state that a head takes."""
+        return _floats(_get_state(self.pointer, row), self.state_size).copy()
+
+    def remove(self, sequence: int, position: int) -> bool:
+        """From that position on. False if a recurrent state cannot go back."""
+        return bool(_remove(self.memory, sequence, position, -1))
 
     def _add_embeddings(self, sequence: int, rows: PictureRows) -> None:
         for vector, position in zip(rows.embeddings, rows.positions, strict=True):
-            data = vector.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-            row = llama_cpp.llama_batch_ext_add_embd(
-                self._batch, sequence, llama_cpp.llama_embd(data, 1, len(vector))
-            )
+            row = llama_cpp.llama_batch_ext_add_embd(self._batch, sequence, _embedding(vector))
             if row < 0:
                 raise HearthError(
                     f"llama.cpp refused a picture (error {row}).", status=500, code="model_error"

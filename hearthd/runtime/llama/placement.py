@@ -3,7 +3,8 @@
 import ctypes
 import logging
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 import llama_cpp
 
@@ -14,7 +15,7 @@ from hearthd.models.header import model_value, read_metadata
 from hearthd.protocol.messages import Loading, ProcessSpec
 from hearthd.protocol.plans import Layout, Memory, MemoryLimits
 from hearthd.runtime.llama import native, rpc
-from hearthd.runtime.llama.devices import Device, all_devices, choose_devices
+from hearthd.runtime.llama.devices import INTEGRATED_GPU, Device, all_devices, choose_devices
 from hearthd.runtime.llama.kernels import plugin
 from settings import ANY_DEVICE
 
@@ -43,7 +44,7 @@ class Placement:
         self._lazy = (
             settings.mmap and not settings.mlock and self.metadata.get("general.architecture") in _LAZY
         )
-        if settings.gpu_layers != 0:
+        if spec.may_offload:
             # Workers come first, so that the last layers, and the logits, stay on this machine's GPU.
             self.devices = choose_devices(settings.device, rpc.worker_devices(settings.rpc) + all_devices())
         self._check_settings()
@@ -68,13 +69,11 @@ class Placement:
 
     def dry_load(self, layout: Layout) -> native.Model:
         """The model with its vocabulary and its tensors' shapes, but no weights. Valid until the next."""
-        placed = layout.gpu_layers, layout.cpu_experts, layout.shares, layout.paged
+        placed = layout.gpu_layers, layout.cpu_experts, layout.shares, layout.paged, layout.guesser
         if not self._dry_loaded or self._dry_loaded[0] != placed:
             self._close_dry_load()
-            params = llama_cpp.llama_model_default_params()
-            params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
             with native.quietly():
-                self._dry_loaded = placed, self._open(layout, params, lambda _: None)
+                self._dry_loaded = placed, self._open(self._file.path, layout, dry=True)
         return self._dry_loaded[1]
 
     def left_on_disk(self, model: native.Model) -> int:
@@ -85,19 +84,39 @@ class Placement:
         settings, stage = self._settings, f"loading {self._file.name}"
         self._close_dry_load()
         progress(Loading(stage, 0.0))
+        model = self._open(self._file.path, layout, lambda fraction: progress(Loading(stage, fraction)))
+        if settings.lora:
+            model.load_adapter(settings.lora, settings.lora_scale)
+        return model
+
+    def beside(self, layout: Layout) -> Device | None:
+        """A local GPU, if the whole model is on GPUs. Otherwise their room is better spent on layers."""
+        local = [each for each in self.devices if each.name in layout.shares and not each.is_worker]
+        return local[-1] if local and layout.gpu_layers >= self.layers and not layout.cpu_experts else None
+
+    def load_beside(self, path: Path, layout: Layout, *, dry: bool = False) -> native.Model:
+        """A draft model or a head."""
+        shares = {device.name: 1} if (device := self.beside(layout)) else {}
+        return self._open(
+            path, replace(layout, gpu_layers=-len(shares), cpu_experts=0, shares=shares), dry=dry
+        )
+
+    def _open(
+        self,
+        path: Path,
+        layout: Layout,
+        progress: Callable[[float], None] = lambda _: None,
+        *,
+        dry: bool = False,
+    ) -> native.Model:
         params = llama_cpp.llama_model_default_params()
+        params.no_alloc, params.load_mtp = dry, layout.guesser
         params.load_mode = {
             (True, False): llama_cpp.LLAMA_LOAD_MODE_AUTO,
             (True, True): llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK,
             (False, True): llama_cpp.LLAMA_LOAD_MODE_MLOCK,
             (False, False): llama_cpp.LLAMA_LOAD_MODE_NONE,
-        }[settings.mmap, settings.mlock]
-        model = self._open(layout, params, lambda fraction: progress(Loading(stage, fraction)))
-        if settings.lora:
-            model.load_adapter(settings.lora, settings.lora_scale)
-        return model
-
-    def _open(self, layout: Layout, params: Any, progress: Callable[[float], None]) -> native.Model:
+        }[self._settings.mmap and not dry, self._settings.mlock and not dry]
         pointers = [device.pointer for device in self.devices if device.name in layout.shares]
         devices = (ctypes.c_void_p * (len(pointers) + 1))(*pointers)
         split = (ctypes.c_float * llama_cpp.llama_max_devices())(*layout.shares.values())
@@ -116,7 +135,7 @@ class Placement:
         if self._lazy:
             params.lazy_mode = llama_cpp.LLAMA_LAZY_MODE_ON
         try:
-            return native.Model(self._file.path, params, progress)
+            return native.Model(path, params, progress)
         except HearthError as error:
             if not self._settings.rpc:
                 raise
@@ -136,6 +155,8 @@ class Placement:
             self._dry_loaded = None
 
     def _limit(self, device: Device) -> int:
+        if device.kind == INTEGRATED_GPU:
+            return 1  # Its memory is planned as RAM, so this only says that it may be used.
         spare, caps = max(0, device.free_memory - _DEVICE_MARGIN), self._settings.model_memory
         return min(spare, caps.get(device.name.upper(), caps.get(ANY_DEVICE, spare)))
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import llama_cpp
-import numpy as np
 
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput, Logits
 from hearthd.runtime.engine.costs import StepCosts
-from hearthd.runtime.engine.drafts import WIDEST
+from hearthd.runtime.engine.guessers import WIDEST
 from hearthd.runtime.llama import native
+from hearthd.runtime.llama.guessers import DraftModel
 from hearthd.runtime.llama.sampler import SamplerChain, Samplers
 from hearthd.runtime.llama.vocab import Vocab
 
@@ -26,8 +26,6 @@ _STATE_HEADER = 8  # Bytes: a magic number and the sequence.
 # llama.cpp aborts if a part of one of their sequences is copied. So all their state goes in checkpoints.
 _UNDIVIDED = ("deepseek4", "deepseek41", "glm5-next", "qwen4exp", "kimi-k31")
 
-_get_logits = native.keeping_gil(llama_cpp.llama_get_logits_ith)
-_remove = native.keeping_gil(llama_cpp.llama_memory_seq_rm)
 _share = native.keeping_gil(llama_cpp.llama_memory_seq_cp)
 
 
@@ -56,11 +54,11 @@ class Runner:
         self.sequences = config.parallel
         self.outputs = config.parallel + WIDEST
         self._scratch = config.parallel  # One more sequence, empty between calls.
-        self._context = native.Context(model, context_params(config))
-        self._pointer = self._context.pointer
-        self._memory: Any = llama_cpp.llama_get_memory(self._pointer)
+        self.context = native.Context(model, context_params(config))
+        self._pointer = self.context.pointer
+        self._memory = self.context.memory
         if not self._memory or llama_cpp.llama_model_has_encoder(model.pointer):
-            self._context.close()
+            self.context.close()
             raise HearthError(
                 f"{model.path.name} is not a chat model. If it makes embeddings, use --embedding-model."
             )
@@ -86,11 +84,15 @@ class Runner:
         self._causal = True
         self._interrupt_until = math.inf
 
+        self.guesser: DraftModel | None = None
+        self._before_draft: tuple[int, int] | None = None  # The sequence and length that the scratch holds.
+
         allocated()
         self._no_checkpoint = self.save_checkpoint(self._scratch)
         self._probe(self.cells // 2 if self._undivided else window)
         self.can_interrupt = on_cpu and self.can_rewind
-        self.on_cpu = on_cpu
+        self.can_draft = self.can_rewind or not self._undivided
+        self.on_cpu, self.copies_weights = on_cpu, False
         self.costs = StepCosts.measure(self._seconds_for)
         self.narrowest_slice = 1 if config.own_attention else _STOCK_ATTENTION_TILE
 
@@ -104,7 +106,7 @@ class Runner:
         # If a full state ends with the checkpoint's body, that part can be left out of saved spans.
         self._separable = self._save(0, _WHOLE).endswith(self.save_checkpoint(0)[_STATE_HEADER:])
         self.checkpoint_bytes = first + per_token * min(window, self.cells)
-        self.can_rewind: bool = _remove(self._memory, 0, 1, -1)
+        self.can_rewind: bool = self.context.remove(0, 1)
         self.cut(0, 0)
 
     def _seconds_for(self, rows: int) -> float:
@@ -117,7 +119,11 @@ class Runner:
         return seconds
 
     def run(self, inputs: Sequence[BatchInput], interruptible_for: float) -> list[list[Logits]] | None:
-        rows = self._context.fill(inputs)
+        rows = self.context.fill(inputs)
+        if inputs[0].drafted and not self.can_rewind:
+            # This copies nothing: the step reads the shared state, and writes a new one.
+            _share(self._memory, inputs[0].sequence, self._scratch, -1, -1)
+            self._before_draft = inputs[0].sequence, inputs[0].position
         flag = self._flag if interruptible_for else self._never
         if flag is not self._watching:
             llama_cpp.llama_set_abort_callback(
@@ -129,12 +135,14 @@ class Runner:
             self._causal = causal
         self._interrupt_until = time.monotonic() + interruptible_for
         try:
-            status = self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=native.ABORTED)
+            status = self.context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=native.ABORTED)
         finally:
             self._interrupt_until = math.inf
         if status == native.ABORTED:
             return None
-        return [[self._logits(row) for row in input_rows] for input_rows in rows]
+        if self.guesser:
+            self.guesser.ran(inputs)
+        return [[self.context.logits(row) for row in input_rows] for input_rows in rows]
 
     def interrupt(self) -> None:
         if time.monotonic() < self._interrupt_until:
@@ -160,9 +168,17 @@ class Runner:
             raise RuntimeError("llama.cpp refused a checkpoint that it had just saved")
 
     def cut(self, sequence: int, length: int) -> None:
+        if self.guesser and not length:
+            self.guesser.forget(sequence)
+        if before := self._before_draft:
+            self._before_draft = None
+            if before == (sequence, length):
+                self.context.remove(sequence, 0)
+                self._move_scratch(sequence)
+            self.cut(self._scratch, 0)
         if self._undivided and length > llama_cpp.llama_memory_seq_pos_max(self._memory, sequence):
             return
-        if not _remove(self._memory, sequence, length, -1):
+        if not self.context.remove(sequence, length):
             raise RuntimeError(f"llama.cpp could not cut a sequence to {length} tokens")
 
     def save_span(self, sequence: int, start: int, end: int) -> bytearray:
@@ -197,11 +213,9 @@ class Runner:
 
     def close(self) -> None:
         self._samplers.close()
-        self._context.close()
-
-    def _logits(self, row: int) -> Logits:
-        address = ctypes.addressof(_get_logits(self._pointer, row).contents)
-        return np.frombuffer(memoryview((ctypes.c_float * self.vocab.size).from_address(address)), np.float32)
+        if self.guesser:
+            self.guesser.close()
+        self.context.close()
 
     def _move_scratch(self, target: int) -> None:
         _share(self._memory, self._scratch, target, -1, -1)

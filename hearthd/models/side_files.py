@@ -1,6 +1,7 @@
-"""Finds the projector that lets a model see: a second GGUF file, with mmproj in its name."""
+"""Finds the GGUF files that go with a model: the projector that lets it see, and the head that drafts."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 from hearthd.errors import HearthError
@@ -13,27 +14,33 @@ def snapshot_of(model: Path) -> Path | None:
     return next((folder for folder in model.parents if folder.parent.name == "snapshots"), None)
 
 
-def beside(model: Path) -> Path | None:
+def projector_of(model: Path) -> Path | None:
     with contextlib.suppress(OSError):
-        for path in _candidates(model):
+        for path in _candidates(model, names.projectors_among):
             with contextlib.suppress(HearthError):
                 if read_metadata(path).get("clip.has_vision_encoder"):
                     return path
     return None
 
 
-def _candidates(model: Path) -> list[Path]:
+def head_of(model: Path) -> Path | None:
+    with contextlib.suppress(OSError):
+        return next((path for path in _candidates(model, names.heads_among) if path != model), None)
+    return None
+
+
+def _candidates(model: Path, among: Callable[[list[str]], list[str]]) -> list[Path]:
     if snapshot := snapshot_of(model):
         listing = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
-        found = names.projectors_for(model.relative_to(snapshot).as_posix(), listing)
+        found = names.own(model.relative_to(snapshot).as_posix(), listing, among(listing))
         return [snapshot / name for name in found]
-    # Any other folder may hold many models, so a projector must have this one's name, or be beside no other.
+    # Any other folder may hold many models, so a side file must have this one's name, or be beside no other.
     folder = model.parent
     files = (*folder.glob("*.gguf"), *folder.glob("mmproj*/*.gguf"))
     listing = [path.relative_to(folder).as_posix() for path in files]
     alone = model.suffix == ".gguf" and len(names.different_models(listing)) == 1
     return [
         folder / name
-        for name in names.projectors_among(listing)
+        for name in among(listing)
         if (names.named_for(name, model.name) if names.family(name) else alone)
     ]

@@ -1,0 +1,139 @@
+"""Finds a chat model's draft model or head, plans its memory and loads it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from hearthd.errors import HearthError
+from hearthd.models.header import model_value, read_metadata
+from hearthd.protocol.messages import ProcessSpec
+from hearthd.protocol.plans import Layout, Memory
+from hearthd.runtime.llama import guessers, memory, native
+from hearthd.runtime.llama.placement import Placement
+
+log = logging.getLogger(__name__)
+
+_SHARING = "gemma4-assistant"
+_INSIDE = ("qwen35", "qwen35moe")  # Others' heads need wiring that has not been checked against llama.cpp's.
+_PADDING = 128  # Tokens by which the sizes of one family's vocabularies differ.
+
+
+class GuesserLoader:
+    """A bad head costs only speed. A draft model that the owner has named is an error if it cannot serve."""
+
+    def __init__(self, spec: ProcessSpec, placement: Placement) -> None:
+        self._placement, self._name = placement, spec.file.name
+        settings, named = spec.settings, spec.settings.draft_model
+        self._is_named = bool(named)
+        self._path: Path | None = None
+        self._dry_loaded: dict[object, native.Model] = {}
+        self.wanted = False
+        if not settings.drafts or named == "none":
+            return
+        metadata = placement.metadata
+        if named:
+            self._path = _located(named, settings.state_dir)
+        elif metadata.get("general.architecture") in _INSIDE and model_value(
+            metadata, "nextn_predict_layers"
+        ):
+            self.wanted = True
+        else:
+            self._path = spec.file.head
+        if self._path:
+            self.wanted = True
+            with self._tolerantly():
+                metadata = read_metadata(self._path)
+        self._sharing = metadata.get("general.architecture") == _SHARING
+        self._is_head = not named or self._sharing or (self._path and self._path.name.lower()[:4] == "mtp-")
+
+    def memory(self, target: native.Context, params: Any, layout: Layout) -> Memory:
+        """Beside the model's own, which holds the weights of a head that is inside it."""
+        with self._tolerantly():
+            if self._path and (key := self._placement.beside(layout)) not in self._dry_loaded:
+                model = self._dry_loaded[key] = self._placement.load_beside(self._path, layout, dry=True)
+                self._check(model, target.model)
+            model = self._dry_loaded[key] if self._path else target.model
+            with contextlib.closing(native.Context(model, self._params(target, params))) as context:
+                return memory.breakdown(context, with_weights=bool(self._path))[0]
+        return {}
+
+    def load(self, target: native.Context, params: Any, layout: Layout) -> guessers.DraftModel | None:
+        for model in self._dry_loaded.values():
+            model.close()
+        with self._tolerantly():
+            model = self._placement.load_beside(self._path, layout) if self._path else target.model
+            self._check(model, target.model)
+            kind = guessers.SharingHead if self._sharing else guessers.Head
+            context = native.Context(model, self._params(target, params), adapted=False)
+            guesser = (kind if self._is_head else guessers.DraftModel)(context, target)
+            guesser.measure()
+            log.info("%s drafts with %s", self._name, self._path.name if self._path else "its own head")
+            return guesser
+        return None
+
+    def go_without(self, reason: str) -> None:
+        self.wanted = False
+        what = "draft model" if self._is_named else "head"
+        log.warning(
+            "%s goes on without its %s, which would only make it faster. %s", self._name, what, reason
+        )
+
+    @contextlib.contextmanager
+    def _tolerantly(self) -> Iterator[None]:
+        try:
+            yield
+        except HearthError as error:
+            if self._is_named:
+                raise HearthError(f"--draft-model: {error.message}", code="bad_draft_model") from error
+            self.go_without(error.message)
+
+    def _params(self, target: native.Context, params: Any) -> Any:
+        """From the model's own."""
+        if self._is_head:
+            params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, target.pointer
+        if self._sharing:
+            params.n_batch = params.n_ubatch = params.n_seq_max
+        else:
+            params.n_ctx, params.n_seq_max, params.swa_full = guessers.CELLS, 2, True
+            params.n_batch = params.n_ubatch = guessers.OPENING
+            params.type_k = params.type_v = llama_cpp.GGML_TYPE_F16
+        params.n_outputs_max = params.n_seq_max
+        return params
+
+    def _check(self, model: native.Model, target: native.Model) -> None:
+        """llama.cpp ends the process over a head of another shape."""
+        if model is target:
+            return
+        ours, theirs = (llama_cpp.llama_model_get_vocab(each.pointer) for each in (model, target))
+        sizes = [llama_cpp.llama_vocab_n_tokens(each) for each in (ours, theirs)]
+        text_of = llama_cpp.llama_vocab_get_text
+        # Some conversions rename a few special tokens. That can only cost a guess.
+        sample = range(0, min(sizes), max(1, min(sizes) // 2000))
+        unlike = [token for token in sample if text_of(ours, token) != text_of(theirs, token)]
+        if max(sizes) - min(sizes) > _PADDING or len(unlike) > len(sample) // 100:
+            cause = (
+                f"token {unlike[0]} differs"
+                if sizes[0] == sizes[1]
+                else "{:,} tokens for {:,}".format(*sizes)
+            )
+            raise HearthError(
+                f"{model.path.name} has another vocabulary than {self._name} ({cause}). Choose a small "
+                "model of the same family."
+            )
+        widths = {llama_cpp.llama_model_n_embd_out(each.pointer) for each in (model, target)}
+        family = (model.metadata("general.architecture") or "").removesuffix("-assistant")
+        if self._is_head and (len(widths) > 1 or family != target.metadata("general.architecture")):
+            raise HearthError(f"{model.path.name} is the head of another model.")
+
+
+def _located(source: str, state_dir: Path) -> Path:
+    from hearthd.models import catalog, find
+
+    try:
+        return find.require_kind(catalog.locate(source, state_dir, find.refuse_to_fetch)[0], "chat").path
+    except find.NotFetchedError:
+        raise HearthError(f"--draft-model: {source} is not here. Set it again, which fetches it.") from None

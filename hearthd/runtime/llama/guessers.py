@@ -1,0 +1,201 @@
+"""Guessers that run on llama.cpp: a draft model, and the two kinds of head that models ship with.
+
+Each follows one answer at a time. With more, a step's rows are better spent on the answers themselves.
+None reads a prompt before the first token, or more than the chat's end.
+"""
+
+from __future__ import annotations
+
+import logging
+import timeit
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import llama_cpp
+import numpy as np
+
+from hearthd.errors import HearthError
+from hearthd.runtime.engine.backend import BatchInput
+from hearthd.runtime.engine.guessers import WIDEST, Chat, Offer, Prior
+from hearthd.runtime.engine.tokens import common_prefix
+from hearthd.runtime.llama import native
+from hearthd.runtime.llama.native import Vector
+
+log = logging.getLogger(__name__)
+
+CELLS = 768
+OPENING = 256  # Tokens that it reads of a chat that is new to it, or that has outgrown its cells.
+_TIMED_ROWS = 16
+_PRIOR = Prior(odds=0.7, doubt=0.4, weight=4, kept=0.97)
+
+
+class DraftModel:
+    """A small model with the same vocabulary."""
+
+    def __init__(self, context: native.Context, target: native.Context) -> None:
+        self._context, self._target = context, target
+        # A recurrent state cannot go back, so guesses are made in a copy.
+        self._guessing_in = int(context.model.is_recurrent)
+        self._sequence = self._start = 0
+        self._held = array("i")  # The chat's tokens from `_start`, as far as it has read them.
+        self._failed = False
+        self.seconds = self._row_seconds = 0.0
+
+    def measure(self) -> None:
+        def run(rows: int) -> None:
+            self._run(0, 0, [0] * rows, self._blank_states(rows))
+            self._context.remove(0, 0)
+
+        self.seconds = min(timeit.repeat(lambda: run(1), number=1))
+        self._row_seconds = min(timeit.repeat(lambda: run(_TIMED_ROWS), number=1, repeat=2)) / _TIMED_ROWS
+
+    def ran(self, inputs: Sequence[BatchInput]) -> None:
+        """The model has just taken this step."""
+
+    def forget(self, sequence: int) -> None:
+        if sequence == self._sequence:
+            self._held = array("i")
+
+    def close(self) -> None:
+        self._context.close()
+
+    def offer(self, chat: Chat) -> Offer | None:
+        end, earliest = len(chat.tokens), self._earliest(chat)
+        if self._failed or earliest >= end:
+            return None
+        start = self._start
+        kept = common_prefix(self._held, chat.tokens[start:-1]) if chat.sequence == self._sequence else 0
+        stuck = self._guessing_in and kept < len(self._held)
+        if not kept or stuck or start + kept < earliest or end - start > CELLS - WIDEST:
+            start, kept = earliest, 0
+        reading = (end - start - kept - 1) * self._row_seconds
+        return Offer(_PRIOR, self._safely(self._guesses(chat, start, kept)), self.seconds, reading)
+
+    def _earliest(self, chat: Chat) -> int:
+        """The index of the first token that it could read now."""
+        tail = np.frombuffer(chat.tokens[-OPENING:], np.int32)
+        unreadable = np.flatnonzero((tail < 0) | (tail >= self._context.vocab_size))
+        return len(chat.tokens) - len(tail) + (int(unreadable[-1]) + 1 if len(unreadable) else 0)
+
+    def _safely(self, guesses: Iterator[tuple[int, float]]) -> Iterator[tuple[int, float]]:
+        try:
+            yield from guesses
+        except HearthError as error:
+            self._failed = True
+            log.warning("Answers go on without the draft model: %s", error)
+
+    def _guesses(self, chat: Chat, start: int, kept: int) -> Iterator[tuple[int, float]]:
+        context, unread = self._context, chat.tokens[start + kept :]
+        if self._guessing_in:
+            context.remove(self._guessing_in, 0)
+        context.remove(0, kept)
+        self._sequence, self._start, self._held = chat.sequence, start, chat.tokens[start:]
+        guess = self._run(0, kept, unread, self._states(chat, len(unread)))
+        if self._guessing_in:
+            llama_cpp.llama_memory_seq_cp(context.memory, 0, self._guessing_in, -1, -1)
+        for position in range(len(self._held), len(self._held) + WIDEST):
+            yield guess
+            if not (states := self._own_state()) and not self._guessing_in:
+                self._held.append(guess[0])
+            guess = self._run(self._guessing_in, position, guess[:1], states)
+
+    def _run(
+        self, sequence: int, position: int, tokens: Sequence[int], states: Sequence[Vector]
+    ) -> tuple[int, float]:
+        context = self._context
+        self._last_row = context.fill([BatchInput(sequence, position, tokens, 1)], states)[0][0]
+        context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
+        logits = context.logits(self._last_row)[: self._target.vocab_size]
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):
+            raise HearthError("it computed numbers that are not finite.")
+        return best, 1 - 1 / float(np.exp(logits - logits[best]).sum())
+
+    def _states(self, chat: Chat, count: int) -> list[Vector]:
+        return []
+
+    def _blank_states(self, count: int) -> list[Vector]:
+        return []
+
+    def _own_state(self) -> list[Vector]:
+        return []
+
+
+class Head(DraftModel):
+    """It reads each token with the model's state before it, into cells of its own, as Qwen3.5's does."""
+
+    needs_every_row = True
+
+    def __init__(self, context: native.Context, target: native.Context) -> None:
+        super().__init__(context, target)
+        self._guessing_in = 0
+        target.give_states(every_row=self.needs_every_row)
+        context.give_states(every_row=False)
+        self._seen: deque[tuple[int, Vector]] = deque(maxlen=OPENING + WIDEST + 1)  # Tokens and their states.
+        self._seen_in = self._seen_until = 0  # The sequence, and the position after the last.
+
+    def ran(self, inputs: Sequence[BatchInput]) -> None:
+        first, seen = inputs[0], self._seen
+        follows = first.sequence == self._seen_in and 0 <= self._seen_until - first.position <= len(seen)
+        for _ in range(self._seen_until - first.position if follows else len(seen)):
+            seen.pop()
+        count = len(first.tokens)
+        wanted = 0 if first.picture or len(inputs) > 1 else count if self.needs_every_row else first.outputs
+        if wanted < count:
+            seen.clear()
+        rows = range(count - min(wanted, OPENING + 1), count)
+        seen.extend((first.tokens[row], self._target.state(row)) for row in rows)
+        self._seen_in, self._seen_until = first.sequence, first.position + count
+
+    def forget(self, sequence: int) -> None:
+        super().forget(sequence)
+        if sequence == self._seen_in:
+            self._seen.clear()
+
+    def _earliest(self, chat: Chat) -> int:
+        end, usable = len(chat.tokens), self._usable(chat)
+        tokens = array("i", [token for token, _ in usable])
+        if not tokens or tokens != chat.tokens[end - 1 - len(tokens) : -1]:
+            return end
+        return 0 if len(tokens) == end - 1 < OPENING else end - min(len(tokens), OPENING)
+
+    def _usable(self, chat: Chat) -> list[tuple[int, Vector]]:
+        """What it has seen before the chat's last token. The rest was a wrong draft."""
+        beyond = self._seen_until - chat.position
+        if chat.sequence != self._seen_in or not 0 <= beyond < len(self._seen):
+            return []
+        return list(self._seen)[: len(self._seen) - beyond]
+
+    def _states(self, chat: Chat, count: int) -> list[Vector]:
+        return [*self._blank_states(1), *(state for _, state in self._usable(chat))][-count:]
+
+    def _blank_states(self, count: int) -> list[Vector]:
+        return [np.zeros(self._target.state_size, np.float32)] * count
+
+    def _own_state(self) -> list[Vector]:
+        return [self._context.state(self._last_row)]
+
+
+class SharingHead(Head):
+    """It attends to the model's own cells and keeps none, as Gemma 4's does."""
+
+    needs_every_row = False
+
+    def offer(self, chat: Chat) -> Offer | None:
+        if self._failed or self._earliest(chat) == len(chat.tokens):
+            return None
+        return Offer(_PRIOR, self._safely(self._guesses(chat, 0, 0)), self.seconds)
+
+    def _guesses(self, chat: Chat, start: int, kept: int) -> Iterator[tuple[int, float]]:
+        guess = self._run(chat.sequence, chat.position, chat.tokens[-1:], self._states(chat, 1))
+        while True:
+            yield guess
+            guess = self._run(chat.sequence, chat.position, guess[:1], self._own_state())
+
+    def measure(self) -> None:
+        """With nothing to attend to, its numbers would not be finite."""
+        self._target.fill([BatchInput(0, 0, [0], 1)])
+        self._target.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
+        self.seconds = min(timeit.repeat(lambda: self._run(0, 1, [0], self._blank_states(1)), number=1))
+        self._target.remove(0, 0)
