@@ -7,10 +7,12 @@ BIN := .venv/bin
 PYTEST = $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 # PYTHON is needed only once, and only where python3 is too old: make run PYTHON=python3.12
 PYTHON ?= $(shell test -x $(BIN)/python && echo $(BIN)/python || echo python3)
+SETUP = $(PYTHON) -m scripts.setup $(if $(PORTABLE),--portable '$(PORTABLE)')
 
-.PHONY: run test test-slow test-all test-apps test-vm lint bench soak dist docs setup voice setup-dev
+.PHONY: run test test-slow test-all test-apps test-vm test-container test-gpu lint bench soak dist docs setup voice setup-dev
 
-run: setup
+run:
+	@$(SETUP) --serving $(ARGS)
 	@$(BIN)/python app.py $(ARGS)
 
 test: lint
@@ -29,6 +31,14 @@ test-apps: setup-dev
 # Installs and upgrades the service in a virtual machine. It needs root, debootstrap and qemu.
 test-vm: setup-dev
 	TEST_VM=1 $(BIN)/python -m pytest --verbose tests/vm $(ARGS)
+
+# Builds and runs the CPU image. It needs root, debootstrap, buildah and podman.
+test-container: setup-dev
+	TEST_CONTAINER=1 $(BIN)/python -m pytest --verbose tests/container $(ARGS)
+
+# Checks this machine's GPU, and prints a report for a bug. Without one: make test-gpu ARGS=--worker
+test-gpu: setup-dev
+	@$(BIN)/python -m tests.gpu $(ARGS)
 
 lint: setup-dev
 	$(BIN)/ruff check .
@@ -50,7 +60,7 @@ docs: setup
 	$(BIN)/python -m scripts.settings_doc $(ARGS)
 
 setup:
-	@$(PYTHON) -m scripts.setup $(if $(PORTABLE),--portable '$(PORTABLE)')
+	@$(SETUP)
 
 # Adds the packages for speech.
 voice:

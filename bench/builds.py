@@ -1,20 +1,30 @@
 """What the benchmark compiles, from the archive that hearthd's own library comes from."""
 
+import json
+import shlex
 import shutil
 import sys
 from pathlib import Path
 
-from scripts import compiler, native
+from scripts import compiler, native, setup
 
 _FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF "
-    "-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF"
+    "-DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DGGML_RPC=ON"
 )
 _AVX2 = "-DGGML_NATIVE=OFF -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON"
 
 
+def cmake_args() -> str:
+    """What set-up built llama.cpp with, such as a GPU's flags."""
+    record = Path(sys.prefix, "hearthd-setup.json")
+    return str(json.loads(record.read_text()).get("cmake_args", "")) if record.exists() else ""
+
+
 def llama_server() -> str:
-    return str(_built("llama-server", "llama-server", "llama-server", "", "10 minutes"))
+    name = f"llama-server-{setup.digest(flags)}" if (flags := cmake_args()) else "llama-server"
+    _built(name, "llama-server", "libggml-rpc.so", flags, "10 minutes")  # Older builds lack it.
+    return str(_built(name, "llama-server", "llama-server", flags, "10 minutes"))
 
 
 def avx2_variables() -> dict[str, str]:
@@ -37,6 +47,8 @@ def _built(name: str, target: str, file: str, flags: str, duration: str) -> Path
         print(f"Compiling {target}, once. It takes about {duration} on two cores.", file=sys.stderr)
         source, log = native.source_tree() / "vendor" / "llama.cpp", folder / "build.log"
         folder.mkdir(exist_ok=True)
-        compiler.run_build(["cmake", "-S", str(source), "-B", str(folder), *f"{_FLAGS} {flags}".split()], log)
+        compiler.run_build(
+            ["cmake", "-S", str(source), "-B", str(folder), *shlex.split(f"{_FLAGS} {flags}")], log
+        )
         compiler.run_build(["cmake", "--build", str(folder), "--target", target], log)
     return result

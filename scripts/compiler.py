@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from scripts.native import SetupError
@@ -98,11 +97,31 @@ def job_count() -> int:
     return max(1, min(cores, gigabytes))
 
 
-def run_build(command: list[str], log: Path, variables: dict[str, str] | None = None) -> None:
+class Status:
+    """What goes on at once. A terminal gets one line that changes, and a log file a line for each change."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, str] = {}
+        self._live = sys.stderr.isatty()
+
+    def show(self, part: str, text: str, percent: int | None = None) -> None:
+        step = 1 if self._live else 10
+        text += "" if percent is None else f": {percent // step * step}%"
+        if self._parts.get(part) != text:
+            self._parts[part] = text
+            line = " | ".join(self._parts.values())[: shutil.get_terminal_size().columns - 1]
+            print(f"\r{line}\033[K" if self._live else f"  {text}\n", end="", file=sys.stderr, flush=True)
+
+    def end_line(self) -> None:
+        if self._live and self._parts:
+            print(file=sys.stderr)
+
+
+def run_build(
+    command: list[str], log: Path, variables: dict[str, str] | None = None, status: Status | None = None
+) -> None:
     environment = {"CMAKE_BUILD_PARALLEL_LEVEL": str(job_count()), **os.environ, **(variables or {})}
-    # A terminal gets one line that counts up. A log file gets a line every tenth of the way.
-    step, end = (1, "\r") if sys.stderr.isatty() else (10, "\n")
-    started, shown = time.monotonic(), 0
+    status, shown = status or Status(), 0
     build = subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     )
@@ -111,11 +130,9 @@ def run_build(command: list[str], log: Path, variables: dict[str, str] | None = 
             file.write(line)
             match = PROGRESS.match(line)
             percent = 100 * int(match[1]) // max(1, int(match[2] or 100)) if match else 0
-            if percent // step > shown // step:
-                shown = percent
-                print(f"  {percent}% after {time.monotonic() - started:.0f} s", end=end, file=sys.stderr)
-    if shown and end == "\r":
-        print(file=sys.stderr)
+            if percent > shown:
+                status.show("build", "Compiling", shown := percent)
+    status.end_line()
     if build.returncode:
         raise SetupError(f"{first_error(log)}\nThe build failed. Its whole log is in {log}")
 

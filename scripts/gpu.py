@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import shlex
 import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from hearthd import machine
 from scripts import compiler
+
+_OLDEST_CUDA = (11, 7)  # Earlier ones cannot compile C++17 with a current GCC's library.
+_OLDEST_ROCM = (6, 3)
+_SPIRV_HEADERS = [
+    f"{top}/{middle}/SPIRV-Headers" for top in ("usr", "usr/local") for middle in ("*/cmake", "lib/*/cmake")
+]
 
 
 @dataclass(frozen=True)
@@ -29,15 +38,38 @@ def choose(root: Path = Path("/")) -> Choice:
             *(str(root / each) for each in ("usr/local/cuda/bin", "opt/cuda/bin", "opt/rocm/bin")),
         ]
     )
-    if "NVIDIA" in makers and (nvcc := shutil.which("nvcc", path=path)):
-        return Choice(f"-DGGML_CUDA=ON -DCMAKE_CUDA_COMPILER={shlex.quote(nvcc)}")
-    if "AMD" in makers and shutil.which("hipconfig", path=path):
-        return Choice("-DGGML_HIP=ON")
+    skipped = []
+
+    def chosen(name: str, cmake_args: str) -> Choice:
+        return Choice(cmake_args, " ".join([*skipped, f"Building for {name}."]) if skipped else "")
+
+    if "NVIDIA" in makers and (nvcc := _newest("nvcc", path)):
+        if nvcc[0] >= _OLDEST_CUDA:
+            return chosen("CUDA", f"-DGGML_CUDA=ON -DCMAKE_CUDA_COMPILER={shlex.quote(nvcc[1])}")
+        skipped.append("{} is older than CUDA {}.{}.".format(nvcc[1], *_OLDEST_CUDA))
+    if "AMD" in makers and (hip := _newest("hipconfig", path)):
+        if hip[0] >= _OLDEST_ROCM:
+            return chosen("ROCm", "-DGGML_HIP=ON")
+        skipped.append("This ROCm is older than {}.{}.".format(*_OLDEST_ROCM))
     if shutil.which("glslc", path=path) and (root / "usr/include/vulkan/vulkan.h").exists():
-        return Choice("-DGGML_VULKAN=ON")
+        if any(any(root.glob(each)) for each in _SPIRV_HEADERS):
+            return chosen("Vulkan", "-DGGML_VULKAN=ON")
+        skipped.append("Vulkan lacks SPIRV-Headers.")
     maker = "NVIDIA" if "NVIDIA" in makers else min(makers)
-    command = compiler.install_command("cuda" if maker == "NVIDIA" else "vulkan")
-    return Choice(
-        note=f"This machine has an {maker} GPU, but not the toolkit to build for it, so hearthd will use "
+    command = compiler.install_command("cuda" if maker == "NVIDIA" and not skipped else "vulkan")
+    note = (
+        f"This machine has an {maker} GPU, but not the toolkit to build for it, so hearthd will use "
         f"only the CPU. To use the GPU, run this and then set up again:\n  {command}"
     )
+    return Choice(note=" ".join([*skipped, note]))
+
+
+def _newest(program: str, path: str) -> tuple[tuple[int, ...], str] | None:
+    """Its version and its file. A distribution's old one often comes before the vendor's on PATH."""
+    found = []
+    for file in filter(None, (shutil.which(program, path=folder) for folder in path.split(os.pathsep))):
+        with contextlib.suppress(OSError):
+            said = subprocess.run([file, "--version"], capture_output=True, text=True).stdout
+            if version := re.search(r"(?:^|release )(\d+)\.(\d+)", said):
+                found.append((tuple(map(int, version.groups())), file))
+    return max(found, key=lambda each: each[0], default=None)

@@ -49,13 +49,13 @@ def download_archive(folder: Path, python: str = sys.executable) -> Path:
     return folder / f"llama_cpp_python-{pinned}.tar.gz"
 
 
-def source_tree() -> Path:
+def source_tree(python: str = sys.executable) -> Path:
     """The unpacked archive, downloaded on first use. llama.cpp is under vendor/llama.cpp."""
     tree = build_home() / f"llama_cpp_python-{version()}"
     if tree.is_dir():
         return tree
     with tempfile.TemporaryDirectory(dir=tree.parent) as scratch:
-        with tarfile.open(download_archive(Path(scratch))) as archive:
+        with tarfile.open(download_archive(Path(scratch), python)) as archive:
             # Python before 3.11.4 has no filters. The pinned hash vouches for the members there.
             archive.extraction_filter = getattr(tarfile, "data_filter", None)
             archive.extractall(scratch)

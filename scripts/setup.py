@@ -6,6 +6,7 @@ Old Pythons must be able to import this file, so that they reach the message tha
 from __future__ import annotations
 
 import argparse
+import contextlib
 import hashlib
 import importlib.util
 import json
@@ -16,11 +17,18 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hearthd import machine
 from scripts import compiler, gpu, native, portable, zig
 from scripts.native import ROOT, SetupError
+
+if TYPE_CHECKING:
+    Meanwhile = Callable[[compiler.Status], contextlib.AbstractContextManager[None]]
 
 TRIM = ROOT / "scripts" / "trim.cmake"
 FLAGS = "-DMTMD_VIDEO=OFF -DGGML_RPC=ON"
@@ -43,7 +51,7 @@ def wheel_folder(cmake_args: str, zig_cpu: str = "") -> Path:
     return native.build_home() / f"wheel-{native.version()}-{key}"
 
 
-def build_wheel(python: Path, cmake_args: str, zig_cpu: str = "") -> Path:
+def build_wheel(python: Path, cmake_args: str, zig_cpu: str = "", meanwhile: Meanwhile | None = None) -> Path:
     """With `zig_cpu`, Zig compiles it for that CPU."""
     folder = wheel_folder(cmake_args, zig_cpu)
     if not any(folder.glob("*.whl")):
@@ -60,7 +68,9 @@ def build_wheel(python: Path, cmake_args: str, zig_cpu: str = "") -> Path:
             archive = native.download_archive(Path(scratch), str(python))
             options = ["--verbose", "--no-deps", "--no-cache-dir", "--wheel-dir", scratch]
             command = [str(python), "-m", "pip", "wheel", *options, str(archive)]
-            compiler.run_build(command, folder / "build.log", variables)
+            status = compiler.Status()
+            with meanwhile(status) if meanwhile else contextlib.nullcontext():
+                compiler.run_build(command, folder / "build.log", variables, status)
             wheel = next(Path(scratch).glob("*.whl"))
             wheel.replace(folder / wheel.name)
     return next(folder.glob("*.whl"))
@@ -78,6 +88,39 @@ def install(python: Path, *arguments: str | Path) -> None:
     options = ["--quiet", "--disable-pip-version-check"]
     if subprocess.run([python, "-m", "pip", "install", *options, *arguments]).returncode:
         raise SetupError("pip could not install the packages: see its message above.")
+
+
+@contextlib.contextmanager
+def fetching(
+    python: Path, requirements: list[Path], arguments: list[str], status: compiler.Status
+) -> Iterator[None]:
+    """Installs all but the binding, and then downloads models. What fails or is cut short is done later."""
+    lines = (line for file in requirements for line in file.read_text().splitlines())
+    wanted = [line for line in lines if line[:1].isalpha() and not line.startswith("llama-cpp-python")]
+    code = "import sys; from hearthd.cli.fetch import main; main(sys.argv[1:])"
+    steps = [str(python), "-m", "pip", "install", "--quiet", *wanted], [str(python), "-c", code, *arguments]
+    script = f"{shlex.join(steps[0])} >/dev/null && echo && exec {shlex.join(steps[1])}"
+    status.show("fetch", "Installing packages")
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen(
+        script, shell=True, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, text=True
+    )
+    installed = threading.Event()
+
+    def relay() -> None:
+        for line in process.stdout or ():
+            installed.set()
+            stage, _, percent = line.rstrip("\n").partition("\t")
+            status.show("fetch", stage or "Looking for the model", int(percent) if percent else None)
+        installed.set()
+
+    threading.Thread(target=relay, daemon=True).start()
+    try:
+        yield
+    finally:
+        installed.wait()  # pip must not be cut short. A download resumes, and the page then shows it.
+        process.terminate()
+        process.wait()
 
 
 def create_venv(venv: Path) -> None:
@@ -114,7 +157,7 @@ def wanted_flags(state: dict[str, str]) -> str:
     return choice.cmake_args
 
 
-def update_binding(python: Path, state: dict[str, str]) -> None:
+def update_binding(python: Path, state: dict[str, str], meanwhile: Meanwhile | None = None) -> None:
     present = installed(python, "llama_cpp_python")
     if present and state.get("wheel", "portable") == "portable" and "CMAKE_ARGS" not in os.environ:
         if present == native.version():
@@ -131,7 +174,7 @@ def update_binding(python: Path, state: dict[str, str]) -> None:
         zig_cpu = "native" if can_use_zig() and not cmake_args and not any(usual.glob("*.whl")) else ""
         say(f"Installing llama-cpp-python {native.version()} with CMAKE_ARGS={shlex.quote(cmake_args)}")
         try:
-            wheel = build_wheel(python, cmake_args, zig_cpu)
+            wheel = build_wheel(python, cmake_args, zig_cpu, meanwhile)
         except SetupError as error:
             if cmake_args and after["chosen"] == "auto":
                 raise SetupError(
@@ -159,9 +202,17 @@ def build_kernels(python: Path, code: Path, *prebuilt: str) -> None:
 
 
 def update(
-    venv: Path, requirements: list[Path], portable_file: Path | None = None, *, voice: bool = False
+    venv: Path,
+    requirements: list[Path],
+    portable_file: Path | None = None,
+    *,
+    voice: bool = False,
+    serving: list[str] | None = None,
 ) -> str:
-    """Returns the CMAKE_ARGS of the build that is installed, as far as they are known."""
+    """Returns the CMAKE_ARGS of the build that is installed, as far as they are known.
+
+    `serving` holds the arguments of a server that starts next, whose models are fetched during a build.
+    """
     python, record = venv / "bin" / "python", venv / "hearthd-setup.json"
     state: dict[str, str] = json.loads(record.read_text()) if record.exists() else {}
     if not installed(python, "pip"):
@@ -188,7 +239,9 @@ def update(
             state.update(wheel="portable", cmake_args="")
             prebuilt = "--prebuilt", str(scratch / portable.KERNELS), sources
         else:
-            update_binding(python, state)
+            update_binding(
+                python, state, None if serving is None else partial(fetching, python, requirements, serving)
+            )
         for file in requirements:
             name, key = os.path.relpath(file, venv.parent), digest(file.read_text())
             if state.get(name) != key:
@@ -209,6 +262,9 @@ def main() -> None:
     parser.add_argument("--dev", action="store_true", help="add the tools for tests and benchmarks")
     parser.add_argument("--voice", action="store_true", help="add speech, now and at every later set-up")
     parser.add_argument("--portable", type=Path, metavar="FILE", help="install this portable build")
+    parser.add_argument(
+        "--serving", nargs=argparse.REMAINDER, help="fetch these flags' models during a build"
+    )
     args = parser.parse_args()
     dev = [ROOT / "tests" / "requirements.txt"] if args.dev else []
     if sys.version_info[:2] < (3, 11):  # noqa: UP036
@@ -217,7 +273,13 @@ def main() -> None:
             f"{compiler.install_command('python3.11')}\nThen run: make run PYTHON=python3.11"
         )
     try:
-        update(ROOT / ".venv", [ROOT / "requirements.txt", *dev], args.portable, voice=args.voice or args.dev)
+        update(
+            ROOT / ".venv",
+            [ROOT / "requirements.txt", *dev],
+            args.portable,
+            voice=args.voice or args.dev,
+            serving=args.serving,
+        )
     except (SetupError, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

@@ -164,18 +164,27 @@ def plug_in(root, vendor, *tools, address="0000:01:00.0", memory=None):
         if value:
             (device / name).write_text(f"{value}\n")
     for tool in tools:
-        (root / tool).parent.mkdir(parents=True, exist_ok=True)
-        (root / tool).touch(0o755)
+        name, _, version = tool.partition("=")
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"#!/bin/sh\necho '{version}'\n")
+        (root / name).chmod(0o755)
+
+
+NVCC, OLD_NVCC = "usr/local/cuda/bin/nvcc=Cuda tools, release 12.4, V12.4.1", "bin/nvcc=tools, release 11.5,"
+VULKAN = ["bin/glslc", "usr/include/vulkan/vulkan.h", "usr/share/cmake/SPIRV-Headers/x"]
 
 
 @pytest.mark.parametrize(
     ("vendor", "details", "tools", "flag", "advice"),
     [
-        ("0x10de", {}, ["usr/local/cuda/bin/nvcc"], CUDA, ""),
+        ("0x10de", {}, [OLD_NVCC, NVCC], CUDA, ""),
+        ("0x10de", {}, [OLD_NVCC, *VULKAN], "-DGGML_VULKAN=ON", "older than CUDA"),
+        ("0x1002", {}, ["bin/hipconfig=5.7.31921", *VULKAN], "-DGGML_VULKAN=ON", "older than 6.3"),
+        ("0x8086", {}, VULKAN[:2], "", "lacks SPIRV-Headers"),
         ("0x10de", {}, [], "", "sudo apt-get install nvidia-cuda-toolkit"),
-        ("0x1002", {"memory": 8 << 30}, ["opt/rocm/bin/hipconfig"], "-DGGML_HIP=ON", ""),
+        ("0x1002", {"memory": 8 << 30}, ["opt/rocm/bin/hipconfig=6.4.43482"], "-DGGML_HIP=ON", ""),
         ("0x1002", {}, [], "", "glslc libvulkan-dev"),
-        ("0x8086", {}, ["bin/glslc", "usr/include/vulkan/vulkan.h"], "-DGGML_VULKAN=ON", ""),
+        ("0x8086", {}, VULKAN, "-DGGML_VULKAN=ON", ""),
         ("0x8086", {"address": "0000:00:02.0"}, [], "", ""),
         ("0x1002", {"memory": 512 << 20}, [], "", ""),
         ("0x1a03", {}, [], "", ""),  # A server's management chip.
@@ -187,7 +196,7 @@ def test_a_gpu_is_built_for_or_its_toolkit_is_named(
     plug_in(tmp_path, vendor, "bin/apt-get", *tools, **details)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     choice = CHOOSE(tmp_path)
-    assert choice.cmake_args.partition(" ")[0] == flag
+    assert choice.cmake_args.partition(" ")[0] == flag and f"{tmp_path}/bin/nvcc" not in choice.cmake_args
     assert advice in choice.note and bool(advice) == bool(choice.note)
 
 

@@ -12,6 +12,7 @@ from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
 from hearthd.protocol.messages import BatchTexts
 from hearthd.serving.embedding import embed
+from hearthd.serving.retrieval_models import from_0_to_1
 
 
 def _text(document: Any) -> Any:
@@ -27,6 +28,7 @@ class _Rerank(Body):
     top_n: int | None = Field(None, ge=0)
     return_documents: bool = Field(False, validation_alias=AliasChoices("return_documents", "return_text"))
     truncate: bool = True
+    raw_scores: bool | None = None
 
 
 def blueprint() -> Blueprint:
@@ -42,6 +44,8 @@ async def rerank(request: Request) -> HTTPResponse:
     model = request.allowed.choose(body.model, "rerank")
     rows, tokens = await embed(request.work, model, BatchTexts(body.documents, body.truncate, body.query))
     scores = [orjson.loads(row)[0] for row in rows]
+    if not (model.entry.options.scores == "raw" if body.raw_scores is None else body.raw_scores):
+        scores = [from_0_to_1(model, score) for score in scores]
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
     if "documents" not in data:  # Text Embeddings Inference has a shape of its own.
         texts = [{"text": text} if body.return_documents else {} for text in body.documents]

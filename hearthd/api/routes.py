@@ -8,9 +8,9 @@ from hearthd.api import (
     admin,
     chats,
     embeddings,
-    infill,
     kobold,
     libraries,
+    llama_server,
     me,
     page,
     pins,
@@ -39,7 +39,7 @@ def is_public(request: Request) -> bool:
 
 
 def add_routes(app: App) -> None:
-    dialects = (openai, responses, embeddings, rerank, speech, infill, anthropic, kobold, ollama)
+    dialects = (openai, responses, embeddings, rerank, speech, llama_server, anthropic, kobold, ollama)
     for module in (status, page, me, pins, chats, libraries, vector_stores, admin, *dialects):
         app.blueprint(module.blueprint())
     app.register_middleware(finish_reply, "response")

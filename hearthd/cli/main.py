@@ -135,7 +135,8 @@ def build_parser() -> Parser:
     )
     command(model, "default NAME", models.make_default, "choose the model that unknown names get")
     command(model, "remove NAME", models.remove, "remove a model, and what hearthd downloaded for it")
-    command(model, "import", models.import_all, "add the models that Ollama and LM Studio have, in place")
+    importing = command(model, "import", models.import_all, "add the models that Ollama and LM Studio have")
+    importing.add_argument("--copy", action="store_true", help="link or copy them, so those programs can go")
     following = command(
         library, "add NAME", on_store(libraries.add), "let chats draw on a folder of documents"
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import settings as config
+from hearthd import machine
 from hearthd.cli import invocation
 from hearthd.cli.flags import metavar_of
 from hearthd.cli.output import ProgressBar, moment, print_table
@@ -19,7 +20,7 @@ from hearthd.hosting.status import Row, StatusFile
 from hearthd.models import catalog, catalog_edit, options, other_stores
 from hearthd.models.catalog import Entry
 from hearthd.models.files import in_words, plan_in_words
-from hearthd.models.find import checked, unchecked
+from hearthd.models.find import checked, store_in, unchecked
 from hearthd.models.source import Local, parse
 from hearthd.protocol.messages import ModelInfo
 from settings import Settings
@@ -119,10 +120,10 @@ def _fetch_draft_model(given: dict[str, Any], view: _View) -> None:
         catalog.fetch_draft_model(given.get("draft_model"), view.settings.state_dir, bar.show)
 
 
-def import_all(settings: Settings, _: argparse.Namespace) -> None:
+def import_all(settings: Settings, args: argparse.Namespace) -> None:
     view, found = _View(settings), list(other_stores.everything())
     if not found:
-        locations = ", ".join(map(str, [*other_stores.ollama_folders(), other_stores.lm_studio_folder()]))
+        locations = ", ".join(map(str, [*other_stores.ollama_folders(), *other_stores.lm_studio_folders()]))
         raise HearthError(
             f"there are no models in {locations}. If Ollama's are elsewhere, set OLLAMA_MODELS."
         )
@@ -134,10 +135,17 @@ def import_all(settings: Settings, _: argparse.Namespace) -> None:
             entry = catalog_edit.with_options(
                 catalog.renamed(entry, view.name_for(entry)), model.options, "its {}"
             )
-            if any(each.name == entry.name and each.file.path == entry.file.path for each in view.entries):
+            known = next(
+                (each for each in view.entries if (each.name, each.source) == (entry.name, entry.source)),
+                None,
+            )
+            copied = known and known.file.path.parent == store_in(machine.cache_home())
+            if copied or (known and known.file.path == entry.file.path and not args.copy):
                 print(f"Already there: {entry.name}")
                 continue
             view.put(entry)
+            if args.copy:
+                view.put(entry := catalog_edit.own_copy(entry))
             view.entries.append(entry)
             print(f"Added {entry.name} ({entry.kind}, {in_words(entry.file.size)})", flush=True)
         except HearthError as error:

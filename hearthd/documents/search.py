@@ -27,76 +27,12 @@ _CANDIDATES = 100  # From the words, and from the vectors.
 _WORDS_WEIGHT = 0.5
 _CHUNK_ROWS = 2048  # Vectors are widened to floats a cache's worth at a time.
 # These are common in questions and rare in manuals, so their rarity would pass for meaning.
-_ASKING = frozenset(
-    [
-        "a",
-        "about",
-        "an",
-        "and",
-        "any",
-        "are",
-        "as",
-        "at",
-        "be",
-        "been",
-        "by",
-        "can",
-        "could",
-        "did",
-        "do",
-        "does",
-        "for",
-        "from",
-        "had",
-        "has",
-        "have",
-        "how",
-        "i",
-        "if",
-        "in",
-        "is",
-        "it",
-        "its",
-        "many",
-        "me",
-        "much",
-        "my",
-        "of",
-        "on",
-        "or",
-        "our",
-        "please",
-        "say",
-        "says",
-        "should",
-        "tell",
-        "that",
-        "the",
-        "their",
-        "there",
-        "they",
-        "this",
-        "to",
-        "us",
-        "was",
-        "we",
-        "were",
-        "what",
-        "whats",
-        "when",
-        "where",
-        "which",
-        "who",
-        "whom",
-        "whose",
-        "why",
-        "will",
-        "with",
-        "would",
-        "you",
-        "your",
-    ]
-)
+_ASKING_WORDS = """
+a about an and any are as at be been by can could did do does for from had has have how i if in is it its
+many me much my of on or our please say says should tell that the their there they this to us was we were
+what whats when where which who whom whose why will with would you your
+"""
+_ASKING = frozenset(_ASKING_WORDS.split())
 
 _Place = tuple[str, int]  # A library, and a passage's number in its index.
 

@@ -25,6 +25,8 @@ def log_request(request: Request, outcome: object, usage: Usage | None = None) -
     line += f" {time.monotonic() - request.ctx.started:.2f}s"
     if error := request.ctx.error:
         line += f" error={error.code}" + (f" param={_plain(error.param, '.')}" if error.param else "")
+        if error.code == "missing_api_key" and request.headers.get("user-agent", "").startswith("ollama/"):
+            line += " (the ollama command sends no key: let its address in with --trust-network)"
     polled = request.method == "GET" and path.startswith(_POLLED)
     routine = request.method == "OPTIONS" or ((polled or path == "/markdown") and outcome in (200, 304, 503))
     log.log(logging.DEBUG if routine else logging.INFO, "%s", line)

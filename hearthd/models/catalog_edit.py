@@ -13,7 +13,8 @@ from hearthd.errors import HearthError
 from hearthd.models import names, other_stores
 from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, normal, renamed
 from hearthd.models.fetch import downloads
-from hearthd.models.find import store_in
+from hearthd.models.files import digest, need_disk
+from hearthd.models.find import checked, store_in
 from hearthd.models.header import read_metadata
 from hearthd.models.inspection import inspect
 from hearthd.models.options import read_options
@@ -94,6 +95,34 @@ def add_assistant(
     # The built-in model is served only while there is no other, so it is added too.
     for each in (base, entry) if base.setting == BUILT_IN else (entry,):
         _store(state_dir, each, others, hub_repository(base.source))
+
+
+def own_copy(entry: Entry) -> Entry:
+    """With its files in hearthd's store, so that the program that downloaded them can go."""
+    store, given = store_in(machine.cache_home()), entry.options.given
+    shards = names.shard_paths(entry.file.path)
+    prefix = f"{digest(entry.source)[:8]}-"
+    copies = {shard: store / f"{prefix}{shard.name.removesuffix('.gguf')}.gguf" for shard in shards}
+    first = copies[shards[0]]
+    others = {"projector": given.get("projector", entry.file.projector), "lora": given.get("lora")}
+    changes = {name: f"{first}.{name}" for name, path in others.items() if path}
+    copies |= {Path(str(others[name])): Path(path) for name, path in changes.items()}
+    try:
+        store.mkdir(parents=True, exist_ok=True)
+        for source, target in copies.items():
+            if not target.exists():
+                _link_or_copy(source.resolve(), target)
+    except OSError as error:
+        raise HearthError(f"Cannot copy it to {store}: {error}.") from error
+    return with_options(replace(entry, file=checked(first, entry.name)), changes, "{}")
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)  # It takes no room, but needs the same disk and owner.
+    except OSError:
+        need_disk(target.parent, source.stat().st_size, f"Copying {source.name}")
+        Path(shutil.copyfile(source, f"{target}.partial")).replace(target)
 
 
 def discard_download(entry: Entry) -> None:
@@ -183,7 +212,8 @@ def _free(entry: Entry, repo: str, *, last_of_its_repo: bool) -> int:
     # A file that the user named directly is theirs, wherever it lies.
     if path.parent == store and Path(entry.source).resolve() != path.resolve():
         freed += entry.file.size
-        path.unlink(missing_ok=True)
+        for own in (*files, Path(f"{path}.projector"), Path(f"{path}.lora")):
+            own.unlink(missing_ok=True)
         if entry.file.projector:
             freed += entry.file.projector.stat().st_size
             entry.file.projector.unlink()

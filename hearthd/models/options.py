@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -34,6 +34,7 @@ class Own(BaseModel):
     ] = Field((), description="A string that ends an answer, for chats that bring none", max_length=256)
     answer_tokens: int = Field(0, ge=0, description="The longest answer, for requests that set no limit")
     libraries: Many[str] = Field((), description="A library that its answers draw on, by name")
+    scores: Literal["raw", "0-1"] = Field("raw", description="A reranker's scale, for apps that cannot ask")
     pinned: bool = Field(False, description="Keep it loaded, whatever else needs the room")
 
 
@@ -49,6 +50,7 @@ class ModelOptions:
     stop: tuple[str, ...] = ()
     answer_tokens: int = 0
     libraries: tuple[str, ...] = ()
+    scores: str = "raw"
     pinned: bool = False
 
     def fill_in(self, request: GenerationRequest) -> GenerationRequest:

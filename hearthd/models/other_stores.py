@@ -1,5 +1,6 @@
 """Models that Ollama or LM Studio has downloaded. They are used where they lie, and never changed."""
 
+import contextlib
 import json
 import logging
 import os
@@ -19,6 +20,10 @@ _REGISTRY, _LIBRARY = "registry.ollama.ai", "library"
 _OLLAMA_NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?")
 _LAYER = "application/vnd.ollama.image."
 _FILE_LAYERS = {"lora": "adapter", "projector": "projector"}
+_UNUSED_LAYERS = {
+    "messages": "messages",
+    "template": "TEMPLATE (the GGUF's own serves, or --chat-template-file)",
+}
 NOT_IN_OLLAMA = (
     " hearthd does not download from Ollama's library: use a GGUF repository on huggingface.co. "
     "`python app.py model import` finds what Ollama has."
@@ -45,8 +50,11 @@ def ollama_folders() -> list[Path]:
     return [Path(own).expanduser().absolute()] if (own := os.environ.get("OLLAMA_MODELS")) else usual
 
 
-def lm_studio_folder() -> Path:
-    return Path.home() / ".lmstudio/models"
+def lm_studio_folders() -> list[Path]:
+    homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
+    with contextlib.suppress(OSError, UnicodeError):
+        homes.insert(0, Path((Path.home() / ".lmstudio-home-pointer").read_text().strip()))
+    return list(dict.fromkeys((home / "models").resolve() for home in homes))
 
 
 def in_ollama(name: str) -> Foreign | None:
@@ -66,7 +74,8 @@ def everything() -> Iterator[Foreign | HearthError]:
             yield _read_manifest(folder, manifest)
         except HearthError as error:
             yield error
-    for file in names.models_among(map(str, lm_studio_folder().glob("*/*/**/*"))):
+    files = (str(file) for folder in lm_studio_folders() for file in folder.glob("*/*/**/*"))
+    for file in names.models_among(files):
         yield Foreign(names.short_name(file), file, Path(file))
 
 
@@ -107,17 +116,22 @@ def _read_manifest(folder: Path, manifest: Path) -> Foreign:
         raise HearthError(f"Cannot read Ollama's {name} in {folder}: {error}. Pull it again.") from error
 
 
+def options_from(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """A Modelfile's parameters as a model's options, and the names of those that have none."""
+    rest = dict(parameters)
+    options = {key: rest.pop(key) for key in (*SAMPLING, "stop") if key in rest}
+    for theirs, ours in (("num_ctx", "ctx"), ("num_predict", "answer_tokens")):
+        if (value := rest.pop(theirs, 0)) not in (0, -1, -2):
+            options[ours] = value
+    return options, list(rest)
+
+
 def _options(name: str, blobs: dict[str, Path]) -> dict[str, Any]:
-    """What its Modelfile says, but for the template: that is in Go's language, so the GGUF's own is used."""
-    params = json.loads(blobs["params"].read_bytes()) if "params" in blobs else {}
-    options = {key: params.pop(key) for key in (*SAMPLING, "stop") if key in params}
-    if (context := params.pop("num_ctx", 0)) > 0:
-        options["ctx"] = context
-    if (longest := params.pop("num_predict", 0)) > 0:
-        options["answer_tokens"] = longest
+    options, left_out = options_from(json.loads(blobs["params"].read_bytes()) if "params" in blobs else {})
     if "system" in blobs:
         options["system_prompt"] = blobs["system"].read_text(errors="replace")
     options |= {key: str(blobs[layer]) for key, layer in _FILE_LAYERS.items() if layer in blobs}
-    if left_out := [*params, *(["messages"] if "messages" in blobs else [])]:
+    left_out += [part for layer, part in _UNUSED_LAYERS.items() if layer in blobs]
+    if left_out:
         log.warning("These parts of the Modelfile of %s are not used: %s", name, ", ".join(left_out))
     return options

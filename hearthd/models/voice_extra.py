@@ -27,6 +27,8 @@ def _command() -> str:
     code = Path(__file__).resolve().parents[2]
     if os.environ.get("INVOKED_AS") == "sudo hearthd":
         return "sudo hearthd install --voice"
+    if os.environ.get("INVOKED_AS", "").startswith("docker"):
+        return "docker compose build --build-arg VOICE=1"
     if Path(sys.prefix).resolve() == (code / ".venv").resolve():
         return "make voice"
     requirements = next(code.glob("hearthd_app/requirements-voice.txt"), code / "requirements-voice.txt")

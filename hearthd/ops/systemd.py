@@ -72,7 +72,8 @@ def output_is_kept() -> bool:
     """Whether what is printed goes into a service's log, where a key must never be."""
     if sys.stdout.isatty():
         return False
-    return "NOTIFY_SOCKET" in os.environ or _is_journal(sys.stdout) or _is_journal(sys.stderr)
+    is_service = "NOTIFY_SOCKET" in os.environ or os.environ.get("INVOKED_AS", "").startswith("docker")
+    return is_service or _is_journal(sys.stdout) or _is_journal(sys.stderr)
 
 
 def log_formatter() -> logging.Formatter:

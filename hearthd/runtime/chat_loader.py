@@ -84,6 +84,8 @@ class ChatLoader(LlamaLoader[ChatModel]):
         )
         runner = Runner(model, config, on_cpu=not layout.shares, allocated=allocated)
         runner.copies_weights = bool(layout.shares) and self.plan.uses_cpu
+        on_cuda = any(name.startswith(("CUDA", "ROCm")) for name in layout.shares)
+        runner.idle_cells_cost = on_cuda and not runner.context.attends_by_sequence
         if loader.wanted and layout.guesser and runner.can_draft:
             runner.guesser = loader.load(runner.context, context_params(config), layout)
         elif loader.wanted:

@@ -51,6 +51,8 @@ def serve(channel: Channel) -> None:
     message: Load | Inspect = channel.receive()
     relay_log(channel, logging.getLevelNamesMapping()[message.spec.settings.log_level.upper()])
     sys.setswitchinterval(0.001)  # A busy thread otherwise keeps the GIL from the engine for 5 ms at a time.
+    if not message.spec.may_offload:  # Merely starting a GPU's driver takes some of its memory.
+        os.environ.update(CUDA_VISIBLE_DEVICES="-1", HIP_VISIBLE_DEVICES="-1", GGML_DISABLE_VULKAN="1")
     model: LoadedModel | None = None
     try:
         loader = _loader_of(KINDS[message.spec.file.kind])(message, channel.send)

@@ -43,7 +43,7 @@ class VisionLoader:
             return None
         from hearthd.runtime.llama.projector import Projector
 
-        config = replace(self._config, device=device.pointer if device else None)
+        config = replace(self._config, device=device, size=self.size)
         most_pixels = max(_LEAST_PIXELS, config.tokens * _PIXELS_A_TOKEN)
         return Vision(most_pixels, Projector(model, config, batch).segments)
 

@@ -117,9 +117,9 @@ class _Expander:
 
 
 def _newest_turn(messages: Sequence[Message]) -> int:
-    """Where it starts: at the user's last message, or at the results of calls just before it."""
+    """Where it starts: at the user's last message, or at the results of the calls that came after it."""
     start = max((at for at, each in enumerate(messages) if each.role in ("user", "tool")), default=0)
-    while start and messages[start - 1].role == "tool":
+    while start and messages[start - 1].role == messages[start].role == "tool":
         start -= 1
     return start
 

@@ -12,7 +12,7 @@ collect_ignore_glob = [] if os.environ.get("TEST_APPS") else ["*.py"]
 
 
 @pytest.fixture(scope="session")
-def hearthd(tmp_path_factory, real_model, embedding_model):
+def hearthd(tmp_path_factory, real_model, embedding_model, speech_models):
     """Two chat models, `words` and `eyes`, and MiniLM, with the flag that docs/clients.md asks for."""
     folder = tmp_path_factory.mktemp("hearthd")
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -28,6 +28,7 @@ def hearthd(tmp_path_factory, real_model, embedding_model):
         temperature = 0
         answer_tokens = 32
         picture_tokens = 64
+        {speech_models}
     """)
     flags = ["--config", folder / "hearthd.toml", "--embedding-model", embedding_model, "--overflow", "trim"]
     running = Server(folder, None, *flags, "--ctx", 8192)

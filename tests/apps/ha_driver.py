@@ -9,6 +9,7 @@ import json
 import logging
 import sys
 import traceback
+import wave
 from pathlib import Path
 
 from homeassistant import auth, bootstrap, config_entries, core, core_config, loader
@@ -62,6 +63,36 @@ class Home:
             forget()
 
         forget = async_track_state_change_event(self.hass, entity, write)
+
+    async def assist(self, listener, agent, speaker, question, answer):
+        """Runs a pipeline from one file to another, and returns what it heard."""
+        assert await async_setup_component(self.hass, "assist_pipeline", {})
+        from homeassistant.components import assist_pipeline, stt, tts
+
+        pipeline = await assist_pipeline.async_create_default_pipeline(
+            self.hass, listener, speaker, "hearthd"
+        )
+        await assist_pipeline.async_update_pipeline(self.hass, pipeline, conversation_engine=agent)
+
+        async def microphone():
+            with wave.open(question) as sound:
+                while chunk := sound.readframes(512):
+                    yield chunk
+
+        events = {}
+        await assist_pipeline.async_pipeline_from_audio_stream(
+            self.hass,
+            context=core.Context(),
+            event_callback=lambda event: events.update({event.type: event.data}),
+            stt_metadata=stt.SpeechMetadata("", stt.AudioFormats.WAV, stt.AudioCodecs.PCM, 16, 16000, 1),
+            stt_stream=microphone(),
+            pipeline_id=pipeline.id,
+        )
+        assert "error" not in events, events["error"]
+        spoken = tts.async_get_stream(self.hass, events["tts-end"]["tts_output"]["token"])
+        audio = b"".join([chunk async for chunk in spoken.async_stream_result()])
+        await asyncio.to_thread(Path(answer).write_bytes, audio)
+        return events["stt-end"]["stt_output"]["text"]
 
     async def components(self):
         return sorted(self.hass.config.components)

@@ -9,6 +9,7 @@ import pytest
 from tests.apps.kit import HERE, free_port, install, running
 from tests.harness import KEY, SCRIPTED_APP, Server
 from tests.pictures.kit import word
+from tests.speech.kit import COMMAND, heard, port_of, said, silence, wav, words
 
 PORCH = "input_boolean.porch"
 TURN_ON = {"name": "intent__HassTurnOn", "arguments": {"name": "Porch"}}
@@ -123,6 +124,17 @@ def test_a_task_reads_a_camera_picture(home, task, tmp_path):
     field = {"required": True, "selector": {"select": {"options": ["GARDEN", "WINTER"]}}}
     data = task("eyes", "What word is written?", attachments=shot, structure={"word": field})
     assert data == {"word": "WINTER"}
+
+
+def test_an_assist_pipeline_goes_from_a_recording_to_speech(home, voices, tmp_path):
+    voices.say("The garden needs water. It has not rained for a week, and the tomatoes are very thirsty.")
+    (question := tmp_path / "question.wav").write_bytes(wav(said(COMMAND) + silence(2)))
+    form = {"host": "127.0.0.1", "port": port_of(voices, "Wyoming")}
+    listener, speaker = home("add_integration", "wyoming", [form])["entities"]
+    [agent] = add_llama_cpp(home, voices, voices.openai.models.list().data[0].id)["entities"]
+    transcript = home("assist", listener, agent, speaker, str(question), str(answer := tmp_path / "answer"))
+    assert words(transcript) == COMMAND
+    assert heard(voices, answer.read_bytes()).count("garden needs water") == 1
 
 
 def test_nothing_that_discovers_or_reports_was_started(home):

@@ -12,6 +12,7 @@ import pytest
 from tests.apps.kit import free_port, install, running
 from tests.harness import KEY, sse_data, user, wait_until
 from tests.pictures.kit import word
+from tests.speech.kit import converted
 
 FRANCE = "What is the capital of France?"
 QUIET = {
@@ -197,3 +198,20 @@ def test_silence_in_an_ollama_stream_is_not_a_stop(webui, start_scripted):
     )
     assert text == "Hi"
     assert reasons[-1] == "stop" and not any(reasons[:-1]), reasons
+
+
+def test_it_speaks_and_takes_dictation(webui, hearthd):
+    config = checked(webui.get("/api/v1/audio/config"))
+    server = {"ENGINE": "openai", "OPENAI_API_BASE_URL": f"{hearthd.url}/v1", "OPENAI_API_KEY": KEY}
+    config = {
+        "tts": config["tts"] | server | {"MODEL": "tts-1"},
+        "stt": config["stt"] | server | {"MODEL": "whisper-1"},
+    }
+    checked(webui.post("/api/v1/audio/config/update", json=config))
+    assert [each["id"] for each in checked(webui.get("/api/v1/audio/voices"))["voices"]] == ["voice"]
+    spoken = webui.post("/api/v1/audio/speech", json={"input": "The garden needs water.", "voice": "voice"})
+    file = "recording.webm", converted(spoken.raise_for_status().content, "webm"), "audio/webm"
+    assert (
+        "garden needs water"
+        in checked(webui.post("/api/v1/audio/transcriptions", files={"file": file}))["text"]
+    )

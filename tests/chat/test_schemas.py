@@ -125,3 +125,17 @@ def test_a_strict_tools_call_is_checked():
     call = chat("bytes", kit.QWEN25).prepare(ask(tools=(tool,)))
     with pytest.raises(HearthError, match="call of set"):
         say(call, '<tool_call>\n{"name": "set", "arguments": {"a": 1}}\n</tool_call>')
+
+
+def test_a_multi_select_cannot_fall_short_once_its_repeats_are_gone():
+    many = {"type": "array", "items": {"enum": list("abcdef")}, "uniqueItems": True, "minItems": 2}
+    assert not accepts(prepared(many), '["a", "a"]')
+    assert say(prepared(many), '["f", "b", "f", "c"]').text == '["f", "b", "c"]'
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [(TEXT | {"maxLength": 2.0}, '"ab"', '"abc"'), ({"type": "array", "minItems": 1.0}, "[1]", "[]")],
+)
+def test_a_whole_number_is_one_however_it_is_spelt(schema, good, bad):
+    assert accepts(prepared(schema), good) and not accepts(prepared(schema), bad)

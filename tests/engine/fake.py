@@ -75,7 +75,8 @@ class Guessing:
 
 
 class FakeBackend:
-    can_draft, copies_weights, guesser, before_draft = True, False, None, None
+    can_draft, guesser, before_draft = True, None, None
+    copies_weights = idle_cells_cost = False
     end_tokens = frozenset([END])
 
     def __init__(self, *, cells=768, sequences=3, recurrent=False, window=0, batch=128, costs=USUAL_COSTS):

@@ -176,3 +176,12 @@ def test_a_long_chat_is_saved_between_the_steps_of_a_stream_that_never_ends(monk
     assert not stream.endings
     assert sum(rig.backend.saves_by_step) >= 94
     assert max(rig.backend.saves_by_step) <= 3
+
+
+def test_idle_chats_leave_the_pool_where_they_would_slow_others_and_come_back():
+    rig = Rig(FakeBackend())
+    rig.backend.idle_cells_cost = True
+    first = rig.ask([1] * 200)
+    second = rig.ask([2] * 10, owner="b")
+    assert rig.backend.used < len(second.job.tokens) + 1
+    assert rig.ask(first.job.tokens).cached >= 200

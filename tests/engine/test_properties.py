@@ -22,6 +22,7 @@ class Household:
             self.shape |= {"recurrent": False, "window": rng.choice([64, 256, 512])}
         self.budgets = {"ram": rng.choice([0, 30_000, 1 << 24]), "disk": rng.choice([0, 40_000, 1 << 24])}
         self.has_draft_model = seed % 5 < 3
+        self.idle_cells_cost = seed % 7 == 0
         self.rig = self.new_rig()
         self.jobs = []
         self.may_fail = set()
@@ -29,6 +30,7 @@ class Household:
     def new_rig(self):
         backend = FakeBackend(**self.shape)
         backend.guesser = Guessing(backend) if self.has_draft_model else None
+        backend.idle_cells_cost = self.idle_cells_cost
         return Rig(backend, folder=self.folder, **self.budgets)
 
     def submit(self):

@@ -160,3 +160,10 @@ def test_drafts_narrow_where_attention_makes_rows_dear():
         > 0
         == Step(WIDEST, 1, 1, costs.at(9000)).best_rate(0.6, 0)
     )
+
+
+def test_slices_stay_wide_where_each_copies_weights_to_a_gpu():
+    backend = FakeBackend(batch=512)
+    narrow = PrefillSizer(backend).slice(shared=True)
+    backend.copies_weights = True
+    assert narrow < PrefillSizer(backend).slice(shared=True) == 512

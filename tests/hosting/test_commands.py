@@ -277,3 +277,40 @@ def test_a_shelf_that_cannot_be_read_is_left_alone(model, tiny_model, tmp_path, 
     assert cause in model("add", tiny_model, fails=True)
     run_cli("key", "add", "phone", "--state-dir", tmp_path / "home/state").check_returncode()
     assert (tmp_path / "home/state/shelf.json").read_text() == text
+
+
+def test_copied_models_outlast_ollama_and_lm_studio(model, start, tiny_model, tmp_path):
+    home, data = tmp_path / "home", tiny_model.read_bytes()
+    add_to_ollama(home / ".ollama/models", "registry.ollama.ai/library/smol/135m", model=data, template=b"x")
+    for number, folder in enumerate((".cache/lm-studio", "moved")):
+        (studio := home / folder / "models/maker/Model-GGUF").mkdir(parents=True)
+        (studio / f"studio{number}.gguf").write_bytes(data)
+    (home / ".lmstudio-home-pointer").write_text(f"{home}/moved\n")
+    assert "not used: TEMPLATE" in model("import", "--copy")
+    assert model("import").count("Already there") == 3
+    for folder in (".ollama", ".cache", "moved"):
+        shutil.rmtree(home / folder)
+    server = start(None)
+    for name in ("smol:135m", "studio0", "studio1"):
+        assert server.chat("hi", model=name).json()["model"] == name
+    assert "freed" in model("remove", "studio1")
+
+
+def test_ollama_creates_copies_and_removes_names(start, hub, model):
+    model("add", "o/m-GGUF")
+    server = start(None)
+    owner = llama(server, server.add_key("owner", "--admin")["authorization"][7:])
+    with pytest.raises(ollama.ResponseError, match="admin"):
+        llama(server).copy("m", "mine")
+    owner.create("pirate", from_="m", system="Arr. " * 20, parameters={"temperature": 0.25, "num_predict": 3})
+    owner.copy("pirate", "parrot")
+    assert (
+        'SYSTEM """Arr.' in (text := owner.show("parrot").modelfile) and "PARAMETER temperature 0.25" in text
+    )
+    reply = owner.chat("parrot", user("hi"))
+    assert (reply.model, reply.eval_count, reply.prompt_eval_count > 100) == ("parrot:latest", 3, True)
+    with pytest.raises(ollama.ResponseError, match="cannot take template"):
+        owner.create("other", from_="m", template="{{ .Prompt }}")
+    owner.pull("hf.co/o/m-GGUF")
+    assert owner.delete("hf.co/o/m-GGUF").status == "success"
+    assert [each.model for each in owner.list().models] == ["m:latest", "pirate:latest", "parrot:latest"]

@@ -2,13 +2,16 @@
 
 import ctypes
 import logging
+import random
+from types import SimpleNamespace
 
 import llama_cpp
 import pytest
 
 from hearthd.errors import HearthError
-from hearthd.protocol.plans import RAM
-from hearthd.runtime.llama import fit, native
+from hearthd.protocol.plans import RAM, Layout
+from hearthd.runtime.llama import fit, memory, native
+from hearthd.runtime.llama.devices import GPU, INTEGRATED_GPU, Device, choose_devices
 from hearthd.runtime.llama.kernels import plugin
 from tests.hosting.thin import GEOMETRIES, allocated, loader_for, write_thin
 
@@ -86,3 +89,65 @@ def test_the_context_gives_way_first_then_experts_then_layers(model, vram, expec
     layout = fit.fit(choices, {"GPU": int(vram * GIB), RAM: 64 * GIB}, model)
     assert (layout.context, layout.gpu_layers, layout.cpu_experts) == expected
     assert model(layout).memory["GPU"] <= vram * GIB
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_more_memory_never_gives_a_worse_plan(seed):
+    rng = random.Random(seed)
+    weights, buffer, per_token = [rng.randint(50, 70) for _ in range(19)] + [rng.randint(50, 300)], 40, 0.002
+    experts = rng.choice([0, 40])
+
+    def measure(layout):
+        """As llama.cpp does, it gives the last layers to the devices, in their order."""
+        memory, first = (
+            {RAM: sum(weights[: 20 - layout.gpu_layers]) + experts * layout.cpu_experts},
+            20 - layout.gpu_layers,
+        )
+        for name, share in layout.shares.items():
+            count = round(layout.gpu_layers * share / sum(layout.shares.values()))
+            lighter = experts * layout.cpu_experts / max(1, layout.gpu_layers)
+            memory[name] = (
+                buffer + sum(weights[first : first + count]) + count * (per_token * layout.context - lighter)
+            )
+            first += count
+        return fit.Needs(memory, memory[RAM])
+
+    def quality(sizes):
+        choices = fit.Choices(
+            fit.contexts_between(0, 32768), range(21), range(19, -1, -1) if experts else [0], sizes
+        )
+        layout = fit.fit(choices, sizes | {RAM: 1 << 20}, measure)
+        assert all(measure(layout).memory[name] <= sizes[name] for name in layout.shares)
+        return layout.gpu_layers, -layout.cpu_experts, layout.context * bool(layout.gpu_layers)
+
+    sizes, qualities = {}, []
+    for name in rng.choices("ABC", k=8):
+        sizes[name] = sizes.get(name, 0) + rng.choice([10, 100, 400, 800])
+        qualities.append(quality(dict(sorted(sizes.items()))))
+    assert qualities == sorted(qualities)
+
+
+def test_a_projector_goes_to_ram_before_a_layer_does(tmp_path):
+    loader = loader_for(write_thin(next(iter(GEOMETRIES)), tmp_path), 1 << 40)
+    loader._choices = lambda _: fit.Choices(fit.contexts_between(0, 65536), range(61), [0], {"GPU": 1})
+    loader.extras = lambda: [Layout(0), Layout(0, projector_in_ram=True)]
+
+    def measure(layout):
+        needs = sized(10, 1 / 65536)(layout)
+        needs.memory["GPU" if layout.gpu_layers == 60 and not layout.projector_in_ram else RAM] += GIB
+        return needs
+
+    loader._measure = measure
+    tight, roomy = (loader._fit({"GPU": int(size * GIB), RAM: 64 * GIB}) for size in (10.75, 13))
+    assert (tight.gpu_layers, tight.context, tight.projector_in_ram) == (60, 49152, True)
+    assert (roomy.context, roomy.projector_in_ram) == (65536, False)
+
+
+def test_an_integrated_gpu_is_planned_as_ram_and_a_worker_does_not_hide_it(monkeypatch):
+    integrated, remote = Device(1, INTEGRATED_GPU, "Vulkan0", ""), Device(2, GPU, "RPC0", "")
+    assert choose_devices((), [remote, integrated]) == [remote, integrated]
+    assert choose_devices((), [integrated, card := Device(3, GPU, "Vulkan1", "")]) == [card]
+    monkeypatch.setattr(memory, "entries", lambda *_: [(0, 300, 20, 1)])
+    monkeypatch.setattr(memory, "ggml", lambda name, *_: lambda _: "is_host" not in name)
+    monkeypatch.setattr(memory, "describe", lambda _: integrated)
+    assert memory.breakdown(SimpleNamespace(pointer=0)) == ({RAM: 321}, 300)

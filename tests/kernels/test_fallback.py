@@ -66,3 +66,29 @@ def test_a_first_start_builds_once_and_a_wrong_or_damaged_build_is_not_used(unbu
     elsewhere.write_text("not a library")
     assert plugin.install() == plugin.STOCK
     assert f"Delete {elsewhere}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("lacking", "target"), [("", "avx512"), ("avx512_vnni", "avxvnni"), ("vnni", "avx2")]
+)
+def test_an_image_uses_the_best_kernels_that_the_cpu_can_run(tmp_path, monkeypatch, lacking, target):
+    flags = [
+        "avx2",
+        "fma",
+        "f16c",
+        "bmi2",
+        "avx512f",
+        "avx512bw",
+        "avx512dq",
+        "avx512vl",
+        "avx512cd",
+        "avx512_vnni",
+        "avx_vnni",
+    ]
+    present = [each for each in flags if not (lacking and lacking in each)]
+    monkeypatch.setattr(build.machine, "cpu_features", lambda: [f"flags: {' '.join(present)}"])
+    monkeypatch.setattr(build, "_installed_folder", lambda: tmp_path)
+    monkeypatch.setattr(build, "compile_to", lambda path, *_: path.touch())
+    monkeypatch.setattr(build.platform, "machine", lambda: "x86_64")
+    build.build_for_any_cpu()
+    assert build.library().name.startswith(f"for-{target}-")

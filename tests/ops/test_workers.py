@@ -20,10 +20,10 @@ pytestmark = pytest.mark.skipif(not llama_cpp.llama_supports_rpc(), reason="this
 
 
 @contextlib.contextmanager
-def worker(log, port=0):
+def worker(log, port=0, threads=1):
     # A host meant for the server must not move the worker.
     env = clean_environment(HEARTHD_HOST="127.0.0.2")
-    with running(*APP, "worker", "--port", port, "--threads", 1, log=log, env=env) as process:
+    with running(*APP, "worker", "--port", port, "--threads", threads, log=log, env=env) as process:
         address = wait_until(lambda: re.search(r"listening on (\S+)", log.read_text()))[1]
         yield SimpleNamespace(process=process, address=address, log=log)
 
@@ -50,6 +50,8 @@ def test_two_workers_hold_the_layers_and_the_answer_is_right(workers, start_serv
     for each in workers:
         held = re.search(rf"\[{each.address}\] model buffer size = +([\d.]+) MiB", server.log)
         assert float(held[1]) > 40
+    [loaded] = server.http.get("/api/ps").json()["models"]
+    assert loaded["size"] == loaded["size_vram"] > 0
     assert "Paris" in text_of(server.chat("What is the capital of France?", temperature=0, max_tokens=12))
 
 
@@ -101,6 +103,16 @@ def test_a_plan_for_a_small_device_is_what_llama_cpp_then_allocates(workers, tmp
     else:
         assert layout.gpu_layers < whole.layers
     assert allocated(loader, caplog) == pytest.approx(loader.plan.memory, rel=0.1)
+
+
+def test_a_small_second_device_costs_the_plan_nothing(workers, real_model):
+    def plan(count, **sizes):
+        rpc_flag = ",".join(each.address for each in workers[:count])
+        return loader_for(real_model, 1 << 40, rpc=rpc_flag, model_memory=sizes).plan
+
+    alone = plan(1, RPC0="450M")
+    for both in (plan(2, RPC0="450M", RPC1="40M"), plan(2, RPC0="40M", RPC1="450M")):
+        assert both.layout.gpu_layers == alone.layers and both.context >= alone.context > 4096
 
 
 @pytest.mark.slow

@@ -174,6 +174,8 @@ def test_the_reranker_scores_as_transformers_does(home):
     assert [
         each["index"] for each in home.http.post("/rerank", json=query | {"texts": documents}).json()
     ] == [1, 0, 2]
+    scaled = home.http.post("/rerank", json=query | {"texts": documents[:2], "raw_scores": False}).json()
+    assert [each["score"] for each in scaled] == pytest.approx([0.9998, 0.0131], abs=0.001)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import pwd
 import re
 import shutil
 import signal
+import ssl
 import struct
 import subprocess
 import time
@@ -158,9 +159,34 @@ def release_1_0_makes_keys_and_usage():
 
 
 @step(FIRST_BOOT)
+def release_1_1_upgrades_it():
+    run("python3", KIT / "middle/hearthd.py", "install", "--portable", KIT / "new/portable.zip")
+    wait_ready()
+    assert "Added older" in hearthd("model", "add", KIT / "words/words.gguf", "--name", "older")
+
+
+@step(FIRST_BOOT)
+def release_1_1_stores_a_chat_with_a_file():
+    call("PATCH", "/me/preferences", {"length": 4})
+    file = call("POST", "/chats/dinner/files?name=list.txt", LETTER)
+    body = {"id": "a1", "question": "q1", "content": "Dinner?", "files": [file["id"]]}
+    call("POST", "/chats/dinner/answers", body)
+    wait_until(lambda: not call("GET", "/chats/dinner")["writing"])
+    check_stored_chat()
+    assert call("GET", "/chats/dinner")["messages"][1]["used"] > len(LETTER) + 30
+    time.sleep(2)
+    notes["usage"] = json.loads(hearthd("usage", "--json"))
+    with (SETTINGS / "hearthd.toml").open("a") as file:
+        file.write("https_port = 8443\n")
+    notes["settings"] = (SETTINGS / "hearthd.toml").read_text()
+
+
+@step(FIRST_BOOT)
 def the_upgrade_needs_no_compiler():
     began = time.monotonic()
-    result = run("python3", KIT / "new/hearthd.py", "install", "--portable", KIT / "new/portable.zip")
+    result = run(
+        "python3", KIT / "new/hearthd.py", "install", "--voice", "--portable", KIT / "new/portable.zip"
+    )
     seconds = time.monotonic() - began
     wait_ready()
     assert "compil" not in result.stderr.lower(), result.stderr
@@ -169,7 +195,9 @@ def the_upgrade_needs_no_compiler():
 
 
 @step(FIRST_BOOT)
-def keys_and_usage_are_whole():
+def all_that_was_stored_is_whole():
+    check_stored_chat()
+    assert "older" in [model["id"] for model in call("GET", "/v1/models")["data"]]
     rows = json.loads(hearthd("usage", "--json"))
     assert len(rows) == 2 and all(any(old.items() <= row.items() for row in rows) for old in notes["usage"])
     chat()
@@ -218,17 +246,6 @@ def a_scan_is_read():
 
 
 @step(FIRST_BOOT)
-def a_stored_chat_takes_a_file():
-    call("PATCH", "/me/preferences", {"length": 4})
-    file = call("POST", "/chats/dinner/files?name=list.txt", LETTER)
-    body = {"id": "a1", "question": "q1", "content": "Dinner?", "files": [file["id"]]}
-    call("POST", "/chats/dinner/answers", body)
-    wait_until(lambda: not call("GET", "/chats/dinner")["writing"])
-    check_stored_chat()
-    assert call("GET", "/chats/dinner")["messages"][1]["used"] > len(LETTER) + 30
-
-
-@step(FIRST_BOOT)
 def a_killed_model_is_replaced():
     server, [model] = wait_ready(), model_processes()
     os.kill(model, signal.SIGKILL)
@@ -241,6 +258,33 @@ def a_killed_model_is_replaced():
 def a_model_is_added():
     assert "Added words" in hearthd("model", "add", KIT / "words/words.gguf", "--name", "words")
     assert chat(model="words")["model"] == "words"
+
+
+@step(FIRST_BOOT)
+def a_library_is_searched():
+    hearthd("library", "add", "papers", KIT / "papers")
+    [store] = wait_until(lambda: call("GET", "/v1/vector_stores")["data"])
+    found = wait_until(
+        lambda: call("POST", f"/v1/vector_stores/{store['id']}/search", {"query": "warranty"})["data"]
+    )
+    assert found[0]["filename"] == "boiler.pdf"
+
+
+@step(FIRST_BOOT)
+def it_speaks_and_hears():
+    for name in ("voice", "whisper"):
+        hearthd("model", "add", KIT / f"{name}.gguf")
+    status, sound = request("POST", "/v1/audio/speech", {"input": "Good morning."})
+    assert status == 200, sound
+    assert "morning" in call("POST", "/voice/transcript?language=en", sound)["text"].lower()
+
+
+@step(FIRST_BOOT)
+def https_has_a_certificate_of_its_own():
+    trust = ssl.create_default_context(cafile=next(STATE.glob("tls/*.pem")))
+    connection = http.client.HTTPSConnection("localhost", 8443, timeout=PATIENCE, context=trust)
+    connection.request("GET", "/health")
+    assert connection.getresponse().status == 200
 
 
 @step(FIRST_BOOT)

@@ -14,13 +14,16 @@ from PIL import Image
 from hearthd.machine import cache_home
 from scripts import portable
 from scripts.setup import digest
+from tests.documents.kit import manual
 from tests.harness import ROOT
 from tests.pictures.kit import noise, write_projector
+from tests.speech.kit import VOICE, fetched
 from tests.tiny_models import write_tiny
 
-RELEASE_1_0 = "d49f827"
+RELEASE_1_0, RELEASE_1_1 = "d49f827", "6845eb0"
 SUITE = "bookworm"
 PACKAGES = "systemd-sysv,udev,dbus,kmod,sudo,python3-venv,linux-image-cloud-amd64"  # No compiler.
+VOICE_PACKAGES = ("ffmpeg", "espeak-ng", "openssl")
 TOOLS = {
     "debootstrap": "debootstrap",
     "qemu-system-x86_64": "qemu-system-x86",
@@ -93,20 +96,23 @@ def debian():
         # In a mount namespace of its own, so that no failure leaves /proc mounted in the cache.
         options = ["--variant=minbase", "--arch=amd64", f"--include={PACKAGES}"]
         run("unshare", "--mount", "debootstrap", *options, SUITE, folder, mirror())
+        apt = ("chroot", folder, "env", "-i", "PATH=/usr/bin:/usr/sbin", "apt-get")
+        run(*apt, "update")
+        run(*apt, "install", "--yes", "--no-install-recommends", *VOICE_PACKAGES)
         shutil.rmtree(folder / "var/cache/apt/archives")
 
-    return cached("debian", (SUITE, PACKAGES), build)
+    return cached("debian", (SUITE, PACKAGES, VOICE_PACKAGES), build)
 
 
-def release():
-    """Release 1.0's source, with its one file in dist/."""
+def release(commit):
+    """Its source, with its one file in dist/."""
 
     def build(folder):
-        archive = run("git", "archive", RELEASE_1_0, cwd=ROOT)
+        archive = run("git", "archive", commit, cwd=ROOT)
         run("tar", "-x", "-C", folder, input=archive)
         run(sys.executable, "-m", "scripts.dist", folder / "dist", cwd=folder)
 
-    return cached("release", RELEASE_1_0, build)
+    return cached(commit, commit, build)
 
 
 def wheelhouse(binding, requirements):
@@ -141,10 +147,14 @@ def system(base, wheels, requirements):
 
 
 def write_kit(kit, old, dist, build):
-    for folder in ("old", "new", "eyes", "words"):
+    for folder in ("old", "middle", "new", "eyes", "words", "papers"):
         (kit / folder).mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("guest.py"), kit)
     shutil.copy(old / "dist/hearthd.py", kit / "old")
+    shutil.copy(release(RELEASE_1_1) / "dist/hearthd.py", kit / "middle")
+    shutil.copy(fetched("openai/whisper-tiny"), kit / "whisper.gguf")
+    shutil.copy(fetched(VOICE), kit / "voice.gguf")
+    (kit / "papers/boiler.pdf").write_bytes(manual())
     shutil.copy(dist / "hearthd.py", kit / "new")
     shutil.copy(build, kit / "new/portable.zip")
     write_tiny("sliding", kit / "eyes/eyes-Q8_0.gguf")
@@ -156,11 +166,15 @@ def write_kit(kit, old, dist, build):
 
 def make(scratch):
     """Writes the disks `disk` and `models` into a folder under home(). Returns the kernel."""
-    base, old, dist, root = debian(), release(), scratch / "dist", scratch / "root"
+    base, old, dist, root = debian(), release(RELEASE_1_0), scratch / "dist", scratch / "root"
     run(sys.executable, "-m", "scripts.dist", dist, "--portable", "x86-64-v3", cwd=ROOT)
     [build] = dist.glob("*.zip")
     binding, _ = portable.unpack(build, scratch / "portable")
-    wheels = wheelhouse(binding, [old / "requirements.txt", ROOT / "requirements.txt"])
+    wheels = wheelhouse(
+        binding,
+        [each / "requirements.txt" for each in (old, release(RELEASE_1_1), ROOT)]
+        + [ROOT / "requirements-voice.txt"],
+    )
     link(system(base, wheels, old / "requirements.txt"), root)
     write_kit(root / KIT, old, dist, build)
     for name, text in {
@@ -175,6 +189,6 @@ def make(scratch):
     (root / "etc/systemd/system/multi-user.target.wants/driver.service").symlink_to("../driver.service")
     for unit in MASKED:
         (root / "etc/systemd/system" / unit).symlink_to("/dev/null")
-    run("mke2fs", "-q", "-t", "ext4", "-d", root, scratch / "disk", "3G")
+    run("mke2fs", "-q", "-t", "ext4", "-d", root, scratch / "disk", "5G")
     run("mke2fs", "-q", "-t", "ext4", scratch / "models", "2G")
     return next(base.glob("boot/vmlinuz-*"))

@@ -69,7 +69,7 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
         return {**head, **shape(choice), **odds, "done": False, **fields}
 
     def ending(generation: Generation) -> Json:
-        remembers = isinstance(body, GenerateBody) and generation_request.prompt is None
+        remembers = isinstance(body, GenerateBody) and not body.raw
         return _ending(request, generation) | (
             {"context": _context(generation_request, generation)} if remembers else {}
         )
@@ -111,6 +111,8 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
 def _context(generation_request: GenerationRequest, generation: Generation) -> list[int]:
     system = [each for each in generation_request.messages if each.role == "system"]
     turns = generation_request.messages[len(system) + generation.prepared.dropped_messages :]
+    if isinstance(generation_request.prompt, str):  # It was filled into the request's own template.
+        turns = (Message("user", generation_request.prompt),)
     return context.pack([*system, *turns, Message("assistant", generation.choices[0].text)])
 
 

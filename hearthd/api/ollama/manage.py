@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 import hashlib
 
+from pydantic import AliasChoices, Field
 from sanic import HTTPResponse
 
 from hearthd.api.common.answering import name_in
 from hearthd.api.common.fields import Json
 from hearthd.api.context import Request
 from hearthd.errors import HearthError, unavailable
+from hearthd.hosting.model import Model
 from hearthd.hosting.pull import Pull
-from hearthd.http.body import read_object
+from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
-from hearthd.models import catalog_edit
+from hearthd.models import catalog_edit, other_stores
 from hearthd.models.catalog import hub_repository, normal
 from hearthd.protocol.messages import Loading
 
 _SUCCESS = line({"status": "success"})
+_NOT_CREATED = ("files", "adapters", "template", "messages", "quantize", "modelfile", "renderer", "parser")
 
 
 async def pull(request: Request) -> HTTPResponse | None:
@@ -29,7 +32,9 @@ async def pull(request: Request) -> HTTPResponse | None:
         raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
     is_here = model is not None and await asyncio.to_thread(model.entry.file.path.exists)
     mendable = model and "Download it again" in model.problem and hub_repository(model.entry.source)
-    if is_here and not mendable:
+    if model and is_here and not mendable:
+        if request.caller.key.admin and normal(name) == normal(model.entry.source) != normal(model.name):
+            await _name(request, name.strip().removeprefix("https://"), model, {})  # Ollama would list it so.
         return HTTPResponse(_SUCCESS, content_type=NDJSON)
     request.caller.require_admin()
     progress = Pull(request.app.ctx.lifecycle, name, model if mendable else None).run()
@@ -74,8 +79,40 @@ async def delete(request: Request) -> HTTPResponse:
     return json_reply({"status": "success"})
 
 
-async def refuse(request: Request) -> HTTPResponse:
+class _Create(Body):
+    base: str = Field("", validation_alias=AliasChoices("from", "source"))
+    system: str = ""
+    parameters: Json = Field(default_factory=dict)
+    stream: bool = True
+
+
+async def create(request: Request) -> HTTPResponse:
+    """Also a copy. Either is a second name for weights that are here, with options of its own."""
+    request.caller.require_admin()
+    data = read_object(request)
+    body = validate(_Create, data)
+    options, unknown = other_stores.options_from(body.parameters)
+    if unknown := [*unknown, *(name for name in _NOT_CREATED if data.get(name))]:
+        raise HearthError(
+            f"hearthd cannot take {', '.join(unknown)} from a Modelfile. Keep FROM a model that is here, "
+            "SYSTEM and PARAMETER, or use `python app.py model add` on the server."
+        )
+    if not (base := request.models.find(body.base)):
+        raise request.models.not_found(body.base)
+    options |= {"system_prompt": body.system} if body.system else {}
+    await _name(request, str(data.get("destination") or name_in(data)), base, options)
+    return HTTPResponse(_SUCCESS, content_type=NDJSON if body.stream else "application/json")
+
+
+async def _name(request: Request, name: str, base: Model, options: Json) -> None:
+    host = request.models
+    await asyncio.to_thread(
+        catalog_edit.add_assistant, host.settings.state_dir, name, base.entry, options, host.entries
+    )
+    await request.app.ctx.lifecycle.refresh()
+
+
+async def refuse(request: Request, digest: str = "") -> HTTPResponse:
     raise HearthError(
-        "hearthd does not create, copy or push models over its API. On the server, `python app.py model add "
-        "SOURCE --name NAME --system-prompt TEXT` gives a model a second name with options of its own."
+        "hearthd does not take or push model files. On the server, use `python app.py model add`."
     )

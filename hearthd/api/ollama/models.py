@@ -54,11 +54,15 @@ def _entry(request: Request, model: Model) -> Json:
 
 
 def _loaded_entry(request: Request, model: Model) -> Json:
-    supervisor, memory = model.supervisor, model.info.plan.memory
+    supervisor = model.supervisor
     left = supervisor.used_at + supervisor.policy.idle_seconds - time.monotonic()
+    plan = model.info.plan
+    on_devices = sum(size for device, size in plan.memory.items() if device != RAM)
+    # Ollama leaves out the buffers that stay in RAM, so that its command can say "100% GPU".
+    size = on_devices if on_devices and not plan.uses_cpu else sum(plan.memory.values())
     return _entry(request, model) | {
-        "size": sum(memory.values()),
-        "size_vram": sum(size for device, size in memory.items() if device != RAM),
+        "size": size,
+        "size_vram": on_devices if plan.uses_cpu else size,
         "expires_at": datetime.fromtimestamp(int(min(time.time() + left, _NEVER.timestamp())), UTC),
         "context_length": model.context,
     }
@@ -92,14 +96,16 @@ async def show(request: Request) -> HTTPResponse:
         *options.sampling.items(),
         *(("stop", each) for each in options.stop),
     ]
+    lines = [f"{key} {json.dumps(value, ensure_ascii=False)}" for key, value in parameters]
+    system = [f'SYSTEM """{options.system_prompt}"""'] * bool(options.system_prompt)
+    modelfile = [f"FROM {tagged(model.name)}", *system, *(f"PARAMETER {each}" for each in lines)]
     return json_reply(
         {
             "modified_at": _modified_at(request, model),
+            "modelfile": "\n".join(modelfile) + "\n",
             "template": template,
             "system": options.system_prompt,
-            "parameters": "\n".join(
-                f"{key} {json.dumps(value, ensure_ascii=False)}" for key, value in parameters
-            ),
+            "parameters": "\n".join(lines),
             "details": _details(info),
             "model_info": info.metadata | context,
             "capabilities": model.capabilities,

@@ -157,7 +157,11 @@ class GenerateBody(Common):
                 'Fill anything else in yourself, and send "raw": true.',
                 param="template",
             )
-        for name, value in (("System", self.system), ("Prompt", self.prompt), ("context", self.context)):
+        for name, value in (
+            ("System", self.system),
+            ("Prompt", self.prompt),
+            ("context", self.raw and self.context),
+        ):
             if value and name not in parts[1::2]:
                 raise HearthError(
                     f"With raw, suffix or this template there is no place for {name.lower()}. Put it in "
@@ -167,4 +171,5 @@ class GenerateBody(Common):
         if len(parts) * max(map(len, values.values())) > 3 * limits.BODY_BYTES:
             raise HearthError("The filled template is too long. Send less.", status=413, param="template")
         prompt = "".join(values[part] if at % 2 else part for at, part in enumerate(parts))
+        prompt = "".join(turn.content for turn in context.unpack(self.context)) + prompt
         return {"prompt": prompt, "suffix": "" if "Suffix" in parts[1::2] else self.suffix}

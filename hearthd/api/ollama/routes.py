@@ -33,13 +33,14 @@ def blueprint() -> Blueprint:
         ("show", models.show, "POST"),
         ("pull", manage.pull, "POST"),
         ("push", manage.refuse, "POST"),
-        ("create", manage.refuse, "POST"),
-        ("copy", manage.refuse, "POST"),
+        ("create", manage.create, "POST"),
+        ("copy", manage.create, "POST"),
         ("delete", manage.delete, "DELETE"),
     ):
         routes.add_route(
             handler, f"/api/{path}", [method], name=f"ollama_{path}", ctx_work=_WORK.get(path, "other")
         )
+    routes.add_route(manage.refuse, "/api/blobs/<digest>", ["POST"], name="ollama_blobs")
     return routes
 
 

@@ -62,6 +62,7 @@ class Backend(Protocol):
     narrowest_slice: int  # Under this many rows, attention changes to a much slower kernel.
     on_cpu: bool
     copies_weights: bool  # Part of it is in RAM, and is copied to a GPU for each slice of a prompt.
+    idle_cells_cost: bool  # Each token attends over the whole pool, as with ROCm and older NVIDIA cards.
     mrope: bool
     end_tokens: frozenset[int]
     needs_checkpoints: bool

@@ -64,6 +64,12 @@ class Pool:
             self._evict(slot)
         return self._backend.cells - self.used() >= cells
 
+    def evict_saved(self) -> None:
+        """The idle slots that the cache holds."""
+        for slot in self.slots:
+            if slot.tokens and slot.saved and not slot.busy:
+                self.cut(slot, 0)
+
     def acquire(self, scope: str, source: Slot | None, length: int) -> Slot:
         """A slot with the first `length` tokens of `source`: a copy, or else `source` itself."""
         slot = self._slot_for(source, length)

@@ -133,6 +133,8 @@ class Scheduler:
             saved = self._saver.save_between_steps(self.admission.awaited_saves)
             self.admission.admit()
             moved = self.admission.restore()
+            if self.backend.idle_cells_cost and not self.admission.waiting:
+                self.pool.evict_saved()
             present = len(self.admission.running)
             entries = self._schedule()
             # Only tokens in the middle of an answer may be held back for coalescing.

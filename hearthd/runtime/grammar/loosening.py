@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from hearthd.runtime.grammar.schemas import BOUNDS, FAULTS, Schema, choices_of, lark, rewritten, tidied
+from hearthd.runtime.grammar.schemas import (
+    BOUNDS,
+    FAULTS,
+    Schema,
+    choices_of,
+    distinct_openings,
+    lark,
+    rewritten,
+    tidied,
+)
 
 Check = Callable[[str], None]  # Refuses a grammar that does not compile.
 
@@ -41,6 +50,9 @@ def _expressible(check: Check, root: Schema, node: Schema) -> Schema:
         node["properties"] = node.get("properties", {}) | {free[-1]: False}
     if node.get("uniqueItems") is True and (values := choices_of(node.get("items"), root)):
         node["maxItems"] = min(len(values), node.get("maxItems", len(values)))
+        # Repeats are taken out afterwards, which must leave enough.
+        if (least := node.get("minItems", 0)) > 1 and (openings := distinct_openings(values, least)):
+            node.setdefault("anyOf", openings)
     if "contains" in node:
         node["minItems"] = max(node.get("minItems", 0), node.get("minContains", 1))
     kept: Schema = {}

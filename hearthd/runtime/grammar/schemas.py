@@ -25,6 +25,7 @@ _MARK = "x-required"
 _COMBINERS = {"anyOf", "oneOf", "allOf", "$ref"}
 BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 BOUNDS |= {"minLength", "maxLength", "pattern", "minItems", "maxItems"}
+_COUNTS = {end + what for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 _RECORD = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _RECORD |= {"$schema", "title", "description"}
 _FORMATS = ("date", "ipv4", "ipv6", "uuid", "email", "hostname", "uri")
@@ -111,6 +112,17 @@ def _arranged(node: Schema, root: Schema) -> Schema:
     return {"enum": listed, **definitions} if values and 0 < len(listed) <= _MOST_ARRANGEMENTS else node
 
 
+def distinct_openings(values: list[Any], count: int) -> list[Schema]:
+    """The ways to begin a list with that many different values: in any order, or else in the listed one."""
+    for ways in (itertools.permutations, itertools.combinations):
+        if (
+            len(picks := list(itertools.islice(ways(values, count), _MOST_ARRANGEMENTS + 1)))
+            <= _MOST_ARRANGEMENTS
+        ):
+            return [{"prefixItems": [{"const": value} for value in pick]} for pick in picks]
+    return []
+
+
 def _defined(reference: Any, root: Schema) -> Any:
     folder, _, name = str(reference).removeprefix("#/").partition("/")
     return root.get(folder, {}).get(name) if folder in _DEFINITIONS else None
@@ -119,6 +131,9 @@ def _defined(reference: Any, root: Schema) -> Any:
 def _modern(node: Schema) -> Schema:
     """Null is absent. Draft 3, and many tools since, mark a required property in its own schema."""
     node = {key: value for key, value in node.items() if value is not None or key == "const"}
+    for key in node.keys() & _COUNTS:
+        if isinstance(node[key], float) and node[key].is_integer():
+            node[key] = int(node[key])
     if isinstance(node.get("required"), bool):
         node[_MARK] = node.pop("required")
     listed = node["properties"].items() if isinstance(node.get("properties"), dict) else ()

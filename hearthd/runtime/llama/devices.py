@@ -18,7 +18,14 @@ class Device:
     kind: int
     name: str
     description: str
-    free_memory: int
+
+    @property
+    def free_memory(self) -> int:
+        """Asking starts CUDA on that GPU, which takes memory. So ask only one that will be used."""
+        handle, free, total = ctypes.c_void_p, ctypes.c_size_t(), ctypes.c_size_t()
+        memory = ggml("ggml_backend_dev_memory", None, handle, handle, handle)
+        memory(self.pointer, ctypes.byref(free), ctypes.byref(total))
+        return free.value
 
     @property
     def overhead(self) -> int:
@@ -32,15 +39,12 @@ class Device:
 
 def describe(pointer: int) -> Device:
     handle = ctypes.c_void_p
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    memory = ggml("ggml_backend_dev_memory", None, handle, handle, handle)
-    memory(pointer, ctypes.byref(free), ctypes.byref(total))
     name, description = (
         ggml(f"ggml_backend_dev_{part}", ctypes.c_char_p, handle)(pointer).decode(errors="replace")
         for part in ("name", "description")
     )
     kind = ggml("ggml_backend_dev_type", ctypes.c_int, handle)(pointer)
-    return Device(pointer, kind, name, description, free.value)
+    return Device(pointer, kind, name, description)
 
 
 def all_devices() -> list[Device]:

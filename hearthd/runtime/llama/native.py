@@ -57,7 +57,7 @@ class _Log(logging.Handler):
         self.errors: deque[str] = deque(maxlen=3)
         self.callback = llama_cpp.llama_log_callback(self._write)
         self.abort_callback: object = None
-        self.quiet = False
+        self.quiet = self.attends_by_sequence = False
         self._warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -67,6 +67,7 @@ class _Log(logging.Handler):
         line = text.decode(errors="replace").strip()
         if level == _LOG_ERROR:
             self.errors.append(line)
+        self.attends_by_sequence |= line.endswith("over K/V rows enabled")
         if self.quiet:
             return
         warns = level in (_LOG_WARNING, _LOG_ERROR) and not _ROUTINE.search(line)
@@ -232,7 +233,10 @@ class Context:
         self.model = model
         self._errors = start()
         self._errors.clear()
+        _capture().attends_by_sequence = False
         self.pointer: Any = llama_cpp.llama_init_from_model(model.pointer, params)
+        # Whether attention skips other sequences' cells. Only the log tells.
+        self.attends_by_sequence = _capture().attends_by_sequence
         if not self.pointer:
             raise HearthError(
                 f"llama.cpp could not set up a context of {params.n_ctx} tokens: {'; '.join(self._errors)}. "

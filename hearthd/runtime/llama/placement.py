@@ -47,9 +47,9 @@ class Placement:
         if spec.may_offload:
             # Workers come first, so that the last layers, and the logits, stay on this machine's GPU.
             self.devices = choose_devices(settings.device, rpc.worker_devices(settings.rpc) + all_devices())
-        self._check_settings()
+        self._check_settings(spec.may_offload)
         self.device_limits: Memory = {
-            device.name: limits.by_device.get(device.name, self._limit(device)) for device in self.devices
+            device.name: limits.by_device.get(device.name) or self._limit(device) for device in self.devices
         }
         self._dry_loaded: tuple[object, native.Model] | None = None
 
@@ -125,6 +125,11 @@ class Placement:
             in_ram = native.ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
             overrides[0] = _Override(self._experts_pattern(layout).encode(), in_ram)
             params.tensor_buft_overrides = ctypes.addressof(overrides)
+        corrections = (llama_cpp.llama_model_kv_override * 2)()  # So does this one.
+        if self._is_old_llama_3():
+            first = corrections[0]
+            first.key, first.tag = b"tokenizer.ggml.pre", llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR
+            first.value.val_str, params.kv_overrides = b"llama-bpe", corrections
         params.devices = ctypes.addressof(devices)
         params.tensor_split = split
         params.n_gpu_layers = layout.gpu_layers
@@ -141,6 +146,14 @@ class Placement:
                 raise
             hint = "Check that every worker is running and has room."
             raise HearthError(f"{error.message}. {hint}", status=500) from error
+
+    def _is_old_llama_3(self) -> bool:
+        """Its first files, which Ollama still serves, do not say how to split words."""
+        value = self.metadata.get
+        is_llama_3 = (
+            value("general.architecture") == "llama" and value("tokenizer.ggml.bos_token_id") == 128000
+        )
+        return is_llama_3 and value("tokenizer.ggml.pre", "default") == "default"
 
     def _experts_pattern(self, layout: Layout) -> str:
         """The layers are evenly spaced, so that every device is relieved alike."""
@@ -160,7 +173,7 @@ class Placement:
         spare, caps = max(0, device.free_memory - _DEVICE_MARGIN), self._settings.model_memory
         return min(spare, caps.get(device.name.upper(), caps.get(ANY_DEVICE, spare)))
 
-    def _check_settings(self) -> None:
+    def _check_settings(self, may_offload: bool) -> None:
         settings = self._settings
         if len(settings.tensor_split) > len(self.devices):
             raise HearthError(
@@ -171,6 +184,8 @@ class Placement:
             log.warning("--rpc has no effect: --gpu-layers or --device keeps every layer on this machine")
         if settings.gpu_layers and not self.devices:
             log.warning("--gpu-layers has no effect: there is no GPU, or this build has no support for it")
+        if not may_offload:  # The devices are hidden then.
+            return
         known = {ANY_DEVICE, "RAM", *(device.name.upper() for device in all_devices())}
         if unknown := [name for name in settings.model_memory if name not in known and name[:3] != "RPC"]:
             raise HearthError(

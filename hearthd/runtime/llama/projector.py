@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import logging
 import os
 import sys
 import threading
@@ -20,7 +21,10 @@ from numpy.typing import NDArray
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.tiles import Embeddings, Tile, cell_ids
 from hearthd.runtime.llama import memory, native
+from hearthd.runtime.llama.devices import GPU, Device
 from hearthd.runtime.picture_reader import Picture
+
+log = logging.getLogger(__name__)
 
 _MEMORY_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"  # It has no C form.
 _CPU_STRIDE, _GPU_STRIDE = 6, 256  # Operations between two chances to pause.
@@ -33,14 +37,15 @@ class ProjectorConfig:
     identity: str  # Changes whenever its embeddings could.
     tokens: int  # The budget for one picture.
     threads: int
-    device: int | None = None  # llama.cpp's pointer to a GPU.
+    device: Device | None = None
+    size: int = 0  # Once it is measured.
     least_tokens: int = -1  # Small pictures are scaled up to this. -1 leaves it to the projector.
 
 
 def _params(config: ProjectorConfig) -> Any:
     mtmd.mtmd_log_set(native.log_callback(), ctypes.c_void_p())
     params = mtmd.mtmd_context_params_default()
-    params.use_gpu, params.device = config.device is not None, config.device
+    params.use_gpu, params.device = config.device is not None, config.device and config.device.pointer
     params.n_threads, params.image_max_tokens = config.threads, config.tokens
     params.image_min_tokens = config.least_tokens
     params.print_timings = False
@@ -117,6 +122,14 @@ class Projector:
         with self._lock:
             if not self._context:
                 native.start().clear()
+                # Another program may have taken the room since the plan, and llama.cpp would then abort.
+                if (
+                    (device := self._config.device)
+                    and device.kind == GPU
+                    and device.free_memory < self._config.size
+                ):
+                    log.warning("%s has no room left for the projector, so pictures use the CPU", device.name)
+                    self._config = replace(self._config, device=None)
                 params = _params(self._config)
                 params.cb_eval = self._callback
                 self._context = mtmd.mtmd_init_from_file(

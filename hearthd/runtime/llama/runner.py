@@ -92,7 +92,8 @@ class Runner:
         self._probe(self.cells // 2 if self._undivided else window)
         self.can_interrupt = on_cpu and self.can_rewind
         self.can_draft = self.can_rewind or not self._undivided
-        self.on_cpu, self.copies_weights = on_cpu, False
+        self.on_cpu = on_cpu
+        self.copies_weights = self.idle_cells_cost = False
         self.costs = StepCosts.measure(self._seconds_for)
         self.narrowest_slice = 1 if config.own_attention else _STOCK_ATTENTION_TILE
 

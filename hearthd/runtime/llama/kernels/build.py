@@ -21,12 +21,27 @@ FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-Wall", "-Wextra")
 
 _LINK = ("-shared", "-fPIC", "-fvisibility=hidden")
 _PATIENCE_SECONDS = 300
+# For an image that may run anywhere: each build's flags, and what it needs in Linux's words. Best first.
+_AVX2 = "avx2 fma f16c bmi2"
+_TARGETS = {
+    "avx512": ("-march=cascadelake", f"{_AVX2} avx512f avx512bw avx512dq avx512vl avx512cd avx512_vnni"),
+    "avxvnni": ("-march=haswell -mavxvnni", f"{_AVX2} avx_vnni"),
+    "avx2": ("-march=haswell", _AVX2),
+    "neon": ("-march=armv8.2-a+dotprod+fp16", "asimddp asimdhp"),
+}
 
 
 def library() -> Path:
     """The compiled kernels: set-up's copy in the Python environment, or else one in the cache."""
-    installed = _installed_folder() / _file_name()
-    return installed if os.access(installed, os.R_OK) else _build(machine.cache_home() / "kernels")
+    present = set(" ".join(machine.cpu_features()).split())
+    suitable = (name for name, (_, needs) in _TARGETS.items() if present >= set(needs.split()))
+    names = _file_name(), *(() if _own_flags() else map(_portable_name, suitable))
+    installed = (path for name in names if os.access(path := _installed_folder() / name, os.R_OK))
+    return next(installed, None) or _build(machine.cache_home() / "kernels")
+
+
+def _portable_name(target: str) -> str:
+    return f"for-{target}-{sources_digest()[:16]}.so"
 
 
 def _installed_folder() -> Path:
@@ -86,6 +101,13 @@ def _build(folder: Path, prebuilt: Path | None = None) -> Path:
         fix = "Install a C++ compiler, or name one in CXX" if no_compiler else f"Check {folder}"
         raise HearthError(f"they could not be built: {error}. {fix}") from error
     return target
+
+
+def build_for_any_cpu() -> None:
+    for name, (flags, _) in _TARGETS.items():
+        if (name == "neon") == (platform.machine() == "aarch64"):
+            compile_to(_installed_folder() / _portable_name(name), ["c++"], *flags.split())
+    (_installed_folder() / _file_name()).unlink(missing_ok=True)
 
 
 def main() -> None:

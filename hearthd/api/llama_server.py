@@ -1,20 +1,26 @@
-"""llama-server's POST /infill, which editors use to complete code."""
+"""llama-server's own routes, which editors use: /infill, /completion, /embedding and /props."""
 
 import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict, replace
+from typing import TypeVar
 
-from pydantic import Field
+from pydantic import Field, StrictInt
 from sanic import Blueprint, HTTPResponse
 
-from hearthd.api.common.answering import answering, chat_model
+from hearthd import __version__
+from hearthd.api.common.answering import answering, chat_model, trims
 from hearthd.api.common.errors import error_body
 from hearthd.api.common.fields import Controls, Json
 from hearthd.api.context import Request
+from hearthd.api.embeddings import Inputs, vectors_for
 from hearthd.api.openai.common import timings
+from hearthd.errors import HearthError
+from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
+from hearthd.protocol.requests import GenerationRequest
 from hearthd.serving.generation import Delta, Generation, Waiting
 
 _LINE_START = re.compile(r"\n([ \t]*)(?=[^ \t\r\n])")
@@ -25,22 +31,34 @@ class _File(Body):
     text: str
 
 
-class _Infill(Controls):
+class _Common(Controls):
+    stream: bool = False
+    warming: bool = False
+    n_indent: int = 0  # It ends before a line that is indented less.
+    t_max_predict_ms: float = 0  # It ends at the first line break after this long.
+
+
+B = TypeVar("B", bound=_Common)
+
+
+class _Infill(_Common):
     input_prefix: str = ""
     input_suffix: str = ""
     input_extra: list[_File] = Field(default_factory=list, max_length=1024)
     prompt: str = ""  # The line so far. It follows the prefix.
-    stream: bool = False
-    n_indent: int = 0  # It ends before a line that is indented less.
-    t_max_predict_ms: float = 0  # It ends at the first line break after this long.
+
+
+class _Prompt(_Common):
+    prompt: str | tuple[StrictInt, ...]
+    json_schema: Json | None = None
 
 
 class _Completion:
     """The text that is kept, and why it ended."""
 
-    def __init__(self, body: _Infill, generation: Generation, *, shown: bool) -> None:
+    def __init__(self, body: _Common, generation: Generation) -> None:
         self._body, self._generation = body, generation
-        self._cut = None if shown else 0
+        self._cut = 0 if body.warming else None
         self.text = ""
 
     async def pieces(self) -> AsyncIterator[str | Waiting]:
@@ -82,15 +100,49 @@ class _Completion:
 
 
 def blueprint() -> Blueprint:
-    routes = Blueprint("infill")
+    routes = Blueprint("llama_server")
     routes.add_route(infill, "/infill", ["POST"], ctx_work="answer")
+    routes.add_route(complete, "/completion", ["POST"], ctx_work="answer")
+    routes.add_route(embedding, "/embedding", ["POST"], ctx_work="embedding")
+    routes.add_route(props, "/props")
     return routes
 
 
-async def infill(request: Request) -> HTTPResponse | None:
+async def props(request: Request) -> HTTPResponse:
+    await request.allowed.listing()
+    model = chat_model(request, {})
+    return json_reply(
+        {
+            "default_generation_settings": {"n_ctx": model.context, "params": {}},
+            "total_slots": model.info.plan.parallel,
+            "model_path": model.name,
+            "model_alias": model.name,
+            "chat_template": model.info.template,
+            "modalities": {"vision": model.sees, "audio": False},
+            "build_info": f"hearthd {__version__}",
+        }
+    )
+
+
+async def embedding(request: Request) -> HTTPResponse:
     data = read_object(request)
-    warming = data.get("n_predict") == 0  # Editors send this to have the other files read ahead.
-    body = validate(_Infill, data | {"n_predict": 1} if warming else data)
+    body = validate(Inputs, {"input": data.get("content")} | data)
+    vectors, _ = await vectors_for(request, request.allowed.choose(body.model, "embedding"), body)
+    return json_reply([{"index": index, "embedding": [vector]} for index, vector in enumerate(vectors)])
+
+
+async def complete(request: Request) -> HTTPResponse | None:
+    data, body = _read(request, _Prompt)
+    if data.get("n_probs"):
+        raise HearthError("n_probs is not supported. /v1/completions has logprobs.", param="n_probs")
+    generation_request = replace(
+        body.to_base_request(data), prompt=body.prompt, schema=body.json_schema, trim=trims(request, None)
+    )
+    return await _answer(request, chat_model(request, data), body, generation_request)
+
+
+async def infill(request: Request) -> HTTPResponse | None:
+    data, body = _read(request, _Infill)
     generation_request = replace(
         body.to_base_request(data),
         prompt=body.input_prefix + body.prompt,
@@ -98,7 +150,22 @@ async def infill(request: Request) -> HTTPResponse | None:
         files=tuple((file.filename, file.text) for file in body.input_extra),
         trim=True,
     )
+    model = chat_model(request, data)
+    if not request.allowed.find(str(data.get("model") or request.args.get("model", ""))):
+        able = (each for each in [model, *await request.allowed.listing()] if each.info.fills_in)
+        model = next(able, model)
+    return await _answer(request, model, body, generation_request)
 
+
+def _read(request: Request, kind: type[B]) -> tuple[Json, B]:
+    data = read_object(request)
+    warming = data.get("n_predict") == 0  # Editors send this to have the other files read ahead.
+    return data, validate(kind, data | {"warming": warming} | ({"n_predict": 1} if warming else {}))
+
+
+async def _answer(
+    request: Request, model: Model, body: _Common, generation_request: GenerationRequest
+) -> HTTPResponse | None:
     async def frames(completion: _Completion) -> Frames:
         async for piece in completion.pieces():
             yield (
@@ -108,10 +175,8 @@ async def infill(request: Request) -> HTTPResponse | None:
             )
         yield event({"content": "", **completion.summary()})
 
-    async with answering(
-        request, chat_model(request, data), generation_request, stream=body.stream
-    ) as generation:
-        completion = _Completion(body, generation, shown=not warming)
+    async with answering(request, model, generation_request, stream=body.stream) as generation:
+        completion = _Completion(body, generation)
         if body.stream:
             await write_stream(request, frames(completion), lambda error: event(error_body(error)))
             return None
