@@ -21,6 +21,7 @@ from hearthd.runtime.chat_loader import ChatLoader
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.engine.drafts import Step
 from hearthd.runtime.engine.guessers import Chat
+from hearthd.runtime.engine.tokens import common_prefix
 from hearthd.runtime.llama.runner import Runner
 from settings import Settings
 
@@ -64,16 +65,20 @@ def compare(model: Path, head: Path | None) -> None:
     prompt = runner.vocab.tokenize(prompts.OPEN_QUESTION[-1]["content"], special=False, framed=True)
     answer, theirs = their_drafts(model, head, prompt)
     tokens, fed, ours = array("i", prompt), 0, []
-    for token in answer[:_STEPS]:
+    for draft in theirs:
+        answered = len(tokens) - len(prompt)
+        if answered + _WIDTH >= len(answer):
+            break
         runner.run([BatchInput(0, fed, tokens[fed:], 1)], 0.0)
         fed = len(tokens)
-        tokens.append(token)
+        tokens.append(answer[answered])
         offer = runner.guesser and runner.guesser.offer(Chat(0, tokens, fed))
         assert offer
         ours.append([guess for guess, _ in islice(offer.guesses, _WIDTH)])
-    same = sum(a == b for a, b in zip(ours, theirs, strict=True))
-    first = sum(a[:1] == b[:1] for a, b in zip(ours, theirs, strict=True))
-    print(f"{model.name}: {same} of {_STEPS} drafts of {_WIDTH} are llama-server's, and {first} begin alike")
+        tokens.extend(draft[: common_prefix(array("i", draft), array("i", answer[answered + 1 :]))])
+    same = sum(a == b for a, b in zip(ours, theirs, strict=False))
+    first = sum(a[:1] == b[:1] for a, b in zip(ours, theirs, strict=False))
+    print(f"{model.name}: {same} of {len(ours)} drafts are llama-server's, and {first} begin alike")
     runner.close()
 
 
@@ -100,10 +105,12 @@ def cost(model: Path, head: Path | None) -> None:
 
 def main() -> None:
     os.environ["GGML_CPU_DISABLE_FUSION"] = "1"  # It is read once, and the kernels need it later.
-    gemma, head, qwen = map(twins.find_twin, ("gemma-4-e2b", "gemma-4-e2b-head", "qwen3.5-2b-with-head"))
-    for part in (compare, cost):  # The kernels cannot be taken out again.
-        part(gemma, head)
-        part(qwen, None)
+    gemma, head, qwen = "gemma-4-e2b", twins.find_twin("gemma-4-e2b-head"), "qwen3.5-2b-with-head"
+    # The two take steps of other widths. Quantized, random weights would magnify that into other guesses.
+    compare(twins.find_twin(f"{gemma}:F16"), twins.find_twin("gemma-4-e2b-head:F16"))
+    compare(twins.find_twin(f"{qwen}:F16"), None)
+    cost(twins.find_twin(gemma), head)  # Last, since the kernels cannot be taken out again.
+    cost(twins.find_twin(qwen), None)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ PRESETS = {
     "IQ4_NL": Preset(FileType.MOSTLY_IQ4_NL, Type.IQ4_NL, Type.IQ4_NL, Type.IQ4_NL),
     "IQ4_XS": Preset(FileType.MOSTLY_IQ4_XS, Type.IQ4_XS, Type.IQ4_XS, Type.IQ4_XS),
     "Q8_0": Preset(FileType.MOSTLY_Q8_0, Type.Q8_0, Type.Q8_0, Type.Q8_0, Type.Q8_0),
+    "F16": Preset(FileType.MOSTLY_F16, Type.F16, Type.F16, Type.F16, Type.F16),
     "MXFP4": Preset(FileType.MOSTLY_MXFP4_MOE, Type.Q8_0, Type.Q8_0, Type.Q8_0, Type.Q8_0, Type.MXFP4),
 }
 
@@ -147,7 +148,9 @@ class TwinWriter:
     ) -> None:
         """It multiplies a vector's length by about `scale`. Rows that are not `kept` are zero."""
         chosen = kind or self._formats.usual
-        piece = 64 if columns % 256 else 256
+        # Rows of one piece would repeat, and so would an output's logits.
+        narrow = columns % 256 or (columns == 256 and kept is not None)
+        piece = 64 if narrow else 256
         if piece % gguf.GGML_QUANT_SIZES[chosen][0]:
             raise HearthError(f"{self.preset} does not suit this model: its rows have {columns} numbers.")
         shape = (experts, rows) if experts else (rows,)

@@ -65,7 +65,7 @@ def _gemma_4_e2b_head(twin: TwinWriter) -> None:
     }
     twin.values(sliding | {"embedding_length_out": model_width, "nextn_predict_layers": 4})
     twin.values({"attention.sliding_window": 512, "attention.sliding_window_pattern": [True] * 3 + [False]})
-    twin.output("token_embd", Type.Q8_0)
+    twin.output("token_embd", Type.Q8_0 if twin.preset == "Q4_0" else None)
     twin.matrix("nextn.pre_projection", width, 2 * model_width)
     twin.matrix("nextn.post_projection", model_width, width)
     twin.constant(256, "rope_freqs")

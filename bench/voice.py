@@ -71,6 +71,7 @@ def race(home: Household, clips: list[Path], whisper: Path, python: str) -> None
     total = sum(len(_words(clip.stem)) for clip in clips)
     for name, results in zip(("hearthd", "faster-whisper"), zip(*pairs, strict=True), strict=True):
         wrong = sum(errors(clip.stem, text) for clip, (text, _) in zip(clips, results, strict=True))
+        say(str({text for clip, (text, _) in zip(clips, results, strict=True) if errors(clip.stem, text)}))
         mean = statistics.mean(seconds for _, seconds in results)
         print(f"{name}: {mean:.3f} s a command, {wrong} errors in {total} words", flush=True)
 
@@ -111,7 +112,7 @@ def spoken_turn(home: Household, clip: Path, *, overlapped: bool) -> list[float]
     with ThreadPoolExecutor(2) as threads:
         paths, signs = (
             (f"{chat}/events", f"{chat}/speech/{answer}"),
-            ('data: {(?!"chat").*"content"', "data: "),
+            ('data: {(?!"chat").*"content":"[^"]', "data: "),
         )
         times += threads.map(first, paths, signs)
     home.http.delete(chat)

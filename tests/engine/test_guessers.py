@@ -1,5 +1,6 @@
 """Draft models and heads, on real llama.cpp."""
 
+from array import array
 from collections import Counter
 from functools import cache
 
@@ -8,7 +9,9 @@ import pytest
 
 from bench.heads import open_runner
 from hearthd.protocol.requests import Sampling
+from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.engine.costs import StepCosts
+from hearthd.runtime.engine.guessers import Chat
 from tests.engine.architectures import write_architecture, write_gemma4_head
 from tests.engine.rig import Free, Rig
 from tests.harness import run_cli
@@ -106,6 +109,14 @@ def test_a_guesser_keeps_up_with_a_chat_that_outgrows_its_cells(new_rig, kind, c
     rig.backend.guesser.offer = watching
     rig.ask(PROMPT * 10, 900, sampling=Sampling(temperature=5, seed=1))
     assert len(offered) > 800 and "without" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["attention", "qwen35"])
+def test_guesses_are_the_same_whether_the_chat_was_read_at_once_or_earlier(new_rig, kind):
+    runner, chat = new_rig(kind).backend, Chat(0, array("i", PROMPT), len(PROMPT) - 1)
+    runner.run([BatchInput(0, 0, PROMPT[:-1], 1)], 0.0)
+    first, again = (np.array(list(runner.guesser.offer(chat).guesses)[:4]) for _ in range(2))
+    assert first == pytest.approx(again, abs=0.01)
 
 
 def test_a_real_pair_drafts_through_http(start_server, real_model):

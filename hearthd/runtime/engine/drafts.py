@@ -55,7 +55,7 @@ class _Record:
         self._tried = prior.weight
         self._wrong, self._doubt = prior.weight * (1 - prior.odds), prior.weight * prior.doubt
         self._start, self._tokens, self._doubts = 0, array("i"), list[float]()
-        self.rest = 1  # Tokens between trials.
+        self.rest = _BACKOFF  # Tokens between trials.
         self.next_trial = 0
 
     @property

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 CELLS = 768
 OPENING = 256  # Tokens that it reads of a chat that is new to it, or that has outgrown its cells.
 _TIMED_ROWS = 16
-_PRIOR = Prior(odds=0.7, doubt=0.4, weight=4, kept=0.97)
+_PRIOR = Prior(odds=0.7, doubt=0.4, weight=3, kept=0.97)
 
 
 class DraftModel:
@@ -130,8 +130,8 @@ class Head(DraftModel):
     def __init__(self, context: native.Context, target: native.Context) -> None:
         super().__init__(context, target)
         self._guessing_in = 0
-        target.give_states(every_row=self.needs_every_row)
-        context.give_states(every_row=False)
+        for each in (target, context):
+            each.give_states(every_row=self.needs_every_row)
         self._seen: deque[tuple[int, Vector]] = deque(maxlen=OPENING + WIDEST + 1)  # Tokens and their states.
         self._seen_in = self._seen_until = 0  # The sequence, and the position after the last.
 

@@ -26,7 +26,7 @@ from hearthd.protocol.speech import (
 )
 from hearthd.runtime.speech import sound
 
-_SHORTEST_WINDOW = 10  # Seconds. The small models repeat themselves in a window that fits the clip tightly.
+_SHORTEST_WINDOW = 14  # Seconds. In a shorter one the models mishear more, and the small ones loop.
 _LEAST_PADDING = 2
 _TICK = 0.02  # Seconds between timestamps.
 _MOST_TOKENS = 224  # Of a prompt, and of a window's text.
