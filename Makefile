@@ -32,7 +32,7 @@ test-apps: setup-dev
 test-vm: setup-dev
 	TEST_VM=1 $(BIN)/python -m pytest --verbose tests/vm $(ARGS)
 
-# Builds and runs the CPU image. It needs root, debootstrap, buildah and podman.
+# Builds and runs the CPU image. It needs root, debootstrap, buildah, podman and runc.
 test-container: setup-dev
 	TEST_CONTAINER=1 $(BIN)/python -m pytest --verbose tests/container $(ARGS)
 

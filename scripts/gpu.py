@@ -38,7 +38,7 @@ def choose(root: Path = Path("/")) -> Choice:
             *(str(root / each) for each in ("usr/local/cuda/bin", "opt/cuda/bin", "opt/rocm/bin")),
         ]
     )
-    skipped = []
+    skipped: list[str] = []
 
     def chosen(name: str, cmake_args: str) -> Choice:
         return Choice(cmake_args, " ".join([*skipped, f"Building for {name}."]) if skipped else "")

@@ -13,6 +13,7 @@ import pytest
 
 from scripts import compiler, gpu, native, portable, setup, zig
 from scripts.native import ROOT, SetupError
+from tests.harness import wait_until
 
 CUDA = "-DGGML_CUDA=ON"
 CHOOSE = gpu.choose
@@ -84,7 +85,7 @@ def test_the_first_run_builds_trimmed_with_progress_and_the_second_does_nothing(
     assert "set(LLAMA_BUILD_COMMON OFF)" in Path(include.partition("_INCLUDE=")[2]).read_text()
     assert flags == ["-DMTMD_VIDEO=OFF", "-DGGML_RPC=ON"]
     said = capsys.readouterr().err
-    assert said.index("minutes") < said.index("25%") < said.index("100%")
+    assert said.index("minutes") < said.index("Compiling: 20%") < said.index("100%")
     assert checkout.update() == []
     assert capsys.readouterr().err == ""
 
@@ -264,7 +265,7 @@ def archive(tmp_path):
 
 
 def test_the_source_tree_is_unpacked_once(archive, monkeypatch):
-    monkeypatch.setattr(native, "download_archive", lambda folder: archive)
+    monkeypatch.setattr(native, "download_archive", lambda *_: archive)
     tree = native.source_tree()
     archive.unlink()
     assert (native.source_tree() / "llama.h").read_text() == "the contract"
@@ -278,3 +279,15 @@ def test_an_archive_with_another_hash_is_refused_and_leaves_nothing(archive, mon
     with pytest.raises(SetupError, match=hashlib.sha256(archive.read_bytes()).hexdigest()):
         native.source_tree()
     assert list(native.build_home().iterdir()) == []
+
+
+def test_make_run_fetches_the_model_during_the_build_and_shows_both(tmp_path, hub, capsys):
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\n[ "$1" = -m ] && echo "$@" > {tmp_path}/installed || exec {sys.executable} "$@"\n'
+    )
+    python.chmod(0o755)
+    arguments, said = ["--model", "o/m-GGUF", "--state-dir", str(tmp_path / "state")], []
+    with setup.fetching(python, [ROOT / "requirements.txt"], arguments, compiler.Status()):
+        wait_until(lambda: said.append(capsys.readouterr().err) or "Models ready" in "".join(said))
+    assert list(tmp_path.glob("hf/hub/*/snapshots/*/m-Q4_K_M.gguf"))
+    assert "sanic" in (installed := (tmp_path / "installed").read_text()) and "llama-cpp" not in installed

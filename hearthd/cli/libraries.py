@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from hearthd.cli import invocation
 from hearthd.cli.output import print_table
 from hearthd.errors import HearthError
 from hearthd.hosting.status import StatusFile
@@ -36,6 +37,13 @@ def add(database: Database, args: argparse.Namespace) -> None:
         problem = str(error.strerror)
     except OSError as error:
         raise HearthError(f"cannot use {folder} as a library: {error.strerror}. Name a folder.") from error
+    for other in LibraryStore(database).every():
+        theirs = Path(os.fsdecode(other.folder)) if other.folder else None
+        if theirs and other.person != (person and person.id):
+            if person and folder.is_relative_to(theirs):
+                print(f"Warning: whoever has the library {other.name} can read this folder too.")
+            if other.person and theirs.is_relative_to(folder):
+                print(f"Warning: this folder holds the private library {other.name}, which it opens up.")
     LibraryStore(database).add(
         args.name, person.id if person else None, shared=not person, folder=bytes(folder)
     )
@@ -121,7 +129,7 @@ def _print_problems(row: dict[str, Any]) -> None:
 
 
 def _advice(folder: Path, problem: str) -> str:
-    if os.environ.get("INVOKED_AS") and any(map(folder.is_relative_to, _HIDDEN_FROM_SERVICE)):
+    if invocation.program() == "sudo hearthd" and any(map(folder.is_relative_to, _HIDDEN_FROM_SERVICE)):
         return (
             "The service's sandbox hides that folder. To show it, run `sudo systemctl edit hearthd`, add "
             f'these lines, and restart hearthd:\n[Service]\nBindReadOnlyPaths="-{folder}"'

@@ -29,7 +29,7 @@ def list_folder(root: bytes) -> Listing:
     while waiting:
         folder = waiting.pop()
         try:
-            status = os.stat(os.path.join(root, folder))
+            status = os.stat(os.path.join(_unmoved(root), folder))
             with os.scandir(os.path.join(root, folder)) as found:
                 entries = [each for each in found if not _is_skipped(each.name)]
         except OSError as error:
@@ -46,7 +46,7 @@ def list_folder(root: bytes) -> Listing:
 
 def read_file(root: bytes, path: bytes) -> bytes:
     """A HearthError is the file's own fault, and follows its name in a sentence. An OSError may pass."""
-    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = os.open(_unmoved(root), os.O_RDONLY | os.O_DIRECTORY)
     try:
         for part in path.split(b"/"):
             inner = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=descriptor)
@@ -65,6 +65,13 @@ def read_file(root: bytes, path: bytes) -> bytes:
         raise
     finally:
         os.close(descriptor)
+
+
+def _unmoved(root: bytes) -> bytes:
+    """It had no link in it when it was added, and one put there since could lead anywhere."""
+    if os.path.realpath(root) != root:
+        raise OSError(errno.EACCES, "It has been replaced by a link")
+    return root
 
 
 def _is_skipped(name: bytes) -> bool:

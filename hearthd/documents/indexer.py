@@ -49,6 +49,8 @@ def add(path: Path, file: bytes, stamp: str, folder: bytes, data: bytes | None) 
     except OSError as error:
         with index.writing(path) as library:
             library.postpone(file, f"cannot be opened: {error.strerror}")
+        if not isinstance(error, PermissionError | FileNotFoundError):  # The next scan would see no change.
+            raise
         return False
     if document.scans and not document.characters:
         document = Document(problem=_NO_TEXT)

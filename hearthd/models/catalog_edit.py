@@ -17,7 +17,7 @@ from hearthd.models.files import digest, need_disk
 from hearthd.models.find import checked, store_in
 from hearthd.models.header import read_metadata
 from hearthd.models.inspection import inspect
-from hearthd.models.options import read_options
+from hearthd.models.options import NAMES, read_options
 from hearthd.models.processes import processes, settings_for
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import MemoryLimits
@@ -95,6 +95,7 @@ def add_assistant(
     # The built-in model is served only while there is no other, so it is added too.
     for each in (base, entry) if base.setting == BUILT_IN else (entry,):
         _store(state_dir, each, others, hub_repository(base.source))
+    set_options(state_dir, entry.name, entry.options.given, NAMES)  # An earlier one of that name is replaced.
 
 
 def own_copy(entry: Entry) -> Entry:
@@ -187,7 +188,9 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
         settings.draft_model,
         *(each.options.given.get("draft_model") for each in everything if each is not entry),
     }
-    if entry.source in drafts or entry.file.path.resolve() in {path.resolve() for path in in_use}:
+    if normal(entry.source) in {normal(str(each)) for each in drafts} or entry.file.path.resolve() in {
+        path.resolve() for path in in_use
+    }:
         return 0
     for key in processes([entry], settings, None):  # It holds conversations. A running server deletes it too.
         shutil.rmtree(settings.prompt_cache_dir / key, ignore_errors=True)

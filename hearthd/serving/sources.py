@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, zip_longest
 
@@ -53,14 +53,7 @@ async def search_libraries(
         except HearthError as error:
             log.debug("Searching by words alone: %s", error)
     paths = {library.id: service.store.index_of(library) for library in libraries}
-    try:
-        found = await service.searcher.run(search.in_libraries, paths, queries, max(count, _CANDIDATES))
-    except (HelperEndedError, sqlite3.Error) as error:
-        log.warning("A search failed: %s", error)
-        service.check_indexes()
-        raise unavailable(
-            "The libraries cannot be searched just now. Try again shortly.", "server_busy"
-        ) from error
+    found = await _search(work, search.in_libraries, paths, queries, max(count, _CANDIDATES))
     if rerank:
         found = [await _reranked(work, q.text, each) for q, each in zip(queries, found, strict=True)]
     return [each[:count] for each in found]
@@ -86,9 +79,7 @@ async def find_sources(
 
     async def attached() -> list[list[Source]]:
         queries = [search.Query(each[:_QUESTION_CHARACTERS]) for each in asked]
-        *found, spread = await work.admission.libraries.searcher.run(
-            search.in_documents, documents, queries, _CANDIDATES
-        )
+        *found, spread = await _search(work, search.in_documents, documents, queries, _CANDIDATES)
         ranked = [
             _fitting(await _reranked(work, q.text, each)) for q, each in zip(queries, found, strict=True)
         ]
@@ -123,6 +114,17 @@ async def find_sources(
     # A table of numbers, or a script that the model knows little of, takes several times as many tokens.
     counted = await call_model(work, model, Tokenize(text, special=False, framed=False))
     return _within(in_turns, int(tokens * min(_BYTES_A_TOKEN, len(text.encode()) / len(counted)))), problems
+
+
+async def _search(
+    work: Work, function: Callable[..., list[list[Passage]]], *arguments: object
+) -> list[list[Passage]]:
+    try:
+        return await work.admission.libraries.searcher.run(function, *arguments)
+    except (HelperEndedError, sqlite3.Error) as error:
+        log.warning("A search failed: %s", error)
+        work.admission.libraries.check_indexes()
+        raise unavailable("The search failed. Try again shortly.", "server_busy") from error
 
 
 def _source(passage: Passage) -> Source:

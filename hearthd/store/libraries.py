@@ -54,7 +54,7 @@ class LibraryStore:
 
     def change(self, library: Library, name: str, *, shared: bool) -> None:
         with self._database.writing() as db:
-            if name != library.name:
+            if name != library.name or shared > library.shared:
                 _check_free(db, library, name)
             db.execute("UPDATE libraries SET name = ?, shared = ? WHERE id = ?", (name, shared, library.id))
 

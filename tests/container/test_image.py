@@ -15,12 +15,21 @@ from tests.ops.kit import free_port, need
 from tests.vm.image import SUITE, cached, home, mirror, run
 
 STORE = ("--root", home() / "containers", "--runroot", "/run/hearthd-test", "--storage-driver", "vfs")
-APART = ("--network", "host", "--cgroups", "disabled")
+# These let it run inside another container too.
+APART = ("--network", "host", "--ulimit", "nofile=4096", "--ulimit", "nproc=4096")
 
 
 def podman(*arguments):
     return run(
-        "podman", *STORE, "--cgroup-manager", "cgroupfs", "--events-backend", "none", *arguments
+        "podman",
+        *STORE,
+        "--runtime",
+        "runc",
+        "--cgroup-manager",
+        "cgroupfs",
+        "--events-backend",
+        "none",
+        *arguments,
     ).decode()
 
 
@@ -48,7 +57,7 @@ def base():
 
 @pytest.fixture(scope="module")
 def image():
-    for tool in ("debootstrap", "buildah", "podman"):
+    for tool in ("debootstrap", "buildah", "podman", "runc"):
         need(tool)
     empty = run("buildah", *STORE, "from", "scratch").decode().strip()
     run("buildah", *STORE, "add", empty, base(), "/")

@@ -9,6 +9,7 @@ import sys
 import openai
 import pytest
 
+from hearthd.documents import folders
 from tests.documents.conftest import QUICK
 from tests.documents.kit import WARRANTY, docx, found, indexed, library_named, manual, papers, places
 from tests.harness import ROOT, wait_until
@@ -286,3 +287,28 @@ asyncio.run(server.ctx.libraries.refresh())
 print([name for name in sys.modules if name.startswith(("hearthd.documents", "numpy"))])
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "[]\n"
+
+
+def test_a_folder_that_becomes_a_link_is_not_followed(tmp_path):
+    (tmp_path / "mine").symlink_to(papers(tmp_path / "theirs"))
+    root, name = bytes(tmp_path / "mine"), next(iter(folders.list_folder(bytes(tmp_path / "theirs")).files))
+    assert not folders.list_folder(root).files
+    with pytest.raises(OSError, match="replaced by a link"):
+        folders.read_file(root, name)
+
+
+def test_sharing_an_older_library_cannot_take_a_shared_ones_name(home):
+    first, second = Device(home), Device(home)
+    private = first.call("POST", "/libraries", {"name": "Taken"}).json()["id"]
+    shared = second.call("POST", "/libraries", {"name": "Taken", "shared": True}).json()["id"]
+    assert first.call("PATCH", f"/libraries/{private}", {"shared": True}).status_code == 409
+    second.call("DELETE", f"/libraries/{shared}")
+
+
+def test_a_private_folder_inside_a_shared_one_gets_a_warning(start_scripted, tmp_path):
+    server, inner = start_scripted(), papers(tmp_path / "all/own")
+    server.cli("library", "add", "House", inner.parent)
+    assert (
+        "library House can read"
+        in server.cli("library", "add", "Own", inner, "--person", Device(server).person).stdout
+    )

@@ -296,9 +296,9 @@ def test_copied_models_outlast_ollama_and_lm_studio(model, start, tiny_model, tm
     assert "freed" in model("remove", "studio1")
 
 
-def test_ollama_creates_copies_and_removes_names(start, hub, model):
+def test_ollama_creates_copies_and_removes_names(start, hub, model, tiny_model):
     model("add", "o/m-GGUF")
-    server = start(None)
+    server = start(tiny_model, "--model-memory", "1G")
     owner = llama(server, server.add_key("owner", "--admin")["authorization"][7:])
     with pytest.raises(ollama.ResponseError, match="admin"):
         llama(server).copy("m", "mine")
@@ -311,6 +311,12 @@ def test_ollama_creates_copies_and_removes_names(start, hub, model):
     assert (reply.model, reply.eval_count, reply.prompt_eval_count > 100) == ("parrot:latest", 3, True)
     with pytest.raises(ollama.ResponseError, match="cannot take template"):
         owner.create("other", from_="m", template="{{ .Prompt }}")
-    owner.pull("hf.co/o/m-GGUF")
-    assert owner.delete("hf.co/o/m-GGUF").status == "success"
-    assert [each.model for each in owner.list().models] == ["m:latest", "pirate:latest", "parrot:latest"]
+    with pytest.raises(ollama.ResponseError, match="does not fit"):
+        owner.create("other", from_="m", parameters={"num_ctx": 16_000_000})
+    owner.create("pirate", from_="m")
+    assert "Arr." not in owner.show("pirate").modelfile
+    with pytest.raises(ollama.ResponseError, match="not found"):
+        owner.delete("hf.co/o/m-GGUF")
+    for name in ("pirate", "parrot", "hf.co/o/m-GGUF"):
+        assert owner.pull(name).status == owner.delete(name).status == "success"
+    assert [each.model for each in owner.list().models] == ["tiny:latest"]

@@ -19,6 +19,7 @@ from hearthd.serving.admission import Admission
 from hearthd.serving.caller import Caller
 from hearthd.serving.embedding import embed
 from hearthd.serving.generation import generate
+from hearthd.serving.libraries import Libraries
 from hearthd.store.database import Database
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import KeyStore
@@ -51,7 +52,10 @@ def test_background_work_answers_and_embeds_and_is_charged(real_model, embedding
             tmp_path, checked(real_model, "chat"), checked(embedding_model, "vectors")
         ) as host:
             key_cache = KeyCache(database, ledger := Ledger(database), None)
-            admission, [key] = Admission(host, key_cache, ledger, Metrics(host)), key_cache.keys.values()
+            admission, [key] = (
+                Admission(host, key_cache, ledger, Metrics(host), Libraries(database, host)),
+                key_cache.keys.values(),
+            )
             caller = Caller(key, key_cache.person_of(key))
             question = (Message("user", "What is the capital of France?"),)
             request = GenerationRequest(question, sampling=Sampling(temperature=0), max_tokens=12)
@@ -79,7 +83,10 @@ def test_reading_ahead_that_waits_for_a_model_holds_back_no_tokens_from_an_answe
     async def main():
         host = ModelHost(Settings(state_dir=tmp_path))
         key_cache = KeyCache(database, ledger := Ledger(database), None)
-        admission, [key] = Admission(host, key_cache, ledger, Metrics(host)), key_cache.keys.values()
+        admission, [key] = (
+            Admission(host, key_cache, ledger, Metrics(host), Libraries(database, host)),
+            key_cache.keys.values(),
+        )
         caller = Caller(key, key_cache.person_of(key))
         reading, first, second = (
             admission.admit(caller, each) for each in ("read-ahead", "answer", "answer")

@@ -33,6 +33,7 @@ def test_a_chat_is_on_each_of_a_persons_devices_and_outlasts_their_keys(home):
         "length": 3,
         "temperature": None,
         "model": "",
+        "language": "",
     }
     short = new.ask("c", "More?", parent=answer["id"])
     assert (short["content"], short["code"]) == ("Try", "own_length")
@@ -257,7 +258,13 @@ def test_no_route_reaches_another_persons_chat_and_admin_routes_refuse_other_key
     def walk(device, prefix):
         for method, pattern in [route for route in routes if route[1].startswith(prefix)]:
             for file in (sent, unsent):
-                values = {"chat": "c", "file": file, "person": person, "name": victim.name}
+                values = {
+                    "chat": "c",
+                    "file": file,
+                    "person": person,
+                    "name": victim.name,
+                    "message": "answer",
+                }
                 path = re.sub(r"<(\w+)[^>]*>", lambda found, values=values: values[found[1]], pattern)
                 with home.http.stream(
                     method, path, json=body if method != "GET" else None, headers=device.headers
@@ -272,6 +279,8 @@ def test_no_route_reaches_another_persons_chat_and_admin_routes_refuse_other_key
         for route, status, text in walk(stranger, "/chats/"):
             if route.endswith("/events"):
                 assert text == 'data: {"chat":null}'
+            elif "/speech/" in route:  # This server has no voice. tests/speech has the case.
+                assert status == 400
             elif route.startswith("POST") and route.endswith("/files"):  # It begins a chat of their own.
                 stranger.call("DELETE", "/chats/c")
             else:

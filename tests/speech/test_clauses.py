@@ -10,6 +10,7 @@ from hearthd.serving.speech.clauses import ClauseSplitter
         ("Well, Dr. Watson paid 3.50 for it. Why?", ["Well,", "Dr. Watson paid 3.50 for it.", "Why?"]),
         ("# Tea\n1. Boil **water** 🫖\n- [x] Pour", ["Tea.", "1. Boil water.", "Pour."]),
         ("Run:\n```sh\nrm a. b\n```\nDone [1].", ["Run:", "Done ."]),
+        ("1. ```sh\n   ls\n   ```\n2. Look", ["2. Look."]),
         ("See [one, two](http://a.example/b.c) now", ["See one, two now."]),
         ("| a | b |\n|---|---|\n| 1 | 2 |", ["a, b.", "1, 2."]),
         ("你好。再见。", ["你好。", "再见。"]),

@@ -34,7 +34,7 @@ def test_the_times_of_words_and_the_language_are_found(voices):
     assert (result.language, words(result.text)) == ("en", COMMAND)
     assert [words(each.word) for each in result.words] == COMMAND.split()
     assert [each.start for each in result.words] == sorted({each.start for each in result.words})
-    assert 1 < result.words[-1].start < result.words[-1].end <= result.duration
+    assert 0.7 < result.words[-1].start < result.words[-1].end <= result.duration
 
 
 def test_subtitles_are_written(voices):

@@ -11,7 +11,6 @@ from hearthd.api.common.answering import name_in
 from hearthd.api.common.fields import Json
 from hearthd.api.context import Request
 from hearthd.errors import HearthError, unavailable
-from hearthd.hosting.model import Model
 from hearthd.hosting.pull import Pull
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
@@ -32,9 +31,7 @@ async def pull(request: Request) -> HTTPResponse | None:
         raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
     is_here = model is not None and await asyncio.to_thread(model.entry.file.path.exists)
     mendable = model and "Download it again" in model.problem and hub_repository(model.entry.source)
-    if model and is_here and not mendable:
-        if request.caller.key.admin and normal(name) == normal(model.entry.source) != normal(model.name):
-            await _name(request, name.strip().removeprefix("https://"), model, {})  # Ollama would list it so.
+    if is_here and not mendable:
         return HTTPResponse(_SUCCESS, content_type=NDJSON)
     request.caller.require_admin()
     progress = Pull(request.app.ctx.lifecycle, name, model if mendable else None).run()
@@ -72,7 +69,9 @@ async def delete(request: Request) -> HTTPResponse:
     request.caller.require_admin()
     models, name = request.models, name_in(read_object(request))
     model = models.find(name)
-    if not model or normal(model.name) != normal(name):  # Its source may be another name's too.
+    by_source = [each for each in models.entries if normal(each.source) == normal(name)]
+    # A source that several names share does not say which is meant.
+    if not model or (normal(model.name) != normal(name) and len(by_source) != 1):
         raise models.not_found(name)
     await asyncio.to_thread(catalog_edit.remove, models.settings, model.entry, models.entries)
     await request.app.ctx.lifecycle.refresh()
@@ -100,16 +99,15 @@ async def create(request: Request) -> HTTPResponse:
     if not (base := request.models.find(body.base)):
         raise request.models.not_found(body.base)
     options |= {"system_prompt": body.system} if body.system else {}
-    await _name(request, str(data.get("destination") or name_in(data)), base, options)
-    return HTTPResponse(_SUCCESS, content_type=NDJSON if body.stream else "application/json")
-
-
-async def _name(request: Request, name: str, base: Model, options: Json) -> None:
-    host = request.models
+    host, name = request.models, str(data.get("destination") or name_in(data))
+    if "ctx" in options:  # The two names share a process, which must still fit.
+        entry = catalog_edit.with_options(base.entry, options, "{}")
+        await asyncio.to_thread(catalog_edit.verify, entry, host.settings, host.memory.limits_for(None))
     await asyncio.to_thread(
         catalog_edit.add_assistant, host.settings.state_dir, name, base.entry, options, host.entries
     )
     await request.app.ctx.lifecycle.refresh()
+    return HTTPResponse(_SUCCESS, content_type=NDJSON if body.stream else "application/json")
 
 
 async def refuse(request: Request, digest: str = "") -> HTTPResponse:

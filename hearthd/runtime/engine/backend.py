@@ -57,7 +57,6 @@ class Backend(Protocol):
     # 0 if there is no sliding window, or its own pool has room for every sequence.
     window: int
     batch: int
-    outputs: int  # The most rows of logits in one run.
     costs: StepCosts
     narrowest_slice: int  # Under this many rows, attention changes to a much slower kernel.
     on_cpu: bool

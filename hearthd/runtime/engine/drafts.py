@@ -78,7 +78,8 @@ class _Record:
             self._wrong = self._kept * self._wrong + wrong
             self._tried = self._kept * self._tried + right + wrong
             self._doubt = self._kept * self._doubt + sum(self._doubts[: right + wrong])
-            self.rest = 1 if right else self.rest
+            if right:
+                self.rest, self.next_trial = _BACKOFF, 0
         self._tokens, self._doubts = array("i"), []
 
 

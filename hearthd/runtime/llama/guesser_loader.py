@@ -10,6 +10,7 @@ import llama_cpp
 
 from hearthd.errors import HearthError
 from hearthd.models.header import model_value, read_metadata
+from hearthd.models.names import heads_among
 from hearthd.protocol.messages import ProcessSpec
 from hearthd.protocol.plans import Layout, Memory
 from hearthd.runtime.llama import guessers, memory, native
@@ -47,8 +48,12 @@ class GuesserLoader:
             self.wanted = True
             with self._tolerantly():
                 metadata = read_metadata(self._path)
-        self._sharing = metadata.get("general.architecture") == _SHARING
-        self._is_head = not named or self._sharing or (self._path and self._path.name.lower()[:4] == "mtp-")
+        architecture = metadata.get("general.architecture")
+        self._sharing = architecture == _SHARING
+        self._is_head = not named or self._sharing or bool(self._path and heads_among([self._path.name]))
+        if self.wanted and self._is_head and architecture not in (*_INSIDE, _SHARING):
+            with self._tolerantly():
+                raise HearthError(f"hearthd cannot use the heads of {architecture} models.")
 
     def memory(self, target: native.Context, params: Any, layout: Layout) -> Memory:
         """Beside the model's own, which holds the weights of a head that is inside it."""

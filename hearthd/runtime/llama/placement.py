@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
@@ -127,7 +128,7 @@ class Placement:
             params.tensor_buft_overrides = ctypes.addressof(overrides)
         corrections = (llama_cpp.llama_model_kv_override * 2)()  # So does this one.
         if self._is_old_llama_3():
-            first = corrections[0]
+            first: Any = corrections[0]
             first.key, first.tag = b"tokenizer.ggml.pre", llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR
             first.value.val_str, params.kv_overrides = b"llama-bpe", corrections
         params.devices = ctypes.addressof(devices)

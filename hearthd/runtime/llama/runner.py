@@ -52,7 +52,6 @@ class Runner:
         self.vocab = Vocab(model)
         self.end_tokens = self.vocab.end_tokens
         self.sequences = config.parallel
-        self.outputs = config.parallel + WIDEST
         self._scratch = config.parallel  # One more sequence, empty between calls.
         self.context = native.Context(model, context_params(config))
         self._pointer = self.context.pointer

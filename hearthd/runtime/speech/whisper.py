@@ -43,6 +43,10 @@ class _Attempt:
     cut_short: bool
 
     @property
+    def is_full(self) -> bool:
+        return len(self.tokens) >= _MOST_TOKENS - 4  # A prompt takes a few.
+
+    @property
     def loops(self) -> bool:
         return self.cut_short or self.whole.compression_ratio > _REPETITIVE
 
@@ -79,6 +83,10 @@ class Whisper:
         for temperature in _WARMER:
             if attempt.loops and temperature > options.temperature:
                 attempt = self._decode(encoded, replace(options, temperature=temperature), seconds)
+        if attempt.is_full and not attempt.loops and seconds > _SHORTEST_WINDOW / 2:
+            # Some scripts take more tokens than a window may have, and the end would be lost.
+            half = replace(operation, audio=samples[: len(samples) // 2].tobytes(), last=False)
+            return self.run(half, go_on, shared=shared)
         whole = attempt.whole
         if not whole.text.strip() or (whole.no_speech_prob > _SILENT and whole.avg_logprob < _UNSURE):
             return nothing

@@ -8,8 +8,9 @@ _OPENING = 60  # Characters. Until this many are spoken a comma ends a piece, so
 _LONG = 120  # So it does in a piece this long.
 _LONGEST = 300
 
-_FENCE = re.compile(r"[ \t>]*(`{3,}(?=[^`]*$)|~{3,})")
-_MAY_BE_FENCE = re.compile(r"[ \t>]*(`{0,2}|~{0,2}|```.*|~~~.*)")
+_INDENT = r"[ \t>]*(?:(?:[-*+]|\d+[.)]) +)?"  # A fence may open on a list item's own line.
+_FENCE = re.compile(_INDENT + r"(`{3,}(?=[^`]*$)|~{3,})")
+_MAY_BE_FENCE = re.compile(_INDENT + r"(`{0,2}|~{0,2}|```.*|~~~.*)")
 _LINE_MARKS = re.compile(r"^\s*(#{1,6}\s+|>\s*|[-*+]\s+(\[[ xX]\]\s+)?)*")
 _CLOSERS = r"""["'”’)\]*_]*"""
 _BREAK = re.compile(rf"(?P<end>[.!?…]{_CLOSERS}\s|[。！？।]|\n)|[,;:]{_CLOSERS}\s|[，；：]")
