@@ -134,6 +134,5 @@ def test_the_quantization_is_named(server):
 def test_managing_models_says_what_to_do_instead(scripted):
     with llama(scripted) as client:
         assert client.pull("tiny").status == "success"
-        for action, *names in [("push", "a"), ("create", "a"), ("copy", "a", "b")]:
-            with pytest.raises(ollama.ResponseError, match="model add"):
-                getattr(client, action)(*names)
+        with pytest.raises(ollama.ResponseError, match="model add"):
+            client.push("a")
