@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 
-from hearthd.documents.common import LOWERED, RAISED, SCRIPT, is_pdf, page_numbers
+from hearthd.documents.common import is_pdf, page_numbers
 from hearthd.errors import HearthError
 from hearthd.protocol.attachments import TIFF_STARTS, Page
 
@@ -32,7 +32,9 @@ def pages_of(data: bytes, name: str) -> Iterator[Page]:
         count = getattr(Image.open(io.BytesIO(data), formats=["TIFF"]), "n_frames", 1)
         yield from (Page("", number, scan=True) for number in page_numbers(count))
     elif _HTML_START.match((text := _text(data))[:2000]) or name.lower().endswith((".html", ".htm")):
-        yield from _sections(_html(text))
+        from hearthd.documents import html
+
+        yield from _sections(html.to_markdown(text))
     else:
         yield from _sections(text) if name.lower().endswith(".md") else [Page(text)]
 
@@ -45,22 +47,6 @@ def _text(data: bytes) -> str:
     if not found["encoding"]:
         raise HearthError("is neither a document nor text. Save it as a PDF, a Word file or text")
     return data.decode(found["encoding"], errors="replace")
-
-
-def _html(text: str) -> str:
-    from bs4 import BeautifulSoup
-    from markdownify import MarkdownConverter
-
-    soup = BeautifulSoup(text, "html.parser")
-    for unseen in soup.select("script, style, template, noscript, nav, svg, select, [hidden]"):
-        unseen.extract()
-    for tag in soup.select("sup, sub"):
-        if re.fullmatch(SCRIPT, tag.get_text()):
-            tag.replace_with(tag.get_text().translate(RAISED if tag.name == "sup" else LOWERED))
-    converter = MarkdownConverter(
-        heading_style="atx", strip=["a", "img"], escape_asterisks=False, escape_underscores=False
-    )
-    return re.sub(r"\n\s*\n", "\n\n", converter.convert_soup(soup.main or soup)).strip()
 
 
 def _sections(markdown: str) -> Iterator[Page]:

@@ -49,6 +49,23 @@ def test_a_file_becomes_its_text_whatever_its_name(read, data, text):
     assert text_of(read(data)) == text
 
 
+@pytest.mark.parametrize(
+    ("html", "ending"),
+    [
+        ("<table><tr><th>Item<th>Cost<tr><td><p>Gas<td>102</table>", "| --- | --- |\n| Gas | 102 |"),
+        ("<ol><li>One<ul><li>Half</ul><li>Two</ol>", "1. One\n   * Half\n2. Two"),
+        (
+            "<table><tr><td colspan=2>9<td rowspan=3>Art<td>A<tr><td>1<td>0<td>B<tr><td>1<td>1</table>",
+            "| 1 | 0 | Art | B |\n| 1 | 1 | Art |",
+        ),
+        ("<header>12</header><address>34</address>", "12\n\n34"),
+    ],
+    ids=["open cells", "open items", "spanned rows", "blocks"],
+)
+def test_a_web_page_is_read_as_a_browser_shows_it(read, html, ending):
+    assert text_of(read(html.encode(), "page.html")).endswith(ending)
+
+
 def test_a_workbook_keeps_its_sheets(read):
     pages = read(xlsx(March=["Rent", 900], April=["Gas", 40])).pages
     assert [(page.heading, re.findall("Rent|Gas", page.text)) for page in pages] == [
