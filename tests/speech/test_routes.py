@@ -3,6 +3,7 @@
 import base64
 import subprocess
 import sys
+from pathlib import Path
 
 import openai
 import pytest
@@ -45,12 +46,32 @@ def test_subtitles_are_written(voices):
     assert vtt.startswith("WEBVTT\n\n1\n00:00:00.000 --> ")
 
 
+def test_words_after_a_long_silence_are_timed_from_where_they_begin(voices):
+    samples = silence(20) + said(COMMAND)
+    [segment] = transcribe(voices, samples, language="en", response_format="verbose_json").segments
+    assert words(segment.text) == COMMAND and 18.5 < segment.start < 20.5
+
+
 @pytest.mark.slow
 def test_a_long_recording_is_streamed_whole(voices):
     samples = said(COMMAND) + silence(26.5) + said("the garden needs water") + silence(70) + said(COMMAND)
     *deltas, done = transcribe(voices, samples, language="en", stream=True)
     assert words(done.text) == words(f"{COMMAND} the garden needs water {COMMAND}")
     assert len(deltas) > 1 and "".join(each.delta for each in deltas) == done.text
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_full_windows_stay_within_the_planned_memory(voices):
+    transcribe(voices, (said(COMMAND) + silence(8)) * 9, language="en")
+    [planned] = [
+        each["size"] for each in voices.http.get("/api/ps").json()["models"] if "whisper" in each["name"]
+    ]
+    folders = [Path(f"/proc/{child.pid}") for child in voices.model_processes()]
+    [status] = [
+        (each / "status").read_text() for each in folders if "ctranslate2" in (each / "maps").read_text()
+    ]
+    assert 1024 * int(status.split("VmHWM:")[1].split()[0]) < planned
 
 
 def test_another_language_is_translated(voices):

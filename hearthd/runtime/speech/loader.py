@@ -22,7 +22,7 @@ from hearthd.runtime.engine.cpu_lock import CpuLock
 # Each architecture's engine, and its peak memory: a multiple of the file's size, and a fixed part.
 _ENGINES = MappingProxyType(
     {
-        WHISPER: ("hearthd.runtime.speech.whisper:Whisper", 3.0, 200 << 20),
+        WHISPER: ("hearthd.runtime.speech.whisper:Whisper", 3.0, 260 << 20),
         PIPER: ("hearthd.runtime.speech.piper:Piper", 3.0, 250 << 20),
     }
 )

@@ -19,12 +19,15 @@ _SPEECH = 0.5
 _LOUDEST_GAIN = 30
 
 
-def has_speech(samples: Samples) -> bool:
-    """Whisper invents words for silence and for noise."""
+def speech_start(samples: Samples) -> int | None:
+    """The sample at which speech is first noticed. Whisper invents words for silence and for noise."""
     gain = min(_LOUDEST_GAIN, 16000 / max(1, np.abs(samples, dtype=np.int32).max(initial=0)))
     padded = np.pad(samples * gain, _SETTLING_FRAMES * FRAME).astype("<i2")
     frames, detector = padded[: len(padded) // FRAME * FRAME].reshape(-1, FRAME), MicroVad()
-    return any(detector.process_10ms(frame.tobytes()) > _SPEECH for frame in frames)
+    for index, frame in enumerate(frames, -_SETTLING_FRAMES):
+        if detector.process_10ms(frame.tobytes()) > _SPEECH:
+            return index * FRAME
+    return None
 
 
 def before_pause(samples: Samples) -> Samples:

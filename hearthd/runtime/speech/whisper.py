@@ -28,6 +28,7 @@ from hearthd.runtime.speech import sound
 
 _SHORTEST_WINDOW = 14  # Seconds. In a shorter one the models mishear more, and the small ones loop.
 _LEAST_PADDING = 2
+_LONGEST_LEAD, _KEPT_LEAD = 3, 1  # Seconds before speech. Whisper would time the words from their start.
 _TICK = 0.02  # Seconds between timestamps.
 _MOST_TOKENS = 224  # Of a prompt, and of a window's text.
 _TOKENS_A_SECOND = 16  # More than anyone says, so that a loop ends soon.
@@ -68,8 +69,11 @@ class Whisper:
         if not operation.last or len(samples) > most:
             samples = sound.before_pause(samples[:most])
         nothing, seconds = Heard(len(samples) * SAMPLE_BYTES, options.language), len(samples) / HEARING_RATE
-        if not sound.has_speech(samples):
+        if (start := sound.speech_start(samples)) is None:
             return nothing
+        if start > _LONGEST_LEAD * HEARING_RATE:
+            lead = samples[: start - _KEPT_LEAD * HEARING_RATE]  # It may still hold a quieter voice.
+            return self.run(replace(operation, audio=lead.tobytes(), last=True), go_on, shared=shared)
         fitted = min(WINDOW_SECONDS, max(_SHORTEST_WINDOW, math.ceil(seconds + _LEAST_PADDING)))
         for window in sorted({fitted, WINDOW_SECONDS}):
             features = sound.spectrogram(samples, window * HEARING_RATE // sound.FRAME, self._model.n_mels)
