@@ -60,13 +60,13 @@ export async function call(method, path, body, options) {
   });
 }
 
-// Repeats an attempt for as long as the network is what fails it.
-export async function persist(attempt, signal) {
+// Repeats an attempt for as long as the network, or another of `codes`, is what fails it.
+export async function persist(attempt, signal, codes = ["network"]) {
   for (;;) {
     try {
       return await attempt();
     } catch (error) {
-      if (error.code !== "network" || signal?.aborted) throw error;
+      if (!codes.includes(error.code) || signal?.aborted) throw error;
       await pause(error.retryAfter, signal);
     }
   }

@@ -132,9 +132,10 @@ export function unsentNewChat() {
 export const currentDraft = () => draft;
 export const dropDraft = (chat) => drafts.delete(chat.id);
 
-export function addText(content) {
-  draft.content += content;
-  showDraft(draft.chat);
+export function addText(content, to = draft) {
+  to.content += content;
+  if (to === draft) showDraft(draft.chat);
+  else save(to);
 }
 
 export function showBusy(busy) {

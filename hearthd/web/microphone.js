@@ -29,12 +29,13 @@ export class Microphone {
   #closed = false;
 
   // `transcribe(wav, signal)` gives the promise of a text, which `heard` gets when the utterance has ended.
-  constructor({ began, transcribe, heard }) {
-    Object.assign(this, { began, transcribe, heard });
+  constructor({ began, transcribe, heard, lost }) {
+    Object.assign(this, { began, transcribe, heard, lost });
   }
 
   async open(context) {
     const stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+    stream.getTracks()[0].onended = this.lost;
     const source = context.createMediaStreamSource(stream);
     this.#release = () => {
       source.disconnect();

@@ -11,6 +11,7 @@ import { notify, tell } from "./notices.js";
 import { play } from "./speaker.js";
 
 const ECHO_SECONDS = 0.4; // A wireless speaker is this late, and the room still rings.
+const PASSING = ["network", "loading", "server_busy"]; // What was said waits these out.
 const MICROPHONE_PROBLEMS = {
   NotAllowedError:
     "This page may not use the microphone. Allow that in the browser’s settings for this site.",
@@ -22,7 +23,8 @@ const dictate = iconButton("microphone", "Dictate", () => toggle("dictation"));
 const talk = iconButton("talk", "Talk", () => toggle("conversation"));
 let chat; // What main.js lets this do.
 let context = null;
-let listening = null; // The microphone, what it is open for, and how many utterances are with the server.
+let listening = null; // The microphone, and what it is open for.
+let pending = 0; // Utterances that are with the server. They may outlast the listening.
 let reading = null; // The answer that is being read aloud.
 let inOrder = Promise.resolve();
 
@@ -40,8 +42,7 @@ function show() {
   talk.hidden = !connection.listener || !connection.voice;
   dictate.ariaPressed = listening?.mode === "dictation";
   talk.ariaPressed = isConversation();
-  const waiting =
-    listening && (listening.pending ? "Writing it down…" : listening.open ? "Listening…" : "One moment…");
+  const waiting = pending ? "Writing it down…" : listening && (listening.open ? "Listening…" : "One moment…");
   const state = reading ? (reading.began ? "Speaking…" : "Thinking…") : waiting;
   const buttons = [
     reading && button(isConversation() ? "Interrupt" : "Stop reading", interrupt),
@@ -58,12 +59,17 @@ async function toggle(mode) {
   end({ finish: !isConversation() });
   if (again) return;
   if (!isSecureContext) return explainHttps();
-  const session = (listening = { mode, pending: 0 });
+  const session = (listening = { mode });
   session.microphone = new Microphone({
     began: chat.readAhead,
     transcribe: (wav, signal) =>
-      persist(() => call("POST", `/voice/transcript${query()}`, wav, { signal, seconds: 300 }), signal),
+      persist(
+        () => call("POST", `/voice/transcript${query()}`, wav, { signal, seconds: 300 }),
+        signal,
+        PASSING,
+      ),
     heard: (transcript) => heard(session, transcript),
+    lost: () => fail(session, new Error("The microphone was unplugged or switched off.")),
   });
   wake();
   notify("error");
@@ -71,7 +77,7 @@ async function toggle(mode) {
   try {
     const load = `/voice/load${query()}${isConversation() ? "&speaking=1" : ""}`;
     call("POST", load, undefined, { seconds: 300 }).catch(
-      (error) => error.code === "network" || fail(session, error),
+      (error) => PASSING.includes(error.code) || fail(session, error),
     );
     await session.microphone.open(context);
     session.open = true;
@@ -87,13 +93,14 @@ function fail(session, error) {
 }
 
 function heard(session, transcript) {
-  session.pending++;
+  const draft = currentDraft(); // Another chat may be open when the text comes.
+  pending++;
   show();
   inOrder = inOrder.then(async () => {
     const { text } = await transcript.catch((error) => fail(session, error) ?? {});
-    session.pending--;
+    pending--;
     if (text && !document.body.classList.contains("locked")) {
-      addText((/\S$/.test(currentDraft().content) ? " " : "") + text);
+      addText((/\S$/.test(draft.content) ? " " : "") + text, draft);
       if (listening === session && isConversation()) $("#composer").requestSubmit();
     }
     show();
@@ -107,6 +114,7 @@ async function readAloud({ url, id }) {
   const { signal } = own.abort;
   if (listening) listening.microphone.muted = true;
   wake();
+  notify("error");
   show();
   try {
     await play(context, `${url}/speech/${id}${query()}`, signal, () => ((own.began = true), show()));

@@ -53,6 +53,21 @@ def test_a_library_is_made_picked_and_cited(scripted, open_tab):
     expect(page.locator("#search-in")).to_be_hidden()
 
 
+def test_long_names_hide_no_page_number_and_fit_a_phone(scripted, open_tab):
+    scripted.say("In 2031.")
+    device, name = Device(scripted), "Manuals and letters for the house and for the garden shed"
+    library = device.call("POST", "/libraries", {"name": name}).json()["id"]
+    device.call("POST", f"/libraries/{library}/files", params={"name": f"{name}.pdf"}, content=manual())
+    tab = open_tab(link(scripted, device), viewport={"width": 360, "height": 720})
+    tab.until(lambda: device.get("/libraries")["libraries"][0]["passages"])
+    tab.button("Libraries").click()
+    tab.page.get_by_label(name).check()
+    tab.in_dialog("Use these").click()
+    tab.ask("When does the warranty end?")
+    expect(tab.log.get_by_text("page 41")).to_be_in_viewport(ratio=0.99)
+    expect(tab.button(name)).to_be_in_viewport(ratio=0.99)
+
+
 def test_a_long_attachment_is_answered_from_passages_which_an_export_keeps(scripted, open_tab):
     scripted.say("In 2031.")
     tab = open_tab(link(scripted))

@@ -43,6 +43,50 @@ def test_dictation_adds_to_what_was_typed(voices, open_tab):
     expect(tab.questions).to_have_count(0)
 
 
+def test_dictation_outlasts_a_restart_and_stays_with_its_chat(voices, open_tab):
+    tab = open_tab(signed_in(voices))
+    tab.page.route("**/voice/transcript*", lambda route: route.abort())
+    tab.button("Dictate").click()
+    expect(tab.notices).to_contain_text("Writing it down…")
+    tab.button("Done").click()
+    expect(tab.notices).to_have_text("Writing it down…")
+    tab.page.get_by_role("link", name="Temporary chat").click()
+    with tab.page.expect_response("**/voice/transcript*"):
+        starting = {"status": 503, "json": {"error": {"code": "loading"}}}
+        tab.page.route("**/voice/transcript*", lambda route: route.fulfill(**starting))
+    tab.page.unroute("**/voice/transcript*")
+    expect(tab.page.locator("#notice-voice")).to_have_count(0, timeout=90_000)
+    expect(tab.box).to_have_value("")
+    tab.page.go_back()
+    tab.until(lambda: COMMAND in words(tab.box.input_value()))
+
+
+def test_the_button_is_lit_until_the_microphone_is_unplugged(voices, open_tab):
+    tab = open_tab(signed_in(voices))
+    tab.page.evaluate("""() => {
+        const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
+        navigator.mediaDevices.getUserMedia = async (wanted) => (window.stream = await open(wanted));
+    }""")
+    accent = tab.button("Send").evaluate("(button) => getComputedStyle(button).backgroundColor")
+    tab.button("Dictate").click()
+    expect(tab.notices).to_contain_text("Listening…")
+    expect(tab.button("Dictate")).to_have_css("background-color", accent)  # Though the pointer is on it.
+    tab.page.evaluate("stream.getTracks()[0].dispatchEvent(new Event('ended'))")
+    expect(tab.notices).to_contain_text("The microphone was unplugged")
+    expect(tab.button("Dictate")).to_have_attribute("aria-pressed", "false")
+
+
+def test_reading_aloud_again_takes_the_last_failure_away(voices, open_tab):
+    voices.say("The garden needs water. " * 5)
+    tab = open_tab(signed_in(voices))
+    tab.ask("Well?")
+    tab.page.route("**/speech/*", lambda route: route.abort(), times=1)
+    tab.button("Read aloud").click()
+    expect(tab.notices).to_contain_text("Reading aloud has stopped")
+    tab.button("Read aloud").click()
+    expect(tab.page.locator("#notice-error")).to_have_count(0)
+
+
 def test_a_conversation_is_spoken_and_the_page_does_not_hear_itself(voices, open_tab):
     voices.say("Very well. " + "The lights in the kitchen are now off. " * 20)
     tab = open_tab(signed_in(voices))
