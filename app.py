@@ -98,7 +98,7 @@ def create_app(settings: Settings) -> "App":
 def listen_on_other_ports(app: "App", settings: Settings, certificate: Certificate | None) -> None:
     from hearthd.http.connections import SecondPort
 
-    servers: list[Any] = []
+    servers: list[Any] = [certificate] if certificate else []
     if certificate and settings.https_port is not None:
         sock = transport.bind(settings.host, settings.https_port, "--https-port")
         app.ctx.https_port = sock.getsockname()[1]
@@ -114,8 +114,6 @@ def listen_on_other_ports(app: "App", settings: Settings, certificate: Certifica
     @app.after_server_start
     async def start(_: "App") -> None:
         await asyncio.gather(*(server.start() for server in servers))
-        if certificate:
-            app.add_task(certificate.keep_fresh(), name="certificate")
 
     async def stop(_: "App") -> None:
         await asyncio.gather(*(server.stop() for server in servers))

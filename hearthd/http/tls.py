@@ -35,7 +35,13 @@ class Certificate:
         self.context = self._newest
         self.context.sni_callback = lambda connection, *_: setattr(connection, "context", self._newest)
 
-    async def keep_fresh(self) -> None:
+    async def start(self) -> None:
+        self._watching = asyncio.create_task(self._keep_fresh())
+
+    async def stop(self) -> None:
+        self._watching.cancel()
+
+    async def _keep_fresh(self) -> None:
         """A pair that is half replaced, or wrong, leaves the earlier one in use."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)

@@ -51,7 +51,7 @@ def test_https_beside_http_keeps_its_own_certificate_until_it_is_old(start_serve
     url = f"https://localhost:{port_of(server, 'HTTPS')}"
     with httpx.Client(base_url=url, verify=trust, trust_env=False) as client:
         assert chat_when_ready(client).status_code == server.chat("Hi").status_code == 200
-        assert server.stop() == 0
+        assert server.stop() == 0 and "WARNING" not in server.log
     server = start_server(tiny_model, "--https-port", 0, name="home")
     assert served_certificate(server) == first
     os.utime(*(server.state_dir / "tls").iterdir(), (0, 0))
