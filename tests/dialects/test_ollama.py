@@ -111,6 +111,13 @@ def test_what_generate_cannot_do_is_refused(scripted, field):
         call(scripted, "generate", prompt="Hi", **field)
 
 
+def test_a_modelfile_shows_the_limit_that_it_was_created_with(start_scripted):
+    server = start_scripted()
+    with ollama.Client(server.url, headers=server.add_key("owner", "--admin")) as client:
+        client.create("brief", from_="tiny", parameters={"num_predict": 12})
+        assert "PARAMETER num_predict 12" in client.show("brief").modelfile.splitlines()
+
+
 def test_models_are_listed_and_shown(scripted):
     with llama(scripted) as client:
         chat, embedding = client.list().models

@@ -93,6 +93,7 @@ async def show(request: Request) -> HTTPResponse:
     context = {f"{info.metadata.get('general.architecture')}.context_length": model.context}
     parameters = [
         ("num_ctx", model.context),
+        *([("num_predict", options.answer_tokens)] if options.answer_tokens else []),
         *options.sampling.items(),
         *(("stop", each) for each in options.stop),
     ]
