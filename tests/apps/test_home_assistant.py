@@ -131,10 +131,13 @@ def test_an_assist_pipeline_goes_from_a_recording_to_speech(home, voices, tmp_pa
     (question := tmp_path / "question.wav").write_bytes(wav(said(COMMAND) + silence(2)))
     form = {"host": "127.0.0.1", "port": port_of(voices, "Wyoming")}
     listener, speaker = home("add_integration", "wyoming", [form])["entities"]
-    [agent] = add_llama_cpp(home, voices, voices.openai.models.list().data[0].id)["entities"]
+    # This agent has no tools: at one token for each byte, they would not fit in the context.
+    form = {"name": "Talk", "model": voices.http.get("/api/tags").json()["models"][0]["model"]}
+    [agent] = home("add_subentry", add_ollama(home, voices), "conversation", [form])["entities"]
     transcript = home("assist", listener, agent, speaker, str(question), str(answer := tmp_path / "answer"))
     assert words(transcript) == COMMAND
-    assert heard(voices, answer.read_bytes()).count("garden needs water") == 1
+    spoken = heard(voices, answer.read_bytes())
+    assert spoken.count("garden needs water") == spoken.count("very thirsty") == 1, spoken
 
 
 def test_nothing_that_discovers_or_reports_was_started(home):

@@ -12,7 +12,7 @@ import pytest
 from tests.apps.kit import free_port, install, running
 from tests.harness import KEY, sse_data, user, wait_until
 from tests.pictures.kit import word
-from tests.speech.kit import converted
+from tests.speech.kit import converted, words
 
 FRANCE = "What is the capital of France?"
 QUIET = {
@@ -200,18 +200,26 @@ def test_silence_in_an_ollama_stream_is_not_a_stop(webui, start_scripted):
     assert reasons[-1] == "stop" and not any(reasons[:-1]), reasons
 
 
-def test_it_speaks_and_takes_dictation(webui, hearthd):
+def use_for_speech(webui, server):
+    """Returns the voices that it then offers."""
     config = checked(webui.get("/api/v1/audio/config"))
-    server = {"ENGINE": "openai", "OPENAI_API_BASE_URL": f"{hearthd.url}/v1", "OPENAI_API_KEY": KEY}
+    engine = {"ENGINE": "openai", "OPENAI_API_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": KEY}
     config = {
-        "tts": config["tts"] | server | {"MODEL": "tts-1"},
-        "stt": config["stt"] | server | {"MODEL": "whisper-1"},
+        "tts": config["tts"] | engine | {"MODEL": "tts-1"},
+        "stt": config["stt"] | engine | {"MODEL": "whisper-1"},
     }
     checked(webui.post("/api/v1/audio/config/update", json=config))
-    assert [each["id"] for each in checked(webui.get("/api/v1/audio/voices"))["voices"]] == ["voice"]
-    spoken = webui.post("/api/v1/audio/speech", json={"input": "The garden needs water.", "voice": "voice"})
+    return [each["id"] for each in checked(webui.get("/api/v1/audio/voices"))["voices"]]
+
+
+def test_it_speaks_and_takes_dictation(webui, hearthd):
+    # It asks for the voices without the key. When this fails it sends one: correct docs/clients.md.
+    assert "alloy" in use_for_speech(webui, hearthd)
+    spoken = webui.post("/api/v1/audio/speech", json={"input": "The garden needs water.", "voice": "alloy"})
     file = "recording.webm", converted(spoken.raise_for_status().content, "webm"), "audio/webm"
-    assert (
-        "garden needs water"
-        in checked(webui.post("/api/v1/audio/transcriptions", files={"file": file}))["text"]
-    )
+    transcript = checked(webui.post("/api/v1/audio/transcriptions", files={"file": file}))["text"]
+    assert "garden needs water" in words(transcript)
+
+
+def test_it_lists_the_voices_from_a_trusted_network(webui, voices):
+    assert use_for_speech(webui, voices) == ["voice"]
