@@ -30,13 +30,14 @@ def main() -> None:
     subprocess.run([python, "-c", code], check=True)
     libraries = next(venv.glob("lib/*/site-packages/llama_cpp/lib"))
     for level, flags in _FASTER.items():
-        folder, log = native.build_home() / level, native.build_home() / f"{level}.log"
+        folder = native.build_home() / f"{level}-{native.version()}"
+        log = native.build_home() / f"{level}.log"
         source = native.source_tree(python) / "vendor/llama.cpp"
         options = f"-DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_COMMON=OFF -DCMAKE_SKIP_RPATH=ON {flags}".split()
         compiler.run_build(["cmake", "-S", str(source), "-B", str(folder), *options], log)
         compiler.run_build(["cmake", "--build", str(folder), "--target", "ggml-cpu"], log)
         (target := libraries / "glibc-hwcaps" / level).mkdir(parents=True)
-        shutil.copy(folder / "bin/libggml-cpu.so.0", target)
+        shutil.copy(next(folder.glob("bin/libggml-cpu.so.?")), target)
 
 
 if __name__ == "__main__":
