@@ -9,9 +9,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
 WORKDIR /opt/hearthd
 COPY . .
 ARG VOICE=0
-# The cache keeps llama.cpp, so that an upgrade seldom compiles it.
-RUN --mount=type=cache,id=hearthd,target=/root/.cache/hearthd \
-    PIP_NO_CACHE_DIR=1 python3 -m scripts.image && python3 -m compileall -q hearthd
+# It has no cache mount, because Debian 12's buildah empties the layer when it cleans one up.
+RUN PIP_NO_CACHE_DIR=1 python3 -m scripts.image && python3 -m compileall -q hearthd
 
 FROM $BASE
 ARG GPU=
