@@ -50,7 +50,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--draft", default=models.SECOND)
     parser.add_argument(
-        "--peer", action="append", help="llama-server's most tokens and least confidence: 3,0.5"
+        "--peer",
+        action="append",
+        help="llama-server's most tokens and least confidence: 3,0.5. 0,0 is no draft",
     )
     parser.add_argument("--only", nargs="+", help="of none, draft, useless and the peers")
     args = parser.parse_args()
@@ -67,7 +69,7 @@ def main() -> None:
             servers[name] = Hearthd(
                 sys.executable, model, threads, home / name, flags=("--draft-model", file)
             )
-        for peer in args.peer or ["3,0.5"]:
+        for peer in args.peer or ["0,0", "1,0.6"]:
             most, least = peer.split(",")
             flags = ("--spec-type", "draft-simple", "--spec-draft-model", draft, "--spec-draft-n-max", most)
             more = (*flags, "--spec-draft-p-min", least) if int(most) else ()

@@ -101,7 +101,9 @@ def test_it_serves_keeps_its_state_and_stops_cleanly(image, real_model):
     def chat():
         body = {"messages": user("What is the capital of France?"), "temperature": 0, "max_tokens": 12}
         headers = {"authorization": f"Bearer {key}"}
-        return httpx.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body, headers=headers).json()
+        return httpx.post(
+            f"http://127.0.0.1:{port}/v1/chat/completions", json=body, headers=headers, timeout=120
+        ).json()
 
     try:
         podman(*command)
@@ -133,5 +135,16 @@ def test_llama_cpp_runs_on_an_older_cpu_with_the_best_that_it_has(image, tiny_mo
         f"import llama_cpp; llama_cpp.Llama({str(tiny_model)!r}, verbose=False)('Hi', max_tokens=2)\n"
         "print(llama_cpp.llama_print_system_info().decode())"
     )
-    said = run("qemu-x86_64", "-cpu", cpu, "-L", root, root / "usr/bin/python3", "-I", "-c", code).decode()
+    said = run(
+        "qemu-x86_64",
+        "-cpu",
+        cpu,
+        "-L",
+        root,
+        root / "usr/bin/python3",
+        "-I",
+        "-c",
+        code,
+        env={"PATH": os.defpath},
+    ).decode()
     assert f"{best} = 1" in said and f"{lacking} = 1" not in said

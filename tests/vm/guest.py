@@ -26,6 +26,7 @@ DROP_INS = UNITS / "hearthd.service.d"
 SETTINGS, STATE, CACHE = Path("/etc/hearthd"), Path("/var/lib/hearthd"), Path("/var/cache/hearthd")
 UVM = Path("/dev/nvidia-uvm")
 PATIENCE = 300
+LONG = "Good day to you. " * 5  # A sliding window keeps no checkpoint for a very short prompt.
 LETTER = b"Eggs, flour and a pinch of salt."
 
 MODPROBE = """\
@@ -374,7 +375,7 @@ def the_socket_unit_holds_the_port():
     # The connection starts the server, and waits for it instead of being refused.
     assert request("GET", "/health")[0] in (200, 503)
     wait_ready()
-    chat()
+    chat(LONG)
 
 
 @step(FIRST_BOOT)
@@ -396,7 +397,7 @@ def everything_is_whole_after_a_reboot():
     assert unit("ActiveState", "hearthd.socket") == "active" and not UVM.exists()
     assert "with hearthd's AVX2 CPU kernels" in journal()
     assert "words" in [model["id"] for model in call("GET", "/v1/models")["data"]]
-    assert chat()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    assert chat(LONG)["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
     assert request("POST", "/v1/chat/completions", question(), notes["kid"])[0] == 429
     check_stored_chat()
     check_owners()
