@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 import gguf
@@ -31,18 +32,25 @@ def useless(draft: Path, folder: Path) -> Path:
     return path
 
 
-async def measure(server: Server, *, crowd: bool) -> dict[str, float]:
-    figures, chats = {}, list(prompts.FOUR_QUESTIONS)
-    async with connect(server.url, server.key) as http:
-        client = Client(http, MODEL_NAME, _SAMPLING)
-        await client.ask(prompts.WARM_UP, 8)
-        for name, temperature in (("greedy", 0), ("0.7", 0.7)):
-            answers = [await client.ask(chat, _TOKENS, temperature=temperature) for chat in chats]
-            figures[name] = statistics.harmonic_mean([each.rate for each in answers])
-        if crowd:
-            answers = await finish(*(client.ask(chat, _TOKENS // 2) for chat in chats))
-            figures["four"] = sum(each.tokens for each in answers) / span(answers)
-    return figures
+async def measure(servers: dict[str, Server]) -> dict[tuple[str, str], float]:
+    """Tokens a second. The servers take turns at each question, since the machine's speed drifts."""
+    rates: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    async with contextlib.AsyncExitStack() as stack:
+        clients = {
+            name: Client(await stack.enter_async_context(connect(each.url, each.key)), MODEL_NAME, _SAMPLING)
+            for name, each in servers.items()
+        }
+        for client in clients.values():
+            await client.ask(prompts.WARM_UP, 8)
+        for temperature, chat, name in product((0, 0.7), prompts.FOUR_QUESTIONS, clients):
+            answer = await clients[name].ask(chat, _TOKENS, temperature=temperature)
+            rates[name, f"temperature {temperature}"].append(answer.rate)
+        for name in [name for name in ("none", "draft", "draft", "none") if name in clients]:
+            answers = await finish(
+                *(clients[name].ask(chat, _TOKENS // 2) for chat in prompts.FOUR_QUESTIONS)
+            )
+            rates[name, "four streams"].append(sum(each.tokens for each in answers) / span(answers))
+    return {key: statistics.harmonic_mean(each) for key, each in rates.items()}
 
 
 def main() -> None:
@@ -62,7 +70,6 @@ def main() -> None:
         models.find_file(args.draft),
         len(os.sched_getaffinity(0)),
     )
-    figures: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         home, servers = Path(folder), dict[str, Server]()
         for name, file in (("none", "none"), ("draft", draft), ("useless", useless(draft, home))):
@@ -79,13 +86,13 @@ def main() -> None:
             server.home.mkdir()
             running.callback(server.stop)
             server.start()
-        for _ in range(args.rounds):
-            for name, server in servers.items():
-                figures[name].append(asyncio.run(measure(server, crowd=name in ("none", "draft"))))
-    for name, rounds in figures.items():
-        for key in rounds[0]:
-            rates = [round(each[key], 1) for each in rounds]
-            print(f"{name}, {key}: {statistics.median(rates)} tokens a second, of {rates}")
+        rounds = [asyncio.run(measure(servers)) for _ in range(args.rounds)]
+    for name, workload in rounds[0]:
+        rate = statistics.median(each[name, workload] for each in rounds)
+        ratios = [round(each[name, workload] / each.get(("none", workload), rate), 3) for each in rounds]
+        print(
+            f"{name}, {workload}: {rate:.1f} tokens a second; {statistics.median(ratios)} times none's {ratios}"
+        )
 
 
 if __name__ == "__main__":
