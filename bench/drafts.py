@@ -90,9 +90,8 @@ def main() -> None:
     for name, workload in rounds[0]:
         rate = statistics.median(each[name, workload] for each in rounds)
         ratios = [round(each[name, workload] / each.get(("none", workload), rate), 3) for each in rounds]
-        print(
-            f"{name}, {workload}: {rate:.1f} tokens a second; {statistics.median(ratios)} times none's {ratios}"
-        )
+        gain = statistics.median(ratios)
+        print(f"{name}, {workload}: {rate:.1f} tokens a second, and {gain} times none's, of {ratios}")
 
 
 if __name__ == "__main__":

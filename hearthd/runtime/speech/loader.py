@@ -23,7 +23,7 @@ from hearthd.runtime.engine.cpu_lock import CpuLock
 _ENGINES = MappingProxyType(
     {
         WHISPER: ("hearthd.runtime.speech.whisper:Whisper", 3.0, 260 << 20),
-        PIPER: ("hearthd.runtime.speech.piper:Piper", 3.0, 250 << 20),
+        PIPER: ("hearthd.runtime.speech.piper:Piper", 3.0, 350 << 20),
     }
 )
 
