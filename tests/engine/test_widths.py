@@ -116,7 +116,7 @@ class Counting:
                 self.taken += 1
                 yield (chat.tokens[-1] + ahead) * self.right, doubt
 
-        return Offer(Prior(0.7, 0.4, 4, 0.97), guesses(), 0.0015, self.reading)
+        return Offer(Prior(0.7, 0.4, 3, 0.97), guesses(), 0.0015, self.reading)
 
 
 @pytest.mark.parametrize(
@@ -129,12 +129,13 @@ def test_a_model_guesses_for_as_long_as_it_is_sure(doubts, sequences, width, tak
     assert model.taken == taken
 
 
-def test_a_useless_model_is_soon_left_alone_but_gets_another_chance():
-    drafter, model, tokens = Drafter(), Counting([0.4] * 9, right=False), [1]
+@pytest.mark.parametrize("doubt", [0.02, 0.4])
+def test_a_useless_model_is_soon_left_alone_but_gets_another_chance(doubt):
+    drafter, model, tokens = Drafter(), Counting([doubt] * 15, right=False), [1]
     for _ in range(200):
         propose(drafter, tokens, guesser=model)
         tokens.append(tokens[-1] + 1)
-    assert model.taken < 15
+    assert model.taken < 18
     model.right = True
     for _ in range(400):
         draft = propose(drafter, tokens, guesser=model)

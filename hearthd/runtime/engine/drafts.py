@@ -15,6 +15,7 @@ from hearthd.runtime.engine.tokens import common_prefix
 
 _WORTHWHILE = 1.05  # A draft that only breaks even is not worth the risk.
 _LOOKAHEAD = 3
+_MOST_TRUST = 1.28
 _BACKOFF = 4  # A guesser that costs time and has stopped paying is tried this much less often after a miss.
 # A guesser reads the chat once the answer has taken this many times as long, so a short one loses little.
 _PATIENCE = 4
@@ -63,7 +64,8 @@ class _Record:
         return 1 - self._wrong / self._tried
 
     def odds_at(self, doubt: float) -> float:
-        return max(0.0, 1 - doubt * self._wrong / max(self._doubt, 1e-6))
+        """A guesser that is sure and wrong is believed only as far as its record allows."""
+        return max(0.0, min(_MOST_TRUST * self.odds, 1 - doubt * self._wrong / max(self._doubt, 1e-6)))
 
     def guessed(self, start: int, token: int, doubt: float) -> None:
         self._start = start
