@@ -121,7 +121,7 @@ class Counting:
 
 @pytest.mark.parametrize(
     ("doubts", "sequences", "width", "taken"),
-    [([0.01] * 3 + [0.99] * 9, 1, 3, 4), ([0.99] * 9, 1, 0, 1), ([0.01] * 9, 8, 0, 0)],
+    [([0.01] * 2 + [0.99] * 9, 1, 2, 3), ([0.99] * 9, 1, 0, 1), ([0.01] * 9, 8, 0, 0)],
 )
 def test_a_model_guesses_for_as_long_as_it_is_sure(doubts, sequences, width, taken):
     model = Counting(doubts)
