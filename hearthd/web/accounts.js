@@ -91,6 +91,8 @@ function leave() {
 }
 
 export function startAfresh() {
+  // One sign-out is several changes to storage, and each would start the reload over again.
+  removeEventListener("storage", followOtherTabs);
   if (account.unlock && !allAccounts().some((each) => each.slot === slot && each.unlock)) forgetDrafts();
   dispatchEvent(new Event("leaving"));
   history.replaceState(null, "", location.pathname + location.search);
