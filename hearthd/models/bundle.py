@@ -1,6 +1,5 @@
 """A speech model's files as one GGUF, so that the catalog watches, moves and removes it like any other."""
 
-import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ import gguf
 import numpy as np
 
 from hearthd.errors import HearthError
+from hearthd.models.writing import after_header
 
 _VERSION_KEY, _VERSION = "bundle.version", 1
 
@@ -22,19 +22,11 @@ def write_bundle(target: Path, architecture: str, metadata: Mapping[str, object]
     for file in files:
         size = file.stat().st_size
         writer.add_tensor_info(file.name, (size,), np.dtype(np.int8), size)
-    try:
-        writer.write_header_to_file(target)
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    finally:
-        writer.close()
-    with target.open("ab") as bundle:
+    with after_header(writer, target) as bundle:
         for file in files:
             writer.write_padding(bundle, bundle.tell())
             with file.open("rb") as source:
                 shutil.copyfileobj(source, bundle)
-        bundle.flush()
-        os.fsync(bundle.fileno())
 
 
 def read_bundle(path: Path) -> dict[str, bytes]:

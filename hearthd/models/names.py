@@ -15,9 +15,10 @@ _SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])([IT]?Q\d(?:_(?:K|\d|NL|XXS|XS|S|M|L|XL))*|BF16|FP?16|FP?32|MXFP4|NVFP4)(?![A-Z0-9])"
 )
-# Vision projectors and draft heads. A whole model may have MTP in the middle of its name.
+# A whole model may have MTP in the middle of its name.
 _HEAD = re.compile(r"(^|/)mtp[-_./]|[-_.]mtp\.gguf$", re.IGNORECASE)
-_SIDE_FILE = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)[-_./]|[-_.]mtp\.gguf$", re.IGNORECASE)
+# Projectors and heads, with the kinds of head that hearthd cannot use.
+_SIDE_FILE = re.compile(rf"mmproj|{_HEAD.pattern}|(^|/)(eagle3|dflash|dspark)[-_./]", re.IGNORECASE)
 
 # Types are listed one by one, because repositories also hold some that only forks of llama.cpp can read.
 _CHAT_ORDER = (

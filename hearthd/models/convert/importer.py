@@ -1,13 +1,10 @@
 """Converts a safetensors checkpoint to GGUF, a few megabytes at a time and without torch."""
 
-import fcntl
-import glob
 import math
-import os
 import re
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -18,12 +15,11 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from hearthd.errors import HearthError
 from hearthd.models.convert import architecture, vision
 from hearthd.models.convert.checkpoint import Tensor, parse_header, read_tensors, unsupported
 from hearthd.models.convert.tokenizer import write_tokenizer
-from hearthd.models.files import ProgressCallback, digest, need_disk
-from hearthd.models.header import read_metadata
+from hearthd.models.files import ProgressCallback, need_disk
+from hearthd.models.writing import after_header, convert_once
 from hearthd.protocol.messages import Loading
 
 _BLOCK = 1 << 18  # Weights converted at once.
@@ -73,36 +69,23 @@ def describe(folder: Path) -> tuple[gguf.GGUFWriter, dict[str, Any]]:
 def convert(
     folder: Path, store: Path, name: str, tag: str, origin: str, edition: object, progress: ProgressCallback
 ) -> Path:
-    """Returns the converted file. A new `edition` of the same `origin` replaces the one before."""
     writer, config = describe(folder)
     tag = tag.upper() or ("F16" if config["model_type"] == "bert" else "Q8_0")
-    prefix = f"{name}-{tag}-{digest(origin)[:8]}"
-    target = store / f"{prefix}-{digest(edition)[:8]}.gguf"
-    store.mkdir(parents=True, exist_ok=True)
-    with (store / "import.lock").open("w") as lock, blaming(folder):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with suppress(HearthError):
-            read_metadata(target)
-            return target
+
+    def write(target: Path) -> None:
         tensors = read_tensors(folder)
         if "vision_config" in config:  # First, so that a model that is there has its projector.
             projector, layers = vision.describe_projector(config, folder)
             outputs = list(_plan_projector(tensors, layers, Type.F16 if tag == "F16" else Type.Q8_0))
-            _publish(
-                projector,
-                outputs,
-                store / f"mmproj-{target.name}",
-                f"Converting the projector of {name}",
-                progress,
-            )
+            stage = f"Converting the projector of {name}"
+            _publish(projector, outputs, store / f"mmproj-{target.name}", stage, progress)
         outputs = list(_plan(tensors, config, Type[tag]))
         writer.add_name(name)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{tag}"])
         _publish(writer, outputs, target, f"Converting {name} to {tag}", progress)
-        for older in store.glob(f"*{glob.escape(prefix)}-*.gguf"):
-            if not older.name.endswith(target.name):
-                older.unlink()
-    return target
+
+    with blaming(folder):
+        return convert_once(store, f"{name}-{tag}", origin, edition, write)
 
 
 def _publish(
@@ -216,14 +199,7 @@ def _write(
     progress(Loading(stage, 0.0, total))
     for output in outputs:
         writer.add_tensor_info(output.name, output.shape, np.dtype(np.float32), output.size, output.type)
-    try:
-        writer.write_header_to_file(path)
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    finally:
-        writer.close()
-    # The writer wants each tensor whole, and an embedding table can take gigabytes.
-    with path.open("ab") as file:
+    with after_header(writer, path) as file:
         for output in outputs:
             writer.write_padding(file, file.tell())
             for block in output.blocks:
@@ -231,5 +207,3 @@ def _write(
             done += output.size
             progress(Loading(stage, done / total, total))
         writer.write_padding(file, file.tell())
-        file.flush()
-        os.fsync(file.fileno())

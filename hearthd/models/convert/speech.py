@@ -1,8 +1,6 @@
 """Bundles a Whisper model or a Piper voice."""
 
-import fcntl
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from hearthd.errors import HearthError
@@ -10,9 +8,10 @@ from hearthd.models import names, voice_extra
 from hearthd.models.bundle import write_bundle
 from hearthd.models.convert.checkpoint import read_json
 from hearthd.models.convert.importer import blaming
-from hearthd.models.files import ProgressCallback, digest, need_disk
-from hearthd.models.header import explain_bad_download, read_metadata
+from hearthd.models.files import ProgressCallback, need_disk
+from hearthd.models.header import explain_bad_download
 from hearthd.models.kinds import PIPER, WHISPER
+from hearthd.models.writing import convert_once
 from hearthd.protocol.messages import Loading
 
 
@@ -28,18 +27,11 @@ def kind_at(path: Path) -> str | None:
 def convert(
     path: Path, store: Path, name: str, origin: str, edition: object, progress: ProgressCallback
 ) -> Path:
-    """Returns the bundle. A new `edition` of the same `origin` replaces the one before."""
     kind = kind_at(path) or ""
     voice_extra.require(kind)
-    name = path.stem if kind == "speech" else name
-    prefix = f"{name}-{digest(origin)[:8]}"
-    target, scratch = store / f"{prefix}-{digest(edition)[:8]}.gguf", store / "import.parts"
-    store.mkdir(parents=True, exist_ok=True)
-    with (store / "import.lock").open("w") as lock, blaming(path):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with suppress(HearthError):
-            read_metadata(target)
-            return target
+    name, scratch = path.stem if kind == "speech" else name, store / "import.parts"
+
+    def write(target: Path) -> None:
         progress(Loading(stage := f"Converting {name}"))
         need_disk(store, sum(file.stat().st_size for file in (path, *path.glob("model*"))), stage)
         shutil.rmtree(scratch, ignore_errors=True)
@@ -48,10 +40,9 @@ def convert(
             (_voice if kind == "speech" else _whisper)(path, scratch, name).replace(target)
         finally:
             shutil.rmtree(scratch)
-        for older in store.iterdir():
-            if older.name.startswith(prefix) and older.suffix == ".gguf" and older != target:
-                older.unlink()
-    return target
+
+    with blaming(path):
+        return convert_once(store, name, origin, edition, write)
 
 
 def _voice(path: Path, scratch: Path, name: str) -> Path:
