@@ -121,7 +121,8 @@ def options_from(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]
     rest = dict(parameters)
     options = {key: rest.pop(key) for key in (*SAMPLING, "stop") if key in rest}
     for theirs, ours in (("num_ctx", "ctx"), ("num_predict", "answer_tokens")):
-        if (value := rest.pop(theirs, 0)) not in (0, -1, -2):
+        # Ollama takes zero and less for no limit. What is no number is refused with the other options.
+        if not isinstance(value := rest.pop(theirs, 0), int | float) or value > 0:
             options[ours] = value
     return options, list(rest)
 

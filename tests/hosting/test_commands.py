@@ -159,7 +159,7 @@ def add_to_ollama(folder, name, **layers):
 @pytest.mark.slow
 def test_ollamas_and_lm_studios_models_are_used_in_place(model, start, tiny_model, tmp_path):
     store, data = tmp_path / "home/.ollama/models", tiny_model.read_bytes()
-    params = b'{"temperature": 0.5, "stop": ["END"], "num_predict": 7, "num_keep": 4, "num_ctx": 0}'
+    params = b'{"temperature": 0.5, "stop": ["END"], "num_predict": 7, "num_keep": 4, "num_ctx": -4}'
     add_to_ollama(store, "registry.ollama.ai/library/smol/135m", model=data, system=b"s" * 99, params=params)
     add_to_ollama(store, "hf.co/Owner/Name-GGUF/latest", model=data)
     add_to_ollama(store, "registry.ollama.ai/library/far/cloud")
