@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import llama_cpp
 import numpy as np
@@ -181,6 +182,29 @@ def test_an_interrupted_slice_leaves_no_trace(model, new_rig):
         assert runner.run([BatchInput(0, 100, tokens[100:], 1)], 60.0) is None
     rows = runner.run([BatchInput(0, 100, tokens[100:], 1)], 0.0)
     assert distance(rows[0][0], cold_logits(model, tokens)) < TOLERANCE
+
+
+@pytest.mark.parametrize("overruns", [False, True])
+def test_a_slice_that_should_be_nearly_done_is_interrupted_only_if_it_overruns(
+    new_rig, monkeypatch, overruns
+):
+    runner, graces = new_rig().backend, []
+    process = runner.context.process
+
+    def interrupted_late(*arguments, **options):
+        runner.interrupt()
+        for end_grace in graces * overruns:
+            end_grace()
+        return process(*arguments, **options)
+
+    monkeypatch.setattr("threading.Timer", lambda _, then: SimpleNamespace(start=lambda: graces.append(then)))
+    monkeypatch.setattr(runner.context, "process", interrupted_late)
+    assert (runner.run([BatchInput(0, 0, [5] * 100, 1)], 1e-9) is None) == overruns
+    monkeypatch.undo()
+    runner.cut(0, 0)
+    runner.forget_interrupt()
+    graces[0]()  # The step that it was for has ended, so it must spare the next.
+    assert runner.run([BatchInput(0, 0, [5] * 100, 1)], 60.0)
 
 
 def repetitive(rig, temperature, seed):

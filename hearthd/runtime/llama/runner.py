@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from hearthd.runtime.llama.vocab import Vocab
 _WHOLE = 0
 _END_ONLY = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _STOCK_ATTENTION_TILE = 64
+_GRACE_SECONDS = 0.25  # For an interrupted step that should be nearly done.
 _STATE_HEADER = 8  # Bytes: a magic number and the sequence.
 # llama.cpp aborts if a part of one of their sequences is copied. So all their state goes in checkpoints.
 _UNDIVIDED = ("deepseek4", "deepseek41", "glm5-next", "qwen4exp", "kimi-k31")
@@ -145,8 +147,16 @@ class Runner:
         return [[self.context.logits(row) for row in input_rows] for input_rows in rows]
 
     def interrupt(self) -> None:
-        if time.monotonic() < self._interrupt_until:
+        until = self._interrupt_until
+
+        def abort_if_still_running() -> None:
+            if self._interrupt_until == until:
+                self._flag.value = b"!"
+
+        if time.monotonic() < until:
             self._flag.value = b"!"
+        elif self._watching is self._flag:  # Its length was only an estimate, which can be a second short.
+            threading.Timer(_GRACE_SECONDS, abort_if_still_running).start()
 
     def forget_interrupt(self) -> None:
         self._flag.value = b""
