@@ -6,7 +6,7 @@ import pytest
 
 from hearthd.runtime.engine.costs import DepthCosts, StepCosts
 from hearthd.runtime.engine.drafts import Drafter, Step
-from hearthd.runtime.engine.guessers import WIDEST, Chat, Lookup, Offer, Prior
+from hearthd.runtime.engine.guessers import WIDEST, Chat, History, Lookup, Offer, Prior
 from hearthd.runtime.engine.prefill import PrefillSizer
 from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, FakeBackend
 
@@ -109,6 +109,7 @@ class Counting:
 
     def __init__(self, doubts, *, right=True, reading=0.0):
         self.doubts, self.right, self.reading, self.taken = doubts, right, reading, 0
+        self.history = History()
 
     def offer(self, chat):
         def guesses():
@@ -116,7 +117,7 @@ class Counting:
                 self.taken += 1
                 yield (chat.tokens[-1] + ahead) * self.right, doubt
 
-        return Offer(Prior(0.7, 0.4, 3, 0.97), guesses(), 0.0015, self.reading)
+        return Offer(Prior(0.7, 0.4, 3, 0.97), guesses(), 0.0015, self.reading, self.history)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +142,22 @@ def test_a_useless_model_is_soon_left_alone_but_gets_another_chance(doubt):
         draft = propose(drafter, tokens, guesser=model)
         tokens += range(tokens[-1] + 1, tokens[-1] + 2 + len(draft))
     assert len(draft) > 1
+
+
+def test_a_useless_model_sits_most_answers_out_until_it_does_well_again():
+    model = Counting([0.1] * 15, right=False)
+
+    def is_asked():
+        drafter, tokens, model.taken = Drafter(), [1], 0
+        while len(tokens) < 128:
+            draft = propose(drafter, tokens, guesser=model)
+            tokens += range(tokens[-1] + 1, tokens[-1] + 2 + len(draft) * model.right)
+        return model.taken > 0
+
+    asked = [answer for answer in range(1, 21) if is_asked()]
+    assert asked[0] == 1 and [answer for answer in asked if answer > 3] == [8, 16]
+    model.right = True
+    assert [answer for answer in range(21, 28) if is_asked()] == [24, 25, 26, 27]
 
 
 def test_a_long_chat_is_read_only_for_a_long_answer():

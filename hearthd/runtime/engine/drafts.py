@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hearthd.runtime.engine.guessers import Chat, Guesser, Offer, Prior
+from hearthd.runtime.engine.guessers import Chat, Guesser, History, Offer, Prior
 from hearthd.runtime.engine.tokens import common_prefix
 
 _WORTHWHILE = 1.05  # A draft that only breaks even is not worth the risk.
@@ -20,6 +20,10 @@ _BACKOFF = 4  # A guesser that costs time and has stopped paying is tried this m
 # A guesser reads the chat once the answer has taken this many times as long, so a short one loses little.
 _PATIENCE = 4
 _HEAD_START = 8  # Steps.
+# Even a trial means reading the chat. A guesser that would not pay at twice its usual odds sits answers out.
+_HOPE = 2
+_RETRIAL_EVERY = 8  # Answers.
+_HISTORY_KEPT = 0.99
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,11 @@ class Step:
 class _Record:
     """How one kind of guess has done in this answer."""
 
-    def __init__(self, prior: Prior) -> None:
+    def __init__(self, prior: Prior, history: History) -> None:
+        self._history = history
+        history.answers += 1
+        hope = _HOPE * history.right / history.tried
+        self.best_hope = min(hope, prior.odds) if history.answers % _RETRIAL_EVERY else prior.odds
         self._kept = prior.kept
         self._tried = prior.weight
         self._wrong, self._doubt = prior.weight * (1 - prior.odds), prior.weight * prior.doubt
@@ -80,6 +88,8 @@ class _Record:
             self._wrong = self._kept * self._wrong + wrong
             self._tried = self._kept * self._tried + right + wrong
             self._doubt = self._kept * self._doubt + sum(self._doubts[: right + wrong])
+            self._history.right = _HISTORY_KEPT * self._history.right + right
+            self._history.tried = _HISTORY_KEPT * self._history.tried + right + wrong
             if right:
                 self.rest, self.next_trial = _BACKOFF, 0
         self._tokens, self._doubts = array("i"), []
@@ -95,10 +105,9 @@ class Drafter:
             record.learn(chat.tokens)
         self._steps += 1
         offers = [
-            (offer, self._records.setdefault(offer.prior, _Record(offer.prior)))
+            (offer, self._record_of(offer))
             for guesser in guessers
-            if (offer := guesser.offer(chat))
-            and offer.reading_seconds * _PATIENCE <= self._steps * step.cost(())
+            if (offer := guesser.offer(chat)) and self._is_worth_asking(offer, step)
         ]
         rates = [step.best_rate(record.odds, offer.seconds) for offer, record in offers]
         draft, start, best = array("i"), len(chat.tokens), max(rates, default=0.0)
@@ -113,6 +122,17 @@ class Drafter:
                     record.guessed(start, *guess)
                 record.next_trial, record.rest = start + record.rest, record.rest * _BACKOFF
         return draft
+
+    def _record_of(self, offer: Offer) -> _Record:
+        if offer.prior not in self._records:
+            self._records[offer.prior] = _Record(offer.prior, offer.history or History())
+        return self._records[offer.prior]
+
+    def _is_worth_asking(self, offer: Offer, step: Step) -> bool:
+        if offer.reading_seconds * _PATIENCE > self._steps * step.cost(()):
+            return False
+        hope = self._record_of(offer).best_hope
+        return hope == offer.prior.odds or bool(step.best_rate(hope, offer.seconds))
 
 
 def _draft(offer: Offer, record: _Record, start: int, step: Step, rate: float) -> array[int]:

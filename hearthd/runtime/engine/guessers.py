@@ -32,12 +32,22 @@ class Prior:
     kept: float = 0.8  # Of the evidence, at each guess. An answer may start and stop quoting at any time.
 
 
+@dataclass
+class History:
+    """How a guesser has done in all its answers, the latest counting most."""
+
+    right: float = 2.0
+    tried: float = 3.0
+    answers: int = 0
+
+
 @dataclass(frozen=True)
 class Offer:
     prior: Prior
     guesses: Iterator[tuple[int, float]]  # Each token and its guesser's doubt. Taking one does the work.
     seconds: float = 0.0  # For each guess.
     reading_seconds: float = 0.0  # Before the first.
+    history: History | None = None
 
 
 class Guesser(Protocol):

@@ -17,7 +17,7 @@ import numpy as np
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput
-from hearthd.runtime.engine.guessers import WIDEST, Chat, Offer, Prior
+from hearthd.runtime.engine.guessers import WIDEST, Chat, History, Offer, Prior
 from hearthd.runtime.engine.tokens import common_prefix
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.native import Vector
@@ -40,6 +40,7 @@ class DraftModel:
         self._sequence = self._start = 0
         self._held = array("i")  # The chat's tokens from `_start`, as far as it has read them.
         self._failed = False
+        self._history = History()
         self.seconds = self._row_seconds = 0.0
 
     def measure(self) -> None:
@@ -70,7 +71,8 @@ class DraftModel:
         if not kept or stuck or start + kept < earliest or end - start > CELLS - WIDEST:
             start, kept = earliest, 0
         reading = (end - start - kept - 1) * self._row_seconds
-        return Offer(_PRIOR, self._safely(self._guesses(chat, start, kept)), self.seconds, reading)
+        guesses = self._safely(self._guesses(chat, start, kept))
+        return Offer(_PRIOR, guesses, self.seconds, reading, self._history)
 
     def _earliest(self, chat: Chat) -> int:
         """The index of the first token that it could read now."""
@@ -185,7 +187,7 @@ class SharingHead(Head):
     def offer(self, chat: Chat) -> Offer | None:
         if self._failed or self._earliest(chat) == len(chat.tokens):
             return None
-        return Offer(_PRIOR, self._safely(self._guesses(chat, 0, 0)), self.seconds)
+        return Offer(_PRIOR, self._safely(self._guesses(chat, 0, 0)), self.seconds, history=self._history)
 
     def _guesses(self, chat: Chat, start: int, kept: int) -> Iterator[tuple[int, float]]:
         guess = self._run(chat.sequence, chat.position, chat.tokens[-1:], self._states(chat, 1))
