@@ -27,7 +27,7 @@ async function openFile(chat, { library, file, page, ...source }) {
   }
 }
 
-function showPassages(chat, sources) {
+async function showPassages(chat, sources) {
   const [first] = sources;
   const link = { href: first.url, target: "_blank", rel: "noreferrer" };
   const parts = [
@@ -39,7 +39,10 @@ function showPassages(chat, sources) {
     ),
     isOnTheWeb(first) && el("a", link, first.url),
   ];
-  ask(first.name, parts, first.file && "Open the file", () => openFile(chat, first));
+  const leave = () => parts[0].closest("dialog")?.close(); // Back leads away from the chat that it is of.
+  addEventListener("hashchange", leave);
+  await ask(first.name, parts, first.file && "Open the file", () => openFile(chat, first));
+  removeEventListener("hashchange", leave);
 }
 
 // `readWhole` is given if the question can be asked again.

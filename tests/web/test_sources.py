@@ -86,6 +86,8 @@ def test_a_long_attachment_is_answered_from_passages_which_an_export_keeps(scrip
     other.chats.click()
     other.button("boiler.pdf page 41").click()
     expect(other.page.locator(".passage")).to_have_text(WARRANTY)
+    other.page.go_back()
+    expect(other.page.locator(".passage")).to_have_count(0)
 
 
 def test_the_web_is_searched_only_with_the_switch_on_and_its_text_stays_text(
