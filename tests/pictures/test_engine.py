@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from llama_cpp import mtmd_cpp as mtmd
 
+from bench.heads import open_runner
 from hearthd.protocol.attachments import PLACEHOLDER, Attachment
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling
 from hearthd.runtime.engine.backend import BatchInput
@@ -16,9 +17,10 @@ from hearthd.runtime.llama.native import Model
 from hearthd.runtime.llama.projector import Projector, ProjectorConfig
 from hearthd.runtime.llama.runner import ContextConfig, Runner
 from hearthd.runtime.preparer import RequestPreparer, Vision
-from tests.engine.architectures import write_architecture
+from tests.engine.architectures import write_architecture, write_gemma4_head
 from tests.engine.fake import USUAL_COSTS
 from tests.engine.rig import Rig
+from tests.engine.test_guessers import FLAT
 from tests.engine.test_model_kinds import Recording, distance
 from tests.pictures.kit import noise, write_projector
 from tests.tiny_models import CHATML, REAL, TOY, write_tiny
@@ -155,3 +157,37 @@ def test_another_answer_goes_on_during_encoding_and_a_cancel_stops_it(setup):
     rig.settle()
     assert max(setup.error_of(rig, job) for job in (talking, again)) < 0.01
     rig.close()
+
+
+@pytest.mark.parametrize(
+    ("kind", "projector"),
+    [("qwen2vl", "qwen2vl_merger"), ("qwen35", "qwen2vl_merger"), ("gemma4", "gemma4v")],
+)
+def test_guessers_change_no_answer_about_a_picture_across_a_cancel_and_a_restart(kind, projector, tmp_path):
+    path = write_architecture(kind, tmp_path / "m.gguf", head=kind == "qwen35")
+    if kind == "gemma4":
+        write_gemma4_head(tmp_path / "mtp-m.gguf")
+    options = {"ctx": 2048, "kv_type": "f32", "threads": 1, "kernels": False}
+    options |= {"draft_model": str(path)} if kind == "qwen2vl" else {}
+    eyes = write_projector(projector, tmp_path / "eyes")
+
+    def answer(*turns, drafts):
+        """Each call is a new start, with the cache that the last one saved."""
+        runner = open_runner(path, drafts=drafts, **options)
+        runner.costs, seeing, offers = FLAT, Setup(runner.context.model, eyes), []
+        rig = Rig(runner, drafts=drafts, folder=tmp_path / f"cache-{drafts}", ram=0)
+        cancelled = seeing.submit(rig, "another 1", length=200)
+        rig.until(lambda: len(cancelled.tokens) > 5)
+        rig.scheduler.finish(cancelled.job, "cancelled")
+        if drafts:
+            offer = runner.guesser.offer
+            runner.guesser.offer = lambda chat: offers.append(offer(chat)) or offers[-1]
+        watched = seeing.submit(rig, *turns, length=40)
+        rig.settle()
+        assert not drafts or (offers[-1] and rig.stats.drafted_tokens > 10)
+        rig.close()
+        return watched.tokens, watched.cached > 50
+
+    for turns in (["look 0"], ["look 0", "yes", "more"]):
+        tokens, reused = answer(*turns, drafts=True)
+        assert (tokens, reused) == (answer(*turns, drafts=False)[0], len(turns) > 1)

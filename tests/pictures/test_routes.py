@@ -45,6 +45,9 @@ def home(tmp_path_factory):
         picture_tokens = 64
         [models.ranker]
         source = "{fetch("cross-encoder/ms-marco-MiniLM-L6-v2", folder)}"
+        [models.scaled]
+        source = "{fetch("cross-encoder/ms-marco-MiniLM-L6-v2", folder)}"
+        scores = "0-1"
     """)
     text = write_tiny("attention", folder / "text.gguf", template=PARTS_ONLY)
     running = Server(folder, text, "--config", folder / "hearthd.toml", "--ctx", 2048)
@@ -176,6 +179,9 @@ def test_the_reranker_scores_as_transformers_does(home):
     ] == [1, 0, 2]
     scaled = home.http.post("/rerank", json=query | {"texts": documents[:2], "raw_scores": False}).json()
     assert [each["score"] for each in scaled] == pytest.approx([0.9998, 0.0131], abs=0.001)
+    assert (
+        home.http.post("/rerank", json=query | {"texts": documents[:2], "model": "scaled"}).json() == scaled
+    )
 
 
 @pytest.mark.slow
