@@ -91,11 +91,17 @@ function leave() {
 }
 
 export function startAfresh() {
-  // One sign-out is several changes to storage, and each would start the reload over again.
-  removeEventListener("storage", followOtherTabs);
   if (account.unlock && !allAccounts().some((each) => each.slot === slot && each.unlock)) forgetDrafts();
+  // One sign-out is several changes to storage, and each would start the reload over again.
+  if (document.body.hidden) return;
   dispatchEvent(new Event("leaving"));
   history.replaceState(null, "", location.pathname + location.search);
+  reload();
+}
+
+// A reload can be slow, or be stopped. The last person's chats must not stay on show meanwhile.
+function reload() {
+  document.body.hidden = true;
   location.reload();
 }
 
@@ -108,7 +114,7 @@ function followOtherTabs() {
   dispatchEvent(new Event("account"));
 }
 addEventListener("storage", followOtherTabs);
-addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+addEventListener("pageshow", ({ persisted }) => persisted && reload());
 
 // The base URL in whatever was pasted, or null. Empty means this page's own server.
 export function parseServer(text) {

@@ -58,6 +58,24 @@ def test_a_tab_that_is_leaving_does_not_start_over(scripted, open_tab):
     assert tab.page.evaluate("window.name") == "left "
 
 
+def test_a_tab_whose_reload_is_stopped_shows_nothing_of_who_signed_out(scripted, open_tab):
+    device = Device(scripted)
+    device.store("old", "Old", "question", "a private answer").raise_for_status()
+    tab = open_tab(link(scripted, device))
+    tab.chats.first.click()
+    expect(tab.log).to_contain_text("a private answer")
+    tab.page.locator("#person").click()
+    tab.button("Sign out").click()
+    tab.page.route(f"{scripted.url}/", lambda route: route.fulfill(status=204))  # As Esc does, it stays put.
+    with tab.page.expect_request(f"{scripted.url}/"):
+        tab.in_dialog("Sign out").click()
+    expect(tab.log).to_be_hidden()
+    expect(tab.box).to_be_hidden()
+    tab.page.unroute_all()
+    tab.page.reload()
+    expect(tab.page.get_by_text("Open your link")).to_be_visible()
+
+
 def test_old_chats_can_be_read_when_no_new_ones_are_kept(scripted, open_tab):
     device = Device(scripted)
     device.store("old", "Old", "question", "the old answer").raise_for_status()
