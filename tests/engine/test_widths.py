@@ -144,20 +144,28 @@ def test_a_useless_model_is_soon_left_alone_but_gets_another_chance(doubt):
     assert len(draft) > 1
 
 
+def is_asked(model, length=128):
+    drafter, tokens, model.taken = Drafter(), [1], 0
+    while len(tokens) < length:
+        draft = propose(drafter, tokens, guesser=model)
+        tokens += range(tokens[-1] + 1, tokens[-1] + 2 + len(draft) * model.right)
+    return model.taken > 0
+
+
 def test_a_useless_model_sits_most_answers_out_until_it_does_well_again():
     model = Counting([0.1] * 15, right=False)
-
-    def is_asked():
-        drafter, tokens, model.taken = Drafter(), [1], 0
-        while len(tokens) < 128:
-            draft = propose(drafter, tokens, guesser=model)
-            tokens += range(tokens[-1] + 1, tokens[-1] + 2 + len(draft) * model.right)
-        return model.taken > 0
-
-    asked = [answer for answer in range(1, 21) if is_asked()]
-    assert asked[0] == 1 and [answer for answer in asked if answer > 3] == [8, 16]
+    assert [answer for answer in range(1, 21) if is_asked(model)] == [1, 2, 10, 18]
     model.right = True
-    assert [answer for answer in range(21, 28) if is_asked()] == [24, 25, 26, 27]
+    assert [answer for answer in range(21, 30) if is_asked(model)] == [26, 27, 28, 29]
+
+
+@pytest.mark.parametrize("turns", [(2, 128), (128, 2)])
+def test_short_answers_do_not_use_up_the_retrials(turns):
+    model = Counting([0.1] * 15, right=False)
+    for length in turns * 10:
+        is_asked(model, length)
+    model.right = True
+    assert [is_asked(model, length) for length in turns * 6][-2:] == [True, True]
 
 
 def test_a_long_chat_is_read_only_for_a_long_answer():

@@ -23,6 +23,7 @@ _HEAD_START = 8  # Steps.
 # Even a trial means reading the chat. A guesser that would not pay at twice its usual odds sits answers out.
 _HOPE = 2
 _RETRIAL_EVERY = 8  # Answers.
+_FAIR_TRIAL = 4  # Guesses. An answer too short to judge as many leaves the retrial to the next one.
 _HISTORY_KEPT = 0.99
 
 
@@ -57,9 +58,9 @@ class _Record:
 
     def __init__(self, prior: Prior, history: History) -> None:
         self._history = history
-        history.answers += 1
-        hope = _HOPE * history.right / history.tried
-        self.best_hope = min(hope, prior.odds) if history.answers % _RETRIAL_EVERY else prior.odds
+        self.hope = _HOPE * history.right / history.tried
+        self.is_doubted = self.hope < prior.odds and history.answers_since_trial < _RETRIAL_EVERY
+        self._judged = 0
         self._kept = prior.kept
         self._tried = prior.weight
         self._wrong, self._doubt = prior.weight * (1 - prior.odds), prior.weight * prior.doubt
@@ -90,6 +91,9 @@ class _Record:
             self._doubt = self._kept * self._doubt + sum(self._doubts[: right + wrong])
             self._history.right = _HISTORY_KEPT * self._history.right + right
             self._history.tried = _HISTORY_KEPT * self._history.tried + right + wrong
+            self._judged += right + wrong
+            if self._judged >= _FAIR_TRIAL:
+                self._history.answers_since_trial = 0
             if right:
                 self.rest, self.next_trial = _BACKOFF, 0
         self._tokens, self._doubts = array("i"), []
@@ -104,11 +108,8 @@ class Drafter:
         for record in self._records.values():
             record.learn(chat.tokens)
         self._steps += 1
-        offers = [
-            (offer, self._record_of(offer))
-            for guesser in guessers
-            if (offer := guesser.offer(chat)) and self._is_worth_asking(offer, step)
-        ]
+        offers = [(offer, self._record_of(offer)) for guesser in guessers if (offer := guesser.offer(chat))]
+        offers = [(offer, record) for offer, record in offers if self._is_worth_asking(offer, record, step)]
         rates = [step.best_rate(record.odds, offer.seconds) for offer, record in offers]
         draft, start, best = array("i"), len(chat.tokens), max(rates, default=0.0)
         for (offer, record), rate in zip(offers, rates, strict=True):
@@ -125,14 +126,15 @@ class Drafter:
 
     def _record_of(self, offer: Offer) -> _Record:
         if offer.prior not in self._records:
-            self._records[offer.prior] = _Record(offer.prior, offer.history or History())
+            history = offer.history or History()
+            history.answers_since_trial += 1
+            self._records[offer.prior] = _Record(offer.prior, history)
         return self._records[offer.prior]
 
-    def _is_worth_asking(self, offer: Offer, step: Step) -> bool:
+    def _is_worth_asking(self, offer: Offer, record: _Record, step: Step) -> bool:
         if offer.reading_seconds * _PATIENCE > self._steps * step.cost(()):
             return False
-        hope = self._record_of(offer).best_hope
-        return hope == offer.prior.odds or bool(step.best_rate(hope, offer.seconds))
+        return not record.is_doubted or bool(step.best_rate(record.hope, offer.seconds))
 
 
 def _draft(offer: Offer, record: _Record, start: int, step: Step, rate: float) -> array[int]:

@@ -38,7 +38,7 @@ class History:
 
     right: float = 2.0
     tried: float = 3.0
-    answers: int = 0
+    answers_since_trial: int = 0
 
 
 @dataclass(frozen=True)
