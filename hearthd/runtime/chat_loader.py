@@ -17,7 +17,7 @@ from hearthd.runtime.chat_model import ChatModel
 from hearthd.runtime.engine.cache.disk import Disk
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.devices import GPU, Device
+from hearthd.runtime.llama.devices import GPU, Device, is_cuda
 from hearthd.runtime.llama.guesser_loader import GuesserLoader
 from hearthd.runtime.llama.kernels import plugin
 from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
@@ -84,7 +84,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
         )
         runner = Runner(model, config, on_cpu=not layout.shares, allocated=allocated)
         runner.copies_weights = bool(layout.shares) and self.plan.uses_cpu
-        on_cuda = any(name.startswith(("CUDA", "ROCm")) for name in layout.shares)
+        on_cuda = any(map(is_cuda, layout.shares))
         runner.idle_cells_cost = on_cuda and not runner.context.attends_by_sequence
         if loader.wanted and layout.guesser and runner.can_draft:
             runner.guesser = loader.load(runner.context, context_params(config), layout)

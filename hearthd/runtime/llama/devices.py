@@ -12,6 +12,11 @@ CPU, GPU, INTEGRATED_GPU = 0, 1, 2  # ggml_backend_dev_type
 _DRIVER_CONTEXT = 400 << 20  # An estimate: it varies with the card and the driver.
 
 
+def is_cuda(name: str) -> bool:
+    """ROCm runs llama.cpp's CUDA backend too."""
+    return name.startswith(("CUDA", "ROCm"))
+
+
 @dataclass(frozen=True)
 class Device:
     pointer: int
@@ -30,7 +35,7 @@ class Device:
     @property
     def overhead(self) -> int:
         """What its driver takes for each process that uses it, which llama.cpp does not count."""
-        return _DRIVER_CONTEXT if self.name.startswith(("CUDA", "ROCm")) else 0
+        return _DRIVER_CONTEXT if is_cuda(self.name) else 0
 
     @property
     def is_worker(self) -> bool:
