@@ -1,5 +1,7 @@
 """The default model's twin at its full size. The benchmark itself refuses a twin that loops."""
 
+import os
+
 import pytest
 
 from bench import bandwidth, prompts, twins
@@ -12,6 +14,10 @@ from hearthd.errors import HearthError
 @pytest.mark.slow
 def test_it_writes_without_looping_in_the_memory_that_was_planned(start_server):
     path = twins.find_twin("gemma-4-e2b")
+    # A file that was just written is cached in large blocks, and touching one row makes a block resident.
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     server = start_server(path, "--ctx", 2048)
     answer = server.chat(prompts.OPEN_QUESTION, max_tokens=48, temperature=0).json()
     text = answer["choices"][0]["message"]["content"]
