@@ -55,6 +55,7 @@ if __name__ == "__main__":
 
     inspection.RUNTIME = "tests.scripted"
     key_cache.FRESH_SECONDS = 0  # So that tests need not wait for a new key.
+    key_cache.PATIENCE_SECONDS = 5  # Even on a busy machine.
     vars(limits).update(json.loads(os.environ.get("SCRIPT_LIMITS", "{}")))
     if os.environ.get("SCRIPT_LOAD_FOREVER"):
         catalog.locate = load_forever

@@ -1,6 +1,7 @@
 """The server's copy of the keys and people, which commands in other processes may change at any time."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
@@ -19,7 +20,7 @@ log = logging.getLogger("hearthd.auth")
 P = ParamSpec("P")
 T = TypeVar("T")
 FRESH_SECONDS = 1.0
-_PATIENCE_SECONDS = 0.25
+PATIENCE_SECONDS = 0.25
 
 
 class KeyCache:
@@ -48,11 +49,10 @@ class KeyCache:
         return self.people.get(key.person) or Person(key.person, key.name)
 
     async def refresh(self) -> None:
-        if self._reading is None and time.monotonic() - self._read_at > FRESH_SECONDS:
-            self._reading = asyncio.create_task(self._reread())
-        if self._reading:
-            # A writer on a slow disk can hold the file for seconds. The keys in hand will do until then.
-            await asyncio.wait([self._reading], timeout=_PATIENCE_SECONDS)
+        # A writer on a slow disk can hold the file for seconds. The keys in hand will do until then.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await self._read_since(time.monotonic() - FRESH_SECONDS)
 
     async def change(self, write: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs `write` on a thread, and returns once its change is in force."""
@@ -61,13 +61,16 @@ class KeyCache:
         return result
 
     async def reload(self) -> None:
-        if self._reading:
+        await self._read_since(time.monotonic())
+
+    async def _read_since(self, moment: float) -> None:
+        """A read that is under way may have begun too early, and missed a change."""
+        while self._read_at <= moment:
+            self._reading = self._reading or asyncio.create_task(self._reread())
             await asyncio.wait([self._reading])
-        self._reading = self._reading or asyncio.create_task(self._reread())
-        await asyncio.wait([self._reading])
 
     async def _reread(self) -> None:
-        self._read_at, before = time.monotonic(), self.people
+        began, before = time.monotonic(), self.people
         try:
             (self.keys, self.people), today = await asyncio.to_thread(
                 lambda: (self._read(), self._ledger.read_today())
@@ -79,7 +82,7 @@ class KeyCache:
                 log.error("Keeping the keys as they were: %s", error)
             self._problem = error.message
         finally:
-            self._reading = None
+            self._read_at, self._reading = began, None
         for person, old in before.items():
             if person not in self.people:
                 self.on_removed(person)
