@@ -147,6 +147,7 @@ def test_sighup_ends_streams_and_saves_usage_as_sigterm_does(start_scripted):
     server.say("x" * 1000, delay=0.01)
     device = Device(server)
     device.send("c", "stored")
+    wait_until(lambda: "xx" in device.get("/chats/c")["messages"][1].get("content", ""))
     with server.http.stream(
         "POST", "/v1/chat/completions", json={"messages": user("hi"), "stream": True}
     ) as reply:
