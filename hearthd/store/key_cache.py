@@ -49,10 +49,13 @@ class KeyCache:
         return self.people.get(key.person) or Person(key.person, key.name)
 
     async def refresh(self) -> None:
+        moment = time.monotonic() - FRESH_SECONDS
+        if self._read_at > moment:  # Most requests end here, and need no timer.
+            return
         # A writer on a slow disk can hold the file for seconds. The keys in hand will do until then.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE_SECONDS):
-                await self._read_since(time.monotonic() - FRESH_SECONDS)
+                await self._read_since(moment)
 
     async def change(self, write: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs `write` on a thread, and returns once its change is in force."""
