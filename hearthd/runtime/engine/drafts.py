@@ -86,12 +86,13 @@ class _Record:
         if self._tokens and (came := len(tokens) - self._start):
             right = common_prefix(self._tokens, tokens[self._start :])
             wrong = right < min(len(self._tokens), came)
+            judged = right + wrong
             self._wrong = self._kept * self._wrong + wrong
-            self._tried = self._kept * self._tried + right + wrong
-            self._doubt = self._kept * self._doubt + sum(self._doubts[: right + wrong])
+            self._tried = self._kept * self._tried + judged
+            self._doubt = self._kept * self._doubt + sum(self._doubts[:judged])
             self._history.right = _HISTORY_KEPT * self._history.right + right
-            self._history.tried = _HISTORY_KEPT * self._history.tried + right + wrong
-            self._judged += right + wrong
+            self._history.tried = _HISTORY_KEPT * self._history.tried + judged
+            self._judged += judged
             if self._judged >= _FAIR_TRIAL:
                 self._history.answers_since_trial = 0
             if right:
