@@ -243,6 +243,7 @@ def test_no_route_reaches_another_persons_chat_and_admin_routes_refuse_other_key
     victim, admin = Device(home), Device(home, "--admin")
     sent, unsent = (victim.attach("c", name, b"private file").json()["id"] for name in ("a.txt", "b.txt"))
     victim.send("c", "private question", id="answer", question="question", files=[sent])
+    wait_until(lambda: "private" in victim.get("/chats/c")["messages"][1].get("content", ""))
     person = victim.get("/me")["id"]
     routes = [route.split() for route in home.http.get("/").json()["routes"]]
     body = {
