@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from hearthd.errors import HearthError
 
-IMPORT_TYPES = ("Q8_0", "Q4_0", "F16")
+IMPORT_TYPES = ("Q4_K_M", "Q8_0", "Q4_0", "F16")
 # All of a Whisper model that is ready for CTranslate2.
 WHISPER_FILES = re.compile(r"model\.bin|(config|tokenizer|vocabulary)\.json|vocabulary\.txt")
 

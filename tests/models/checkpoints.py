@@ -23,6 +23,7 @@ CASES = {
     },
     "llama-rope-linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "llama-rope-yarn": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, **SHORT}},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 5, "rope_theta": 5e6, "pad_token_id": None},
     "qwen2": {"model_type": "qwen2", "rope_theta": 1e6, "sliding_window": 8, "use_sliding_window": False},
     "qwen2-tied-yarn": {
         "model_type": "qwen2",

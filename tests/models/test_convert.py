@@ -58,6 +58,36 @@ def test_quantizations(tag, stored, likeness, folder):
         assert np.corrcoef(last_logits(model, PROMPT), last_logits(reference, PROMPT))[0, 1] > likeness
 
 
+def test_q4_k_m_is_made_by_llama_cpp_and_is_the_default_for_a_large_model(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path / "wide", hidden_size=256, intermediate_size=256)
+    exact = convert(folder)
+    monkeypatch.setattr(importer, "_LARGE_MODEL_WEIGHTS", 1000)
+    stages = set()
+    path = convert(folder, "", lambda loading: stages.add(loading.stage))
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    assert (types["blk.0.attn_q.weight"], types["output.weight"]) == ("Q4_K", "Q6_K")
+    assert "Q4_K_M" in path.name and "Quantizing m to Q4_K_M" in stages
+    assert not list(path.parent.glob("*.partial"))
+    with load(path) as model, load(exact) as reference:
+        assert np.corrcoef(last_logits(model, PROMPT), last_logits(reference, PROMPT))[0, 1] > 0.9
+
+
+def test_quantizing_that_is_cancelled_leaves_nothing(folder):
+    def cancel(loading):
+        if loading.stage.startswith("Quantizing"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(folder, "Q4_K_M", cancel)
+    assert [path.name for path in (folder.parent / "store").iterdir()] == ["import.lock"]
+
+
+def test_the_makers_sampling_is_kept(folder):
+    write_json(folder / "generation_config.json", {"do_sample": True, "temperature": 0.5, "top_k": 20})
+    metadata = read_metadata(convert(folder))
+    assert (metadata["general.sampling.temp"], metadata["general.sampling.top_k"]) == (0.5, 20)
+
+
 def test_rows_that_do_not_fill_blocks_stay_f16(tmp_path):
     with load(convert(write_checkpoint(tmp_path / "odd", intermediate_size=100), "Q8_0")) as model:
         assert np.isfinite(last_logits(model, PROMPT)).all()
@@ -146,6 +176,7 @@ def test_the_chat_template_is_found_in_each_of_its_places(folder):
         ("config", {"model_type": "gemma3"}, "gemma3 architecture"),
         ("config", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
         ("config", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own code"),
+        ("config", {"model_type": "smollm3", "no_rope_layers": [0, 1]}, "no_rope_layers"),
         ("config", {"hidden_act": "gelu"}, "hidden_act"),
         ("config", {"use_sliding_window": True}, "use_sliding_window"),
         ("config", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

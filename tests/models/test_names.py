@@ -136,7 +136,7 @@ def test_safetensors_are_converted_only_for_what_no_gguf_offers():
     listing = ["config.json", "model.safetensors", "m-Q8_0.gguf"]
     assert choose_file(listing, "Q8_0", embedding=False, location="o/n") == "m-Q8_0.gguf"
     assert choose_file(listing, "f16", embedding=False, location="o/n") is None
-    with pytest.raises(HearthError, match=r"offers F16, Q4_0, Q8_0\. For another, use a GGUF"):
-        choose_file(listing, "Q4_K_M", embedding=False, location="o/n")
+    with pytest.raises(HearthError, match=r"offers F16, Q4_0, Q4_K_M, Q8_0\. For another, use a GGUF"):
+        choose_file(listing, "Q5_K_M", embedding=False, location="o/n")
     with pytest.raises(HearthError, match="Use a GGUF"):
         choose_file(["config.json", "pytorch_model.bin"], "", embedding=False, location="o/n")

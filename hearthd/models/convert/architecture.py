@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from hearthd.models.convert.checkpoint import read_json, unsupported
 
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "bert": gguf.MODEL_ARCH.BERT,
@@ -70,6 +72,7 @@ def write_architecture(writer: gguf.GGUFWriter, config: dict[str, Any], folder: 
         _write_encoder(writer, config)
     else:
         _write_decoder(writer, config)
+        _write_sampling(writer, read_json(folder / "generation_config.json"))
     if is_reranker(config):
         writer.add_pooling_type(gguf.PoolingType.RANK)
         writer.add_uint32("bert.second_segment_offset", config["vocab_size"])
@@ -95,6 +98,10 @@ def _write_decoder(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     _require(config, hidden_act="silu", use_sliding_window=False, rope_interleaved=False, is_causal=True)
     if config["model_type"] == "qwen3":
         _require(config, attention_bias=False)
+    if config["model_type"] == "smollm3":
+        # llama.cpp always leaves the rope out of every fourth layer.
+        uses_rope = [int(layer % 4 != 3) for layer in range(config["num_hidden_layers"])]
+        _require(config, no_rope_layers=uses_rope, no_rope_layer_interval=4)
     writer.add_head_count_kv(config.get("num_key_value_heads", config["num_attention_heads"]))
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
     writer.add_key_length(head_size(config))
@@ -124,6 +131,22 @@ def _write_decoder(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         case other:
             raise unsupported(f"{config['model_type']} with {other} rope scaling")
     writer.add_context_length(context)
+
+
+def _write_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
+    """The makers' recommendations, which apply where a request sets nothing."""
+    if not generation.get("do_sample"):
+        return
+    adders: dict[str, Callable[[Any], None]] = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for name, add in adders.items():
+        if generation.get(name) is not None:
+            add(generation[name])
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from hearthd.models.convert import architecture, vision
+from hearthd.models.convert import architecture, quantize, vision
 from hearthd.models.convert.checkpoint import Tensor, parse_header, read_tensors, unsupported
 from hearthd.models.convert.tokenizer import write_tokenizer
 from hearthd.models.files import ProgressCallback, need_disk
@@ -23,6 +23,7 @@ from hearthd.models.writing import after_header, convert_once
 from hearthd.protocol.messages import Loading
 
 _BLOCK = 1 << 18  # Weights converted at once.
+_LARGE_MODEL_WEIGHTS = 2_000_000_000
 # Buffers that llama.cpp computes for itself, and BERT's pre-training heads.
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|position_ids$|^pooler\.|^cls\.")
 _RANKING_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
@@ -70,34 +71,52 @@ def convert(
     folder: Path, store: Path, name: str, tag: str, origin: str, edition: object, progress: ProgressCallback
 ) -> Path:
     writer, config = describe(folder)
-    tag = tag.upper() or ("F16" if config["model_type"] == "bert" else "Q8_0")
+    with blaming(folder):
+        tensors = read_tensors(folder)
+    tag = tag.upper() or _default_tag(folder, config, tensors)
 
     def write(target: Path) -> None:
-        tensors = read_tensors(folder)
         if "vision_config" in config:  # First, so that a model that is there has its projector.
             projector, layers = vision.describe_projector(config, folder)
             outputs = list(_plan_projector(tensors, layers, Type.F16 if tag == "F16" else Type.Q8_0))
-            stage = f"Converting the projector of {name}"
-            _publish(projector, outputs, store / f"mmproj-{target.name}", stage, progress)
-        outputs = list(_plan(tensors, config, Type[tag]))
+            with _replacing(store / f"mmproj-{target.name}") as partial:
+                _write(projector, outputs, partial, f"Converting the projector of {name}", progress)
         writer.add_name(name)
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{tag}"])
-        _publish(writer, outputs, target, f"Converting {name} to {tag}", progress)
+        # numpy cannot write K-quants, so llama.cpp makes them from F16.
+        written = "F16" if tag == quantize.TAG else tag
+        outputs = list(_plan(tensors, config, Type[written]))
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{written}"])
+        stage = f"Converting {name} to {written}"
+        if tag == quantize.TAG:
+            f16_bytes = sum(output.size for output in outputs)
+            need_disk(store, f16_bytes + quantize.size_from(f16_bytes), f"Converting {name} to {tag}")
+        with _replacing(target) as partial:
+            _write(writer, outputs, partial, stage, progress)
+            if tag == quantize.TAG:
+                quantize.in_place(partial, f"Quantizing {name} to {tag}", progress)
 
     with blaming(folder):
         return convert_once(store, f"{name}-{tag}", origin, edition, write)
 
 
-def _publish(
-    writer: gguf.GGUFWriter, outputs: list[_Output], target: Path, stage: str, progress: ProgressCallback
-) -> None:
+def _default_tag(folder: Path, config: dict[str, Any], tensors: list[Tensor]) -> str:
+    """Four bits make a large model much faster at little cost, but they spoil a small one."""
+    if config["model_type"] == "bert":
+        return "F16"
+    weights = sum(math.prod(tensor.shape) for tensor in tensors)
+    embeds = (folder / "modules.json").exists()  # Its vectors are compared with ones made elsewhere.
+    return quantize.TAG if weights >= _LARGE_MODEL_WEIGHTS and not embeds else "Q8_0"
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `target` once it is whole."""
     # One name for every import, so that killed ones cannot pile up.
     partial = target.with_name("import.partial")
-    partial.unlink(missing_ok=True)
-    need_disk(target.parent, sum(output.size for output in outputs), stage)
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for left_over in target.parent.glob("import*.partial"):
+        left_over.unlink()
     try:
-        _write(writer, outputs, partial, stage, progress)
+        yield partial
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
@@ -138,7 +157,7 @@ def _plan(tensors: list[Tensor], config: dict[str, Any], wanted: Type) -> Iterat
             raise unsupported(f"a {kind} model with the tensor {tensor.name}")
         rows = max(1, _BLOCK // math.prod(tensor.shape[1:]) // head) * head  # Whole heads.
         blocks = tensor.blocks(rows)
-        if kind == "llama" and re.search(r"\.attn_[qk]\.", name):
+        if kind in ("llama", "smollm3") and re.search(r"\.attn_[qk]\.", name):
             blocks = (_interleave(block, head) for block in blocks)
         output = _Output(name, tensor.shape, _stored_type(name, tensor.shape, wanted), blocks)
         yield (
@@ -196,7 +215,9 @@ def _write(
     writer: gguf.GGUFWriter, outputs: list[_Output], path: Path, stage: str, progress: ProgressCallback
 ) -> None:
     total, done = sum(output.size for output in outputs), 0
+    need_disk(path.parent, total, stage)
     progress(Loading(stage, 0.0, total))
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for output in outputs:
         writer.add_tensor_info(output.name, output.shape, np.dtype(np.float32), output.size, output.type)
     with after_header(writer, path) as file:
