@@ -45,6 +45,7 @@ lint: setup-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/mypy
+	$(BIN)/python -m scripts.check_js
 
 bench: setup-dev
 	@$(BIN)/python -m bench $(ARGS)

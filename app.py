@@ -20,7 +20,7 @@ from hearthd.http.tls import Certificate
 from hearthd.ops import systemd
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
-from hearthd.store.people import PeopleStore
+from hearthd.store.people import FIRST_PERSON, PeopleStore
 from settings import Settings
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ def serve(settings: Settings) -> None:
         if systemd.output_is_kept():
             log.warning("There is no key yet. Make one with: %s key add NAME", invocation.program())
         else:
-            print(keys.welcome(url, store.add("owner", admin=store.is_unused()).secret), flush=True)
+            print(keys.welcome(url, store.add(FIRST_PERSON, admin=store.is_unused()).secret), flush=True)
     heap.prepare()
     app.run(
         sock=sock, ssl=tls, protocol=connections.Protocol, single_process=True, motd=False, access_log=False

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 import httpx
 
 from bench.servers import Hearthd, peak_resident
+from hearthd.store import key_cache
 from scripts import native
 
 
@@ -32,10 +34,18 @@ class Household:
         """Of each of its processes."""
         return [peak_resident(each) // 10**6 for each in self._server.tree()]
 
-    def command(self, *words: str) -> None:
+    def command(self, *words: str) -> str:
         state = str(self.folder / "state")
         program = [sys.executable, str(native.ROOT / "app.py")]
-        subprocess.run([*program, *words, "--state-dir", state], check=True, capture_output=True)
+        return subprocess.check_output(
+            [*program, *words, "--state-dir", state], stderr=subprocess.PIPE, text=True
+        )
+
+    def sign_in_as(self, person: str) -> None:
+        printed = self.command("key", "add", person)
+        self.key = re.findall(r"hd-\w+", printed)[0]
+        self.http.headers["authorization"] = f"Bearer {self.key}"
+        time.sleep(key_cache.FRESH_SECONDS + 0.1)  # Until then, the server would take it for a wrong key.
 
     def get(self, path: str) -> Any:
         return self.http.get(path).raise_for_status().json()

@@ -88,6 +88,11 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def last_prompt(self):
+        """For a scripted server: what the model was given for its latest answer."""
+        return self.script.with_name("prompt.txt").read_text()
+
     def cli(self, *args):
         return run_cli(*args, "--state-dir", self.state_dir)
 

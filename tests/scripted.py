@@ -11,7 +11,8 @@ from hearthd.protocol.messages import Loading
 class Scripted:
     """Where a constraint forbids the script's next token, the real sampler picks."""
 
-    def __init__(self, real, vocab):
+    def __init__(self, real, vocab, prompt):
+        Path(os.environ["SCRIPT_FILE"]).with_name("prompt.txt").write_text(vocab.detokenize(prompt))
         script = json.loads(Path(os.environ["SCRIPT_FILE"]).read_text())
         if script["text"] is None:
             raise SystemExit("the script killed the engine")
@@ -43,7 +44,7 @@ def serve(channel):
     from hearthd.runtime.llama.sampler import Samplers
 
     real_new = Samplers.new
-    Samplers.new = lambda self, options, prompt: Scripted(real_new(self, options, prompt), self.vocab)
+    Samplers.new = lambda self, options, prompt: Scripted(real_new(self, options, prompt), self.vocab, prompt)
     main.serve(channel)
 
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from bench import __main__ as bench
-from bench import chart, prompts, report, servers, workloads
+from bench import answers, chart, prompts, report, servers, workloads
 from bench.client import Answer, Client, Unmeasured, connect
 from bench.report import Results, Sample
 
@@ -243,3 +243,43 @@ def test_the_users_settings_do_not_tune_a_server(tmp_path, monkeypatch):
     environment = server.environment()
     assert [name for name in environment if name.startswith("HEARTHD_")] == ["HEARTHD_API_KEY"]
     assert environment["PATH"] == os.environ["PATH"]
+
+
+CIRCLE = [
+    {"geometry.area": {"radius": [3], "unit": ["sq cm", ""], "at": [{"x": [1.0], "tags": [["a"], ""]}]}}
+]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "right"),
+    [
+        ({"radius": 3, "at": {"x": 1}}, True),
+        ({"radius": 3, "unit": "Sq. cm", "at": {"x": 1, "tags": ["A"]}}, True),
+        ({"radius": 4, "at": {"x": 1}}, False),
+        ({"radius": "3", "at": {"x": 1}}, False),
+        ({"radius": 3, "at": {"x": True}}, False),
+        ({"radius": 3}, False),
+        ({"radius": 3, "at": {"x": 1}, "colour": "red"}, False),
+    ],
+)
+def test_a_call_is_right_only_with_the_right_arguments(arguments, right):
+    assert answers.are_right_calls([("geometry_area", arguments)], CIRCLE) == right
+
+
+def test_calls_may_come_in_any_order_but_none_may_be_missing_or_added():
+    one, two = ("f", {"n": 1}), ("f", {"n": 2})
+    right = [{"f": {"n": [1]}}, {"f": {"n": [2]}}]
+    verdicts = [
+        answers.are_right_calls(given, right) for given in ([two, one], [one], [one, one], [one, two, one])
+    ]
+    assert verdicts == [True, False, False, False]
+
+
+def test_the_answers_benchmark_scores_a_real_server(start_scripted):
+    server = start_scripted("--ctx", 2048)
+    server.say('<tool_call>{"name": "a_b", "arguments": {"n": 1.5}}</tool_call>')
+    function = {"name": "a.b", "parameters": {"type": "dict", "properties": {"n": {"type": "float"}}}}
+    case = {"id": "x", "messages": [{"role": "user", "content": "Go"}], "functions": [function]}
+    cases = [case | {"calls": calls} for calls in ([{"a.b": {"n": [1.5]}}], [{"a.b": {"n": [2]}}], [])]
+    outcomes = answers.measure(f"{server.url}/v1", "test-key", cases, {})
+    assert "| 1 of 3 (33%) | 1 of 2 (50%) | 0 of 1 (0%) |" in answers.summary("x", outcomes)

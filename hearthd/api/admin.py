@@ -3,7 +3,7 @@
 import asyncio
 import time
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from pydantic import Field
@@ -18,6 +18,7 @@ from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
 from hearthd.models import catalog_edit
 from hearthd.models.fetch import downloads
+from hearthd.protocol.requests import Effort
 from hearthd.store.keys import Key, KeyStore
 from hearthd.store.names import check_name, folded
 from hearthd.store.people import PeopleStore, Person, check_removable
@@ -37,6 +38,7 @@ class _Assistant(Body):
     model: str = ""
     prompt: str = Field(min_length=1, max_length=20_000)
     libraries: list[str] | None = Field(None, max_length=100)
+    reasoning_effort: Effort | Literal[""] | None = None  # An empty one is taken off.
 
 
 def blueprint() -> Blueprint:
@@ -197,8 +199,11 @@ async def save_assistant(request: Request) -> HTTPResponse:
     name = body.name.strip()
     changes: dict[str, Any] = {"system_prompt": body.prompt}
     changes |= {"libraries": body.libraries} if body.libraries else {}
+    if body.reasoning_effort:
+        changes["reasoning_effort"] = body.reasoning_effort
     if not body.model:
-        unset = ["libraries"] * (body.libraries == [])
+        emptied = {"libraries": body.libraries == [], "reasoning_effort": body.reasoning_effort == ""}
+        unset = [option for option, is_emptied in emptied.items() if is_emptied]
         await asyncio.to_thread(
             catalog_edit.set_options, host.settings.state_dir, _model(request, name).name, changes, unset
         )

@@ -15,6 +15,7 @@ from hearthd.api.context import Request
 from hearthd.errors import HearthError, not_found
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import Frames, event, json_reply, write_stream
+from hearthd.serving.chats.answer import Answer
 from hearthd.serving.chats.prompt import Ask, Draft
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
 from hearthd.store.chat_parts import Chat, Id, StoredMessage
@@ -23,7 +24,7 @@ from hearthd.store.chats import ChatStore
 _Title = Annotated[str, StringConstraints(strip_whitespace=True, max_length=200)]
 
 
-class _Stop(Body):
+class _WhichAnswer(Body):
     id: Id | None = None  # So that a Stop which arrives late leaves the next answer alone.
 
 
@@ -58,6 +59,7 @@ def blueprint() -> Blueprint:
         ("GET", "/<chat>/events", events, "watch"),
         ("POST", "/<chat>/answers", ask, "answer"),
         ("POST", "/<chat>/stop", stop, "other"),
+        ("POST", "/<chat>/answer-now", answer_now, "other"),
         ("POST", "/<chat>/read-ahead", read_ahead, "read-ahead"),
         ("POST", "/<chat>/files", add_file, "other"),
         ("GET", "/<chat>/files/<file>", read_file, "other"),
@@ -157,9 +159,21 @@ async def ask(request: Request, chat: str) -> HTTPResponse:
     return json_reply({"id": body.id})
 
 
+async def _running_answer(request: Request, chat: str) -> Answer | None:
+    storage = _open(request, chat)
+    body = validate(_WhichAnswer, read_object(request) if request.body else {})
+    return await request.session.chats.running_answer(storage, body.id)
+
+
 async def stop(request: Request, chat: str) -> HTTPResponse:
-    storage, body = _open(request, chat), validate(_Stop, read_object(request) if request.body else {})
-    await request.session.chats.stop(storage, body.id)
+    if answer := await _running_answer(request, chat):
+        await answer.stop()
+    return json_reply({})
+
+
+async def answer_now(request: Request, chat: str) -> HTTPResponse:
+    if answer := await _running_answer(request, chat):
+        answer.end_reasoning()
     return json_reply({})
 
 

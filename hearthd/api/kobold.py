@@ -19,9 +19,10 @@ from hearthd.errors import HearthError
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.protocol.messages import Tokenize
+from hearthd.protocol.updates import Choice
 from hearthd.serving.admission import Work
 from hearthd.serving.calls import call_model
-from hearthd.serving.generation import Choice, Delta, Generation, Waiting
+from hearthd.serving.generation import Delta, Generation, Waiting
 
 # Kobold Lite picks features by this number. 1.74 brings XTC; 1.88 would leave its placeholders to us.
 _KOBOLDCPP_VERSION = "1.74"

@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict, replace
-from typing import TypeVar
 
 from pydantic import Field, StrictInt
 from sanic import Blueprint, HTTPResponse
@@ -33,12 +32,8 @@ class _File(Body):
 
 class _Common(Controls):
     stream: bool = False
-    warming: bool = False
     n_indent: int = 0  # It ends before a line that is indented less.
     t_max_predict_ms: float = 0  # It ends at the first line break after this long.
-
-
-B = TypeVar("B", bound=_Common)
 
 
 class _Infill(_Common):
@@ -58,7 +53,7 @@ class _Completion:
 
     def __init__(self, body: _Common, generation: Generation) -> None:
         self._body, self._generation = body, generation
-        self._cut = 0 if body.warming else None
+        self._cut: int | None = None
         self.text = ""
 
     async def pieces(self) -> AsyncIterator[str | Waiting]:
@@ -132,7 +127,8 @@ async def embedding(request: Request) -> HTTPResponse:
 
 
 async def complete(request: Request) -> HTTPResponse | None:
-    data, body = _read(request, _Prompt)
+    data = read_object(request)
+    body = validate(_Prompt, data)
     if data.get("n_probs"):
         raise HearthError("n_probs is not supported. /v1/completions has logprobs.", param="n_probs")
     generation_request = replace(
@@ -142,7 +138,8 @@ async def complete(request: Request) -> HTTPResponse | None:
 
 
 async def infill(request: Request) -> HTTPResponse | None:
-    data, body = _read(request, _Infill)
+    data = read_object(request)
+    body = validate(_Infill, data)
     generation_request = replace(
         body.to_base_request(data),
         prompt=body.input_prefix + body.prompt,
@@ -155,12 +152,6 @@ async def infill(request: Request) -> HTTPResponse | None:
         able = (each for each in [model, *await request.allowed.listing()] if each.info.fills_in)
         model = next(able, model)
     return await _answer(request, model, body, generation_request)
-
-
-def _read(request: Request, kind: type[B]) -> tuple[Json, B]:
-    data = read_object(request)
-    warming = data.get("n_predict") == 0  # Editors send this to have the other files read ahead.
-    return data, validate(kind, data | {"warming": warming} | ({"n_predict": 1} if warming else {}))
 
 
 async def _answer(

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from hearthd.protocol.updates import Usage
+from hearthd.protocol.updates import Choice, Usage
 from hearthd.serving.chats.live import LiveChats
-from hearthd.serving.generation import Choice, Generation
+from hearthd.serving.generation import Generation
 from hearthd.serving.pins import PinTries
 
 

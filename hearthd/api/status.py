@@ -93,6 +93,8 @@ def _model_entry(request: Request, model: Model) -> dict[str, Any]:
         "kind": model.kind,
         "languages": model.info.metadata.get("general.languages", []),
         "features": model.capabilities,
+        "thinking_switch": model.info.has_thinking_switch,
+        "thinks_first": model.thinks_first,
         "state": model.state,
     }
 

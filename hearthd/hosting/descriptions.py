@@ -21,7 +21,7 @@ from hearthd.models.options import PROCESS
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import MemoryLimits
 
-_VERSION = 2
+_VERSION = 3
 
 
 class Describer:

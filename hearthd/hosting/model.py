@@ -49,6 +49,14 @@ class Model:
         return info.sees if info else self.supervisor.spec.projector is not None
 
     @property
+    def thinks_first(self) -> bool:
+        """On the page, until someone says otherwise."""
+        effort = self.entry.options.reasoning_effort
+        if effort is None:
+            return self.info.always_thinks
+        return effort != "none" and (self.info.always_thinks or self.info.has_thinking_switch)
+
+    @property
     def capabilities(self) -> list[str]:
         """In Ollama's words. Any chat model can call tools, because calls are held to a grammar."""
         if not self.supervisor.kind.generates:

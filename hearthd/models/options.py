@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from hearthd.errors import HearthError
-from hearthd.protocol.requests import GenerationRequest, Message, Sampling
-from settings import Many, Settings, first_problem
+from hearthd.protocol.requests import Effort, GenerationRequest, Message, Sampling
+from settings import Keyword, Many, Settings, first_problem
 
 # These settings shape a model's process. The others here only fill in a request.
 PROCESS = (
@@ -33,6 +33,9 @@ class Own(BaseModel):
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ] = Field((), description="A string that ends an answer, for chats that bring none", max_length=256)
     answer_tokens: int = Field(0, ge=0, description="The longest answer, for requests that set no limit")
+    reasoning_effort: Keyword[Effort] | None = Field(
+        None, description="none, minimal, low, medium, high, xhigh or max, for requests that do not say"
+    )
     libraries: Many[str] = Field((), description="A library that its answers draw on, by name")
     scores: Literal["raw", "0-1"] = Field("raw", description="A reranker's scale, for apps that cannot ask")
     pinned: bool = Field(False, description="Keep it loaded, whatever else needs the room")
@@ -49,6 +52,7 @@ class ModelOptions:
     system_prompt: str = ""
     stop: tuple[str, ...] = ()
     answer_tokens: int = 0
+    reasoning_effort: Effort | None = None
     libraries: tuple[str, ...] = ()
     scores: str = "raw"
     pinned: bool = False
@@ -62,6 +66,7 @@ class ModelOptions:
             request = replace(request, max_tokens=self.answer_tokens)
         if request.prompt is not None:
             return request
+        request = replace(request, default_effort=self.reasoning_effort)
         if self.system_prompt and not any(message.role == "system" for message in request.messages):
             request = replace(request, messages=(Message("system", self.system_prompt), *request.messages))
         return replace(request, stop=self.stop) if self.stop and not request.stop else request

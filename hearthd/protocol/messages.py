@@ -106,7 +106,9 @@ class ModelInfo:
     kernels: str = ""
     dimensions: int = 0  # Of an embedding model's vectors.
     template: str = ""
-    thinks: bool = False
+    thinks: bool = False  # Its template has tags for reasoning.
+    has_thinking_switch: bool = False
+    always_thinks: bool = False
     sees: bool = False
     projector_problem: str = ""  # Why it cannot see, if it has a projector.
     fills_in: bool = False  # Whether it has fill-in-the-middle tokens.
@@ -224,6 +226,13 @@ class Result:
 @dataclass(frozen=True)
 class Cancel:
     """Harmless if the call has ended."""
+
+    call: int
+
+
+@dataclass(frozen=True)
+class EndReasoning:
+    """Close the call's thought, so that its answer begins. Harmless if there is none."""
 
     call: int
 

@@ -13,6 +13,9 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Window = Annotated[int, Field(ge=-1, lt=2**31)]
 
 Stage = Literal["top_n_sigma", "top_k", "top_a", "tfs", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+Penalty = Literal["penalties", "dry"]  # These always come before the stages.
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # A bias this low bans a token. It is finite so that a grammar can still force the token.
 BAN = -1e9
@@ -57,6 +60,8 @@ class Sampling(BaseModel):
     logit_bias: dict[int, Annotated[float, Field(ge=BAN, le=-BAN)]] = Field(default_factory=dict)
     ignore_eos: bool = False  # Bans every token that ends a turn.
     stages: tuple[Stage, ...] = ()  # Their order. Those that are left out follow, in the usual one.
+    skipped_stages: tuple[Stage | Penalty, ...] = ()
+    min_keep: int = Field(1, ge=0, lt=2**31)  # The fewest tokens that typ_p, top_p, min_p and xtc leave.
 
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -134,4 +139,6 @@ class GenerationRequest:
     thinking: bool | None = None  # None leaves it to the template.
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
+    default_effort: Effort | None = None  # The model's own option, for a request that names no effort.
+    template_time: float | None = None  # The moment that the template is told it is. None is now.
     template_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """What a model reports while it answers. No piece of an answer has empty text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from hearthd.errors import HearthError
@@ -32,6 +32,37 @@ class CallArguments:
 
 
 Piece = Text | Reasoning | CallStart | CallArguments
+
+
+@dataclass
+class StreamedCall:
+    id: str
+    name: str
+    arguments: str = ""
+
+
+@dataclass
+class Choice:
+    """An answer so far. It is also the update that says the answer has ended."""
+
+    index: int
+    text: str = ""
+    reasoning: str = ""
+    calls: list[StreamedCall] = field(default_factory=list)
+    finish: Literal["stop", "length", "tool_calls"] | None = None
+    stop_string: str | None = None
+    reasoning_tokens: int = 0
+
+    def add(self, piece: Piece) -> None:
+        match piece:
+            case Text():
+                self.text += piece.text
+            case Reasoning():
+                self.reasoning += piece.text
+            case CallStart():
+                self.calls.append(StreamedCall(piece.id, piece.name))
+            case CallArguments():
+                self.calls[piece.index].arguments += piece.text
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,6 +138,8 @@ class ChatLoader(LlamaLoader[ChatModel]):
             self.common_info(),
             template=preparer.template_source,
             thinks=preparer.thinks,
+            has_thinking_switch=preparer.has_thinking_switch,
+            always_thinks=preparer.always_thinks,
             sees=preparer.sees,
             projector_problem=self._vision_loader.problem,
             fills_in=vocab.fim_middle is not None,

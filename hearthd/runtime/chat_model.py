@@ -1,15 +1,17 @@
 """A chat model in its process: turns the web process's calls into jobs, and their events into updates."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from hearthd.errors import for_the_user
+from hearthd.errors import HearthError, for_the_user
 from hearthd.protocol import messages
 from hearthd.protocol.messages import Call, ModelInfo, Prepare, Prepared
-from hearthd.protocol.requests import GenerationRequest
+from hearthd.protocol.requests import GenerationRequest, Message, ToolCall
 from hearthd.protocol.scopes import prefix_of
-from hearthd.protocol.updates import ChoiceUpdate, Finished, Logprob
+from hearthd.protocol.updates import Choice, ChoiceUpdate, Finished, Logprob
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.engine.engine import Engine
 from hearthd.runtime.engine.job import Event, Job, SampledToken
@@ -26,6 +28,7 @@ class _Generation:
     scope: str
     prepared: PreparedRequest | None = None
     unfinished: dict[int, Job] = field(default_factory=dict)  # By choice.
+    guides: list[OutputGuide] = field(default_factory=list)
     succeeded: bool = False
 
 
@@ -74,6 +77,9 @@ class ChatModel:
             case messages.Cancel(call_id) if cancelled := self._generations.pop(call_id, None):
                 for job in list(cancelled.unfinished.values()):
                     self._engine.cancel(job)
+            case messages.EndReasoning(call_id) if thinking := self._generations.get(call_id):
+                for guide in thinking.guides:
+                    guide.end_reasoning()
             case messages.CacheBudget():
                 self._engine.resize_cache(message)
             case messages.MakeWay():
@@ -101,7 +107,8 @@ class ChatModel:
     def _job(self, generation: _Generation, call_id: int, start: messages.Start, index: int) -> Job:
         request, prepared = generation.request, generation.prepared
         assert prepared, "Start follows the result of Prepare"
-        guide = prepared.guide()
+        guide, answer = prepared.guide(), Choice(index)
+        generation.guides.append(guide)
 
         def emit(event: Event) -> None:
             if isinstance(event, Finished):
@@ -109,6 +116,13 @@ class ChatModel:
                 generation.succeeded |= event.reason in ("stop", "length")
                 del generation.unfinished[index]
             pieces = guide.drain()
+            for piece in pieces:
+                answer.add(piece)
+            # Of several choices, there is no telling which one the conversation will go on from.
+            if isinstance(event, Finished) and event.reason == "stop" and request.messages and request.n == 1:
+                self._engine.spare_work.add(
+                    job.scope, partial(self._history_job, request, job.scope, job.tokens, answer)
+                )
             reported = self._logprob(event) if isinstance(event, SampledToken) else event
             if pieces or reported:
                 self._unsent.append(ChoiceUpdate(call_id, index, reported, pieces, job.usage))
@@ -132,6 +146,37 @@ class ChatModel:
             generation.scope,
         )
         return job
+
+    def _history_job(
+        self, request: GenerationRequest, scope: str, written: Sequence[int], answer: Choice
+    ) -> Job | None:
+        """Reads in the conversation as its next request will have it, if that is not as it was written.
+
+        Most templates leave earlier reasoning out, so a follow-up would have to read the whole answer again.
+        """
+        # Clients send reasoning back within a tool loop, if they ever do.
+        reasoning = answer.reasoning if answer.calls else ""
+        calls = tuple(ToolCall(call.id, call.name, json.loads(call.arguments)) for call in answer.calls)
+        try:
+            history = self._preparer.history(
+                request, Message("assistant", answer.text, reasoning, calls), scope
+            )
+        except HearthError:
+            return None  # The follow-up will be told what is wrong.
+        computed = list(written[:-1])  # An answer's last token is never fed to the model.
+        if history.tokens[: len(computed)] == computed:
+            return None
+        return Job(
+            scope,
+            history.tokens,
+            0,
+            request.sampling,
+            history.guide(),
+            lambda _: None,
+            background=True,
+            tiles=history.tiles,
+            spare=True,
+        )
 
     def _flush(self) -> None:
         """All jobs' updates go in one message, so that the web process wakes once."""

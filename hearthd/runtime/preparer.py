@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
 
 from hearthd.errors import HearthError, context_overflow
-from hearthd.protocol.requests import GenerationRequest, Tool
+from hearthd.protocol.requests import GenerationRequest, Message, Tool
 from hearthd.runtime import limits
 from hearthd.runtime.engine.tiles import Tile
 from hearthd.runtime.grammar.alphabet import Alphabet
@@ -22,7 +22,7 @@ from hearthd.runtime.output.guide import OutputGuide
 from hearthd.runtime.output.matcher import StringMatcher
 from hearthd.runtime.output.spec import OutputSpec, Start
 from hearthd.runtime.picture_reader import Picture, PictureReader
-from hearthd.runtime.prompt import trim
+from hearthd.runtime.prompt import thinking, trim
 from hearthd.runtime.prompt.builder import Prompt, PromptBuilder
 from hearthd.runtime.prompt.escaping import ControlTokenEscaper
 from hearthd.runtime.prompt.pictures import PictureCells
@@ -85,8 +85,10 @@ class RequestPreparer:
         # Some models have a second template, for conversations with tools.
         self._tool_builder = PromptBuilder(vocab, tool_template, escaper) if tool_template else self._builder
         self._raw = RawPromptBuilder(vocab, escaper)
-        self._syntax, self._tags = self._tool_builder.capabilities.syntax, self._builder.tags
+        self._syntax, self._tags = self._tool_builder.capabilities.tools.syntax, self._builder.tags
         self.thinks = self._tags is not None
+        self.has_thinking_switch = self._builder.has_thinking_switch
+        self.always_thinks = self._builder.always_thinks
 
         # Without tools a call's markers are nothing special, and a client may be parsing them itself.
         markers = (self._tags.opener, self._tags.closer) if self._tags else ()
@@ -124,7 +126,7 @@ class RequestPreparer:
         if not prompt.tokens:
             raise HearthError("The prompt is empty. Send some text.", param="prompt")
         most = 0 if request.max_tokens == 0 else max(min(most, context - len(prompt.tokens)), 1)
-        spec = self._spec(request, prompt.start, scope)
+        spec = self._spec(request, prompt.start, scope, most)
         return PreparedRequest(
             prompt.tokens,
             most,
@@ -133,6 +135,14 @@ class RequestPreparer:
             spec,
             _placed(tiles, prompt.tokens),
         )
+
+    def history(self, request: GenerationRequest, answer: Message, scope: str) -> PreparedRequest:
+        """How the next request will begin, once the client has added this answer to its conversation."""
+        earlier = list(request.messages)
+        if earlier[-1].role == "assistant" and not earlier[-1].tool_calls:
+            answer = replace(answer, content=earlier.pop().content + answer.content)
+        following = Message("tool" if answer.tool_calls else "user")
+        return self._beginning(replace(request, messages=(*earlier, answer, following)), scope)
 
     def _beginning(self, request: GenerationRequest, scope: str) -> PreparedRequest:
         """The prefix that more typing cannot change.
@@ -162,6 +172,9 @@ class RequestPreparer:
         # Some agents list a tool twice.
         tools = {json.dumps([t.name, t.description, t.parameters], sort_keys=True): t for t in request.tools}
         _check(request := replace(request, tools=tuple(tools.values())))
+        if self.thinks:
+            output_limits = [limit for limit in (request.max_tokens, self._max_output) if limit is not None]
+            request = thinking.skipped_if_short_of_room(request, min(output_limits, default=None))
         if not request.attachments and not any(message.attachments for message in request.messages):
             return request, (), []
         request, pictures = self.reader.read(request, scope)
@@ -193,7 +206,7 @@ class RequestPreparer:
             lambda kept: self._prompt(replace(request, messages=tuple(kept)), context, pictures),
         )
 
-    def _spec(self, request: GenerationRequest, start: Start, scope: str) -> OutputSpec:
+    def _spec(self, request: GenerationRequest, start: Start, scope: str, room: int) -> OutputSpec:
         tools = _callable(request)
         parallel = request.parallel_tool_calls and request.tool_name is None
         calls = self._constraints.calls(tools, parallel, scope) if tools else None
@@ -214,7 +227,7 @@ class RequestPreparer:
             if any(banned)
             else None,
             tags=self._tags if is_chat else None,
-            budget=self._builder.budget(request),
+            budget=thinking.budget(request, room, template_reads_effort=self._builder.reads_effort),
             syntax=self._syntax,
             tools=calls.tools if calls else {},
             calls=calls.grammar if calls else None,

@@ -9,8 +9,13 @@ from hearthd.protocol.requests import GenerationRequest
 from hearthd.serving.admission import Work
 from hearthd.store.chat_parts import Source
 
-_NOTHING = (
-    "[A search found no source for this. If it asks what a document says, say that you found nothing.]\n"
+# Told only to admit what the sources lack, a model refuses questions that need none.
+_OWN_KNOWLEDGE = "answer a general question from your own knowledge"
+_NO_GUESSING = "If it asks about the user's own papers or affairs, say that you found nothing"
+_NOTHING = f"[A search found no source for this, so {_OWN_KNOWLEDGE}. {_NO_GUESSING}.]\n"
+_ENDING = (
+    "[End of sources. Use them to answer what follows. "
+    f"If they do not hold the answer, {_OWN_KNOWLEDGE}. {_NO_GUESSING}.]\n"
 )
 
 
@@ -22,8 +27,7 @@ def as_prompt(sources: Sequence[Source]) -> str:
     for number, each in enumerate(sources, 1):
         where = ", ".join(filter(None, (each.name, f"page {each.page}" * bool(each.page), each.heading)))
         parts.append(f"[Source {number}: {where}]\n{each.text}")
-    ending = "[End of sources. Use them to answer what follows. If they do not hold the answer, say so.]\n"
-    return "\n\n".join([*parts, ending])
+    return "\n\n".join([*parts, _ENDING])
 
 
 async def with_own_sources(work: Work, model: Model, request: GenerationRequest) -> GenerationRequest:

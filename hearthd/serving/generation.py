@@ -5,18 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from hearthd import limits
 from hearthd.errors import HearthError, for_the_user
 from hearthd.hosting.client import ModelClient
 from hearthd.hosting.model import Model
-from hearthd.protocol.messages import Cancel, CountTokens, Prepare, Prepared, Render, Start
+from hearthd.protocol.messages import Cancel, CountTokens, EndReasoning, Prepare, Prepared, Render, Start
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import (
-    CallArguments,
-    CallStart,
+    Choice,
     ChoiceUpdate,
     Finished,
     Logprob,
@@ -55,37 +54,6 @@ class Delta:
     @property
     def reasoning(self) -> str:
         return "".join(piece.text for piece in self.pieces if isinstance(piece, Reasoning))
-
-
-@dataclass
-class StreamedCall:
-    id: str
-    name: str
-    arguments: str = ""
-
-
-@dataclass
-class Choice:
-    """An answer so far. It is also the update that says the answer has ended."""
-
-    index: int
-    text: str = ""
-    reasoning: str = ""
-    calls: list[StreamedCall] = field(default_factory=list)
-    finish: Literal["stop", "length", "tool_calls"] | None = None
-    stop_string: str | None = None
-    reasoning_tokens: int = 0
-
-    def add(self, piece: Piece) -> None:
-        match piece:
-            case Text():
-                self.text += piece.text
-            case Reasoning():
-                self.reasoning += piece.text
-            case CallStart():
-                self.calls.append(StreamedCall(piece.id, piece.name))
-            case CallArguments():
-                self.calls[piece.index].arguments += piece.text
 
 
 Update = Waiting | Delta | Choice
@@ -175,6 +143,10 @@ class Generation:
             self._task.cancel()
         if self._client and self.state != "ended":
             self._client.send(Cancel(self._call_id))
+
+    def end_reasoning(self) -> None:
+        if self._client and self.state == "running":
+            self._client.send(EndReasoning(self._call_id))
 
     async def updates(self) -> AsyncIterator[Update]:
         """Ends when every choice has, or raises the engine's error."""

@@ -1,15 +1,16 @@
 """Fits a request to its caller's rules, and to what its model can take."""
 
 from dataclasses import replace
+from typing import get_args
 
 from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
-from hearthd.protocol.requests import GenerationRequest, Message
+from hearthd.protocol.requests import Effort, GenerationRequest, Message
 from hearthd.serving.admission import Work
 from hearthd.serving.attachments import with_documents_read
 
 _SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
-_SWITCH_VALUES = (None, True, False, "none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SWITCH_VALUES = (None, True, False, *get_args(Effort))
 
 
 async def for_caller(work: Work, model: Model, request: GenerationRequest) -> GenerationRequest:

@@ -73,6 +73,8 @@ class StoredMessage(BaseModel):
     context: float = 0
     dropped: float = 0  # Messages that were left out to fit.
     search: Search | None = None
+    think: bool | None = None  # The chat's Think switch, once someone has set it.
+    spoken: bool = False  # It was asked for in Talk.
 
     def for_another(self) -> "StoredMessage":
         """A copy keeps the passages, but nothing that points to a library."""

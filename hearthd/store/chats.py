@@ -70,8 +70,10 @@ class ChatStore:
                     raise not_found()
                 latest = max((each.created for each in whole.messages.values()), default=0)
                 # Later than the others, even if the clock was set back.
-                message.created = max(round(time.time() * 1000), latest + 1)
+                whole.updated = max(round(time.time() * 1000), latest + 1)
+                # An answer that is carried on keeps its time, which is a part of its prompt.
                 if whole.messages.setdefault(message.id, message) is message:
+                    message.created = whole.updated
                     self._put(db, number, message)
             first = next(iter(whole.messages.values()))
             whole.title = (
@@ -79,7 +81,7 @@ class ChatStore:
                 or " ".join(first.content.split())[:_TITLE_CHARACTERS]
                 or ", ".join(file.name for file in first.files)[:_TITLE_CHARACTERS]
             )
-            whole.leaf, whole.updated = messages[-1].id, messages[-1].created
+            whole.leaf = messages[-1].id
             self._describe(db, number, whole, messages)
             return whole
 

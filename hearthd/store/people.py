@@ -18,6 +18,7 @@ from hearthd.store.quota import used_by
 from hearthd.store.rules import PersonRules
 
 SHARED = "(api-key)"  # The id and the name of whoever uses --api-key. No other name can hold brackets.
+FIRST_PERSON = "owner"  # What a new install calls its first key, and that key's person.
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ import { button, el, iconButton, sizeInWords } from "./dom.js";
 
 const STATES = { ready: "loaded", stopped: "not loaded", starting: "loading", waiting: "waiting for room" };
 
+const thinks = ({ features }) => features.includes("thinking");
+
 async function add(refresh, again = "") {
   const stage = el("small", { role: "status" });
   const bar = el("progress", { hidden: true });
@@ -52,10 +54,24 @@ function editAssistant(model, all, refresh) {
   const boxes = [...names].map((name) =>
     checkbox(`Answers from ${name}`, "library", has.includes(name), name),
   );
+  const efforts = [
+    ["", "As its model does"],
+    ["none", "Only when asked"],
+    ["low", "Briefly"],
+    ["high", "At length"],
+  ];
+  const effort = model?.options.reasoning_effort ?? "";
+  if (!efforts.some(([value]) => value === effort)) efforts.push([effort, effort]);
+  const thinking = el(
+    "select",
+    { name: "reasoning_effort" },
+    ...efforts.map(([value, label]) => el("option", { value, selected: value === effort }, label)),
+  );
   const parts = [
     !model && field("Its name", "name", "", { required: true, placeholder: "Homework helper" }),
     !model && el("label", {}, "Its model", choice),
     field("What it should do", "prompt", model?.options.system_prompt, prompt, "textarea"),
+    connection.models.some(thinks) && el("label", {}, "It thinks before it answers", thinking),
     ...boxes,
     el(
       "small",
@@ -68,6 +84,7 @@ function editAssistant(model, all, refresh) {
       name: model?.name ?? fields.name.value,
       model: fields.model?.value,
       prompt: fields.prompt.value,
+      reasoning_effort: fields.reasoning_effort?.value,
       libraries: [...names].filter((_, at) => boxes[at].firstChild.checked),
     };
     await call("POST", "/admin/assistants", body).then(refreshModels).then(refresh);

@@ -30,6 +30,7 @@ export function clean(source) {
     if (!known || !message.id || earlier.has(message.id) || !earlier.has(message.parent)) throw damaged;
     earlier.add(message.id);
     if (raw.search) message.search = raw.search; // The server checks it.
+    for (const name of ["think", "spoken"]) if (typeof raw[name] === "boolean") message[name] = raw[name];
     const files = raw.files ?? [];
     if (!Array.isArray(files) || !files.every((file) => typeof file?.name === "string")) throw damaged;
     return files.length ? { ...message, files: [...files] } : message;

@@ -28,12 +28,14 @@ import "./settings-dialog.js";
 import { openSearch, showList } from "./sidebar.js";
 import { acceptLink } from "./sign-in.js";
 import { newId, recall, remember } from "./storage.js";
+import { showThink, thinkSetting } from "./think.js";
 import { follow, holdPosition, showChat, showProgress } from "./transcript.js";
 
 const sending = new Map(); // By chat id: an answer that has been asked for, and has not appeared yet.
 let chat = null;
 let status = null; // Of the answer being written.
 let painter = 0;
+let isTalking = () => false; // Until the speech code has been loaded.
 
 const isGuest = () => connection.me?.key === null;
 const isBusy = () => Boolean(chat.writing) || sending.has(chat.id);
@@ -55,7 +57,7 @@ async function ask(body, latest = () => ({})) {
   const model = currentModel()?.id;
   const stored = await deliver(
     asked,
-    { ...searchIn(), ...body, id: attempt.id, model },
+    { ...searchIn(), think: thinkSetting(chat), spoken: isTalking(), ...body, id: attempt.id, model },
     latest,
     attempt.abort.signal,
   );
@@ -75,6 +77,7 @@ const actions = {
     }),
   regenerate: ({ parent, search }, whole = search?.whole) => ask({ parent, whole }),
   resume: ({ id }) => ask({ id, resume: true }),
+  answerNow: ({ id }) => call("POST", `${chat.url}/answer-now`, { id }).catch(complain),
 
   choose(message, label) {
     holdPosition();
@@ -100,6 +103,8 @@ function typed({ content, files }) {
   readAhead(chat, {
     parent: chat.leaf,
     model: currentModel()?.id,
+    think: thinkSetting(chat),
+    spoken: isTalking(),
     files: files.map(({ id }) => id),
     names: files.map(({ name }) => name),
     content,
@@ -112,6 +117,7 @@ function show() {
   showBusy(busy);
   warnIfBlind();
   showSearchIn(chat);
+  showThink(chat);
   // The tab's own title never changes: the browser's history would show it to the next person.
   setText($("#title"), chat.temporary ? "Temporary chat" : chat.title || "New chat");
   document.body.classList.toggle("temporary", chat.temporary);
@@ -229,7 +235,10 @@ addEventListener("locked", () => {
   askForPin();
 });
 addEventListener("local-chats", () => chat.local && navigate());
-addEventListener("model", () => typed(currentDraft()));
+addEventListener("model", () => {
+  showThink(chat);
+  typed(currentDraft());
+});
 addEventListener("models", () => {
   show();
   if (!connection.listener && !connection.voice) return;
@@ -238,7 +247,10 @@ addEventListener("models", () => {
     readAhead: () => typed({ ...currentDraft(), content: currentDraft().content || "…" }),
   };
   import("./voice.js").then(
-    ({ startVoice }) => startVoice(forVoice),
+    ({ startVoice, isConversation }) => {
+      isTalking = isConversation;
+      startVoice(forVoice);
+    },
     () => tell("error", "Reload the page to use speech."),
   );
 });
@@ -249,6 +261,7 @@ addEventListener("me", () => {
   const unusable = isGuest() || (!canStore() && !location.hash.startsWith("#chat="));
   if (unusable && !chat.temporary && !chat.local) goTo("");
   else offerToMove(chat);
+  show();
 });
 $("#open-admin").onclick = () => import("./admin.js").then(({ openAdmin }) => openAdmin(), complain);
 addEventListener("keydown", (event) => {

@@ -16,6 +16,7 @@ import { account } from "./accounts.js";
 import { announce, connection } from "./connection.js";
 import { fileView } from "./files.js";
 import { Markdown } from "./markdown.js";
+import { complain } from "./notices.js";
 import { setDirection } from "./sanitize.js";
 import { recall, remember } from "./storage.js";
 import { friendlyName, inPlainWords } from "./words.js";
@@ -103,11 +104,15 @@ export class QuestionView extends View {
   }
 
   update(message, { versions, busy }) {
-    if (!this.changed(versions.length, busy)) return;
+    const hasAboutYou = Boolean(connection.me?.key) && !connection.me.fixed_system_prompt;
+    if (!this.changed(versions.length, busy, hasAboutYou)) return;
+    const rememberIt = () =>
+      import("./remember.js").then(({ offerToRemember }) => offerToRemember(message.content), complain);
     this.header.replaceChildren(versionSwitch(message, versions, this.actions));
     const tools = [
       this.#more,
       copyButton("Copy", () => message.content),
+      hasAboutYou && message.content && iconButton("remember", "Remember", rememberIt),
       !busy && !this.chat.local && iconButton("edit", "Edit", () => this.#edit(message)),
     ];
     this.footer.replaceChildren(...tools.filter(Boolean));
@@ -172,6 +177,7 @@ export class AnswerView extends View {
   #ending = el("div");
   #status = el("span", { className: "status" });
   #progress = el("progress");
+  #answerNow = button("Answer now", null, "answer-now");
   #since = null; // When this tab saw its first token, and how many there were then.
 
   constructor(chat, actions, { files }) {
@@ -218,7 +224,7 @@ export class AnswerView extends View {
         () => setText(this.#sources, "Reload the page to see this answer’s sources."),
       );
     this.#ending.replaceChildren(status || state === "done" ? "" : this.#explain(message, open));
-    if (status) return this.footer.replaceChildren(this.#progress, this.#status);
+    if (status) return this.footer.replaceChildren(this.#answerNow, this.#progress, this.#status);
 
     this.#since = null;
     const figures = [
@@ -253,6 +259,8 @@ export class AnswerView extends View {
   #stream(message, status) {
     if (this.#markdown.isFinished) this.#markdown.node.replaceWith((this.#markdown = new Markdown()).node);
     this.#markdown.stream(message.content);
+    this.#answerNow.toggleAttribute("hidden", !message.reasoning || Boolean(message.content));
+    this.#answerNow.onclick = () => this.actions.answerNow(message);
     const { prompt_done: done, prompt_total: total, tokens } = status;
     const writing = total && done === total && tokens;
     this.#progress.hidden = writing || !total || status.queue_position;

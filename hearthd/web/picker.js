@@ -31,7 +31,11 @@ export function currentModel() {
 function showModels() {
   const { models } = connection;
   const labels = models.map((model) =>
-    [nameOf(model), sees(model) && "sees pictures", model.features?.includes("thinking") && "thinks first"]
+    [
+      nameOf(model),
+      sees(model) && "sees pictures",
+      model.thinking_switch ? "can think" : model.thinks_first && "thinks first",
+    ]
       .filter(Boolean)
       .join(" · "),
   );

@@ -29,7 +29,7 @@ let reading = null; // The answer that is being read aloud.
 let inOrder = Promise.resolve();
 
 const query = () => `?language=${connection.me?.preferences.language ?? ""}`;
-const isConversation = () => listening?.mode === "conversation";
+export const isConversation = () => listening?.mode === "conversation";
 
 // Browsers allow sound only from a tap, so this must be called in one.
 function wake() {

@@ -15,8 +15,7 @@ from pathlib import Path
 from homeassistant import auth, bootstrap, config_entries, core, core_config, loader
 from homeassistant.components.homeassistant.exposed_entities import async_expose_entity
 from homeassistant.components.network import util as network
-from homeassistant.helpers import entity_registry
-from homeassistant.helpers.event import async_track_state_change_event
+from homeassistant.helpers import area_registry, entity_registry
 from homeassistant.setup import async_setup_component
 
 
@@ -28,7 +27,7 @@ class Home:
         hass.config.skip_pip = True
         config = {
             "http": {"server_host": ["127.0.0.1"], "server_port": port},
-            "input_boolean": {"porch": {"name": "Porch"}},
+            "input_boolean": {"porch": {"name": "Porch light"}, "kitchen": {"name": "Kitchen light"}},
         }
         loader.async_setup(hass)
         hass.config_entries = config_entries.ConfigEntries(hass, config)
@@ -40,7 +39,13 @@ class Home:
         for domain in ("http", "input_boolean", "conversation", "camera", "ai_task"):
             assert await async_setup_component(hass, domain, config), domain
         await hass.async_start()
-        async_expose_entity(hass, "conversation", "input_boolean.porch", True)
+        entities = entity_registry.async_get(hass)
+        entities.async_get_or_create("sensor", "test", "greenhouse", suggested_object_id="greenhouse")
+        await self.set_thermometer("20")
+        for entity in ("input_boolean.porch", "input_boolean.kitchen", "sensor.greenhouse"):
+            room = area_registry.async_get(hass).async_create(entity.partition(".")[2].title())
+            entities.async_update_entity(entity, area_id=room.id)
+            async_expose_entity(hass, "conversation", entity, True)
 
     async def add_integration(self, domain, forms):
         return await self._fill(self.hass.config_entries.flow, domain, forms)
@@ -56,13 +61,13 @@ class Home:
     async def state(self, entity):
         return self.hass.states.get(entity).state
 
-    async def write_on_change(self, entity, path, text):
-        @core.callback
-        def write(_):
-            Path(path).write_text(text)
-            forget()
-
-        forget = async_track_state_change_event(self.hass, entity, write)
+    async def set_thermometer(self, degrees):
+        attributes = {
+            "friendly_name": "Greenhouse temperature",
+            "unit_of_measurement": "°C",
+            "device_class": "temperature",
+        }
+        self.hass.states.async_set("sensor.greenhouse", degrees, attributes)
 
     async def assist(self, listener, agent, speaker, question, answer):
         """Runs a pipeline from one file to another, and returns what it heard."""

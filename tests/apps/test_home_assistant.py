@@ -6,13 +6,14 @@ from subprocess import PIPE
 
 import pytest
 
+from bench.models import REASONING, find_file
 from tests.apps.kit import HERE, free_port, install, running
-from tests.harness import KEY, SCRIPTED_APP, Server
+from tests.harness import KEY, Server
 from tests.pictures.kit import word
 from tests.speech.kit import COMMAND, heard, port_of, said, silence, wav, words
 
 PORCH = "input_boolean.porch"
-TURN_ON = {"name": "intent__HassTurnOn", "arguments": {"name": "Porch"}}
+KITCHEN = "input_boolean.kitchen"
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +36,18 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def scripted(tmp_path_factory, real_model):
-    """SmolLM2's own vocabulary and template, but it would never choose to call a tool."""
-    server = Server(tmp_path_factory.mktemp("scripted"), real_model, "--ctx", 8192, command=SCRIPTED_APP)
-    server.say("Paris.")
+def trained(tmp_path_factory):
+    """SmolLM3 3B, set up as docs/clients.md advises."""
+    folder = tmp_path_factory.mktemp("trained")
+    (folder / "hearthd.toml").write_text(f"""
+        [models.assist]
+        source = "{REASONING}"
+        reasoning_effort = "none"
+        temperature = 0
+        answer_tokens = 300
+    """)
+    find_file(REASONING)  # The server would take too long to start if it had to fetch it.
+    server = Server(folder, None, "--config", folder / "hearthd.toml", "--ctx", 8192, "--threads", "auto")
     yield server
     assert server.stop() == 0
 
@@ -69,22 +78,33 @@ def task(home, hearthd):
 
 
 @pytest.mark.parametrize("integration", ["ollama", "llama_cpp"])
-def test_assist_switches_an_entity_and_speaks_the_answer_to_the_result(home, scripted, integration):
+def test_assist_switches_an_entity_and_answers_from_a_tools_result(home, trained, integration):
     if integration == "ollama":
-        model = scripted.http.get("/api/tags").json()["models"][0]["model"]
+        model = trained.http.get("/api/tags").json()["models"][0]["model"]
         form = {"name": "Assist", "model": model, "llm_hass_api": ["assist"]}
-        added = home("add_subentry", add_ollama(home, scripted), "conversation", [form])
+        added = home("add_subentry", add_ollama(home, trained), "conversation", [form])
     else:
-        added = add_llama_cpp(home, scripted, scripted.openai.models.list().data[0].id)
+        added = add_llama_cpp(home, trained, trained.openai.models.list().data[0].id)
     [agent] = added["entities"]
-    home("call", "input_boolean", "turn_off", {"entity_id": PORCH})
-    # The switch itself changes the script from the call to the answer, so no timing is involved.
-    scripted.say("The porch is lit.")
-    home("write_on_change", PORCH, str(scripted.script), scripted.script.read_text())
-    scripted.say(f"<tool_call>\n{json.dumps(TURN_ON)}\n</tool_call>")
-    response = home("call", "conversation", "process", {"agent_id": agent, "text": "It is dark."})["response"]
-    assert response["speech"]["plain"]["speech"] == "The porch is lit."
-    assert home("state", PORCH) == "on"
+
+    def say(text):
+        response = home("call", "conversation", "process", {"agent_id": agent, "text": text})["response"]
+        speech = response["speech"]["plain"]["speech"]
+        print(f"{text!r}: {speech!r}")
+        assert speech and "tool_call" not in speech and "{" not in speech
+        return speech
+
+    for light in (KITCHEN, PORCH):
+        home("call", "input_boolean", "turn_off", {"entity_id": light})
+    say("Turn on the kitchen light")
+    assert (home("state", KITCHEN), home("state", PORCH)) == ("on", "off")
+    say("Turn off the kitchen light")
+    assert home("state", KITCHEN) == "off"
+
+    # The prompt names the sensor but not its state, which only a tool can give.
+    degrees = {"ollama": "17", "llama_cpp": "23"}[integration]
+    home("set_thermometer", degrees)
+    assert degrees in say("What is the greenhouse temperature right now?")
 
 
 def test_llama_cpp_offers_the_models_and_streams_a_real_answer(home, hearthd):

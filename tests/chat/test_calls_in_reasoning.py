@@ -62,7 +62,42 @@ def test_the_budget_does_not_cut_into_a_call_however_it_is_split(words, template
         answer = Answer(free.guide())
         for token in alphabet.tokens(spelt[:cut]) + alphabet.tokens(spelt[cut:]):
             answer.take(token)
+        answer.take(min(free.spec.ends))
         assert (answer.close().reasoning, answer.calls) == ("Hm.", [LAMP]), cut
+
+
+@families
+@pytest.mark.parametrize(
+    "options", [{}, {"parallel_tool_calls": False}, {"schema": {"const": "yes"}}], ids=str
+)
+def test_a_call_counts_only_if_the_thought_or_the_turn_ends_with_it(words, template, opener, call, options):
+    prepared = chat(words, template).prepare(ask(tools=TOOLS, thinking=True, **options))
+    closer = prepared.spec.tags.closer
+
+    drafted = say(prepared, f'{opener}\nI could {call}\nbut I will not.\n{closer}\n"yes"')
+    assert (drafted.calls, drafted.text) == ([], '"yes"')
+    assert drafted.reasoning.startswith("I could ") and drafted.reasoning.endswith("\nbut I will not.")
+    assert "lamp" in drafted.reasoning
+
+    closed = say(prepared, f"{opener}\nI will.\n{call}\n{closer}")
+    assert (closed.reasoning, closed.calls, closed.ended) == ("I will.", [LAMP], True)
+
+    corrected = say(prepared, f"{opener}\nFirst {call.replace('true', 'false')} No.\n{call}")
+    assert corrected.calls == [LAMP]
+
+    cut_short = say(prepared, f"{opener}\nI could {call}", end=False)
+    assert cut_short.calls == [] and "lamp" in cut_short.reasoning
+
+
+@families
+def test_a_spent_budget_does_not_turn_a_drafted_call_into_a_real_one(words, template, opener, call):
+    def prepared(**options):
+        return chat(words, template).prepare(ask(tools=TOOLS, thinking=True, **options))
+
+    used = say(prepared(), f"{opener}\nHm{call}").reply.reasoning_tokens
+    tight = prepared(thinking_budget=used)
+    answer = say(tight, f"{opener}\nHm{call}B{tight.spec.tags.closer}No.")
+    assert (answer.calls, answer.text) == ([], "No.")
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,14 @@ FAMILIES = [
     (kit.GEMMA, "gemma-4", "gemma4", "<|tool_response>"),
     (kit.GEMMA, "bytes", "gemma4", "<|tool_response>"),
     (kit.OSS, "bytes", "gpt-oss", "<|call|>"),
+    (kit.GLM, "bytes", "glm", "<|observation|>"),
+    (kit.GLM, "markers", "glm", "<|observation|>"),
+    ("GLM-4.6", "markers", "glm", "<|observation|>"),
+    (kit.LFM, "markers", "lfm", "<|im_end|>"),
+    (kit.LFM, "qwen2", "lfm", "<|im_end|>"),
+    (kit.GRANITE, "markers", "granite-3", "<|end_of_text|>"),
+    ("deepseek-ai-DeepSeek-V3.1", "markers", "deepseek-v3", "<｜end▁of▁sentence｜>"),
+    ("deepseek-ai-DeepSeek-V3.2", "markers", "deepseek-v3.2", "<｜end▁of▁sentence｜>"),
 ]
 families = pytest.mark.parametrize(("template", "vocab", "syntax", "end"), FAMILIES)
 
@@ -65,7 +73,7 @@ def rendered_calls(talk, calls, end):
     turn = assistant("", *(ToolCall(f"{at:09}", name, args) for at, (name, args) in enumerate(calls)))
     results = [Message("tool", "ok") for _ in calls]
     text = prompt_text(talk, ask(user("QUESTION"), turn, *results, tools=TOOLS)).partition("QUESTION")[2]
-    starts = ("<tool_call>", "[TOOL_CALLS]", "<|tool_call>", " to=functions", '{"name"')
+    starts = (*talk._syntax.triggers, " to=functions")
     return text[min(text.index(start) for start in starts if start in text) :].partition(end)[0]
 
 
@@ -84,7 +92,7 @@ def test_a_templates_own_calls_parse_back_cut_at_every_position(template, vocab,
 
     alphabet = prepared.spec.alphabet
     spelt = alphabet.spell(script)
-    for cut in range(len(spelt)) if choice == "auto" and vocab != "bytes" else ():
+    for cut in range(len(spelt)) if choice == "auto" and vocab not in kit.BYTE_VOCABS else ():
         answer = Answer(prepared.guide())
         for token in alphabet.tokens(spelt[:cut]) + alphabet.tokens(spelt[cut:]):
             answer.take(token)
@@ -97,6 +105,27 @@ def test_a_call_is_held_to_a_declared_name_and_its_schema(template, vocab, synta
     prepared = talk.prepare(ask(tools=TOOLS, thinking=False))
     for call in [("other", {}), ("note", {}), ("note", {"body": "", "count": "x"}), ("note_now", {"a": 1})]:
         assert not accepts(prepared, rendered_calls(talk, [call], end)), call
+
+
+@families
+@pytest.mark.parametrize("prose", ["\nDone.", " It is <b>on</b>.", "\n\n<", "\n"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_prose_after_a_call_ends_the_turn_and_adds_no_call(template, vocab, syntax, end, prose, choice):
+    talk = chat(vocab, template)
+    prepared = talk.prepare(ask(tools=TOOLS, tool_choice=choice, thinking=False))
+    call = rendered_calls(talk, [("note_now", {})], end)
+    answer = kit.decode(prepared, call + prose, fallback=talk._syntax.next_call + call)
+    assert (answer.calls, answer.text, answer.ended) == ([("note_now", {})], "", True)
+
+
+@families
+def test_a_schema_does_not_turn_prose_into_a_call(template, vocab, syntax, end):
+    talk = chat(vocab, template)
+    prepared = talk.prepare(ask(tools=TOOLS, schema={"const": "yes"}, thinking=False))
+    call = rendered_calls(talk, [("note_now", {})], end)
+    pushed = kit.decode(prepared, "Well, yes.", fallback=call)
+    assert (pushed.calls, pushed.text) == ([], '"yes"')
+    assert kit.decode(prepared, call, fallback='"yes"').calls == [("note_now", {})]
 
 
 SCHEMAS = [
@@ -128,7 +157,7 @@ def test_random_calls_validate(template, vocab, syntax, end):
                 assert (name, answer.text) == ("t", "")
                 jsonschema.validate(arguments, schema)
                 ended += 1
-            if ended == (8 if vocab == "bytes" else 1):
+            if ended == (8 if vocab in kit.BYTE_VOCABS else 1):
                 break
         assert ended, schema
 
@@ -137,7 +166,7 @@ def test_random_calls_validate(template, vocab, syntax, end):
 def test_any_tokens_at_all_give_well_formed_pieces(template, vocab, syntax, end):
     rng, words = random.Random(5), kit.vocab(vocab)
     prepared = chat(vocab, template).prepare(ask(tools=TOOLS, stop=("ab", "\n\n"), thinking=True))
-    for _ in range(60 if vocab == "bytes" else 3):
+    for _ in range(60 if vocab in kit.BYTE_VOCABS else 3):
         answer = babble(prepared, rng, steps=120)
         (answer.text + answer.reasoning).encode()
         assert not any(words.piece(token).decode() in answer.text for token in words.control_tokens)
@@ -152,6 +181,21 @@ CALL = '<tool_call>\n{"name": "note_now", "arguments": {}}\n</tool_call>'
 def test_text_comes_before_a_call_without_the_gap(vocab):
     answer = say(chat(vocab, kit.QWEN25).prepare(ask(tools=TOOLS)), "One < two.\n\n" + CALL)
     assert (answer.text, answer.calls) == ("One < two.", [("note_now", {})])
+
+
+@pytest.mark.parametrize(
+    ("vocab", "template"), [("qwen2", kit.QWEN25), ("bytes", kit.QWEN3), ("qwen2", None)]
+)
+def test_an_answer_that_is_a_call_without_its_tags_is_a_call(vocab, template):
+    prepared = chat(vocab, template).prepare(ask(tools=TOOLS, thinking=False))
+    answer = kit.decode(prepared, '{"name": "note", "arguments": {"body": "a"}}', fallback="\n</tool_call>")
+    assert (answer.calls, answer.text) == ([("note", {"body": "a"})], "")
+    for text in (
+        '{"name": "other", "arguments": {}}',
+        '{"name": "note"}',
+        'So: {"name": "note", "arguments": {}}',
+    ):
+        assert say(prepared, text).text == text
 
 
 def test_text_that_only_starts_like_a_call_is_text():

@@ -85,3 +85,11 @@ def test_an_old_llama_3_file_gets_its_way_of_splitting_words(tmp_path, monkeypat
         "123",
         "4",
     ]
+
+
+def test_n_predict_0_only_fills_the_cache_in_a_chat_too(tiny_server):
+    text = "Only read this, and write nothing."
+    reply = tiny_server.chat(text, max_tokens=None, n_predict=0).json()
+    assert (reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]) == ("", 0)
+    usage = tiny_server.chat(text).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == usage["prompt_tokens"] - 1

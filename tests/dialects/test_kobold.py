@@ -92,6 +92,31 @@ def test_seeds(tiny_server):
         ({"sampler_seed": 2**40}, {"seed": 2**40}),
         ({"logit_bias": [[1, 2]], "custom_token_bans": [3]}, {"logit_bias": {1: 2, 3: BAN}}),
         ({"sampler_order": [5, 6, 2]}, {"stages": ("top_n_sigma", "temperature", "top_p", "min_p")}),
+        (
+            {"sampler_order": [5, 2], "temperature_last": True},
+            {"stages": ("top_n_sigma", "temperature", "top_p", "min_p")},
+        ),
+        ({"temperature_last": False}, {"stages": ("temperature",)}),
+        (
+            {"sampler_priority": "temperature\ndry\ntypical_p\ntop_k"},
+            {"stages": ("temperature", "typ_p", "top_k")},
+        ),
+        ({"sampler_priority": ["temperature", "min_p"], "temperature_last": True}, {"stages": ("min_p",)}),
+        (
+            {"samplers": ["Temp", "min-p", "penalties", "infill", "typ_p", "xtc", "top_k"]},
+            {
+                "stages": ("temperature", "min_p", "typ_p", "xtc", "top_k"),
+                "skipped_stages": ("dry", "top_n_sigma", "top_p"),
+            },
+        ),
+        (
+            {"samplers": "edsypmxt"},
+            {
+                "stages": ("top_n_sigma", "typ_p", "top_p", "min_p", "xtc", "temperature"),
+                "skipped_stages": ("top_k",),
+            },
+        ),
+        ({"samplers": [], "skipped_stages": ["top_k"]}, {}),
         ({"seed": -1, "sampler_seed": 5}, {"seed": 5}),
         ({"nsigma": 1, "tfs_z": 0.5}, {"top_n_sigma": 1, "tfs": 0.5}),
         ({"dynatemp_low": 1, "dynatemp_high": 2}, {}),

@@ -246,6 +246,12 @@ def test_ollama_and_kobold_take_numbers_out_of_range(faked):
         ({"temperature": 0, "dynatemp_range": 50, "dynatemp_exponent": 0}, False),
         ({"temperature": 1, "adaptive_target": 1, "top_k": 2, "min_p": 0.999}, True),
         ({"top_p": 0.5, "temperature": 50, "sampler_order": [5, 2, 0]}, False),
+        ({"min_p": 0.9, "temperature": 100, "temperature_last": False}, False),
+        ({"min_p": 0.9, "temperature": 100, "sampler_priority": ["temperature", "min_p"]}, False),
+        ({"min_p": 1}, True),
+        ({"min_p": 1, "min_keep": 50}, False),
+        ({"top_k": 1, "samplers": ["top_k", "temperature"]}, True),
+        ({"top_k": 1, "samplers": ["temperature"]}, False),
     ],
 )
 def test_kobolds_samplers_change_what_is_picked(tiny_server, option, is_greedy):

@@ -17,6 +17,9 @@ GREEDY = Sampling(temperature=0)
 class Free:
     """A guide that allows everything and never ends the answer."""
 
+    def invited(self):
+        return None
+
     def allowed(self):
         return None
 

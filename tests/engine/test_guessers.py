@@ -73,6 +73,9 @@ class Letters(Free):
     def __init__(self, size):
         self.size, self.last = size, 0
 
+    def invited(self):
+        return None
+
     def allowed(self):
         return np.isin(np.arange(self.size), [token for token in b"abcd" if token != self.last])
 

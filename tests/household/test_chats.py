@@ -100,15 +100,15 @@ def test_a_refused_message_does_not_take_the_earlier_ones_with_it(home):
     damaged = device.ask("c", "Read it", parent=refused["id"], files=[broken["id"]])
     assert "broken.pdf" in damaged["error"]
     later = device.ask("c", "Well?", parent=damaged["id"])
-    assert 500 < later["used"] < 700 and "dropped" not in later
+    assert first["used"] < later["used"] < first["used"] + 200 and "dropped" not in later
 
 
 def test_what_ended_an_answer_is_named(home):
     home.say("x" * 3000)
     device = Device(home)
-    assert device.ask("alone", "a" * 1900)["code"] == "full"
-    device.store("later", "Later", "a" * 700, "Yes.")
-    crowded = device.ask("later", "b" * 700, parent="m1")
+    assert device.ask("alone", "a" * 1800)["code"] == "full"
+    device.store("later", "Later", "a" * 600, "Yes.")
+    crowded = device.ask("later", "b" * 600, parent="m1")
     assert crowded["code"] == "context"
     home.say("end")
     device.call("POST", "/chats/later/answers", {"id": crowded["id"], "resume": True})
@@ -155,12 +155,13 @@ def test_deleting_leaves_nothing_in_the_database_or_the_cache_and_keeps_other_ch
     home.say("Noted.")
     device, secret, kept = Device(home), b"xylophonist" + new_id().encode(), b"keeper" + new_id().encode()
     file = device.attach("doomed", "a.txt", secret).json()
-    device.ask("doomed", secret.decode(), files=[file["id"]])
-    other = device.ask("kept", kept.decode())
+    # Twice, since one copy may lie across two of the cache's blocks.
+    device.ask("doomed", secret.decode() * 2, files=[file["id"]])
+    other = device.ask("kept", kept.decode() * 2)
     wait_until(lambda: on_disk(home, secret) == on_disk(home, kept) == {".db", ".kv"})
     assert device.call("DELETE", "/chats/doomed").status_code == 200
     assert on_disk(home, secret) == on_disk(home, secret[3:-3]) == set()
-    assert device.titles() == [kept.decode()]
+    assert device.titles() == [kept.decode() * 2]
 
     reused = home.metric("reused_tokens_total")
     device.ask("doomed", secret.decode())
@@ -179,7 +180,7 @@ def test_a_temporary_chat_touches_no_file_and_a_removed_person_leaves_none(start
     assert server.metric("reused_tokens_total") > 0 and device.titles() == []
     leaving.ask("c", "departed words")
     leaving.call("POST", "/v1/completions", {"prompt": "departed words"})
-    device.ask("c", "lasting words")
+    device.ask("c", "lasting words" * 2)
     assert "1 chat" in server.cli("person", "remove", leaving.person).stdout
     server.stop()
 

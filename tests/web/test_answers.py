@@ -292,13 +292,13 @@ def test_files_are_attached_pasted_dropped_and_read_ahead(scripted, open_tab):
     tab.button("Remove c.png").click()
     tab.page.reload()
     expect(tab.page.locator("#attached li")).to_contain_text(["a.txt", "b.txt"])
-    tab.until(lambda: re.search(r"read-ahead length prompt=[34]\d\d", scripted.log))
+    tab.until(lambda: re.search(r"read-ahead length prompt=[45]\d\d", scripted.log))
     tab.ask("What?")
     expect(tab.page.locator("#attached li")).to_have_count(0)
     with tab.page.expect_download() as download:
         tab.log.get_by_role("button", name="a.txt").click()
     assert download.value.path().read_bytes() == b"a" * 300
-    tab.until(lambda: re.search(r"answers stop prompt=4\d\d cached=(3[5-9]|4\d)\d", scripted.log))
+    tab.until(lambda: re.search(r"answers stop prompt=[45]\d\d cached=(4[4-9]|5\d)\d", scripted.log))
 
 
 def test_editing_a_question_can_drop_its_unreadable_file(scripted, open_tab):

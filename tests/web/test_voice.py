@@ -94,6 +94,7 @@ def test_a_conversation_is_spoken_and_the_page_does_not_hear_itself(voices, open
     expect(tab.notices).to_contain_text("Speaking…", timeout=90_000)
     tab.page.wait_for_timeout(6000)  # The microphone plays the whole command again.
     assert [words(each) for each in tab.questions.all_inner_texts()] == [COMMAND]
+    assert [body["spoken"] for body in tab.posted("/answers")] == [True]
     tab.button("Interrupt").click()
     expect(tab.questions).to_have_count(2)
     tab.button("End").click()

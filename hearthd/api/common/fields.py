@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from hearthd import limits
+from hearthd.api.common.sampler_order import read_order
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, parse_json, validate
 from hearthd.protocol.requests import BAN, GenerationRequest, Sampling
@@ -59,8 +60,6 @@ _LACKING = (
     ("skip_special_tokens", True),
 )
 
-# By their numbers in `sampler_order`. The penalties, number 6, always come first.
-_KOBOLD_STAGES = (("top_k",), ("top_a",), ("top_p", "min_p"), ("tfs",), ("typ_p",), ("temperature",))
 # What Ollama and KoboldCpp take to mean "off", as (name, the test, the value that is meant).
 _OUT_OF_RANGE: tuple[tuple[str, Callable[[float], bool], float], ...] = (
     *((name, lambda value: value > 1, 1) for name in ("top_p", "typical_p", "tfs")),
@@ -108,6 +107,7 @@ class Controls(Body):
     banned_tokens: Banned = ()  # Strings too, despite the name.
     grammar: str = Field("", validation_alias=AliasChoices("grammar", "grammar_string"))
     grammar_retain_state: bool = False
+    only_reads: bool = False  # From `n_predict: 0`, llama-server's way to put a prompt in the cache.
 
     @model_validator(mode="before")
     @classmethod
@@ -115,6 +115,13 @@ class Controls(Body):
         """Or a blank field would hide the one that a client filled in under another name."""
         names = ("stop", "stop_sequence", "grammar")
         return {name: value for name, value in data.items() if name not in names or value not in ("", [])}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_zero_length(cls, data: Json) -> Json:
+        if data.get("n_predict") == 0:
+            return data | {"n_predict": -1, "only_reads": True}
+        return data | {"only_reads": False}
 
     def to_base_request(self, data: Json, *, clamp: bool = False) -> GenerationRequest:
         if self.grammar and self.grammar_retain_state:
@@ -124,7 +131,7 @@ class Controls(Body):
             )
         return GenerationRequest(
             sampling=read_sampling(data, clamp=clamp),
-            max_tokens=self.max_tokens,
+            max_tokens=self.max_tokens or (0 if self.only_reads else None),
             stop=self.stop,
             banned=self.banned_strings + self.banned_tokens,
             grammar=self.grammar or None,
@@ -148,10 +155,9 @@ def read_sampling(data: Mapping[str, Any], *, clamp: bool = False) -> Sampling:
     for name, is_outside, meant in _EXTRAS_OUT_OF_RANGE + (_OUT_OF_RANGE if clamp else ()):
         if isinstance(values.get(name), int | float) and is_outside(values[name]):
             values[name] = meant
-    values.pop("stages", None)
-    sampling = validate(
-        Sampling, values | _dynamic_temperature(data) | _order(data.get("sampler_order")), names
-    )
+    for ours in ("stages", "skipped_stages"):
+        values.pop(ours, None)
+    sampling = validate(Sampling, values | _dynamic_temperature(data) | read_order(data), names)
 
     changes: Json = {}
     if "seed" in names and ((sampling.seed or 0) <= 0 or sampling.seed == 0xFFFFFFFF):
@@ -169,16 +175,6 @@ def _refuse_lacking(data: Mapping[str, Any]) -> None:
         below_zero = off == 0 and isinstance(value, int | float) and value < 0
         if value not in (None, off) and not below_zero:
             raise HearthError(f"hearthd does not have {name}. Set it to {str(off).lower()}.", param=name)
-
-
-def _order(order: Any) -> Json:
-    numbers = (
-        [each for each in order if each in range(len(_KOBOLD_STAGES))] if isinstance(order, list) else []
-    )
-    stages = [stage for number in dict.fromkeys(numbers) for stage in _KOBOLD_STAGES[int(number)]]
-    if stages[-1:] == ["temperature"]:
-        stages.pop()  # So that it stays behind the stages that have no number.
-    return {"stages": ["top_n_sigma", *stages]} if numbers else {}
 
 
 def _dynamic_temperature(data: Mapping[str, Any]) -> Json:

@@ -20,7 +20,8 @@ from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
 from hearthd.protocol.requests import GenerationRequest, Message
-from hearthd.serving.generation import Choice, Delta, Generation, Waiting
+from hearthd.protocol.updates import Choice
+from hearthd.serving.generation import Delta, Generation, Waiting
 
 TextFields = Callable[[Choice], Json]  # Where a route's replies hold their text.
 

@@ -14,8 +14,8 @@ from hearthd.api.openai.chat_request import CompletionBody
 from hearthd.api.openai.common import ChunkWriter, envelope, whole_reply
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import json_reply
-from hearthd.protocol.updates import CallArguments, CallStart, Piece, Reasoning, Text
-from hearthd.serving.generation import Choice, Delta, StreamedCall, render_prompt
+from hearthd.protocol.updates import CallArguments, CallStart, Choice, Piece, Reasoning, StreamedCall, Text
+from hearthd.serving.generation import Delta, render_prompt
 
 
 class _Shape:

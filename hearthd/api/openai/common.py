@@ -18,7 +18,8 @@ from hearthd.api.context import Request
 from hearthd.http.body import Body
 from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
 from hearthd.protocol.requests import GenerationRequest
-from hearthd.serving.generation import Choice, Delta, Generation, Waiting
+from hearthd.protocol.updates import Choice
+from hearthd.serving.generation import Delta, Generation, Waiting
 
 
 class _StreamOptions(Body):

@@ -19,9 +19,9 @@ from hearthd.http.body import read_object, validate
 from hearthd.http.stream import Frames
 from hearthd.protocol.messages import Detokenize
 from hearthd.protocol.requests import GenerationRequest
-from hearthd.protocol.updates import Logprob
+from hearthd.protocol.updates import Choice, Logprob
 from hearthd.serving.calls import call_model
-from hearthd.serving.generation import Choice, Delta, Generation
+from hearthd.serving.generation import Delta, Generation
 
 
 class _Completion(Common):

@@ -66,6 +66,10 @@ class AdmissionQueue:
         self._known[job] = self._restorer.plan(job).length
         self.waiting.append(job)
 
+    def is_cached(self, job: Job) -> bool:
+        """All of its prompt, but for the last token, which always runs again."""
+        return self._restorer.plan(job).fork >= len(job.tokens) - 1
+
     def remove(self, job: Job) -> bool:
         if job not in self._known:
             return False

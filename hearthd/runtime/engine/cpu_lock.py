@@ -55,6 +55,16 @@ class CpuLock:
                 self.release()
                 self._acquire()
 
+    def is_wanted_elsewhere(self) -> bool:
+        """Whether another model has the CPU, or is waiting for it."""
+        if self._descriptor is None:
+            return False
+        if self._slice_ends is not None:
+            return self._is_awaited()
+        free = self._lock(_CPU, wait=False)
+        self._unlock(_CPU)
+        return not free
+
     def forgive_debt(self) -> None:
         """For urgent work, which must not wait because earlier work ran over."""
         self._debt = 0.0

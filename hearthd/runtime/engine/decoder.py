@@ -56,9 +56,18 @@ class Decoder:
             self._force()
 
     def _sample(self, logits: Logits) -> None:
-        token = self.sampler.sample(logits, self._job.guide.allowed())
+        token = self._choose(logits)
         wanted = self._job.logprobs
         self._take(SampledToken(token) if wanted is None else _with_logprobs(token, logits, wanted))
+
+    def _choose(self, logits: Logits) -> int:
+        guide = self._job.guide
+        invited = guide.invited()
+        if invited is not None:
+            free_choice = self.sampler.sample(logits, None)
+            if invited[free_choice]:
+                return free_choice
+        return self.sampler.sample(logits, guide.allowed())
 
     def _force(self) -> None:
         # A forced token has no logits of its own to report.

@@ -10,6 +10,7 @@ from hearthd.protocol.messages import CacheBudget
 from hearthd.runtime.engine.cpu_lock import CpuLock
 from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.scheduler import Scheduler
+from hearthd.runtime.engine.spare_work import SpareWork
 
 _QUIET_SECONDS = 0.25
 
@@ -33,7 +34,8 @@ class Engine:
 
     def __init__(self, build: Callable[[Callable[[], None]], Scheduler], cpu: CpuLock) -> None:
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
-        self._scheduler = build(lambda: self._inbox.put(None))
+        self._scheduler = build(self._wake)
+        self.spare_work = SpareWork(self._scheduler, self._wake)
         self._cpu = cpu
         self._stopping = False
 
@@ -59,7 +61,7 @@ class Engine:
 
     def stop(self) -> None:
         self._stopping = True
-        self._inbox.put(None)
+        self._wake()
         self.interrupt()
 
     def serve(self) -> None:
@@ -67,6 +69,8 @@ class Engine:
         scheduler, busy = self._scheduler, False
         while not self._stopping:
             self._receive(wait=not busy)
+            if self.spare_work.pending and self._cpu.is_wanted_elsewhere():
+                self.spare_work.forget()
             had_jobs = not scheduler.idle
             self._cpu.take()
             busy = scheduler.step()
@@ -77,9 +81,15 @@ class Engine:
                 # An agent's next request comes at once, and saving the cache would take cores from it.
                 with contextlib.suppress(queue.Empty):
                     self._handle(self._inbox.get(timeout=_QUIET_SECONDS))
+                busy = True
+            elif scheduler.idle and not busy:
+                busy = self.spare_work.start_next()
         self._cpu.release()
         self._receive(wait=False)
         scheduler.close(shutting_down())
+
+    def _wake(self) -> None:
+        self._inbox.put(None)
 
     def _while_encoding(self) -> bool:
         self._receive(wait=False)
@@ -100,10 +110,12 @@ class Engine:
 
     def _handle(self, message: _Message) -> None:
         if isinstance(message, Job):
+            self.spare_work.make_way()
             self._scheduler.submit(message)
         elif isinstance(message, CacheBudget):
             self._scheduler.resize_cache(message)
         elif isinstance(message, _Forget):
+            self.spare_work.forget(message.prefix)
             self._scheduler.forget(message.prefix).add_done_callback(lambda _: message.done())
         elif message:
             self._scheduler.finish(message.job, "cancelled")

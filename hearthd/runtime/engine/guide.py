@@ -13,6 +13,9 @@ class Guide(Protocol):
     def allowed(self) -> NDArray[np.bool_] | None:
         """One flag per token of the vocabulary: may it come next? None allows all."""
 
+    def invited(self) -> NDArray[np.bool_] | None:
+        """Further tokens that may come next, but only if the model picks one with no mask at all."""
+
     def forced(self) -> Sequence[int]:
         """Tokens that must come next. The engine may feed them through `take` without sampling."""
 

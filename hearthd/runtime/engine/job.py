@@ -39,6 +39,7 @@ class Job:
     tiles: dict[int, Tile] = field(default_factory=dict)  # By the index of their first cell, in order.
     scope: str = ""  # Jobs share cached work only within one. By default it is the person's.
     after: Job | None = None  # It waits until that one has ended.
+    spare: bool = False  # See spare_work.py. Its steps are short, and any newcomer cuts one off.
 
     # The rest belongs to the engine.
     tokens: array[int] = field(init=False)  # The prompt, then the answer so far.

@@ -226,7 +226,7 @@ class Scheduler:
         taken = sum(entry.count for entry in decodes)
         small = self._sizer.slice(shared=True)
         people = {seq.job.person_id for seq in self.prefilling()}  # With those who are at a picture.
-        shared = bool(decodes or self._stats.cpu_share) or len(people) > 1
+        shared = bool(decodes or self._stats.cpu_share) or len(people) > 1 or seqs[0].job.spare
         # Decode rows count towards the slice, but cannot squeeze it out.
         budget = max(self._sizer.slice(shared=shared) - taken, small // 2)
         budget = min(budget, free_cells, self.backend.batch - taken)
@@ -278,11 +278,16 @@ class Scheduler:
         prefills = [entry for entry in entries if not entry.seq.decoding]
         if prefills:
             self._coalescer.send()  # A prefill step may take seconds.
+        spare = entries[0].seq.job.spare
+        if decodes or inputs[0].picture:
+            interruptible_for = 0.0  # Undoing a step would also take out the earlier cells of an M-RoPE tile.
+        elif spare and self.backend.can_interrupt:
+            interruptible_for = math.inf
+        else:
+            interruptible_for = self._sizer.interruptible_for(rows)
         started = time.perf_counter()
         try:
-            # Undoing a step would also take out the earlier cells of an M-RoPE tile.
-            steady = decodes or inputs[0].picture
-            results = self.backend.run(inputs, 0.0 if steady else self._sizer.interruptible_for(rows))
+            results = self.backend.run(inputs, interruptible_for)
         except HearthError as error:
             log.error("A step failed: %s", error)
             for entry in entries:
@@ -291,7 +296,8 @@ class Scheduler:
         seconds = time.perf_counter() - started
         self._stats.model_seconds += seconds
         if results is None:
-            self._sizer.interrupted(seconds)
+            if not spare:
+                self._sizer.interrupted(seconds)
             return
         if not prefills:
             self._costs.ran(sum(each.position for each in inputs), rows, seconds)

@@ -48,6 +48,10 @@ class Alphabet:
     def is_token(self, marker: str) -> bool:
         return marker in self._stand_ins
 
+    def before_first_token(self, phrase: str) -> str:
+        """As much of a phrase's start as is ordinary text."""
+        return _STAND_IN.split(self.spell(phrase))[0]
+
     def tokens(self, spelt: str) -> list[int]:
         tokens: list[int] = []
         for part in _STAND_IN.split(spelt):

@@ -53,20 +53,32 @@ class TokenMask:
     def __init__(self, size: int, ends: frozenset[int]) -> None:
         self.paths: dict[str, Continuation] = {}  # None open: any token may come.
         self.must_go_on = False  # Keeps the end tokens away even with no path open.
+        # The name of a path that only the model's own choice may take. The mask never pushes it there.
+        self.voluntary: str | None = None
         self._size = size
         self._ends = list(ends)
 
     def allowed(self) -> Mask | None:
         if not self.paths and not self.must_go_on:
             return None
+        enforced = [path for name, path in self.paths.items() if name != self.voluntary]
         mask = np.full(self._size, not self.paths)
-        for path in self.paths.values():
+        for path in enforced:
             path.allow(mask)
-        mask[self._ends] = any(path.can_end() for path in self.paths.values())
+        only_voluntary = bool(self.paths) and not enforced
+        mask[self._ends] = only_voluntary or any(path.can_end() for path in enforced)
+        return mask
+
+    def invited(self) -> Mask | None:
+        """The tokens of the voluntary path."""
+        if self.voluntary not in self.paths:
+            return None
+        mask = np.full(self._size, False)
+        self.paths[self.voluntary].allow(mask)
         return mask
 
     def forced(self, *, guess_end: bool = False) -> Sequence[int]:
-        if len(self.paths) != 1:
+        if len(self.paths) != 1 or (self.voluntary in self.paths and not guess_end):
             return ()
         (path,) = self.paths.values()
         return () if path.can_end() else path.forced(guess_end=guess_end)

@@ -99,12 +99,8 @@ class SamplerChain:
         self._bias = np.fromiter(bias.values(), np.float32)
         penalties = list(self._penalties(options, prompt))
         order = list(dict.fromkeys([*options.stages, *_STAGES]))
-        # These keep the same tokens whether top_k comes before them or after.
-        top_k_leads = options.top_n_sigma <= 0 and set(order[: order.index("top_k")]) <= {
-            "top_n_sigma",
-            "min_p",
-        }
-        kept = max(0, options.top_k) if top_k_leads and not options.mirostat else 0
+        order = [stage for stage in order if stage not in options.skipped_stages]
+        kept = max(0, options.top_k) if _top_k_leads(options, order) and not options.mirostat else 0
         kept = 1 if _is_greedy(options) else kept
         # How many of the best tokens can matter. 0 is all: a penalty may reorder them.
         self._needed = 0 if penalties else kept
@@ -177,14 +173,16 @@ class SamplerChain:
                 _accept(stage, token)
             return stage
 
-        if options.repeat_penalty != 1 and (size := window(options.repeat_last_n)):
+        penalizes = "penalties" not in options.skipped_stages
+        if penalizes and options.repeat_penalty != 1 and (size := window(options.repeat_last_n)):
             stage = llama_cpp.llama_sampler_init_penalties(vocab.size, size, options.repeat_penalty, 0, 0)
             yield primed(stage, size)
-        if options.frequency_penalty or options.presence_penalty:
+        if penalizes and (options.frequency_penalty or options.presence_penalty):
             # As in OpenAI's API, these count the whole answer and none of the prompt.
             penalties = options.frequency_penalty, options.presence_penalty
             yield llama_cpp.llama_sampler_init_penalties(vocab.size, context, 1.0, *penalties)
-        if options.dry_multiplier and (size := window(options.dry_penalty_last_n)):
+        uses_dry = options.dry_multiplier and "dry" not in options.skipped_stages
+        if uses_dry and (size := window(options.dry_penalty_last_n)):
             shape = options.dry_multiplier, options.dry_base, min(options.dry_allowed_length, context), size
             yield primed(self._shared.dry(shape, options.dry_sequence_breakers), size)
 
@@ -221,7 +219,19 @@ def _filtered(stage: Any, candidates: NDArray[Any]) -> int:
     return len(left)
 
 
+def _top_k_leads(options: Sampling, order: list[Stage]) -> bool:
+    """Whether the same tokens would be kept if top_k came first."""
+    if "top_k" not in order or options.top_n_sigma > 0:
+        return False
+    harmless = {"top_n_sigma", "min_p"}
+    if options.dynatemp_range <= 0 and options.smoothing_factor <= 0:
+        harmless.add("temperature")
+    return set(order[: order.index("top_k")]) <= harmless
+
+
 def _is_greedy(options: Sampling) -> bool:
+    if "temperature" in options.skipped_stages:
+        return False
     return options.temperature < _COLD and (options.dynatemp_range <= 0 or bool(options.mirostat))
 
 
@@ -236,13 +246,15 @@ def _stage(stage: Stage, options: Sampling, seed: int) -> Iterator[Any]:
         case "tfs" if 0 < options.tfs < 1:
             yield partial(kobold_samplers.tail_free, options.tfs)
         case "typ_p":
-            yield llama_cpp.llama_sampler_init_typical(options.typical_p, 1)
+            yield llama_cpp.llama_sampler_init_typical(options.typical_p, options.min_keep)
         case "top_p":
-            yield llama_cpp.llama_sampler_init_top_p(options.top_p, 1)
+            yield llama_cpp.llama_sampler_init_top_p(options.top_p, options.min_keep)
         case "min_p":
-            yield llama_cpp.llama_sampler_init_min_p(options.min_p, 1)
+            yield llama_cpp.llama_sampler_init_min_p(options.min_p, options.min_keep)
         case "xtc":
-            yield llama_cpp.llama_sampler_init_xtc(options.xtc_probability, options.xtc_threshold, 1, seed)
+            yield llama_cpp.llama_sampler_init_xtc(
+                options.xtc_probability, options.xtc_threshold, options.min_keep, seed
+            )
         case "temperature":
             spread = max(0.0, options.dynatemp_range)
             yield llama_cpp.llama_sampler_init_temp_ext(

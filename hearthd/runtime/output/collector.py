@@ -65,6 +65,11 @@ class PieceCollector:
         self.pieces.append(CallStart(self.calls, self._new_id(), name))
         self.calls += 1
 
+    def take_calls(self, other: "PieceCollector") -> None:
+        self.flush()
+        self.pieces += other.pieces
+        self.calls += other.calls
+
     def arguments(self, text: str) -> None:
         if text:
             self.pieces.append(CallArguments(self.calls - 1, text))

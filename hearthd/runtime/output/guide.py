@@ -47,6 +47,16 @@ class OutputGuide:
             )
         return mask
 
+    def invited(self) -> Mask | None:
+        mask = self._parser.token_mask.invited()
+        if mask is not None and self._spec.bans and self._parser.in_text():
+            return mask & self._spec.bans.allowed(self._tail)
+        return mask
+
+    def end_reasoning(self) -> None:
+        """Any thread may call this."""
+        self._parser.budget = 0
+
     def forced(self) -> Sequence[int]:
         if self._closed or (self._spec.bans and self._parser.in_text()):
             return ()
@@ -57,7 +67,9 @@ class OutputGuide:
         return token_mask.forced(guess_end=True) if len(token_mask.paths) == 1 else None
 
     def take(self, token: int) -> bool:
-        if not (self._closed or self._complete or token in self._spec.ends):
+        if token in self._spec.ends:
+            self._parser.end_turn()
+        elif not (self._closed or self._complete):
             self._parser.token_mask.take(token)
             self._parser.buffer.text += self._text(token)
             self._complete = next(self._parsing, True)

@@ -1,5 +1,7 @@
 """Parses one answer into reasoning, text and calls, and sets the token mask where it is constrained."""
 
+from dataclasses import dataclass
+
 from hearthd.runtime.grammar.token_mask import Continuation, Phrase, TokenMask
 from hearthd.runtime.output.collector import PieceCollector
 from hearthd.runtime.output.reasoning import HARMONY, ReasoningTags
@@ -8,13 +10,24 @@ from hearthd.runtime.output.syntaxes import harmony
 from hearthd.runtime.output.text_buffer import Parsing, Sink, TextBuffer, discard
 
 
+@dataclass
+class _HeldCalls:
+    """Calls inside a thought. They count only if the thought or the turn ends with them."""
+
+    output: PieceCollector
+    text: str  # As the model wrote them, for the reasoning if it thinks on.
+    tokens: int = 0
+
+
 class OutputParser:
     def __init__(self, spec: OutputSpec) -> None:
         self.buffer = TextBuffer(spec.alphabet)
         self.output = PieceCollector(spec.alphabet, spec.stops, spec.syntax.new_id)
         self.token_mask = TokenMask(spec.vocab.size, spec.ends)
         self.reasoning_tokens = 0
+        self.budget = spec.budget
         self._spec = spec
+        self._held: _HeldCalls | None = None
         self._blank = ""  # White space that is text only if no call follows it.
 
     def read(self) -> Parsing[None]:
@@ -31,7 +44,15 @@ class OutputParser:
             fresh = spec.start != "text"
             yield from self._free(spec.tags if fresh else None, fresh=fresh)
 
+    def end_turn(self) -> None:
+        """The model has ended its turn by itself."""
+        if self._held and not self.buffer.text:
+            self._make_held_calls()
+
     def close(self) -> None:
+        if self._held:
+            self.buffer.read()
+            self._hold_no_longer()
         self.buffer.spill(self.buffer.read())
         self.output.text(self._blank)
         self.output.flush()
@@ -42,34 +63,75 @@ class OutputParser:
         return not paths or "answer" in paths
 
     def _think(self, tags: ReasoningTags) -> Parsing[None]:
-        if (yield from self._reasoning(tags)):
-            yield from self._calls()
-        elif self._spec.constrained:
+        yield from self._reasoning(tags)
+        if self.output.calls:
+            return
+        if self._spec.constrained:
             yield from self._constrained(None, newlines=2)
         else:
             yield from self._free(None, fresh=True)
 
-    def _reasoning(self, tags: ReasoningTags) -> Parsing[bool]:
-        """True if a call ended the block in place of its closer."""
-        budget = self._spec.budget
+    def _reasoning(self, tags: ReasoningTags) -> Parsing[None]:
+        """Reads one block, and closes it for the model when the budget is spent."""
         self.token_mask.must_go_on = self._spec.constrained
         for _ in self._thoughts(tags):
-            if budget is not None and self.reasoning_tokens >= budget and not self.token_mask.paths:
+            is_spent = self.budget is not None and self.reasoning_tokens >= self.budget
+            if is_spent and not self.token_mask.paths and not self._held:
                 self.token_mask.paths = {"closer": self._phrase(tags.closer)}
+            unread = len(self.buffer.text)
             yield
-            self.reasoning_tokens += 1
+            if self._held:
+                self._held.text += self.buffer.text[unread:]
+                self._held.tokens += 1
+            else:
+                self.reasoning_tokens += 1
         self.token_mask.paths.pop("closer", None)
         self.token_mask.must_go_on = False
-        return "call" in self.token_mask.paths
 
     def _thoughts(self, tags: ReasoningTags) -> Parsing[None]:
         buffer, sink = self.buffer, self.output.reasoning
         triggers = self._spec.syntax.reasoning_triggers if self._spec.calls else ()
         yield from buffer.skip("\n")
-        while (found := (yield from buffer.until(tags.closer, *triggers, sink=sink))) != tags.closer:
-            if self._call_begins(found):
+        while not self.output.calls:
+            found = yield from buffer.until(tags.closer, *triggers, sink=sink)
+            if found == tags.closer:
                 return
-            sink(buffer.read(1))
+            if self._call_begins(found):
+                yield from self._calls_in_thought(tags)
+            else:
+                sink(buffer.read(1))
+
+    def _calls_in_thought(self, tags: ReasoningTags) -> Parsing[None]:
+        spec, buffer, mask = self._spec, self.buffer, self.token_mask
+        held = _HeldCalls(PieceCollector(spec.alphabet, spec.stops, spec.syntax.new_id), buffer.text)
+        self._held = held
+        while True:
+            yield from spec.syntax.read_call(buffer, held.output, spec.tools)
+            may_call_again = not mask.paths["call"].done()
+            # The model is now free to end its turn, close the thought, call again or think on.
+            mask.paths = {}
+            mask.must_go_on = False
+            yield from buffer.skip(" \n")
+            found = yield from buffer.accept(tags.closer, *spec.syntax.reasoning_triggers)
+            if found == tags.closer or (found and not may_call_again):
+                self._make_held_calls()
+                return
+            if not self._call_begins(found):
+                self._hold_no_longer()
+                mask.must_go_on = spec.constrained
+                return
+
+    def _make_held_calls(self) -> None:
+        assert self._held
+        self.output.take_calls(self._held.output)
+        self._held = None
+
+    def _hold_no_longer(self) -> None:
+        """The calls were only a part of the reasoning."""
+        assert self._held
+        self.output.reasoning(self._held.text.removesuffix(self.buffer.text))
+        self.reasoning_tokens += self._held.tokens
+        self._held = None
 
     def _constrained(self, tags: ReasoningTags | None, newlines: int = 0) -> Parsing[None]:
         """A call or a constrained answer, perhaps after a block of reasoning or a few newlines."""
@@ -108,6 +170,9 @@ class OutputParser:
         if tags and (yield from buffer.accept(tags.opener)):
             yield from self._think(tags)
             return
+        if fresh and (yield from self._untagged_call_begins()):
+            yield from self._calls()
+            return
         triggers = spec.syntax.triggers if spec.calls else ()
         if spec.syntax.bare:
             if fresh and self._call_begins((yield from buffer.accept(*triggers))):
@@ -122,13 +187,26 @@ class OutputParser:
         while True:
             found = yield from buffer.until(*triggers, *markers, sink=sink)
             if spec.tags and found == spec.tags.opener:
-                if (yield from self._reasoning(spec.tags)):
-                    break
+                yield from self._reasoning(spec.tags)
+                if self.output.calls:
+                    return
             elif found not in markers:
                 if self._call_begins(found):
                     break
                 sink(buffer.read(1))
         yield from self._calls()
+
+    def _untagged_call_begins(self) -> Parsing[bool]:
+        """The parser and the grammar then go on as if the tags had been there."""
+        starts = self._spec.syntax.untagged_starts(self._spec.tools)
+        found = yield from self.buffer.accept(*starts)
+        if found is None:
+            return False
+        following = self.buffer.text
+        if self._call_begins(starts[found]):
+            return True
+        self.buffer.text = found + following
+        return False
 
     def _text_before_calls(self, text: str) -> None:
         text = self._blank + text
@@ -140,7 +218,7 @@ class OutputParser:
         """Put the trigger back and hold the answer to the calls' grammar, unless it has strayed already."""
         if trigger is None or self._spec.calls is None:
             return False
-        self.buffer.text = self._spec.alphabet.spell(trigger) + self.buffer.text
+        self.buffer.unread(trigger)
         path = self._spec.calls.start()
         if self.buffer.partial or not path.follows(self._spec.alphabet.tokens(self.buffer.text)):
             return False
@@ -151,13 +229,23 @@ class OutputParser:
         if self.output.stop_string:
             return
         self._blank, self.buffer.spill = "", discard
-        yield from self._to_the_end(self._spec.syntax.read(self.buffer, self.output, self._spec.tools))
+        yield from self._to_the_end(self._each_call())
+
+    def _each_call(self) -> Parsing[None]:
+        """After a call the turn ends, unless the model begins another of its own accord."""
+        syntax = self._spec.syntax
+        while True:
+            yield from syntax.read_call(self.buffer, self.output, self._spec.tools)
+            self.token_mask.voluntary = "call"
+            yield from self.buffer.until(syntax.next_call)
+            self.buffer.unread(syntax.next_call)
+            self.token_mask.voluntary = None
 
     def _messages(self) -> Parsing[None]:
         """gpt-oss answers in a series of messages, and the header of each says what it holds."""
         spec = self._spec
         headers = {"think": HARMONY.opener, "aside": harmony.ASIDE, "final": harmony.FINAL}
-        offered = {"think": spec.budget != 0, "aside": not spec.constrained, "final": not spec.must_call}
+        offered = {"think": self.budget != 0, "aside": not spec.constrained, "final": not spec.must_call}
         while True:
             paths: dict[str, Continuation] = {
                 name: self._phrase(headers[name]) for name in headers if offered[name]
@@ -185,9 +273,11 @@ class OutputParser:
         """Offer the paths until one is taken. A phrase is read to its end and dropped."""
         self.buffer.read()  # The rest of the token that closed a block was not constrained.
         self.token_mask.paths = paths
+        self.token_mask.voluntary = None if self._spec.must_call else "call"
         while (choice := self.token_mask.choice()) is None:
             self.buffer.spill = self.output.text if "answer" in self.token_mask.paths else discard
             yield
+        self.token_mask.voluntary = None
         self.buffer.spill = discard
         if isinstance(paths[choice], Phrase):
             while not paths[choice].done():

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
+
+from hearthd.protocol.requests import Effort
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ BLOCKS = (
     ReasoningTags("<think>", "</think>", gap="\n\n"),
 )
 
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS: tuple[str, ...] = tuple(effort for effort in get_args(Effort) if effort != "none")
 # Stands in for `reasoning_effort` where the template does not read it. Higher efforts have no budget.
 EFFORT_BUDGETS = {"minimal": 128, "low": 1024, "medium": 4096}
 

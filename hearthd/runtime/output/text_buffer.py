@@ -30,6 +30,9 @@ class TextBuffer:
         self.text = self.text[len(text) :]
         return text
 
+    def unread(self, phrase: str) -> None:
+        self.text = self.alphabet.spell(phrase) + self.text
+
     def until(self, *phrases: str, sink: Sink = discard) -> Parsing[str]:
         """Pass text to `sink` as it comes, up to one of the phrases. Consumes and returns that phrase."""
         spelt = {self.alphabet.spell(phrase): phrase for phrase in phrases}
@@ -68,6 +71,15 @@ class TextBuffer:
             self.text = ""
             yield
         self.text = text
+
+    def json_until(self, end: str, sink: Sink) -> Parsing[None]:
+        """Pass on JSON up to a phrase, which is consumed. Inside a string the phrase does not count."""
+        while (yield from self.until(end, '"', sink=sink)) != end:
+            sink('"')
+            found = ""
+            while found != '"':
+                found = yield from self.until('"', r"\\", r"\"", sink=sink)
+                sink(found)
 
     def json_object(self, sink: Sink) -> Parsing[None]:
         """Pass on the JSON object that comes next."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from hearthd.errors import HearthError
@@ -11,11 +12,12 @@ from hearthd.protocol.requests import GenerationRequest, Message, Role, Tool, To
 from hearthd.runtime import limits
 from hearthd.runtime.grammar import schemas
 from hearthd.runtime.llama.vocab import Vocab
-from hearthd.runtime.output import reasoning, syntaxes
+from hearthd.runtime.output import reasoning
 from hearthd.runtime.output.spec import Start
 from hearthd.runtime.output.syntaxes import harmony
-from hearthd.runtime.prompt import gemma, history
-from hearthd.runtime.prompt.capabilities import probe_template
+from hearthd.runtime.output.syntaxes.framed import Framed
+from hearthd.runtime.prompt import gemma, history, thinking
+from hearthd.runtime.prompt.capabilities import probe_template, with_tools_field
 from hearthd.runtime.prompt.escaping import ControlTokenEscaper, Encoded
 from hearthd.runtime.prompt.pictures import PictureCells, encode_with, places_in
 from hearthd.runtime.prompt.template import Refusal, Template
@@ -38,14 +40,6 @@ def with_bos(vocab: Vocab, tokens: list[int]) -> list[int]:
     return [vocab.bos, *tokens[text:]] if vocab.bos is not None and (vocab.add_bos or text) else tokens
 
 
-def wants_thinking(request: GenerationRequest) -> bool | None:
-    """None leaves it to the template."""
-    switch = request.template_kwargs.get("enable_thinking", request.thinking)
-    if switch is None and request.reasoning_effort is not None:
-        return request.reasoning_effort != "none"
-    return None if switch is None else bool(switch)
-
-
 class PromptBuilder:
     def __init__(self, vocab: Vocab, source: str, escaper: ControlTokenEscaper) -> None:
         bos, eos = ("" if token is None else vocab.detokenize([token]) for token in (vocab.bos, vocab.eos))
@@ -53,19 +47,22 @@ class PromptBuilder:
         self._vocab = vocab
         self._escaper = escaper
         self.capabilities = probe_template(self._template)
-        self._is_gemma = self.capabilities.syntax.name == "gemma4"
+        self._is_gemma = self.capabilities.tools.syntax.name == "gemma4"
         self.tags = reasoning.reasoning_tags_of(source)
+        self.reads_effort = "reasoning_effort" in source
         self._prove_template()
 
-    def budget(self, request: GenerationRequest) -> int | None:
-        """How many tokens the model may reason for."""
-        if wants_thinking(request) is False:
-            return 0
-        if request.thinking_budget is not None:
-            return request.thinking_budget if request.thinking_budget >= 0 else None
-        if "reasoning_effort" in self._template.source:
-            return None
-        return reasoning.EFFORT_BUDGETS.get(request.reasoning_effort or "")
+    @property
+    def has_thinking_switch(self) -> bool:
+        return self.tags is not None and self.capabilities.thinking_switch
+
+    @property
+    def always_thinks(self) -> bool:
+        """Many templates name the tags only to take old thoughts out, so the tags alone prove nothing."""
+        if self.tags is None or self.has_thinking_switch:
+            return False
+        opens_a_thought = self.capabilities.plain_prompt.rstrip().endswith(self.tags.opener)
+        return opens_a_thought or self.tags is reasoning.HARMONY
 
     def prompt(self, request: GenerationRequest, limit: int | None, pictures: PictureCells = ()) -> Prompt:
         if not request.messages:
@@ -77,7 +74,7 @@ class PromptBuilder:
         begun = Message("assistant")
         if messages[-1].role == "assistant" and not messages[-1].tool_calls:
             begun = messages.pop()
-        text, start = self._opened(self._render(messages, request), begun, self.budget(request))
+        text, start = self._opened(self._render(messages, request), begun, thinking.is_off(request))
         if pictures and any(places_in(message.content) - places_in(text) for message in messages):
             raise HearthError("The model's chat template leaves a picture out. Put it in a user's message.")
         encoded = encode_with(
@@ -134,13 +131,13 @@ class PromptBuilder:
         )
 
     def _render(self, messages: list[Message], request: GenerationRequest) -> str:
-        capabilities = self.capabilities
+        support = self.capabilities.tools
         tools = () if request.tool_choice == "none" else request.tools
-        variables = {**capabilities.no_tools, **self._variables(request)}
-        messages = history.pair_results(messages, short_ids=capabilities.syntax.short_ids)
-        if capabilities.syntax is syntaxes.GENERIC:
-            messages = history.teach_tools(messages, self._described(tools))
+        messages = history.pair_results(messages, short_ids=support.syntax.short_ids)
+        messages = self._with_missing_parts(messages, tools)
+        if not support.describes_tools:
             tools = ()
+        variables = {**self.capabilities.no_tools, **self._variables(request)}
         # Llama 3 puts the tools in the first message and takes it for the user's, whoever wrote it.
         opener = next((message.role for message in messages if message.role != "system"), None)
         if not tools or opener == "user":
@@ -153,6 +150,22 @@ class PromptBuilder:
                 raise
         return self._attempt(messages, tuple(map(_flattened, tools)), variables, strict=True)
 
+    def _with_missing_parts(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+        """Writes out whatever the template would leave out of a chat with tools."""
+        support = self.capabilities.tools
+        syntax = support.syntax
+        if not isinstance(syntax, Framed):
+            return messages
+        if not support.renders_calls:
+            messages = history.with_calls_as_text(messages, syntax)
+        if not support.renders_results:
+            messages = history.with_results_as_text(messages)
+        if tools and not support.describes_tools:
+            messages = history.with_tools_prompt(
+                messages, self._described(tools), syntax, results_as_text=not support.renders_results
+            )
+        return messages
+
     def _attempt(
         self, messages: list[Message], tools: Sequence[Tool], variables: dict[str, Any], *, strict: bool
     ) -> str:
@@ -160,10 +173,10 @@ class PromptBuilder:
         messages = history.place_system(messages, first=self.capabilities.system, late=late)
         if strict:
             messages = history.alternate(messages)
-        if not self.capabilities.parallel_calls:
+        if not self.capabilities.tools.parallel_calls:
             messages = history.one_call_a_turn(messages)
         if tools:
-            variables = {**variables, "tools": self._described(tools)}
+            variables = {**variables, **self._tool_variables(tools)}
 
         def render(turns: Sequence[Message]) -> str:
             fields = [
@@ -172,9 +185,17 @@ class PromptBuilder:
                 )
                 for one in turns
             ]
+            if tools and self.capabilities.tools.tools_in_system_message:
+                fields = with_tools_field(fields, self._described(tools))
             return self._template.render(fields, variables)
 
         return gemma.render(messages, render) if self._is_gemma else render(messages)
+
+    def _tool_variables(self, tools: Sequence[Tool]) -> dict[str, Any]:
+        described = self._described(tools)
+        if "xml_tools" in self._template.source:  # SmolLM3's makers give it bare functions under this name.
+            return {"xml_tools": [tool["function"] for tool in described]}
+        return {"tools": described}
 
     def _described(self, tools: Sequence[Tool]) -> list[dict[str, Any]]:
         described = []
@@ -193,15 +214,18 @@ class PromptBuilder:
             message = f"chat_template_kwargs cannot set {min(reserved)}: the server does. Leave it out."
             raise HearthError(message, param="chat_template_kwargs")
         variables: dict[str, Any] = {}
-        if (wanted := wants_thinking(request)) is not None:
+        wanted, effort = thinking.is_wanted(request), thinking.effort_of(request)
+        if wanted is not None:
             variables.update(enable_thinking=wanted, thinking=wanted)
-        if (effort := request.reasoning_effort) is not None and effort != "none":
+        if effort is not None and effort != "none":
             variables["reasoning_effort"] = reasoning.nearest_effort(effort, self.capabilities.efforts)
+        if request.template_time is not None:
+            variables["strftime_now"] = datetime.fromtimestamp(request.template_time).strftime
         return {
             key: self._escaper.mark(value) for key, value in (variables | request.template_kwargs).items()
         }
 
-    def _opened(self, text: str, begun: Message, budget: int | None) -> tuple[str, Start]:
+    def _opened(self, text: str, begun: Message, thinking_is_off: bool) -> tuple[str, Start]:
         """Add what the client has written of the answer, and tell where that leaves the model."""
         tags = self.tags
         if tags is None:
@@ -212,7 +236,7 @@ class PromptBuilder:
         if begun.reasoning and not is_closed:
             text += ("" if is_open else tags.opener + "\n") + begun.reasoning
             is_open = True
-        if is_open and (begun.content or budget == 0):
+        if is_open and (begun.content or thinking_is_off):
             text += "\n" * bool(tags.gap) + tags.closer + tags.gap
             is_open, is_closed = False, True
         if begun.content:

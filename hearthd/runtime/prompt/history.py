@@ -9,6 +9,7 @@ from typing import Any
 
 from hearthd.protocol.requests import Message, ToolCall
 from hearthd.runtime.output.reasoning import ReasoningTags
+from hearthd.runtime.output.syntaxes.framed import Framed
 
 _TOOLS_PROMPT = """\
 You can call these tools:
@@ -17,10 +18,9 @@ You can call these tools:
 </tools>
 
 To call a tool, answer with its name and its arguments in this form:
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-You will then get its result in <tool_response> tags. If you need no tool, just answer."""
+{example}
+You will then get its result{where}. If you need no tool, just answer."""
+_EXAMPLE = ToolCall("", "the tool's name", {"a parameter": "its value"})
 
 
 def _joined(texts: Iterable[str]) -> str:
@@ -76,25 +76,38 @@ def _result_as_text(result: Message) -> Message:
     return Message("user", f"<tool_response>\n{result.content}\n</tool_response>")
 
 
-def teach_tools(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
-    """Write tools, calls and results as plain text, for a template that knows none of them."""
-    taught: list[Message] = []
+def with_tools_prompt(
+    messages: Sequence[Message], tools: Sequence[dict[str, Any]], syntax: Framed, *, results_as_text: bool
+) -> list[Message]:
+    """For a template that does not describe tools."""
+    prompt = _TOOLS_PROMPT.format(
+        tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        example=syntax.write([_EXAMPLE]),
+        where=" in <tool_response> tags" if results_as_text else "",
+    )
+    at = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    return [*messages[:at], Message("system", prompt), *messages[at:]]
+
+
+def with_calls_as_text(messages: Sequence[Message], syntax: Framed) -> list[Message]:
+    """For a template that leaves earlier calls out."""
+
+    def as_text(message: Message) -> Message:
+        texts = filter(None, [message.content, syntax.write(message.tool_calls)])
+        return replace(message, content="\n".join(texts), tool_calls=())
+
+    return [as_text(message) if message.tool_calls else message for message in messages]
+
+
+def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """For a template that has no place for results. A turn's results become one user message."""
+    turns: list[Message] = []
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
-            taught.append(Message("user", "\n".join(_result_as_text(result).content for result in group)))
+            turns.append(Message("user", "\n".join(_result_as_text(result).content for result in group)))
         else:
-            taught += map(_calls_as_text, group)
-    if tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        at = next((at for at, message in enumerate(taught) if message.role != "system"), len(taught))
-        taught.insert(at, Message("system", _TOOLS_PROMPT.format(tools=listing)))
-    return taught
-
-
-def _calls_as_text(message: Message) -> Message:
-    calls = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
-    texts = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
-    return replace(message, content="\n".join(filter(None, [message.content, *texts])), tool_calls=())
+            turns += group
+    return turns
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
@@ -117,21 +130,21 @@ def place_system(messages: Sequence[Message], *, first: bool, late: bool) -> lis
     """Make the opening system messages one. If the template has no system role, it is user text.
 
     A late one stays where it is: moving it to the top would change the whole prompt, and lose its cache.
+    It also keeps a turn of its own, or the model would take it for a part of the question.
     """
     start = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    rest = [
+        replace(message, role="user") if message.role == "system" and not late else message
+        for message in messages[start:]
+    ]
+    if not start:
+        return rest
     opening = _joined(message.content for message in messages[:start])
-    placed = [Message("system", opening)] if start else []
-    moved = bool(start) and not first
-    if moved:
-        placed = [Message("user", opening)]
-    for message in messages[start:]:
-        moving = message.role == "system" and not late
-        message = replace(message, role="user") if moving else message
-        if (moved or moving) and placed and placed[-1].role == message.role == "user":
-            message = replace(message, content=_joined([placed.pop().content, message.content]))
-        placed.append(message)
-        moved = moving
-    return placed
+    if first:
+        return [Message("system", opening), *rest]
+    if rest and rest[0].role == "user":
+        return [replace(rest[0], content=_joined([opening, rest[0].content])), *rest[1:]]
+    return [Message("user", opening), *rest]
 
 
 def alternate(messages: Sequence[Message]) -> list[Message]:

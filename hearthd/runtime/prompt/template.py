@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -78,6 +79,8 @@ def _to_json(
 ) -> str:
     if isinstance(value, jinja2.Undefined):
         value = None
+    if isinstance(value, Iterator):  # As the `map` filter gives.
+        value = list(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -96,6 +99,7 @@ class Template:
         self.source = source
         self._sandbox = _Sandbox()
         self._sandbox.filters["tojson"] = _to_json
+        self._sandbox.filters["safe"] = str  # Jinja's own would escape, as HTML, whatever is added to it.
         self._sandbox.filters["from_json"] = lambda text: escaper.mark(json.loads(unmarked(text)))
         self._sandbox.globals.update(
             raise_exception=_raise,

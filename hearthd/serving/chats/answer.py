@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 import time
+from itertools import dropwhile, islice
 from typing import Protocol
 
 from hearthd import limits
 from hearthd.errors import HearthError, for_the_user
 from hearthd.hosting.model import Model
 from hearthd.protocol.requests import GenerationRequest
-from hearthd.serving.chats.prompt import request_for
+from hearthd.serving.chats.prompt import request_for, thinking_for
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.serving.generation import Delta, Generation, Waiting, generate
 from hearthd.store.chat_parts import StoredMessage
@@ -41,6 +42,7 @@ class Answer:
         self._storage, self._chat = storage, storage.chat
         self._model = model
         self._audience = audience
+        self._generation: Generation | None = None
         self._stopped, self._abandoned = asyncio.Event(), asyncio.Event()
         self.message = new[-1]  # Its state is "writing" until its last save has been tried.
         self.waiting = Waiting()
@@ -54,6 +56,10 @@ class Answer:
         """Returns when the model has been told to stop."""
         self._stopped.set()
         await asyncio.wait([self._running])
+
+    def end_reasoning(self) -> None:
+        if self._generation:
+            self._generation.end_reasoning()
 
     async def abandon(self) -> None:
         """Stop, try once to save, and return when that is over."""
@@ -108,12 +114,15 @@ class Answer:
     async def _write(self, path: list[StoredMessage]) -> dict[str, str]:
         """Returns the fields that say how it ended."""
         storage, message = self._storage, self.message
-        request, earlier = await request_for(storage, self._model, path), message.tokens
+        thinking = thinking_for(self._model, think=message.think, spoken=message.spoken)
+        request = await request_for(storage, self._model, path, thinking=thinking)
+        earlier = message.tokens
         if message.search:
             self._audience.changed(self._chat)
         async with generate(
             storage.work, self._model, request, stream=True, scope=storage.scope
         ) as generation:
+            self._generation = generation
             async for update in generation.updates():
                 if isinstance(update, Waiting):
                     self.waiting = update
@@ -124,7 +133,8 @@ class Answer:
                     message.reasoning += update.reasoning
                 message.tokens = earlier + generation.tokens
                 message.used = generation.prepared.prompt_tokens + generation.tokens
-                message.context, message.dropped = self._model.context, generation.prepared.dropped_messages
+                message.context = self._model.context
+                message.dropped = _dropped_turns(request, generation.prepared.dropped_messages)
                 self._audience.grew(self._chat)
         message.rate = generation.rate
         if generation.choices[0].finish == "length":
@@ -136,7 +146,7 @@ class Answer:
         if self.message.used < self.message.context:
             return "own_length" if generation.tokens == request.max_tokens else "server_length"
         turns = [each for each in request.messages if each.role != "system"]
-        questions = sum(each.role == "user" for each in turns[generation.prepared.dropped_messages :])
+        questions = sum(each.role == "user" for each in turns[int(self.message.dropped) :])
         return "context" if questions > 1 else "full"
 
     async def _save(self, message: StoredMessage) -> bool:
@@ -149,6 +159,12 @@ class Answer:
             return False
         self.unsaved = ""
         return True
+
+
+def _dropped_turns(request: GenerationRequest, dropped_messages: int) -> int:
+    """The notes between a chat's turns are not counted, since nobody sees them."""
+    after_opening = dropwhile(lambda message: message.role == "system", request.messages)
+    return sum(message.role != "system" for message in islice(after_opening, dropped_messages))
 
 
 def _in_plain_words(error: HearthError) -> str:

@@ -12,7 +12,7 @@ from hearthd.errors import HearthError, not_found
 from hearthd.protocol.scopes import unsent_of
 from hearthd.serving.admission import Work
 from hearthd.serving.chats.answer import Answer
-from hearthd.serving.chats.prompt import Ask, Draft, request_for
+from hearthd.serving.chats.prompt import Ask, Draft, request_for, thinking_for
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
 from hearthd.serving.generation import generate
 from hearthd.store.chat_parts import Chat
@@ -94,12 +94,13 @@ class LiveChats:
         if running:
             await asyncio.shield(running.stored)
 
-    async def stop(self, storage: ChatStorage, answer_id: str | None) -> None:
+    async def running_answer(self, storage: ChatStorage, answer_id: str | None) -> Answer | None:
+        """The one that is being written in the chat, unless it is not the one with that id."""
         if answer := self._answers.get(storage.chat):
-            if answer_id in (None, answer.message.id):
-                await answer.stop()
-        elif not await storage.read():
+            return answer if answer_id in (None, answer.message.id) else None
+        if not await storage.read():
             raise not_found()
+        return None
 
     async def read_ahead(self, storage: ChatStorage, draft: Draft) -> int | None:
         """Puts the chat and the draft in the prompt cache. Returns its tokens, or None if overtaken."""
@@ -110,7 +111,8 @@ class LiveChats:
             if draft.parent and not (stored and draft.parent in stored.messages):
                 raise not_found()
             path = [*(stored.path(draft.parent) if stored else ()), await draft.to_question(storage, "draft")]
-            request = replace(await request_for(storage, model, path), read_ahead=True)
+            thinking = thinking_for(model, think=draft.think, spoken=draft.spoken)
+            request = replace(await request_for(storage, model, path, thinking=thinking), read_ahead=True)
             scope = unsent_of(storage.scope) if draft.files else storage.scope
             async with generate(storage.work, model, request, stream=False, scope=scope) as generation:
                 await generation.collect()

@@ -1,10 +1,8 @@
 """Turns a draft into messages, and a branch of a stored chat into a request to the model."""
 
 import asyncio
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import date
 from itertools import zip_longest
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -17,14 +15,14 @@ from hearthd.protocol.requests import GenerationRequest, Message, Sampling, mess
 from hearthd.serving.admission import Work
 from hearthd.serving.assistants import as_prompt
 from hearthd.serving.chats.files import ChatFiles, files_of
+from hearthd.serving.chats.notes import SPOKEN, Notes, name_note
 from hearthd.serving.chats.preferences import Preferences
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.store.chat_parts import Id, Search, StoredMessage
-from hearthd.store.people import SHARED, PeopleStore
+from hearthd.store.people import PeopleStore
 
 # A question that was refused for one of these would be refused again with every later turn.
 _REFUSED = ("context_length_exceeded", "invalid_attachment")
-_FAR_FUTURE = 1e11  # Seconds. An imported time may be beyond any date.
 
 
 class Draft(BaseModel):
@@ -36,6 +34,8 @@ class Draft(BaseModel):
     content: str = ""
     files: list[Id] = Field(default_factory=list, max_length=MOST_ATTACHMENTS)
     model: str = ""
+    think: bool | None = None  # The chat's Think switch, once someone has set it.
+    spoken: bool = False  # The question was spoken in Talk, and its answer will be.
 
     async def to_question(self, storage: ChatStorage, question_id: str) -> StoredMessage:
         files = await asyncio.to_thread(storage.store.files, storage.chat, self.files) if self.files else []
@@ -64,53 +64,76 @@ class Ask(Draft):
                 raise not_found("question")
             wishes = self.model_dump(include={"libraries", "web", "whole"})
             search = Search(**wishes) if any(wishes.values()) else None
-            return StoredMessage(id=self.id, parent=question.id, role="assistant", search=search)
+            return StoredMessage(
+                id=self.id,
+                parent=question.id,
+                role="assistant",
+                search=search,
+                think=self.think,
+                spoken=self.spoken,
+            )
         begun = known.get(self.id)
         if not begun or begun.role != "assistant" or not begun.parent or self.question:
             raise not_found("answer")
         if any(each.parent == begun.id for each in known.values()):
             raise HearthError("The chat has gone on from this answer, so it stays as it is.", status=409)
-        return begun
+        return begun.model_copy(update={"think": self.think})
 
 
-async def request_for(storage: ChatStorage, model: Model, path: Sequence[StoredMessage]) -> GenerationRequest:
+def thinking_for(model: Model, *, think: bool | None, spoken: bool) -> bool | None:
+    """None leaves it to the model."""
+    if spoken:
+        return False
+    if not model.info.has_thinking_switch:
+        return None
+    return model.thinks_first if think is None else think
+
+
+async def request_for(
+    storage: ChatStorage, model: Model, path: Sequence[StoredMessage], *, thinking: bool | None
+) -> GenerationRequest:
     """`path` ends with a question, or with its answer. That gets its sources here, unless it has them."""
     turns, caller = _usable(path, model), storage.work.caller
     wanted_whole = {each.parent or "" for each in path if each.search and each.search.whole}
-    files, days = await files_of(storage, model, turns, wanted_whole), _new_days(turns)
+    files = await files_of(storage, model, turns, wanted_whole)
     if path[-1].role == "assistant" and not (path[-1].content or path[-1].reasoning):
         path[-1].search = await _searched(storage.work, model, turns, files, path[-1].search or Search())
     sources = {
         each.parent: [as_prompt(each.search.sources)] for each in path if each.search and each.search.done
     }
-    # The system prompt has the first day alone, or it would spoil the whole chat's cache each night.
-    facts = (
-        []
-        if caller.by_address or caller.person.id == SHARED
-        else [f"The user's name is {caller.person.name}."]
-    )
-    facts += [f"Today's date is {day}." for _, day in days[:1]]
-    notes = {turn: [f"Today's date is now {day}.\n"] for turn, day in days[1:]}
+    notes = Notes(caller, path)
+
+    def question(turn: StoredMessage) -> Message:
+        # The files come first, so that they can be read while the text is still being typed.
+        text = turn.content + SPOKEN if notes.is_spoken(turn) else turn.content
+        return message_of("user", [*files.parts[turn.id], *sources.get(turn.id, ()), text])
+
+    def conversation() -> Iterator[Message]:
+        for turn in turns:
+            if turn.role == "assistant":
+                yield Message("assistant", turn.content)
+                continue
+            if note := notes.before(turn):
+                yield Message("system", note if turn is turns[0] else f"System note: {note}")
+            yield question(turn)
 
     def build() -> GenerationRequest:
         own = Preferences.model_validate(PeopleStore(storage.database).preferences(caller.person.id))
-        # The files come first, so that they can be read while the text is still being typed.
-        messages = [
-            message_of(
-                turn.role,
-                [*notes.get(turn.id, ()), *files.parts[turn.id], *sources.get(turn.id, ()), turn.content],
-            )
-            if turn.role == "user"
-            else Message(turn.role, turn.content)
-            for turn in turns
-        ]
+        messages = list(conversation())
         if turns[-1].role == "assistant":
             messages[-1] = replace(messages[-1], reasoning=turns[-1].reasoning)
         prompts = () if caller.person.rules.system_prompt else (model.entry.options.system_prompt, own.system)
-        if system := "\n\n".join(filter(str.strip, (*prompts, " ".join(facts)))):
+        if system := "\n\n".join(filter(str.strip, (*prompts, name_note(caller)))):
             messages.insert(0, Message("system", system))
         sampling = Sampling() if own.temperature is None else Sampling(temperature=own.temperature)
-        return GenerationRequest(tuple(messages), trim=True, sampling=sampling, max_tokens=own.length)
+        return GenerationRequest(
+            tuple(messages),
+            trim=True,
+            sampling=sampling,
+            max_tokens=own.length,
+            thinking=thinking,
+            template_time=notes.start.timestamp(),
+        )
 
     return await asyncio.to_thread(build)
 
@@ -144,15 +167,3 @@ def _usable(path: Sequence[StoredMessage], model: Model) -> list[StoredMessage]:
         return bool(following and following.code in refused and not following.content)
 
     return [message for message, following in zip_longest(path, path[1:]) if not left_out(message, following)]
-
-
-def _new_days(turns: Sequence[StoredMessage]) -> list[tuple[str, str]]:
-    """Each day's first question, with the date. One that is answered again counts from then."""
-    days: list[tuple[str, str]] = []
-    for turn, following in zip_longest(turns, turns[1:]):
-        seconds = following.created / 1000 if following else time.time()
-        if turn.role == "user" and 0 < seconds < _FAR_FUTURE:
-            day = f"{(moment := date.fromtimestamp(seconds)):%A, %B} {moment.day}, {moment.year}"
-            if not days or day != days[-1][1]:
-                days.append((turn.id, day))
-    return days

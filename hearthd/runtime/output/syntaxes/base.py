@@ -92,12 +92,18 @@ class Rules:
         return "\n".join(f"{name}: {body}" for name, body in {"start": start, **self._bodies}.items())
 
 
+def name_at_start(text: str, tools: Tools) -> str:
+    """The longest, since one tool's name may begin another's."""
+    return max((name for name in tools if text.startswith(name)), key=len)
+
+
 class Syntax(ABC):
     name: str
     signature: str  # A regular expression for how a template of this family renders `probe(key="value")`.
-    markers: tuple[str, ...]  # These may be special tokens.
+    markers: tuple[str, ...]  # Any special token in these is part of the syntax.
     turn_markers: tuple[str, ...] = ()  # Those of them that an answer has even when there are no tools.
     triggers: tuple[str, ...]  # Free text turns into a call at one of these.
+    next_call = ""  # After a call, the model begins another by writing this.
     # Reasoning that was never closed turns into a call at one of these. Where models quote the trigger as
     # they think about calling, these take in the start of the call too.
     reasoning_triggers: tuple[str, ...] = ()
@@ -113,8 +119,12 @@ class Syntax(ABC):
         """The grammar from the trigger to the end of the answer. `call` is the rule for any one tool."""
 
     @abstractmethod
-    def read(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
-        """Parse calls from the trigger on, for ever. The grammar holds, so nothing needs checking."""
+    def read_call(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
+        """Parse one call, up to its last marker. The grammar holds, so nothing needs checking."""
+
+    def untagged_starts(self, tools: Tools) -> dict[str, str]:
+        """How a call that lacks its tags would begin, each with its properly tagged form."""
+        return {}
 
     def new_id(self) -> str:
         return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"

@@ -2,7 +2,7 @@
 
 from hearthd.runtime.grammar.schemas import Schema
 from hearthd.runtime.output.collector import PieceCollector
-from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
+from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools, name_at_start
 from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
 _CHANNEL, _CONSTRAIN, _MESSAGE = "<|channel|>", "<|constrain|>", "<|message|>"
@@ -13,7 +13,7 @@ NEXT = "<|start|>assistant"
 
 class Harmony(Syntax):
     name = "gpt-oss"
-    signature = r"to=functions\.probe.*<\|message\|>\{"
+    signature = r"to=functions\.probe.*?<\|message\|>\{"
     markers = turn_markers = (_CHANNEL, _CONSTRAIN, _MESSAGE, NEXT)
     triggers = ()
 
@@ -26,8 +26,8 @@ class Harmony(Syntax):
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
         return call
 
-    def read(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
+    def read_call(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
         yield from buffer.until("to=functions.")
         header = yield from buffer.before(_MESSAGE)
-        output.call(max((name for name in tools if header.startswith(name)), key=len))
+        output.call(name_at_start(header, tools))
         yield from buffer.json_object(output.arguments)

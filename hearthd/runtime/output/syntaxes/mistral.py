@@ -2,8 +2,9 @@
 
 from hearthd.runtime.grammar.schemas import Schema
 from hearthd.runtime.output.collector import PieceCollector
-from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
-from hearthd.runtime.output.syntaxes.hermes import NamedJson
+from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools, name_at_start
+from hearthd.runtime.output.syntaxes.framed import Frame
+from hearthd.runtime.output.syntaxes.json_calls import JsonCalls
 from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
 _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -11,18 +12,25 @@ _CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _MODEL_ID = "/[a-zA-Z0-9]{9}/"
 
 
-class MistralList(NamedJson):
-    name = "mistral-nemo"
-    signature = r'\[TOOL_CALLS\] ?\[\{"name": "probe"'
-    markers = (_CALLS,)
-    triggers = reasoning_triggers = (_CALLS,)
+class MistralList(JsonCalls):
+    """Each call may end with an id."""
+
     short_ids = True
 
-    def calls(self, rules: Rules, call: str, parallel: bool) -> str:
-        head, label, quote = map(rules.text, ('{"name": "', ', "id": "', '"'))
-        one = rules.rule(f'{head} {call} ({label} {_MODEL_ID} {quote})? "}}"')
-        more = f'(", " {one})*' if parallel else ""
-        return f'{rules.phrase(_CALLS)} " "? "[" {one} {more} "]"'
+    def __init__(self) -> None:
+        frame = Frame(
+            opening=f"{_CALLS} ?[",
+            before_name='{"name": "',
+            after_name='", "arguments": ',
+            after_arguments="}",
+            separator=", ",
+            closing="]",
+        )
+        super().__init__("mistral-nemo", frame)
+
+    def call(self, rules: Rules, name: str, schema: Schema) -> str:
+        label, quote = rules.text(', "id": "'), rules.text('"')
+        return f"{super().call(rules, name, schema)} ({label} {_MODEL_ID} {quote})?"
 
 
 class Mistral(Syntax):
@@ -30,6 +38,7 @@ class Mistral(Syntax):
     signature = r"\[TOOL_CALLS\]probe(\[CALL_ID\]\w+)?\[ARGS\]\{"
     markers = (_CALLS, _ID, _ARGUMENTS)
     triggers = reasoning_triggers = (_CALLS,)
+    next_call = _CALLS
     short_ids = True
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
@@ -39,9 +48,8 @@ class Mistral(Syntax):
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
         return f"({rules.phrase(_CALLS)} {call}){'+' if parallel else ''}"
 
-    def read(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
-        while True:
-            yield from buffer.until(_CALLS)
-            head = yield from buffer.before(_ARGUMENTS)
-            output.call(head.partition(buffer.alphabet.spell(_ID))[0])
-            yield from buffer.json_object(output.arguments)
+    def read_call(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
+        yield from buffer.until(_CALLS)
+        header = yield from buffer.before(_ARGUMENTS)
+        output.call(name_at_start(header, tools))
+        yield from buffer.json_object(output.arguments)
