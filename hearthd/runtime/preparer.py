@@ -231,6 +231,7 @@ class RequestPreparer:
             syntax=self._syntax,
             tools=calls.tools if calls else {},
             calls=calls.grammar if calls else None,
+            parallel_calls=parallel,
             must_call=bool(calls) and (request.tool_choice == "required" or request.tool_name is not None),
             answer=answer.grammar if answer else None,
             validators=(calls.validators if calls else {}) | (answer.validators if answer else {}),

@@ -77,6 +77,8 @@ def test_a_thought_can_be_ended_from_outside():
         ("HuggingFaceTB-SmolLM3-3B", True, False),
         (kit.OSS, False, True),
         ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", False, True),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", False, True),
+        ("ByteDance-Seed-OSS", False, True),
         (kit.LFM, False, False),  # It names the tags only to take them out.
         (kit.GRANITE, False, False),  # Its switch does nothing beside a system prompt.
         (kit.QWEN25, False, False),
@@ -85,3 +87,9 @@ def test_a_thought_can_be_ended_from_outside():
 def test_what_a_template_can_do_is_told_truly(template, switch, always):
     talk = chat("bytes", template)
     assert (talk.has_thinking_switch, talk.always_thinks) == (switch, always)
+
+
+@pytest.mark.parametrize("variable", ["enable_thinking", "thinking"])
+def test_a_template_variable_outranks_the_models_effort(variable):
+    request = ask(template_kwargs={variable: False}, default_effort="high")
+    assert prompt_text(chat("bytes", kit.QWEN3), request).endswith("</think>\n\n")

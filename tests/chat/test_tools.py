@@ -328,3 +328,30 @@ def test_nonsense_schemas_still_give_calls(template):
 def test_bad_tools_are_refused(options, cause):
     with pytest.raises(HearthError, match=cause):
         chat("bytes").prepare(ask(**options))
+
+
+@pytest.mark.parametrize(
+    "form", ["[A, B]", "A\nB", "A\n</tool_call>\n<tool_call>\nB\n</tool_call>", "A,B\n\nDone. A"]
+)
+@pytest.mark.parametrize("parallel", [True, False])
+def test_no_call_is_lost_after_one_without_tags(form, parallel):
+    prepared = chat("bytes", kit.QWEN25).prepare(ask(tools=TOOLS, parallel_tool_calls=parallel))
+    script = form.replace("A", '{"name": "note", "arguments": {"body": "a"}}')
+    script = script.replace("B", '{"name": "note", "arguments": {"body": "b"}}')
+    answer = kit.decode(prepared, script, fallback="}")
+    both = [("note", {"body": "a"}), ("note", {"body": "b"})]
+    assert (answer.calls, answer.text) == (both if parallel else both[:1], "")
+
+
+def test_a_comma_that_the_mask_chose_adds_no_call():
+    prepared = chat("qwen2", kit.LFM).prepare(ask(tools=TOOLS))
+    undeclared = '<|tool_call_start|>[note_now(body="a")]'
+    answer = kit.decode(prepared, undeclared, fallback="), note_now()]<|tool_call_end|>")
+    assert answer.calls == [("note_now", {})]
+
+
+@pytest.mark.parametrize("gap", ["", "\n", "  "])
+def test_white_space_between_calls_is_no_part_of_a_name(gap):
+    prepared = chat("qwen2", kit.LFM).prepare(ask(tools=TOOLS))
+    answer = say(prepared, f"<|tool_call_start|>[note_now(),{gap}note_now()]<|tool_call_end|>")
+    assert answer.calls == [("note_now", {})] * 2

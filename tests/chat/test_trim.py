@@ -75,3 +75,11 @@ def test_a_raw_prompt_loses_its_start_and_keeps_its_memory():
     assert sum(not later.startswith(earlier) for earlier, later in pairwise(texts)) <= 4
     with pytest.raises(HearthError, match="maximum context"):
         talk().prepare(GenerationRequest(prompt="a", memory="word " * 3000, trim=True))
+
+
+def test_the_latest_note_outlives_the_turns_around_it():
+    monday = [system("It is Monday."), user("word " * 1500), assistant("Yes.")]
+    friday = [system("It is Friday."), user("word " * 1500), assistant("Yes.")]
+    text = prompt_text(talk(), ask(*monday, *friday, user("word " * 1000), trim=True))
+    assert text.count("word") == 1000
+    assert text.index("It is Monday.") < text.index("It is Friday.")

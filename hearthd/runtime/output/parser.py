@@ -171,7 +171,7 @@ class OutputParser:
             yield from self._think(tags)
             return
         if fresh and (yield from self._untagged_call_begins()):
-            yield from self._calls()
+            yield from self._untagged_calls()
             return
         triggers = spec.syntax.triggers if spec.calls else ()
         if spec.syntax.bare:
@@ -208,6 +208,19 @@ class OutputParser:
         self.buffer.text = found + following
         return False
 
+    def _untagged_calls(self) -> Parsing[None]:
+        """Such calls come in a list or on lines of their own, so the grammar holds only inside each."""
+        spec = self._spec
+        starts = spec.syntax.untagged_starts(spec.tools)
+        while True:
+            yield from spec.syntax.read_untagged_call(self.buffer, self.output, spec.tools)
+            self.token_mask.paths = {}
+            if not spec.parallel_calls:
+                return
+            found = yield from self.buffer.until(*starts, "\n\n")
+            if not self._call_begins(starts.get(found)):
+                return
+
     def _text_before_calls(self, text: str) -> None:
         text = self._blank + text
         body = text.rstrip()
@@ -238,6 +251,9 @@ class OutputParser:
             yield from syntax.read_call(self.buffer, self.output, self._spec.tools)
             self.token_mask.voluntary = "call"
             yield from self.buffer.until(syntax.next_call)
+            if syntax.next_call == ",":
+                # The mask may have chosen the token that ended the call, and a comma can be a part of it.
+                yield from self.buffer.skip(" \n")
             self.buffer.unread(syntax.next_call)
             self.token_mask.voluntary = None
 

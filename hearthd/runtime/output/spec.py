@@ -32,6 +32,7 @@ class OutputSpec:
     syntax: Syntax
     tools: Tools
     calls: Grammar | None
+    parallel_calls: bool
     must_call: bool
     answer: Grammar | None
     validators: Mapping[str, "Validator"]  # By tool. The answer's has no name.

@@ -61,8 +61,10 @@ class PromptBuilder:
         """Many templates name the tags only to take old thoughts out, so the tags alone prove nothing."""
         if self.tags is None or self.has_thinking_switch:
             return False
-        opens_a_thought = self.capabilities.plain_prompt.rstrip().endswith(self.tags.opener)
-        return opens_a_thought or self.tags is reasoning.HARMONY
+        prompt = self.capabilities.plain_prompt.rstrip()
+        asks_for_a_thought = self.tags.opener in prompt and not prompt.endswith(self.tags.closer)
+        has_a_budget = "thinking_budget" in self._template.source
+        return asks_for_a_thought or has_a_budget or self.tags is reasoning.HARMONY
 
     def prompt(self, request: GenerationRequest, limit: int | None, pictures: PictureCells = ()) -> Prompt:
         if not request.messages:

@@ -64,7 +64,8 @@ def is_off(request: GenerationRequest) -> bool:
 
 
 def _switch(request: GenerationRequest) -> bool | None:
-    switch = request.template_kwargs.get("enable_thinking", request.thinking)
+    variables = request.template_kwargs
+    switch = variables.get("enable_thinking", variables.get("thinking", request.thinking))
     return None if switch is None else bool(switch)
 
 

@@ -14,6 +14,7 @@ from hearthd.runtime.prompt.pictures import places_in
 
 _TURN_BYTES = 16  # About what a template adds to a message.
 _PICTURE_BYTES = 1000  # Text of about as many tokens.
+_NOTE_BYTES = 400
 
 
 def _size(message: Message) -> int:
@@ -40,6 +41,12 @@ def _cuts(messages: Sequence[Message], first: int, step: int) -> list[int]:
     return sorted({*cuts, turns[-1]})
 
 
+def _latest_note(dropped: Sequence[Message]) -> list[Message]:
+    """A short system message in the middle of a chat, such as the time, holds for the turns after it."""
+    notes = [message for message in dropped if message.role == "system" and _size(message) <= _NOTE_BYTES]
+    return notes[-1:]
+
+
 def trimmed(
     messages: Sequence[Message], whole: Prompt, budget: int, build: Callable[[Sequence[Message]], Prompt]
 ) -> Prompt:
@@ -55,7 +62,8 @@ def trimmed(
 
     def too_long(index: int) -> bool:
         if index not in prompts:
-            prompts[index] = build([*system, *messages[cuts[index] :]])
+            note = _latest_note(messages[first_user : cuts[index]])
+            prompts[index] = build([*system, *note, *messages[cuts[index] :]])
         return len(prompts[index].tokens) > budget
 
     reach = 1  # Searching from the end renders little more than what is kept.

@@ -86,7 +86,9 @@ def thinking_for(model: Model, *, think: bool | None, spoken: bool) -> bool | No
         return False
     if not model.info.has_thinking_switch:
         return None
-    return model.thinks_first if think is None else think
+    if think is None and model.entry.options.reasoning_effort is None:
+        return False
+    return think
 
 
 async def request_for(

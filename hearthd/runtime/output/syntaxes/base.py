@@ -126,5 +126,9 @@ class Syntax(ABC):
         """How a call that lacks its tags would begin, each with its properly tagged form."""
         return {}
 
+    def read_untagged_call(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
+        """Parse a call that began with one of those, and expect no closing tag."""
+        return self.read_call(buffer, output, tools)
+
     def new_id(self) -> str:
         return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"

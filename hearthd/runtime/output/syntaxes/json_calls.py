@@ -32,12 +32,21 @@ class JsonCalls(Framed):
         }
 
     def read_call(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
+        yield from self._read_name_and_arguments(buffer, output, tools)
+        yield from skip(buffer, self.frame.after_arguments)
+
+    def read_untagged_call(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
+        yield from self._read_name_and_arguments(buffer, output, tools)
+        yield from buffer.until("}")
+
+    def _read_name_and_arguments(
+        self, buffer: TextBuffer, output: PieceCollector, tools: Tools
+    ) -> Parsing[None]:
         yield from skip(buffer, self.frame.before_name)
         header = yield from buffer.before("{")  # No name holds a brace.
         output.call(name_at_start(header, tools))
         buffer.unread("{")
         yield from buffer.json_object(output.arguments)
-        yield from skip(buffer, self.frame.after_arguments)
 
 
 class Llama3(JsonCalls):

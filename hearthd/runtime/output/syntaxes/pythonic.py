@@ -41,7 +41,7 @@ class PythonicCalls(Framed):
     def read_call(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
         yield from skip(buffer, self.next_call if output.calls else self.frame.opening)
         name = yield from buffer.before("(")
-        output.call(name if name in tools else name.removeprefix(" "))
+        output.call(name if name in tools else name.lstrip(" \n"))
         output.arguments("{")
         sign = ""
         while sign != ")":
