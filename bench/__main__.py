@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import json
 import os
@@ -11,7 +12,7 @@ import signal
 import statistics
 import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -102,60 +103,105 @@ def evidence(answer: Answer) -> dict[str, Any]:
     return {"first_token": answer.wait, "seconds": seconds, "usage": answer.usage, "text": answer.text}
 
 
-async def measure(options: argparse.Namespace, samples: list[Sample], server: servers.Server | None) -> None:
-    """Fill in one server's samples for one round."""
-    async with connect(server.url if server else options.url, server.key if server else options.key) as http:
-        client = Client(http, options.model or servers.MODEL_NAME)
-        if server:
-            client = Client(http, servers.MODEL_NAME, server.request_options(), server.old_schema_format)
-        trial = Trial(client, Prose(f"{options.seed} {samples[0].round}"), server)
-        await trial.warm_up()
-        for sample in samples:
-            row = ROWS[sample.workload]
-            try:
-                sample.value, answers = await row.run(trial)
-            except Unmeasured as problem:
-                sample.problem = str(problem)
-                say(f"  {sample.workload}: not measured: {problem}")
-            else:
-                sample.answers = [evidence(answer) for answer in answers]
-                say(f"  {sample.workload}: {report.amount(sample.value, row.unit)}")
+@dataclass
+class Entrant:
+    """One server in one round, with the workloads that it will run."""
+
+    name: str
+    workloads: list[str]
+    server: servers.Server | None
+    trial: Trial | None = None
+    problem: str = ""  # Why it has no trial.
 
 
-def take_turn(
-    options: argparse.Namespace, name: str, program: str, number: int, workloads: list[str]
-) -> list[Sample]:
-    """Each turn gets a new process and empty state, and runs while no other server does."""
-    say(f"Round {number} of {options.rounds}: {report.label(name)}")
-    samples = [Sample(name, workload, number) for workload in workloads]
-    context = depth.CONTEXT if workloads[0] in DEPTH else servers.CONTEXT
+def new_server(
+    options: argparse.Namespace, name: str, program: str, workload: str, home: Path
+) -> servers.Server:
+    context = depth.CONTEXT if workload in DEPTH else servers.CONTEXT
     extras: dict[str, Any] = {"build_variables": builds.avx2_variables()} if options.avx2 else {}
-    file = Path() if options.url else options.file
-    if workloads[0] in PICTURES and not options.url:
+    file = options.file
+    if workload in PICTURES:
         file = find_file(models.VISION)
         extras |= {"projector": side_files.projector_of(file)}
-    if workloads[0] in SWAP | PAIR and not options.url:
-        extras |= {"second": find_file(models.SECOND), "room_for": 1 if workloads[0] in SWAP else 2}
-    with tempfile.TemporaryDirectory(prefix="hearthd-bench-") as home:
-        server = (
-            None
-            if options.url
-            else servers.KINDS[name](program, file, options.threads, Path(home), context, **extras)
-        )
-        try:
-            if server:
-                server.start()
-            asyncio.run(measure(options, samples, server))
-        except Unmeasured as problem:
-            say(f"  not measured: {problem}")
-            for sample in samples:
-                sample.problem = str(problem)
-        finally:
-            if server:
-                server.stop()
-        if server and any(sample.problem.startswith(("HTTP", "error")) for sample in samples):
-            say(f"  The end of its log:\n{server.log_tail(1500)}")
-    return samples
+    if workload in SWAP | PAIR:
+        extras |= {"second": find_file(models.SECOND), "room_for": 1 if workload in SWAP else 2}
+    return servers.KINDS[name](program, file, options.threads, home, context, **extras)
+
+
+async def get_ready(
+    options: argparse.Namespace, entrant: Entrant, number: int, stack: contextlib.AsyncExitStack
+) -> None:
+    server = entrant.server
+    try:
+        if server:
+            stack.callback(server.stop)
+            server.start()
+            http = await stack.enter_async_context(connect(server.url, server.key))
+            client = Client(http, servers.MODEL_NAME, server.request_options(), server.old_schema_format)
+        else:
+            http = await stack.enter_async_context(connect(options.url, options.key))
+            client = Client(http, options.model or servers.MODEL_NAME)
+        trial = Trial(client, Prose(f"{options.seed} {number}"), server)
+        await trial.warm_up()
+    except Unmeasured as problem:
+        entrant.problem = str(problem)
+    else:
+        entrant.trial = trial
+
+
+async def measure(entrant: Entrant, workload: str, number: int) -> Sample:
+    sample, row = Sample(entrant.name, workload, number), ROWS[workload]
+    try:
+        if not entrant.trial:
+            raise Unmeasured(entrant.problem)
+        sample.value, answers = await row.run(entrant.trial)
+    except Unmeasured as problem:
+        sample.problem = str(problem)
+        say(f"  {workload}, {report.label(entrant.name)}: not measured: {problem}")
+        if entrant.server and sample.problem.startswith(("HTTP", "error")):
+            say(f"  The end of its log:\n{entrant.server.log_tail(1500)}")
+    else:
+        sample.answers = [evidence(answer) for answer in answers]
+        say(f"  {workload}, {report.label(entrant.name)}: {report.amount(sample.value, row.unit)}")
+    return sample
+
+
+async def take_turns(
+    options: argparse.Namespace, programs: dict[str, str], number: int, groups: list[list[str]]
+) -> list[Sample]:
+    """The machine's speed drifts, so the servers take turns at each workload, while the others are quiet.
+
+    Each group of workloads gets a new process of each server, with empty state.
+    """
+    async with contextlib.AsyncExitStack() as stack:
+        entrants = []
+        for workloads, (name, program) in itertools.product(groups, programs.items()):
+            if workloads[0] in CHATS and name != "hearthd":
+                continue
+            home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hearthd-bench-")))
+            server = None if options.url else new_server(options, name, program, workloads[0], home)
+            entrants.append(Entrant(name, workloads, server))
+        running = [entrant.server for entrant in entrants if entrant.server]
+        for entrant in entrants:
+            servers.wait_until_quiet(running)
+            await get_ready(options, entrant, number, stack)
+        samples = []
+        for workload, entrant in itertools.product(in_order(groups), entrants):
+            if workload in entrant.workloads:
+                servers.wait_until_quiet(running)
+                samples.append(await measure(entrant, workload, number))
+        return samples
+
+
+def in_order(groups: list[list[str]]) -> list[str]:
+    """A deep chat writes right after a shallow one, so that the two can be compared."""
+    workloads = list(itertools.chain(*groups))
+    if "one" in workloads and "deep-one" in workloads:
+        for workload, after in (("deep-cold", 0), ("deep-one", 1)):
+            if workload in workloads:
+                workloads.remove(workload)
+                workloads.insert(workloads.index("one") + after, workload)
+    return workloads
 
 
 def find_programs(options: argparse.Namespace, results: Results) -> dict[str, str]:
@@ -184,24 +230,22 @@ def run(options: argparse.Namespace) -> Results:
         if "one" in options.only:
             results.setting["bytes_a_token"] = bandwidth.bytes_a_token(options.file)
         programs = find_programs(options, results)
-    order = list(programs)
     # Each group gets processes of its own. More context or a second model would distort the memory figures.
-    groups = [
-        [name for name in options.only if name in group]
-        for group in (WORKLOADS | SCALING, DEPTH, SWAP, PAIR, PICTURES, CHATS)
-    ]
+    # The groups of one heat are loaded at the same time.
+    heats = [[WORKLOADS | SCALING, DEPTH], [SWAP], [PAIR], [PICTURES], [CHATS]]
     speeds = []
     for number in range(1, options.rounds + 1):
+        say(f"Round {number} of {options.rounds}")
         if "bytes_a_token" in results.setting:
             speeds.append(bandwidth.bytes_a_second(options.threads))
             results.setting["bytes_a_second"] = statistics.median(speeds)
-        for workloads, name in itertools.product(filter(None, groups), order):
-            if workloads[0] in CHATS and name != "hearthd":
-                continue
-            results.samples += take_turn(options, name, programs[name], number, workloads)
-            if options.json:  # After every turn, so that an interrupted run leaves what it had.
+        for heat in heats:
+            groups = [[name for name in options.only if name in group] for group in heat]
+            results.samples += asyncio.run(take_turns(options, programs, number, list(filter(None, groups))))
+            if options.json:  # After every heat, so that an interrupted run leaves what it had.
                 options.json.write_text(json.dumps(asdict(results), indent=1) + "\n")
-        order = order[1:] + order[:1]  # No server is always first, on the coolest machine.
+        order = list(programs.items())
+        programs = dict(order[1:] + order[:1])  # No server is always first.
     return results
 
 

@@ -96,7 +96,10 @@ def cost(model: Path, head: Path | None) -> None:
     assert runner.guesser
     costs, seconds = runner.costs, runner.guesser.seconds
     step = Step(8, 1, 1, costs.seconds, 0.0 if runner.can_rewind else costs.per_row)
-    even = next(odds for odds in range(100) if step.best_rate(odds / 100, seconds) or odds == 99)
+    gaining = (
+        rate for rate in range(100) if step.promised_speed(rate / 100, seconds) > 1.05 * step.speed(())
+    )
+    even = next(gaining, 100)
     print(f"{model.name}: a guess takes {1000 * seconds:.1f} ms and a step {1000 * costs.seconds(1):.1f} ms")
     print(f"  It gains 5% from {even}% accepted. A prompt takes {reading[1] / reading[0]:.3f} times as long")
     for each in runners:

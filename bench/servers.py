@@ -29,6 +29,7 @@ CONTEXT = 8192
 TUNING = "-b 64 -ub 64 --spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12"
 MODEL_NAME = "bench"
 SECOND_NAME = "second"
+_QUIET_SECONDS = 0.4  # Longer than hearthd waits before it starts such work.
 
 
 def free_port() -> int:
@@ -124,6 +125,25 @@ class Server:
     def restart(self) -> None:
         self.stop()
         self.start()
+
+
+def wait_until_quiet(servers: list[Server]) -> None:
+    """A server may work on after an answer, as hearthd does to save its cache or to make its shortlist."""
+
+    def cpu_seconds() -> float:
+        seconds = 0.0
+        for member in (member for server in servers for member in server.tree()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                times = member.cpu_times()
+                seconds += times.user + times.system
+        return seconds
+
+    deadline = time.monotonic() + 60
+    while servers and time.monotonic() < deadline:
+        before = cpu_seconds()
+        time.sleep(_QUIET_SECONDS)
+        if cpu_seconds() - before < _QUIET_SECONDS / 10:
+            return
 
 
 def peak_resident(process: psutil.Process) -> int:

@@ -187,11 +187,22 @@ def test_one_stream_is_set_against_the_machines_bandwidth():
 
 def test_servers_take_turns_and_an_absent_one_is_skipped(monkeypatch, capsys):
     turns = []
+
+    async def get_ready(*_):
+        pass
+
+    async def measure(entrant, workload, number):
+        turns.append(f"{entrant.name} {workload}")
+        return Sample(entrant.name, workload, number)
+
     monkeypatch.setattr(bench, "find_file", Path)
-    monkeypatch.setattr(bench, "take_turn", lambda options, name, *_: turns.append(name) or [])
+    monkeypatch.setattr(bench, "get_ready", get_ready)
+    monkeypatch.setattr(bench, "measure", measure)
+    monkeypatch.setattr(servers, "wait_until_quiet", lambda _: None)
     absent = ["--ollama", "/no/such/ollama", "--llama-server", sys.executable]
-    bench.main(["--servers", "hearthd,tuned,ollama", "--only", "four", *absent])
-    assert turns == ["hearthd", "tuned", "tuned", "hearthd", "hearthd", "tuned"]
+    bench.main(["--servers", "hearthd,tuned,ollama", "--only", "four,deep-one", "--rounds", "2", *absent])
+    assert turns[:4] == ["hearthd four", "tuned four", "hearthd deep-one", "tuned deep-one"]
+    assert turns[4:] == ["tuned four", "hearthd four", "tuned deep-one", "hearthd deep-one"]
     assert "Ollama was skipped: /no/such/ollama is not a program" in capsys.readouterr().out
 
 

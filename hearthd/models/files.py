@@ -82,7 +82,7 @@ def write_json(path: Path, version: int, **values: Any) -> None:
     replace_file(path, json.dumps({"version": version, **values}, indent=2).encode())
 
 
-def replace_file(path: Path, data: bytes, *, durable: bool = False) -> None:
+def replace_file(path: Path, data: bytes | memoryview, *, durable: bool = False) -> None:
     """Readers see the old file or the new. A `durable` one is whole after a power cut too."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")

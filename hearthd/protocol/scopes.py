@@ -7,6 +7,7 @@ another, for when one is removed. The two reuse each other's work, and each save
 import hashlib
 
 TAG_BYTES = 16
+_PERSON_BYTES = 8
 _TEMPORARY, _UNSENT = "temporary", "\nunsent"
 
 
@@ -33,13 +34,25 @@ def tag_of(scope: str) -> bytes:
     """Begins the address, and so the file name, of everything that is cached in the scope."""
     person, _, chat = scope.removesuffix(_UNSENT).partition("\n")
     return (
-        _hash(person, 8) + _hash(chat, 7) + bytes([chat.endswith(f"\n{_TEMPORARY}") + 2 * is_unsent(scope)])
+        _hash(person, _PERSON_BYTES)
+        + _hash(chat, 7)
+        + bytes([chat.endswith(f"\n{_TEMPORARY}") + 2 * is_unsent(scope)])
     )
 
 
 def prefix_of(scope: str) -> bytes:
     """Matches the tag of a chat's unsent files, both tags of a chat, or all of a person's."""
-    return tag_of(scope)[: TAG_BYTES if is_unsent(scope) else TAG_BYTES - 1 if "\n" in scope else 8]
+    return tag_of(scope)[
+        : TAG_BYTES if is_unsent(scope) else TAG_BYTES - 1 if "\n" in scope else _PERSON_BYTES
+    ]
+
+
+def person_prefix(tag: bytes) -> bytes:
+    return tag[:_PERSON_BYTES]
+
+
+def is_stored_chat(scope: str) -> bool:
+    return "\n" in scope and not is_unsent(scope) and not is_temporary(tag_of(scope))
 
 
 def is_temporary(tag: bytes) -> bool:

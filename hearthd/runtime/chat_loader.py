@@ -49,11 +49,10 @@ class ChatLoader(LlamaLoader[ChatModel]):
     def other_memory(self, context: native.Context, layout: Layout) -> Memory:
         device, loader = self._projector_device(layout), self._guesser_loader
         projector = {device.name if device and device.kind == GPU else RAM: self._vision_loader.size}
-        if not (layout.guesser and loader.wanted):
-            return projector
-        return total(
-            [projector, loader.memory(context, self.context_params(context.model, layout.context), layout)]
-        )
+        parts = [projector, {RAM: self.placement.shortlist_bytes(context.model, layout)}]
+        if layout.guesser and loader.wanted:
+            parts.append(loader.memory(context, self.context_params(context.model, layout.context), layout))
+        return total(parts)
 
     def describe(self, model: native.Model) -> ModelInfo:
         vocab = Vocab(model)
@@ -82,7 +81,10 @@ class ChatLoader(LlamaLoader[ChatModel]):
             self.plan.layout,
             self._guesser_loader,
         )
+        self.placement.give_shortlist(model, layout)
         runner = Runner(model, config, on_cpu=not layout.shares, allocated=allocated)
+        if kernels := self.placement.own_kernels:
+            kernels.order_keys(runner.context)
         runner.copies_weights = bool(layout.shares) and self.plan.uses_cpu
         on_cuda = any(map(is_cuda, layout.shares))
         runner.idle_cells_cost = on_cuda and not runner.context.attends_by_sequence

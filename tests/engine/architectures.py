@@ -11,7 +11,7 @@ import numpy as np
 
 from tests.tiny_models import CHATML, TOY, VOCAB_SIZE, WIDTH, _vocabulary, _Weights
 
-PER_LAYER = 8
+PER_LAYER = 32
 EXPERTS, EXPERT_WIDTH = 32, 128
 
 

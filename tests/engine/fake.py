@@ -8,7 +8,7 @@ import numpy as np
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.costs import StepCosts
-from hearthd.runtime.engine.guessers import Offer, Prior
+from hearthd.runtime.engine.guessers import Acceptance, Guess, Offer
 
 VOCAB = 6
 END = 0
@@ -40,6 +40,8 @@ class Cell:
 
 
 class Greedy:
+    needed = 1
+
     def __init__(self, backend):
         self.backend = backend
         backend.open_samplers += 1
@@ -59,6 +61,7 @@ class Guessing:
 
     def __init__(self, backend):
         self.backend = backend
+        self.acceptance = Acceptance(0.7, 100)
 
     def offer(self, chat):
         cells = self.backend.held[chat.sequence]
@@ -68,10 +71,10 @@ class Guessing:
             state = functools.reduce(absorb, chat.tokens[len(cells) :], cells[-1].state)
             while True:
                 token = next_token(state + (state % 101 < 25))
-                yield token, 0.4
+                yield Guess(token, self.acceptance)
                 state = absorb(state, token)
 
-        return Offer(Prior(0.7, 0.4, 4, 0.97), guesses(), 0.0005)
+        return Offer(guesses(), self.acceptance, 0.0005)
 
 
 class FakeBackend:
@@ -133,6 +136,9 @@ class FakeBackend:
         self.ends[batch_input.sequence] = len(cells), state
         self.computed += len(rows)
         return [np.eye(VOCAB, dtype=np.float32)[token] for token in rows[len(rows) - batch_input.outputs :]]
+
+    def prepare_a_piece(self):
+        return False
 
     def interrupt(self):
         self.interrupted = True

@@ -20,6 +20,9 @@ class Free:
     def invited(self):
         return None
 
+    def is_free(self):
+        return self.allowed() is None and self.likely() is None
+
     def allowed(self):
         return None
 

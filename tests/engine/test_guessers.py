@@ -118,8 +118,8 @@ def test_a_guesser_keeps_up_with_a_chat_that_outgrows_its_cells(new_rig, kind, c
 def test_guesses_are_the_same_whether_the_chat_was_read_at_once_or_earlier(new_rig, kind):
     runner, chat = new_rig(kind).backend, Chat(0, array("i", PROMPT), len(PROMPT) - 1)
     runner.run([BatchInput(0, 0, PROMPT[:-1], 1)], 0.0)
-    first, again = (np.array(list(runner.guesser.offer(chat).guesses)[:4]) for _ in range(2))
-    assert first == pytest.approx(again, abs=0.01)
+    first, again = (list(runner.guesser.offer(chat).guesses)[:4] for _ in range(2))
+    assert first == again
 
 
 def test_a_real_pair_drafts_through_http(start_server, real_model):

@@ -6,7 +6,7 @@ import pytest
 
 from hearthd.runtime.engine.costs import DepthCosts, StepCosts
 from hearthd.runtime.engine.drafts import Drafter, Step
-from hearthd.runtime.engine.guessers import WIDEST, Chat, History, Lookup, Offer, Prior
+from hearthd.runtime.engine.guessers import WIDEST, Acceptance, Guess, Lookup, Offer
 from hearthd.runtime.engine.prefill import PrefillSizer
 from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, FakeBackend
 
@@ -62,12 +62,21 @@ def test_a_lone_slice_that_cannot_be_interrupted_is_short_but_efficient():
     assert USUAL_COSTS.seconds(rows) / rows < 1.03 * USUAL_COSTS.seconds(512) / 512
 
 
-def propose(drafter, tokens, costs=USUAL_COSTS, sequences=1, guesser=None):
-    chat, step = (
-        Chat(0, array("i", tokens), len(tokens) - 1),
-        Step(WIDEST, sequences, sequences, costs.seconds),
-    )
-    return list(drafter.propose([guesser or Lookup()], chat, step))
+class Answer:
+    """Drafts for one answer, as its decoder would."""
+
+    def __init__(self, tokens, costs=USUAL_COSTS, sequences=1):
+        self.tokens = array("i", tokens)
+        self._step = Step(WIDEST, sequences, sequences, costs.seconds)
+        self._drafter, self._lookup = Drafter(), Lookup()
+
+    def draft(self, model=None):
+        self._drafter.judge(self.tokens)
+        quoted = self._lookup.guesses(self.tokens, in_a_schema=False)
+        return list(self._drafter.choose([quoted], model and model.offer(self.tokens), self._step))
+
+    def count_up(self, tokens):
+        self.tokens.extend(range(self.tokens[-1] + 1, self.tokens[-1] + 1 + tokens))
 
 
 @pytest.mark.parametrize(
@@ -80,97 +89,79 @@ def propose(drafter, tokens, costs=USUAL_COSTS, sequences=1, guesser=None):
         (8, USUAL_COSTS, 1, 3),
         (8, FLAT, 1, 15),
         (8, LINEAR, 1, 0),
-        (2, FLAT, 1, 0),
+        (1, FLAT, 1, 1),
+        (0, FLAT, 1, 0),
     ],
 )
 def test_a_draft_is_as_wide_as_pays(matched, costs, sequences, width):
-    draft = propose(Drafter(), [*range(40), *range(matched)], costs, sequences)
+    draft = Answer([*range(40), *range(matched)], costs, sequences).draft()
     assert draft == list(range(matched, matched + width))
 
 
 def test_drafts_stop_while_they_fail_and_return_when_the_answer_quotes():
-    drafter, tokens = Drafter(), list(range(200))
+    answer = Answer(range(200))
     for miss in range(8):
-        tokens += [10 * miss, 10 * miss + 1, 10 * miss + 2]
-        draft = propose(drafter, tokens)
-        tokens.append(1000 + miss)
+        answer.tokens.extend([10 * miss, 10 * miss + 1, 10 * miss + 2])
+        draft = answer.draft()
+        answer.tokens.append(1000 + miss)
     assert not draft
-    tokens += range(100, 103)
-    for _ in range(12):
-        draft = propose(drafter, tokens)
-        tokens += range(tokens[-1] + 1, tokens[-1] + 2 + len(draft))
-        if len(draft) == WIDEST:
-            return
-    pytest.fail("the draft never grew")
+    answer.tokens.extend(range(100, 103))
+    widths = []
+    while answer.tokens[-1] < 190:
+        widths.append(len(answer.draft()))
+        answer.count_up(1 + widths[-1])
+    assert max(widths) >= 7 and len(widths) < 20
 
 
 class Counting:
-    """A draft model for an answer that counts up."""
+    """A draft model for an answer that counts up. It is sure of its first guesses."""
 
-    def __init__(self, doubts, *, right=True, reading=0.0):
-        self.doubts, self.right, self.reading, self.taken = doubts, right, reading, 0
-        self.history = History()
+    def __init__(self, *, sure=WIDEST, right=True, reading=0.0):
+        self.sure, self.right, self.reading, self.taken = sure, right, reading, 0
+        self.overall = Acceptance(0.7, 100)
+        self.by_sureness = {
+            True: Acceptance(0.9, 100, self.overall),
+            False: Acceptance(0.02, 100, self.overall),
+        }
 
-    def offer(self, chat):
+    def offer(self, tokens):
         def guesses():
-            for ahead, doubt in enumerate(self.doubts, 1):
+            for ahead in range(1, WIDEST + 1):
                 self.taken += 1
-                yield (chat.tokens[-1] + ahead) * self.right, doubt
+                yield Guess((tokens[-1] + ahead) * self.right, self.by_sureness[ahead <= self.sure])
 
-        return Offer(Prior(0.7, 0.4, 3, 0.97), guesses(), 0.0015, self.reading, self.history)
+        return Offer(guesses(), self.overall, 0.0015, self.reading)
 
 
-@pytest.mark.parametrize(
-    ("doubts", "sequences", "width", "taken"),
-    [([0.01] * 2 + [0.99] * 9, 1, 2, 3), ([0.99] * 9, 1, 0, 1), ([0.01] * 9, 8, 0, 0)],
-)
-def test_a_model_guesses_for_as_long_as_it_is_sure(doubts, sequences, width, taken):
-    model = Counting(doubts)
-    assert propose(Drafter(), [1], sequences=sequences, guesser=model) == list(range(2, 2 + width))
+@pytest.mark.parametrize(("sure", "sequences", "width", "taken"), [(2, 1, 2, 3), (0, 1, 0, 1), (9, 8, 0, 0)])
+def test_a_model_guesses_for_as_long_as_it_is_sure(sure, sequences, width, taken):
+    model = Counting(sure=sure)
+    assert Answer([1], sequences=sequences).draft(model) == list(range(2, 2 + width))
     assert model.taken == taken
 
 
-@pytest.mark.parametrize("doubt", [0.02, 0.4])
-def test_a_useless_model_is_soon_left_alone_but_gets_another_chance(doubt):
-    drafter, model, tokens = Drafter(), Counting([doubt] * 15, right=False), [1]
-    for _ in range(200):
-        propose(drafter, tokens, guesser=model)
-        tokens.append(tokens[-1] + 1)
-    assert model.taken < 18
+def guesses_taken(model, answers, length):
+    model.taken = 0
+    for _ in range(answers):
+        answer = Answer([1])
+        while len(answer.tokens) < length:
+            answer.count_up(1 + len(answer.draft(model)) * model.right)
+    return model.taken
+
+
+@pytest.mark.parametrize(("answers", "length"), [(1, 3000), (100, 30)])
+def test_a_useless_model_is_soon_left_alone_but_gets_another_chance(answers, length):
+    model = Counting(right=False)
+    assert guesses_taken(model, answers, length) < 25
     model.right = True
-    for _ in range(400):
-        draft = propose(drafter, tokens, guesser=model)
-        tokens += range(tokens[-1] + 1, tokens[-1] + 2 + len(draft))
-    assert len(draft) > 1
-
-
-def is_asked(model, length=128):
-    drafter, tokens, model.taken = Drafter(), [1], 0
-    while len(tokens) < length:
-        draft = propose(drafter, tokens, guesser=model)
-        tokens += range(tokens[-1] + 1, tokens[-1] + 2 + len(draft) * model.right)
-    return model.taken > 0
-
-
-def test_a_useless_model_sits_most_answers_out_until_it_does_well_again():
-    model = Counting([0.1] * 15, right=False)
-    assert [answer for answer in range(1, 21) if is_asked(model)] == [1, 2, 10, 18]
-    model.right = True
-    assert [answer for answer in range(21, 30) if is_asked(model)] == [26, 27, 28, 29]
-
-
-@pytest.mark.parametrize("turns", [(2, 128), (128, 2)])
-def test_short_answers_do_not_use_up_the_retrials(turns):
-    model = Counting([0.1] * 15, right=False)
-    for length in turns * 10:
-        is_asked(model, length)
-    model.right = True
-    assert [is_asked(model, length) for length in turns * 6][-2:] == [True, True]
+    assert guesses_taken(model, answers, length) > 1000
 
 
 def test_a_long_chat_is_read_only_for_a_long_answer():
-    drafter, model = Drafter(), Counting([0.1] * 9, reading=0.1)
-    drafts = [propose(drafter, [token], guesser=model) for token in range(40)]
+    answer, model, drafts = Answer([1]), Counting(reading=0.1), []
+    for _ in range(40):
+        drafts.append(answer.draft(model))
+        answer.count_up(1)
     assert not any(drafts[:30]) and drafts[-1]
 
 
@@ -181,11 +172,9 @@ def test_drafts_narrow_where_attention_makes_rows_dear():
     costs.ran(9000, 1, 0.0)  # Too late: it is settled.
     assert costs.at(500)(8) == USUAL_COSTS.seconds(8)
     assert costs.at(10_000)(8) == pytest.approx(USUAL_COSTS.seconds(8) + 0.16)
-    assert (
-        Step(WIDEST, 1, 1, costs.at(500)).best_rate(0.6, 0)
-        > 0
-        == Step(WIDEST, 1, 1, costs.at(9000)).best_rate(0.6, 0)
-    )
+    shallow, deep = (Step(WIDEST, 1, 1, costs.at(depth)) for depth in (500, 9000))
+    assert shallow.promised_speed(0.6, 0) > shallow.speed(())
+    assert deep.promised_speed(0.6, 0) == deep.speed(())
 
 
 def test_slices_stay_wide_where_each_copies_weights_to_a_gpu():

@@ -21,7 +21,8 @@ def enumeration(file, name):
 
 TYPES, OPERATIONS = enumeration("tensor.h", "Type"), enumeration("tensor.h", "Operation")
 UNARY, GATED = enumeration("rowwise.h", "Unary"), enumeration("rowwise.h", "Gated")
-FORMATS = [name for name in TYPES if name not in ("F32", "F16")]
+FLOAT_TYPES = ("F32", "F16", "BF16")
+FORMATS = [name for name in TYPES if name not in FLOAT_TYPES]
 
 
 @dataclass
@@ -154,12 +155,25 @@ def random_weights(rng, name, *rows):
 def product_case(name, seed):
     rng = np.random.default_rng([TYPES[name], seed])
     threads, rows = rng.choice([1, 2, 3, 16]), rng.choice([16, 40, 75, 160])
-    tokens = (1, 2, 3, 4, 5, 6, 19, 131)[seed % 8]
+    tokens = (1, 2, 3, 4, 5, 6, 7, 8, 19, 131)[seed % 10]
     packed, weights = random_weights(rng, name, rows)
     activations = whole_activations(rng, tokens, weights.shape[-1])
     expected = activations @ weights.T
     about = f"{name} {seed=} {weights.shape=} {tokens=} {threads=}"
     return Case(about, request("MUL_MAT", threads, (), [packed, floats(activations)], expected), expected)
+
+
+def float_product_case(name, seed):
+    rng = np.random.default_rng([TYPES[name], seed])
+    threads, rows, columns = rng.choice([1, 2, 3, 16]), rng.choice([4, 40, 76]), rng.choice([32, 96, 960])
+    tokens = (1, 2, 3, 4, 5, 6, 7, 19)[seed % 8]
+    data, weights = stored(noise(rng, rows, columns), TYPES[name])
+    activations = whole_activations(rng, tokens, columns)  # BF16 holds them exactly.
+    expected = activations @ weights.T
+    elements = data.view(np.uint32 if name == "F32" else np.uint16)
+    sources = [pack(TYPES[name], elements, columns), floats(activations)]
+    about = f"{name} {seed=} {weights.shape=} {tokens=} {threads=}"
+    return Case(about, request("MUL_MAT", threads, (), sources, expected), expected)
 
 
 def experts_case(seed):

@@ -76,7 +76,12 @@ def test_attention(target, driver):
 
 @pytest.mark.parametrize("name", cases.FORMATS)
 def test_matrix_products(x86, driver, name):
-    assert_exact(driver, [cases.product_case(name, seed) for seed in range(max(8, CASES // 4))])
+    assert_exact(driver, [cases.product_case(name, seed) for seed in range(max(10, CASES // 4))])
+
+
+@pytest.mark.parametrize("name", cases.FLOAT_TYPES)
+def test_float_products(x86, driver, name):
+    assert_exact(driver, [cases.float_product_case(name, seed) for seed in range(max(8, CASES // 4))])
 
 
 def test_products_of_experts(x86, driver):
@@ -113,6 +118,7 @@ def test_the_mirrored_structures_match_llama_cpps_own(tmp_path):
     members = ["type", "buffer", "ne", "nb", "op", "op_params", "src", "data", "extra"]
     claims = [
         *same("Tensor", "ggml_tensor", zip(members, members, strict=True)),
+        *same("Tensor", "ggml_tensor", [("view_src", "view_src"), ("attachment", "padding")]),
         *same(
             "ComputeParams",
             "ggml_compute_params",

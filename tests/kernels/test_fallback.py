@@ -55,7 +55,7 @@ def test_another_version_of_the_binding_is_not_touched(monkeypatch, caplog):
 def test_a_first_start_builds_once_and_a_wrong_or_damaged_build_is_not_used(unbuilt, monkeypatch, caplog):
     monkeypatch.setattr(build, "FLAGS", (*build.FLAGS, "-O0"))
     source = unbuilt / "attention.h"
-    source.write_text(source.read_text().replace("cell ? cell[key] : key", "(cell, key)"))
+    source.write_text(source.read_text().replace("op.cell_of(t.slice, key)", "key"))
     assert plugin.install() == plugin.STOCK
     assert "their attention disagrees" in caplog.text
 

@@ -31,9 +31,15 @@ class BatchInput:
     outputs: int
     picture: PictureRows | None = None  # In place of the tokens. Such an input is alone in its batch.
     drafted: int = 0  # How many of the tokens are guesses. A `cut` follows the run.
+    # How many of each row's highest logits must be right. The rest may be estimates. 0 is all.
+    exact: int = 0
 
 
 class Sampler(Protocol):
+    @property
+    def needed(self) -> int:
+        """How many of the highest logits can matter in the coming step, if there is no mask. 0 is all."""
+
     def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> int: ...
 
     def accept(self, token: int) -> None: ...
@@ -77,6 +83,9 @@ class Backend(Protocol):
 
     def run(self, inputs: Sequence[BatchInput], interruptible_for: float) -> list[list[Logits]] | None:
         """Rows of logits for each input, valid until the next run. None if interrupted, with nothing fed."""
+
+    def prepare_a_piece(self) -> bool:
+        """Do a moment's work that will make later steps faster. Returns False if there is none left."""
 
     def interrupt(self) -> None:
         """Ask an interruptible run to stop. The one method that other threads may call."""

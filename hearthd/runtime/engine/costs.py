@@ -15,7 +15,7 @@ _SECOND_TRY_SECONDS = 1.0  # A model that is slower than this is timed once, unl
 
 @dataclass(frozen=True)
 class StepCosts:
-    """Measured once, at load. Costs that drifted would keep changing batch shapes, and so seeded answers."""
+    """Measured once, at load. Costs that drifted would change batch shapes, and on a GPU, seeded answers."""
 
     measured: tuple[float, ...]  # Seconds, for each of _WIDTHS.
 

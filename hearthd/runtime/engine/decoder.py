@@ -14,6 +14,7 @@ from hearthd.runtime.engine.backend import Logits, Sampler
 from hearthd.runtime.engine.drafts import Drafter, Step
 from hearthd.runtime.engine.guessers import Chat, Guesser, Lookup
 from hearthd.runtime.engine.job import Job, SampledToken
+from hearthd.runtime.engine.predictions import Predictions
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 _MOST_FORCED = 32  # Tokens in one step, so that a long literal cannot fill the batch.
@@ -22,22 +23,34 @@ _MOST_FORCED = 32  # Tokens in one step, so that a long literal cannot fill the 
 class Decoder:
     """It is kept across preemption, so that the sampler's state and seed carry on."""
 
-    def __init__(self, job: Job, sampler: Sampler) -> None:
+    def __init__(self, job: Job, sampler: Sampler, predictions: Predictions | None = None) -> None:
         self._job = job
         self.sampler = sampler
         self._drafter = Drafter()
         self._lookup = Lookup()
+        self._predictions = predictions
+        self._has_estimates = False  # Among the coming step's logits.
         self.ended: FinishReason | None = None
+
+    def exact_logits(self) -> int:
+        """How many of the coming step's highest logits must be right. 0 is all."""
+        job = self._job
+        needed = self.sampler.needed if job.logprobs is None and job.guide.is_free() else 0
+        self._has_estimates = needed > 0
+        return needed
 
     def draft(self, chat: Chat, step: Step, guesser: Guesser | None) -> array[int]:
         job = self._job
         limit = max(0, min(step.limit, job.max_tokens - job.usage.completion_tokens - 1))
+        self._drafter.judge(chat.tokens)
         likely = job.guide.likely()
         if likely or not (limit and job.usage.completion_tokens):
             return array("i", (likely or ())[:limit])
-        guessers = [self._lookup, guesser] if guesser else [self._lookup]
-        chat = replace(chat, extracting=likely is not None)
-        return self._drafter.propose(guessers, chat, replace(step, limit=limit))
+        free = [self._lookup.guesses(chat.tokens, in_a_schema=likely is not None)]
+        if self._predictions:
+            free.append(self._predictions.guesses(chat.tokens))
+        offer = guesser.offer(chat) if guesser else None
+        return self._drafter.choose(free, offer, replace(step, limit=limit))
 
     def advance(self, rows: Sequence[Logits], draft: array[int]) -> int:
         """Sample for as long as the draft proves right. Returns how many of its tokens stand."""
@@ -48,7 +61,9 @@ class Decoder:
             self._force()  # If sampled, a grammar's fixed opening could be tokenized unlike its draft.
         while True:
             new = job.tokens[start:]
-            if self.ended or new != draft[: len(new)]:
+            # A mask that has only now appeared may leave nothing but tokens whose logits are estimates.
+            needs_true_logits = bool(new) and self._has_estimates and not job.guide.is_free()
+            if self.ended or needs_true_logits or new != draft[: len(new)]:
                 # The newest token never counts as accepted: it is the next step's input.
                 pairs = zip(new[:-1], draft, strict=False)
                 return next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(new) - 1, len(draft)))
@@ -57,6 +72,8 @@ class Decoder:
 
     def _sample(self, logits: Logits) -> None:
         token = self._choose(logits)
+        if self._predictions and self._job.guide.is_free():
+            self._predictions.learn(self._job.tokens, int(logits.argmax()))
         wanted = self._job.logprobs
         self._take(SampledToken(token) if wanted is None else _with_logprobs(token, logits, wanted))
 

@@ -66,7 +66,7 @@ class Engine:
 
     def serve(self) -> None:
         """Returns after `stop`, when every job has ended and the prompt cache is saved."""
-        scheduler, busy = self._scheduler, False
+        scheduler, busy = self._scheduler, True
         while not self._stopping:
             self._receive(wait=not busy)
             if self.spare_work.pending and self._cpu.is_wanted_elsewhere():
@@ -83,10 +83,16 @@ class Engine:
                     self._handle(self._inbox.get(timeout=_QUIET_SECONDS))
                 busy = True
             elif scheduler.idle and not busy:
-                busy = self.spare_work.start_next()
+                busy = self.spare_work.start_next() or self._prepare_a_piece()
         self._cpu.release()
         self._receive(wait=False)
         scheduler.close(shutting_down())
+
+    def _prepare_a_piece(self) -> bool:
+        self._cpu.take()
+        prepared = self._scheduler.backend.prepare_a_piece()
+        self._cpu.release()
+        return prepared
 
     def _wake(self) -> None:
         self._inbox.put(None)

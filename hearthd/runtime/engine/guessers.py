@@ -6,11 +6,48 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from hearthd.runtime.engine.tokens import TOKEN_BYTES
 
 WIDEST = 15
+
+_EXPECTED_WEIGHT = 4  # The expected rate counts as this many guesses.
+
+
+class Acceptance:
+    """The running share of one kind of guess that has proved right.
+
+    It starts at `expected`, and reflects about the latest `memory` guesses. They count for `part_of` too.
+    """
+
+    def __init__(self, expected: float, memory: int, part_of: Acceptance | None = None) -> None:
+        self._expected = expected
+        self._memory = memory
+        self._part_of = part_of
+        self._right = 0.0
+        self._tried = 0.0
+
+    @property
+    def rate(self) -> float:
+        return (self._right + _EXPECTED_WEIGHT * self._expected) / (self._tried + _EXPECTED_WEIGHT)
+
+    def record(self, *, right: bool) -> None:
+        self.forget(1 / self._memory)
+        self._right += right
+        self._tried += 1
+        if self._part_of:
+            self._part_of.record(right=right)
+
+    def forget(self, share: float) -> None:
+        """Moves the rate back towards the expected one."""
+        self._right *= 1 - share
+        self._tried *= 1 - share
+
+
+class Guess(NamedTuple):
+    token: int
+    acceptance: Acceptance  # Of its kind.
 
 
 @dataclass(frozen=True)
@@ -18,58 +55,55 @@ class Chat:
     sequence: int
     tokens: array[int]  # The model has not seen the last one. A picture's cells are negative.
     position: int  # Of the last one.
-    # It fills in a schema. Those values are mostly the prompt's own words, and too short for a long match.
-    extracting: bool = False
-
-
-@dataclass(frozen=True)
-class Prior:
-    """What is believed of one kind of guess, until an answer shows otherwise."""
-
-    odds: float  # That the next guessed token is right.
-    doubt: float = 1.0  # The guesser's own, on average.
-    weight: float = 2.0  # As a number of guesses.
-    kept: float = 0.8  # Of the evidence, at each guess. An answer may start and stop quoting at any time.
-
-
-@dataclass
-class History:
-    """How a guesser has done in all its answers, the latest counting most."""
-
-    right: float = 2.0
-    tried: float = 3.0
-    answers_since_trial: int = 0
 
 
 @dataclass(frozen=True)
 class Offer:
-    prior: Prior
-    guesses: Iterator[tuple[int, float]]  # Each token and its guesser's doubt. Taking one does the work.
-    seconds: float = 0.0  # For each guess.
+    """Guesses that take time."""
+
+    guesses: Iterator[Guess]  # Taking one does the work.
+    acceptance: Acceptance  # Of all this guesser's guesses.
+    seconds: float  # For each guess.
     reading_seconds: float = 0.0  # Before the first.
-    history: History | None = None
 
 
 class Guesser(Protocol):
     def offer(self, chat: Chat) -> Offer | None: ...
 
 
-_MATCHES = ((8, Prior(0.85)), (3, Prior(0.45)), (1, Prior(0.5)))
+# How often the next token repeats too, after a match of at least this many tokens. The longest comes first.
+_EXPECTED_AFTER_MATCH = {8: 0.85, 3: 0.45, 2: 0.25, 1: 0.12}
+# A schema's values are mostly the prompt's own words, and too short for a long match.
+_EXPECTED_IN_A_SCHEMA = 0.5
+_LOOKUP_MEMORY = 10  # Short, since an answer may start and stop quoting at any time.
 
 
 class Lookup:
-    """Guesses from where an answer's last few tokens appeared before."""
+    """Guesses from where one answer's last few tokens appeared before."""
 
     def __init__(self) -> None:
         self._text = bytearray()
+        self._after_match = {
+            length: Acceptance(expected, _LOOKUP_MEMORY) for length, expected in _EXPECTED_AFTER_MATCH.items()
+        }
+        self._in_a_schema = Acceptance(_EXPECTED_IN_A_SCHEMA, _LOOKUP_MEMORY)
 
-    def offer(self, chat: Chat) -> Offer | None:
-        self._text += chat.tokens[len(self._text) // TOKEN_BYTES :].tobytes()
-        for length, prior in _MATCHES:
-            if (length > 1 or chat.extracting) and (start := self._after(length)):
-                guess = takewhile(lambda token: token >= 0, chat.tokens[start : start + WIDEST])
-                return Offer(prior, ((token, 1.0) for token in guess))
-        return None
+    def guesses(self, tokens: array[int], *, in_a_schema: bool) -> list[Guess]:
+        self._text += tokens[len(self._text) // TOKEN_BYTES :].tobytes()
+        for length in self._after_match:
+            if start := self._after(length):
+                following = takewhile(lambda token: token >= 0, tokens[start : start + WIDEST])
+                return [
+                    Guess(token, self._acceptance(matched, in_a_schema=in_a_schema))
+                    for matched, token in enumerate(following, start=length)
+                ]
+        return []
+
+    def _acceptance(self, matched: int, *, in_a_schema: bool) -> Acceptance:
+        length = next(length for length in self._after_match if length <= matched)
+        if in_a_schema and _EXPECTED_AFTER_MATCH[length] < _EXPECTED_IN_A_SCHEMA:
+            return self._in_a_schema
+        return self._after_match[length]
 
     def _after(self, length: int) -> int:
         """The position after the latest earlier occurrence of the last `length` tokens, or 0."""

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 class Guide(Protocol):
     """Called on the engine thread, so each call must be quick. An exception fails this answer alone."""
 
+    def is_free(self) -> bool:
+        """Whether the next token is sure to have no mask."""
+
     def allowed(self) -> NDArray[np.bool_] | None:
         """One flag per token of the vocabulary: may it come next? None allows all."""
 

@@ -27,6 +27,7 @@ from hearthd.runtime.engine.fairness import FairShare
 from hearthd.runtime.engine.guessers import WIDEST, Chat
 from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.pool import Pool
+from hearthd.runtime.engine.predictions import PredictionTables
 from hearthd.runtime.engine.prefill import PrefillSizer
 from hearthd.runtime.engine.restorer import PrefixRestorer
 from hearthd.runtime.engine.saver import IdleSaver
@@ -42,6 +43,7 @@ class BatchEntry:
     seq: Sequence
     count: int
     draft: array[int] = field(default_factory=lambda: array("i"))
+    exact: int = 1  # As for BatchInput. A job that only reads its prompt has no use for any logit.
 
     @property
     def complete(self) -> bool:
@@ -57,7 +59,8 @@ class BatchEntry:
             positions = tile.positions(pool.position(slot, first))
             picture = PictureRows(tile.embeddings[rows], positions[rows], causal=not tile.whole)
         outputs = 1 + len(self.draft) if self.complete else 0
-        return BatchInput(slot.id, pool.position(slot, start), tokens, outputs, picture, len(self.draft))
+        position = pool.position(slot, start)
+        return BatchInput(slot.id, position, tokens, outputs, picture, len(self.draft), self.exact)
 
 
 class Scheduler:
@@ -89,6 +92,7 @@ class Scheduler:
             backend, self.pool, PrefixRestorer(backend, self.pool, cache, wake), self._fair_share, stats
         )
         self._decoders: dict[Job, Decoder] = {}
+        self._predictions = PredictionTables()
         self.encoder = TileEncoder(cache, stats)
         self._saver = IdleSaver(self.pool, cache, wake)
 
@@ -112,6 +116,7 @@ class Scheduler:
             if tag_of(job.scope).startswith(prefix):
                 self.finish(job, "cancelled")
         self._saver.start_afresh()
+        self._predictions.forget(prefix)
         self.pool.forget(prefix)
         return self._cache.forget(prefix)
 
@@ -137,6 +142,7 @@ class Scheduler:
                 self.pool.evict_saved()
             present = len(self.admission.running)
             entries = self._schedule()
+            self._ask_for_logits(entries)
             # Only tokens in the middle of an answer may be held back for coalescing.
             may_hold = bool(entries) and all(entry.seq.decoding for entry in entries)
             if entries:
@@ -265,10 +271,19 @@ class Scheduler:
                 entries.remove(entry)
                 self._fail(entry.seq, error)
 
+    def _ask_for_logits(self, entries: list[BatchEntry]) -> None:
+        for entry in [entry for entry in entries if entry.complete and entry.seq.job.max_tokens]:
+            try:
+                entry.exact = self._decoder(entry.seq.job).exact_logits()
+            except Exception as error:
+                entries.remove(entry)
+                self._fail(entry.seq, error)
+
     def _decoder(self, job: Job) -> Decoder:
         if job not in self._decoders:
             text = [token for token in job.prompt if token >= 0] if job.tiles else job.prompt
-            self._decoders[job] = Decoder(job, self.backend.sampler(job.sampling, text))
+            predictions = self._predictions.of(job.scope) if self._drafts else None
+            self._decoders[job] = Decoder(job, self.backend.sampler(job.sampling, text), predictions)
         return self._decoders[job]
 
     def _run(self, entries: list[BatchEntry]) -> None:

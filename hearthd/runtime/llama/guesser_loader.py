@@ -12,7 +12,7 @@ from hearthd.errors import HearthError
 from hearthd.models.header import model_value, read_metadata
 from hearthd.models.names import heads_among
 from hearthd.protocol.messages import ProcessSpec
-from hearthd.protocol.plans import Layout, Memory
+from hearthd.protocol.plans import RAM, Layout, Memory, total
 from hearthd.runtime.llama import guessers, memory, native
 from hearthd.runtime.llama.placement import Placement
 
@@ -55,6 +55,11 @@ class GuesserLoader:
             with self._tolerantly():
                 raise HearthError(f"hearthd cannot use the heads of {architecture} models.")
 
+    @property
+    def _has_own_logits(self) -> bool:
+        """A head inside the model uses the model's shortlist, and Gemma's is too narrow to gain from one."""
+        return self._path is not None and not self._sharing
+
     def memory(self, target: native.Context, params: Any, layout: Layout) -> Memory:
         """Beside the model's own, which holds the weights of a head that is inside it."""
         with self._tolerantly():
@@ -63,7 +68,9 @@ class GuesserLoader:
                 self._check(model, target.model)
             model = self._dry_loaded[key] if self._path else target.model
             with contextlib.closing(native.Context(model, self._params(target, params))) as context:
-                return memory.breakdown(context, with_weights=bool(self._path))[0]
+                needs = memory.breakdown(context, with_weights=bool(self._path))[0]
+            shortlist = self._placement.shortlist_bytes(model, layout) if self._has_own_logits else 0
+            return total([needs, {RAM: shortlist}])
         return {}
 
     def load(self, target: native.Context, params: Any, layout: Layout) -> guessers.DraftModel | None:
@@ -72,6 +79,8 @@ class GuesserLoader:
         with self._tolerantly():
             model = self._placement.load_beside(self._path, layout) if self._path else target.model
             self._check(model, target.model)
+            if self._has_own_logits:
+                self._placement.give_shortlist(model, layout)
             kind = guessers.SharingHead if self._sharing else guessers.Head
             context = native.Context(model, self._params(target, params), adapted=False)
             guesser = (kind if self._is_head else guessers.DraftModel)(context, target)

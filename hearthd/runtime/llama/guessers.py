@@ -17,7 +17,7 @@ import numpy as np
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput
-from hearthd.runtime.engine.guessers import WIDEST, Chat, History, Offer, Prior
+from hearthd.runtime.engine.guessers import WIDEST, Acceptance, Chat, Guess, Offer
 from hearthd.runtime.engine.tokens import common_prefix
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.native import Vector
@@ -27,7 +27,11 @@ log = logging.getLogger(__name__)
 CELLS = 768
 OPENING = 256  # Tokens that it reads of a chat that is new to it, or that has outgrown its cells.
 _TIMED_ROWS = 16
-_PRIOR = Prior(odds=0.7, doubt=0.4, weight=3, kept=0.97)
+_EXPECTED = 0.7
+# How often a guess is right, if the guesser gave it at least this probability. The highest comes first.
+_EXPECTED_BY_CONFIDENCE = {0.85: 0.9, 0.6: 0.75, 0.35: 0.55, 0.0: 0.35}
+_MEMORY = 100
+_RIVALS = 10.0  # A token whose logit is this far below the best has no share worth counting.
 
 
 class DraftModel:
@@ -40,7 +44,12 @@ class DraftModel:
         self._sequence = self._start = 0
         self._held = array("i")  # The chat's tokens from `_start`, as far as it has read them.
         self._failed = False
-        self._history = History()
+        self._acceptance = Acceptance(_EXPECTED, _MEMORY)
+        self._by_confidence = {
+            least: Acceptance(expected, _MEMORY, part_of=self._acceptance)
+            for least, expected in _EXPECTED_BY_CONFIDENCE.items()
+        }
+        self.shortlist = context.model.shortlist
         self.seconds = self._row_seconds = 0.0
 
     def measure(self) -> None:
@@ -72,7 +81,7 @@ class DraftModel:
             start, kept = earliest, 0
         reading = (end - start - kept - 1) * self._row_seconds
         guesses = self._safely(self._guesses(chat, start, kept))
-        return Offer(_PRIOR, guesses, self.seconds, reading, self._history)
+        return Offer(guesses, self._acceptance, self.seconds, reading)
 
     def _earliest(self, chat: Chat) -> int:
         """The index of the first token that it could read now."""
@@ -80,14 +89,14 @@ class DraftModel:
         unreadable = np.flatnonzero((tail < 0) | (tail >= self._context.vocab_size))
         return len(chat.tokens) - len(tail) + (int(unreadable[-1]) + 1 if len(unreadable) else 0)
 
-    def _safely(self, guesses: Iterator[tuple[int, float]]) -> Iterator[tuple[int, float]]:
+    def _safely(self, guesses: Iterator[Guess]) -> Iterator[Guess]:
         try:
             yield from guesses
         except HearthError as error:
             self._failed = True
             log.warning("Answers go on without the draft model: %s", error)
 
-    def _guesses(self, chat: Chat, start: int, kept: int) -> Iterator[tuple[int, float]]:
+    def _guesses(self, chat: Chat, start: int, kept: int) -> Iterator[Guess]:
         context, unread = self._context, chat.tokens[start + kept :]
         if self._guessing_in:
             context.remove(self._guessing_in, 0)
@@ -99,20 +108,21 @@ class DraftModel:
         for position in range(len(self._held), len(self._held) + WIDEST):
             yield guess
             if not (states := self._own_state()) and not self._guessing_in:
-                self._held.append(guess[0])
-            guess = self._run(self._guessing_in, position, guess[:1], states)
+                self._held.append(guess.token)
+            guess = self._run(self._guessing_in, position, [guess.token], states)
 
-    def _run(
-        self, sequence: int, position: int, tokens: Sequence[int], states: Sequence[Vector]
-    ) -> tuple[int, float]:
+    def _run(self, sequence: int, position: int, tokens: Sequence[int], states: Sequence[Vector]) -> Guess:
         context = self._context
         self._last_row = context.fill([BatchInput(sequence, position, tokens, 1)], states)[0][0]
-        context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
+        context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, exact=1)
         logits = context.logits(self._last_row)[: self._target.vocab_size]
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise HearthError("it computed numbers that are not finite.")
-        return best, 1 - 1 / float(np.exp(logits - logits[best]).sum())
+        rivals = logits[logits >= logits[best] - _RIVALS]
+        confidence = 1 / float(np.exp(rivals - logits[best]).sum())
+        least = next(least for least in self._by_confidence if confidence >= least)
+        return Guess(best, self._by_confidence[least])
 
     def _states(self, chat: Chat, count: int) -> list[Vector]:
         return []
@@ -187,13 +197,13 @@ class SharingHead(Head):
     def offer(self, chat: Chat) -> Offer | None:
         if self._failed or self._earliest(chat) == len(chat.tokens):
             return None
-        return Offer(_PRIOR, self._safely(self._guesses(chat, 0, 0)), self.seconds, history=self._history)
+        return Offer(self._safely(self._guesses(chat, 0, 0)), self._acceptance, self.seconds)
 
-    def _guesses(self, chat: Chat, start: int, kept: int) -> Iterator[tuple[int, float]]:
+    def _guesses(self, chat: Chat, start: int, kept: int) -> Iterator[Guess]:
         guess = self._run(chat.sequence, chat.position, chat.tokens[-1:], self._states(chat, 1))
         while True:
             yield guess
-            guess = self._run(chat.sequence, chat.position, guess[:1], self._own_state())
+            guess = self._run(chat.sequence, chat.position, [guess.token], self._own_state())
 
     def measure(self) -> None:
         """With nothing to attend to, its numbers would not be finite."""

@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import llama_cpp
 import numpy as np
@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput, PictureRows
+
+if TYPE_CHECKING:
+    from hearthd.runtime.llama.shortlist import Shortlist
 
 log = logging.getLogger("hearthd.llama")
 
@@ -164,6 +167,7 @@ class Model:
         self.path = path
         self.pointer: Any = pointer
         self.adapter: tuple[Any, float] | None = None  # llama.cpp frees it with the model.
+        self.shortlist: Shortlist | None = None
 
     @property
     def is_recurrent(self) -> bool:
@@ -186,13 +190,18 @@ class Model:
             raise HearthError(f"Cannot use the adapter {path}: {cause}. It must be made for this model.")
         self.adapter = adapter, scale
 
-    def tensor_bytes(self, name: str) -> int:
-        """0 if it has no such tensor. llama_model::get_tensor has no C form."""
-        handle = ctypes.c_void_p
-        tensor = ggml("_ZNK11llama_model10get_tensorEPKc", handle, handle, ctypes.c_char_p)(
-            self.pointer, name.encode()
+    def tensor(self, name: str) -> int | None:
+        """Its address. llama_model::get_tensor has no C form."""
+        get_tensor = ggml(
+            "_ZNK11llama_model10get_tensorEPKc", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p
         )
-        return int(ggml("ggml_nbytes", ctypes.c_size_t, handle)(tensor)) if tensor else 0
+        address: int | None = get_tensor(self.pointer, name.encode())
+        return address
+
+    def tensor_bytes(self, name: str) -> int:
+        """0 if it has no such tensor."""
+        tensor = self.tensor(name)
+        return int(ggml("ggml_nbytes", ctypes.c_size_t, ctypes.c_void_p)(tensor)) if tensor else 0
 
     def metadata(self, key: str) -> str | None:
         size = llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), b"", 0)
@@ -244,6 +253,7 @@ class Context:
                 status=500,
             )
         self._batch: Any = llama_cpp.llama_batch_ext_init(self.pointer)
+        self._outputs = 0
         self.memory: Any = llama_cpp.llama_get_memory(self.pointer)
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model.pointer))
         self.state_size: int = llama_cpp.llama_model_n_embd_out(model.pointer)
@@ -274,6 +284,7 @@ class Context:
             outputs.append(range(row + 1 - batch_input.outputs, row + 1))
             for row in outputs[-1]:
                 _set_output(batch, row, True)
+        self._outputs = sum(map(len, outputs))
         for row, state in enumerate(states):
             llama_cpp.llama_batch_ext_set_embd_state(batch, row, _embedding(state))
         return outputs
@@ -303,9 +314,12 @@ class Context:
                 )
             _set_position(self._batch, row, position.ctypes.data_as(ctypes.POINTER(llama_cpp.llama_pos)))
 
-    def process(self, kind: int, *, tolerate: int = 0) -> int:
+    def process(self, kind: int, *, tolerate: int = 0, exact: int = 0) -> int:
+        """With `exact`, only that many of each row's highest logits need be right."""
         self._errors.clear()
-        status: int = llama_cpp.llama_process(self.pointer, kind, self._batch)
+        shortlist = self.model.shortlist
+        with shortlist.exact_for(exact, self._outputs) if shortlist else contextlib.nullcontext():
+            status: int = llama_cpp.llama_process(self.pointer, kind, self._batch)
         if status not in (0, tolerate):
             cause = "; ".join(self._errors) or f"error {status}"
             raise HearthError(f"llama.cpp could not run the model: {cause}", status=500, code="model_error")

@@ -15,7 +15,7 @@ from hearthd.models.files import ProgressCallback
 from hearthd.models.header import model_value, read_metadata
 from hearthd.protocol.messages import Loading, ProcessSpec
 from hearthd.protocol.plans import Layout, Memory, MemoryLimits
-from hearthd.runtime.llama import native, rpc
+from hearthd.runtime.llama import native, rpc, shortlist
 from hearthd.runtime.llama.devices import INTEGRATED_GPU, Device, all_devices, choose_devices
 from hearthd.runtime.llama.kernels import plugin
 from settings import ANY_DEVICE
@@ -41,6 +41,7 @@ class Placement:
         self.layers: int = model_value(self.metadata, "block_count") + 1
         self.threads = settings.threads or machine.thread_count()
         self.kernels = plugin.STOCK
+        self.own_kernels: plugin.Kernels | None = None
         self.devices = []
         self._lazy = (
             settings.mmap and not settings.mlock and self.metadata.get("general.architecture") in _LAZY
@@ -67,6 +68,8 @@ class Placement:
     def install_kernels(self) -> None:
         if self._settings.kernels:
             self.kernels = plugin.install()
+        if self.kernels != plugin.STOCK:
+            self.own_kernels = plugin.Kernels()
 
     def dry_load(self, layout: Layout) -> native.Model:
         """The model with its vocabulary and its tensors' shapes, but no weights. Valid until the next."""
@@ -80,6 +83,20 @@ class Placement:
     def left_on_disk(self, model: native.Model) -> int:
         """Bytes of weights that llama.cpp counts as RAM, though they never all come in."""
         return model.tensor_bytes(_LAZY_TENSOR) if self._lazy else 0
+
+    def shortlist_bytes(self, model: native.Model, layout: Layout) -> int:
+        """A dry load comes before the kernels are installed, so this trusts that they will be."""
+        return shortlist.planned_bytes(model) if self._may_shortlist(layout) else 0
+
+    def give_shortlist(self, model: native.Model, layout: Layout) -> None:
+        if self.own_kernels and self._may_shortlist(layout):
+            shortlist.give_shortlist(model, self.own_kernels)
+
+    def _may_shortlist(self, layout: Layout) -> bool:
+        """A GPU holds the output matrix before any layer, and an adapter may add to its product."""
+        settings = self._settings
+        has_products = settings.kernels and plugin.repacking_is_needless()
+        return has_products and not (layout.shares or layout.paged or settings.lora)
 
     def load(self, layout: Layout, progress: ProgressCallback) -> native.Model:
         settings, stage = self._settings, f"loading {self._file.name}"

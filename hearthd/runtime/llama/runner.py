@@ -24,6 +24,7 @@ _WHOLE = 0
 _END_ONLY = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _STOCK_ATTENTION_TILE = 64
 _GRACE_SECONDS = 0.25  # For an interrupted step that should be nearly done.
+_TIMED_TEXT = "Every morning she walked down to the harbour, and counted its boats."
 _STATE_HEADER = 8  # Bytes: a magic number and the sequence.
 # llama.cpp aborts if a part of one of their sequences is copied. So all their state goes in checkpoints.
 _UNDIVIDED = ("deepseek4", "deepseek41", "glm5-next", "qwen4exp", "kimi-k31")
@@ -112,10 +113,10 @@ class Runner:
         self.cut(0, 0)
 
     def _seconds_for(self, rows: int) -> float:
+        # Equal tokens would share a MoE's experts, and nonsense would lengthen the shortlist.
+        tokens = self.vocab.tokenize(_TIMED_TEXT, special=False, framed=True)[:rows]
         started = time.perf_counter()
-        # Equal tokens would share a MoE's experts.
-        tokens = [(row + 1) * 31 % self.vocab.size for row in range(rows)]
-        self.run([BatchInput(0, 0, tokens, rows)], 0.0)
+        self.run([BatchInput(0, 0, tokens, rows, exact=Sampling().top_k)], 0.0)
         seconds = time.perf_counter() - started
         self.cut(0, 0)
         return seconds
@@ -137,7 +138,9 @@ class Runner:
             self._causal = causal
         self._interrupt_until = time.monotonic() + interruptible_for
         try:
-            status = self.context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=native.ABORTED)
+            status = self.context.process(
+                llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=native.ABORTED, exact=_exact_for_all(inputs)
+            )
         finally:
             self._interrupt_until = math.inf
         if status == native.ABORTED:
@@ -145,6 +148,10 @@ class Runner:
         if self.guesser:
             self.guesser.ran(inputs)
         return [[self.context.logits(row) for row in input_rows] for input_rows in rows]
+
+    def prepare_a_piece(self) -> bool:
+        shortlists = (self.context.model.shortlist, self.guesser.shortlist if self.guesser else None)
+        return any(shortlist.make_a_piece() for shortlist in shortlists if shortlist)
 
     def interrupt(self) -> None:
         until = self._interrupt_until
@@ -251,6 +258,11 @@ class Runner:
             self._pointer, _bytes(state), size, sequence, flags
         )
         return read > 0
+
+
+def _exact_for_all(inputs: Sequence[BatchInput]) -> int:
+    wanted = [each.exact for each in inputs if each.outputs]
+    return max(wanted, default=0) if all(wanted) else 0
 
 
 def _bytes(state: bytearray) -> Any:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import BAN, Sampling, Stage
 from hearthd.runtime.engine.backend import Logits
+from hearthd.runtime.engine.guessers import WIDEST
 from hearthd.runtime.llama import kobold_samplers
 from hearthd.runtime.llama.native import Model, keeping_gil
 from hearthd.runtime.llama.vocab import Vocab
@@ -97,13 +98,15 @@ class SamplerChain:
         shared.vocab.check(bias, "logit_bias")
         self._biased = np.fromiter(bias.keys(), np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
+        self._penalized: set[int] = set()  # Every token that a penalty may lower,
+        self._penalty_windows = 0  # and the most that they can lower at once.
         penalties = list(self._penalties(options, prompt))
         order = list(dict.fromkeys([*options.stages, *_STAGES]))
         order = [stage for stage in order if stage not in options.skipped_stages]
         kept = max(0, options.top_k) if _top_k_leads(options, order) and not options.mirostat else 0
         kept = 1 if _is_greedy(options) else kept
-        # How many of the best tokens can matter. 0 is all: a penalty may reorder them.
-        self._needed = 0 if penalties else kept
+        rewards = options.repeat_penalty < 1 or min(options.presence_penalty, options.frequency_penalty) < 0
+        self._kept = 0 if penalties and rewards else kept
         # Sorting the whole vocabulary takes long enough to let other threads run meanwhile.
         self._apply = _apply if 0 < kept < _FEW_CANDIDATES else llama_cpp.llama_sampler_apply
         self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
@@ -111,6 +114,18 @@ class SamplerChain:
         for stage in [stage for stage in stages if not callable(stage)]:
             llama_cpp.llama_sampler_chain_add(self._chain, stage)
         self._stages = stages if any(map(callable, stages)) else [self._chain]
+
+    @property
+    def needed(self) -> int:
+        """A bias that raises a token can bring it from anywhere. A draft's tokens may be penalized too."""
+        if not self._kept or (self._bias > 0).any():
+            return 0
+        return self._contenders(coming=WIDEST) + len(self._biased)
+
+    def _contenders(self, coming: int = 0) -> int:
+        """How many of the best tokens can be kept. Each that a penalty lowers may let one more in."""
+        lowered = min(len(self._penalized) + coming, self._penalty_windows)
+        return self._kept + lowered if self._kept else 0
 
     def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> int:
         if len(self._biased):
@@ -124,7 +139,7 @@ class SamplerChain:
                 status=500,
                 code="model_error",
             )
-        if self._needed == 1 and (allowed is None or allowed[best]):
+        if self._contenders() == 1 and (allowed is None or allowed[best]):
             return best
         ids = self._candidates(logits, allowed)
         if not len(ids):
@@ -145,19 +160,20 @@ class SamplerChain:
 
         So are tokens that top_k is sure to cut, since handing over a whole vocabulary is most of the cost.
         """
-        groups = len(logits) // _GROUP
-        if not 0 < self._needed <= groups:
+        groups, contenders = len(logits) // _GROUP, self._contenders()
+        if not 0 < contenders <= groups:
             return self._shared.ids if allowed is None else np.flatnonzero(allowed)
         if allowed is not None:
             logits = np.where(allowed, logits, -np.inf)
         # At least k tokens reach the k-th highest of the groups' maxima, and hardly more.
         maxima = logits[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0)
-        maxima.partition(-self._needed)
-        near: NDArray[np.bool_] = logits >= maxima[-self._needed]
+        maxima.partition(-contenders)
+        near: NDArray[np.bool_] = logits >= maxima[-contenders]
         return (near if allowed is None else near & allowed).nonzero()[0]
 
     def accept(self, token: int) -> None:
         _accept(self._chain, token)
+        self._penalized.add(token)
 
     def close(self) -> None:
         llama_cpp.llama_sampler_free(self._chain)
@@ -171,6 +187,8 @@ class SamplerChain:
         def primed(stage: Any, size: int) -> Any:
             for token in prompt[-size:]:
                 _accept(stage, token)
+            self._penalized.update(prompt[-size:])
+            self._penalty_windows += size
             return stage
 
         penalizes = "penalties" not in options.skipped_stages
@@ -180,6 +198,7 @@ class SamplerChain:
         if penalizes and (options.frequency_penalty or options.presence_penalty):
             # As in OpenAI's API, these count the whole answer and none of the prompt.
             penalties = options.frequency_penalty, options.presence_penalty
+            self._penalty_windows += context
             yield llama_cpp.llama_sampler_init_penalties(vocab.size, context, 1.0, *penalties)
         uses_dry = options.dry_multiplier and "dry" not in options.skipped_stages
         if uses_dry and (size := window(options.dry_penalty_last_n)):

@@ -35,6 +35,10 @@ class OutputGuide:
     def reasoning_tokens(self) -> int:
         return self._parser.reasoning_tokens
 
+    def is_free(self) -> bool:
+        token_mask = self._parser.token_mask
+        return not (token_mask.paths or token_mask.must_go_on or self._spec.bans)
+
     def allowed(self) -> Mask | None:
         mask = self._parser.token_mask.allowed()
         if self._spec.bans and self._parser.in_text():

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hearthd.runtime.llama.kernels.graph import F16, I32, Q8_0, Graph, type_name
+from hearthd.runtime.llama.kernels.graph import BF16, F16, F32, I32, Q8_0, Graph, type_name
 
 
 def cases(graph: Graph, formats: Sequence[int]) -> Iterator[tuple[str, int]]:
@@ -22,7 +22,7 @@ def cases(graph: Graph, formats: Sequence[int]) -> Iterator[tuple[str, int]]:
         yield "attention", graph.attention(floats(heads, rows, 64), k, v, mask, cells, floats(heads), cap)
 
     activations = floats(5, 512)
-    for kind in formats:
+    for kind in (*formats, F32, F16, BF16):
         weights = graph.tensor(_noise(32, 512), kind)
         yield f"{type_name(kind)} product", graph.operation("mul_mat", weights, activations)
     experts, chosen = (

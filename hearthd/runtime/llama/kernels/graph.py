@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from hearthd.runtime.llama.native import ggml
 
-F32, F16, Q8_0, I32 = 0, 1, 8, 26  # ggml_type
+F32, F16, Q8_0, I32, BF16 = 0, 1, 8, 26, 30  # ggml_type
 
 _HANDLE, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 

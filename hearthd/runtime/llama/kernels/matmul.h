@@ -14,8 +14,6 @@
 #if LANES > 4
 namespace matmul {
 
-constexpr int NARROW = 4;  // Tokens for each matrix, on average, up to which the narrow kernel is the faster.
-
 struct Format {
     Tensor::Type type;
     int offset, parts;
@@ -132,18 +130,32 @@ inline bool supports(const Tensor *op) {
 inline int chunks_of(const Tensor *x) { return (x->ne[0] / 32 + GROUPS - 1) / GROUPS; }
 inline size_t shared_bytes(const Tensor *op) { return 64 + op->src[1]->rows() * chunks_of(op->src[1]) * GROUPS * sizeof(Group); }
 
+inline Group *quantized(const Thread &thread) { return (Group *)((char *)thread.shared + 64); }
+
+// This thread's share of the activations.
+inline void quantize(const Tensor *op, const Thread &thread) {
+    const Tensor *x = op->src[1];
+    const Format &format = *format_of(op->src[0]);
+    const int tokens = x->rows(), groups = x->ne[0] / 32;
+    thread.share(tokens, chunks_of(x), [&](int token, int first, int end) {
+        const float *from = (float *)x->row(token);
+        for (int chunk = first; chunk < end; chunk++) {
+            Group *to = quantized(thread) + (size_t(chunk) * tokens + token) * GROUPS;
+            quantize_chunk(format, from + chunk * GROUPS * 32, std::min(GROUPS, groups - chunk * GROUPS), to);
+        }
+    });
+}
+
 inline void compute(const Tensor *op, const Thread &thread) {
     static thread_local Plan own_plan;
-    const Tensor *w = op->src[0], *x = op->src[1];
+    const Tensor *w = op->src[0];
     const Format &format = *format_of(w);
-    const int tokens = x->rows(), chunks = chunks_of(x), rows = w->ne[1], groups = w->ne[0] / 32;
-    Group *quantized = (Group *)((char *)thread.shared + 64);
-    if (thread.index == 0) own_plan.make(op), *(Plan **)thread.shared = &own_plan;
-    thread.share(tokens, chunks, [&](int token, int first, int end) {
-        const float *from = (float *)x->row(token);
-        for (int chunk = first; chunk < end; chunk++)
-            quantize_chunk(format, from + chunk * GROUPS * 32, std::min(GROUPS, groups - chunk * GROUPS), quantized + (size_t(chunk) * tokens + token) * GROUPS);
-    });
+    const int tokens = op->src[1]->rows(), rows = w->ne[1], groups = w->ne[0] / 32;
+    if (thread.index == 0) {
+        own_plan.make(op);
+        *(Plan **)thread.shared = &own_plan;
+    }
+    quantize(op, thread);
     thread.barrier(thread.pool);
 
     Plan &plan = **(Plan **)thread.shared;
@@ -165,7 +177,7 @@ inline void compute(const Tensor *op, const Thread &thread) {
         coming = take();
         const Plan::Batch &batch = plan.batches[task / panels];
         (wide ? format.wide : format.narrow)({weights_of(task), weights_of(coming < tasks ? coming : task), w->nb[1], row_of(task), groups,
-                                              (char *)quantized, tokens * GROUPS * sizeof(Group), &plan.uses[batch.first], batch.count});
+                                              (char *)quantized(thread), tokens * GROUPS * sizeof(Group), &plan.uses[batch.first], batch.count});
     }
 }
 

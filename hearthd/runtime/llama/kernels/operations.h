@@ -2,9 +2,11 @@
 #pragma once
 
 #include "attention.h"
+#include "float_matmul.h"
 #include "matmul.h"
 #include "recurrent.h"
 #include "rowwise.h"
+#include "shortlist.h"
 
 struct Operation {
     bool (*supports)(const Tensor *op);
@@ -14,7 +16,9 @@ struct Operation {
 
 constexpr Operation OPERATIONS[] = {
 #if LANES > 4
+    {shortlist::supports, shortlist::compute, shortlist::shared_bytes},
     {matmul::supports, matmul::compute, matmul::shared_bytes},
+    {float_matmul::supports, float_matmul::compute},
     {recurrent::supports_concat, recurrent::concat},
     {recurrent::supports_convolution, recurrent::convolution},
 #endif

@@ -84,10 +84,12 @@ INLINE void accumulate(const Weights *w, const Group *const (&x)[N], int g, Floa
 
 // ---- Few tokens: reading the weights is the cost. A panel is one tile, and its weights stay in registers.
 
-// For N tokens from `first` on. Any that are missing repeat the last.
+constexpr int NARROW = REGISTERS == 32 ? 8 : 4;  // Tokens up to which this kernel is the faster.
+
+// For N tokens from `first` on.
 template <class F, int N> __attribute__((noinline)) void multiply_tokens(const Panel &p, int first) {
     constexpr int BLOCK = F::SIZE / 32, AHEAD = LANES * F::BYTES / BLOCK;
-    auto use = [&](int n) { return p.uses[std::min(first + n, p.tokens - 1)]; };
+    auto use = [&](int n) { return p.uses[first + n]; };
     const char *coming = p.coming;
     Rows rows{p.weights, p.stride};
     const Group *x[N];
@@ -106,10 +108,8 @@ template <class F, int N> __attribute__((noinline)) void multiply_tokens(const P
 }
 
 template <class F> void multiply_narrow(const Panel &p) {
-    for (int first = 0; first < p.tokens; first += 4) {
-        const int left = p.tokens - first;
-        (left > 2 ? multiply_tokens<F, 4> : left > 1 ? multiply_tokens<F, 2> : multiply_tokens<F, 1>)(p, first);
-    }
+    for (int first = 0; first < p.tokens; first += NARROW)
+        with_constant<NARROW>(p.tokens - first, [&](auto count) { multiply_tokens<F, count>(p, first); });
 }
 
 // ---- Many tokens: a chunk of two tiles is unpacked into the L1 cache, and meets four tokens at a time. Then each

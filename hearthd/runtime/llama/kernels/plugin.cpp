@@ -23,6 +23,11 @@ struct Extension {
     virtual bool holds_weights_for(void *device, const Tensor *op) = 0;
     virtual Kernel *kernel_for(const Tensor *op) = 0;
 };
+struct llama_kv_cache {
+    std::vector<uint32_t> get_layer_ids() const;
+    Tensor *get_k_storage(int32_t layer) const;
+    char &get_cells(int32_t sequence) const;
+};
 std::vector<ggml_backend_buffer_type *> &ggml_backend_cpu_get_extra_buffer_types();
 extern "C" {
 void ggml_barrier(void *pool);
@@ -67,3 +72,30 @@ extern "C" __attribute__((visibility("default"))) int hearthd_format([[maybe_unu
 #endif
     return -1;
 }
+
+// Lets attention take a pool's keys in the order of their positions. The pool must be unified.
+extern "C" __attribute__((visibility("default"))) void hearthd_order_keys(const llama_kv_cache *pool) {
+    // llama_kv_cells has a flag and a std::set before its positions. llama.cpp may be built with libc++ or libstdc++.
+    for (size_t offset : {32, 56}) {
+        auto *positions = (attention::Positions *)(&pool->get_cells(0) + offset);
+        bool found = false;
+        for (uint32_t layer : pool->get_layer_ids()) {
+            Tensor *keys = pool->get_k_storage(layer);
+            found = int64_t(positions->size()) == keys->ne[1];
+            if (found) keys->attachment = positions;
+        }
+        if (found) return;
+    }
+}
+
+#if LANES > 4
+extern "C" __attribute__((visibility("default"))) size_t hearthd_coarse_bytes(int rows, int columns) {
+    return rows / LANES * shortlist::Tile::bytes(columns);
+}
+
+extern "C" __attribute__((visibility("default"))) void hearthd_encode(const shortlist::Shortlist *list, int first, int count, const float *rows) {
+    for (int i = 0; i < count; i++) shortlist::encode(*list, first + i, rows + size_t(i) * list->columns);
+}
+
+extern "C" __attribute__((visibility("default"))) void hearthd_attach(Tensor *weights, shortlist::Shortlist *list) { weights->attachment = list; }
+#endif

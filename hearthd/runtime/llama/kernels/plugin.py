@@ -3,10 +3,12 @@
 import ctypes
 import logging
 import platform
+from collections.abc import Iterator
 from itertools import count, takewhile
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime.llama import native
@@ -19,6 +21,12 @@ STOCK = "llama.cpp's own"
 
 # Of the result's size. The two round their inputs differently, and a misread layout is off by about 1.
 _TOLERANCE = 0.03
+# For each class of memory, the methods that give its parts. The names are mangled, as the library has them.
+_PARTS_OF_MEMORY = {
+    "19llama_kv_cache_iswa": ("8get_base", "7get_swa"),
+    "19llama_memory_hybrid": ("12get_mem_attn",),
+    "24llama_memory_hybrid_iswa": ("12get_mem_attn",),
+}
 
 
 class Kernels:
@@ -44,6 +52,24 @@ class Kernels:
         """For the whole process. No model may be running."""
         self._library.hearthd_use_kernels(ctypes.c_bool(wanted))
 
+    def order_keys(self, context: native.Context) -> None:
+        """Has attention take the context's keys by position, so that their cells make no difference."""
+        for pool in _pools(context.memory):
+            self._library.hearthd_order_keys(ctypes.c_void_p(pool))
+
+    def coarse_bytes(self, rows: int, columns: int) -> int:
+        self._library.hearthd_coarse_bytes.restype = ctypes.c_size_t
+        return int(self._library.hearthd_coarse_bytes(rows, columns))
+
+    def encode(self, shortlist: ctypes.Structure, first_row: int, rows: NDArray[np.float32]) -> None:
+        self._library.hearthd_encode(
+            ctypes.byref(shortlist), first_row, len(rows), ctypes.c_void_p(rows.ctypes.data)
+        )
+
+    def attach(self, matrix: int, shortlist: ctypes.Structure) -> None:
+        """The shortlist must live as long as the matrix is used."""
+        self._library.hearthd_attach(ctypes.c_void_p(matrix), ctypes.byref(shortlist))
+
     def check(self) -> None:
         """Compare each kernel with llama.cpp's on a small case. Leaves them in use only if all agree."""
         with Graph() as graph:
@@ -58,6 +84,24 @@ class Kernels:
                     raise HearthError(
                         f"their {name} disagrees with llama.cpp's. Delete {self._path} to try another CXX"
                     )
+
+
+def _pools(memory: int) -> Iterator[int]:
+    """The KV caches inside one of llama.cpp's memory objects."""
+    kind = _class_name(memory)
+    if kind == "14llama_kv_cache":
+        yield memory
+    for method in _PARTS_OF_MEMORY.get(kind, ()):
+        part = native.ggml(f"_ZNK{kind}{method}Ev", ctypes.c_void_p, ctypes.c_void_p)(memory)
+        yield from _pools(part)
+
+
+def _class_name(instance: int) -> str:
+    """Of a C++ object. Its type's record comes just before its virtual functions, and the name is second."""
+    word = ctypes.sizeof(ctypes.c_void_p)
+    functions = ctypes.c_size_t.from_address(instance).value
+    type_info = ctypes.c_size_t.from_address(functions - word).value
+    return (ctypes.c_char_p.from_address(type_info + word).value or b"").decode()
 
 
 def repacking_is_needless() -> bool:

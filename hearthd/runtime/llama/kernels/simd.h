@@ -54,6 +54,7 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 
 // fold(a, b) adds neighbouring lanes: a's sums fill the first half of the result, and b's the second.
+// fused(a, b, c) is a * b + c with one rounding. Left to itself, the compiler fuses some loops and not others.
 #if LANES == 16
 constexpr Ints EVEN = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
 INLINE Floats evens(Floats a, Floats b) { return _mm512_permutex2var_ps(a, (__m512i)EVEN, b); }
@@ -63,6 +64,9 @@ INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 INLINE Ints load_bytes(const void *from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
 INLINE float load_half(const void *from) { return _cvtsh_ss(load<uint16_t>(from)); }
+INLINE Floats load_bfloats(const void *from) { return (Floats)((Words)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16); }
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE unsigned lanes_over(Floats x, float bar) { return _mm512_cmp_ps_mask(x, splat(bar), _CMP_GT_OQ); }
 #elif LANES == 8
 INLINE Floats in_order(Floats x) { return (Floats)_mm256_permute4x64_pd((__m256d)x, 0xD8); }
 INLINE Floats evens(Floats a, Floats b) { return in_order(_mm256_shuffle_ps(a, b, 0x88)); }
@@ -72,7 +76,13 @@ INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE Ints load_bytes(const void *from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)); }
 INLINE float load_half(const void *from) { return _cvtsh_ss(load<uint16_t>(from)); }
+INLINE Floats load_bfloats(const void *from) { return (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16); }
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE unsigned lanes_over(Floats x, float bar) { return _mm256_movemask_ps(_mm256_cmp_ps(x, splat(bar), _CMP_GT_OQ)); }
 #else
+INLINE Floats evens(Floats a, Floats b) { return vuzp1q_f32(a, b); }
+INLINE Floats odds(Floats a, Floats b) { return vuzp2q_f32(a, b); }
+INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats fold(Floats a, Floats b) { return vpaddq_f32(a, b); }
 INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
@@ -91,6 +101,32 @@ INLINE float largest(Floats x) {
 INLINE float total(Floats x) {
     for (int left = LANES; left > 1; left /= 2) x = fold(x, x);
     return x[0];
+}
+
+INLINE void transpose(Floats (&square)[LANES]) {
+    Floats next[LANES];
+#if LANES == 8  // Here `evens` and `odds` take two instructions each.
+    UNROLL for (int i = 0; i < 8; i += 4) {
+        const Floats a = _mm256_unpacklo_ps(square[i], square[i + 1]), b = _mm256_unpacklo_ps(square[i + 2], square[i + 3]);
+        const Floats c = _mm256_unpackhi_ps(square[i], square[i + 1]), d = _mm256_unpackhi_ps(square[i + 2], square[i + 3]);
+        next[i] = _mm256_shuffle_ps(a, b, 0x44);
+        next[i + 1] = _mm256_shuffle_ps(a, b, 0xEE);
+        next[i + 2] = _mm256_shuffle_ps(c, d, 0x44);
+        next[i + 3] = _mm256_shuffle_ps(c, d, 0xEE);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        square[i] = _mm256_permute2f128_ps(next[i], next[i + 4], 0x20);
+        square[i + 4] = _mm256_permute2f128_ps(next[i], next[i + 4], 0x31);
+    }
+#else
+    UNROLL for (int left = LANES; left > 1; left /= 2) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            next[i] = evens(square[2 * i], square[2 * i + 1]);
+            next[i + LANES / 2] = odds(square[2 * i], square[2 * i + 1]);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+#endif
 }
 
 // Adding this to a float rounds it to an integer, which is then in the sum's low bits.

@@ -9,7 +9,7 @@
 struct Tensor {
     enum Type : int32_t {
         F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13,
-        Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, MXFP4 = 39
+        Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, BF16 = 30, MXFP4 = 39
     } type;
     void *buffer;
     int64_t ne[4];  // The length of each dimension,
@@ -23,6 +23,7 @@ struct Tensor {
     size_t view_offs;
     char *data, name[64];
     void *extra;
+    void *attachment;  // ggml's padding, which it sets to zero. hearthd keeps a pointer to its own data here.
 
     char *at(int64_t i1, int64_t i2 = 0, int64_t i3 = 0) const { return data + i1 * nb[1] + i2 * nb[2] + i3 * nb[3]; }
     int64_t rows() const { return ne[1] * ne[2] * ne[3]; }
