@@ -60,7 +60,9 @@ def check(model: native.Model, tokens: list[int]) -> Tally:
     tally = Tally(len(tokens))
     scored_before = shortlist.view.scored
     for states, truth in states_and_logits(model, tokens):
-        shortlist.view.exact = _BEST  # At every step, even where a server would find the whole matrix quicker.
+        shortlist.view.exact = (
+            _BEST  # At every step, even where a server would find the whole matrix quicker.
+        )
         with Graph() as graph:
             product = graph.operation("mul_mat", matrix.pointer, graph.tensor(states))
             logits = graph.compute(product, machine.thread_count()).reshape(truth.shape)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models.files import stamp
 from hearthd.models.header import model_value
@@ -27,6 +28,8 @@ from hearthd.runtime.preparer import RequestPreparer, Vision
 from hearthd.runtime.vision_loader import VisionLoader
 
 log = logging.getLogger(__name__)
+
+_BYTES_A_TOKEN = 1000  # For llama.cpp's tables, the grammars' and the sampler's, as measured on Gemma 4.
 
 
 class ChatLoader(LlamaLoader[ChatModel]):
@@ -49,7 +52,8 @@ class ChatLoader(LlamaLoader[ChatModel]):
     def other_memory(self, context: native.Context, layout: Layout) -> Memory:
         device, loader = self._projector_device(layout), self._guesser_loader
         projector = {device.name if device and device.kind == GPU else RAM: self._vision_loader.size}
-        parts = [projector, {RAM: self.placement.shortlist_bytes(context.model, layout)}]
+        vocabulary = {RAM: _BYTES_A_TOKEN * context.vocab_size}
+        parts = [projector, vocabulary, {RAM: self.placement.shortlist_bytes(context.model, layout)}]
         if layout.guesser and loader.wanted:
             parts.append(loader.memory(context, self.context_params(context.model, layout.context), layout))
         return total(parts)
@@ -72,6 +76,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
 
             runner = self.runner(model, before_timing_steps)
         preparer = preparing.result()
+        machine.trim_heap()  # The trial loads have freed whole vocabularies.
         info = self._info(runner.vocab, preparer)
         return ChatModel(runner, preparer, self._cache(link), link, info, drafts=self.settings.drafts)
 
