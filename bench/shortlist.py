@@ -16,7 +16,7 @@ from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.kernels.graph import Graph
-from hearthd.runtime.llama.shortlist import matrix_worth_copying
+from hearthd.runtime.llama.shortlist import Shortlist, matrix_worth_copying
 
 _PASSAGE = 256  # Tokens that are read together, from an empty context.
 _ROWS = 8  # The most that the shortlist takes at once.
@@ -56,7 +56,7 @@ def states_and_logits(
 def check(model: native.Model, tokens: list[int]) -> Tally:
     """For a model whose logits are the product itself, with no cap or scale."""
     shortlist, matrix = model.shortlist, matrix_worth_copying(model)
-    assert shortlist and matrix
+    assert isinstance(shortlist, Shortlist) and matrix
     tally = Tally(len(tokens))
     scored_before = shortlist.view.scored
     for states, truth in states_and_logits(model, tokens):

@@ -20,6 +20,10 @@ class Scripted:
         self.tokens = vocab.tokenize(script["text"], special=True)
         self.end = vocab.eos
 
+    @property
+    def needed(self):
+        return self.real.needed
+
     def sample(self, logits, allowed):
         time.sleep(self.delay)
         token = self.tokens[0] if self.tokens else self.end

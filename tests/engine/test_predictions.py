@@ -47,10 +47,11 @@ def test_only_one_persons_stored_chats_share_a_table():
 )
 def test_a_table_goes_with_any_words_that_it_holds(forgotten, left):
     tables = PredictionTables()
-    for scope in (*ANNS.values(), "bob"):
-        tables.of(scope).learn([1], 2)
+    in_use = {name: tables.of(scope) for name, scope in ANNS.items()}
+    for table in (*in_use.values(), tables.of("bob")):
+        table.learn([1], 2)
     tables.forget(prefix_of(ANNS[forgotten]))
-    assert {name for name, scope in ANNS.items() if guessed(tables.of(scope), [1])} == left
+    assert {name for name, table in in_use.items() if guessed(table, [1])} == left
     assert guessed(tables.of("bob"), [1]) == [2]
 
 

@@ -38,6 +38,7 @@ class Engine:
         self.spare_work = SpareWork(self._scheduler, self._wake)
         self._cpu = cpu
         self._stopping = False
+        self._preparing = True
 
     def submit(self, job: Job) -> None:
         self._inbox.put(job)
@@ -89,10 +90,11 @@ class Engine:
         scheduler.close(shutting_down())
 
     def _prepare_a_piece(self) -> bool:
-        self._cpu.take()
-        prepared = self._scheduler.backend.prepare_a_piece()
-        self._cpu.release()
-        return prepared
+        if self._preparing:
+            self._cpu.take()
+            self._preparing = self._scheduler.backend.prepare_a_piece()
+            self._cpu.release()
+        return self._preparing
 
     def _wake(self) -> None:
         self._inbox.put(None)

@@ -20,6 +20,10 @@ class Predictions:
     """A prediction gains a vote when the model makes it again, and loses one when it makes another."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Also for the answers that are using it now."""
         self._runs = array("q", [0]) * _SLOTS  # Their hashes.
         self._tokens = array("i", [0]) * _SLOTS
         self._votes = array("b", [0]) * _SLOTS
@@ -76,11 +80,12 @@ class PredictionTables:
             self._tables[key] = Predictions()
         self._tables.move_to_end(key)
         if len(self._tables) > _MOST_TABLES:
-            self._tables.popitem(last=False)
+            _, oldest = self._tables.popitem(last=False)
+            oldest.clear()
         return self._tables[key]
 
     def forget(self, prefix: bytes) -> None:
-        """One chat's words cannot be taken out of a table, so the whole table goes."""
-        for key in list(self._tables):
+        """One chat's words cannot be taken out of a table, so the whole table is emptied."""
+        for key, table in self._tables.items():
             if key.startswith(prefix) or prefix.startswith(key):
-                del self._tables[key]
+                table.clear()

@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import llama_cpp
 import numpy as np
@@ -16,9 +16,6 @@ from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput, PictureRows
-
-if TYPE_CHECKING:
-    from hearthd.runtime.llama.shortlist import Shortlist
 
 log = logging.getLogger("hearthd.llama")
 
@@ -147,6 +144,14 @@ def build_features() -> list[str]:
     return re.findall(r"(\w+) = 1\b", llama_cpp.llama_print_system_info().decode())
 
 
+class OutputShortlist(Protocol):
+    """What steps need of shortlist.py, which builds on this module."""
+
+    def exact_for(self, best: int, outputs: int) -> contextlib.AbstractContextManager[None]: ...
+
+    def make_a_piece(self) -> bool: ...
+
+
 class Model:
     """A loaded GGUF file. `progress` gets the fraction that is done."""
 
@@ -167,7 +172,7 @@ class Model:
         self.path = path
         self.pointer: Any = pointer
         self.adapter: tuple[Any, float] | None = None  # llama.cpp frees it with the model.
-        self.shortlist: Shortlist | None = None
+        self.shortlist: OutputShortlist | None = None
 
     @property
     def is_recurrent(self) -> bool:

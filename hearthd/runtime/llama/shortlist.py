@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import llama_cpp
+import numpy as np
 
 from hearthd import machine
 from hearthd.models.files import digest, stamp
@@ -21,6 +22,7 @@ from hearthd.runtime.llama.tensors import Matrix
 log = logging.getLogger(__name__)
 
 _MOST_EXACT = 512  # To be sure of more, it would have to score too many rows.
+_MOST_OUTPUTS = 8  # MOST_TOKENS in shortlist.h.
 _AUDIT_EVERY = 256  # Steps.
 _MOST_SCORED = 0.4  # Of the rows, for all of a step's outputs. Beyond it, the whole matrix is quicker.
 _SHARE_MEMORY = 8  # Steps.
@@ -41,6 +43,8 @@ def matrix_worth_copying(model: native.Model) -> Matrix | None:
     matrix = Matrix(pointer)
     if not matrix.is_quantized or matrix.rows < _LEAST_ROWS or matrix.rows % 16 or matrix.columns % 64:
         return None
+    if matrix.rows != llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model.pointer)):
+        return None  # Rows that are no token could take the places of the best.
     whole, copy = matrix.rows * matrix.row_bytes, coarse_copy.approximate_bytes(matrix)
     experts = int(model.metadata(f"{architecture}.expert_count") or 1)
     used_experts = int(model.metadata(f"{architecture}.expert_used_count") or 1)
@@ -102,7 +106,7 @@ class Shortlist:
         pays = outputs * self._scored_share <= _MOST_SCORED
         if not pays:
             self._scored_share *= _FORGETTING  # So it is tried again before long.
-        if not (self.in_use and pays and outputs and 0 < best <= _MOST_EXACT):
+        if not (self.in_use and pays and 0 < outputs <= _MOST_OUTPUTS and 0 < best <= _MOST_EXACT):
             yield
             return
         self._steps += 1
@@ -120,8 +124,14 @@ class Shortlist:
             self._scored_share += (share - self._scored_share) / _SHARE_MEMORY
 
     def _make(self) -> Iterator[bool]:
-        for _ in self._copy.make():
-            yield True
+        try:
+            for _ in self._copy.make():
+                yield True
+        except (MemoryError, np.linalg.LinAlgError) as error:
+            log.warning(
+                "%s goes on without a shortlist, which would only make it faster: %r", self._name, error
+            )
+            return
         self.in_use = True
         try:
             self._copy.save(self._path)
@@ -143,5 +153,5 @@ class Shortlist:
             marker,
         )
         with contextlib.suppress(OSError):
-            self._path.unlink()
             marker.touch()
+            self._path.unlink()
