@@ -15,7 +15,7 @@ from settings import ANY_DEVICE, Settings
 
 log = logging.getLogger("hearthd.models")
 
-_PROCESS_BYTES = 100 << 20  # Python and its libraries, which no plan counts.
+_PROCESS_BYTES = 100 << 20  # Python, its libraries and a small vocabulary, which no plan counts.
 _LARGEST_MARGIN = 512 << 20  # For the web process and the rest of the machine.
 _PAGING = 1.25
 

@@ -34,6 +34,7 @@ class Layout:
     paged: bool = False  # The weights are larger than RAM, so none is copied out of the mapped file.
     guesser: bool = False  # Whether there is room for its draft model or head.
     projector_in_ram: bool = False  # Although the model is on a GPU.
+    shortlist: bool = False  # Whether there is room for one, if the model would gain from it.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from hearthd import machine
@@ -30,6 +31,7 @@ from hearthd.runtime.vision_loader import VisionLoader
 log = logging.getLogger(__name__)
 
 _BYTES_A_TOKEN = 1000  # For llama.cpp's tables, the grammars' and the sampler's, as measured on Gemma 4.
+_SMALL_VOCABULARY = 50_000  # What hosting/memory.py sets aside for each process covers this many.
 
 
 class ChatLoader(LlamaLoader[ChatModel]):
@@ -45,14 +47,17 @@ class ChatLoader(LlamaLoader[ChatModel]):
     def extras(self) -> list[Layout]:
         guessers = (True, False) if self._guesser_loader.wanted else (False,)
         places = (False, True) if self._vision_loader.size and self.placement.devices else (False,)
+        # A GPU holds the output matrix before any layer.
+        shortlists = (False,) if self.placement.devices else (True, False)
         return [
-            Layout(0, guesser=guesser, projector_in_ram=place) for guesser in guessers for place in places
+            Layout(0, guesser=guesser, projector_in_ram=place, shortlist=shortlist)
+            for guesser, place, shortlist in product(guessers, places, shortlists)
         ]
 
     def other_memory(self, context: native.Context, layout: Layout) -> Memory:
         device, loader = self._projector_device(layout), self._guesser_loader
         projector = {device.name if device and device.kind == GPU else RAM: self._vision_loader.size}
-        vocabulary = {RAM: _BYTES_A_TOKEN * context.vocab_size}
+        vocabulary = {RAM: _BYTES_A_TOKEN * max(0, context.vocab_size - _SMALL_VOCABULARY)}
         parts = [projector, vocabulary, {RAM: self.placement.shortlist_bytes(context.model, layout)}]
         if layout.guesser and loader.wanted:
             parts.append(loader.memory(context, self.context_params(context.model, layout.context), layout))

@@ -120,8 +120,9 @@ class LlamaLoader(ABC, Generic[M]):
     def _is_cramped(self, plan: Plan) -> bool:
         """Such a plan is made again at each load, since another program may have given memory back."""
         partly_offloaded = bool(self.placement.devices) and plan.uses_cpu
-        lacks_guesser = self.extras()[0].guesser != plan.layout.guesser
-        return plan.layout.paged or lacks_guesser or partly_offloaded or plan.context < self._usual_context()
+        fullest = self.extras()[0]
+        lacks_an_extra = (fullest.guesser, fullest.shortlist) != (plan.layout.guesser, plan.layout.shortlist)
+        return plan.layout.paged or lacks_an_extra or partly_offloaded or plan.context < self._usual_context()
 
     def _make_plan(self, free: Memory) -> Plan:
         beside = _without(free, self._limits.companion)

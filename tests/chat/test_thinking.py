@@ -93,3 +93,9 @@ def test_what_a_template_can_do_is_told_truly(template, switch, always):
 def test_a_template_variable_outranks_the_models_effort(variable):
     request = ask(template_kwargs={variable: False}, default_effort="high")
     assert prompt_text(chat("bytes", kit.QWEN3), request).endswith("</think>\n\n")
+
+
+@pytest.mark.parametrize(("thinking", "opened"), [(True, True), (None, False), (False, False)])
+def test_thinking_that_is_switched_on_in_the_middle_of_a_chat_is_begun_for_the_model(thinking, opened):
+    request = ask(kit.user("One"), kit.assistant("Yes."), kit.user("Two"), thinking=thinking)
+    assert prompt_text(chat("bytes", "HuggingFaceTB-SmolLM3-3B"), request).endswith("<think>\n") == opened

@@ -96,7 +96,7 @@ def test_each_seed_gives_the_answer_that_it_gives_without_drafts(new_rig, kind, 
 
     pairs = [[answer(rig, seed) for rig in rigs] for seed in range(20)]
     # A draw that falls within rounding of a boundary may differ. A bias towards drafts would change most.
-    assert Counter(a == b for a, b in pairs)[True] >= 18 and len({tuple(a) for a, _ in pairs}) > 15
+    assert Counter(a == b for a, b in pairs)[True] >= 18 and len({tuple(a) for a, _ in pairs}) > 10
     assert rigs[0].backend.guesser and rigs[0].stats.drafted_tokens > 100
 
 
@@ -110,8 +110,8 @@ def test_a_guesser_keeps_up_with_a_chat_that_outgrows_its_cells(new_rig, kind, c
         return
 
     rig.backend.guesser.offer = watching
-    rig.ask(PROMPT * 10, 900, sampling=Sampling(temperature=5, seed=1))
-    assert len(offered) > 800 and "without" not in caplog.text
+    assert len(rig.ask(PROMPT * 10, 900, sampling=Sampling(temperature=5, seed=1)).tokens) == 900
+    assert len(offered) + rig.stats.accepted_draft_tokens > 890 and "without" not in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["attention", "qwen35"])

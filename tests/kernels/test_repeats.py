@@ -9,10 +9,12 @@ from bench.heads import open_runner
 from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama.kernels import plugin
+from hearthd.runtime.llama.kernels.graph import Graph
 from tests.engine.architectures import write_architecture
 from tests.engine.rig import Rig
 from tests.engine.test_guessers import FLAT
 from tests.engine.test_model_kinds import KINDS
+from tests.kernels import cases
 from tests.tiny_models import REAL, write_tiny
 
 pytestmark = pytest.mark.skipif(not plugin.repacking_is_needless(), reason="it needs hearthd's own products")
@@ -47,6 +49,19 @@ def load(path):
 
 def text(seed, length):
     return random.Random(seed).choices(range(30, 250), k=length)
+
+
+@pytest.mark.parametrize("name", cases.TYPES)
+def test_a_product_is_the_same_for_any_number_of_tokens(name):
+    kernels, rng = plugin.Kernels(), np.random.default_rng(0)
+    activations = rng.normal(size=(20, 512))
+    kernels.use(True)
+    with Graph() as graph:
+        weights = graph.tensor(rng.normal(size=(64, 512)), cases.TYPES[name])
+        products = [graph.operation("mul_mat", weights, graph.tensor(activations[:n])) for n in range(1, 21)]
+        first_rows = {graph.compute(product, 1)[:64].tobytes() for product in products}
+    kernels.use(False)
+    assert len(first_rows) == 1
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])

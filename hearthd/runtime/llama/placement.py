@@ -93,10 +93,10 @@ class Placement:
             shortlist.give_shortlist(model, self.own_kernels)
 
     def _may_shortlist(self, layout: Layout) -> bool:
-        """A GPU holds the output matrix before any layer, and an adapter may add to its product."""
+        """An adapter may add to the output matrix's product."""
         settings = self._settings
         has_products = settings.kernels and plugin.repacking_is_needless()
-        return has_products and not (layout.shares or layout.paged or settings.lora)
+        return layout.shortlist and has_products and not (layout.paged or settings.lora)
 
     def load(self, layout: Layout, progress: ProgressCallback) -> native.Model:
         settings, stage = self._settings, f"loading {self._file.name}"

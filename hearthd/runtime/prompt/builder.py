@@ -77,12 +77,23 @@ class PromptBuilder:
         if messages[-1].role == "assistant" and not messages[-1].tool_calls:
             begun = messages.pop()
         text, start = self._opened(self._render(messages, request), begun, thinking.is_off(request))
+        if self.tags and start == "turn" and self._must_be_led_to_think(messages, request):
+            text += self.tags.opener + "\n"
+            start = "reasoning"
         if pictures and any(places_in(message.content) - places_in(text) for message in messages):
             raise HearthError("The model's chat template leaves a picture out. Put it in a user's message.")
         encoded = encode_with(
             pictures, text, lambda piece, later: self._escaper.encode(piece, limit, continued=later)
         )
         return Prompt(with_bos(self._vocab, encoded.tokens), encoded.whole, start)
+
+    def _must_be_led_to_think(self, messages: Sequence[Message], request: GenerationRequest) -> bool:
+        """After an answer that has no thought, a model that is told to think often does not."""
+        if not (thinking.is_wanted(request) and self.has_thinking_switch) or thinking.is_off(request):
+            return False
+        if self._is_gemma or not messages or messages[-1].role != "user":
+            return False
+        return any(message.role == "assistant" for message in messages)
 
     def _prove_template(self) -> None:
         """A template that leaves text out would give answers that look fine.

@@ -25,6 +25,7 @@ struct Usual {
     static constexpr int OFFSET = 0;
     static constexpr int PARTS = 1;  // With 2, each 16 weights have a scale and minimum of their own.
     static constexpr bool MINIMUM = false;
+    static constexpr bool INTERLEAVED = false;  // Whether it gives each four groups in the order 0, 2, 1, 3.
 };
 
 // Weights from -128 to 127. VNNI takes them with an offset. Without it their products would saturate, so they stay signed.
@@ -186,6 +187,7 @@ template <int BITS> struct KQuant : Usual {
 
 struct Q6_K : Usual {  // 128 bytes of low nibbles, 64 of high bit pairs, 16 signed scales and a scale for them.
     static constexpr int SIZE = 256, BYTES = 210, LARGEST = 63, OFFSET = 32, PARTS = 2;
+    static constexpr bool INTERLEAVED = true;
     template <class F> static INLINE void unpack(Rows rows, F use) {
         Words scales[4], low[8], high[8];
         rows.read(192, scales);

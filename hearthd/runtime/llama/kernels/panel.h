@@ -73,12 +73,12 @@ INLINE void accumulate(const Weights *w, const Group *const (&x)[N], int g, Floa
             if (!VNNI) EACH dots[n][t] += widened(halves[n][t]);
         }
         EACH {
-            const Floats product = to_floats(dots[n][t]) * w[t].scale[part];
-            scaled[n][t] = part ? scaled[n][t] + product : product;
-            if (MINIMUM) scaled[n][t] -= w[t].minimum[part] * x[n][g].parts[part].sum;
+            const Floats whole = to_floats(dots[n][t]);
+            scaled[n][t] = part ? fused(whole, w[t].scale[part], scaled[n][t]) : whole * w[t].scale[part];
+            if (MINIMUM) scaled[n][t] = fused(-w[t].minimum[part], splat(x[n][g].parts[part].sum), scaled[n][t]);
         }
     }
-    EACH sums[n][t] += scaled[n][t] * x[n][g].scale;
+    EACH sums[n][t] = fused(scaled[n][t], splat(x[n][g].scale), sums[n][t]);
 #undef EACH
 }
 
@@ -134,7 +134,8 @@ template <class F> void unpack_chunk(Rows rows, int chunk, int groups, Chunk &ou
         }
 }
 
-template <int LARGEST, int PARTS, bool MINIMUM> __attribute__((noinline)) void multiply_chunks(const Panel &p, void (*unpack)(Rows, int, int, Chunk &)) {
+template <int LARGEST, int PARTS, bool MINIMUM, bool INTERLEAVED>
+__attribute__((noinline)) void multiply_chunks(const Panel &p, void (*unpack)(Rows, int, int, Chunk &)) {
     Chunk weights;
     Floats partial[TOKENS][TILES];
     const size_t bytes = TILES * LANES * p.stride, ahead = bytes / (p.groups * ((p.tokens + TOGETHER - 1) / TOGETHER)) + 1;
@@ -152,7 +153,9 @@ template <int LARGEST, int PARTS, bool MINIMUM> __attribute__((noinline)) void m
                     x[n] = (const Group *)(p.activations + chunk * p.chunk_stride + p.uses[from + n].offset);
                     UNROLL for (int t = 0; t < TILES; t++) sums[n][t] = chunk ? partial[from + n][t] : Floats{};
                 }
-                for (int g = 0; g < groups; g++) {
+                for (int turn = 0; turn < groups; turn++) {
+                    // In the narrow kernel's order, so that both give the same bits.
+                    const int g = INTERLEAVED ? (turn & 4) | (turn & 2) >> 1 | (turn & 1) << 1 : turn;
                     for (due += ahead; fetched < due; fetched += 64) prefetch(p.coming + fetched);
                     accumulate<LARGEST, PARTS, MINIMUM>(weights[g], x, g, sums);
                 }
@@ -166,7 +169,9 @@ template <int LARGEST, int PARTS, bool MINIMUM> __attribute__((noinline)) void m
 }
 
 // With VNNI the largest byte makes no difference, so more formats share their code.
-template <class F> void multiply_wide(const Panel &p) { multiply_chunks<VNNI ? 255 : F::LARGEST, F::PARTS, F::MINIMUM>(p, unpack_chunk<F>); }
+template <class F> void multiply_wide(const Panel &p) {
+    multiply_chunks<VNNI ? 255 : F::LARGEST, F::PARTS, F::MINIMUM, F::INTERLEAVED>(p, unpack_chunk<F>);
+}
 
 }  // namespace matmul
 #endif
