@@ -132,8 +132,8 @@ def notes(results: Results) -> list[str]:
             f"{rate * weights / bandwidth:.0%} on {label(name)}" for name, rate in rates.items()
         )
         lines.append(
-            f"A token reads {weights / 1e9:.2f} GB of weights, and a plain read of memory gives "
-            f"{bandwidth / 1e9:.1f} GB/s. One stream reaches {shares}."
+            f"Without a shortlist or drafts, a token reads {weights / 1e9:.2f} GB of weights. "
+            f"A plain read of memory gives {bandwidth / 1e9:.1f} GB/s. One stream reaches {shares}."
         )
     uncounted = {each.server for each in results.samples if any(not a["usage"] for a in each.answers)}
     lines += [f"{label(name)} streams no usage, so its pieces count as tokens." for name in sorted(uncounted)]

@@ -96,7 +96,8 @@ def test_a_spent_budget_does_not_turn_a_drafted_call_into_a_real_one(words, temp
 
     used = say(prepared(), f"{opener}\nHm{call}").reply.reasoning_tokens
     tight = prepared(thinking_budget=used)
-    answer = say(tight, f"{opener}\nHm{call}B{tight.spec.tags.closer}No.")
+    newline = "\n" if tight.spec.tags.gap else ""
+    answer = say(tight, f"{opener}\nHm{call}B{newline}{tight.spec.tags.closer}No.")
     assert (answer.calls, answer.text) == ([], "No.")
 
 

@@ -118,7 +118,7 @@ def test_the_budget_closes_the_block(words, template, opener, closer):
     for seed in range(5):
         begin = vocab(words).tokenize(opener.strip(), special=True)
         answer = babble(prepared, random.Random(seed), steps=50, begin=begin)
-        assert answer.ended and answer.text == '"yes"' and answer.reply.reasoning_tokens <= 8
+        assert answer.ended and answer.text == '"yes"' and answer.reply.reasoning_tokens <= 9
 
 
 def test_a_model_may_skip_its_reasoning():

@@ -64,6 +64,7 @@ def test_a_thought_can_be_ended_from_outside():
     assert not answer.reply.forced()
     answer.reply.end_reasoning()
     answer.take(*tokens("m"))
+    assert list(answer.reply.forced())[:1] == tokens("\n")
     for token in [*answer.reply.forced(), *tokens("Yes.")]:
         answer.take(token)
     assert (answer.close().reasoning, answer.text) == ("Hm", "Yes.")

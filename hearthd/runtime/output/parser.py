@@ -77,7 +77,9 @@ class OutputParser:
         for _ in self._thoughts(tags):
             is_spent = self.budget is not None and self.reasoning_tokens >= self.budget
             if is_spent and not self.token_mask.paths and not self._held:
-                self.token_mask.paths = {"closer": self._phrase(tags.closer)}
+                # Without the newline that it was trained on, a model may not see that its thought has ended.
+                newline = "\n" if tags.gap else ""
+                self.token_mask.paths = {"closer": self._phrase(newline + tags.closer)}
             unread = len(self.buffer.text)
             yield
             if self._held:
