@@ -150,7 +150,8 @@ async def get_ready(
 
 
 async def measure(entrant: Entrant, workload: str, number: int) -> Sample:
-    sample, row = Sample(entrant.name, workload, number), ROWS[workload]
+    sample = Sample(entrant.name, workload, number)
+    row = ROWS[workload]
     try:
         if not entrant.trial:
             raise Unmeasured(entrant.problem)

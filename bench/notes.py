@@ -88,7 +88,8 @@ def on_the_page(home: Household, *, later: bool = False, libraries: tuple[str, .
     """With `later`, each chat began an hour ago, so the question follows a note of the new time."""
 
     def ask(text: str) -> str:
-        chat, parent = secrets.token_hex(8), None
+        chat = secrets.token_hex(8)
+        parent = None
         if later:
             messages = []
             for role, content in _EARLIER:
@@ -145,7 +146,8 @@ def measure(home: Household, articles: list[list[str]], sample: list[Question]) 
     wait_for_index(home, library, vectors=False)
     home.sign_in_as(_NAME)
     home.http.patch("/me/preferences", json={"temperature": 0, "length": _ANSWER_TOKENS}).raise_for_status()
-    bare, with_library = through_the_api(home), on_the_page(home, libraries=(library,))
+    bare = through_the_api(home)
+    with_library = on_the_page(home, libraries=(library,))
     print("| Questions | Right |\n|---|--:|")
     count_right("Everyday, with no notes", bare, everyday_questions())
     count_right("Everyday, as a chat's first", on_the_page(home), everyday_questions())

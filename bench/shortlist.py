@@ -55,7 +55,8 @@ def states_and_logits(
 
 def check(model: native.Model, tokens: list[int]) -> Tally:
     """For a model whose logits are the product itself, with no cap or scale."""
-    shortlist, matrix = model.shortlist, matrix_worth_copying(model)
+    shortlist = model.shortlist
+    matrix = matrix_worth_copying(model)
     assert isinstance(shortlist, Shortlist) and matrix
     tally = Tally(len(tokens))
     scored_before = shortlist.view.scored

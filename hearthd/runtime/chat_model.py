@@ -107,7 +107,8 @@ class ChatModel:
     def _job(self, generation: _Generation, call_id: int, start: messages.Start, index: int) -> Job:
         request, prepared = generation.request, generation.prepared
         assert prepared, "Start follows the result of Prepare"
-        guide, answer = prepared.guide(), Choice(index)
+        guide = prepared.guide()
+        answer = Choice(index)
         generation.guides.append(guide)
 
         def emit(event: Event) -> None:

@@ -91,7 +91,8 @@ class Drafter:
             for width in range(1, len(chances) + 1):
                 speed = step.speed(chances[:width])
                 if speed > top_speed:
-                    fastest, top_speed = guesses[:width], speed
+                    fastest = guesses[:width]
+                    top_speed = speed
         return fastest
 
 

@@ -67,7 +67,8 @@ class Engine:
 
     def serve(self) -> None:
         """Returns after `stop`, when every job has ended and the prompt cache is saved."""
-        scheduler, busy = self._scheduler, True
+        scheduler = self._scheduler
+        busy = True
         while not self._stopping:
             self._receive(wait=not busy)
             if self.spare_work.pending and self._cpu.is_wanted_elsewhere():

@@ -110,7 +110,8 @@ class Shortlist:
             yield
             return
         self._steps += 1
-        audit, scored_before = self._steps % _AUDIT_EVERY == 0, self.view.scored
+        audit = self._steps % _AUDIT_EVERY == 0
+        scored_before = self.view.scored
         self.view.exact = best
         self.view.audit = audit
         try:

@@ -42,7 +42,8 @@ class CoarseCopy:
     def __init__(self, matrix: Matrix, kernels: Kernels) -> None:
         self._matrix = matrix
         self._kernels = kernels
-        rows, columns = matrix.rows, matrix.columns
+        rows = matrix.rows
+        columns = matrix.columns
         layout = np.dtype(
             [
                 ("mean", np.float32, columns),
@@ -77,7 +78,8 @@ class CoarseCopy:
     def make(self) -> Iterator[None]:
         """Yields after each small piece of the work."""
         random = np.random.default_rng(0)
-        rows, columns = self._matrix.rows, self._matrix.columns
+        rows = self._matrix.rows
+        columns = self._matrix.columns
         self._parts["order"] = [random.permutation(columns) for _ in range(_ROUNDS)]
         self._parts["signs"] = random.choice([-1, 1], (_ROUNDS, columns))
         yield from self._find_directions(random)
