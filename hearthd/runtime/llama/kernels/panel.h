@@ -86,6 +86,14 @@ INLINE void accumulate(const Weights *w, const Group *const (&x)[N], int g, Floa
 
 constexpr int NARROW = REGISTERS == 32 ? 8 : 4;  // Tokens up to which this kernel is the faster.
 
+// Fetches BYTES into the L1 cache. Left alone, the compiler puts prefetches in bunches, which overflow the CPU's queue
+// of misses. So each one pretends to change one of the weights, which keeps it beside the arithmetic on that weight.
+template <int BYTES> INLINE void prefetch_among(Weights &w, const char *from) {
+    constexpr int LINES = (BYTES + 63) / 64;
+    UNROLL for (int line = 0; line < LINES; line++)
+        asm volatile("prefetcht0 %1" : "+v"(w.bytes[line * 8 / LINES]) : "m"(from[line * 64]));
+}
+
 // For N tokens from `first` on.
 template <class F, int N> __attribute__((noinline)) void multiply_tokens(const Panel &p, int first) {
     constexpr int BLOCK = F::SIZE / 32, AHEAD = LANES * F::BYTES / BLOCK;
@@ -96,8 +104,8 @@ template <class F, int N> __attribute__((noinline)) void multiply_tokens(const P
     Floats sums[N][1] = {};
     UNROLL for (int n = 0; n < N; n++) x[n] = (const Group *)(p.activations + use(n).offset);
     for (int group = 0; group < p.groups; rows.start += F::BYTES) {
-        F::unpack(rows, [&](int g, const Weights &w) __attribute__((always_inline)) {
-            UNROLL for (int at = 0; at < AHEAD; at += 64) prefetch(coming + at);
+        F::unpack(rows, [&](int g, Weights w) __attribute__((always_inline)) {
+            prefetch_among<AHEAD>(w, coming);
             coming += AHEAD;
             accumulate<F::LARGEST, F::PARTS, F::MINIMUM>(&w, x, g, sums);
         });
