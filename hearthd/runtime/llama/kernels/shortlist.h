@@ -162,7 +162,7 @@ template <int N> INLINE void estimate(const Shortlist &list, int row, const Quer
         words[n] = queries[n].words.data();
         sums[n] = splat(queries[n].from_mean);
     }
-    for (size_t at = 0; at < sizeof tile; at += 64) prefetch((const char *)&tile + at + AHEAD);
+    for (size_t at = 0; at < sizeof tile; at += 64) prefetch_near((const char *)&tile + at + AHEAD);
     for (int k = 0; k < DIRECTIONS; k++) {
         const Floats coordinates = load_halves(tile.coordinates[k]);
         UNROLL for (int n = 0; n < N; n++) sums[n] += coordinates * queries[n].coordinates[k];
@@ -170,7 +170,7 @@ template <int N> INLINE void estimate(const Shortlist &list, int row, const Quer
     for (int first = 0; first < vectors; first += STEPS) {
         Ints chains[N][CHAINS] = {};
         for (int v = first; v < std::min(vectors, first + STEPS); v++) {
-            prefetch((const char *)(tile.codes() + v) + AHEAD);
+            prefetch_near((const char *)(tile.codes() + v) + AHEAD);
             UNROLL for (int pair = 0; pair < 4; pair++) {
                 const Words codes = held(formats::bits(tile.codes()[v], 2 * pair, 2));
                 UNROLL for (int n = 0; n < N; n++) {
@@ -283,7 +283,7 @@ private:
         for (size_t first = 0; first < count; first += LANES) {
             for (size_t i = first; i < std::min(count, first + LANES); i++) {
                 const char *coming = w->at(chosen[std::min(i + LANES / 2, count - 1)]);
-                for (size_t at = 0; at < bytes; at += 64) prefetch(coming + at);
+                for (size_t at = 0; at < bytes; at += 64) prefetch_near(coming + at);
                 memcpy(&gathered[(i - first) * bytes], w->at(chosen[i]), bytes);
             }
             const matmul::Use use = {token * matmul::GROUPS * sizeof(matmul::Group), &scores[first]};

@@ -41,7 +41,9 @@ template <class T> INLINE T load(const void *from) {
     return value;
 }
 template <class T> INLINE void store(void *to, T value) { memcpy(to, &value, sizeof value); }
-INLINE void prefetch(const char *at) { __builtin_prefetch(at, 0, 2); }
+INLINE void prefetch(const char *at) { __builtin_prefetch(at, 0, 2); }  // Into the L2 cache.
+// Into the L1 cache, which is faster for what is read once and soon.
+INLINE void prefetch_near(const char *at) { __builtin_prefetch(at, 0, 3); }
 INLINE Floats splat(float x) { return x - Floats{}; }
 // Keeps a vector in a register. GCC would otherwise load it again for each use, and loads would limit the speed.
 template <class T> INLINE T held(T x) {
