@@ -60,6 +60,8 @@ class Client:
             "messages": messages,
             "max_tokens": limit,
             "temperature": 0,
+            # One server would otherwise time a thought, and another an answer.
+            "chat_template_kwargs": {"enable_thinking": False},
             "stream": True,
             "stream_options": {"include_usage": True},
         }

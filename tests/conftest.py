@@ -9,7 +9,7 @@ from hearthd.models.find import DEFAULT, FALLBACK, find_model
 from tests.documents.search_engine import search_engine
 from tests.harness import SCRIPTED_APP, Server
 from tests.models.stand_in_hub import Hub
-from tests.speech.kit import VOICE, WHISPER, fetched
+from tests.speech.kit import WHISPER, fetched, write_steady_voice
 from tests.tiny_models import write_tiny
 
 # Hundreds of processes start, and each would compile all of hearthd again.
@@ -55,10 +55,10 @@ def tiny_server(tmp_path_factory, tiny_model):
 
 
 @pytest.fixture(scope="session")
-def speech_models():
+def speech_models(tmp_path_factory):
     """As a part of a settings file."""
-    paths = map(fetched, (WHISPER, VOICE))
-    return '[models.whisper]\nsource = "{}"\n[models.voice]\nsource = "{}"\n'.format(*paths)
+    voice = write_steady_voice(tmp_path_factory.mktemp("voice"))
+    return f'[models.whisper]\nsource = "{fetched(WHISPER)}"\n[models.voice]\nsource = "{voice}"\n'
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,18 @@
 """The default model's twin at its full size. The benchmark itself refuses a twin that loops."""
 
 import os
+import random
 
+import psutil
 import pytest
 
 from bench import bandwidth, prompts, twins
+from bench.heads import open_runner
 from bench.models import memory_for
 from bench.servers import peak_resident
 from bench.workloads import MOST_REPEATED
 from hearthd.errors import HearthError
+from hearthd.runtime.engine.backend import BatchInput
 
 
 @pytest.mark.slow
@@ -26,6 +30,21 @@ def test_it_writes_without_looping_in_the_memory_that_was_planned(start_server):
     assert "with hearthd's " in server.log
     [process] = server.model_processes()
     assert peak_resident(process) < memory_for(path, 2048) + 300e6
+
+
+@pytest.mark.slow
+def test_the_process_does_not_keep_the_per_layer_embeddings_that_it_has_read():
+    runner = open_runner(twins.find_twin("gemma-4-e2b"), ctx=2048, draft_model="none")
+
+    def resident_after(seed):
+        tokens = random.Random(seed).sample(range(1000, 260000), 256)
+        runner.run([BatchInput(0, 0, tokens, 0)], 0.0)
+        runner.cut(0, 0)
+        return psutil.Process().memory_info().rss
+
+    first, *_, last = map(resident_after, range(5))
+    runner.close()
+    assert last - first < 4e6
 
 
 @pytest.mark.slow

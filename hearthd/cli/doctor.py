@@ -219,8 +219,8 @@ def _check_kernels(report: Report, *, wanted: bool) -> None:
 
     if not wanted:
         report.say(f"{plugin.STOCK}, because --no-kernels is set. hearthd's are faster.", "note")
-    elif (name := plugin.install()) != plugin.STOCK:  # Otherwise its warning has become a note.
-        report.say(name)
+    elif kernels := plugin.install():  # Otherwise its warning has become a note.
+        report.say(kernels.name)
 
 
 def _check_devices(report: Report, settings: Settings, *, running: bool) -> None:

@@ -21,7 +21,6 @@ from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.devices import GPU, Device, is_cuda
 from hearthd.runtime.llama.guesser_loader import GuesserLoader
-from hearthd.runtime.llama.kernels import plugin
 from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.loader import Link, LlamaLoader
@@ -177,7 +176,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
         usual = self._value("embedding_length") // most_heads if most_heads else 0
         odd_heads = any(self._value(f"attention.{part}_length", usual) % 16 for part in ("key", "value"))
         return (
-            self.placement.kernels != plugin.STOCK
+            self.placement.own_kernels is not None
             and self.settings.kv_type != "q4_0"
             and not (self._value("attention.max_alibi_bias") or odd_heads)
         )

@@ -115,7 +115,7 @@ class LlamaLoader(ABC, Generic[M]):
         metadata = {
             key: value for key, value in placement.metadata.items() if not key.startswith("tokenizer.")
         }
-        return ModelInfo(self.file, metadata, placement.quantization, self.plan, placement.kernels)
+        return ModelInfo(self.file, metadata, placement.quantization, self.plan, placement.kernels_name)
 
     def _is_cramped(self, plan: Plan) -> bool:
         """Such a plan is made again at each load, since another program may have given memory back."""

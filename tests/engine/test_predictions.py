@@ -43,7 +43,7 @@ def test_only_one_persons_stored_chats_share_a_table():
 
 
 @pytest.mark.parametrize(
-    ("forgotten", "left"), [("app", set()), ("chat", {"app", "temporary"}), ("temporary", {"app"})]
+    ("forgotten", "left"), [("app", set()), ("chat", {"app", "temporary"}), ("temporary", {"app", "chat"})]
 )
 def test_a_table_goes_with_any_words_that_it_holds(forgotten, left):
     tables = PredictionTables()

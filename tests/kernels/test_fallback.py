@@ -41,13 +41,13 @@ def test_they_are_on_by_default_and_a_setting_turns_them_off(server, start_serve
 )
 def test_a_failed_build_names_its_cause(unbuilt, monkeypatch, caplog, compiler, words):
     monkeypatch.setenv("CXX", compiler)
-    assert plugin.install() == plugin.STOCK
+    assert plugin.install() is None
     assert words in caplog.text
 
 
 def test_another_version_of_the_binding_is_not_touched(monkeypatch, caplog):
     monkeypatch.setattr(build, "version", lambda _: "0.3.39")
-    assert plugin.install() == plugin.STOCK
+    assert plugin.install() is None
     assert "this is 0.3.39" in caplog.text
 
 
@@ -56,7 +56,7 @@ def test_a_first_start_builds_once_and_a_wrong_or_damaged_build_is_not_used(unbu
     monkeypatch.setattr(build, "FLAGS", (*build.FLAGS, "-O0"))
     source = unbuilt / "attention.h"
     source.write_text(source.read_text().replace("op.cell_of(t.slice, key)", "key"))
-    assert plugin.install() == plugin.STOCK
+    assert plugin.install() is None
     assert "their attention disagrees" in caplog.text
 
     monkeypatch.setenv("CXX", "false")
@@ -64,7 +64,7 @@ def test_a_first_start_builds_once_and_a_wrong_or_damaged_build_is_not_used(unbu
     elsewhere = unbuilt.parent / "lib/hearthd" / built.name
     elsewhere.parent.mkdir(parents=True)
     elsewhere.write_text("not a library")
-    assert plugin.install() == plugin.STOCK
+    assert plugin.install() is None
     assert f"Delete {elsewhere}" in caplog.text
 
 

@@ -15,20 +15,23 @@ from tests.engine.rig import Rig
 from tests.engine.test_guessers import FLAT
 from tests.engine.test_model_kinds import KINDS
 from tests.kernels import cases
-from tests.tiny_models import REAL, write_tiny
+from tests.tiny_models import REAL, Geometry, write_tiny
 
 pytestmark = pytest.mark.skipif(not plugin.repacking_is_needless(), reason="it needs hearthd's own products")
 
+MIXTURE = Geometry(4, 8, 2, 64, window=128, period=2)
 LENGTH = 700  # Past a sliding window of 512, and into a third segment.
 
 
-@pytest.fixture(scope="module", params=["trained", "attention", "sliding", "hybrid", "gemma4", "qwen35"])
+@pytest.fixture(
+    scope="module", params=["trained", "attention", "sliding", "hybrid", "gemma4", "qwen35", "gpt-oss"]
+)
 def path(request, tmp_path_factory):
     kind = request.param
     if kind == "trained":
         return request.getfixturevalue("real_model")
     write = write_tiny if kind in KINDS else write_architecture
-    return write(kind, tmp_path_factory.mktemp(kind) / "m.gguf", geometry=REAL[kind])
+    return write(kind, tmp_path_factory.mktemp(kind) / "m.gguf", geometry=REAL.get(kind, MIXTURE))
 
 
 @pytest.fixture

@@ -13,11 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from hearthd.machine import cache_home
-from hearthd.models.bundle import read_bundle
+from hearthd.models.bundle import read_bundle, write_bundle
 from hearthd.models.find import find_model
+from hearthd.models.header import read_metadata
+from hearthd.models.kinds import PIPER
 from hearthd.protocol.speech import Speak
 
 WHISPER, VOICE = "openai/whisper-base", "rhasspy/piper-voices:en_US-ljspeech-medium"
+VOICE_KEYS = ("general.name", "general.languages")
 COMMAND = "the weather is warm today"
 
 
@@ -42,14 +45,30 @@ def fetched(name):
 
 
 @cache
+def steady_voice():
+    """The voice's files. With no noise, it says a text the same way each time, so Whisper hears the same."""
+    files = read_bundle(fetched(VOICE))
+    config = json.loads(files["voice.json"])
+    config["inference"] |= {"noise_scale": 0, "noise_w": 0}
+    return files | {"voice.json": json.dumps(config).encode()}
+
+
+def write_steady_voice(folder):
+    for name, data in steady_voice().items():
+        (folder / name).write_bytes(data)
+    original = fetched(VOICE)
+    metadata = {key: value for key, value in read_metadata(original).items() if key in VOICE_KEYS}
+    write_bundle(folder / original.name, PIPER, metadata, [folder / name for name in steady_voice()])
+    return folder / original.name
+
+
+@cache
 def said(text):
-    """Samples at 16 kHz. With no noise, the voice says it the same way each time."""
+    """Samples at 16 kHz."""
     from hearthd.runtime.speech.piper import Piper
 
-    files = read_bundle(fetched(VOICE))
-    (config := json.loads(files["voice.json"]))["inference"] |= {"noise_scale": 0, "noise_w": 0}
-    piper = Piper(files | {"voice.json": json.dumps(config)}, 1)
-    return samples_of(wav(piper.run(Speak(f"{text}.", "", 0.9, True), lambda: True, shared=False), 24000))
+    samples = Piper(steady_voice(), 1).run(Speak(f"{text}.", "", 0.9, True), lambda: True, shared=False)
+    return samples_of(wav(samples, 24000))
 
 
 def silence(seconds):

@@ -70,8 +70,8 @@ def open_tab(browser, blank_page):
 
 @pytest.fixture(scope="session")
 def real(tmp_path_factory, real_model):
-    """SmolLM2 135M, with one place, so that a second answer has to queue."""
-    flags = ("--ctx", 2048, "--parallel", 1, "--cors-origin", "http://allowed.test:*")
+    """SmolLM2 135M."""
+    flags = ("--ctx", 2048, "--cors-origin", "http://allowed.test:*")
     running = Server(tmp_path_factory.mktemp("real"), real_model, *flags)
     yield running
     assert running.stop() == 0

@@ -44,13 +44,15 @@ def test_a_copy_on_another_origin_works_only_if_that_origin_is_listed(real, open
     assert not any(key for _, key in static_host.seen)
 
 
-def test_stop_frees_the_engine_for_whoever_is_queued(real, open_tab):
-    cancelled = real.metric("requests_total", outcome="cancelled")
-    tab = open_tab(link(real))
-    tab.configure(temperature=0)
+def test_stop_frees_the_engine_for_whoever_is_queued(start_scripted, open_tab):
+    """A trained model could finish the story before the second question came, so the story is scripted."""
+    server = start_scripted("--parallel", 1, "--ctx", 4096)
+    server.say("a b c " * 600, delay=0.05)
+    tab = open_tab(link(server))
     tab.send(STORY)
     expect(tab.answers).to_contain_text(SOME_WORDS)
     story = tab.page.url
+    server.say("Paris.")
     tab.new_chat()
     tab.send(QUESTION)
     expect(tab.log).to_contain_text("Waiting in the queue: number 1")
@@ -62,10 +64,10 @@ def test_stop_frees_the_engine_for_whoever_is_queued(real, open_tab):
     expect(tab.answers).to_contain_text(SOME_WORDS)
     tab.chats.filter(has_text=QUESTION).click()
     expect(tab.answers).to_contain_text("Paris")
-    assert real.metric("requests_total", outcome="cancelled") == cancelled + 1
+    assert server.metric("requests_total", outcome="cancelled") == 1
     tab.page.keyboard.press("Escape")
     tab.wait()
-    real.wait_idle()
+    server.wait_idle()
 
 
 def test_a_long_prompt_shows_its_progress(real, open_tab):

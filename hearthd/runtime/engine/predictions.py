@@ -20,6 +20,7 @@ class Predictions:
     """A prediction gains a vote when the model makes it again, and loses one when it makes another."""
 
     def __init__(self) -> None:
+        self.tags: set[bytes] = set()  # Of the scopes whose words it may hold.
         self.clear()
 
     def clear(self) -> None:
@@ -82,10 +83,11 @@ class PredictionTables:
         if len(self._tables) > _MOST_TABLES:
             _, oldest = self._tables.popitem(last=False)
             oldest.clear()
+        self._tables[key].tags.add(tag)
         return self._tables[key]
 
     def forget(self, prefix: bytes) -> None:
         """One chat's words cannot be taken out of a table, so the whole table is emptied."""
-        for key, table in self._tables.items():
-            if key.startswith(prefix) or prefix.startswith(key):
+        for table in self._tables.values():
+            if any(tag.startswith(prefix) for tag in table.tags):
                 table.clear()

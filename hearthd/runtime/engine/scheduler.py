@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -61,6 +62,10 @@ class BatchEntry:
         outputs = 1 + len(self.draft) if self.complete else 0
         position = pool.position(slot, start)
         return BatchInput(slot.id, position, tokens, outputs, picture, len(self.draft), self.exact)
+
+
+def _about_to_sample(entries: list[BatchEntry]) -> list[BatchEntry]:
+    return [entry for entry in entries if entry.complete and entry.seq.job.max_tokens]
 
 
 class Scheduler:
@@ -258,26 +263,29 @@ class Scheduler:
         spare = min(free_cells, WIDEST + 1 - len(entries), backend.batch - rows)
         seconds = self._costs.at(sum(len(entry.seq.slot.tokens) for entry in entries))
         replay = 0.0 if backend.can_rewind else backend.costs.per_row
-        for entry in [entry for entry in entries if entry.complete and entry.seq.job.max_tokens]:
+        for entry in _about_to_sample(entries):
             job, slot = entry.seq.job, entry.seq.slot
-            try:
+            with self._failing_alone(entry, entries):
                 position = self.pool.position(slot, len(slot.tokens)) + entry.count - 1
                 step = Step(spare, len(entries), rows, seconds, replay)
                 guesser = backend.guesser if alone and entry.seq.decoding else None
                 entry.draft = self._decoder(job).draft(Chat(slot.id, job.tokens, position), step, guesser)
                 rows += len(entry.draft)
                 spare -= len(entry.draft)
-            except Exception as error:
-                entries.remove(entry)
-                self._fail(entry.seq, error)
 
     def _ask_for_logits(self, entries: list[BatchEntry]) -> None:
-        for entry in [entry for entry in entries if entry.complete and entry.seq.job.max_tokens]:
-            try:
+        for entry in _about_to_sample(entries):
+            with self._failing_alone(entry, entries):
                 entry.exact = self._decoder(entry.seq.job).exact_logits()
-            except Exception as error:
-                entries.remove(entry)
-                self._fail(entry.seq, error)
+
+    @contextlib.contextmanager
+    def _failing_alone(self, entry: BatchEntry, entries: list[BatchEntry]) -> Iterator[None]:
+        """An error ends this entry's job and takes it out of the batch. The other jobs go on."""
+        try:
+            yield
+        except Exception as error:
+            entries.remove(entry)
+            self._fail(entry.seq, error)
 
     def _decoder(self, job: Job) -> Decoder:
         if job not in self._decoders:

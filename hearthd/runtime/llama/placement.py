@@ -18,6 +18,7 @@ from hearthd.protocol.plans import Layout, Memory, MemoryLimits
 from hearthd.runtime.llama import native, rpc, shortlist
 from hearthd.runtime.llama.devices import INTEGRATED_GPU, Device, all_devices, choose_devices
 from hearthd.runtime.llama.kernels import plugin
+from hearthd.runtime.llama.tensors import PER_LAYER_EMBEDDINGS
 from settings import ANY_DEVICE
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,6 @@ _DEVICE_MARGIN = 1 << 30  # For the driver, and for other programs.
 _EXPERTS = r"blk\.({layers})\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 # llama.cpp can leave these models' per-layer embeddings on the disk, and read each token's row when it comes.
 _LAZY = ("gemma4", "qwen4exp", "deepseek41")
-_LAZY_TENSOR = "per_layer_token_embd.weight"
 
 
 class _Override(ctypes.Structure):
@@ -40,7 +40,6 @@ class Placement:
         self.metadata = read_metadata(spec.file.path)
         self.layers: int = model_value(self.metadata, "block_count") + 1
         self.threads = settings.threads or machine.thread_count()
-        self.kernels = plugin.STOCK
         self.own_kernels: plugin.Kernels | None = None
         self.devices = []
         self._lazy = (
@@ -67,9 +66,11 @@ class Placement:
 
     def install_kernels(self) -> None:
         if self._settings.kernels:
-            self.kernels = plugin.install()
-        if self.kernels != plugin.STOCK:
-            self.own_kernels = plugin.Kernels()
+            self.own_kernels = plugin.install()
+
+    @property
+    def kernels_name(self) -> str:
+        return self.own_kernels.name if self.own_kernels else plugin.STOCK
 
     def dry_load(self, layout: Layout) -> native.Model:
         """The model with its vocabulary and its tensors' shapes, but no weights. Valid until the next."""
@@ -82,7 +83,7 @@ class Placement:
 
     def left_on_disk(self, model: native.Model) -> int:
         """Bytes of weights that llama.cpp counts as RAM, though they never all come in."""
-        return model.tensor_bytes(_LAZY_TENSOR) if self._lazy else 0
+        return model.tensor_bytes(PER_LAYER_EMBEDDINGS) if self._lazy else 0
 
     def shortlist_bytes(self, model: native.Model, layout: Layout) -> int:
         """A dry load comes before the kernels are installed, so this trusts that they will be."""
@@ -152,7 +153,7 @@ class Placement:
         params.tensor_split = split
         params.n_gpu_layers = layout.gpu_layers
         # A dry load comes before the kernels are installed, so it trusts that they will be.
-        own_kernels = self._settings.kernels if params.no_alloc else self.kernels != plugin.STOCK
+        own_kernels = self._settings.kernels if params.no_alloc else bool(self.own_kernels)
         # Repacked weights are copies, which cannot be paged out.
         params.use_extra_bufts = not (layout.paged or (own_kernels and plugin.repacking_is_needless()))
         if self._lazy:

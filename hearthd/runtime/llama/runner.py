@@ -18,6 +18,7 @@ from hearthd.runtime.engine.guessers import WIDEST
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.guessers import DraftModel
 from hearthd.runtime.llama.sampler import SamplerChain, Samplers
+from hearthd.runtime.llama.tensors import PerLayerEmbeddings
 from hearthd.runtime.llama.vocab import Vocab
 
 _WHOLE = 0
@@ -91,6 +92,7 @@ class Runner:
 
         allocated()
         self._no_checkpoint = self.save_checkpoint(self._scratch)
+        self._per_layer_embeddings = PerLayerEmbeddings(self.context.model)
         self._probe(self.cells // 2 if self._undivided else window)
         self.can_interrupt = on_cpu and self.can_rewind
         self.can_draft = self.can_rewind or not self._undivided
@@ -143,6 +145,7 @@ class Runner:
             )
         finally:
             self._interrupt_until = math.inf
+        self._per_layer_embeddings.were_read(sum(len(each.tokens) for each in inputs))
         if status == native.ABORTED:
             return None
         if self.guesser:

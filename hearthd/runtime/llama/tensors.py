@@ -1,12 +1,16 @@
 """Reads a loaded model's weights, for which llama.cpp has no functions."""
 
 import ctypes
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hearthd.runtime.llama.native import ggml
+from hearthd.runtime.llama.native import Model, ggml
+
+PER_LAYER_EMBEDDINGS = "per_layer_token_embd.weight"
+_TOKENS_BETWEEN_UNMAPPINGS = 128
 
 
 class _Tensor(ctypes.Structure):
@@ -51,3 +55,35 @@ class Matrix:
         for at, row in enumerate(rows):
             to_float(self._data + row * self.row_bytes, start + at * values.strides[0], self.columns)
         return values
+
+
+class PerLayerEmbeddings:
+    """A large table that stays in the model's file, and of which each token reads one row.
+
+    Linux maps many pages around each row that is read, and the process would slowly come to hold them all.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._pages = _mapped_pages(model, PER_LAYER_EMBEDDINGS)
+        self._tokens = 0
+
+    def were_read(self, tokens: int) -> None:
+        """Now and then, unmaps the table. Its pages stay in the system's cache while there is room."""
+        self._tokens += tokens
+        if self._pages and self._tokens >= _TOKENS_BETWEEN_UNMAPPINGS:
+            self._tokens = 0
+            start = ctypes.c_void_p(self._pages.start)
+            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(len(self._pages)), mmap.MADV_DONTNEED)
+
+
+def _mapped_pages(model: Model, name: str) -> range:
+    """The addresses of a tensor's whole pages. Empty for a copy in RAM, which unmapping would destroy."""
+    tensor = model.tensor(name)
+    if not tensor:
+        return range(0)
+    buffer = _Tensor.from_address(tensor).buffer
+    if ggml("ggml_backend_buffer_name", ctypes.c_char_p, ctypes.c_void_p)(buffer) != b"CPU_Mapped":
+        return range(0)
+    start = ggml("ggml_get_data", ctypes.c_void_p, ctypes.c_void_p)(tensor)
+    end = start + model.tensor_bytes(name)
+    return range(start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE)

@@ -45,6 +45,7 @@ class Kernels:
             ) from error
         self._library.hearthd_instruction_set.restype = ctypes.c_char_p
         self.instruction_set: str = self._library.hearthd_instruction_set().decode()
+        self.name = f"hearthd's {self.instruction_set}"
         # The ggml types whose matrix products are ours.
         self.formats = list(takewhile(lambda kind: kind >= 0, map(self._library.hearthd_format, count())))
 
@@ -112,12 +113,12 @@ def repacking_is_needless() -> bool:
     return platform.machine() == "x86_64" and "AMX_INT8" not in native.build_features()
 
 
-def install() -> str:
-    """Use hearthd's kernels if that is possible. Returns the name of the kernels in use."""
+def install() -> Kernels | None:
+    """Use hearthd's kernels if that is possible."""
     try:
         kernels = Kernels()
         kernels.check()
     except Exception as error:  # They only add speed, so nothing about them may stop a load.
         log.warning("Using %s CPU kernels, which are slower than hearthd's: %s.", STOCK, error)
-        return STOCK
-    return f"hearthd's {kernels.instruction_set}"
+        return None
+    return kernels
