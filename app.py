@@ -85,6 +85,7 @@ def create_app(settings: Settings) -> "App":
     @app.after_server_stop
     async def free_models(_: App) -> None:
         await ctx.ledger.close()  # First, because saving the cache may be slow enough to be cut short.
+        await ctx.renderer.close()
         if ctx.daily_backups:
             await ctx.daily_backups.stop()
         await systemd.wait_for_cache(ctx.lifecycle.close(), settings.prompt_cache_dir)

@@ -96,7 +96,7 @@ def _purpose_of(request: Request) -> Purpose:
     """A request that no route takes is refused here, before its body is read."""
     route, _, _ = request.app.router.get(request.path, request.method, None)
     request.route = route
-    purpose: Purpose = getattr(route.ctx, "work", "other")
+    purpose: Purpose = getattr(route.ctx, "purpose", "other")
     return purpose
 
 

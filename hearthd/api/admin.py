@@ -7,7 +7,7 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 from pydantic import Field
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd.api.common.answering import name_in
 from hearthd.api.context import Request
@@ -39,28 +39,6 @@ class _Assistant(Body):
     prompt: str = Field(min_length=1, max_length=20_000)
     libraries: list[str] | None = Field(None, max_length=100)
     reasoning_effort: Effort | Literal[""] | None = None  # An empty one is taken off.
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("admin")
-    for method, path, handler in (
-        ("GET", "people", people),
-        ("PATCH", "people/<person>", change_person),
-        ("DELETE", "people/<person>", remove_person),
-        ("DELETE", "people/<person>/pin", remove_pin),
-        ("POST", "keys", add_key),
-        ("PATCH", "keys/<name>", change_key),
-        ("DELETE", "keys/<name>", revoke_key),
-        ("GET", "usage", usage),
-        ("GET", "models", models),
-        ("POST", "models/load", load),
-        ("POST", "models/unload", unload),
-        ("DELETE", "downloads", discard_downloads),
-        ("POST", "assistants", save_assistant),
-        ("GET", "work", work),
-    ):
-        routes.add_route(handler, f"/admin/{path}", [method])
-    return routes
 
 
 async def people(request: Request) -> HTTPResponse:

@@ -6,7 +6,7 @@ import hashlib
 from typing import Annotated
 
 from pydantic import Field, StringConstraints
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd import limits
 from hearthd.api.common.attachments import uploaded
@@ -45,28 +45,6 @@ class _Import(Body):
     leaf: str = ""
     pinned: bool = False
     messages: list[StoredMessage] = Field(max_length=limits.MESSAGES)
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("chats")
-    for method, path, handler, work in (
-        ("GET", "", listing, "other"),
-        ("POST", "", import_chat, "other"),
-        ("GET", "/<chat>", read, "other"),
-        ("PATCH", "/<chat>", change, "other"),
-        ("DELETE", "/<chat>", delete, "other"),
-        ("POST", "/<chat>/copies", send_copy, "other"),
-        ("GET", "/<chat>/events", events, "watch"),
-        ("POST", "/<chat>/answers", ask, "answer"),
-        ("POST", "/<chat>/stop", stop, "other"),
-        ("POST", "/<chat>/answer-now", answer_now, "other"),
-        ("POST", "/<chat>/read-ahead", read_ahead, "read-ahead"),
-        ("POST", "/<chat>/files", add_file, "other"),
-        ("GET", "/<chat>/files/<file>", read_file, "other"),
-        ("DELETE", "/<chat>/files/<file>", drop_file, "other"),
-    ):
-        routes.add_route(handler, f"/chats{path}", [method], ctx_work=work)
-    return routes
 
 
 def _open(request: Request, chat: str) -> ChatStorage:

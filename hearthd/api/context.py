@@ -18,6 +18,7 @@ from hearthd.http.access_log import log_request
 from hearthd.http.connections import Connections
 from hearthd.http.request import BaseRequest
 from hearthd.http.trust import Trust
+from hearthd.markdown.renderer import Renderer
 from hearthd.ops.daily_backups import DailyBackups
 from hearthd.ops.metrics import Metrics
 from hearthd.serving.admission import Admission, Work
@@ -47,6 +48,7 @@ class AppContext(SimpleNamespace):
         self.libraries = Libraries(database, self.models)
         self.lifecycle.on_database_change, self.libraries.on_changed = self.libraries.refresh, self._tell_of
         self.admission = Admission(self.models, self.key_cache, self.ledger, self.metrics, self.libraries)
+        self.renderer = Renderer()
         self.connections = Connections()
         self.responses = ResponseStore()
         self.sessions = defaultdict[str, Session](lambda: Session(LiveChats(database)))  # By person.

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import orjson
 from pydantic import BeforeValidator, Field
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd import limits
 from hearthd.api.common.answering import trims
@@ -35,13 +35,6 @@ class Inputs(Body):
 
 class _Embeddings(Inputs):
     encoding_format: Literal["float", "base64"] = "float"
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("embeddings")
-    routes.add_route(create_embeddings, "/v1/embeddings", ["POST"], ctx_work="embedding")
-    routes.add_route(create_embeddings, "/embeddings", ["POST"], name="bare_embeddings", ctx_work="embedding")
-    return routes
 
 
 async def vectors_for(

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any, Literal
 
 from pydantic import Field
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd import limits
 from hearthd.api.common.answering import answering, chat_model
@@ -51,24 +51,6 @@ class _Generate(Controls, _Keyed):
 class _Count(Body):
     prompt: str = Field("", max_length=limits.TOKENIZE_CHARACTERS)
     special: bool = True
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("kobold")
-    routes.add_route(generate_whole, "/api/v1/generate", ["POST"], ctx_work="answer")
-    routes.add_route(generate_stream, "/api/extra/generate/stream", ["POST"], ctx_work="answer")
-    routes.add_route(check, "/api/extra/generate/check", ["GET", "POST"])
-    routes.add_route(abort, "/api/extra/abort", ["POST"])
-    routes.add_route(token_count, "/api/extra/tokencount", ["POST"], ctx_work="tokenizer")
-    routes.add_route(performance, "/api/extra/perf")
-    routes.add_route(model, "/api/v1/model")
-    routes.add_route(max_length, "/api/v1/config/max_length")
-    routes.add_route(context_length, "/api/v1/config/max_context_length")
-    routes.add_route(context_length, "/api/extra/true_max_context_length", name="true_context_length")
-    routes.add_route(api_version, "/api/v1/info/version")
-    routes.add_route(extra_version, "/api/extra/version")
-    routes.add_route(preloaded_story, "/api/extra/preloadstory")
-    return routes
 
 
 def error_body(error: HearthError) -> Json:

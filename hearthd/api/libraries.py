@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import StringConstraints
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd import limits
 from hearthd.api.common.attachments import uploaded
@@ -23,21 +23,6 @@ if TYPE_CHECKING:
 class _Library(Body):
     name: Annotated[str, StringConstraints(strip_whitespace=True)] | None = None
     shared: bool | None = None
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("libraries")
-    for method, path, handler in (
-        ("GET", "", listing),
-        ("POST", "", add),
-        ("PATCH", "/<library>", change),
-        ("DELETE", "/<library>", remove),
-        ("POST", "/<library>/files", add_file),
-        ("GET", "/<library>/files/<file>", read_file),
-        ("DELETE", "/<library>/files/<file>", remove_file),
-    ):
-        routes.add_route(handler, f"/libraries{path}", [method])
-    return routes
 
 
 async def progress_of(request: Request, library: Library) -> "Progress":

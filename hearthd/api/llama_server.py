@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import asdict, replace
 
 from pydantic import Field, StrictInt
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd import __version__
 from hearthd.api.common.answering import answering, chat_model, trims
@@ -92,15 +92,6 @@ class _Completion:
             return outdented.start() + 1
         late = 0 < self._body.t_max_predict_ms < 1000 * seconds
         return whole.find("\n", len(self.text)) + 1 or None if late else None
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("llama_server")
-    routes.add_route(infill, "/infill", ["POST"], ctx_work="answer")
-    routes.add_route(complete, "/completion", ["POST"], ctx_work="answer")
-    routes.add_route(embedding, "/embedding", ["POST"], ctx_work="embedding")
-    routes.add_route(props, "/props")
-    return routes
 
 
 async def props(request: Request) -> HTTPResponse:

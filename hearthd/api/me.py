@@ -5,7 +5,7 @@ import time
 from datetime import datetime
 from typing import Any
 
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd import limits
 from hearthd.api.context import Request
@@ -18,15 +18,6 @@ from hearthd.serving.chats.storage import stored_chats
 from hearthd.store.keys import KeyStore
 from hearthd.store.people import SHARED, PeopleStore
 from hearthd.store.rules import Limits
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("me")
-    routes.add_route(describe, "/me")
-    routes.add_route(change_preferences, "/me/preferences", ["PATCH"])
-    routes.add_route(add_device, "/me/keys", ["POST"])
-    routes.add_route(revoke_device, "/me/keys/<name>", ["DELETE"])
-    return routes
 
 
 async def describe(request: Request) -> HTTPResponse:

@@ -5,12 +5,11 @@ import re
 from functools import cache
 from importlib import resources
 
-from sanic import Blueprint, HTTPResponse, NotFound
+from sanic import HTTPResponse, NotFound
 
-from hearthd.api.context import App, Request
+from hearthd.api.context import Request
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, read_object, validate
-from hearthd.markdown.renderer import Renderer
 
 MARKDOWN_CHARACTERS = 100_000
 
@@ -27,24 +26,12 @@ class _Markdown(Body):
     text: str
 
 
-def blueprint() -> Blueprint:
-    routes = Blueprint("page")
-    renderer = Renderer()
-
-    async def markdown(request: Request) -> HTTPResponse:
-        text = validate(_Markdown, read_object(request)).text
-        if len(text) > MARKDOWN_CHARACTERS:
-            message = f"text: it may have {MARKDOWN_CHARACTERS:,} characters. Send it in parts."
-            raise HearthError(message, status=413, code="too_large", param="text")
-        return HTTPResponse(await renderer.render(text), content_type="application/json")
-
-    @routes.after_server_stop
-    async def close_renderer(_: App) -> None:
-        await renderer.close()
-
-    routes.add_route(markdown, "/markdown", ["POST"])
-    routes.add_route(web_file, "/web/<name>")
-    return routes
+async def markdown(request: Request) -> HTTPResponse:
+    text = validate(_Markdown, read_object(request)).text
+    if len(text) > MARKDOWN_CHARACTERS:
+        message = f"text: it may have {MARKDOWN_CHARACTERS:,} characters. Send it in parts."
+        raise HearthError(message, status=413, code="too_large", param="text")
+    return HTTPResponse(await request.app.ctx.renderer.render(text), content_type="application/json")
 
 
 def is_wanted(request: Request) -> bool:

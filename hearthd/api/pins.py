@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd.api.context import Request
 from hearthd.errors import HearthError
@@ -17,13 +17,6 @@ from hearthd.store.people import PeopleStore
 class _Pin(Body):
     pin: str = ""
     new: str = ""  # Empty takes the PIN away.
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("pins")
-    for path, handler in (("unlock", unlock), ("pin", change), ("browser-key", browser_key)):
-        routes.add_route(handler, f"/me/{path}", ["POST"])
-    return routes
 
 
 async def unlock(request: Request) -> HTTPResponse:

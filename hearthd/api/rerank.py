@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import orjson
 from pydantic import AliasChoices, BeforeValidator, Field
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd import limits
 from hearthd.api.context import Request
@@ -29,13 +29,6 @@ class _Rerank(Body):
     return_documents: bool = Field(False, validation_alias=AliasChoices("return_documents", "return_text"))
     truncate: bool = True
     raw_scores: bool | None = None
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("rerank")
-    for number, path in enumerate(("/v1/rerank", "/rerank", "/v2/rerank", "/v1/reranking", "/reranking")):
-        routes.add_route(rerank, path, ["POST"], name=f"rerank_{number}", ctx_work="embedding")
-    return routes
 
 
 async def rerank(request: Request) -> HTTPResponse:

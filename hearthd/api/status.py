@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from urllib.parse import unquote
 
 from pydantic import Field
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd import __version__, limits
 from hearthd.api import page
@@ -16,19 +16,6 @@ from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
 from hearthd.protocol.messages import Detokenize, Tokenize
 from hearthd.serving.calls import call_model
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("status")
-    routes.add_route(index, "/")
-    routes.add_route(health, "/health")
-    routes.add_route(metrics, "/metrics")
-    routes.add_route(tokenize, "/tokenize", ["POST"], ctx_work="tokenizer")
-    routes.add_route(detokenize, "/detokenize", ["POST"], ctx_work="tokenizer")
-    routes.add_route(models, "/v1/models")
-    routes.add_route(models, "/models", name="bare_models")
-    routes.add_route(one_model, "/v1/models/<name:path>")
-    return routes
 
 
 async def index(request: Request) -> HTTPResponse:

@@ -4,7 +4,7 @@ from itertools import chain
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd.api.context import Request
 from hearthd.api.libraries import progress_of
@@ -37,14 +37,6 @@ class _Search(Body):
     ranking_options: _Ranking = Field(default_factory=_Ranking)
     filters: object = None
     rewrite_query: bool = False
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("vector_stores")
-    routes.add_route(listing, "/v1/vector_stores")
-    routes.add_route(read, "/v1/vector_stores/<library>")
-    routes.add_route(search, "/v1/vector_stores/<library>/search", ["POST"], ctx_work="embedding")
-    return routes
 
 
 async def listing(request: Request) -> HTTPResponse:

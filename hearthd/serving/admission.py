@@ -26,7 +26,7 @@ from hearthd.store.keys import Key
 from hearthd.store.ledger import Account, Ledger, accounts_of
 from hearthd.store.rules import Limits
 
-# A route declares this as its `ctx_work`. "other" needs nothing but memory for its body.
+# A route declares this as its purpose. "other" needs nothing but memory for its body.
 # "audio" is an app's speech, and "voice" the page's, which goes with an answer that is counted already.
 Purpose = Literal["answer", "embedding", "audio", "voice", "read-ahead", "tokenizer", "watch", "other"]
 

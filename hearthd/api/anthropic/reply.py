@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd.api.anthropic.request import read_messages
 from hearthd.api.common.answering import answering
@@ -17,13 +17,6 @@ from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.serving.generation import Generation, Waiting, count_tokens
 
 _SIGNATURE = "unsigned"  # Clients drop thinking that has none. hearthd never checks it.
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("anthropic")
-    routes.add_route(create_message, "/v1/messages", ["POST"], ctx_work="answer")
-    routes.add_route(count_message, "/v1/messages/count_tokens", ["POST"], ctx_work="tokenizer")
-    return routes
 
 
 def error_body(error: HearthError) -> Json:

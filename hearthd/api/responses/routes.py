@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 import orjson
-from sanic import Blueprint, HTTPResponse
+from sanic import HTTPResponse
 
 from hearthd.api.common.answering import answering, chat_model
 from hearthd.api.common.blocks import changes
@@ -15,15 +15,6 @@ from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import Frames, json_reply, write_stream
 from hearthd.serving.generation import Generation, Waiting, count_tokens
-
-
-def blueprint() -> Blueprint:
-    routes = Blueprint("responses")
-    routes.add_route(create_response, "/v1/responses", ["POST"], ctx_work="answer")
-    routes.add_route(create_response, "/responses", ["POST"], name="bare_responses", ctx_work="answer")
-    routes.add_route(count_response, "/v1/responses/input_tokens", ["POST"], ctx_work="tokenizer")
-    routes.add_route(stored_response, "/v1/responses/<identity>", ["GET", "DELETE"])
-    return routes
 
 
 async def create_response(request: Request) -> HTTPResponse | None:
@@ -78,10 +69,12 @@ async def count_response(request: Request) -> HTTPResponse:
 
 
 async def stored_response(request: Request, identity: str) -> HTTPResponse:
-    store, person_id = request.app.ctx.responses, request.caller.person.id
-    if request.method == "DELETE":
-        store.delete(person_id, identity)
-        return json_reply({"id": identity, "object": "response.deleted", "deleted": True})
     if request.args.get("stream", "").lower() == "true":
         raise HearthError("A stored response cannot be streamed again. Leave stream out.", param="stream")
-    return HTTPResponse(store.get(person_id, identity).response, content_type="application/json")
+    stored = request.app.ctx.responses.get(request.caller.person.id, identity)
+    return HTTPResponse(stored.response, content_type="application/json")
+
+
+async def delete_response(request: Request, identity: str) -> HTTPResponse:
+    request.app.ctx.responses.delete(request.caller.person.id, identity)
+    return json_reply({"id": identity, "object": "response.deleted", "deleted": True})
