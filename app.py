@@ -33,7 +33,8 @@ def create_app(settings: Settings) -> "App":
     # Only serving needs these, and they would double the time that each command takes.
     from auth import Gate
     from hearthd.api import routes
-    from hearthd.api.context import App, AppContext, Request
+    from hearthd.api.context import App, Request
+    from hearthd.api.services import Services
     from hearthd.http.cors import install_cors
 
     database = Database(settings.state_dir).prepare()
@@ -41,7 +42,7 @@ def create_app(settings: Settings) -> "App":
     child.code_version()  # Now, before an upgrade can change the files.
     if settings.api_key:
         PeopleStore(database).add_shared()
-    ctx = AppContext(settings, database)
+    ctx = Services(settings, database)
 
     app = App(
         "hearthd",
@@ -61,18 +62,18 @@ def create_app(settings: Settings) -> "App":
     routes.add_routes(app)
     install_cors(app, settings.cors_origin)
     app.add_signal(Gate(ctx.key_cache, ctx.admission, ctx.trust).check, "http.lifecycle.handle")
-    ctx.key_cache.on_removed, ctx.key_cache.on_changed = app.forget_person, app.tell_devices
 
     @app.after_server_start
     async def load_models(_: App) -> None:
         def changed() -> None:
-            systemd.report(ctx.models, ctx.lifecycle.failure)
+            systemd.report(ctx.host, ctx.lifecycle.failure)
             if ctx.lifecycle.failure:
                 app.stop(terminate=False)
 
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, signal.raise_signal, signal.SIGTERM)
         ctx.lifecycle.start(changed, ctx.url)
+        app.add_task(ctx.watcher.run(), name="database watcher")
         app.add_task(systemd.feed_watchdog(), name="watchdog")
         if ctx.daily_backups:
             ctx.daily_backups.start()
@@ -90,7 +91,7 @@ def create_app(settings: Settings) -> "App":
             await ctx.daily_backups.stop()
         await systemd.wait_for_cache(ctx.lifecycle.close(), settings.prompt_cache_dir)
         # The models may just have written what they held of someone whom a command has removed.
-        ctx.key_cache.on_removed = partial(cache.forget, settings.prompt_cache_dir)
+        ctx.key_cache.on_person_removed = partial(cache.forget, settings.prompt_cache_dir)
         await ctx.key_cache.reload()
 
     return app

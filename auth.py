@@ -9,9 +9,10 @@ from hearthd.api.routes import is_public
 from hearthd.errors import HearthError, too_many
 from hearthd.http.receiving import body_size, receive_body, vouch_for
 from hearthd.http.trust import Trust
-from hearthd.serving.admission import Admission, Purpose, rate_limit_wait
+from hearthd.serving.admission import Admission, rate_limit_wait
 from hearthd.serving.caller import Caller, trusted_caller
 from hearthd.serving.pins import is_unlocked
+from hearthd.serving.work import Purpose
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import hash_key
 
@@ -52,7 +53,6 @@ class Gate:
             await receive_body(request)
         work.keep_memory(len(request.body))
         await self._key_cache.refresh()  # A body may take a minute, in which its key may be revoked.
-        self._admission.check_keys([work])
         work.raise_if_aborted()
 
     def _identify(self, request: Request) -> Caller:

@@ -13,7 +13,6 @@ from typing import Any
 import httpx
 
 from bench.servers import Hearthd, peak_resident
-from hearthd.store import key_cache
 from scripts import native
 
 
@@ -45,7 +44,6 @@ class Household:
         printed = self.command("key", "add", person)
         self.key = re.findall(r"hd-\w+", printed)[0]
         self.http.headers["authorization"] = f"Bearer {self.key}"
-        time.sleep(key_cache.FRESH_SECONDS + 0.1)  # Until then, the server would take it for a wrong key.
 
     def get(self, path: str) -> Any:
         return self.http.get(path).raise_for_status().json()

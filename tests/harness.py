@@ -97,16 +97,10 @@ class Server:
         return run_cli(*args, "--state-dir", self.state_dir)
 
     def add_key(self, name, *flags):
-        """Returns headers that carry the key, once the server accepts it."""
+        """Returns headers that carry the key."""
         args = build_parser().parse_args(["key", "add", name, *map(str, flags)])
         key = KeyStore(Database(self.state_dir)).add(name, args.person, **rules.given(args, KeyRules))
-        self.await_keys()
         return {"authorization": f"Bearer {key.secret}"}
-
-    def await_keys(self):
-        """Until the server will read its keys again. Polling would count as wrong keys."""
-        if not self._scripted:
-            time.sleep(1.05)
 
     def children(self, module):
         found = []

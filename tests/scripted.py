@@ -59,7 +59,6 @@ if __name__ == "__main__":
     from hearthd.store import key_cache
 
     inspection.RUNTIME = "tests.scripted"
-    key_cache.FRESH_SECONDS = 0  # So that tests need not wait for a new key.
     key_cache.PATIENCE_SECONDS = 5  # Even on a busy machine.
     vars(limits).update(json.loads(os.environ.get("SCRIPT_LIMITS", "{}")))
     if os.environ.get("SCRIPT_LOAD_FOREVER"):

@@ -66,7 +66,7 @@ async def people(request: Request) -> HTTPResponse:
         "daily": daily is not None,
         "problem": daily.problem if daily else "",
     }
-    settings = request.models.settings
+    settings = request.settings
     server = {"trusts_a_network": bool(settings.trust_network), "searches_the_web": bool(settings.search_url)}
     return json_reply({"people": listed, "backup": backup, **server})
 
@@ -87,7 +87,7 @@ async def remove_person(request: Request, person: str) -> HTTPResponse:
     found = _person(request, person)
     if found.id == request.caller.person.id:
         raise HearthError("You cannot remove yourself here. On the server, `person remove` can.", status=409)
-    check_removable(found, api_key_is_set=bool(request.models.settings.api_key))
+    check_removable(found, api_key_is_set=bool(request.settings.api_key))
     return await _changed(request, PeopleStore(request.app.ctx.database).remove, found)
 
 
@@ -138,14 +138,14 @@ async def usage(request: Request) -> HTTPResponse:
 
 
 async def models(request: Request) -> HTTPResponse:
-    memory = request.models.memory
+    memory = request.all_models.memory
     # Free memory moves all the time, and the view is drawn again whenever a figure does.
     limits = {
         device: limit >> 26 << 26 or limit for device, limit in memory.limits_for(None).by_device.items()
     }
     return json_reply(
         {
-            "models": list(map(asdict, request.models.rows())),
+            "models": list(map(asdict, request.all_models.rows())),
             "used": memory.used,
             "limits": limits,
             "unfinished": await asyncio.to_thread(downloads.unfinished_bytes),
@@ -173,7 +173,7 @@ async def discard_downloads(_: Request) -> HTTPResponse:
 
 async def save_assistant(request: Request) -> HTTPResponse:
     """A model's second name, with a system prompt. Without `model`, an existing one's prompt is changed."""
-    body, host = validate(_Assistant, read_object(request)), request.models
+    body, host = validate(_Assistant, read_object(request)), request.all_models
     name = body.name.strip()
     changes: dict[str, Any] = {"system_prompt": body.prompt}
     changes |= {"libraries": body.libraries} if body.libraries else {}
@@ -208,7 +208,7 @@ async def work(request: Request) -> HTTPResponse:
             **details,
         }
         for each in in_flight
-        if (details := each.describe())
+        if (details := each.progress())
     ]
     return json_reply({"work": listed})
 
@@ -236,9 +236,9 @@ def _key(request: Request, name: str, *, locks_out: bool) -> Key:
 
 
 def _model(request: Request, name: str) -> Model:
-    if model := request.models.find(name):
+    if model := request.all_models.find(name):
         return model
-    raise request.models.not_found(name)
+    raise request.all_models.not_found(name)
 
 
 async def _changed(request: Request, change: Any, *arguments: Any) -> HTTPResponse:

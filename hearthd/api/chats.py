@@ -119,7 +119,7 @@ async def delete(request: Request, chat: str) -> HTTPResponse:
 
 
 async def events(request: Request, chat: str) -> None:
-    request.models.check_running()
+    request.all_models.check_running()
     watching = request.session.chats.watch(_open(request, chat))
 
     async def frames() -> Frames:

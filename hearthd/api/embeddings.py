@@ -14,7 +14,7 @@ from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
 from hearthd.protocol.messages import BatchTexts
-from hearthd.serving.embedding import embed
+from hearthd.serving.embedding import embed_for_app
 
 
 def _texts(value: Any) -> Any:
@@ -41,7 +41,9 @@ async def vectors_for(
     request: Request, model: Model, body: Inputs, *, base64: bool = False
 ) -> tuple[list[orjson.Fragment], int]:
     inputs = BatchTexts(body.input, trims(request, None) if body.truncate is None else body.truncate)
-    vectors, tokens = await embed(request.work, model, inputs, dimensions=body.dimensions, base64=base64)
+    vectors, tokens = await embed_for_app(
+        request.work, model, inputs, dimensions=body.dimensions, base64=base64
+    )
     return list(map(orjson.Fragment, vectors)), tokens
 
 
@@ -49,7 +51,7 @@ async def create_embeddings(request: Request) -> HTTPResponse:
     body = validate(_Embeddings, read_object(request))
     if not body.input:
         raise HearthError("input is empty. Send at least one text.", param="input")
-    model = request.allowed.choose(body.model, "embedding")
+    model = request.allowed_models.choose(body.model, "embedding")
     vectors, tokens = await vectors_for(request, model, body, base64=body.encoding_format == "base64")
     data = [
         {"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)

@@ -14,15 +14,14 @@ from hearthd.api.common.answering import answering, chat_model
 from hearthd.api.common.conversation import pictures_of, refuse_media
 from hearthd.api.common.fields import Controls, Json
 from hearthd.api.context import Request
-from hearthd.api.sessions import KoboldHistory
+from hearthd.api.services import KoboldHistory
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.protocol.messages import Tokenize
 from hearthd.protocol.updates import Choice
-from hearthd.serving.admission import Work
-from hearthd.serving.calls import call_model
 from hearthd.serving.generation import Delta, Generation, Waiting
+from hearthd.serving.work import Work
 
 # Kobold Lite picks features by this number. 1.74 brings XTC; 1.88 would leave its placeholders to us.
 _KOBOLDCPP_VERSION = "1.74"
@@ -163,8 +162,8 @@ async def abort(request: Request) -> HTTPResponse:
 async def token_count(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Count, data)
-    ids = await call_model(
-        request.work, chat_model(request, data), Tokenize(body.prompt, special=True, framed=body.special)
+    ids = await request.work.call(
+        chat_model(request, data), Tokenize(body.prompt, special=True, framed=body.special)
     )
     return json_reply({"value": len(ids), "ids": ids})
 
@@ -181,9 +180,9 @@ async def performance(request: Request) -> HTTPResponse:
             "last_token_count": usage.completion_tokens,
             "stop_reason": {None: -1, "length": 0}.get(choice.finish, 2 if choice.stop_string else 1),
             "total_gens": history.finished,
-            "queue": sum(bool(work.describe().get("queue_position")) for work in active),
+            "queue": sum(bool(work.progress().get("queue_position")) for work in active),
             "idle": int(not active),
-            "uptime": round(time.time() - request.models.loaded_at, 1),
+            "uptime": round(time.time() - request.all_models.loaded_at, 1),
         }
     )
 
@@ -193,7 +192,7 @@ async def model(request: Request) -> HTTPResponse:
 
 
 async def max_length(request: Request) -> HTTPResponse:
-    return json_reply({"value": min(request.models.settings.max_tokens or _DEFAULT_LENGTH, _DEFAULT_LENGTH)})
+    return json_reply({"value": min(request.settings.max_tokens or _DEFAULT_LENGTH, _DEFAULT_LENGTH)})
 
 
 async def context_length(request: Request) -> HTTPResponse:
@@ -205,8 +204,8 @@ async def api_version(request: Request) -> HTTPResponse:
 
 
 async def extra_version(request: Request) -> HTTPResponse:
-    named = request.models.named(request.args.get("model", ""))
-    sees = any(model.info.sees for model in ([named] if named else request.models.defaults.values()))
+    named = request.all_models.named(request.args.get("model", ""))
+    sees = any(model.info.sees for model in ([named] if named else request.all_models.defaults.values()))
     return json_reply(
         {"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": True, "vision": sees}
     )

@@ -33,7 +33,7 @@ async def progress_of(request: Request, library: Library) -> "Progress":
 
 async def listing(request: Request) -> HTTPResponse:
     found = [await _describe(request, each) for each in request.app.ctx.libraries.open_to(request.caller)]
-    return json_reply({"libraries": found, "embeds": "embedding" in request.models.defaults})
+    return json_reply({"libraries": found, "embeds": "embedding" in request.all_models.defaults})
 
 
 async def add(request: Request) -> HTTPResponse:

@@ -95,7 +95,7 @@ class _Completion:
 
 
 async def props(request: Request) -> HTTPResponse:
-    await request.allowed.listing()
+    await request.allowed_models.listing()
     model = chat_model(request, {})
     return json_reply(
         {
@@ -113,7 +113,7 @@ async def props(request: Request) -> HTTPResponse:
 async def embedding(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(Inputs, {"input": data.get("content")} | data)
-    vectors, _ = await vectors_for(request, request.allowed.choose(body.model, "embedding"), body)
+    vectors, _ = await vectors_for(request, request.allowed_models.choose(body.model, "embedding"), body)
     return json_reply([{"index": index, "embedding": [vector]} for index, vector in enumerate(vectors)])
 
 
@@ -139,8 +139,8 @@ async def infill(request: Request) -> HTTPResponse | None:
         trim=True,
     )
     model = chat_model(request, data)
-    if not request.allowed.find(str(data.get("model") or request.args.get("model", ""))):
-        able = (each for each in [model, *await request.allowed.listing()] if each.info.fills_in)
+    if not request.allowed_models.find(str(data.get("model") or request.args.get("model", ""))):
+        able = (each for each in [model, *await request.allowed_models.listing()] if each.info.fills_in)
         model = next(able, model)
     return await _answer(request, model, body, generation_request)
 

@@ -13,10 +13,9 @@ from hearthd.api.invitations import Invitation, describe_key, invitation, key_na
 from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import json_reply
-from hearthd.serving.chats.preferences import Preferences
 from hearthd.serving.chats.storage import stored_chats
 from hearthd.store.keys import KeyStore
-from hearthd.store.people import SHARED, PeopleStore
+from hearthd.store.people import SHARED, PeopleStore, Preferences
 from hearthd.store.rules import Limits
 
 
@@ -56,7 +55,7 @@ async def describe(request: Request) -> HTTPResponse:
             "libraries": [
                 {"id": each.id, "name": each.name} for each in request.app.ctx.libraries.open_to(caller)
             ],
-            "web_search": request.work.may_search_web,
+            "web_search": request.app.ctx.sources.may_search_web(caller),
             "utc_offset": time.localtime().tm_gmtoff,
             "others": [
                 {"id": each.id, "name": each.name}

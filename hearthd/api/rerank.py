@@ -11,8 +11,7 @@ from hearthd.api.context import Request
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
 from hearthd.protocol.messages import BatchTexts
-from hearthd.serving.embedding import embed
-from hearthd.serving.retrieval_models import from_0_to_1
+from hearthd.serving.embedding import embed_for_app, from_0_to_1
 
 
 def _text(document: Any) -> Any:
@@ -34,8 +33,10 @@ class _Rerank(Body):
 async def rerank(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Rerank, data)
-    model = request.allowed.choose(body.model, "rerank")
-    rows, tokens = await embed(request.work, model, BatchTexts(body.documents, body.truncate, body.query))
+    model = request.allowed_models.choose(body.model, "rerank")
+    rows, tokens = await embed_for_app(
+        request.work, model, BatchTexts(body.documents, body.truncate, body.query)
+    )
     scores = [orjson.loads(row)[0] for row in rows]
     if not (model.entry.options.scores == "raw" if body.raw_scores is None else body.raw_scores):
         scores = [from_0_to_1(model, score) for score in scores]

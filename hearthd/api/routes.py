@@ -1,7 +1,7 @@
 """Every route and its handler. A failure is answered in the caller's own dialect."""
 
 import pkgutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from sanic import HTTPResponse
@@ -34,9 +34,9 @@ from hearthd.errors import HearthError
 from hearthd.http.access_log import finish_reply
 from hearthd.http.errors import explain
 from hearthd.http.stream import json_reply
-from hearthd.serving.admission import Purpose
+from hearthd.serving.work import Purpose
 
-_Handler = Callable[..., Awaitable[HTTPResponse | None]]
+_Handler = Callable[..., Coroutine[Any, Any, HTTPResponse | None]]
 
 
 def is_public(request: Request) -> bool:

@@ -15,7 +15,6 @@ from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
 from hearthd.protocol.messages import Detokenize, Tokenize
-from hearthd.serving.calls import call_model
 
 
 async def index(request: Request) -> HTTPResponse:
@@ -32,7 +31,7 @@ async def index(request: Request) -> HTTPResponse:
 
 async def health(request: Request) -> HTTPResponse:
     """It needs no key, so the cause of a failure stays in the log."""
-    models = request.models
+    models = request.all_models
     report: dict[str, Any]
     if models.stopping:
         report = {"status": "stopping"}
@@ -64,7 +63,7 @@ async def metrics(request: Request) -> HTTPResponse:
 
 def _model_entry(request: Request, model: Model) -> dict[str, Any]:
     """OpenAI's and Anthropic's fields together, since both SDKs ask the same path."""
-    created = int(model.entry.added or request.models.loaded_at)
+    created = int(model.entry.added or request.all_models.loaded_at)
     return {
         "id": model.name,
         "object": "model",
@@ -87,16 +86,18 @@ def _model_entry(request: Request, model: Model) -> dict[str, Any]:
 
 
 async def models(request: Request) -> HTTPResponse:
-    data = [_model_entry(request, model) for model in await request.allowed.listing()]
+    data = [_model_entry(request, model) for model in await request.allowed_models.listing()]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return json_reply({"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": False})
 
 
 async def one_model(request: Request, name: str) -> HTTPResponse:
-    await request.allowed.listing()
+    await request.allowed_models.listing()
     name = unquote(name)
     return json_reply(
-        _model_entry(request, request.allowed.find(name) or request.allowed.choose(name, "chat"))
+        _model_entry(
+            request, request.allowed_models.find(name) or request.allowed_models.choose(name, "chat")
+        )
     )
 
 
@@ -114,12 +115,12 @@ async def tokenize(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Text, data)
     tokenizing = Tokenize(body.content, special=body.parse_special, framed=body.add_special)
-    return json_reply({"tokens": await call_model(request.work, chat_model(request, data), tokenizing)})
+    return json_reply({"tokens": await request.work.call(chat_model(request, data), tokenizing)})
 
 
 async def detokenize(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Tokens, data)
     return json_reply(
-        {"content": await call_model(request.work, chat_model(request, data), Detokenize(tuple(body.tokens)))}
+        {"content": await request.work.call(chat_model(request, data), Detokenize(tuple(body.tokens)))}
     )

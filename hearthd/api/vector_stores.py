@@ -66,10 +66,11 @@ async def search(request: Request, library: str) -> HTTPResponse:
             raise HearthError(
                 f"hearthd has no {option}. Leave it out.", code="unsupported_parameter", param=option
             )
-    from hearthd.serving.sources import search_libraries
 
     ranking, count = body.ranking_options, body.max_num_results
-    lists = await search_libraries(request.work, [found], body.query, count, rerank=ranking.ranker != "none")
+    lists = await request.app.ctx.sources.search_libraries(
+        request.work, [found], body.query, count, rerank=ranking.ranker != "none"
+    )
     request.work.charge(Usage())
     worst_first = sorted(chain.from_iterable(lists), key=lambda each: each.score)
     best = {

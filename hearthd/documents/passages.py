@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from hearthd.protocol.attachments import Document
+from hearthd.protocol.attachments import Document, Source
 from hearthd.store.search import UNSPACED, words_of
 
 PASSAGE_BYTES = 1000  # About 250 tokens in any script, which every embedding model takes.
@@ -14,20 +13,7 @@ _BREAKS = (r"\n\s*\n", r"[.!?][)\"”]?\s+(?=[^a-z\d])|[。！？]|\|\s*\n", r"\
 _TABLE_HEAD = re.compile(r"(?m)(?<!\|\n)^\|.{1,300}\|\n")
 
 
-@dataclass(frozen=True)
-class Passage:
-    text: str
-    page: int = 0
-    heading: str = ""
-    # A search adds the rest.
-    name: str = ""
-    file: str = ""
-    library: str = ""
-    score: float = 0.0  # From 0 to 1.
-    reranked: bool = False
-
-
-def passages_of(document: Document) -> Iterator[Passage]:
+def passages_of(document: Document) -> Iterator[Source]:
     """None spans two pages. One that begins inside a table gets the table's first row."""
     for page in document.pages:
         head = ""
@@ -35,7 +21,7 @@ def passages_of(document: Document) -> Iterator[Passage]:
             text = (head if piece.startswith("|") and not piece.startswith(head) else "") + piece
             head = ["", *_TABLE_HEAD.findall(text)][-1] if piece.endswith("|\n") else ""
             if any(character.isalnum() for character in piece):
-                yield Passage(text.strip(), page.number, page.heading)
+                yield Source(text.strip(), "", page.number, page.heading)
 
 
 def terms_of(text: str) -> list[str]:

@@ -17,9 +17,9 @@ from typing import Any
 
 from hearthd.child import Channel
 from hearthd.documents.index import Index, name_of, reading
-from hearthd.documents.passages import Passage, passages_of, terms_of
+from hearthd.documents.passages import passages_of, terms_of
 from hearthd.helper import run_calls
-from hearthd.protocol.attachments import Document
+from hearthd.protocol.attachments import Document, Source
 
 _MOST_TERMS = 32
 _POSTINGS = 40_000  # Rare terms are scored first. Those that no longer fit are too common to matter.
@@ -50,7 +50,7 @@ def serve(channel: Channel) -> None:
     run_calls(channel)
 
 
-def in_libraries(paths: Mapping[str, Path], queries: Sequence[Query], count: int) -> list[list[Passage]]:
+def in_libraries(paths: Mapping[str, Path], queries: Sequence[Query], count: int) -> list[list[Source]]:
     """The best for each query."""
     with ExitStack() as stack:
         indexes = {library: stack.enter_context(reading(path)) for library, path in paths.items()}
@@ -59,7 +59,7 @@ def in_libraries(paths: Mapping[str, Path], queries: Sequence[Query], count: int
 
 def in_documents(
     documents: Mapping[str, tuple[str, Document]], queries: Sequence[Query], count: int
-) -> list[list[Passage]]:
+) -> list[list[Source]]:
     """For a chat's attachments, by id and with their names. A last list spreads over the newest document."""
     with reading(None) as index:
         for file, (_, document) in documents.items():
@@ -74,7 +74,7 @@ def in_documents(
     ]
 
 
-def _best(indexes: Mapping[str, Index], paths: Mapping[str, Path], query: Query, count: int) -> list[Passage]:
+def _best(indexes: Mapping[str, Index], paths: Mapping[str, Path], query: Query, count: int) -> list[Source]:
     by_words = _by_words(indexes, query.text)
     scores = {place: by_words[place] for place in heapq.nlargest(_CANDIDATES, by_words, by_words.__getitem__)}
     for library, index in indexes.items() if query.vector else ():
@@ -91,7 +91,7 @@ def _best(indexes: Mapping[str, Index], paths: Mapping[str, Path], query: Query,
             f"{select} WHERE p.id = ?", (number,)
         ):
             score = min(1.0, scores[library, number])
-            passages.append(Passage(text, page, heading, name_of(path), file, library, score))
+            passages.append(Source(text, name_of(path), page, heading, library, file, score=score))
     return passages
 
 

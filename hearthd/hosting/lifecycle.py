@@ -3,10 +3,8 @@
 import asyncio
 import logging
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from hearthd.errors import HearthError
@@ -20,6 +18,7 @@ from hearthd.models.kinds import KINDS
 from hearthd.protocol.messages import Loading
 from hearthd.store.catalog import SavedCatalog
 from hearthd.store.database import Database
+from hearthd.store.watcher import DatabaseWatcher
 
 log = logging.getLogger("hearthd.models")
 
@@ -29,19 +28,18 @@ _TICK_SECONDS = 0.5
 class Lifecycle:
     """If no chat model can load, `failure` says why."""
 
-    def __init__(self, host: ModelHost, database: Database) -> None:
+    def __init__(self, host: ModelHost, database: Database, watcher: DatabaseWatcher) -> None:
         self.host, self._settings = host, host.settings
         self.failure: str | None = None
-        self.on_database_change: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
         self._started_at = time.time()
         self._database, self._status_file = database, StatusFile(host.settings.state_dir)
-        self._saved, self._problem = SavedCatalog(), ""
-        self._stamps: deque[tuple[int, int]] = deque(maxlen=2)
+        self._saved = SavedCatalog()
+        self._follower = watcher.follow("models", self._follow_catalog)
         self._configured: list[Entry] = []
         self._first_default: Path | None = None
         self._passed_over: set[str] = set()  # Would-be defaults that did not load at the start.
         self._published = Status()
-        self._refreshing = asyncio.Lock()
+        self._tending = asyncio.Lock()
         self._running: asyncio.Task[None] | None = None
 
     def start(self, on_change: Callable[[], None], url: str) -> None:
@@ -51,14 +49,8 @@ class Lifecycle:
         self._running = asyncio.create_task(self._run())
 
     async def refresh(self) -> None:
-        """Take up what commands have changed, and tell them how things stand."""
-        async with self._refreshing:
-            # It reads twice after each change, in case another came too soon after it to show.
-            if self._stamps.count(stamp := self._database.stamp()) < 2:
-                self._stamps.append(stamp)
-                await self._follow_catalog()
-            await self.host.tend()
-            await self._publish()
+        """For a route that has changed the catalog. Returns when the change is being served."""
+        await self._follower.reload()
 
     async def close(self) -> None:
         """Wait until every process has saved its prompt cache and left."""
@@ -75,7 +67,6 @@ class Lifecycle:
         try:
             self._claim_folder()
             await self._load_first()
-            await self.on_database_change()
             host.finish_loading()
         except HearthError as error:
             self.failure = None if host.stopping else error.message
@@ -83,9 +74,10 @@ class Lifecycle:
             log.exception("Loading failed")
             self.failure = f"loading failed: {error!r}"
         host.on_progress()
+        await self.refresh()  # A command may have changed the catalog during the first load.
         while not (host.loading or host.stopping):
             try:
-                await self.refresh()
+                await self._tend()
             except Exception:
                 log.exception("Looking after the models failed")
             await asyncio.sleep(_TICK_SECONDS)
@@ -144,15 +136,18 @@ class Lifecycle:
             return model.entry.problem or model.supervisor.failure
 
     async def _follow_catalog(self) -> None:
-        try:
-            if (saved := await asyncio.to_thread(catalog.read, self._database)) != self._saved:
-                await self._serve(saved)
-            await self.on_database_change()
-            self._problem = ""
-        except HearthError as error:
-            if error.message != self._problem:
-                log.warning("Keeping the models as they were: %s", error)
-            self._problem = error.message
+        if self.host.loading or self.host.stopping:
+            return
+        saved = await asyncio.to_thread(catalog.read, self._database)
+        if saved != self._saved:
+            await self._serve(saved)
+            await self._tend()
+
+    async def _tend(self) -> None:
+        """Looks after the processes, and tells the commands how things stand."""
+        async with self._tending:
+            await self.host.tend()
+            await self._publish()
 
     async def _serve(self, saved: SavedCatalog) -> None:
         entries = await asyncio.to_thread(catalog.merge, self._configured, self._settings, saved)

@@ -46,6 +46,20 @@ class Document:
 
 
 @dataclass(frozen=True)
+class Source:
+    """A passage that may be given to the model: of a library's file, of an attachment, or from the web."""
+
+    text: str
+    name: str  # Of its file or web page.
+    page: int = 0
+    heading: str = ""
+    library: str = ""  # An id.
+    file: str = ""  # An id, in that library or among the chat's files.
+    url: str = ""
+    score: float = 0.0  # From 0 to 1, during a search. It is not stored.
+
+
+@dataclass(frozen=True)
 class Attachment:
     """A model's process gets only pictures. serving/attachments.py has made the rest into text."""
 

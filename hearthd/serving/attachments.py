@@ -11,14 +11,17 @@ from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, PLACEHOLDER, UNREAD, Attachment, Document
 from hearthd.protocol.requests import GenerationRequest, Message
-from hearthd.serving.admission import Work
+from hearthd.serving.documents import DocumentReader
+from hearthd.serving.work import Work
 
 _UNSEEN_SCAN = "[This page is a scan, which the model cannot see.]"
 
 _Expanded = tuple[str, tuple[Attachment, ...]]  # Text, and a picture for each placeholder in it.
 
 
-async def with_documents_read(work: Work, model: Model, request: GenerationRequest) -> GenerationRequest:
+async def with_documents_read(
+    reader: DocumentReader, work: Work, model: Model, request: GenerationRequest
+) -> GenerationRequest:
     messages, start = list(request.messages), _newest_turn(request.messages)
     newest = [*request.attachments, *(one for each in messages[start:] for one in each.attachments)]
     if len(newest) > MOST_ATTACHMENTS:
@@ -26,7 +29,7 @@ async def with_documents_read(work: Work, model: Model, request: GenerationReque
     if problem := next(filter(None, (each.problem for each in newest)), None):
         raise HearthError(problem, code="unsupported_content")
     _check_vision(work, model, newest)
-    expander = _Expander(work, model)
+    expander = _Expander(reader, work, model)
     # Before a raw prompt, where trimming leaves them.
     first, pictures = await expander.expand(
         f"{PLACEHOLDER}\n" * len(request.attachments), request.attachments
@@ -38,21 +41,11 @@ async def with_documents_read(work: Work, model: Model, request: GenerationReque
     return replace(request, messages=tuple(messages), memory=first + request.memory, attachments=pictures)
 
 
-async def document_of(work: Work, data: bytes, name: str, *, remember: bool) -> Document:
-    async def listen() -> Document:
-        from hearthd.serving.speech.transcription import read_voice_note
-
-        return await read_voice_note(work, data)
-
-    return await work.admission.documents.read(
-        work.caller.person.id, data, name, remember=remember, listen=listen
-    )
-
-
 class _Expander:
     """It is given the newest files first, and counts down what a request may still hold."""
 
-    def __init__(self, work: Work, model: Model) -> None:
+    def __init__(self, reader: DocumentReader, work: Work, model: Model) -> None:
+        self._reader = reader
         self._work, self._model = work, model
         self._files = self._pictures = MOST_ATTACHMENTS
         self._characters = limits.ALL_DOCUMENTS_CHARACTERS
@@ -79,7 +72,7 @@ class _Expander:
         if attachment.is_picture:
             self._pictures -= 1
             return PLACEHOLDER, (attachment,)
-        document = attachment.document or await document_of(
+        document = attachment.document or await self._reader.read(
             self._work, attachment.data, attachment.name, remember=True
         )
         self._check(attachment, document)
@@ -126,7 +119,7 @@ def _newest_turn(messages: Sequence[Message]) -> int:
 
 def _check_vision(work: Work, model: Model, newest: Sequence[Attachment]) -> None:
     if not model.sees and any(each.is_picture for each in newest):
-        seeing = [other.name for other in work.models.in_order() if other.sees and not other.problem]
+        seeing = [other.name for other in work.allowed_models.in_order() if other.sees and not other.problem]
         fix = (
             f"Ask {' or '.join(seeing[:3])}, which can."
             if seeing

@@ -3,11 +3,12 @@
 import asyncio
 import hashlib
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from hearthd.errors import shutting_down
 from hearthd.helper import Helper, HelperEndedError
 from hearthd.protocol.attachments import Document, is_recording
+from hearthd.serving.work import Work
 
 _IDLE_SECONDS = 5
 _REMEMBERED_CHARACTERS = 4 << 20
@@ -17,25 +18,21 @@ _Key = tuple[str, bytes]  # A person, and a file's digest.
 
 
 class DocumentReader:
-    def __init__(self) -> None:
+    def __init__(self, scratch_folder: Path) -> None:
+        self._scratch_folder = scratch_folder
         self._decoders: dict[str, Helper] = {}
         self._reading: dict[_Key, asyncio.Task[Document]] = {}
         self._known: OrderedDict[_Key, Document] = OrderedDict()
 
-    async def read(
-        self,
-        person: str,
-        data: bytes,
-        name: str,
-        *,
-        remember: bool,
-        listen: Callable[[], Awaitable[Document]],
-    ) -> Document:
-        """`remember` is for apps, which send a chat's files again with each turn. `listen` is for sound."""
+    async def read(self, work: Work, data: bytes, name: str, *, remember: bool) -> Document:
+        """`remember` is for apps, which send a chat's files again with each turn."""
+        person = work.caller.person.id
         key = person, await asyncio.to_thread(lambda: hashlib.sha256(data).digest() + name.encode())
         decoder = self._decoder_of(person)
         if not (document := self._known.get(key)) and is_recording(data):
-            document = await listen()
+            from hearthd.serving.speech.transcription import read_voice_note
+
+            document = await read_voice_note(work, data, self._scratch_folder)
             remember &= not document.problem  # The owner may add the model that was lacking.
         elif not document:
             # One at a time, or a person who cancels could queue up files without end.

@@ -1,4 +1,4 @@
-"""The one path from a request to the engine and back. Every dialect reads the same updates."""
+"""One request while its model answers it. Every dialect reads the same updates."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from hearthd import limits
 from hearthd.errors import HearthError, for_the_user
 from hearthd.hosting.client import ModelClient
 from hearthd.hosting.model import Model
-from hearthd.protocol.messages import Cancel, CountTokens, EndReasoning, Prepare, Prepared, Render, Start
+from hearthd.ops.metrics import Metrics
+from hearthd.protocol.messages import Cancel, EndReasoning, Prepare, Prepared, Start
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import (
     Choice,
@@ -26,9 +27,7 @@ from hearthd.protocol.updates import (
     Text,
     Usage,
 )
-from hearthd.serving.admission import Work
-from hearthd.serving.calls import call_leased, call_model
-from hearthd.serving.rules import for_caller
+from hearthd.serving.work import Work
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,43 +58,14 @@ class Delta:
 Update = Waiting | Delta | Choice
 
 
-@contextlib.asynccontextmanager
-async def generate(
-    work: Work, model: Model, request: GenerationRequest, *, stream: bool, scope: str = ""
-) -> AsyncIterator[Generation]:
-    """Refusals are raised on entry, unless a stream's model is slow to load. Leaving cancels the answer."""
-    request = await for_caller(work, model, request)
-    generation = Generation(work, model, request, scope or work.caller.person.id)
-    try:
-        await generation.wait_for_start(limits.SILENT_LOAD_SECONDS if stream else None)
-        yield generation
-    finally:
-        generation.cancel()
-
-
-async def count_tokens(work: Work, model: Model, request: GenerationRequest) -> int:
-    """The length of the prompt that `generate` would build, even if that would not fit."""
-    return await call_model(
-        work, model, CountTokens(await _bounded(work, model, request), work.caller.person.id)
-    )
-
-
-async def render_prompt(work: Work, model: Model, request: GenerationRequest) -> str:
-    return await call_model(work, model, Render(await _bounded(work, model, request), work.caller.person.id))
-
-
-async def _bounded(work: Work, model: Model, request: GenerationRequest) -> GenerationRequest:
-    """For work that no context limits."""
-    if sum(len(message.content) for message in request.messages) > limits.TOKENIZE_CHARACTERS:
-        raise HearthError(f"At most {limits.TOKENIZE_CHARACTERS} characters are counted at once. Send less.")
-    return await for_caller(work, model, request)
-
-
 class Generation:
     """It is waiting for tokens and its model, then preparing its prompt, then running, and then ended."""
 
-    def __init__(self, work: Work, model: Model, request: GenerationRequest, scope: str) -> None:
+    def __init__(
+        self, work: Work, model: Model, request: GenerationRequest, scope: str, metrics: Metrics
+    ) -> None:
         self._work = work
+        self._metrics = metrics
         self._loop = asyncio.get_running_loop()
         self._client: ModelClient | None = None
         self._call_id = 0
@@ -115,8 +85,9 @@ class Generation:
         self.tokens = 0  # Of the longest answer so far.
         self.usage = Usage()  # Complete once every choice has ended.
         self.load_seconds = 0.0
-        work.on_abort, work.describe = self.cancel, self._describe
-        self._task = asyncio.create_task(self._run(request, scope, work.take_slots(request.n)))
+        work.on_abort(self.cancel)
+        work.show_progress(self._describe)
+        self._task = asyncio.create_task(self._run(request, scope, work.take_places(request.n)))
         self._task.add_done_callback(self._end_the_rest)
         work.outlast(self._task)  # The engine says what was used even after a cancel.
 
@@ -189,8 +160,8 @@ class Generation:
         async with model.lease(requester) as client:
             self.state, self.load_seconds = "preparing", self._loop.time() - asked_at
             self._client, self._call_id = client, client.new_id()
-            prepared = self.prepared = await call_leased(
-                work, model, client, Prepare(request, scope), self._call_id
+            prepared = self.prepared = await work.call_leased(
+                model, client, Prepare(request, scope), self._call_id
             )
             work.keep_tokens(prepared.prompt_tokens + request.n * prepared.max_tokens)
             self.state, self.waiting = "running", Waiting(prompt_total=prepared.prompt_tokens)
@@ -224,24 +195,28 @@ class Generation:
                 self._end()
 
     def _end(self) -> None:
-        work, ran, self.state = self._work, self.state == "running", "ended"
+        work = self._work
+        was_running = self.state == "running"
+        self.state = "ended"
         self._heartbeat.cancel()
         self._started.set()
         last = next((ended for ended in self._endings if ended.error), self._endings[-1])
-        work.outcome = last.error.code if last.error else last.reason
-        if not ran:
+        outcome = last.error.code if last.error else last.reason
+        if not was_running:
+            work.record_outcome(outcome)
             work.keep_tokens(0)
             return
         # The choices share one prompt: it counts once, as the choice that computed it saw it.
         first = max((ended.usage for ended in self._endings), key=lambda usage: usage.prefill_tokens)
-        work.usage = self.usage = replace(
+        self.usage = replace(
             first,
             prompt_tokens=self.prepared.prompt_tokens,
             completion_tokens=sum(ended.usage.completion_tokens for ended in self._endings),
             answer_seconds=max(ended.usage.answer_seconds for ended in self._endings),
         )
         if work.purpose != "read-ahead":
-            work.admission.metrics.observe(self.usage, last.reason)
+            self._metrics.observe(self.usage, last.reason)
+        work.record_outcome(outcome, self.usage)
         work.charge(self.usage)
 
     def _describe(self) -> dict[str, Any]:

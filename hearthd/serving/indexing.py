@@ -15,17 +15,20 @@ from hearthd.errors import HearthError
 from hearthd.helper import Helper, HelperEndedError
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
-from hearthd.hosting.supervisor import Requester
 from hearthd.protocol.attachments import Document
-from hearthd.protocol.messages import BatchTexts, Embed
-from hearthd.serving.retrieval_models import prefixes_of
+from hearthd.protocol.messages import BatchTexts
+from hearthd.serving.admission import Admission
+from hearthd.serving.caller import Caller
+from hearthd.serving.embedding import embed_for_search, prefixes_of
+from hearthd.store.keys import Key
 from hearthd.store.libraries import Library, LibraryStore
+from hearthd.store.people import Person
 
 log = logging.getLogger("hearthd.libraries")
 
 _TURN_SECONDS = 5.0  # Of one library's reading or embedding, before the others have theirs.
 _BATCH_PASSAGES = 16
-_INDEXER = Requester("", background=True)
+_INDEXER = Caller(Key("", "", background=True), Person("", ""), by_address=True)
 
 
 @dataclass
@@ -42,7 +45,10 @@ class _Followed:
 class Indexing:
     """Text and vectors have a task each, so that words can be searched while an embedder waits for memory."""
 
-    def __init__(self, libraries: list[Library], store: LibraryStore, host: ModelHost) -> None:
+    def __init__(
+        self, libraries: list[Library], store: LibraryStore, host: ModelHost, admission: Admission
+    ) -> None:
+        self._admission = admission
         self._followed, self._store, self._host = [_Followed(each) for each in libraries], store, host
         # The one that reads files leaves when idle, with the large libraries that it has imported.
         self._scanner = Helper(indexer.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=60)
@@ -148,8 +154,7 @@ class Indexing:
             async with asyncio.timeout(3 * _TURN_SECONDS):
                 while self._host.is_answering:  # noqa: ASYNC110
                     await asyncio.sleep(0.25)
-        prefix, vectors = prefixes_of(model)[1], []
-        async with model.lease(_INDEXER) as client:
-            for batch in await client.call(BatchTexts([prefix + text for text in texts], truncate=True)):
-                vectors += await client.call(Embed(batch, None, base64=True, background=True))
-        return vectors
+        _, prefix = prefixes_of(model)
+        inputs = BatchTexts([prefix + text for text in texts], truncate=True)
+        with contextlib.closing(self._admission.admit(_INDEXER, "indexing")) as work:
+            return await embed_for_search(work, model, inputs)

@@ -8,20 +8,28 @@ from typing import TYPE_CHECKING
 from hearthd.errors import not_found
 from hearthd.helper import Helper
 from hearthd.hosting.host import ModelHost
+from hearthd.hosting.model import Model
+from collections.abc import Sequence
+from hearthd.serving.admission import Admission
 from hearthd.serving.caller import Caller
 from hearthd.store.database import Database
 from hearthd.store.libraries import Library, LibraryStore
 from hearthd.store.names import folded
+from hearthd.store.watcher import DatabaseWatcher
 
 if TYPE_CHECKING:
     from hearthd.serving.indexing import Indexing
 
 
 class Libraries:
-    def __init__(self, database: Database, host: ModelHost) -> None:
+    def __init__(
+        self, database: Database, watcher: DatabaseWatcher, host: ModelHost, admission: Admission
+    ) -> None:
         self.store = LibraryStore(database)
         self.on_changed: Callable[[Library], None] = lambda _: None
         self._host = host
+        self._admission = admission
+        self._follower = watcher.follow("libraries", self._reread)
         self._every: list[Library] | None = None
         self._indexing: Indexing | None = None
         self._refreshing = asyncio.Lock()
@@ -42,6 +50,17 @@ class Libraries:
             return library
         raise not_found("library")
 
+    def for_turn(
+        self, caller: Caller, model: Model, picked: Sequence[str]
+    ) -> tuple[list[Library], list[str]]:
+        """The libraries that the person picked and their assistant's, and a sentence on any that is gone."""
+        found = [library for library in self.open_to(caller) if library.id in picked]
+        problems = []
+        if len(found) < len(set(picked)):
+            problems.append("A library that was picked is no longer there.")
+        found += self.named(caller, model.entry.options.libraries)
+        return list(dict.fromkeys(found)), problems
+
     def named(self, caller: Caller, names: tuple[str, ...]) -> list[Library]:
         """For an assistant. Nobody can feed it their own text by sharing a library of the same name."""
         wanted = set(map(folded, names))
@@ -49,7 +68,10 @@ class Libraries:
         return list({folded(each.name): each for each in oldest_last if folded(each.name) in wanted}.values())
 
     async def refresh(self) -> None:
-        """Call it when the database may have changed."""
+        """For a route that has changed a library. Returns when the change is in force."""
+        await self._follower.reload()
+
+    async def _reread(self) -> None:
         async with self._refreshing:
             if (every := await asyncio.to_thread(self.store.every)) == self._every or self._host.stopping:
                 return
@@ -79,4 +101,4 @@ class Libraries:
     def _start_indexing(self, every: list[Library]) -> "Indexing":
         from hearthd.serving.indexing import Indexing
 
-        return Indexing(every, self.store, self._host)
+        return Indexing(every, self.store, self._host, self._admission)

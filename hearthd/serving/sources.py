@@ -1,4 +1,7 @@
-"""Finds the passages that bear on a question: in libraries, in long attachments and on the web."""
+"""From a question to the sources in its turn, for the page and for apps.
+
+Sources come from libraries, from long attachments and from the web.
+"""
 
 import asyncio
 import logging
@@ -9,18 +12,18 @@ from itertools import chain, zip_longest
 
 import orjson
 
-from hearthd.documents import search, web
-from hearthd.documents.passages import Passage
 from hearthd.errors import HearthError, unavailable
 from hearthd.helper import HelperEndedError
+from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
-from hearthd.protocol.attachments import Document
+from hearthd.protocol.attachments import PLACEHOLDER, Document, Source
 from hearthd.protocol.messages import BatchTexts, Tokenize
-from hearthd.serving.admission import Work
-from hearthd.serving.calls import call_model
-from hearthd.serving.embedding import embed_for_search
-from hearthd.serving.retrieval_models import from_0_to_1, prefixes_of
-from hearthd.store.chat_parts import Source
+from hearthd.protocol.requests import GenerationRequest
+from hearthd.serving.caller import Caller
+from hearthd.serving.embedding import embed_for_search, from_0_to_1, prefixes_of
+from hearthd.serving.libraries import Libraries
+from hearthd.serving.work import Work
+from hearthd.store.chat_parts import Search
 from hearthd.store.libraries import Library
 
 log = logging.getLogger("hearthd.libraries")
@@ -30,131 +33,231 @@ _BYTES_A_TOKEN = 4
 _CANDIDATES = 10
 _QUESTION_CHARACTERS = 1000
 _WEB_CHARACTERS = 600
-# A passage under the first does not fit. Nor does one far below the best, which would only distract.
-_LEAST_SCORE, _LEAST_RERANKED, _SHARE_OF_BEST = 0.25, 0.002, 0.6
+_LEAST_SCORE = 0.25
+_LEAST_RERANKED = 0.002
+_SHARE_OF_BEST = 0.6
 _UNRELATED = ("The second movement opens with a slow theme for horns.", "Whisk two eggs into the flour.")
 
+# Told only to admit what the sources lack, a model refuses questions that need none.
+_OWN_KNOWLEDGE = "answer a general question from your own knowledge"
+_NO_GUESSING = "If it asks about the user's own papers or affairs, say that you found nothing"
+_NOTHING = f"[A search found no source for this, so {_OWN_KNOWLEDGE}. {_NO_GUESSING}.]\n"
+_ENDING = (
+    "[End of sources. Use them to answer what follows. "
+    f"If they do not hold the answer, {_OWN_KNOWLEDGE}. {_NO_GUESSING}.]\n"
+)
 
-async def search_libraries(
-    work: Work, libraries: Sequence[Library], questions: Sequence[str], count: int, *, rerank: bool = True
-) -> list[list[Passage]]:
-    """The best passages for each question. It does without an embedder or a reranker that fails."""
-    service, embedder = work.admission.libraries, work.admission.host.defaults.get("embedding")
-    queries = [search.Query(question[:_QUESTION_CHARACTERS]) for question in questions]
-    if embedder:
-        asked, passage = prefixes_of(embedder)
-        texts = [*(passage + text for text in _UNRELATED), *(asked + query.text for query in queries)]
-        try:
-            one, other, *own = await embed_for_search(work, embedder, BatchTexts(texts, truncate=True))
-            fingerprint = embedder.entry.file.fingerprint
-            queries = [
-                search.Query(q.text, fingerprint, v, (one, other)) for q, v in zip(queries, own, strict=True)
+
+def as_prompt(sources: Sequence[Source]) -> str:
+    """The text goes in the question's own turn, so that earlier turns stay in the prompt cache."""
+    if not sources:
+        return _NOTHING
+    parts = []
+    for number, source in enumerate(sources, 1):
+        page = f"page {source.page}" if source.page else ""
+        where = ", ".join(filter(None, (source.name, page, source.heading)))
+        parts.append(f"[Source {number}: {where}]\n{source.text}")
+    return "\n\n".join([*parts, _ENDING])
+
+
+class SourceFinder:
+    """It imports what searches only when it is used."""
+
+    def __init__(self, libraries: Libraries, host: ModelHost) -> None:
+        self._libraries = libraries
+        self._host = host
+
+    def may_search_web(self, caller: Caller) -> bool:
+        return bool(self._host.settings.search_url) and caller.person.rules.web_search
+
+    async def add_to_last_turn(
+        self, work: Work, model: Model, request: GenerationRequest
+    ) -> GenerationRequest:
+        """For an app's request, which can have only its assistant's sources."""
+        turns = [at for at, message in enumerate(request.messages) if message.role == "user"]
+        questions = [request.messages[at].content.replace(PLACEHOLDER, "") for at in turns[-2:]]
+        search = await self.find(work, model, questions, Search()) if questions else None
+        if not search:
+            return request
+        messages = list(request.messages)
+        last = messages[turns[-1]]
+        messages[turns[-1]] = replace(last, content=f"{as_prompt(search.sources)}\n{last.content}")
+        return replace(request, messages=tuple(messages))
+
+    async def find(
+        self,
+        work: Work,
+        model: Model,
+        questions: Sequence[str],
+        asked: Search,
+        documents: Mapping[str, tuple[str, Document]] | None = None,
+        tokens_taken: int = 0,
+    ) -> Search | None:
+        """`asked`, with as many sources as a turn has room for. None if there is nowhere to search.
+
+        `questions` ends with the newest. `documents` are attachments to search, by id and with their names.
+        `tokens_taken` counts the attachments that go whole in the same turn.
+        """
+        libraries, problems = self._libraries.for_turn(work.caller, model, asked.libraries)
+        if not (libraries or problems or documents or asked.web):
+            return None
+        queries = _queries(questions)
+        searches = []
+        if documents:
+            searches.append(self._in_documents(work, documents, queries, has_other_text=bool(tokens_taken)))
+        if libraries:
+            searches.append(self._in_libraries(work, libraries, queries))
+        if asked.web and questions[-1].strip():
+            searches.append(self._on_the_web(questions[-1], problems))
+        rankings = [ranking for found in await asyncio.gather(*searches) for ranking in found]
+        tokens = min(_SOURCE_TOKENS, (model.context - tokens_taken) // 4)
+        sources = await _fit_to_tokens(work, model, _interleaved(rankings), tokens)
+        return asked.model_copy(update={"sources": sources, "problems": problems, "done": True})
+
+    async def search_libraries(
+        self, work: Work, libraries: Sequence[Library], queries: Sequence[str], count: int, *, rerank: bool
+    ) -> list[list[Source]]:
+        """The best passages for each query, however weak."""
+        rankings = await self._candidates(work, libraries, queries, max(count, _CANDIDATES))
+        if rerank:
+            rankings = [
+                await self._reranked(work, query, passages) or passages
+                for query, passages in zip(queries, rankings, strict=True)
             ]
-        except HearthError as error:
-            log.debug("Searching by words alone: %s", error)
-    paths = {library.id: service.store.index_of(library) for library in libraries}
-    found = await _search(work, search.in_libraries, paths, queries, max(count, _CANDIDATES))
-    if rerank:
-        found = [await _reranked(work, q.text, each) for q, each in zip(queries, found, strict=True)]
-    return [each[:count] for each in found]
+        return [passages[:count] for passages in rankings]
 
+    async def _in_libraries(
+        self, work: Work, libraries: Sequence[Library], queries: Sequence[str]
+    ) -> list[list[Source]]:
+        return await self._relevant(
+            work, queries, await self._candidates(work, libraries, queries, _CANDIDATES)
+        )
 
-async def find_sources(
-    work: Work,
-    model: Model,
-    questions: Sequence[str],
-    libraries: Sequence[Library],
-    documents: Mapping[str, tuple[str, Document]],
-    *,
-    on_the_web: bool = False,
-    taken: int = 0,
-) -> tuple[list[Source], list[str]]:
-    """As many sources as a turn has room for, and what went wrong.
+    async def _in_documents(
+        self,
+        work: Work,
+        documents: Mapping[str, tuple[str, Document]],
+        queries: Sequence[str],
+        *,
+        has_other_text: bool,
+    ) -> list[list[Source]]:
+        from hearthd.documents import search
 
-    `questions` ends with the newest. `taken` is the tokens of the documents that go whole in its turn.
-    """
-    # "And when does it end?" means nothing alone, but a new subject must not be buried under the old one.
-    asked = [questions[-1], *(f"{each[-300:]} {questions[-1]}" for each in questions[-2:-1])]
-    problems: list[str] = []
+        by_words = [search.Query(query[:_QUESTION_CHARACTERS]) for query in queries]
+        *candidates, samples = await self._run(search.in_documents, documents, by_words, _CANDIDATES)
+        rankings = await self._relevant(work, queries, candidates)
+        # When nothing matches, samples from all over the document are better than no text at all.
+        return rankings if any(rankings) or has_other_text else [samples]
 
-    async def attached() -> list[list[Source]]:
-        queries = [search.Query(each[:_QUESTION_CHARACTERS]) for each in asked]
-        *found, spread = await _search(work, search.in_documents, documents, queries, _CANDIDATES)
-        ranked = [
-            _fitting(await _reranked(work, q.text, each)) for q, each in zip(queries, found, strict=True)
-        ]
-        return ranked if any(ranked) or taken else [list(map(_source, spread))]
+    async def _on_the_web(self, question: str, problems: list[str]) -> list[list[Source]]:
+        from hearthd.documents import web
 
-    async def shelved() -> list[list[Source]]:
-        return [_fitting(each) for each in await search_libraries(work, libraries, asked, _CANDIDATES)]
-
-    async def online() -> list[list[Source]]:
         try:
-            found = await asyncio.to_thread(
-                web.search_web, work.admission.host.settings.search_url or "", asked[0]
-            )
+            results = await asyncio.to_thread(web.search_web, self._host.settings.search_url or "", question)
         except HearthError as error:
             log.warning("The web was not searched, because %s.", error)
             problems.append(f"The web was not searched, because {error.message}.")
             return []
-        return [
-            [
-                Source(name=title[:200] or url[:200], url=url[:2000], text=text[:_WEB_CHARACTERS])
-                for title, url, text in found
-                if text
-            ]
+        sources = [
+            Source(text[:_WEB_CHARACTERS], name=(title or url)[:200], url=url[:2000])
+            for title, url, text in results
+            if text
         ]
+        return [sources]
 
-    wanted = [(attached, documents), (shelved, libraries), (online, on_the_web and asked[0].strip())]
-    lists = chain.from_iterable(await asyncio.gather(*(step() for step, needed in wanted if needed)))
-    in_turns = list(dict.fromkeys(filter(None, chain.from_iterable(zip_longest(*lists)))))
-    tokens = min(_SOURCE_TOKENS, (model.context - taken) // 4)
-    if not (text := "\n".join(each.text for each in _within(in_turns, tokens * _BYTES_A_TOKEN))):
-        return [], problems
-    # A table of numbers, or a script that the model knows little of, takes several times as many tokens.
-    counted = await call_model(work, model, Tokenize(text, special=False, framed=False))
-    return _within(in_turns, int(tokens * min(_BYTES_A_TOKEN, len(text.encode()) / len(counted)))), problems
+    async def _candidates(
+        self, work: Work, libraries: Sequence[Library], texts: Sequence[str], count: int
+    ) -> list[list[Source]]:
+        """By words and by vectors, or by words alone if there is no embedder or it fails."""
+        from hearthd.documents import search
+
+        queries = [search.Query(text[:_QUESTION_CHARACTERS]) for text in texts]
+        if embedder := self._host.defaults.get("embedding"):
+            query_prefix, passage_prefix = prefixes_of(embedder)
+            inputs = [passage_prefix + text for text in _UNRELATED]
+            inputs += [query_prefix + query.text for query in queries]
+            try:
+                vectors = await embed_for_search(work, embedder, BatchTexts(inputs, truncate=True))
+            except HearthError as error:
+                log.debug("Searching by words alone: %s", error)
+            else:
+                unrelated = tuple(vectors[: len(_UNRELATED)])
+                queries = [
+                    search.Query(query.text, embedder.entry.file.fingerprint, vector, unrelated)
+                    for query, vector in zip(queries, vectors[len(_UNRELATED) :], strict=True)
+                ]
+        paths = {library.id: self._libraries.store.index_of(library) for library in libraries}
+        return await self._run(search.in_libraries, paths, queries, count)
+
+    async def _relevant(
+        self, work: Work, queries: Sequence[str], rankings: Sequence[list[Source]]
+    ) -> list[list[Source]]:
+        """Drops passages that score too low, or so far below the best that they would only distract."""
+        relevant = []
+        for query, candidates in zip(queries, rankings, strict=True):
+            reranked = await self._reranked(work, query, candidates)
+            passages = reranked or candidates
+            best = passages[0].score if passages else 0.0
+            least = max(_LEAST_RERANKED, best / 100) if reranked else max(_LEAST_SCORE, best * _SHARE_OF_BEST)
+            relevant.append([passage for passage in passages if passage.score >= least])
+        return relevant
+
+    async def _reranked(self, work: Work, query: str, passages: list[Source]) -> list[Source] | None:
+        """None if there is no reranker, or it fails."""
+        reranker = self._host.defaults.get("rerank")
+        if not (reranker and passages):
+            return None
+        texts = [f"{passage.name}\n{passage.text}" for passage in passages]
+        inputs = BatchTexts(texts, truncate=True, query=query[:_QUESTION_CHARACTERS])
+        try:
+            rows = await embed_for_search(work, reranker, inputs)
+        except HearthError as error:
+            log.debug("Searching without the reranker: %s", error)
+            return None
+        scored = [
+            replace(passage, score=from_0_to_1(reranker, orjson.loads(row)[0]))
+            for passage, row in zip(passages, rows, strict=True)
+        ]
+        return sorted(scored, key=lambda passage: -passage.score)
+
+    async def _run(
+        self, function: Callable[..., list[list[Source]]], *arguments: object
+    ) -> list[list[Source]]:
+        """In the process that searches."""
+        try:
+            return await self._libraries.searcher.run(function, *arguments)
+        except (HelperEndedError, sqlite3.Error) as error:
+            log.warning("A search failed: %s", error)
+            self._libraries.check_indexes()
+            raise unavailable("The search failed. Try again shortly.", "server_busy") from error
 
 
-async def _search(
-    work: Work, function: Callable[..., list[list[Passage]]], *arguments: object
-) -> list[list[Passage]]:
-    try:
-        return await work.admission.libraries.searcher.run(function, *arguments)
-    except (HelperEndedError, sqlite3.Error) as error:
-        log.warning("A search failed: %s", error)
-        work.admission.libraries.check_indexes()
-        raise unavailable("The search failed. Try again shortly.", "server_busy") from error
+def _queries(questions: Sequence[str]) -> list[str]:
+    """The newest question alone, and with the one before it.
+
+    "And when does it end?" means nothing alone, but a new subject must not be buried under the old one.
+    """
+    newest = questions[-1]
+    if len(questions) == 1:
+        return [newest]
+    return [newest, f"{questions[-2][-300:]} {newest}"]
 
 
-def _source(passage: Passage) -> Source:
-    return Source.model_validate(vars(passage))
+def _interleaved(rankings: Sequence[list[Source]]) -> list[Source]:
+    """The best of each ranking, then the second best of each, and so on. Each source comes once."""
+    in_turns = chain.from_iterable(zip_longest(*rankings))
+    return list(dict.fromkeys(replace(source, score=0.0) for source in in_turns if source))
 
 
-async def _reranked(work: Work, question: str, passages: list[Passage]) -> list[Passage]:
-    if not (passages and (model := work.admission.host.defaults.get("rerank"))):
-        return passages
-    texts = [f"{each.name}\n{each.text}" for each in passages]
-    try:
-        rows = await embed_for_search(work, model, BatchTexts(texts, True, question))
-    except HearthError as error:
-        log.debug("Searching without the reranker: %s", error)
-        return passages
-    scores = [from_0_to_1(model, orjson.loads(row)[0]) for row in rows]
-    ranked = [replace(each, score=score, reranked=True) for each, score in zip(passages, scores, strict=True)]
-    return sorted(ranked, key=lambda each: -each.score)
-
-
-def _fitting(passages: list[Passage]) -> list[Source]:
-    if not passages:
+async def _fit_to_tokens(work: Work, model: Model, sources: list[Source], tokens: int) -> list[Source]:
+    likely = _within(sources, tokens * _BYTES_A_TOKEN)
+    text = "\n".join(source.text for source in likely)
+    if not text:
         return []
-    best = passages[0]
-    least = (
-        max(_LEAST_RERANKED, best.score / 100)
-        if best.reranked
-        else max(_LEAST_SCORE, best.score * _SHARE_OF_BEST)
-    )
-    return [_source(each) for each in passages if each.score >= least]
+    # A table of numbers, or a script that the model knows little of, takes several times as many tokens.
+    counted = await work.call(model, Tokenize(text, special=False, framed=False))
+    bytes_a_token = min(_BYTES_A_TOKEN, len(text.encode()) / len(counted))
+    return _within(sources, int(tokens * bytes_a_token))
 
 
 def _within(sources: list[Source], budget: int) -> list[Source]:
@@ -163,7 +266,8 @@ def _within(sources: list[Source], budget: int) -> list[Source]:
     for source in sources:
         size = len(source.text.encode()) + len(source.name) + 30
         if not kept and size > budget:
-            return [source.model_copy(update={"text": source.text.encode()[:budget].decode(errors="ignore")})]
+            return [replace(source, text=source.text.encode()[:budget].decode(errors="ignore"))]
         if size <= budget and source.text not in kept:
-            kept[source.text], budget = source, budget - size
+            kept[source.text] = source
+            budget -= size
     return list(kept.values())

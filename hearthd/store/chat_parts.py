@@ -1,11 +1,11 @@
 """A stored chat's parts. The page and the export file have them in the same form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from hearthd.protocol.attachments import MOST_ATTACHMENTS
+from hearthd.protocol.attachments import MOST_ATTACHMENTS, Source
 
 Id = Annotated[str, Field(min_length=1, max_length=200)]
 
@@ -17,20 +17,6 @@ class File(BaseModel):
     name: str
     picture: bool
     size: int
-
-
-class Source(BaseModel):
-    """A passage that the model was given: of a library's file, of an attachment, or from the web."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    name: str
-    text: str
-    page: int = 0
-    heading: str = ""
-    library: str = ""
-    file: str = ""
-    url: str = ""
 
 
 class Search(BaseModel):
@@ -81,8 +67,7 @@ class StoredMessage(BaseModel):
         if not self.search:
             return self
         sources = [
-            each.model_copy(update={"library": "", "file": ""}) if each.library else each
-            for each in self.search.sources
+            replace(each, library="", file="") if each.library else each for each in self.search.sources
         ]
         return self.model_copy(
             update={"search": self.search.model_copy(update={"libraries": [], "sources": sources})}

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
-import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,28 +12,26 @@ from hearthd.store.database import Database
 from hearthd.store.keys import Key, hash_key, read_keys
 from hearthd.store.ledger import Ledger
 from hearthd.store.people import SHARED, Person, read_people
-
-log = logging.getLogger("hearthd.auth")
+from hearthd.store.watcher import DatabaseWatcher
 
 P = ParamSpec("P")
 T = TypeVar("T")
-FRESH_SECONDS = 1.0
 PATIENCE_SECONDS = 0.25
 
 
 class KeyCache:
-    """It reads on demand, not on a timer, so that idling costs nothing."""
-
-    def __init__(self, database: Database, ledger: Ledger, api_key: str | None) -> None:
+    def __init__(
+        self, database: Database, watcher: DatabaseWatcher, ledger: Ledger, api_key: str | None
+    ) -> None:
         self._database = database
         self._ledger = ledger
         self._fixed = [Key(SHARED, hash_key(api_key), person=SHARED)] if api_key else []
+        self._follower = watcher.follow("keys", self._reread)
+        self._next_expiry: asyncio.TimerHandle | None = None
         self.keys, self.people = self._read()
-        self.on_removed: Callable[[str], object] = lambda person: None
-        self.on_changed: Callable[[str], object] = lambda person: None  # Their name, rules or PIN.
-        self._read_at = -math.inf  # The first start adds its key after this.
-        self._reading: asyncio.Task[None] | None = None
-        self._problem = ""
+        self.on_keys_changed: Callable[[], object] = lambda: None  # Also called when a key expires.
+        self.on_person_removed: Callable[[str], object] = lambda person: None
+        self.on_person_changed: Callable[[str], object] = lambda person: None  # Their name, rules or PIN.
 
     def find(self, secret: str) -> Key | None:
         """By its own secret, or its browsers'. Looking up hashes leaks nothing about a key through timing."""
@@ -49,13 +45,10 @@ class KeyCache:
         return self.people.get(key.person) or Person(key.person, key.name)
 
     async def refresh(self) -> None:
-        moment = time.monotonic() - FRESH_SECONDS
-        if self._read_at > moment:  # Most requests end here, and need no timer.
-            return
-        # A writer on a slow disk can hold the file for seconds. The keys in hand will do until then.
+        """A writer on a slow disk can hold the file for seconds. The keys in hand will do until then."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE_SECONDS):
-                await self._read_since(moment)
+                await self._follower.catch_up()
 
     async def change(self, write: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs `write` on a thread, and returns once its change is in force."""
@@ -64,33 +57,30 @@ class KeyCache:
         return result
 
     async def reload(self) -> None:
-        await self._read_since(time.monotonic())
-
-    async def _read_since(self, moment: float) -> None:
-        """A read that is under way may have begun too early, and missed a change."""
-        while self._read_at <= moment:
-            self._reading = self._reading or asyncio.create_task(self._reread())
-            await asyncio.wait([self._reading])
+        await self._follower.reload()
 
     async def _reread(self) -> None:
-        began, before = time.monotonic(), self.people
-        try:
-            (self.keys, self.people), today = await asyncio.to_thread(
-                lambda: (self._read(), self._ledger.read_today())
-            )
-            self._ledger.catch_up(today)
-            self._problem = ""
-        except HearthError as error:
-            if error.message != self._problem:
-                log.error("Keeping the keys as they were: %s", error)
-            self._problem = error.message
-        finally:
-            self._read_at, self._reading = began, None
-        for person, old in before.items():
-            if person not in self.people:
-                self.on_removed(person)
-            elif self.people[person] != old:
-                self.on_changed(person)
+        keys, people = await asyncio.to_thread(self._read)
+        self._ledger.catch_up(await asyncio.to_thread(self._ledger.read_today))
+        earlier_people = self.people
+        self.keys = keys
+        self.people = people
+        self._announce_keys()
+        for person_id, earlier in earlier_people.items():
+            if person_id not in people:
+                self.on_person_removed(person_id)
+            elif people[person_id] != earlier:
+                self.on_person_changed(person_id)
+
+    def _announce_keys(self) -> None:
+        """Now, and again when the next key expires."""
+        if self._next_expiry:
+            self._next_expiry.cancel()
+        expiries = [key.expires for key in self.keys.values() if key.expires and not key.expired]
+        if expiries:
+            seconds = min(expiries) - time.time()
+            self._next_expiry = asyncio.get_running_loop().call_later(seconds, self._announce_keys)
+        self.on_keys_changed()
 
     def refusal_of(self, key: Key | None) -> HearthError:
         """For a key that has ended, or changed hands. The page's `oldKey` goes by these words."""

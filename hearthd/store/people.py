@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict, Field
+
 from hearthd.errors import HearthError
 from hearthd.store import chats
 from hearthd.store.database import Database
@@ -28,6 +30,18 @@ class Person:
     created: float = 0.0
     rules: PersonRules = field(default_factory=PersonRules)
     pin: str = ""  # Salted and hashed.
+
+
+class Preferences(BaseModel):
+    """A person's own settings for the page's chats. They follow the person to every device."""
+
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+
+    system: str = Field("", max_length=100_000)
+    temperature: float | None = Field(None, ge=0, le=100)
+    length: int | None = Field(None, ge=1, le=1 << 24)
+    language: str = Field("", pattern="^[a-z]{0,3}$")  # The one that they speak. Empty is any.
+    model: str = Field("", max_length=200)  # For new chats.
 
 
 def check_removable(person: Person, *, api_key_is_set: bool) -> None:

@@ -17,13 +17,14 @@ from hearthd.protocol.messages import BatchTexts
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling
 from hearthd.serving.admission import Admission
 from hearthd.serving.caller import Caller
-from hearthd.serving.embedding import embed
-from hearthd.serving.generation import generate
-from hearthd.serving.libraries import Libraries
+from hearthd.serving.documents import DocumentReader
+from hearthd.serving.embedding import embed_for_app
+from hearthd.serving.generator import Generator
 from hearthd.store.database import Database
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import KeyStore
 from hearthd.store.ledger import Ledger
+from hearthd.store.watcher import DatabaseWatcher
 from settings import Settings
 from tests.hosting import counting_kind
 
@@ -51,27 +52,26 @@ def test_background_work_answers_and_embeds_and_is_charged(real_model, embedding
         async with hosting(
             tmp_path, checked(real_model, "chat"), checked(embedding_model, "vectors")
         ) as host:
-            key_cache = KeyCache(database, ledger := Ledger(database), None)
-            admission, [key] = (
-                Admission(host, key_cache, ledger, Metrics(host), Libraries(database, host)),
-                key_cache.keys.values(),
-            )
+            ledger = Ledger(database)
+            key_cache = KeyCache(database, DatabaseWatcher(database), ledger, None)
+            admission = Admission(host, key_cache, ledger)
+            [key] = key_cache.keys.values()
             caller = Caller(key, key_cache.person_of(key))
             question = (Message("user", "What is the capital of France?"),)
             request = GenerationRequest(question, sampling=Sampling(temperature=0), max_tokens=12)
             with contextlib.closing(admission.admit(caller, "answer")) as work:
-                async with generate(
-                    work, work.models.choose("", "chat"), request, stream=False
+                async with Generator(DocumentReader(tmp_path), Metrics(host)).generate(
+                    work, work.allowed_models.choose("", "chat"), request, stream=False
                 ) as generation:
                     [choice] = await generation.collect()
             with contextlib.closing(admission.admit(caller, "embedding")) as work:
-                vectors, tokens = await embed(
-                    work, work.models.choose("", "embedding"), BatchTexts(["a"], True)
+                vectors, tokens = await embed_for_app(
+                    work, work.allowed_models.choose("", "embedding"), BatchTexts(["a"], True)
                 )
             await ledger.close()
             assert "Paris" in choice.text and vectors[0].count(b",") == 383
             used = generation.usage.prompt_tokens + generation.usage.completion_tokens + tokens
-            assert (ledger.tokens_today(work.accounts[1]), admission.in_flight) == (used, set())
+            assert (ledger.tokens_today(work.accounts[1]), set(admission.in_flight)) == (used, set())
 
     asyncio.run(main())
 
@@ -82,11 +82,10 @@ def test_reading_ahead_that_waits_for_a_model_holds_back_no_tokens_from_an_answe
 
     async def main():
         host = ModelHost(Settings(state_dir=tmp_path))
-        key_cache = KeyCache(database, ledger := Ledger(database), None)
-        admission, [key] = (
-            Admission(host, key_cache, ledger, Metrics(host), Libraries(database, host)),
-            key_cache.keys.values(),
-        )
+        ledger = Ledger(database)
+        key_cache = KeyCache(database, DatabaseWatcher(database), ledger, None)
+        admission = Admission(host, key_cache, ledger)
+        [key] = key_cache.keys.values()
         caller = Caller(key, key_cache.person_of(key))
         reading, first, second = (
             admission.admit(caller, each) for each in ("read-ahead", "answer", "answer")

@@ -8,7 +8,6 @@ from datetime import datetime, timedelta
 import pytest
 
 from app import create_app
-from hearthd.api.context import App
 from hearthd.api.stored_responses import StoredResponse
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
@@ -242,8 +241,7 @@ def test_a_removed_person_has_one_row_of_usage_and_a_namesake_another(home):
     wait_until(lambda: rows() == {"Lodger (removed)": 2, "Lodger": 1})
 
 
-def test_nothing_of_a_removed_person_stays_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(App, "add_task", lambda _, work: asyncio.ensure_future(work))  # It is not serving.
+def test_nothing_of_a_removed_person_stays_in_memory(tmp_path):
     app, store = create_app(Settings(state_dir=tmp_path)), KeyStore(Database(tmp_path))
     leaving, staying = (store.add(name).person for name in ("leaving", "staying"))
 

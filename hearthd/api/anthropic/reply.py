@@ -14,7 +14,7 @@ from hearthd.api.common.fields import Json
 from hearthd.api.context import Request
 from hearthd.errors import HearthError
 from hearthd.http.stream import Frames, event, json_reply, write_stream
-from hearthd.serving.generation import Generation, Waiting, count_tokens
+from hearthd.serving.generation import Generation, Waiting
 
 _SIGNATURE = "unsigned"  # Clients drop thinking that has none. hearthd never checks it.
 
@@ -39,13 +39,19 @@ def error_body(error: HearthError) -> Json:
 
 async def count_message(request: Request) -> HTTPResponse:
     body, generation_request = read_messages(request)
-    model = request.allowed.choose(body.model, "chat")
-    return json_reply({"input_tokens": await count_tokens(request.work, model, generation_request)})
+    model = request.allowed_models.choose(body.model, "chat")
+    return json_reply(
+        {
+            "input_tokens": await request.app.ctx.generator.count_tokens(
+                request.work, model, generation_request
+            )
+        }
+    )
 
 
 async def create_message(request: Request) -> HTTPResponse | None:
     body, generation_request = read_messages(request)
-    model = request.allowed.choose(body.model, "chat")
+    model = request.allowed_models.choose(body.model, "chat")
     async with answering(request, model, generation_request, stream=body.stream) as generation:
         identity = "msg_" + secrets.token_hex(12)
         head = {"id": identity, "type": "message", "role": "assistant", "model": model.name}

@@ -7,8 +7,7 @@ from hearthd.api.common.fields import Json
 from hearthd.api.context import Request
 from hearthd.hosting.model import Model
 from hearthd.protocol.requests import GenerationRequest
-from hearthd.serving.assistants import with_own_sources
-from hearthd.serving.generation import Generation, generate
+from hearthd.serving.generation import Generation
 
 
 @contextlib.asynccontextmanager
@@ -16,8 +15,12 @@ async def answering(
     request: Request, model: Model, generation_request: GenerationRequest, *, stream: bool
 ) -> AsyncIterator[Generation]:
     """`generate`, with an assistant's sources, and with headers that say what was dropped to fit."""
-    generation_request = await with_own_sources(request.work, model, generation_request)
-    async with generate(request.work, model, generation_request, stream=stream) as generation:
+    generation_request = await request.app.ctx.sources.add_to_last_turn(
+        request.work, model, generation_request
+    )
+    async with request.app.ctx.generator.generate(
+        request.work, model, generation_request, stream=stream
+    ) as generation:
         if generation.prepared.dropped_tokens or generation.prepared.dropped_messages:
             request.ctx.headers["x-dropped-messages"] = str(generation.prepared.dropped_messages)
             request.ctx.headers["x-dropped-tokens"] = str(generation.prepared.dropped_tokens)
@@ -25,7 +28,7 @@ async def answering(
 
 
 def chat_model(request: Request, data: Json) -> Model:
-    return request.allowed.choose(data.get("model") or request.args.get("model"), "chat")
+    return request.allowed_models.choose(data.get("model") or request.args.get("model"), "chat")
 
 
 def name_in(data: Json) -> str:
@@ -35,4 +38,4 @@ def name_in(data: Json) -> str:
 
 def trims(request: Request, truncation: str | None) -> bool:
     """Whether to drop old turns: as the request says, or else as the server is set."""
-    return truncation == "auto" if truncation else request.models.settings.overflow == "trim"
+    return truncation == "auto" if truncation else request.settings.overflow == "trim"

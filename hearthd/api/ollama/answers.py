@@ -60,7 +60,7 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
     generation_request = body.to_request(request, data)
     # This is how clients ask for loading and unloading.
     empty = not (generation_request.messages or generation_request.prompt or generation_request.suffix)
-    named = request.allowed.find(str(data.get("model", ""))) if empty else None
+    named = request.allowed_models.find(str(data.get("model", ""))) if empty else None
     model = named or chat_model(request, data)
     name = tagged(model.name)
 

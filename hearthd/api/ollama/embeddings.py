@@ -17,7 +17,7 @@ class _Prompt(Body):
 
 async def embed_many(request: Request) -> HTTPResponse:
     body = validate(Inputs, {"input": [], "truncate": True, **read_object(request)})
-    model = request.allowed.choose(body.model, "embedding")
+    model = request.allowed_models.choose(body.model, "embedding")
     vectors, tokens = await vectors_for(request, model, body)
     return json_reply(
         {
@@ -32,7 +32,7 @@ async def embed_many(request: Request) -> HTTPResponse:
 
 async def embed_one(request: Request) -> HTTPResponse:
     body = validate(_Prompt, read_object(request))
-    model = request.allowed.choose(body.model, "embedding")
+    model = request.allowed_models.choose(body.model, "embedding")
     vectors, _ = await vectors_for(
         request, model, Inputs(input=[body.prompt] if body.prompt else [], truncate=body.truncate)
     )

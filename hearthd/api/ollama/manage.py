@@ -26,7 +26,7 @@ async def pull(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     name = name_in(data)
     # Many apps pull their model at every start, to be sure of it. That needs no admin.
-    model = None if name.startswith(("/", ".", "~")) else request.allowed.find(name)
+    model = None if name.startswith(("/", ".", "~")) else request.allowed_models.find(name)
     if model and model.entry.setting and model.problem:
         raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
     is_here = model is not None and await asyncio.to_thread(model.entry.file.path.exists)
@@ -67,7 +67,7 @@ def _progress(loading: Loading) -> Json:
 
 async def delete(request: Request) -> HTTPResponse:
     request.caller.require_admin()
-    models, name = request.models, name_in(read_object(request))
+    models, name = request.all_models, name_in(read_object(request))
     model = models.find(name)
     by_source = [each for each in models.entries if normal(each.source) == normal(name)]
     # A source that several names share does not say which is meant.
@@ -96,10 +96,10 @@ async def create(request: Request) -> HTTPResponse:
             f"hearthd cannot take {', '.join(unknown)} from a Modelfile. Keep FROM a model that is here, "
             "SYSTEM and PARAMETER, or use `python app.py model add` on the server."
         )
-    if not (base := request.models.find(body.base)):
-        raise request.models.not_found(body.base)
+    if not (base := request.all_models.find(body.base)):
+        raise request.all_models.not_found(body.base)
     options |= {"system_prompt": body.system} if body.system else {}
-    host, name = request.models, str(data.get("destination") or name_in(data))
+    host, name = request.all_models, str(data.get("destination") or name_in(data))
     if "ctx" in options:  # The two names share a process, which must still fit.
         entry = catalog_edit.with_options(base.entry, options, "{}")
         await asyncio.to_thread(catalog_edit.verify, entry, host.settings, host.memory.limits_for(None))

@@ -38,7 +38,7 @@ def _details(info: ModelInfo) -> Json:
 
 
 def _modified_at(request: Request, model: Model) -> datetime:
-    return datetime.fromtimestamp(int(model.entry.added or request.models.loaded_at), UTC)
+    return datetime.fromtimestamp(int(model.entry.added or request.all_models.loaded_at), UTC)
 
 
 def _entry(request: Request, model: Model) -> Json:
@@ -73,19 +73,21 @@ async def version(request: Request) -> HTTPResponse:
 
 
 async def tags(request: Request) -> HTTPResponse:
-    return json_reply({"models": [_entry(request, model) for model in await request.allowed.listing()]})
+    return json_reply(
+        {"models": [_entry(request, model) for model in await request.allowed_models.listing()]}
+    )
 
 
 async def running(request: Request) -> HTTPResponse:
-    loaded = [model for model in await request.allowed.listing() if model.state == "ready"]
+    loaded = [model for model in await request.allowed_models.listing() if model.state == "ready"]
     return json_reply({"models": [_loaded_entry(request, model) for model in loaded]})
 
 
 async def show(request: Request) -> HTTPResponse:
     """Any other name gets the default, as it does in a chat."""
     name = name_in(read_object(request))
-    await request.allowed.listing()
-    model = request.allowed.find(name) or request.allowed.choose(name, "chat")
+    await request.allowed_models.listing()
+    model = request.allowed_models.find(name) or request.allowed_models.choose(name, "chat")
     info, options, template = model.info, model.entry.options, ""
     if model.supervisor.kind.generates:
         # LiteLLM and Continue look for these words in the template.

@@ -15,7 +15,7 @@ from hearthd.api.openai.common import ChunkWriter, envelope, whole_reply
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import json_reply
 from hearthd.protocol.updates import CallArguments, CallStart, Choice, Piece, Reasoning, StreamedCall, Text
-from hearthd.serving.generation import Delta, render_prompt
+from hearthd.serving.generation import Delta
 
 
 class _Shape:
@@ -110,7 +110,11 @@ async def apply_template(request: Request) -> HTTPResponse:
     data = read_object(request)
     generation_request = validate(CompletionBody, data).to_request(request, data)
     return json_reply(
-        {"prompt": await render_prompt(request.work, chat_model(request, data), generation_request)}
+        {
+            "prompt": await request.app.ctx.generator.render_prompt(
+                request.work, chat_model(request, data), generation_request
+            )
+        }
     )
 
 

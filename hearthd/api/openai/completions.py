@@ -20,7 +20,6 @@ from hearthd.http.stream import Frames
 from hearthd.protocol.messages import Detokenize
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.protocol.updates import Choice, Logprob
-from hearthd.serving.calls import call_model
 from hearthd.serving.generation import Delta, Generation
 
 
@@ -104,9 +103,7 @@ async def completions(request: Request) -> HTTPResponse | None:
     generation_request, model = body.to_request(request, data), chat_model(request, data)
 
     async def text_of_prompt(prompt: str | tuple[int, ...]) -> str:
-        return (
-            prompt if isinstance(prompt, str) else await call_model(request.work, model, Detokenize(prompt))
-        )
+        return prompt if isinstance(prompt, str) else await request.work.call(model, Detokenize(prompt))
 
     async def each_prompt() -> AsyncGenerator[tuple[_Prompt, Generation], None]:
         for number, prompt in enumerate(body.prompt):

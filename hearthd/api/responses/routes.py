@@ -14,7 +14,7 @@ from hearthd.api.stored_responses import StoredResponse
 from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import Frames, json_reply, write_stream
-from hearthd.serving.generation import Generation, Waiting, count_tokens
+from hearthd.serving.generation import Generation, Waiting
 
 
 async def create_response(request: Request) -> HTTPResponse | None:
@@ -62,7 +62,7 @@ def _compact(data: bytes) -> bytes:
 
 async def count_response(request: Request) -> HTTPResponse:
     data = read_object(request)
-    tokens = await count_tokens(
+    tokens = await request.app.ctx.generator.count_tokens(
         request.work, chat_model(request, data), validate(Create, data).to_request(request, data)
     )
     return json_reply({"object": "response.input_tokens", "input_tokens": tokens})

@@ -17,7 +17,7 @@ from hearthd.serving.speech.transcription import text_of
 async def load(request: Request) -> HTTPResponse:
     """The microphone has opened, and the models can load while the person talks."""
     work = request.work
-    models = [work.models.choose("", "transcription")]
+    models = [work.allowed_models.choose("", "transcription")]
     if "speaking" in request.args:
         models.append(voice_for(work, request.args.get("language", "")))
     await asyncio.gather(*(model.load(work.requester) for model in models))
@@ -26,11 +26,15 @@ async def load(request: Request) -> HTTPResponse:
 
 async def transcript(request: Request) -> HTTPResponse:
     """The body is one utterance."""
-    model, language = request.allowed.choose("", "transcription"), request.args.get("language", "")
-    with scratch_file(request.models.settings.state_dir) as file:
+    model, language = request.allowed_models.choose("", "transcription"), request.args.get("language", "")
+    with scratch_file(request.settings.state_dir) as file:
         await asyncio.to_thread(file.write, request.body)
         return json_reply(
-            {"text": await text_of(request.work, model, file, language, limits.UTTERANCE_SECONDS)}
+            {
+                "text": await text_of(
+                    request.work, model, file, request.settings.state_dir, language, limits.UTTERANCE_SECONDS
+                )
+            }
         )
 
 

@@ -75,5 +75,5 @@ async def write_events(request: Request, audio: AsyncIterable[bytes], tokens: in
 
 async def list_voices(request: Request) -> HTTPResponse:
     """OpenAI has no such route. Open WebUI asks for it, to fill its list."""
-    names = [model.name for model in await request.allowed.listing() if model.kind == "speech"]
+    names = [model.name for model in await request.allowed_models.listing() if model.kind == "speech"]
     return json_reply({"voices": [{"id": name, "name": name} for name in names]})

@@ -62,11 +62,11 @@ async def translate_file(request: Request) -> HTTPResponse | None:
 
 
 async def _answer(request: Request, *, translate: bool) -> HTTPResponse | None:
-    request.models.choose("", "transcription")  # Before a long upload.
+    request.all_models.choose("", "transcription")  # Before a long upload.
     voice_extra.require("transcription")
     from hearthd.http.forms import read_form
 
-    folder = request.models.settings.state_dir
+    folder = request.settings.state_dir
     with scratch_file(folder) as file:
         fields = await read_form(request, file)
         form = validate(_Form, {name: each if name in _LISTS else each[-1] for name, each in fields.items()})

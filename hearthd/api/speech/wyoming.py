@@ -17,17 +17,17 @@ import orjson
 from pydantic import Field
 
 from hearthd import __version__, limits
-from hearthd.api.context import AppContext
+from hearthd.api.services import Services
 from hearthd.api.speech.names import chosen, chosen_voice
 from hearthd.errors import HearthError, for_the_user
 from hearthd.hosting.model import Model
 from hearthd.http.body import Body, parse_json, validate
 from hearthd.protocol.speech import SAMPLE_BYTES, SPEAKING_RATE
-from hearthd.serving.admission import Purpose, Work
 from hearthd.serving.caller import trusted_caller
 from hearthd.serving.speech.codecs import scratch_file
 from hearthd.serving.speech.speaking import Delivery, all_at_once, language_of, speak, voice_for
 from hearthd.serving.speech.transcription import text_of
+from hearthd.serving.work import Purpose, Work
 
 log = logging.getLogger("hearthd.requests")
 
@@ -72,7 +72,7 @@ class _Event:
 
 
 class WyomingServer:
-    def __init__(self, ctx: AppContext, sock: socket.socket) -> None:
+    def __init__(self, ctx: Services, sock: socket.socket) -> None:
         self._ctx, self._socket = ctx, sock
         self._server: asyncio.Server | None = None
         self._open: set[asyncio.Task[None]] = set()
@@ -104,7 +104,7 @@ class WyomingServer:
 
 class _Connection:
     def __init__(
-        self, ctx: AppContext, address: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, ctx: Services, address: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._ctx, self._address = ctx, address
         self._reader, self._writer = reader, writer
@@ -151,7 +151,7 @@ class _Connection:
             return list(model.info.metadata.get("general.languages", []))
 
         with self._work("other") as work:
-            models = await work.models.listing()
+            models = await work.allowed_models.listing()
         listeners = [
             about(each.name, languages=languages(each)) for each in models if each.kind == "transcription"
         ]
@@ -164,7 +164,7 @@ class _Connection:
     async def _transcribe(self, choice: _Choice, event: _Event) -> str:
         shape = validate(_Format, event.data)
         most = min(limits.BODY_BYTES, limits.UTTERANCE_SECONDS * shape.rate * shape.width * shape.channels)
-        with self._work("audio") as work, scratch_file(self._ctx.models.settings.state_dir) as file:
+        with self._work("audio") as work, scratch_file(self._ctx.settings.state_dir) as file:
             model = chosen(work, choice.name, "transcription")
             loading = asyncio.create_task(model.load(work.requester))  # While the person talks.
             try:
@@ -175,7 +175,9 @@ class _Connection:
                             raise HearthError("That is too long for a command.", code="audio_too_long")
                         sound.writeframesraw(event.payload)
                         event = await self._receive()
-                return await text_of(work, model, file, choice.language, limits.UTTERANCE_SECONDS)
+                return await text_of(
+                    work, model, file, self._ctx.settings.state_dir, choice.language, limits.UTTERANCE_SECONDS
+                )
             finally:
                 loading.cancel()
                 await asyncio.gather(loading, return_exceptions=True)
@@ -208,7 +210,7 @@ class _Connection:
         finally:
             if work.charged:
                 log.info(
-                    "%s wyoming %s %.2fs", self._address, work.describe()["model"], time.monotonic() - started
+                    "%s wyoming %s %.2fs", self._address, work.progress()["model"], time.monotonic() - started
                 )
             work.close()
 

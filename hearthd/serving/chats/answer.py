@@ -11,9 +11,10 @@ from hearthd import limits
 from hearthd.errors import HearthError, for_the_user
 from hearthd.hosting.model import Model
 from hearthd.protocol.requests import GenerationRequest
-from hearthd.serving.chats.prompt import request_for, thinking_for
+from hearthd.serving.chats.prompt import ChatPrompts, thinking_for
 from hearthd.serving.chats.storage import ChatStorage
-from hearthd.serving.generation import Delta, Generation, Waiting, generate
+from hearthd.serving.generation import Delta, Generation, Waiting
+from hearthd.serving.generator import Generator
 from hearthd.store.chat_parts import StoredMessage
 
 log = logging.getLogger("hearthd.chat")
@@ -37,8 +38,16 @@ class Answer:
     """`new` is what to store first: a question and its empty answer, or the answer alone."""
 
     def __init__(
-        self, storage: ChatStorage, model: Model, new: list[StoredMessage], audience: Audience
+        self,
+        storage: ChatStorage,
+        model: Model,
+        new: list[StoredMessage],
+        audience: Audience,
+        prompts: ChatPrompts,
+        generator: Generator,
     ) -> None:
+        self._prompts = prompts
+        self._generator = generator
         self._storage, self._chat = storage, storage.chat
         self._model = model
         self._audience = audience
@@ -106,7 +115,7 @@ class Answer:
         if not (failure := writing.exception()):
             return message.model_copy(update=writing.result())
         error = for_the_user(failure)
-        self._storage.work.outcome = error.code
+        self._storage.work.record_outcome(error.code)
         return message.model_copy(
             update={"state": "failed", "code": error.code, "error": _in_plain_words(error)}
         )
@@ -115,11 +124,11 @@ class Answer:
         """Returns the fields that say how it ended."""
         storage, message = self._storage, self.message
         thinking = thinking_for(self._model, think=message.think, spoken=message.spoken)
-        request = await request_for(storage, self._model, path, thinking=thinking)
+        request = await self._prompts.request_for(storage, self._model, path, thinking=thinking)
         earlier = message.tokens
         if message.search:
             self._audience.changed(self._chat)
-        async with generate(
+        async with self._generator.generate(
             storage.work, self._model, request, stream=True, scope=storage.scope
         ) as generation:
             self._generation = generation

@@ -10,9 +10,8 @@ from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment, Document
 from hearthd.protocol.messages import Tokenize
-from hearthd.serving.attachments import document_of
-from hearthd.serving.calls import call_model
 from hearthd.serving.chats.storage import ChatStorage
+from hearthd.serving.documents import DocumentReader
 from hearthd.store.chat_parts import File, StoredMessage
 
 _SHARE_OF_CONTEXT = 0.7  # For documents. The rest is for the chat and its answer.
@@ -32,7 +31,11 @@ class ChatFiles:
 
 
 async def files_of(
-    storage: ChatStorage, model: Model, turns: Sequence[StoredMessage], wanted_whole: set[str]
+    reader: DocumentReader,
+    storage: ChatStorage,
+    model: Model,
+    turns: Sequence[StoredMessage],
+    wanted_whole: set[str],
 ) -> ChatFiles:
     """What goes whole depends only on its own turn, so that later turns find it in the prompt cache."""
     found, kept = ChatFiles(), _newest_files(turns)
@@ -47,7 +50,7 @@ async def files_of(
             if not any(file is each for each in kept):  # An equal one may be in an older turn too.
                 parts.append(f"[An earlier attachment, {file.name}, is left out.]")
                 continue
-            attachment = await _attachment(storage, model, file)
+            attachment = await _attachment(reader, storage, model, file)
             tokens = await _tokens(storage, model, attachment.document, fits) if attachment.document else 0
             if whole := tokens <= room:
                 room, room_in_chat = room - tokens, room_in_chat - tokens
@@ -63,13 +66,13 @@ async def files_of(
     return found
 
 
-async def _attachment(storage: ChatStorage, model: Model, file: File) -> Attachment:
+async def _attachment(reader: DocumentReader, storage: ChatStorage, model: Model, file: File) -> Attachment:
     store, chat = storage.store, storage.chat
     document = None if file.picture else await asyncio.to_thread(store.document, chat, file.id)
     needs_data = not document or (document.scans and model.sees)
     data = await asyncio.to_thread(store.file_data, chat, file.id) if needs_data else b""
     if not (file.picture or document):
-        document = await document_of(storage.work, data, file.name, remember=False)
+        document = await reader.read(storage.work, data, file.name, remember=False)
         if not document.problem:
             with suppress(HearthError):  # On a full disk it is read again next time.
                 await asyncio.to_thread(store.keep_document, chat, file.id, document)
@@ -81,7 +84,7 @@ async def _tokens(storage: ChatStorage, model: Model, document: Document, most: 
     if not document.characters or document.characters > most * _MOST_BYTES_A_TOKEN:
         return document.characters
     text = "\n".join(page.text for page in document.pages)
-    tokens = await call_model(storage.work, model, Tokenize(text, special=False, framed=False))
+    tokens = await storage.work.call(model, Tokenize(text, special=False, framed=False))
     return len(tokens) + _PAGE_TOKENS * document.pages[-1].number
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from hearthd import limits
 from hearthd.errors import HearthError, not_found
+from hearthd.hosting.host import ModelHost
 from hearthd.protocol.scopes import unsent_of
-from hearthd.serving.admission import Work
 from hearthd.serving.chats.answer import Answer
-from hearthd.serving.chats.prompt import Ask, Draft, request_for, thinking_for
+from hearthd.serving.chats.prompt import Ask, ChatPrompts, Draft, thinking_for
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
-from hearthd.serving.generation import generate
+from hearthd.serving.generator import Generator
+from hearthd.serving.work import Work
 from hearthd.store.chat_parts import Chat
 from hearthd.store.chats import ChatStore
 from hearthd.store.database import Database
@@ -45,7 +46,12 @@ def _as_json(chat: Chat, answer: Answer | None) -> dict[str, Any]:
 
 
 class LiveChats:
-    def __init__(self, database: Database) -> None:
+    def __init__(
+        self, database: Database, host: ModelHost, prompts: ChatPrompts, generator: Generator
+    ) -> None:
+        self._host = host
+        self._prompts = prompts
+        self._generator = generator
         self._database = database
         self._answers: dict[str, Answer] = {}  # By chat.
         self._reading: dict[str, asyncio.Task[int]] = {}  # At most one read-ahead, by its chat.
@@ -61,7 +67,7 @@ class LiveChats:
             store = ChatStore(self._memory, work.caller.person.id, limits.TEMPORARY_CHAT_BYTES)
         else:
             store = stored_chats(self._database, work.caller)
-        return ChatStorage(work, chat, store, self._database)
+        return ChatStorage(work, chat, store)
 
     async def read(self, storage: ChatStorage) -> dict[str, Any] | None:
         # If it ends during the read, it knows better than the read.
@@ -71,7 +77,7 @@ class LiveChats:
 
     async def ask(self, storage: ChatStorage, ask: Ask) -> None:
         """Returns when the question is on the disk. The answer comes through `watch`."""
-        model, stored = storage.work.models.choose(ask.model, "chat"), await storage.read()
+        model, stored = storage.work.allowed_models.choose(ask.model, "chat"), await storage.read()
         known = stored.messages if stored else {}
         new = [await ask.to_question(storage, ask.question)] if ask.question else []
         running = self._answers.get(storage.chat)
@@ -83,14 +89,14 @@ class LiveChats:
             raise HearthError(message, status=409, code="answer_running")
         if not repeated:
             answer = ask.to_answer(known | {each.id: each for each in new})
-            if answer.search and answer.search.web and not (answer.content or storage.work.may_search_web):
-                message = "You cannot search the web here. Switch that off, and send it again."
-                raise HearthError(message, status=403, code="web_search_not_allowed", param="web")
+            self._prompts.check_allowed(storage.work.caller, answer)
             new.append(
                 answer.model_copy(update={"state": "writing", "code": "", "error": "", "model": model.name})
             )
             self.begin(storage)
-            running = self._answers[storage.chat] = Answer(storage, model, new, self)
+            running = self._answers[storage.chat] = Answer(
+                storage, model, new, self, self._prompts, self._generator
+            )
         if running:
             await asyncio.shield(running.stored)
 
@@ -104,7 +110,7 @@ class LiveChats:
 
     async def read_ahead(self, storage: ChatStorage, draft: Draft) -> int | None:
         """Puts the chat and the draft in the prompt cache. Returns its tokens, or None if overtaken."""
-        model = storage.work.models.choose(draft.model, "chat")
+        model = storage.work.allowed_models.choose(draft.model, "chat")
 
         async def read() -> int:
             stored = await storage.read()
@@ -112,9 +118,13 @@ class LiveChats:
                 raise not_found()
             path = [*(stored.path(draft.parent) if stored else ()), await draft.to_question(storage, "draft")]
             thinking = thinking_for(model, think=draft.think, spoken=draft.spoken)
-            request = replace(await request_for(storage, model, path, thinking=thinking), read_ahead=True)
+            request = replace(
+                await self._prompts.request_for(storage, model, path, thinking=thinking), read_ahead=True
+            )
             scope = unsent_of(storage.scope) if draft.files else storage.scope
-            async with generate(storage.work, model, request, stream=False, scope=scope) as generation:
+            async with self._generator.generate(
+                storage.work, model, request, stream=False, scope=scope
+            ) as generation:
                 await generation.collect()
             return generation.prepared.prompt_tokens
 
@@ -134,7 +144,7 @@ class LiveChats:
         if not await asyncio.to_thread(storage.store.drop_unsent, storage.chat, file):
             return False
         self.stop_reading(storage.chat)
-        await storage.work.admission.host.forget(unsent_of(storage.scope))  # It may have been read ahead.
+        await self._host.forget(unsent_of(storage.scope))  # It may have been read ahead.
         return True
 
     def announce(self, what: str, chat: str | None = None) -> None:
@@ -170,7 +180,9 @@ class LiveChats:
             self.stop_reading(storage.chat)
             if answer := self._answers.get(storage.chat):
                 await answer.stop()
-            found = await storage.erase()
+            # The cache goes first: a crash between the two leaves a chat that can be deleted again.
+            await self._host.forget(storage.scope)
+            found = await asyncio.to_thread(storage.store.delete, storage.chat)
             if answer:
                 await answer.abandon()
         finally:
@@ -210,7 +222,7 @@ class LiveChats:
     async def watch(self, storage: ChatStorage) -> AsyncGenerator[dict[str, Any], None]:
         """The whole chat whenever it changes, and in between what its answer has gained."""
         watcher, work = _Watcher(storage.chat), storage.work
-        work.on_abort = watcher.wake.set
+        work.on_abort(watcher.wake.set)
         self._watchers.add(watcher)
         shown: Answer | None = None
         content = reasoning = 0  # How much of each has been sent.

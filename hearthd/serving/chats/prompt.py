@@ -1,8 +1,7 @@
 """Turns a draft into messages, and a branch of a stored chat into a request to the model."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import zip_longest
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -12,14 +11,15 @@ from hearthd.errors import HearthError, not_found
 from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import MOST_ATTACHMENTS
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling, message_of
-from hearthd.serving.admission import Work
-from hearthd.serving.assistants import as_prompt
+from hearthd.serving.caller import Caller
 from hearthd.serving.chats.files import ChatFiles, files_of
 from hearthd.serving.chats.notes import SPOKEN, Notes, name_note
-from hearthd.serving.chats.preferences import Preferences
 from hearthd.serving.chats.storage import ChatStorage
+from hearthd.serving.documents import DocumentReader
+from hearthd.serving.sources import SourceFinder, as_prompt
+from hearthd.serving.work import Work
 from hearthd.store.chat_parts import Id, Search, StoredMessage
-from hearthd.store.people import PeopleStore
+from hearthd.store.people import PeopleStore, Preferences
 
 # A question that was refused for one of these would be refused again with every later turn.
 _REFUSED = ("context_length_exceeded", "invalid_attachment")
@@ -91,73 +91,88 @@ def thinking_for(model: Model, *, think: bool | None, spoken: bool) -> bool | No
     return think
 
 
-async def request_for(
-    storage: ChatStorage, model: Model, path: Sequence[StoredMessage], *, thinking: bool | None
-) -> GenerationRequest:
-    """`path` ends with a question, or with its answer. That gets its sources here, unless it has them."""
-    turns, caller = _usable(path, model), storage.work.caller
-    wanted_whole = {each.parent or "" for each in path if each.search and each.search.whole}
-    files = await files_of(storage, model, turns, wanted_whole)
-    if path[-1].role == "assistant" and not (path[-1].content or path[-1].reasoning):
-        path[-1].search = await _searched(storage.work, model, turns, files, path[-1].search or Search())
-    sources = {
-        each.parent: [as_prompt(each.search.sources)] for each in path if each.search and each.search.done
-    }
-    notes = Notes(caller, path)
+class ChatPrompts:
+    def __init__(self, people: PeopleStore, documents: DocumentReader, sources: SourceFinder) -> None:
+        self._people = people
+        self._documents = documents
+        self._sources = sources
 
-    def question(turn: StoredMessage) -> Message:
-        # The files come first, so that they can be read while the text is still being typed.
-        text = turn.content + SPOKEN if notes.is_spoken(turn) else turn.content
-        return message_of("user", [*files.parts[turn.id], *sources.get(turn.id, ()), text])
+    async def request_for(
+        self, storage: ChatStorage, model: Model, path: Sequence[StoredMessage], *, thinking: bool | None
+    ) -> GenerationRequest:
+        """`path` ends with a question, or with its answer. An empty answer is given its sources here."""
+        work = storage.work
+        turns = _usable(path, model)
+        wanted_whole = {message.parent or "" for message in path if message.search and message.search.whole}
+        files = await files_of(self._documents, storage, model, turns, wanted_whole)
+        last = path[-1]
+        if last.role == "assistant" and not (last.content or last.reasoning):
+            last.search = await self._search(work, model, turns, files, last.search or Search())
 
-    def conversation() -> Iterator[Message]:
-        for turn in turns:
-            if turn.role == "assistant":
-                yield Message("assistant", turn.content)
-                continue
-            if note := notes.before(turn):
-                yield Message("system", note if turn is turns[0] else f"System note: {note}")
-            yield question(turn)
-
-    def build() -> GenerationRequest:
-        own = Preferences.model_validate(PeopleStore(storage.database).preferences(caller.person.id))
-        messages = list(conversation())
-        if turns[-1].role == "assistant":
-            messages[-1] = replace(messages[-1], reasoning=turns[-1].reasoning)
-        prompts = () if caller.person.rules.system_prompt else (model.entry.options.system_prompt, own.system)
-        if system := "\n\n".join(filter(str.strip, (*prompts, name_note(caller)))):
+        notes = Notes(work.caller, path)
+        messages = await asyncio.to_thread(_conversation, path, turns, files, notes)
+        saved = await asyncio.to_thread(self._people.preferences, work.caller.person.id)
+        preferences = Preferences.model_validate(saved)
+        if system := _system_prompt(work.caller, model, preferences):
             messages.insert(0, Message("system", system))
-        sampling = Sampling() if own.temperature is None else Sampling(temperature=own.temperature)
+        temperature = preferences.temperature
         return GenerationRequest(
             tuple(messages),
             trim=True,
-            sampling=sampling,
-            max_tokens=own.length,
+            sampling=Sampling() if temperature is None else Sampling(temperature=temperature),
+            max_tokens=preferences.length,
             thinking=thinking,
             template_time=notes.start.timestamp(),
         )
 
-    return await asyncio.to_thread(build)
+    def check_allowed(self, caller: Caller, answer: StoredMessage) -> None:
+        """An answer that is carried on has its sources already."""
+        wants_web = answer.search and answer.search.web and not answer.content
+        if wants_web and not self._sources.may_search_web(caller):
+            message = "You cannot search the web here. Switch that off, and send it again."
+            raise HearthError(message, status=403, code="web_search_not_allowed", param="web")
+
+    async def _search(
+        self, work: Work, model: Model, turns: Sequence[StoredMessage], files: ChatFiles, asked: Search
+    ) -> Search | None:
+        questions = [turn.content for turn in turns if turn.role == "user"]
+        search = await self._sources.find(work, model, questions, asked, files.to_search, files.taken)
+        if not search:
+            return asked if asked.whole else None
+        search.excerpted = [name for name, _ in files.to_search.values()]
+        search.would_fit = files.would_fit
+        return search
 
 
-async def _searched(
-    work: Work, model: Model, turns: Sequence[StoredMessage], files: ChatFiles, asked: Search
-) -> Search | None:
-    service = work.admission.libraries
-    picked = [each for each in service.open_to(work.caller) if each.id in asked.libraries]
-    libraries = list(dict.fromkeys([*picked, *service.named(work.caller, model.entry.options.libraries)]))
-    if not (libraries or asked.libraries or files.to_search or asked.web):
-        return asked if asked.whole else None
-    from hearthd.serving.sources import find_sources
+def _conversation(
+    path: Sequence[StoredMessage], turns: Sequence[StoredMessage], files: ChatFiles, notes: Notes
+) -> list[Message]:
+    """`turns` are the messages of `path` that the model is shown."""
+    searches = {message.parent: message.search for message in path if message.search and message.search.done}
+    messages = []
+    for turn in turns:
+        if turn.role == "assistant":
+            reasoning = turn.reasoning if turn is turns[-1] else ""
+            messages.append(Message("assistant", turn.content, reasoning))
+            continue
+        if note := notes.before(turn):
+            messages.append(Message("system", note if turn is turns[0] else f"System note: {note}"))
+        # The files come first, so that they can be read while the text is still being typed.
+        parts = list(files.parts[turn.id])
+        if search := searches.get(turn.id):
+            parts.append(as_prompt(search.sources))
+        parts.append(turn.content + SPOKEN if notes.is_spoken(turn) else turn.content)
+        messages.append(message_of("user", parts))
+    return messages
 
-    questions = [turn.content for turn in turns if turn.role == "user"]
-    sources, problems = await find_sources(
-        work, model, questions, libraries, files.to_search, on_the_web=asked.web, taken=files.taken
+
+def _system_prompt(caller: Caller, model: Model, preferences: Preferences) -> str:
+    """A prompt that the owner has fixed for the person is put first later, and leaves out their own."""
+    prompts = (
+        [] if caller.person.rules.system_prompt else [model.entry.options.system_prompt, preferences.system]
     )
-    problems += ["A library that was picked is no longer there."] * (len(picked) < len(set(asked.libraries)))
-    excerpted = [name for name, _ in files.to_search.values()]
-    found = {"sources": sources, "problems": problems, "excerpted": excerpted, "would_fit": files.would_fit}
-    return asked.model_copy(update=found | {"done": True})
+    prompts.append(name_note(caller))
+    return "\n\n".join(prompt for prompt in prompts if prompt.strip())
 
 
 def _usable(path: Sequence[StoredMessage], model: Model) -> list[StoredMessage]:

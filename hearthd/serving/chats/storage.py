@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from hearthd.errors import HearthError
 from hearthd.protocol.scopes import scope_of
-from hearthd.serving.admission import Work
 from hearthd.serving.caller import Caller
+from hearthd.serving.work import Work
 from hearthd.store.chat_parts import Chat
 from hearthd.store.chats import ChatStore
 from hearthd.store.database import Database
@@ -30,7 +30,6 @@ class ChatStorage:
     work: Work
     chat: str
     store: ChatStore
-    database: Database  # The person's preferences are here, even for a temporary chat.
 
     @property
     def temporary(self) -> bool:
@@ -43,8 +42,3 @@ class ChatStorage:
     async def read(self) -> Chat | None:
         await self.work.reserve_memory(await asyncio.to_thread(self.store.text_size, self.chat))
         return await asyncio.to_thread(self.store.read, self.chat)
-
-    async def erase(self) -> bool:
-        """The cache goes first: a crash between the two leaves a chat that can be deleted again."""
-        await self.work.admission.host.forget(self.scope)
-        return await asyncio.to_thread(self.store.delete, self.chat)

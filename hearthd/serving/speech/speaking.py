@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from hearthd.hosting.model import Model
 from hearthd.protocol.speech import SAMPLE_BYTES, SPEAKING_RATE, Speak
 from hearthd.protocol.updates import Usage
-from hearthd.serving.admission import Work
-from hearthd.serving.calls import call_leased
 from hearthd.serving.speech.clauses import ClauseSplitter
+from hearthd.serving.work import Work
 
 _CHARACTERS_A_TOKEN = 4  # What speaking counts as, in usage and against a day's tokens.
 _URGENT_SECONDS = 5  # With less than this left to play, the listener may soon hear a gap.
@@ -32,9 +31,9 @@ def tokens_for(text: str) -> int:
 
 def voice_for(work: Work, language: str) -> Model:
     """The default, unless only another speaks that language."""
-    voices = [model for model in work.models.in_order() if model.kind == "speech"]
+    voices = [model for model in work.allowed_models.in_order() if model.kind == "speech"]
     speaking = (each for each in voices if language and language_of(each).split("-")[0] == language.lower())
-    return next(speaking, None) or work.models.choose("", "speech")
+    return next(speaking, None) or work.allowed_models.choose("", "speech")
 
 
 def language_of(voice: Model) -> str:
@@ -50,7 +49,7 @@ async def speak(
 ) -> AsyncGenerator[bytes, None]:
     """A text that completes no clause gives empty audio, which can serve as a heartbeat."""
     splitter, plays_until = ClauseSplitter(markdown=delivery.markdown), 0.0
-    work.describe = lambda: {"model": model.name}
+    work.show_progress(lambda: {"model": model.name})
 
     async def clauses() -> AsyncGenerator[str, None]:
         async for text in texts:
@@ -71,7 +70,7 @@ async def speak(
         requester = work.hurried(plays_until - time.monotonic() < _URGENT_SECONDS)
         async with model.lease(requester) as client:
             operation = Speak(clause, delivery.speaker, delivery.speed, requester.urgent)
-            audio = await call_leased(work, model, client, operation)
+            audio = await work.call_leased(model, client, operation)
         work.charge(Usage(prefill_tokens=tokens_for(clause)))
         plays_until = max(plays_until, time.monotonic()) + len(audio) / SAMPLE_BYTES / SPEAKING_RATE
         yield audio

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from pathlib import Path
 from typing import IO
 
 from hearthd import limits
@@ -13,9 +14,8 @@ from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import Document, Page
 from hearthd.protocol.speech import WINDOW_SECONDS, Heard, Transcribe, TranscriptionOptions
 from hearthd.protocol.updates import Usage
-from hearthd.serving.admission import Work
-from hearthd.serving.calls import call_leased
 from hearthd.serving.speech.codecs import BYTES_A_SECOND, Recording, decoded, scratch_file
+from hearthd.serving.work import Work
 
 _TOKENS_A_SECOND = 10  # What listening counts as, in usage and against a day's tokens.
 _WHISPERS_CODES = {"auto": "", "nb": "no", "jv": "jw", "iw": "he", "fil": "tl"}
@@ -26,14 +26,14 @@ async def transcribe(
 ) -> AsyncGenerator[Heard, None]:
     """The language that is heard first holds for the rest."""
     requester, done = work.hurried(recording.seconds <= WINDOW_SECONDS), 0
-    work.describe = lambda: {"model": model.name, "prompt_done": done, "prompt_total": recording.size}
+    work.show_progress(lambda: {"model": model.name, "prompt_done": done, "prompt_total": recording.size})
     while done < recording.size:
         work.check_tokens()
         audio = await asyncio.to_thread(recording.read, done, WINDOW_SECONDS)
         async with model.lease(requester) as client:
             options, last = _checked(options, model), done + len(audio) == recording.size
             operation = Transcribe(audio, done / BYTES_A_SECOND, last, options, requester.urgent)
-            heard = await call_leased(work, model, client, operation)
+            heard = await work.call_leased(model, client, operation)
         done, options = done + heard.size, replace(options, language=heard.language)
         if charged:
             listened = math.ceil(_TOKENS_A_SECOND * heard.size / BYTES_A_SECOND)
@@ -43,20 +43,27 @@ async def transcribe(
 
 
 async def text_of(
-    work: Work, model: Model, file: IO[bytes], language: str, most_seconds: int, *, charged: bool = True
+    work: Work,
+    model: Model,
+    file: IO[bytes],
+    scratch_folder: Path,
+    language: str,
+    most_seconds: int,
+    *,
+    charged: bool = True,
 ) -> str:
-    async with decoded(file, work.admission.host.settings.state_dir, most_seconds) as recording:
+    async with decoded(file, scratch_folder, most_seconds) as recording:
         parts = transcribe(work, model, recording, TranscriptionOptions(language), charged=charged)
         return "".join([segment.text async for heard in parts for segment in heard.segments]).strip()
 
 
-async def read_voice_note(work: Work, data: bytes) -> Document:
+async def read_voice_note(work: Work, data: bytes, scratch_folder: Path) -> Document:
     """Its text is charged as a part of the prompt."""
     try:
-        model = work.models.choose("", "transcription")
-        with scratch_file(work.admission.host.settings.state_dir) as file:
+        model = work.allowed_models.choose("", "transcription")
+        with scratch_file(scratch_folder) as file:
             await asyncio.to_thread(file.write, data)
-            text = await text_of(work, model, file, "", limits.AUDIO_SECONDS, charged=False)
+            text = await text_of(work, model, file, scratch_folder, "", limits.AUDIO_SECONDS, charged=False)
     except HearthError as error:
         if error.status not in (400, 403, 413):
             raise

@@ -1,0 +1,126 @@
+"""Makes the server's services, and passes each one those that it needs. Routes find them at `app.ctx`."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+from hearthd.api.stored_responses import ResponseStore
+from hearthd.hosting.host import ModelHost
+from hearthd.hosting.lifecycle import Lifecycle
+from hearthd.http.connections import Connections
+from hearthd.http.trust import Trust
+from hearthd.markdown.renderer import Renderer
+from hearthd.ops.daily_backups import DailyBackups
+from hearthd.ops.metrics import Metrics
+from hearthd.protocol.updates import Choice, Usage
+from hearthd.serving.admission import Admission
+from hearthd.serving.chats.live import LiveChats
+from hearthd.serving.chats.prompt import ChatPrompts
+from hearthd.serving.documents import DocumentReader
+from hearthd.serving.generation import Generation
+from hearthd.serving.generator import Generator
+from hearthd.serving.libraries import Libraries
+from hearthd.serving.pins import PinTries
+from hearthd.serving.sources import SourceFinder
+from hearthd.store.database import Database
+from hearthd.store.key_cache import KeyCache
+from hearthd.store.ledger import Ledger
+from hearthd.store.libraries import Library
+from hearthd.store.people import PeopleStore
+from hearthd.store.watcher import DatabaseWatcher
+from settings import Settings
+
+_DRAIN_SECONDS = 10
+
+
+@dataclass
+class KoboldHistory:
+    """One key's work, which only that key can check, abort or time."""
+
+    running: dict[Generation, str] = field(default_factory=dict)  # With the client's `genkey` for each.
+    finished: int = 0
+    last_usage: Usage = field(default_factory=Usage)
+    last_choice: Choice = field(default_factory=lambda: Choice(0))
+
+
+@dataclass
+class Session:
+    """What the server holds in memory for one person. `kobold` is by key."""
+
+    chats: LiveChats
+    pin_tries: PinTries = field(default_factory=PinTries)
+    kobold: defaultdict[str, KoboldHistory] = field(default_factory=lambda: defaultdict(KoboldHistory))
+
+
+class Services(SimpleNamespace):
+    """All that the server holds."""
+
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.settings = settings
+        self.url = ""  # Where others in the house reach the server.
+        self.https_port: int | None = None
+        self.connections = Connections()
+        self.trust = Trust(
+            settings.trust_network, settings.trust_host, settings.cors_origin, admin=settings.trust_admin
+        )
+
+        self.database = database
+        self.watcher = DatabaseWatcher(database)
+        self.daily_backups = DailyBackups(database, settings.backup_dir) if settings.backup_dir else None
+        self.ledger = Ledger(database)
+        self.key_cache = KeyCache(database, self.watcher, self.ledger, settings.api_key)
+
+        self.host = ModelHost(settings)
+        self.lifecycle = Lifecycle(self.host, database, self.watcher)
+        self.metrics = Metrics(self.host)
+
+        self.admission = Admission(self.host, self.key_cache, self.ledger)
+        self.documents = DocumentReader(settings.state_dir)
+        self.generator = Generator(self.documents, self.metrics)
+        self.libraries = Libraries(database, self.watcher, self.host, self.admission)
+        self.sources = SourceFinder(self.libraries, self.host)
+        self.renderer = Renderer()
+        self.responses = ResponseStore()
+        self.sessions = defaultdict[str, Session](self._new_session)  # By person.
+        self._forgetting: set[asyncio.Future[object]] = set()
+
+        self.key_cache.on_keys_changed = self.admission.abort_ended_keys
+        self.key_cache.on_person_removed = self._forget_person
+        self.key_cache.on_person_changed = self._tell_devices
+        self.libraries.on_changed = self._tell_of_library
+
+    async def end_answers(self) -> None:
+        """Waits for the engines to end them. A step may take a while on a large model."""
+        self.connections.closing = True
+        self.host.stop()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                while any(work.busy for work in self.admission.in_flight):  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+        self.host.abandon_jobs()
+        await asyncio.gather(*(session.chats.close() for session in self.sessions.values()))
+        await asyncio.gather(self.documents.close(), self.libraries.close())
+
+    def _new_session(self) -> Session:
+        prompts = ChatPrompts(PeopleStore(self.database), self.documents, self.sources)
+        return Session(LiveChats(self.database, self.host, prompts, self.generator))
+
+    def _forget_person(self, person_id: str) -> None:
+        self.responses.forget(person_id)
+        steps = [self.host.forget(person_id), self.documents.forget(person_id)]
+        if session := self.sessions.pop(person_id, None):
+            steps.insert(0, session.chats.close())
+        for step in steps:
+            task: asyncio.Future[object] = asyncio.create_task(step)
+            self._forgetting.add(task)  # asyncio holds a task only weakly.
+            task.add_done_callback(self._forgetting.remove)
+
+    def _tell_devices(self, person_id: str) -> None:
+        if session := self.sessions.get(person_id):
+            session.chats.announce("me")
+
+    def _tell_of_library(self, library: Library) -> None:
+        for person_id in filter(library.is_open_to, self.sessions):
+            self._tell_devices(person_id)

@@ -1,0 +1,81 @@
+"""Notices changes to the database, which commands in other processes may make at any time."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from hearthd.errors import HearthError
+from hearthd.store.database import Database
+
+log = logging.getLogger("hearthd")
+
+_POLL_SECONDS = 0.5
+
+
+class DatabaseWatcher:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._followers: list[Follower] = []
+
+    def follow(self, what: str, read: Callable[[], Awaitable[None]]) -> "Follower":
+        """`read` is called after each change. `what` names its subject in the log."""
+        follower = Follower(self._database, what, read)
+        self._followers.append(follower)
+        return follower
+
+    async def run(self) -> None:
+        while True:
+            for follower in self._followers:
+                follower.poll()
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+class Follower:
+    """Keeps one copy of stored data current. It reads in a task of its own, so it never delays another."""
+
+    def __init__(self, database: Database, what: str, read: Callable[[], Awaitable[None]]) -> None:
+        self._database = database
+        self._what = what
+        self._read = read
+        self._reading: asyncio.Task[None] | None = None
+        self._stamp: object = None  # The file's, when the last finished read began.
+        self._reads_at_stamp = 0
+        self._logged_error = ""
+
+    def poll(self) -> None:
+        # A second change within one tick of the file system's clock leaves the stamp as it was.
+        # So the data is read once more, a poll later.
+        if self._stamp != self._database.stamp() or self._reads_at_stamp < 2:
+            self._start_reading()
+
+    async def catch_up(self) -> None:
+        """Returns at once if the file has not changed, and otherwise when the change has been read."""
+        if self._stamp != self._database.stamp():
+            await self.reload()
+
+    async def reload(self) -> None:
+        """Returns when all that was stored before this call has been read."""
+        if self._reading:
+            await asyncio.wait([self._reading])  # That read may have begun before the change.
+        await asyncio.wait([self._start_reading()])
+
+    def _start_reading(self) -> asyncio.Task[None]:
+        if not self._reading:
+            self._reading = asyncio.create_task(self._read_once())
+        return self._reading
+
+    async def _read_once(self) -> None:
+        stamp = self._database.stamp()
+        try:
+            await self._read()
+            self._logged_error = ""
+        except HearthError as error:
+            if error.message != self._logged_error and error.code != "shutting_down":
+                log.error("Keeping the %s as they were: %s", self._what, error)
+            self._logged_error = error.message
+        except Exception:
+            log.exception("Reading the %s failed", self._what)
+        finally:
+            self._reads_at_stamp = self._reads_at_stamp + 1 if stamp == self._stamp else 1
+            self._stamp = stamp
+            self._reading = None

@@ -1,0 +1,51 @@
+"""How the server's copies of stored data follow the database."""
+
+import asyncio
+
+import pytest
+
+from hearthd.store.database import Database
+from hearthd.store.keys import KeyStore
+from hearthd.store.watcher import DatabaseWatcher
+
+
+@pytest.mark.parametrize("way", ["catch_up", "reload"])
+def test_a_read_that_began_before_a_change_does_not_stand_for_it(tmp_path, way):
+    database = Database(tmp_path).prepare()
+    seen = []
+
+    async def main():
+        began, go_on = asyncio.Event(), asyncio.Event()
+
+        async def read():
+            seen.append([key.name for key in KeyStore(database).all_keys()])
+            began.set()
+            await go_on.wait()
+
+        follower = DatabaseWatcher(database).follow("keys", read)
+        follower.poll()
+        await began.wait()
+        KeyStore(database).add("phone")
+        go_on.set()
+        await getattr(follower, way)()
+        await follower.catch_up()
+
+    asyncio.run(main())
+    assert seen == [[], ["phone"]]
+
+
+def test_a_follower_that_is_stuck_delays_no_other(tmp_path):
+    async def main():
+        watcher = DatabaseWatcher(Database(tmp_path).prepare())
+        keys_were_read = asyncio.Event()
+
+        async def read_keys():
+            keys_were_read.set()
+
+        watcher.follow("models", asyncio.Event().wait)
+        watcher.follow("keys", read_keys)
+        running = asyncio.create_task(watcher.run())
+        assert await asyncio.wait_for(keys_were_read.wait(), 30)
+        running.cancel()
+
+    asyncio.run(main())
