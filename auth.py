@@ -1,7 +1,9 @@
 """The gate: who is calling, and whether they may come in."""
 
 import time
-from collections import OrderedDict, deque
+from collections import deque
+
+from cachetools import LRUCache
 
 from hearthd import limits
 from hearthd.api.context import Request
@@ -27,7 +29,7 @@ class Gate:
         self._key_cache = key_cache
         self._admission = admission
         self._trust = trust
-        self._wrong: OrderedDict[str, deque[float]] = OrderedDict()
+        self._wrong = LRUCache[str, deque[float]](_ADDRESSES_WATCHED)  # When each address sent wrong keys.
 
     async def check(self, request: Request) -> None:
         """Runs before routing, where ordinary middleware would run after the body had been read."""
@@ -66,7 +68,7 @@ class Gate:
                 locked = guarded and not is_unlocked(person, key, request.headers.get("x-unlock", ""))
                 return Caller(key, person, locked=locked)
         if known:
-            raise self._refusal(request, self._key_cache.refusal_of(next(iter(known))).message)
+            raise self._throttled(request, self._key_cache.refusal_of(next(iter(known))))
         note = ""
         if self._trust.covers(request.ip):
             objection = self._trust.objection(request)
@@ -74,22 +76,21 @@ class Gate:
                 return trusted_caller(self._key_cache, request.ip, admin=self._trust.admin)
             note = f" The request is not trusted by its address, because {objection}."
         if offered:
-            raise self._refusal(request, f"The API key is wrong. The owner makes keys with `key add`.{note}")
+            message = f"The API key is wrong. The owner makes keys with `key add`.{note}"
+            raise self._throttled(request, HearthError(message, status=401, code="invalid_api_key"))
         message = f"An API key is needed. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.{note}"
         raise HearthError(message, status=401, code="missing_api_key")
 
-    def _refusal(self, request: Request, message: str) -> HearthError:
+    def _throttled(self, request: Request, refusal: HearthError) -> HearthError:
         """Only wrong keys are throttled: a valid one from the same address still gets in."""
         recent = self._wrong.setdefault(request.ip, deque())
-        self._wrong.move_to_end(request.ip)
-        if len(self._wrong) > _ADDRESSES_WATCHED:
-            self._wrong.popitem(last=False)
         if wait := rate_limit_wait(recent, _WRONG_KEYS_PER_MINUTE):
-            return too_many(
-                f"Too many wrong API keys from this address. {message}", "too_many_wrong_keys", wait
-            )
+            message = f"Too many wrong API keys from this address. {refusal.message}"
+            throttled = too_many(message, "too_many_wrong_keys", wait)
+            throttled.fields = refusal.fields
+            return throttled
         recent.append(time.monotonic())
-        return HearthError(message, status=401, code="invalid_api_key")
+        return refusal
 
 
 def _purpose_of(request: Request) -> Purpose:

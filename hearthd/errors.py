@@ -2,36 +2,44 @@
 
 import logging
 import math
+from collections.abc import Mapping
+from typing import Any
 
 
 class HearthError(Exception):
-    """A failure whose message is fit for the user: it names the cause and, where there is one, the fix."""
+    """A failure whose message is fit for the user: it names the cause and, where there is one, the fix.
+
+    Code decides by `code` and the other fields, and never by the message.
+    """
 
     def __init__(
         self,
-        message: str,
+        cause: str,
         *,
         status: int = 400,
         code: str = "invalid_request",
         param: str | None = None,
         retry_after: int | None = None,
-        overflow: tuple[int, int] | None = None,
+        owner_fix: str = "",
+        fields: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(message)
-        self.message = message
+        """`owner_fix` is a sentence with a command or a flag, which the page shows only to admins."""
+        self.message = f"{cause} {owner_fix}" if owner_fix else cause
+        super().__init__(self.message)
         self.status = status
         self.code = code
         self.param = param
         self.retry_after = retry_after
-        # (prompt tokens, context length): each dialect's clients look for their own wording of these.
-        self.overflow = overflow
+        self.owner_fix = owner_fix
+        self.fields = dict(fields or {})  # They join the error's JSON.
+        if owner_fix:
+            self.fields["cause"] = cause
 
     def copy(self) -> "HearthError":
-        """For a failure that ends several requests."""
-        details = {
-            name: getattr(self, name) for name in ("status", "code", "param", "retry_after", "overflow")
-        }
-        return HearthError(self.message, **details)
+        """For a failure that ends several requests. The copy has no traceback."""
+        copy = HearthError(self.message)
+        vars(copy).update(vars(self))
+        return copy
 
 
 def context_overflow(
@@ -48,7 +56,7 @@ def context_overflow(
         f"{'at least ' if at_least else ''}{tokens} tokens, and the answer needs room too. {fix}",
         code="context_length_exceeded",
         param="messages",
-        overflow=(tokens, limit),
+        fields={"prompt_tokens": tokens, "context_length": limit},
     )
 
 

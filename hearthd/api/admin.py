@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import asdict
 from typing import Any, Literal
 from urllib.parse import unquote
 
@@ -145,7 +144,7 @@ async def models(request: Request) -> HTTPResponse:
     }
     return json_reply(
         {
-            "models": list(map(asdict, request.all_models.rows())),
+            "models": request.all_models.rows(),
             "used": memory.used,
             "limits": limits,
             "unfinished": await asyncio.to_thread(downloads.unfinished_bytes),

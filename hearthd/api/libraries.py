@@ -67,7 +67,11 @@ async def add_file(request: Request, library: str) -> HTTPResponse:
     """The body is the file itself."""
     libraries, own, (name, attachment) = request.app.ctx.libraries, _own(request, library), uploaded(request)
     if attachment.is_picture:
-        raise HearthError(f"{name} is a picture, and a library reads only text.", code="invalid_attachment")
+        raise HearthError(
+            f"{name} is a picture, and a library reads only text.",
+            code="invalid_attachment",
+            fields={"file": name},
+        )
     quota = request.caller.person.rules.storage
     await asyncio.to_thread(libraries.store.add_upload, own, name, request.body, quota)
     libraries.files_changed()

@@ -3,29 +3,27 @@
 import contextlib
 import http.client
 import logging
-import math
 import os
 import platform
 import shutil
 import ssl
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from hearthd import __version__, machine
 from hearthd.cli.invocation import as_owner, reword
 from hearthd.cli.output import moment
 from hearthd.errors import HearthError
-from hearthd.hosting.memory import ram_limits, spare_ram
+from hearthd.hosting.memory import leaving_room_for, ram_limits, spare_ram
 from hearthd.http import transport
 from hearthd.http.tls import load_context
 from hearthd.models import catalog, voice_extra
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
-from hearthd.models.processes import processes
-from hearthd.protocol.messages import Inspect
-from hearthd.protocol.plans import total
+from hearthd.models.processes import first_default_of, processes
+from hearthd.protocol.messages import Inspect, ProcessSpec
+from hearthd.protocol.plans import Plan
 from hearthd.store import backup
 from hearthd.store.catalog import SHELF, SavedCatalog, read_shelf
 from hearthd.store.database import Database
@@ -254,28 +252,28 @@ def _saved_catalog(state_dir: Path) -> SavedCatalog:
 
 def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
     saved = _saved_catalog(settings.state_dir)
-    entries = catalog.merge(catalog.already_here(settings, saved), settings, saved)
-    chats = catalog.by_preference(entries, saved, "chat", math.inf)
-    if not chats:
-        report.say("The default model is not ready yet. The next start prepares it.", "note")
-    limits = ram_limits(settings, spare_ram())
-    # In the server's order, so that the plans are those that it would make.
+    entries = catalog.without_downloads(settings, saved)
     defaults = catalog.defaults_among(entries, saved)
-    found = processes(entries, settings, chats[0].file.path.resolve() if chats else None, defaults).values()
-    for process in sorted(found, key=lambda each: (not each.policy.companion, not each.policy.pinned)):
-        entry, names = process.entries[0], ", ".join(each.name for each in process.entries)
+    chat = next((entry for entry in defaults if entry.kind == "chat"), None)
+    if not chat:
+        report.say("The default model is not ready yet. The next start prepares it.", "note")
+    specs = processes(entries, settings, first_default_of(entries, chat) if chat else None, defaults)
+    limits = ram_limits(settings, spare_ram())
+    plans: list[tuple[ProcessSpec, Plan]] = []
+    by_key = {spec.key: spec for spec in specs.values()}
+    for spec in sorted(by_key.values(), key=lambda spec: spec.planning_order):
+        members = [entry for entry in entries if specs[entry.name] is spec]
+        entry = members[0]
+        names = ", ".join(member.name for member in members)
         with report.about("model"):
-            if entry.problem == catalog.NOT_READY:
+            if entry.is_not_ready:
                 report.say(f"{entry.source} is not ready yet. The next start prepares it.", "note")
                 continue
             if entry.problem:
-                raise HearthError(entry.problem)
+                raise entry.problem
             report.say(f"{names}: {in_words(check_again(entry.file).size)}, in {entry.file.path}")
             voice_extra.require(entry.kind)
             if plan:
-                made = inspect(Inspect(process.spec, limits)).plan
+                made = inspect(Inspect(spec, leaving_room_for(plans, limits))).plan
+                plans.append((spec, made))
                 report.say(f"{names}: {plan_in_words(made)}")
-                if process.policy.pinned:
-                    limits = replace(limits, pinned=total([limits.pinned, made.memory]))
-                elif process.policy.companion:
-                    limits = replace(limits, companion=total([limits.companion, made.memory]))

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import difflib
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,11 @@ from hearthd.cli.output import ProgressBar, moment, print_table
 from hearthd.errors import HearthError
 from hearthd.hosting.memory import ram_limits, spare_ram
 from hearthd.hosting.model import offline_row
-from hearthd.hosting.status import Row, StatusFile
+from hearthd.hosting.status import StatusFile
 from hearthd.models import catalog, catalog_edit, options, other_stores
 from hearthd.models.catalog import Entry
 from hearthd.models.files import in_words, plan_in_words
-from hearthd.models.find import checked, store_in, unchecked
+from hearthd.models.find import checked, store_in
 from hearthd.models.source import Local, parse
 from hearthd.protocol.messages import ModelInfo
 from settings import Settings
@@ -58,13 +58,13 @@ class _View:
         self.served = status is not None and status.revision >= 0
         if status and self.served:
             self.rows = status.rows
-            self.entries = [_entry_of(row) for row in self.rows]
+            self.entries = [Entry.from_json(row) for row in self.rows]
             self.settings = self.settings.model_copy(update={"model_memory": status.model_memory})
             self.limits = ram_limits(self.settings, status.spare_ram)
             return
-        self.entries = catalog.merge(catalog.already_here(self.settings, saved), self.settings, saved)
+        self.entries = catalog.without_downloads(self.settings, saved)
         defaults = catalog.defaults_among(self.entries, saved)
-        used = {row.name: row.last_used for row in self._status_file.last().rows}
+        used = {row["name"]: row["last_used"] for row in self._status_file.last().rows}
         self.rows = [
             offline_row(each, default=each in defaults, last_used=used.get(each.name))
             for each in self.entries
@@ -157,7 +157,7 @@ def import_all(settings: Settings, args: argparse.Namespace) -> None:
 def show(settings: Settings, args: argparse.Namespace) -> None:
     rows = _View(settings).rows
     if args.json:
-        print(json.dumps([asdict(row) | {"last_used": moment(row.last_used, "seconds")} for row in rows]))
+        print(json.dumps([row | {"last_used": moment(row["last_used"], "seconds")} for row in rows]))
         return
     if not rows:
         print(f"There are no models in {settings.state_dir}. `model add SOURCE` adds one.")
@@ -167,8 +167,8 @@ def show(settings: Settings, args: argparse.Namespace) -> None:
         list(map(_cells, rows)),
     )
     for row in rows:
-        if row.problem:
-            print(f"\n{row.name}: {invocation.reword(row.problem)}")
+        if row["problem"]:
+            print(f"\n{row['name']}: {invocation.reword(row['problem'])}")
 
 
 def change(settings: Settings, args: argparse.Namespace) -> None:
@@ -195,7 +195,7 @@ def change(settings: Settings, args: argparse.Namespace) -> None:
 def make_default(settings: Settings, args: argparse.Namespace) -> None:
     view = _View(settings)
     entry = view.named(args.name)
-    if not (entry.problem == catalog.NOT_READY or entry.file.path.exists()):
+    if not (entry.is_not_ready or entry.file.path.exists()):
         raise HearthError(f"{entry.name}'s file is missing: {entry.file.path}. Put it back, or add it again.")
     catalog_edit.set_default(settings.state_dir, entry)
     view.refresh()
@@ -228,24 +228,19 @@ def _absolute(spec: str) -> str:
     return spec.strip()
 
 
-def _entry_of(row: Row) -> Entry:
-    file = unchecked(Path(row.path), row.name, row.kind)
-    return Entry(file, row.source, options.read_options(row.options, "{}"), row.setting)
-
-
-def _cells(row: Row) -> list[object]:
-    memory = ", ".join(f"{in_words(size)} {device}" for device, size in row.memory.items())
+def _cells(row: dict[str, Any]) -> list[object]:
+    memory = ", ".join(f"{in_words(size)} {device}" for device, size in row["memory"].items())
     own = ", ".join(
         name if len(str(value)) > 12 or value is True else f"{name}={config.as_written(name, value)}"
-        for name, value in row.options.items()
+        for name, value in row["options"].items()
     )
     return [
-        row.name,
-        row.kind,
-        in_words(row.size),
-        row.state,
+        row["name"],
+        row["kind"],
+        in_words(row["size"]),
+        row["state"],
         memory or None,
-        moment(row.last_used),
-        row.default,
+        moment(row["last_used"]),
+        row["default"],
         own or None,
     ]

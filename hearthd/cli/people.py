@@ -58,7 +58,7 @@ def change(database: Database, args: argparse.Namespace) -> None:
     served = {
         normal(name)
         for row in StatusFile(database.path.parent).last().rows
-        for name in (row.name, row.source)
+        for name in (row["name"], row["source"])
     }
     if unknown := [name for name in given.get("models", ()) if served and normal(name) not in served]:
         print(f"There is no model named {' or '.join(unknown)} yet. `model list` shows the names.")

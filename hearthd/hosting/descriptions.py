@@ -59,10 +59,7 @@ class Describer:
             if info := known.get(self._key(model)):
                 model.inspected(model.spec, info)
         while waiting := self._undescribed():
-            # Those that others are planned around come first.
-            await self._describe(
-                min(waiting, key=lambda each: (not each.policy.pinned, not each.policy.companion))
-            )
+            await self._describe(min(waiting, key=lambda each: each.spec.planning_order))
         described = {self._key(model): model.info for model in self._resources.models if model.info}
         if described != known:
             with contextlib.suppress(OSError):

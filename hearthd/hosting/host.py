@@ -8,17 +8,17 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from hearthd.errors import HearthError, shutting_down, unavailable
 from hearthd.hosting import cache
 from hearthd.hosting.descriptions import Describer
 from hearthd.hosting.model import Model
 from hearthd.hosting.resources import SharedResources
-from hearthd.hosting.status import Row
 from hearthd.hosting.supervisor import Supervisor
 from hearthd.models.catalog import Entry, find_entry, normal
 from hearthd.models.kinds import KINDS
-from hearthd.models.processes import processes
+from hearthd.models.processes import context_for, processes
 from hearthd.protocol.messages import Forget, Loading
 from hearthd.protocol.stats import Stats
 from settings import Settings
@@ -92,8 +92,8 @@ class ModelHost:
         if not (default := self.defaults.get(kind)):
             noun, example = KINDS[kind].noun.partition(" ")[2], KINDS[kind].example
             flag = f", or start hearthd with {KINDS[kind].flag}" if KINDS[kind].flag else ""
-            message = f"This server has no {noun}. Add one with `python app.py model add {example}`{flag}."
-            raise HearthError(message, code=f"no_{kind}_model")
+            fix = f"Add one with `python app.py model add {example}`{flag}."
+            raise HearthError(f"This server has no {noun}.", owner_fix=fix, code=f"no_{kind}_model")
         shown = name[:100]
         if name and (shown, kind) not in self._unknown_names and len(self._unknown_names) < _NAMES_LOGGED:
             self._unknown_names.add((shown, kind))
@@ -112,7 +112,7 @@ class ModelHost:
         await self._describer.wait(_LISTING_PATIENCE_SECONDS)
         return [model for model in self.in_order() if not model.entry.problem]
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[dict[str, Any]]:
         return [
             model.row(
                 default=self.defaults.get(model.kind) is model, last_used=self.last_used.get(model.name)
@@ -122,7 +122,8 @@ class ModelHost:
 
     async def serve(self, entries: list[Entry], defaults: list[Entry], first_default: Path | None) -> None:
         """Serve these from now on."""
-        needed = await asyncio.to_thread(processes, entries, self.settings, first_default, defaults)
+        specs = await asyncio.to_thread(processes, entries, self.settings, first_default, defaults)
+        needed = {spec.key: spec for spec in specs.values()}
         self.check_running()
         planned_around = self.memory.planned_around()
         present = {each.key: each for each in self.supervisors if not each.retired}
@@ -131,16 +132,20 @@ class ModelHost:
                 f"{gone.spec.file.name} was removed or changed while this request waited. Send it again."
             )
             gone.retire(unavailable(message, "model_unavailable", 1))
-        models = {}
-        for key, process in needed.items():
-            if not (supervisor := present.get(key)):
-                self.supervisors.append(supervisor := Supervisor(key, process.spec, self.resources, self))
-            supervisor.configure(process.spec, process.policy)
-            for entry, context in zip(process.entries, process.contexts, strict=True):
-                record_use = partial(self.last_used.__setitem__, entry.name)
-                models[entry.name] = Model(entry, supervisor, context, record_use)
-        self._models = {normal(entry.name): models[entry.name] for entry in entries}
-        self.defaults = {entry.kind: models[entry.name] for entry in defaults}
+        for key, spec in needed.items():
+            if key in present:
+                present[key].configure(spec)
+            else:
+                present[key] = Supervisor(spec, self.resources, self)
+                self.supervisors.append(present[key])
+        self._models = {}
+        for entry in entries:
+            supervisor = present[specs[entry.name].key]
+            record_use = partial(self.last_used.__setitem__, entry.name)
+            self._models[normal(entry.name)] = Model(
+                entry, supervisor, context_for(entry, self.settings), record_use
+            )
+        self.defaults = {entry.kind: self._models[normal(entry.name)] for entry in defaults}
         if self.memory.planned_around() != planned_around:
             # The contexts that were worked out no longer hold.
             for supervisor in [each for each in self.supervisors if each.state == "stopped"]:
@@ -150,7 +155,7 @@ class ModelHost:
     async def tend(self) -> None:
         """Call it now and then."""
         for model in self._models.values():
-            if model.supervisor.policy.pinned and not model.entry.problem:
+            if model.supervisor.spec.keep_loaded and not model.entry.problem:
                 model.supervisor.start()
         # An idle model's file is checked when a request comes, since it may be half copied now.
         await asyncio.gather(

@@ -15,6 +15,7 @@ from hearthd.hosting.supervisor import Requester
 from hearthd.models import catalog
 from hearthd.models.catalog import Entry
 from hearthd.models.kinds import KINDS
+from hearthd.models.processes import first_default_of
 from hearthd.protocol.messages import Loading
 from hearthd.store.catalog import SavedCatalog
 from hearthd.store.database import Database
@@ -84,7 +85,7 @@ class Lifecycle:
 
     def _claim_folder(self) -> None:
         last = self._status_file.last()
-        self.host.last_used |= {row.name: row.last_used for row in last.rows if row.last_used}
+        self.host.last_used |= {row["name"]: row["last_used"] for row in last.rows if row["last_used"]}
         if not self._status_file.claim():
             self.host.resources.leave_disk_alone()
             log.warning(
@@ -111,8 +112,8 @@ class Lifecycle:
             named_companion = model.supervisor.kind.companion and model.entry.setting.startswith("--")
             if named_companion and (problem := await self._try_to_load(model)):
                 raise HearthError(problem)
-        problems = [entry.problem for entry in host.entries if entry.problem]
-        for model in [each for each in models.values() if each.supervisor.policy.pinned]:
+        problems = [entry.problem.message for entry in host.entries if entry.problem]
+        for model in [each for each in models.values() if each.supervisor.spec.keep_loaded]:
             problems += filter(None, [await self._try_to_load(model)])
         for entry in catalog.by_preference(host.entries, saved, "chat", self._started_at):
             if not (problem := await self._try_to_load(models[entry.name])):
@@ -131,9 +132,9 @@ class Lifecycle:
         try:
             await model.load(Requester(""))
             return ""
-        except HearthError:
+        except HearthError as error:
             self.host.check_running()
-            return model.entry.problem or model.supervisor.failure
+            return str(model.entry.problem or model.supervisor.failure or error)
 
     async def _follow_catalog(self) -> None:
         if self.host.loading or self.host.stopping:
@@ -158,9 +159,7 @@ class Lifecycle:
             min(each, key=lambda entry: entry.name in self._passed_over) for each in ranked.values() if each
         ]
         if not self._first_default and ranked["chat"]:
-            # As the owner meant it: a template or an adapter must not pass to a model that stands in.
-            meant = next((entry for entry in entries if entry.setting == "--model"), ranked["chat"][0])
-            self._first_default = await asyncio.to_thread(meant.file.path.resolve)
+            self._first_default = await asyncio.to_thread(first_default_of, entries, ranked["chat"][0])
         await self.host.serve(entries, defaults, self._first_default)
         self._saved = saved
 

@@ -4,12 +4,13 @@ import asyncio
 import logging
 import math
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hearthd import machine
 from hearthd.hosting.eviction import Resident, protected_until, victims
 from hearthd.hosting.supervisor import NotWantedError, Supervisor
-from hearthd.protocol.messages import Planned
+from hearthd.protocol.messages import Planned, ProcessSpec
 from hearthd.protocol.plans import RAM, Memory, MemoryLimits, Plan, total
 from settings import ANY_DEVICE, Settings
 
@@ -30,6 +31,13 @@ def ram_limits(settings: Settings, spare: int) -> MemoryLimits:
     spare = max(0, spare - min(settings.cache_ram or 0, spare // 2))
     cap = settings.model_memory.get(RAM, settings.model_memory.get(ANY_DEVICE, math.inf))
     return MemoryLimits({RAM: int(min(cap, spare))}, int(min(cap, _PAGING * spare)))
+
+
+def leaving_room_for(others: Sequence[tuple[ProcessSpec, Plan]], limits: MemoryLimits) -> MemoryLimits:
+    """The limits for one model, given the plans of the others."""
+    kept = [plan.memory for spec, plan in others if spec.keep_loaded]
+    auxiliary = [plan.memory for spec, plan in others if spec.auxiliary and not spec.keep_loaded]
+    return replace(limits, pinned=total(kept), companion=total(auxiliary))
 
 
 class _Waiting(NamedTuple):
@@ -58,24 +66,19 @@ class MemoryPlanner:
         return sorted(
             each.key
             for each in self._models
-            if (each.policy.pinned or each.policy.companion) and not each.retired
+            if (each.spec.keep_loaded or each.spec.auxiliary) and not each.retired
         )
 
     def limits_for(self, model: Supervisor | None) -> MemoryLimits:
         """A device that holds none of our models is measured afresh, because other programs use it too."""
         limits, used = ram_limits(self._settings, self.spare()), self.used
-        plans = {
-            each: each.granted or (each.info and each.info.plan) for each in self._models if each is not model
-        }
-        others = {each: plan.memory for each, plan in plans.items() if plan and not each.retired}
-        return MemoryLimits(
-            limits.by_device | {name: limit for name, limit in self._device_limits.items() if used.get(name)},
-            limits.paged_limit,
-            total(memory for each, memory in others.items() if each.policy.pinned),
-            total(
-                memory for each, memory in others.items() if each.policy.companion and not each.policy.pinned
-            ),
-        )
+        others = []
+        for other in self._models:
+            plan = other.granted or (other.info and other.info.plan)
+            if plan and other is not model and not other.retired:
+                others.append((other.spec, plan))
+        in_use = {name: limit for name, limit in self._device_limits.items() if used.get(name)}
+        return leaving_room_for(others, replace(limits, by_device=limits.by_device | in_use))
 
     def limits_to_load(self, model: Supervisor) -> MemoryLimits:
         limits = self.limits_for(model)
@@ -127,7 +130,7 @@ class MemoryPlanner:
 
     def _pins_have_grown(self, model: Supervisor, needs: Memory) -> bool:
         """Since its plan was made, so that it no longer fits beside them."""
-        pinned = self._granted(each for each in self._models if each.policy.pinned and not each.retired)
+        pinned = self._granted(each for each in self._models if each.spec.keep_loaded and not each.retired)
         known = self._planned_beside.get(model, {})
         grown = any(size > known.get(name, 0) for name, size in total(pinned).items())
         return grown and not self._fit_together([needs, *pinned])
@@ -151,7 +154,7 @@ class MemoryPlanner:
 
 
 def _in_background(model: Supervisor) -> bool:
-    return not model.policy.pinned and all(each.background for each in model.waiters)
+    return not model.spec.keep_loaded and all(each.background for each in model.waiters)
 
 
 def _resident(model: Supervisor, plan: Plan) -> Resident:
@@ -164,5 +167,5 @@ def _resident(model: Supervisor, plan: Plan) -> Resident:
         busy=bool(requesters) or not model.loaded,
         background=all(each.background for each in requesters or [model.last_holder]),
         leaving=model.state == "stopping",
-        pinned=model.policy.pinned and not model.retired,
+        pinned=model.spec.keep_loaded and not model.retired,
     )

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hearthd.errors import HearthError, unavailable
 from hearthd.hosting.client import ModelClient
-from hearthd.hosting.status import Row
 from hearthd.hosting.supervisor import Requester, Supervisor
 from hearthd.models.catalog import Entry
 from hearthd.protocol.messages import ModelInfo
@@ -71,13 +71,16 @@ class Model:
         return [name for name in offered if offered[name]]
 
     @property
-    def problem(self) -> str:
+    def problem(self) -> HearthError | None:
         supervisor = self.supervisor
         if supervisor.state not in ("stopped", "failed"):
-            return ""
+            return None
         # One crash is no problem of the model's: the next request starts it again.
-        lasting = supervisor.failure if supervisor.failing or not supervisor.total_loads else ""
-        return lasting or self.entry.problem or (missing(self.entry) if supervisor.watch.missing else "")
+        if supervisor.failure and (supervisor.failing or not supervisor.total_loads):
+            return supervisor.failure
+        if self.entry.problem:
+            return self.entry.problem
+        return self.entry.missing() if supervisor.watch.missing else None
 
     @property
     def state(self) -> str:
@@ -96,7 +99,7 @@ class Model:
 
     async def unload(self) -> None:
         """A model that someone is using stays."""
-        if self.supervisor.policy.pinned:
+        if self.supervisor.spec.keep_loaded:
             raise HearthError(f"{self.name} is pinned. Its owner can run `model set {self.name} --no-pin`.")
         await self.supervisor.unload_if_idle()
 
@@ -106,24 +109,31 @@ class Model:
             return replace(request, max_context=self.own_context)
         return request
 
-    def row(self, *, default: bool, last_used: float | None) -> Row:
-        entry, supervisor = self.entry, self.supervisor
-        return replace(
-            offline_row(entry, default=default, last_used=last_used),
-            state=self.state,
-            context=self.context if supervisor.info else None,
-            memory=supervisor.granted.memory if supervisor.granted else {},
-            problem=self.problem,
-        )
+    def row(self, *, default: bool, last_used: float | None) -> dict[str, Any]:
+        supervisor = self.supervisor
+        return _row(self.entry, self.problem, default=default, last_used=last_used) | {
+            "state": self.state,
+            "context": self.context if supervisor.info else None,
+            "memory": supervisor.granted.memory if supervisor.granted else {},
+        }
 
 
-def missing(entry: Entry) -> str:
-    return f"{entry.file.path} is missing. Add the model again."
+def offline_row(entry: Entry, *, default: bool, last_used: float | None) -> dict[str, Any]:
+    """For when no server is running."""
+    problem = entry.problem or (None if entry.file.size else entry.missing())
+    return _row(entry, problem, default=default, last_used=last_used)
 
 
-def offline_row(entry: Entry, *, default: bool, last_used: float | None) -> Row:
-    file = entry.file
-    problem = entry.problem or ("" if file.size else missing(entry))
-    state = "failed" if problem else "stopped"
-    origin = entry.source, str(file.path), entry.setting, entry.options.given
-    return Row(entry.name, entry.kind, file.size, state, last_used, default, *origin, problem=problem)
+def _row(
+    entry: Entry, problem: HearthError | None, *, default: bool, last_used: float | None
+) -> dict[str, Any]:
+    """One model in `model list` and in the owner's view."""
+    return entry.as_json() | {
+        "state": "failed" if problem else "stopped",
+        "last_used": last_used,
+        "default": default,
+        "context": None,
+        "memory": {},
+        "problem": problem.message if problem else "",
+        "problem_code": problem.code if problem else "",
+    }

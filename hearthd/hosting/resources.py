@@ -6,7 +6,7 @@ from hearthd.hosting.cache import CacheFolders, fair_shares
 from hearthd.hosting.cpu import cpu_shares
 from hearthd.hosting.memory import MemoryPlanner
 from hearthd.hosting.supervisor import Supervisor
-from hearthd.protocol.messages import CacheBudget, Load, MakeWay, Planned, Proceed, ProcessSpec
+from hearthd.protocol.messages import CacheBudget, Load, Planned, Proceed, ProcessSpec
 from hearthd.protocol.plans import RAM
 from hearthd.protocol.stats import shared_file
 from settings import Settings
@@ -66,7 +66,7 @@ class SharedResources:
                 self._idle_sizes = await asyncio.to_thread(folders.sizes, writing)
                 for key, model in loaded.items():
                     if key not in writing:
-                        model.stats.disk_cache_bytes = self._idle_sizes.pop(key, 0)
+                        model.found_cache(self._idle_sizes.pop(key, 0))
             sizes = self._idle_sizes | {key: model.stats.disk_cache_bytes for key, model in loaded.items()}
             shares = fair_shares(folders.budget, sizes, loaded)
             for key, size in self._idle_sizes.items():
@@ -105,6 +105,4 @@ class SharedResources:
             }
         )
         for model in on_cpu:
-            was_alone, model.stats.cpu_share = not model.stats.cpu_share, shares.get(model, 0.0)
-            if was_alone and model in shares and model.client and model.loaded:
-                model.client.send(MakeWay())  # It may be in a long step.
+            model.share_cpu(shares.get(model, 0.0))

@@ -17,28 +17,9 @@ _PATIENCE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class Row:
-    """One line of `model list`."""
-
-    name: str
-    kind: str
-    size: int
-    state: str
-    last_used: float | None
-    default: bool
-    source: str
-    path: str
-    setting: str
-    options: dict[str, Any]
-    context: int | None = None
-    memory: dict[str, int] = field(default_factory=dict)
-    problem: str = ""
-
-
-@dataclass(frozen=True)
 class Status:
     revision: int = -1  # Of the catalog that is being served.
-    rows: list[Row] = field(default_factory=list)
+    rows: list[dict[str, Any]] = field(default_factory=list)  # As `model list --json` shows them.
     spare_ram: int = 0
     model_memory: dict[str, int] = field(default_factory=dict)
     has_api_key: bool = False
@@ -85,7 +66,6 @@ class StatusFile:
         record = read_json(self._path, _VERSION)
         try:
             del record["version"]
-            record["rows"] = [Row(**row) for row in record["rows"]]
             return Status(**record)
         except (KeyError, TypeError):
             return Status()

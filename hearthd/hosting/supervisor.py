@@ -15,8 +15,7 @@ from hearthd.hosting.client import ModelClient
 from hearthd.hosting.watch import FileWatch
 from hearthd.models.files import plan_in_words
 from hearthd.models.kinds import KINDS
-from hearthd.models.processes import Policy
-from hearthd.protocol.messages import Load, Loading, ModelInfo, Planned, Proceed, ProcessSpec, Stop
+from hearthd.protocol.messages import Load, Loading, MakeWay, ModelInfo, Planned, Proceed, ProcessSpec, Stop
 from hearthd.protocol.plans import Plan
 from hearthd.protocol.stats import Stats, shared_file
 from settings import duration_in_words
@@ -77,7 +76,7 @@ class Observer(Protocol):
 class Supervisor:
     """Only its own methods change it. Callers take a lease, since a state could change before they acted."""
 
-    def __init__(self, key: str, spec: ProcessSpec, resources: Resources, observer: Observer) -> None:
+    def __init__(self, spec: ProcessSpec, resources: Resources, observer: Observer) -> None:
         self._now = asyncio.get_running_loop().time  # The same clock as time.monotonic().
         self._resources = resources
         self._observer = observer
@@ -87,10 +86,9 @@ class Supervisor:
         self._retry: asyncio.TimerHandle | None = None
         self._refusal: HearthError | None = None  # What leases get once it is retired.
         self.state: State = "stopped"
-        self.key = key
+        self.key = spec.key
         self.spec = spec
         self.kind = KINDS[spec.file.kind]
-        self.policy = Policy()
         self.watch = FileWatch(spec.file)
         self.holders: list[Requester] = []
         self.waiters: list[Requester] = []
@@ -102,7 +100,7 @@ class Supervisor:
         self.granted: Plan | None = None  # From when there is memory for it until its process has ended.
         self.last_plan: Plan | None = None
         self.info: ModelInfo | None = None  # It outlives the process.
-        self.failure = ""  # The cause of the latest failure, until it has loaded again.
+        self.failure: HearthError | None = None  # The latest, until it has loaded again.
         self.failures = 0  # Since the model last finished some work.
         self.total_failures = self.total_loads = 0
 
@@ -126,7 +124,7 @@ class Supervisor:
 
     @property
     def wanted(self) -> bool:
-        return bool(self.waiters) or self.policy.pinned or self.failing
+        return bool(self.waiters) or self.spec.keep_loaded or self.failing
 
     @contextlib.asynccontextmanager
     async def lease(self, requester: Requester) -> AsyncIterator[ModelClient]:
@@ -152,15 +150,19 @@ class Supervisor:
             self._enter("starting")
             self._life = asyncio.create_task(self._live(self.spec))
 
-    def configure(self, spec: ProcessSpec, policy: Policy) -> None:
+    def configure(self, spec: ProcessSpec) -> None:
         """If the spec needs another process, running answers finish on this one first."""
-        changed, self.spec, self.policy = not spec.same_process(self.spec), spec, policy
+        changed = not spec.same_process(self.spec)
+        self.spec = spec
         if changed:
             self.reset()
 
     def reset(self) -> None:
         """Forget its plan and its failures, which were for other settings."""
-        self.info, self.last_plan, self.failure, self.failures = None, None, "", 0
+        self.info = None
+        self.last_plan = None
+        self.failure = None
+        self.failures = 0
         if self.state == "failed":
             self._end_backoff()
         else:
@@ -171,13 +173,24 @@ class Supervisor:
         if spec != self.spec or self.retired:
             return
         if isinstance(result, HearthError):
-            self.failure = result.message
+            self.failure = result.copy()
             log.error("%s", self.failure)
         else:
             self.info = self.info or result
 
     def grant(self, plan: Plan) -> None:
         self.granted = plan
+
+    def share_cpu(self, share: float) -> None:
+        """A share of 0 means that no other model wants the CPU."""
+        was_alone = not self.stats.cpu_share
+        self.stats.cpu_share = share
+        if was_alone and share and self.client and self.loaded:
+            self.client.send(MakeWay())  # It may be in a long step.
+
+    def found_cache(self, size: int) -> None:
+        """The bytes of its prompt cache on disk, until its process counts them itself."""
+        self.stats.disk_cache_bytes = size
 
     def give_way(self, wanted: bool) -> None:
         """While it yields, new leases wait, and the process leaves once the present ones have ended."""
@@ -271,17 +284,18 @@ class Supervisor:
 
     async def _live(self, spec: ProcessSpec) -> None:
         """One process, from its start to its end."""
-        name, failure = spec.file.name, ""
+        name = spec.file.name
+        failure = None
         try:
-            cause = await self._run_process(spec)
-            failure = cause and f"The process of {name} {cause}."
+            if cause := await self._run_process(spec):
+                failure = HearthError(f"The process of {name} {cause}.", code="model_crashed")
         except NotWantedError:
             pass
         except HearthError as error:
-            failure = error.message
+            failure = error.copy()
         except Exception as error:
             log.exception("Running %s failed", name)
-            failure = f"{name} could not be run: {error!r}"
+            failure = HearthError(f"{name} could not be run: {error!r}", code="internal_error")
         self._enter("stopping")
         client, self.client, self.granted, stats = self.client, None, None, self.stats
         stats.waiting = stats.running = stats.pool_tokens = stats.ram_cache_bytes = 0
@@ -319,7 +333,7 @@ class Supervisor:
         starting = asyncio.create_task(self._bring_up(client, started))
         try:
             while not running.done() and client.killed_because is None:
-                tick = min(_WATCH_SECONDS, self.spec.settings.step_timeout / 4, self.policy.idle_seconds / 2)
+                tick = min(_WATCH_SECONDS, self.spec.settings.step_timeout / 4, self.spec.idle_seconds / 2)
                 awaited = [running] if starting.done() else [running, starting]
                 await asyncio.wait(awaited, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
                 if starting.done():
@@ -346,7 +360,10 @@ class Supervisor:
         info = await client.next_stage(ModelInfo)
         advance("ready")
         self.load_seconds, self.ready_at, self.used_at = self._now() - started, self._now(), self._now()
-        self.info, self.last_plan, self.failure, self._retry = info, info.plan, "", None
+        self.info = info
+        self.last_plan = info.plan
+        self.failure = None
+        self._retry = None
         self.total_loads += 1
         words = f"{plan_in_words(info.plan)}, with {info.kernels} CPU kernels"
         log.info("Loaded %s in %.1f s: %s", info.file.name, self.load_seconds, words)
@@ -363,18 +380,21 @@ class Supervisor:
             self._kill(f"made no progress within --step-timeout ({timeout}). {hint}")
         elif self.loaded and (self.holders or self.waiters or client.busy):
             self.used_at = now
-        elif self.loaded and now - self.used_at > self.policy.idle_seconds:
+        elif self.loaded and now - self.used_at > self.spec.idle_seconds:
             log.info("Idle: unloading %s", self.spec.file.name)
             self._unload()
 
-    def _fail(self, failure: str) -> None:
-        self.failure, self.failures, self.total_failures = failure, self.failures + 1, self.total_failures + 1
+    def _fail(self, failure: HearthError) -> None:
+        self.failure = failure
+        self.failures += 1
+        self.total_failures += 1
         if self.ready_at < math.inf and self.failures == 1:
             log.error("%s The next request starts it again.", failure)
             self._enter("stopped")
             return
         delay = self._backoff()
-        self._observer.report_failure(failure + f" Trying again in {delay:.0f} s." * self.policy.essential)
+        retry_note = f" Trying again in {delay:.0f} s." if self.spec.essential else ""
+        self._observer.report_failure(failure.message + retry_note)
         self._retry = asyncio.get_running_loop().call_later(delay, self._end_backoff)
         self._enter("failed")
 
@@ -385,7 +405,7 @@ class Supervisor:
         assert self._retry
         self._retry.cancel()
         self._enter("stopped")
-        if self.policy.essential:  # A proxy that trusts /health would send no request.
+        if self.spec.essential:  # A proxy that trusts /health would send no request.
             self.start()
         else:
             self._retry = None

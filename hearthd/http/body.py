@@ -79,7 +79,8 @@ def validate(model: type[M], data: Any, names: Mapping[str, str] | None = None) 
     path = [str(part) for part in problem["loc"] if isinstance(part, int) or _is_field(part)]
     param = ".".join([(names or {}).get(path[0], path[0]), *path[1:]]) if path else None
     message = problem["msg"].removeprefix("Value error, ").rstrip(".")
-    raise HearthError(f"{param}: {message}." if param else f"{message}.", param=param)
+    words = f"{param}: {message}." if param else f"{message}."
+    raise HearthError(words, param=param, fields={"reason": f"{message}."})
 
 
 def _is_field(part: str) -> bool:

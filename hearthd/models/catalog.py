@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from hearthd import machine
 from hearthd.errors import HearthError
@@ -36,17 +36,18 @@ from settings import Settings
 log = logging.getLogger("hearthd.models")
 
 BUILT_IN = "the built-in default"
-NOT_READY = "It is not ready yet. The next start prepares it."
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One model as the owner asked for it: a name, a source and options, with the file that those led to."""
+
     file: ModelFile  # It carries the entry's name.
     source: str
-    options: ModelOptions = field(default_factory=ModelOptions)
+    options: ModelOptions = field(default_factory=ModelOptions.model_construct)
     setting: str = ""  # The setting that names it. Without one a command added it.
     added: float = 0.0
-    problem: str = ""  # Why its file could not be found.
+    problem: HearthError | None = None  # Why its file could not be found.
 
     @property
     def name(self) -> str:
@@ -55,6 +56,30 @@ class Entry:
     @property
     def kind(self) -> str:
         return self.file.kind
+
+    @property
+    def is_not_ready(self) -> bool:
+        """It needs a download or a conversion, which the next start will do."""
+        return self.problem is not None and self.problem.code == "model_not_ready"
+
+    def missing(self) -> HearthError:
+        return HearthError(f"{self.file.path} is missing. Add the model again.", code="model_missing")
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "size": self.file.size,
+            "source": self.source,
+            "path": str(self.file.path),
+            "setting": self.setting,
+            "options": self.options.given,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        file = unchecked(Path(data["path"]), data["name"], data["kind"])
+        return cls(file, data["source"], read_options(data["options"], "{}"), data["setting"])
 
 
 def read(database: Database) -> SavedCatalog:
@@ -137,7 +162,11 @@ def from_settings(settings: Settings, saved: SavedCatalog, progress: ProgressCal
             if isinstance(error, HearthError) and error.code == "shutting_down":
                 raise
             file = ModelFile(names.short_name(spec.rstrip("/")), Path(spec), 0, "", kind or "chat")
-            entry = Entry(file, spec, setting=setting, problem=str(error) or NOT_READY)
+            not_ready = HearthError(
+                "It is not ready yet. The next start prepares it.", code="model_not_ready"
+            )
+            problem = error.copy() if isinstance(error, HearthError) else not_ready
+            entry = Entry(file, spec, setting=setting, problem=problem)
         if name or not any(other.file == entry.file for other in entries):
             entries.append(renamed(entry, name or free_name(entry, entries)))
     drafts = [settings.draft_model, *(table.get("draft_model") for table in settings.models.values())]
@@ -163,9 +192,9 @@ def from_settings(settings: Settings, saved: SavedCatalog, progress: ProgressCal
     return entries
 
 
-def already_here(settings: Settings, saved: SavedCatalog) -> list[Entry]:
-    """Downloads nothing. A model that needs it gets an entry with the problem NOT_READY."""
-    return from_settings(settings, saved, refuse_to_fetch)
+def without_downloads(settings: Settings, saved: SavedCatalog) -> list[Entry]:
+    """What a server would offer if it started now. A model that needs a download is marked as not ready."""
+    return merge(from_settings(settings, saved, refuse_to_fetch), settings, saved)
 
 
 def merge(configured: list[Entry], settings: Settings, saved: SavedCatalog) -> list[Entry]:

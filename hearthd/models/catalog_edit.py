@@ -192,8 +192,9 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
         path.resolve() for path in in_use
     }:
         return 0
-    for key in processes([entry], settings, None):  # It holds conversations. A running server deletes it too.
-        shutil.rmtree(settings.prompt_cache_dir / key, ignore_errors=True)
+    # The prompt cache holds conversations. A running server deletes it too.
+    key = processes([entry], settings, None)[entry.name].key
+    shutil.rmtree(settings.prompt_cache_dir / key, ignore_errors=True)
     repos = {
         *(each.repo for each in saved.models.values()),
         *(hub_repository(other.source) for other in configured),

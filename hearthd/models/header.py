@@ -48,13 +48,13 @@ def _open(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     except OSError as error:
         raise HearthError(f"Cannot read {path}: {error.strerror}.") from error
     except (struct.error, KeyError, OverflowError) as error:
-        raise HearthError(f"{path} is cut short or damaged in its header. Download it again.") from error
+        raise damaged(f"{path} is cut short or damaged in its header.") from error
 
 
 def explain_bad_download(path: Path, start: bytes) -> HearthError | None:
     """Explains a file that begins with `start`, if it is one that failed downloads commonly leave."""
     if not start:
-        return HearthError(f"{path} is empty. Download it again.")
+        return damaged(f"{path} is empty.")
     if start.startswith(b"version https://git-lfs"):
         return HearthError(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository, "
@@ -68,10 +68,12 @@ def explain_bad_download(path: Path, start: bytes) -> HearthError | None:
     return None
 
 
+def damaged(cause: str) -> HearthError:
+    return HearthError(cause, owner_fix="Download it again.", code="damaged_model")
+
+
 def cut_short(path: Path, size: int, needed: int) -> HearthError:
-    return HearthError(
-        f"{path} is cut short (truncated): it has {size:,} of {needed:,} bytes. Download it again."
-    )
+    return damaged(f"{path} is cut short (truncated): it has {size:,} of {needed:,} bytes.")
 
 
 class _Cursor:

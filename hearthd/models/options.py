@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -44,18 +44,12 @@ class Own(BaseModel):
 NAMES = (*PROCESS, *Own.model_fields, *SAMPLING)
 
 
-@dataclass(frozen=True)
-class ModelOptions:
-    given: dict[str, Any] = field(default_factory=dict)  # As JSON.
-    settings: dict[str, Any] = field(default_factory=dict)
-    sampling: dict[str, Any] = field(default_factory=dict)
-    system_prompt: str = ""
-    stop: tuple[str, ...] = ()
-    answer_tokens: int = 0
-    reasoning_effort: Effort | None = None
-    libraries: tuple[str, ...] = ()
-    scores: str = "raw"
-    pinned: bool = False
+class ModelOptions(Own):
+    """`read_options` makes these."""
+
+    given: dict[str, Any] = {}  # All that were set, as JSON.
+    settings: dict[str, Any] = {}  # Those of PROCESS that were set.
+    sampling: dict[str, Any] = {}  # Those of SAMPLING that were set.
 
     def fill_in(self, request: GenerationRequest) -> GenerationRequest:
         """What the request itself says always wins."""
@@ -76,7 +70,7 @@ def read_options(given: Mapping[str, Any], where: str) -> ModelOptions:
     """`where` says how to name an option in an error, with {} for the option."""
     given = {name.lower().replace("-", "_"): value for name, value in given.items()}
     if not given:
-        return ModelOptions()
+        return ModelOptions.model_construct()
     for name, value in given.items():
         if name not in NAMES:
             near = difflib.get_close_matches(name, NAMES, 1)
@@ -97,7 +91,9 @@ def read_options(given: Mapping[str, Any], where: str) -> ModelOptions:
     }
     plain = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
     plain |= {name: "never" if name == "idle_unload" else "auto" for name in plain if plain[name] is None}
-    return ModelOptions(plain | own | sampling, settings, sampling, **own)
+    return ModelOptions.model_construct(
+        given=plain | own | sampling, settings=settings, sampling=sampling, **own
+    )
 
 
 def _validated(kind: type[BaseModel], given: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
 
 from hearthd.models.catalog import Entry
@@ -18,24 +17,6 @@ _DEFAULT_MODELS_ALONE = ("chat_template_file", "lora", "lora_scale", "projector"
 _SHAREABLE = ("ctx", "idle_unload")
 
 
-@dataclass(frozen=True)
-class Policy:
-    """How long a process stays. It can change without a new process."""
-
-    pinned: bool = False
-    idle_seconds: float = math.inf
-    essential: bool = False  # It is started again after a failure without being asked.
-    companion: bool = False  # Other models leave memory for it, if they can.
-
-
-@dataclass(frozen=True)
-class Process:
-    entries: list[Entry]
-    contexts: list[int | None]  # What each entry asks for.
-    spec: ProcessSpec
-    policy: Policy
-
-
 def settings_for(entry: Entry, settings: Settings, first_default: Path | None) -> Settings:
     """`first_default` is the file of the chat model that was the default when the server started."""
     changes: dict[str, object] = {"models": {}, "model": ()}
@@ -46,35 +27,57 @@ def settings_for(entry: Entry, settings: Settings, first_default: Path | None) -
             device = tuple(local or ["none"]) if settings.device else ()
             changes |= {"tensor_split": (), "gpu_layers": None, "device": device}
     if not KINDS[entry.kind].generates:
-        changes |= {"ctx": None, "parallel": None}
+        changes["parallel"] = None
+    changes["ctx"] = context_for(entry, settings)
     return settings.model_copy(update=changes | entry.options.settings)
+
+
+def first_default_of(entries: list[Entry], default: Entry) -> Path:
+    """The file that the server's own --lora and the like are for, even if another model stands in for it."""
+    meant = next((entry for entry in entries if entry.setting == "--model"), default)
+    return meant.file.path.resolve()
+
+
+def context_for(entry: Entry, settings: Settings) -> int | None:
+    """What this name asks for. Another name on the same process may ask for more."""
+    context: int | None = entry.options.settings.get(
+        "ctx", settings.ctx if KINDS[entry.kind].generates else None
+    )
+    return context
 
 
 def processes(
     entries: list[Entry], settings: Settings, first_default: Path | None, defaults: Collection[Entry] = ()
-) -> dict[str, Process]:
-    """By a key that stays the same across restarts, and so also names the folder of its prompt cache."""
+) -> dict[str, ProcessSpec]:
+    """The process for each entry, by the entry's name."""
     groups: defaultdict[str, list[tuple[Entry, Settings]]] = defaultdict(list)
     for entry in entries:
         own = settings_for(entry, settings, first_default)
-        shape = [getattr(own, name) for name in PROCESS if name not in (*_SHAREABLE, "draft_model")]
-        shape += filter(None, [own.draft_model])  # Without one, the key is as earlier releases made it.
+        shape = [getattr(own, name) for name in PROCESS if name not in _SHAREABLE]
         groups[digest(str(entry.file.path.resolve()), shape)].append((entry, own))
-    return {key: _process(members, defaults) for key, members in groups.items()}
+    specs: dict[str, ProcessSpec] = {}
+    for key, members in groups.items():
+        spec = _shared_process(key, members, defaults)
+        specs |= {entry.name: spec for entry, _ in members}
+    return specs
 
 
-def _process(members: list[tuple[Entry, Settings]], defaults: Collection[Entry]) -> Process:
-    entries = [entry for entry, _ in members]
+def _shared_process(
+    key: str, members: list[tuple[Entry, Settings]], defaults: Collection[Entry]
+) -> ProcessSpec:
+    first, settings = members[0]
     contexts = [own.ctx for _, own in members]
     longest = max(context or 0 for context in contexts)
-    settings = members[0][1].model_copy(
-        update={"ctx": longest if all(contexts) else None, "idle_unload": None}
-    )
-    pinned = any(entry.options.pinned for entry in entries)
-    idle = math.inf if pinned else max(own.idle_unload or math.inf for _, own in members)
-    default_of = [KINDS[entry.kind] for entry in entries if entry in defaults]
-    essential = pinned or any(kind.name == "chat" for kind in default_of)
-    policy = Policy(pinned, idle, essential, any(kind.companion for kind in default_of))
-    return Process(
-        entries, contexts, ProcessSpec(entries[0].file, settings, 0 if all(contexts) else longest), policy
+    context_is_fixed = all(contexts)
+    keep_loaded = any(entry.options.pinned for entry, _ in members)
+    default_of = [KINDS[entry.kind] for entry, _ in members if entry in defaults]
+    return ProcessSpec(
+        first.file,
+        settings.model_copy(update={"ctx": longest if context_is_fixed else None, "idle_unload": None}),
+        least_context=0 if context_is_fixed else longest,
+        key=key,
+        keep_loaded=keep_loaded,
+        idle_seconds=math.inf if keep_loaded else max(own.idle_unload or math.inf for _, own in members),
+        essential=keep_loaded or any(kind.name == "chat" for kind in default_of),
+        auxiliary=any(kind.companion for kind in default_of),
     )

@@ -20,7 +20,9 @@ def require(kind: str) -> None:
     if missing := [name for name in _PROGRAMS.get(kind, ()) if not shutil.which(name)]:
         steps.append(f"Install {' and '.join(missing)}, as with `sudo apt install {' '.join(missing)}`.")
     if steps:
-        raise HearthError(f"Speech needs the voice extra. {' '.join(steps)}", code="voice_extra_missing")
+        raise HearthError(
+            "Speech needs the voice extra.", owner_fix=" ".join(steps), code="voice_extra_missing"
+        )
 
 
 def _command() -> str:

@@ -35,6 +35,7 @@ class Page:
 class Document:
     pages: tuple[Page, ...] = ()
     problem: str = ""  # Why it cannot be read. It follows the file's name in a sentence.
+    owner_fix: str = ""  # As in HearthError.
 
     @property
     def characters(self) -> int:

@@ -7,8 +7,9 @@ may first get any number of Updates. Several messages may travel together, as a 
 
 from __future__ import annotations
 
+import math
 from array import array
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -38,6 +39,17 @@ class ProcessSpec:
     file: ModelFile
     settings: Settings
     least_context: int = 0  # What another name for these weights asked for, if `settings.ctx` is None.
+    key: str = ""  # It stays the same across restarts, and names the folder of the prompt cache.
+    # How long the process stays. These can change without a new process.
+    keep_loaded: bool = field(default=False, compare=False)
+    idle_seconds: float = field(default=math.inf, compare=False)
+    essential: bool = field(default=False, compare=False)  # After a failure, it is started again unasked.
+    auxiliary: bool = field(default=False, compare=False)  # Other models leave memory for it, if they can.
+
+    @property
+    def planning_order(self) -> tuple[bool, bool]:
+        """Those that others are planned around sort first."""
+        return not self.keep_loaded, not self.auxiliary
 
     @property
     def projector(self) -> Path | None:

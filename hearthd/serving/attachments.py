@@ -94,7 +94,9 @@ class _Expander:
     def _check(self, attachment: Attachment, document: Document) -> None:
         sees, wordless = self._model.sees, sum(page.scan and not page.text for page in document.pages)
         if document.problem:
-            raise HearthError(attachment.sentence(document.problem), code="invalid_attachment")
+            raise HearthError(
+                attachment.sentence(document.problem), owner_fix=document.owner_fix, code="invalid_attachment"
+            )
         if document.characters > self._characters:
             most = limits.ALL_DOCUMENTS_CHARACTERS
             message = f"A request's documents may have {most:,} characters. Send fewer."
@@ -118,16 +120,11 @@ def _newest_turn(messages: Sequence[Message]) -> int:
 
 
 def _check_vision(work: Work, model: Model, newest: Sequence[Attachment]) -> None:
-    if not model.sees and any(each.is_picture for each in newest):
-        seeing = [other.name for other in work.allowed_models.in_order() if other.sees and not other.problem]
-        fix = (
-            f"Ask {' or '.join(seeing[:3])}, which can."
-            if seeing
-            else (
-                "No model here can. The owner can add one with `python app.py model add "
-                "HuggingFaceTB/SmolVLM-256M-Instruct`."
-            )
-        )
-        raise HearthError(
-            f"{model.name} reads only text, and cannot see a picture. {fix}", code="unsupported_content"
-        )
+    if model.sees or not any(attachment.is_picture for attachment in newest):
+        return
+    cause = f"{model.name} reads only text, and cannot see a picture."
+    seeing = [other.name for other in work.allowed_models.in_order() if other.sees and not other.problem]
+    if seeing:
+        raise HearthError(f"{cause} Ask {' or '.join(seeing[:3])}, which can.", code="unsupported_content")
+    fix = "The owner can add one with `python app.py model add HuggingFaceTB/SmolVLM-256M-Instruct`."
+    raise HearthError(f"{cause} No model here can.", owner_fix=fix, code="unsupported_content")

@@ -1,7 +1,7 @@
 """The server's list of libraries. What indexes and searches them is loaded only once there is one."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,6 @@ from hearthd.errors import not_found
 from hearthd.helper import Helper
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
-from collections.abc import Sequence
 from hearthd.serving.admission import Admission
 from hearthd.serving.caller import Caller
 from hearthd.store.database import Database

@@ -279,11 +279,19 @@ class Database:
     def _check_version(self, db: sqlite3.Connection) -> None:
         version = schema.version_of(db)
         if version > schema.VERSION:
-            raise HearthError(f"{self.path} was written by a newer hearthd. Upgrade this one.", status=503)
+            raise HearthError(
+                f"{self.path} was written by a newer hearthd. Upgrade this one.",
+                status=503,
+                code="database_unusable",
+            )
         if not version:
             raise self.unusable("is empty, though it should hold the keys")
         if version < schema.VERSION:
-            raise HearthError(f"{self.path} was replaced by an older one. Restart hearthd.", status=503)
+            raise HearthError(
+                f"{self.path} was replaced by an older one. Restart hearthd.",
+                status=503,
+                code="database_unusable",
+            )
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:

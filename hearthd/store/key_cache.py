@@ -83,14 +83,18 @@ class KeyCache:
         self.on_keys_changed()
 
     def refusal_of(self, key: Key | None) -> HearthError:
-        """For a key that has ended, or changed hands. The page's `oldKey` goes by these words."""
+        """For a key that has ended, or changed hands."""
         if key and not (key.revoked or key.expired):
-            what = "has been given to another person. Send the request again."
-        else:
-            what = "has expired" if key and not key.revoked else "was revoked"
-            what += ", and its person has been removed" if key and key.person not in self.people else ""
-            what += ". Ask the server's owner for a new one."
-        return HearthError(f"This API key {what}", status=401, code="invalid_api_key")
+            message = "This API key has been given to another person. Send the request again."
+            return HearthError(message, status=401, code="invalid_api_key", fields={"key_state": "moved"})
+        is_expired = key is not None and not key.revoked
+        person_removed = key is not None and key.person not in self.people
+        cause = "This API key has expired" if is_expired else "This API key was revoked"
+        if person_removed:
+            cause += ", and its person has been removed"
+        fields = {"key_state": "expired" if is_expired else "revoked", "person_removed": person_removed}
+        message = f"{cause}. Ask the server's owner for a new one."
+        return HearthError(message, status=401, code="invalid_api_key", fields=fields)
 
     def _read(self) -> tuple[dict[str, Key], dict[str, Person]]:
         with self._database.reading() as db:

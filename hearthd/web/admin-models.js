@@ -126,7 +126,7 @@ function row(model, refresh) {
     state === "ready"
       ? button("Unload", change("unload"))
       : state === "stopped" && button("Load", change("load")),
-    model.problem.includes("Download it again") && button("Download again", () => add(refresh, name)),
+    model.problem_code === "damaged_model" && button("Download again", () => add(refresh, name)),
     model.options.system_prompt &&
       iconButton("edit", `Edit ${name}`, () => editAssistant(model, [], refresh)),
     iconButton("delete", `Remove ${name}`, () => remove(name, refresh)),

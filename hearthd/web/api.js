@@ -96,22 +96,21 @@ async function diagnose(server) {
   return new Failure(`Cannot reach ${server}. Check that hearthd is running, and your network.`, "network");
 }
 
-// The API gives these reasons one code, so only the server's words tell them apart.
-function oldKey(reason) {
-  if (reason.includes("has expired")) return `Your key has expired. ${NEW_LINK} Your chats are kept.`;
+function oldKey({ key_state: state, person_removed: removed }) {
+  if (state === "expired") return `Your key has expired. ${NEW_LINK} Your chats are kept.`;
   const ended = `Your key no longer works. ${NEW_LINK}`;
-  if (reason.includes("person has been removed")) return `${ended} The server holds no chats of yours now.`;
-  return reason.includes("was revoked") ? `${ended} Your chats are kept.` : ended;
+  if (removed) return `${ended} The server holds no chats of yours now.`;
+  return state === "revoked" ? `${ended} Your chats are kept.` : ended;
 }
 
-const refusedKey = (key, reason) =>
-  Object.assign(new Failure(key ? oldKey(String(reason)) : NO_KEY, "sign-in"), { keyRefused: true });
+const refusedKey = (key, error) =>
+  Object.assign(new Failure(key ? oldKey(error ?? {}) : NO_KEY, "sign-in"), { keyRefused: true });
 
 async function refusal(response, server, key) {
   const body = (await response.json().catch(() => null)) ?? {};
   const { code = body.status, message = typeof body.error === "string" && body.error } = body.error ?? {};
   const wait = Number(response.headers.get("retry-after")) || 2;
-  if (response.status === 401 || code === "too_many_wrong_keys") return refusedKey(key, message);
+  if (response.status === 401 || code === "too_many_wrong_keys") return refusedKey(key, body.error);
   if (code === "loading") {
     const stage = [body.stage, body.progress && `${Math.round(body.progress * 100)}%`]
       .filter(Boolean)
@@ -122,8 +121,10 @@ async function refusal(response, server, key) {
   if (code === "shutting_down" || code === "stopping")
     return new Failure("The server is restarting.", "network");
   if (message)
-    return Object.assign(new Failure(inPlainWords(String(message), code), code, wait), {
+    return Object.assign(new Failure(inPlainWords({ message, code, cause: body.error.cause }), code, wait), {
       param: body.error.param,
+      reason: body.error.reason,
+      file: body.error.file,
     });
   return response.status >= 500 ? notAnswering(server) : notHearthd(server);
 }
@@ -146,10 +147,10 @@ export async function* events(response) {
       buffer = lines.pop();
       for (const line of lines.filter((each) => /^(data: )?\{/.test(each))) {
         const event = JSON.parse(line.slice(line.indexOf("{")));
-        if (event.error?.code === "invalid_api_key") throw refusedKey(true, event.error.message);
+        if (event.error?.code === "invalid_api_key") throw refusedKey(account.key, event.error);
         if (event.error)
           throw new Failure(
-            inPlainWords(String(event.error.message ?? event.error), event.error.code),
+            inPlainWords(typeof event.error === "string" ? { message: event.error } : event.error),
             event.error.code,
           );
         yield event;

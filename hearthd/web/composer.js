@@ -91,7 +91,7 @@ async function attach(list) {
       const stored = await upload(target.chat.url, await scaledDown(file), file.name, signal);
       if (!target.files.some(({ id }) => id === stored.id)) target.files = [...target.files, stored];
     } catch (error) {
-      const named = error.message.includes(file.name) ? error.message : `${file.name}: ${error.message}`;
+      const named = error.file ? error.message : `${file.name}: ${error.message}`;
       if (!signal.aborted) problems.push(named);
       tell("error", problems.join(" "));
     }

@@ -28,11 +28,10 @@ export function ask(title, parts, verb, save = () => {}) {
       await save(form.elements);
       dialog.close("saved");
     } catch (error) {
-      // The server names the field, as "hours.0: ...". The message goes under it, without that name.
+      // The message goes under the field that the server names, so `reason` leaves that name out.
       const culprit = form.elements.namedItem(error.param?.split(".")[0] ?? "")?.closest?.("label");
-      problem.textContent = error.message.replace(/^[a-z_]+(\.\d+)?: (.)/, (_, __, first) =>
-        first.toUpperCase(),
-      );
+      const text = error.reason ?? error.message;
+      problem.textContent = error.reason ? text[0].toUpperCase() + text.slice(1) : text;
       if (culprit) (culprit.closest(".pair") ?? culprit).after(problem);
       else form.lastChild.before(problem);
       problem.scrollIntoView({ block: "nearest" });

@@ -13,7 +13,9 @@ const addresses = new Map();
 
 export async function upload(holderUrl, blob, name, signal) {
   if (blob.size > MOST_BYTES)
-    throw new Error(`${name} is over ${sizeInWords(MOST_BYTES)}. Send a smaller file.`);
+    throw Object.assign(new Error(`${name} is over ${sizeInWords(MOST_BYTES)}. Send a smaller file.`), {
+      file: name,
+    });
   const path = `${holderUrl}/files?name=${encodeURIComponent(name)}`;
   return persist(() => call("POST", path, blob, { signal, seconds: 600 }), signal);
 }

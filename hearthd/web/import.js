@@ -11,6 +11,8 @@ const NEWER = "That file is from a newer version of this page. Ask whoever runs 
 const ONE_CHATS_FAULTS = ["invalid_request", "invalid_json", "invalid_attachment", "too_large"];
 const NAMED = 5;
 
+class Refusal extends Error {}
+
 function checked(source) {
   const chat = clean(source);
   const files = chat.messages.flatMap((message) => message.files ?? []);
@@ -20,7 +22,7 @@ function checked(source) {
 }
 
 async function* ownChats(file, ends) {
-  if (Number(ends.match(/"version":\s*(\d+)/)?.[1]) > VERSION) throw new Error(NEWER);
+  if (Number(ends.match(/"version":\s*(\d+)/)?.[1]) > VERSION) throw new Refusal(NEWER);
   const items = itemsOf(file.stream(), 2);
   let next;
   while (!(next = await items.next()).done) yield checked(next.value);
@@ -34,7 +36,7 @@ async function* chatsIn(file, miss) {
   if (!members && start.startsWith("{") && ends.includes(`"${FORMAT}"`)) return yield* ownChats(file, ends);
   // A large export of ChatGPT's has several lists. A file's name begins with its id.
   const lists = members?.filter(({ name }) => /(^|\/)conversations(-\d+)?\.json$/.test(name));
-  if (members ? !lists.length : !/^[[{]/.test(start)) throw new Error(UNKNOWN);
+  if (members ? !lists.length : !/^[[{]/.test(start)) throw new Refusal(UNKNOWN);
   const assets = new Map(
     members?.map((each) => [each.name.match(/(?:^|\/)(file[-_][A-Za-z0-9]+)[^/]*$/)?.[1], each]),
   );
@@ -49,7 +51,7 @@ async function* chatsIn(file, miss) {
       }
     }
   }
-  if (!recognised) throw new Error(UNKNOWN);
+  if (!recognised) throw new Refusal(UNKNOWN);
 }
 
 function inWords(missed) {
@@ -67,7 +69,7 @@ export async function importChats(file, showProgress) {
     for await (const _ of chatsIn(file, () => {}))
       if (++total % 50 === 0) showProgress(`Checking chat ${total}…`);
   } catch (error) {
-    throw [UNKNOWN, NEWER].includes(error.message) ? error : new Error(DAMAGED);
+    throw error instanceof Refusal ? error : new Error(DAMAGED);
   }
   const missed = new Map();
   const miss = (kind, name) => {

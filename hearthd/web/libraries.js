@@ -69,8 +69,8 @@ function openLibrary({ id, name, own }) {
     input.value = refused.textContent = "";
     for (const [at, file] of files.entries()) {
       sending.textContent = `Sending ${at + 1} of ${files.length}…`;
-      await upload(url, file, file.name).catch(({ message }) =>
-        refused.append(message.includes(file.name) ? `${message} ` : `${file.name}: ${message} `),
+      await upload(url, file, file.name).catch(({ message, file: named }) =>
+        refused.append(named ? `${message} ` : `${file.name}: ${message} `),
       );
       refresh();
     }

@@ -282,7 +282,7 @@ export class AnswerView extends View {
     const failed = state === "failed";
     const refused = failed && Object.hasOwn(LEFT_OUT, code) && !content;
     const text = failed
-      ? inPlainWords(message.error ?? "", code) + (refused ? ` ${LEFT_OUT[code]}` : "")
+      ? inPlainWords({ message: message.error ?? "", code }) + (refused ? ` ${LEFT_OUT[code]}` : "")
       : (ENDINGS[code] ?? ENDINGS[state]);
     const canGoOn =
       open && message.parent && code !== "full" && !(failed && code === "context_length_exceeded");

@@ -3,9 +3,6 @@
 import { account } from "./accounts.js";
 
 const ASK = "Ask whoever runs this server.";
-// A command, a flag, a path or the log.
-const TECHNICAL = /`|(^|\s)--[a-z]|(^|\s)\/\w+\/|\b(the|its|server's) log\b/;
-const REPOSITORY = /\b[\w.-]+\/[\w.]+-[\w.:-]*\w/g;
 
 export const USED_UP = "You have used all of today’s share. There is more after midnight.";
 const BY_CODE = {
@@ -17,6 +14,12 @@ const BY_CODE = {
   model_crashed: "The model stopped in the middle. Try again.",
   context_length_exceeded: "That is too long for this model. Shorten it, or send it in parts.",
   disk_full: `The server has no room left. Delete a chat that you do not need. ${ASK}`,
+  internal_error: `The server failed at this. Try again. ${ASK}`,
+  model_error: `The model failed at this. Try again, or pick another at the top. ${ASK}`,
+  bad_template: `That model is not set up properly. Pick another at the top. ${ASK}`,
+  database_unusable: `The server cannot use its stored chats just now. ${ASK}`,
+  server_outdated: `The server needs a restart. ${ASK}`,
+  admin_only: `Only an admin can do that. ${ASK}`,
   key_has_limits: `You cannot add a device yourself. ${ASK}`,
 };
 
@@ -33,11 +36,9 @@ export function friendlyName(id) {
 }
 
 // An admin can act on the server's own words, and gets them.
-export function inPlainWords(message, code) {
-  if (account.admin) return message;
+// An error has a `cause` where the rest of its message is a command or a flag.
+export function inPlainWords({ message, code, cause }) {
+  if (account.admin) return String(message);
   if (Object.hasOwn(BY_CODE, code)) return BY_CODE[code];
-  const sentences = message.replace(/^[a-z_]+(\.\d+)?: (?=[A-Z])/, "").split(/(?<=\.) (?=[A-Z`])/);
-  const plain = sentences.filter((sentence) => !TECHNICAL.test(sentence));
-  const text = plain.join(" ").replace(REPOSITORY, friendlyName);
-  return plain.length === sentences.length ? text : `${text || "That did not work."} ${ASK}`;
+  return cause ? `${cause} ${ASK}` : String(message);
 }

@@ -236,7 +236,7 @@ def test_overflow_gives_both_counts_and_the_answer_gets_what_room_is_left():
     ]:
         with pytest.raises(HearthError, match=f"has {counts[0]} tokens") as refusal:
             talk.prepare(request)
-        assert refusal.value.overflow == counts and talk.count(request) == counts[0]
+        assert tuple(refusal.value.fields.values()) == counts and talk.count(request) == counts[0]
 
 
 @pytest.mark.parametrize("unit", ["word ", "<", "<|im_end|>", "1"])
@@ -249,4 +249,4 @@ def test_a_huge_prompt_is_refused_without_being_read(unit):
     ):
         with pytest.raises(HearthError, match="at least") as refusal:
             chat("qwen2", kit.QWEN25).prepare(request)
-        assert refusal.value.overflow[0] < 30_000
+        assert refusal.value.fields["prompt_tokens"] < 30_000

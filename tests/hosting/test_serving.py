@@ -137,7 +137,7 @@ def test_a_model_file_on_a_share_that_stalls_holds_up_nothing(tiny_model, tmp_pa
                 await model.load(Requester("someone"))
                 await model.unload()
                 await host.tend()
-                assert [row.state for row in host.rows()] == ["stopped"]
+                assert [row["state"] for row in host.rows()] == ["stopped"]
             finally:
                 recovered.set()
 

@@ -136,7 +136,7 @@ def test_a_model_that_is_changed_while_it_waits_is_loaded_as_changed(run):
         await asyncio.sleep(10)
         waiting, model = asyncio.create_task(home.use("b")), home.host.named("b").supervisor
         await asyncio.sleep(5)
-        model.configure(replace(model.spec, settings=Settings(ctx=700)), model.policy)
+        model.configure(replace(model.spec, settings=Settings(ctx=700)))
         await asyncio.gather(answering, waiting)
         assert (model.granted.context, model.total_loads) == (700, 1)
 

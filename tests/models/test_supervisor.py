@@ -111,7 +111,7 @@ def test_a_retry_that_is_given_new_settings_while_it_loads_is_tried_again(run, f
         await asyncio.sleep(3)
         assert (model.state, model.failing) == ("starting", True)
         fake.load_result, retry = None, fake.clients[-1]
-        model.configure(replace(model.spec, settings=Settings(ctx=700)), model.policy)
+        model.configure(replace(model.spec, settings=Settings(ctx=700)))
         retry.end(-11)
         await asyncio.sleep(1)
         assert (model.state, model.failing, model.info.plan.context) == ("ready", False, 700)

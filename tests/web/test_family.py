@@ -162,19 +162,18 @@ def test_a_child_sees_their_rules_early_and_no_flag_or_token(scripted, open_tab)
     expect(tab.notices).to_contain_text("You can ask from 03:00 to 03:01")
     tab.button("Settings").click()
     expect(tab.page.get_by_role("dialog")).to_contain_text("Your hours")
+    errors = [
+        child.server.http.post("/v1/embeddings", json={"input": "a"}).json()["error"],
+        {"message": "Give a working one with --chat-template-file.", "code": "bad_template"},
+        {"message": "`--help`.pdf is damaged. Send another.", "code": "invalid_attachment"},
+    ]
     words = tab.page.evaluate(
-        "async (texts) => { const { inPlainWords } = await import('/web/words.js');"
-        "return texts.map((text) => inPlainWords(text)) }",
-        [
-            "o/Small-1B-Instruct-GGUF:Q4_0 reads only text. Run `python app.py model add`.",
-            "Its template fails. Give a working one with --chat-template-file.",
-            "My log.pdf is damaged. Save it again, and/or send another.",
-        ],
+        "async (errors) => errors.map((await import('/web/words.js')).inPlainWords)", errors
     )
     assert words == [
-        "Small 1B reads only text. Ask whoever runs this server.",
-        "Its template fails. Ask whoever runs this server.",
-        "My log.pdf is damaged. Save it again, and/or send another.",
+        "This server has no embedding model. Ask whoever runs this server.",
+        "That model is not set up properly. Pick another at the top. Ask whoever runs this server.",
+        "`--help`.pdf is damaged. Send another.",
     ]
 
 

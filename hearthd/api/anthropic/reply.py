@@ -30,9 +30,10 @@ def error_body(error: HearthError) -> Json:
         503: "overloaded_error",
     }.get(error.status, "invalid_request_error")
     message = error.message
-    if error.overflow:
+    if "context_length" in error.fields:
         # Claude Code compacts its history when it reads these words.
-        tokens, context = error.overflow
+        tokens = error.fields["prompt_tokens"]
+        context = error.fields["context_length"]
         message = f"prompt is too long: {tokens} tokens > {min(context, tokens - 1)} maximum. {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}
 

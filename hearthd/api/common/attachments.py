@@ -35,7 +35,9 @@ def uploaded(request: Request) -> tuple[str, Attachment]:
     """For the page's routes, whose body is the file itself. Returns its name too."""
     name = " ".join(request.args.get("name", "").split())[:200] or "unnamed"
     if not request.body:
-        raise HearthError(f"{name} is empty. Choose another file.", code="invalid_attachment")
+        raise HearthError(
+            f"{name} is empty. Choose another file.", code="invalid_attachment", fields={"file": name}
+        )
     attachment = checked_attachment(request.body, name=name, media_type=request.content_type)
     if attachment.problem:
         raise HearthError(attachment.problem, code="invalid_attachment")

@@ -8,7 +8,6 @@ def error_body(error: HearthError) -> Json:
     kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
     kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
     body: Json = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    if error.overflow:
+    if "context_length" in error.fields:
         body["message"] += f" ({error.code})"  # LangChain looks for the code here.
-        body["prompt_tokens"], body["context_length"] = error.overflow
-    return {"error": body}
+    return {"error": body | error.fields}

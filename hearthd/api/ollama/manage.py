@@ -30,7 +30,8 @@ async def pull(request: Request) -> HTTPResponse | None:
     if model and model.entry.setting and model.problem:
         raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
     is_here = model is not None and await asyncio.to_thread(model.entry.file.path.exists)
-    mendable = model and "Download it again" in model.problem and hub_repository(model.entry.source)
+    is_damaged = model and model.problem and model.problem.code == "damaged_model"
+    mendable = model and is_damaged and hub_repository(model.entry.source)
     if is_here and not mendable:
         return HTTPResponse(_SUCCESS, content_type=NDJSON)
     request.caller.require_admin()

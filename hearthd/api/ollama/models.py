@@ -55,7 +55,7 @@ def _entry(request: Request, model: Model) -> Json:
 
 def _loaded_entry(request: Request, model: Model) -> Json:
     supervisor = model.supervisor
-    left = supervisor.used_at + supervisor.policy.idle_seconds - time.monotonic()
+    left = supervisor.used_at + supervisor.spec.idle_seconds - time.monotonic()
     plan = model.info.plan
     on_devices = sum(size for device, size in plan.memory.items() if device != RAM)
     # Ollama leaves out the buffers that stay in RAM, so that its command can say "100% GPU".

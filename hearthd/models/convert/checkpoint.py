@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
-from hearthd.models.header import cut_short, explain_bad_download
+from hearthd.models.header import cut_short, damaged, explain_bad_download
 
 # Every file that the importer reads, apart from the weights.
 DESCRIPTIONS = re.compile(
@@ -38,9 +38,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(data)
     except ValueError as error:
-        raise explain_bad_download(path, data) or HearthError(
-            f"{path} is not valid JSON ({error}). Download it again."
-        ) from error
+        raise explain_bad_download(path, data) or damaged(f"{path} is not valid JSON ({error}).") from error
 
 
 @dataclass(frozen=True)
@@ -94,8 +92,8 @@ def _listed_in(path: Path) -> list[Tensor]:
             file.seek(8)
             tensors = parse_header(path, file.read(length) if length < 1e8 else b"")
         except ValueError as error:
-            raise explain_bad_download(path, start) or HearthError(
-                f"{path} is cut short or is not a safetensors file. Download it again."
+            raise explain_bad_download(path, start) or damaged(
+                f"{path} is cut short or is not a safetensors file."
             ) from error
     if size < (needed := max(tensor.end for tensor in tensors)):
         raise cut_short(path, size, needed)

@@ -174,7 +174,8 @@ class Projector:
         whole = mtmd.mtmd_decode_use_non_causal(self._context, chunk)
         if whole and cells > self._batch:  # llama.cpp would abort.
             raise HearthError(
-                f"This model reads a picture's {cells} tokens in one step. Raise --batch to that."
+                f"This model reads a picture's {cells} tokens in one step.",
+                owner_fix="Raise --batch to that.",
             )
         at_0, at_1 = (self._positions(chunk, cells, first) for first in (0, 1))
         seed = b"%b %b %d" % (self._config.identity.encode(), picture.digest, number)

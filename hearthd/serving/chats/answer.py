@@ -11,6 +11,7 @@ from hearthd import limits
 from hearthd.errors import HearthError, for_the_user
 from hearthd.hosting.model import Model
 from hearthd.protocol.requests import GenerationRequest
+from hearthd.serving.caller import Caller
 from hearthd.serving.chats.prompt import ChatPrompts, thinking_for
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.serving.generation import Delta, Generation, Waiting
@@ -117,7 +118,11 @@ class Answer:
         error = for_the_user(failure)
         self._storage.work.record_outcome(error.code)
         return message.model_copy(
-            update={"state": "failed", "code": error.code, "error": _in_plain_words(error)}
+            update={
+                "state": "failed",
+                "code": error.code,
+                "error": _words_for(self._storage.work.caller, error),
+            }
         )
 
     async def _write(self, path: list[StoredMessage]) -> dict[str, str]:
@@ -176,11 +181,13 @@ def _dropped_turns(request: GenerationRequest, dropped_messages: int) -> int:
     return sum(message.role != "system" for message in islice(after_opening, dropped_messages))
 
 
-def _in_plain_words(error: HearthError) -> str:
-    if not error.overflow:
-        return error.message
-    tokens, context = error.overflow
-    return (
-        f"That is too long: {tokens:,} tokens or more, where the model holds {context:,}. Shorten it, or ask "
-        "the server's owner for a larger --ctx."
-    )
+def _words_for(caller: Caller, error: HearthError) -> str:
+    """A stored answer keeps only an error's code and words, so the words are chosen here."""
+    if "context_length" in error.fields:
+        return (
+            f"That is too long: {error.fields['prompt_tokens']:,} tokens or more, where the model holds "
+            f"{error.fields['context_length']:,}. Shorten it, or ask the server's owner for a larger --ctx."
+        )
+    if error.owner_fix and not caller.key.admin:
+        return f"{error.fields['cause']} Ask whoever runs this server."
+    return error.message

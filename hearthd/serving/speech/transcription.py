@@ -67,7 +67,8 @@ async def read_voice_note(work: Work, data: bytes, scratch_folder: Path) -> Docu
     except HearthError as error:
         if error.status not in (400, 403, 413):
             raise
-        return Document(problem=f"is a recording that cannot be read. {error.message.rstrip('.')}")
+        cause = error.fields.get("cause", error.message).rstrip(".")
+        return Document(problem=f"is a recording that cannot be read. {cause}", owner_fix=error.owner_fix)
     return Document((Page(text or "[No speech was heard.]"),))
 
 
