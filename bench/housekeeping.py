@@ -21,7 +21,8 @@ from bench.__main__ import hardware, say
 from bench.prompts import Prose
 from hearthd.store.chat_parts import StoredMessage
 from hearthd.store.chats import ChatStore
-from hearthd.store.database import Database, filling
+from hearthd.store.copies import filling
+from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
 from scripts import native
 

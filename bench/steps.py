@@ -12,8 +12,9 @@ from bench.models import find_file
 from hearthd import machine
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.engine.guessers import WIDEST
-from hearthd.runtime.llama import native
+from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.kernels.plugin import Kernels, repacking_is_needless
+from hearthd.runtime.llama.model import Model
 
 _BATCH = 512
 _SECONDS_PER_CELL = 1.0
@@ -26,14 +27,14 @@ class Stepper:
     def __init__(self, path: Path, options: argparse.Namespace, *, repacked: bool) -> None:
         loading = llama_cpp.llama_model_default_params()
         loading.use_extra_bufts = repacked
-        self._model = native.Model(path, loading)
+        self._model = Model(path, loading)
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(options.depths) + _BATCH + _MOST_TRIES * sum(options.rows) * len(options.depths)
         params.n_batch = params.n_ubatch = _BATCH
         params.n_threads = params.n_threads_batch = options.threads
         params.type_k = params.type_v = getattr(llama_cpp, f"GGML_TYPE_{options.kv_type.upper()}")
         params.n_seq_max, params.kv_unified, params.swa_full = 2, True, False
-        self._context = native.Context(self._model, params)
+        self._context = Context(self._model, params)
         self._depth = 0
 
     def grow(self, depth: int) -> None:

@@ -17,13 +17,15 @@ import subprocess
 import sys
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 from importlib.resources.abc import Traversable
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 HEADER = struct.Struct("<Q")  # The length of the pickle that follows.
 _PR_SET_PDEATHSIG = 1
@@ -109,6 +111,22 @@ class Child:
             )
         self.channel = Channel(ours)
 
+    def result(self, kind: type[T], on_other: Callable[[object], None]) -> T:
+        """Blocks until the child sends a `kind`. Raises an error that it sends, or EOFError if it has gone.
+
+        `on_other` gets every other message, and None after each quiet fifth of a second. It may raise.
+        """
+        while True:
+            message = self.channel.receive() if self.channel.has_message(0.2) else None
+            if isinstance(message, LogLine):
+                message.write()
+            elif isinstance(message, Exception):
+                raise message
+            elif isinstance(message, kind):
+                return message
+            else:
+                on_other(message)
+
     def close(self, patience: float = 0.0) -> None:
         """Hang up, and kill the child if it has not left after `patience` seconds."""
         self.channel.socket.close()
@@ -158,7 +176,7 @@ def die_with_parent(wanted: bool) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if wanted else 0)
 
 
-def main(module: str, descriptor: str, parent: str, version: str = "") -> None:
+def main(module: str, descriptor: str, parent: str, version: str) -> None:
     if version != code_version():  # The two would misread each other's pickles.
         os._exit(OTHER_VERSION)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # If all are told to stop, the parent ends answers first.

@@ -38,14 +38,13 @@ def thread_count(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken without swapping, within cgroup limits. Caches count as free."""
-    if sys.platform == "darwin":
-        pages = re.findall(r"Pages (?:free|inactive|speculative): +(\d+)", _output("/usr/bin/vm_stat"))
-        return (sum(map(int, pages)) or os.sysconf("SC_PHYS_PAGES") // 2) * os.sysconf("SC_PAGE_SIZE")
-    free = _field(root / "proc/meminfo", "MemAvailable:") * 1024
+    import psutil  # Set-up imports this module before any package is installed.
+
+    free = psutil.virtual_memory().available
     # ZFS gives its cache back on demand, but the kernel reports it as used.
     zfs = root / "proc/spl/kstat/zfs/arcstats"
     free += max(0, _field(zfs, "size") - _field(zfs, "c_min"))
-    limits = [free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [free]
     for group in _cgroups(root, "memory"):
         used = int(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes") or 0)
         stat = group / "memory.stat"
@@ -57,13 +56,18 @@ def available_memory(root: Path = Path("/")) -> int:
     return max(0, min(limits))
 
 
-def private_memory(pid: int) -> int:
-    """The bytes that would become available if this process ended. Its mapped files count as free already."""
-    if sys.platform == "darwin":
-        return 1024 * int(_output("/bin/ps", "-o", "rss=", "-p", str(pid)) or 0)
-    status = Path(f"/proc/{pid}/status")
-    locked_files = min(_field(status, "VmLck:"), _field(status, "RssFile:"))
-    return 1024 * (_field(status, "RssAnon:") + locked_files)
+def private_memory(pid: int, *, locked: bool) -> int:
+    """The bytes that would become available if this process ended.
+
+    Its mapped files count as free already, unless it has locked them in memory.
+    """
+    import psutil
+
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return memory.rss if locked else memory.rss - getattr(memory, "shared", 0)
 
 
 def trim_heap() -> None:
@@ -129,7 +133,7 @@ def _read(path: Path) -> str:
 
 def _field(path: Path, name: str) -> int:
     """The last number on the line that starts with `name`, or 0."""
-    found = re.search(rf"^{name}\s.*?(\d+)( kB)?$", _read(path), re.MULTILINE)
+    found = re.search(rf"^{name}\s.*?(\d+)$", _read(path), re.MULTILINE)
     return int(found[1]) if found else 0
 
 

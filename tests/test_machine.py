@@ -1,7 +1,9 @@
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from hearthd import machine
@@ -83,7 +85,8 @@ def test_threads_are_cores_within_every_limit(allowed, groups, files, threads, t
         ),
     ],
 )
-def test_memory_is_within_every_limit_and_caches_are_free(groups, files, gigabytes, tmp_path):
+def test_memory_is_within_every_limit_and_caches_are_free(groups, files, gigabytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10 * GB))
     assert machine.available_memory(fake_root(tmp_path, groups, files)) == gigabytes * GB
 
 

@@ -44,7 +44,7 @@ async def people(request: Request) -> HTTPResponse:
     key_cache = request.app.ctx.key_cache
     store = PeopleStore(database := request.app.ctx.database)
     storage, private, last = await asyncio.to_thread(
-        lambda: (store.storage(), store.with_private_text(), database.last_backup())
+        lambda: (store.storage(), store.with_private_text(), database.backups.latest())
     )
     listed = [
         {

@@ -9,8 +9,8 @@ from pydantic import Field, StringConstraints
 from sanic import HTTPResponse
 
 from hearthd import limits
+from hearthd.api.common.answering import error_body
 from hearthd.api.common.attachments import uploaded
-from hearthd.api.common.errors import error_body
 from hearthd.api.context import Request
 from hearthd.errors import HearthError, not_found
 from hearthd.http.body import Body, read_object, validate

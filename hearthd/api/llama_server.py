@@ -9,8 +9,7 @@ from pydantic import Field, StrictInt
 from sanic import HTTPResponse
 
 from hearthd import __version__
-from hearthd.api.common.answering import answering, chat_model, trims
-from hearthd.api.common.errors import error_body
+from hearthd.api.common.answering import answering, chat_model, error_body, trims
 from hearthd.api.common.fields import Controls, Json
 from hearthd.api.context import Request
 from hearthd.api.embeddings import Inputs, vectors_for

@@ -21,7 +21,7 @@ from hearthd.api import (
     vector_stores,
 )
 from hearthd.api.anthropic import reply as anthropic
-from hearthd.api.common.errors import error_body
+from hearthd.api.common.answering import error_body
 from hearthd.api.context import App, Request
 from hearthd.api.ollama import answers as ollama
 from hearthd.api.ollama import embeddings as ollama_embeddings

@@ -73,7 +73,7 @@ def repair(settings: Settings, _: argparse.Namespace) -> None:
             "These people, now named after a key, have lost their limits, hours, models and system prompt: "
             f"{', '.join(rescued.without_rules)}. Their keys work, so set those again with `person set`."
         )
-    if lost and (last := database.last_backup()):
+    if lost and (last := database.backups.latest()):
         print(f"To go back to the last backup instead: {invocation.program()} restore {last.path}")
 
 

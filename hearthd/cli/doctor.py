@@ -171,7 +171,7 @@ def _check_folder(report: Report, folder: Path) -> None:
 
 
 def _check_database(report: Report, database: Database) -> None:
-    last = database.last_backup()
+    last = database.backups.latest()
     if last and not database.path.exists():
         raise database.unusable("is missing")
     if not os.access(database.path, os.R_OK):  # The check of its folder says why, if it is there.

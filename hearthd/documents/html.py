@@ -2,37 +2,19 @@
 
 import copy
 import re
-from types import MappingProxyType
-from typing import Any
 
 from bs4 import BeautifulSoup, Tag
 from markdownify import MarkdownConverter
 
 from hearthd.documents.common import LOWERED, RAISED, SCRIPT
 
-# The open elements that each start tag ends.
-_ENDS = MappingProxyType(
-    {"li": ("p", "li")}
-    | dict.fromkeys(("dt", "dd"), ("p", "dt", "dd"))
-    | dict.fromkeys(("td", "th"), ("p", "td", "th"))
-    | dict.fromkeys(("tr", "tbody", "tfoot"), ("p", "td", "th", "tr", "caption", "colgroup"))
-)
 # markdownify would run these together with their neighbours.
 _BLOCKS = "address, aside, center, details, fieldset, figure, footer, form, header, legend, summary"
 
 
-class _Soup(BeautifulSoup):
-    """HTML lets a cell or an item go without its end tag, but Python's parser would nest the next in it."""
-
-    def handle_starttag(self, name: str, *args: Any, **options: Any) -> Tag | None:
-        self.endData()
-        while self.currentTag and self.currentTag.name in _ENDS.get(name, ()):
-            self.popTag()
-        return super().handle_starttag(name, *args, **options)
-
-
 def to_markdown(text: str) -> str:
-    soup = _Soup(text, "html.parser")
+    # HTML lets a cell or an item go without its end tag. Python's own parser would nest the next one in it.
+    soup = BeautifulSoup(text, "lxml")
     for unseen in soup.select("script, style, template, noscript, nav, svg, select, [hidden]"):
         unseen.extract()
     for tag in soup.select("sup, sub"):

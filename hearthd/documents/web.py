@@ -1,11 +1,9 @@
 """Asks the owner's SearXNG. This is the only address that is fetched: no redirect or result is followed."""
 
-import http.client
-import socket
-import threading
-from contextlib import closing, suppress
-from urllib.parse import urlencode, urlsplit
+import asyncio
+import ssl
 
+import httpx2
 import orjson
 
 from hearthd.errors import HearthError
@@ -19,20 +17,20 @@ _REFUSALS = (
 )
 
 
-def search_web(address: str, question: str) -> list[tuple[str, str, str]]:
-    """Each result's title, address and text. It blocks. An error's words follow "because"."""
-    url = urlsplit(address)
+async def search_web(address: str, question: str) -> list[tuple[str, str, str]]:
+    """Each result's title, address and text. An error's words follow "because"."""
     # To SearXNG a word that begins with one of these picks an engine or a language, or asks for a redirect.
     words = " ".join(word.lstrip("!:?<") for word in question[:_QUESTION_CHARACTERS].split())
-    target = f"{url.path.rstrip('/').removesuffix('/search')}/search?{url.query}{'&' * bool(url.query)}"
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     try:
-        with closing(kind(url.netloc, timeout=SECONDS)) as connection:
-            connection.request("GET", target + urlencode({"q": words, "format": "json"}))
-            status, body = _reply(connection)
+        url = httpx2.URL(address)
+        path = url.path.rstrip("/").removesuffix("/search") + "/search"
+        async with asyncio.timeout(SECONDS):
+            status, body = await _fetch(
+                url.copy_with(path=path).copy_merge_params({"q": words, "format": "json"})
+            )
     except TimeoutError:
         raise HearthError("the search engine took too long") from None
-    except (OSError, http.client.HTTPException):
+    except (httpx2.HTTPError, httpx2.InvalidURL):
         raise HearthError("the search engine cannot be reached") from None
     if status != 200:
         raise HearthError(dict(_REFUSALS).get(status, f"the search engine gave status {status}"))
@@ -42,24 +40,20 @@ def search_web(address: str, question: str) -> list[tuple[str, str, str]]:
             for each in orjson.loads(body)["results"]
         ]
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise HearthError("--search-url does not answer as SearXNG does") from None
+        raise HearthError("the search engine does not answer as SearXNG does") from None
     return [(title, link, text) for title, link, text in found if link.startswith(("http://", "https://"))]
 
 
-def _reply(connection: http.client.HTTPConnection) -> tuple[int, bytes]:
-    """A socket's timeout is for each read, so a timer ends a reply that trickles."""
-    late, sock = threading.Event(), connection.sock
-
-    def give_up() -> None:
-        late.set()
-        with suppress(OSError):
-            sock.shutdown(socket.SHUT_RDWR)
-
-    (timer := threading.Timer(SECONDS, give_up)).start()
-    try:
-        with connection.getresponse() as response:
-            return response.status, response.read(_REPLY_BYTES)
-    finally:
-        timer.cancel()
-        if late.is_set():
-            raise TimeoutError
+async def _fetch(url: httpx2.URL) -> tuple[int, bytes]:
+    """The status, and as much of the body as any true answer has."""
+    body = b""
+    # A proxy that the environment names is for downloads, and must not see people's questions.
+    async with (
+        httpx2.AsyncClient(trust_env=False, timeout=None, verify=ssl.create_default_context()) as client,
+        client.stream("GET", url, headers={"accept-encoding": "identity"}) as response,
+    ):
+        async for chunk in response.aiter_raw():
+            body += chunk
+            if len(body) > _REPLY_BYTES:
+                break
+        return response.status_code, body

@@ -27,7 +27,7 @@ def fair_shares(budget: int, sizes: Mapping[str, int], loaded: Collection[str]) 
 
 def clear(root: Path) -> int:
     """Delete the cache's files and return the bytes freed. A running server recomputes what it misses."""
-    return sum(_delete(path, status) for folder in (root, *_folders(root)) for path, status in _files(folder))
+    return sum(_delete(path, status) for folder in _folders(root) for path, status in _files(folder))
 
 
 def forget(root: Path, scope: str) -> None:
@@ -42,8 +42,6 @@ class CacheFolders:
 
     def __init__(self, root: Path, budget: int | None) -> None:
         self.root = root
-        for path, status in _files(root):  # Release 1.0 kept one model's files here.
-            _delete(path, status)
         for folder in _folders(root):
             if all(status.st_mtime < time.time() - _STALE_SECONDS for _, status in _files(folder)):
                 self.forget(folder.name)

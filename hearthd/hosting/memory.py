@@ -21,9 +21,9 @@ _LARGEST_MARGIN = 512 << 20  # For the web process and the rest of the machine.
 _PAGING = 1.25
 
 
-def spare_ram(pids: Collection[int] = ()) -> int:
+def spare_ram(pids: Collection[int] = (), *, locked: bool = False) -> int:
     """For all models and their prompt caches. `pids` are the processes that hold some of it now."""
-    free = machine.available_memory() + sum(map(machine.private_memory, pids))
+    free = machine.available_memory() + sum(machine.private_memory(pid, locked=locked) for pid in pids)
     return max(0, free - min(_LARGEST_MARGIN, free // 16) - _PROCESS_BYTES * max(1, len(pids)))
 
 
@@ -59,7 +59,9 @@ class MemoryPlanner:
         return total(self._granted(self._models))
 
     def spare(self) -> int:
-        return spare_ram([model.client.process.pid for model in self._models if model.client])
+        return spare_ram(
+            [model.client.process.pid for model in self._models if model.client], locked=self._settings.mlock
+        )
 
     def planned_around(self) -> list[str]:
         """The keys of the models whose memory every other model's plan leaves free."""

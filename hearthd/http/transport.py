@@ -2,15 +2,15 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import socket
 from pathlib import Path
 
+import psutil
+
 from hearthd.errors import HearthError
 
 _FIRST_INHERITED_FD = 3
-_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -51,11 +51,11 @@ def _lan_address() -> str | None:
     try:
         routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
         interface = next(route[0] for route in routes if route[1] == "00000000")
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            reply = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, interface.encode().ljust(40, b"\0"))
-    except (OSError, StopIteration):
+        return next(
+            each.address for each in psutil.net_if_addrs()[interface] if each.family == socket.AF_INET
+        )
+    except (OSError, KeyError, StopIteration):
         return None
-    return socket.inet_ntoa(reply[20:24])
 
 
 def url_of(sock: socket.socket, *, tls: bool) -> str:

@@ -83,7 +83,6 @@ class Entry:
 
 
 def read(database: Database) -> SavedCatalog:
-    database.import_shelf()
     with database.reading() as db:
         saved = read_catalog(db) or SavedCatalog()
     return relocate(saved)
@@ -98,7 +97,6 @@ def relocate(saved: SavedCatalog) -> SavedCatalog:
 @contextlib.contextmanager
 def changing(database: Database) -> Iterator[SavedCatalog]:
     """Writes the catalog back unless the block raises. Removing a model must work on a full disk."""
-    database.import_shelf()
     with database.removing() as db:
         yield (saved := relocate(read_catalog(db) or SavedCatalog()))
         write_catalog(db, saved)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from hearthd.child import Child, LogLine, describe_exit
+from hearthd.child import Child, describe_exit
 from hearthd.errors import HearthError
 from hearthd.protocol.messages import Aborting, Inspect, ModelInfo
 
@@ -12,23 +12,22 @@ RUNTIME = "hearthd.runtime.main"
 
 def inspect(message: Inspect, keep_going: Callable[[], None] = lambda: None) -> ModelInfo:
     """It blocks, for about a second. `keep_going` is called meanwhile, and may raise."""
-    name, cause = message.spec.file.name, ""
+    name = message.spec.file.name
+    cause = ""
     deadline = time.monotonic() + message.spec.settings.step_timeout
+
+    def on_other(other: object) -> None:
+        nonlocal cause
+        keep_going()
+        if isinstance(other, Aborting):
+            cause = other.cause
+        if time.monotonic() > deadline:
+            raise HearthError(f"llama.cpp did not finish reading {name} within --step-timeout.")
+
     child = Child(RUNTIME)
     try:
         child.channel.send(message)
-        while time.monotonic() < deadline:
-            keep_going()
-            match child.channel.receive() if child.channel.has_message(0.2) else None:
-                case LogLine() as line:
-                    line.write()
-                case Aborting(cause):
-                    pass
-                case ModelInfo() as info:
-                    return info
-                case HearthError() as error:
-                    raise error
-        raise HearthError(f"llama.cpp did not finish reading {name} within --step-timeout.")
+        return child.result(ModelInfo, on_other)
     except EOFError:
         cause = cause or f"its process {describe_exit(child.process.wait())}"
         raise HearthError(f"llama.cpp could not load {name}: {cause}", code="bad_model") from None

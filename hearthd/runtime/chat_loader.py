@@ -19,8 +19,10 @@ from hearthd.runtime.chat_model import ChatModel
 from hearthd.runtime.engine.cache.disk import Disk
 from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.llama import native
+from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.devices import GPU, Device, is_cuda
 from hearthd.runtime.llama.guesser_loader import GuesserLoader
+from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.loader import Link, LlamaLoader
@@ -37,10 +39,10 @@ class ChatLoader(LlamaLoader[ChatModel]):
     longest_default = 65536
     can_stretch = True
 
-    def parallel(self, model: native.Model) -> int:
+    def parallel(self, model: Model) -> int:
         return self.settings.parallel or (4 if model.has_state_per_sequence else 8)
 
-    def context_params(self, model: native.Model, context: int) -> Any:
+    def context_params(self, model: Model, context: int) -> Any:
         return context_params(self._config(model, context))
 
     def extras(self) -> list[Layout]:
@@ -53,7 +55,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
             for guesser, place, shortlist in product(guessers, places, shortlists)
         ]
 
-    def other_memory(self, context: native.Context, layout: Layout) -> Memory:
+    def other_memory(self, context: Context, layout: Layout) -> Memory:
         device, loader = self._projector_device(layout), self._guesser_loader
         projector = {device.name if device and device.kind == GPU else RAM: self._vision_loader.size}
         vocabulary = {RAM: _BYTES_A_TOKEN * max(0, context.vocab_size - _SMALL_VOCABULARY)}
@@ -62,11 +64,11 @@ class ChatLoader(LlamaLoader[ChatModel]):
             parts.append(loader.memory(context, self.context_params(context.model, layout.context), layout))
         return total(parts)
 
-    def describe(self, model: native.Model) -> ModelInfo:
+    def describe(self, model: Model) -> ModelInfo:
         vocab = Vocab(model)
         return self._info(vocab, self._preparer(model, vocab, self._load_vision(model)))
 
-    def start(self, model: native.Model, link: Link) -> ChatModel:
+    def start(self, model: Model, link: Link) -> ChatModel:
         trained = self._value("context_length")
         if trained and self.plan.context > trained:
             log.warning("The model was trained for %d tokens: longer chats will get poor answers", trained)
@@ -84,7 +86,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
         info = self._info(runner.vocab, preparer)
         return ChatModel(runner, preparer, self._cache(link), link, info, drafts=self.settings.drafts)
 
-    def runner(self, model: native.Model, allocated: Callable[[], object] = lambda: None) -> Runner:
+    def runner(self, model: Model, allocated: Callable[[], object] = lambda: None) -> Runner:
         config, layout, loader = (
             self._config(model, self.plan.context),
             self.plan.layout,
@@ -106,7 +108,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
     def _value(self, key: str, default: Any = 0) -> Any:
         return model_value(self.placement.metadata, key, default)
 
-    def _config(self, model: native.Model, context: int) -> ContextConfig:
+    def _config(self, model: Model, context: int) -> ContextConfig:
         settings, parallel = self.settings, self.parallel(model)
         # Every running answer needs a row of each batch, and a batch cannot exceed the context.
         if 2 * parallel > context:
@@ -114,7 +116,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
         batch, threads = max(settings.batch, 2 * parallel), self.placement.threads
         return ContextConfig(context, parallel, batch, threads, settings.kv_type, self._has_own_attention())
 
-    def _preparer(self, model: native.Model, vocab: Vocab, vision: Vision | None) -> RequestPreparer:
+    def _preparer(self, model: Model, vocab: Vocab, vision: Vision | None) -> RequestPreparer:
         path = self.settings.chat_template_file
         try:
             template = path.read_text("utf-8-sig") if path else None
@@ -140,7 +142,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
     def _vision_loader(self) -> VisionLoader:
         return VisionLoader(self.spec, self.placement.threads)
 
-    def _load_vision(self, model: native.Model) -> Vision | None:
+    def _load_vision(self, model: Model) -> Vision | None:
         batch = min(self._config(model, self.plan.context).batch, self.plan.context)
         return self._vision_loader.load(model, self._projector_device(self.plan.layout), batch)
 

@@ -26,6 +26,8 @@ from hearthd.protocol.plans import RAM, Layout, Memory, Plan, total
 from hearthd.protocol.stats import Stats
 from hearthd.runtime.engine.cpu_lock import CpuLock
 from hearthd.runtime.llama import fit, memory, native
+from hearthd.runtime.llama.context import Context
+from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -71,22 +73,22 @@ class LlamaLoader(ABC, Generic[M]):
         self.plan = earlier if earlier and keeps else self._make_plan(free)
 
     @abstractmethod
-    def parallel(self, model: native.Model) -> int: ...
+    def parallel(self, model: Model) -> int: ...
 
     @abstractmethod
-    def context_params(self, model: native.Model, context: int) -> Any: ...
+    def context_params(self, model: Model, context: int) -> Any: ...
 
     @abstractmethod
-    def describe(self, model: native.Model) -> ModelInfo: ...
+    def describe(self, model: Model) -> ModelInfo: ...
 
     @abstractmethod
-    def start(self, model: native.Model, link: Link) -> M: ...
+    def start(self, model: Model, link: Link) -> M: ...
 
     def extras(self) -> list[Layout]:
         """What it may have beside the model, from the most to the least."""
         return [Layout(0)]
 
-    def other_memory(self, context: native.Context, layout: Layout) -> Memory:
+    def other_memory(self, context: Context, layout: Layout) -> Memory:
         """What those take."""
         return {}
 
@@ -190,7 +192,7 @@ class LlamaLoader(ABC, Generic[M]):
         if repr(layout) not in self._measured:
             model = self.placement.dry_load(layout)
             params = self.context_params(model, layout.context)
-            with native.quietly(), contextlib.closing(native.Context(model, params)) as context:
+            with native.quietly(), contextlib.closing(Context(model, params)) as context:
                 needs, weights = memory.breakdown(context)
                 others = self.other_memory(context, layout)
             adapter = {next((name for name in layout.shares if name in needs), RAM): self.adapter_size()}

@@ -3,11 +3,12 @@
 import hashlib
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
+
+from cachetools import LRUCache
 
 from hearthd.documents import decoder
 from hearthd.documents.decoder import Pixels
@@ -39,7 +40,7 @@ class PictureReader:
 
     def __init__(self, most_pixels: int) -> None:
         self._most_pixels = most_pixels
-        self._known: OrderedDict[tuple[str, bytes], Pixels] = OrderedDict()
+        self._known = LRUCache[tuple[str, bytes], Pixels](_REMEMBERED)
         self._lock = threading.Lock()
 
     def read(self, request: GenerationRequest, scope: str) -> tuple[GenerationRequest, list[Picture]]:
@@ -92,9 +93,6 @@ class PictureReader:
                 pixels = _UNREADABLE
         with self._lock:
             self._known[scope, digest] = replace(pixels, rgb=b"")
-            self._known.move_to_end((scope, digest))
-            if len(self._known) > _REMEMBERED:
-                self._known.popitem(last=False)
         return pixels
 
     def _decode(self, attachment: Attachment, helper: BlockingHelper) -> Pixels:

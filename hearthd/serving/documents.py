@@ -2,8 +2,9 @@
 
 import asyncio
 import hashlib
-from collections import OrderedDict
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from hearthd.errors import shutting_down
 from hearthd.helper import Helper, HelperEndedError
@@ -22,7 +23,7 @@ class DocumentReader:
         self._scratch_folder = scratch_folder
         self._decoders: dict[str, Helper] = {}
         self._reading: dict[_Key, asyncio.Task[Document]] = {}
-        self._known: OrderedDict[_Key, Document] = OrderedDict()
+        self._known = LRUCache[_Key, Document](_REMEMBERED_CHARACTERS, _size_of)
 
     async def read(self, work: Work, data: bytes, name: str, *, remember: bool) -> Document:
         """`remember` is for apps, which send a chat's files again with each turn."""
@@ -41,14 +42,8 @@ class DocumentReader:
             if key not in self._reading:
                 self._reading[key] = asyncio.create_task(self._decode(decoder, key, data, name))
             document = await asyncio.shield(self._reading[key])
-        if remember and self._decoders.get(person) is decoder:
+        if remember and self._decoders.get(person) is decoder and _size_of(document) <= self._known.maxsize:
             self._known[key] = document
-            self._known.move_to_end(key)
-            while (
-                sum(each.characters + _ENTRY_CHARACTERS for each in self._known.values())
-                > _REMEMBERED_CHARACTERS
-            ):
-                self._known.popitem(last=False)
         return document
 
     async def forget(self, person: str) -> None:
@@ -78,3 +73,7 @@ class DocumentReader:
             return Document(problem=decoder.CRASHED)
         finally:
             del self._reading[key]
+
+
+def _size_of(document: Document) -> int:
+    return document.characters + _ENTRY_CHARACTERS

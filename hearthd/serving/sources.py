@@ -153,7 +153,7 @@ class SourceFinder:
         from hearthd.documents import web
 
         try:
-            results = await asyncio.to_thread(web.search_web, self._host.settings.search_url or "", question)
+            results = await web.search_web(self._host.settings.search_url or "", question)
         except HearthError as error:
             log.warning("The web was not searched, because %s.", error)
             problems.append(f"The web was not searched, because {error.message}.")

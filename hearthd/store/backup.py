@@ -9,15 +9,8 @@ from typing import Any, BinaryIO
 
 from hearthd.errors import HearthError
 from hearthd.store import catalog, schema
-from hearthd.store.database import (
-    LATEST,
-    Database,
-    connect,
-    filling,
-    let_shrink,
-    move_into_place,
-    scratch_file,
-)
+from hearthd.store.copies import LATEST, connect, filling, let_shrink, move_into_place, scratch_file
+from hearthd.store.database import Database
 
 _SYNC_PAGES = 256  # A backup is synced in small steps, or the server's own syncs would wait behind it.
 
@@ -64,7 +57,9 @@ def write_backup(
     """
     with copying(database, target.parent) as part:
         with filling(part) as copy, as_owner():
-            database.link(f"{part.name}.link", part)  # So that it is found and removed if this is killed.
+            database.backups.link(
+                f"{part.name}.link", part
+            )  # So that it is found and removed if this is killed.
             if database.is_outdated():  # As it is, since the older server may still be running.
                 copy.commit()
                 with closing(connect(database.path)) as old:
@@ -74,7 +69,7 @@ def write_backup(
                 _copy_all(database, copy, keep_going)
         move_into_place(part, target)
         with as_owner():
-            database.link(LATEST, target)
+            database.backups.link(LATEST, target)
 
 
 def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
@@ -109,7 +104,7 @@ def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
 def copying(database: Database, folder: Path) -> Iterator[Path]:
     """A scratch file in `folder`, for the one process that may copy the database now."""
     try:
-        with database.maintenance(), scratch_file(folder) as copy:
+        with database.backups.maintenance(), scratch_file(folder) as copy:
             yield copy
     except (OSError, sqlite3.Error) as error:
         cause = getattr(error, "strerror", None) or error
@@ -118,7 +113,7 @@ def copying(database: Database, folder: Path) -> Iterator[Path]:
 
 def replace_with(copy: Path, database: Database, old: sqlite3.Connection, reason: str) -> Path:
     """`old` is from `Database.locked`. So each write is in the file that is kept, or in the new one."""
-    kept = database.keep_copy(old, reason)
+    kept = database.backups.keep_copy(old, reason)
     try:
         with closing(connect(copy)) as new:
             new.backup(old)

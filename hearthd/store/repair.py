@@ -9,7 +9,8 @@ from typing import Any
 from hearthd.store import schema, search
 from hearthd.store.backup import copying, drop_orphans, replace_with
 from hearthd.store.chat_parts import StoredMessage
-from hearthd.store.database import Database, filling
+from hearthd.store.copies import filling
+from hearthd.store.database import Database
 
 _TABLES = (*schema.HOUSEHOLD_TABLES, "chats", "messages", "files", "texts", "unsent", "uploads")
 _LONGEST_GAP = 20_000  # Row ids to try past a damaged page.

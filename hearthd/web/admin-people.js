@@ -25,7 +25,7 @@ const limitsInWords = (rules) =>
 const joined = (...parts) => parts.flat().filter(Boolean).join(" · ");
 // As 2030-01-31, in the household's time zone. The two hours allow for a change to or from summer time.
 const day = (seconds) =>
-  new Date((seconds + (connection.me.utc_offset ?? 0) + (seconds % 900 ? 0 : 7200)) * 1000)
+  new Date((seconds + connection.me.utc_offset + (seconds % 900 ? 0 : 7200)) * 1000)
     .toISOString()
     .slice(0, 10);
 const wayBack = (name) => `On the server, this makes them a new link: key add NAME --person "${name}"`;

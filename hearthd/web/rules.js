@@ -8,7 +8,7 @@ import { USED_UP } from "./words.js";
 const hours = () => connection.me.hours.map((span) => span.replace("-", " to ")).join(", and ");
 
 export function ruleRows() {
-  const { hours: spans = [], left_today: left = null } = connection.me;
+  const { hours: spans, left_today: left } = connection.me;
   return [
     spans.length && listRow("Your hours", hours()),
     left !== null &&

@@ -35,7 +35,7 @@ export function openShare({ id, title, pinned }) {
       (error) => (result.textContent = error.message),
     ),
   );
-  const others = (connection.me.others ?? []).map(({ id: person, name }) => {
+  const others = connection.me.others.map(({ id: person, name }) => {
     const send = () => call("POST", `/chats/${id}/copies`, { person }, { seconds: 120 });
     return listRow(name, "", action("Send", send, `${name} has a copy now.`));
   });

@@ -8,9 +8,9 @@ import llama_cpp
 import numpy as np
 import pytest
 
+from hearthd.hosting.model import Model
 from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput
-from hearthd.runtime.llama.native import Model
 from hearthd.runtime.llama.runner import ContextConfig, Runner
 from tests.engine.architectures import write_architecture
 from tests.engine.fake import USUAL_COSTS

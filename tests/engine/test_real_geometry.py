@@ -5,9 +5,9 @@ from dataclasses import replace
 import llama_cpp
 import pytest
 
+from hearthd.hosting.model import Model
 from hearthd.runtime.llama import runner as runner_module
 from hearthd.runtime.llama.kernels.plugin import Kernels
-from hearthd.runtime.llama.native import Model
 from hearthd.runtime.llama.runner import ContextConfig, Runner
 from tests.engine.architectures import write_architecture
 from tests.engine.rig import Rig

@@ -8,9 +8,9 @@ import pytest
 
 from hearthd.hosting import supervisor
 from hearthd.hosting.cache import fair_shares
-from hearthd.hosting.cpu import cpu_shares
 from hearthd.hosting.eviction import Resident, victims
 from hearthd.hosting.host import ModelHost
+from hearthd.hosting.resources import cpu_shares
 from hearthd.hosting.supervisor import Requester
 from hearthd.models.catalog import Entry
 from hearthd.models.find import checked

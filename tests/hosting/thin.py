@@ -12,7 +12,7 @@ from hearthd.models.find import checked
 from hearthd.protocol.messages import Inspect, ProcessSpec
 from hearthd.protocol.plans import RAM, MemoryLimits
 from hearthd.runtime.chat_loader import ChatLoader
-from hearthd.runtime.llama import native
+from hearthd.runtime.llama.context import Context
 from settings import Settings
 from tests.engine.architectures import write_architecture
 from tests.tiny_models import REAL, WIDTH, Geometry, write_tiny
@@ -48,7 +48,7 @@ def allocated(loader, caplog):
     caplog.clear()
     with caplog.at_level(logging.DEBUG, "hearthd.llama"):
         model = loader.placement.load(loader.plan.layout, lambda _: None)
-        native.Context(model, loader.context_params(model, loader.plan.context)).close()
+        Context(model, loader.context_params(model, loader.plan.context)).close()
         model.close()
     sizes = Counter()
     for name, mebibytes in re.findall(

@@ -105,12 +105,14 @@ def test_a_backup_that_is_killed_leaves_no_copy_once_the_server_has_started(tmp_
         "backup.write_backup(database.Database(state), target, keep_going=lambda: os._exit(9))"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "state", disk / "copy.db"], cwd=ROOT)
-    assert len(list(disk.iterdir())) == 1 and not database.last_backup()
+    assert len(list(disk.iterdir())) == 1 and not database.backups.latest()
     disk.rename(unmounted := tmp_path / "unmounted")
     backup.write_backup(database, tmp_path / "elsewhere.db")
     unmounted.rename(disk)
     database.tidy()
-    assert not list(disk.iterdir()) and [path.name for path in database.backups.iterdir()] == ["latest.db"]
+    assert not list(disk.iterdir()) and [path.name for path in database.backups.path.iterdir()] == [
+        "latest.db"
+    ]
 
 
 def test_a_delete_writes_little_and_leaves_no_trace(tmp_path):

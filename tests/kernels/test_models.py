@@ -10,8 +10,9 @@ import pytest
 from bench.models import find_file
 from bench.prompts import Prose
 from hearthd.runtime.engine.backend import BatchInput
-from hearthd.runtime.llama import native
+from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.kernels.plugin import Kernels, repacking_is_needless
+from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.vocab import Vocab
 
 MODEL, *QUANTIZATIONS = os.environ.get(
@@ -36,7 +37,7 @@ def log_probabilities(model, *, flash, kv_type):
     params.n_threads = params.n_threads_batch = 1
     params.flash_attn_type, params.type_k = int(flash), kv_type
     params.type_v = kv_type if flash else llama_cpp.GGML_TYPE_F16  # Without it, values cannot be quantized.
-    context, done, rows = native.Context(model, params), 0, []
+    context, done, rows = Context(model, params), 0, []
     for width in WIDTHS:
         [outputs] = context.fill([BatchInput(0, done, tokens[done : done + width], width)])
         context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
@@ -59,7 +60,7 @@ def measure(path, kernels, runs, kv_type=llama_cpp.GGML_TYPE_F16):
     for ours, flash in runs:
         params = llama_cpp.llama_model_default_params()
         params.use_extra_bufts = not (ours and repacking_is_needless())
-        model = native.Model(path, params)
+        model = Model(path, params)
         kernels.use(ours)
         results.append(log_probabilities(model, flash=flash, kv_type=kv_type))
         model.close()

@@ -10,10 +10,10 @@ import pytest
 from llama_cpp import mtmd_cpp as mtmd
 
 from bench.heads import open_runner
+from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import PLACEHOLDER, Attachment
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling
 from hearthd.runtime.engine.backend import BatchInput
-from hearthd.runtime.llama.native import Model
 from hearthd.runtime.llama.projector import Projector, ProjectorConfig
 from hearthd.runtime.llama.runner import ContextConfig, Runner
 from hearthd.runtime.preparer import RequestPreparer, Vision

@@ -1,13 +1,24 @@
-"""What every dialect's routes need to ask for an answer."""
+"""What every dialect's routes need to ask for an answer, or to refuse."""
 
 import contextlib
 from collections.abc import AsyncIterator
 
 from hearthd.api.common.fields import Json
 from hearthd.api.context import Request
+from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.protocol.requests import GenerationRequest
 from hearthd.serving.generation import Generation
+
+
+def error_body(error: HearthError) -> Json:
+    """In OpenAI's shape, which the routes that belong to no dialect use too."""
+    kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+    kind = "server_error" if error.status >= 500 else kinds.get(error.status, "invalid_request_error")
+    body: Json = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    if "context_length" in error.fields:
+        body["message"] += f" ({error.code})"  # LangChain looks for the code here.
+    return {"error": body | error.fields}
 
 
 @contextlib.asynccontextmanager

@@ -11,8 +11,7 @@ from pydantic import Field
 from sanic import HTTPResponse
 
 from hearthd import limits
-from hearthd.api.common.answering import trims
-from hearthd.api.common.errors import error_body
+from hearthd.api.common.answering import error_body, trims
 from hearthd.api.common.fields import Controls, Format, Json
 from hearthd.api.context import Request
 from hearthd.http.body import Body

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from sanic import HTTPResponse
 
 from hearthd import limits
-from hearthd.api.common.errors import error_body
+from hearthd.api.common.answering import error_body
 from hearthd.api.context import Request
 from hearthd.api.speech.names import chosen_voice
 from hearthd.errors import HearthError

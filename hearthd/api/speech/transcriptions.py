@@ -9,7 +9,7 @@ from pydantic import Field
 from sanic import HTTPResponse
 
 from hearthd import limits
-from hearthd.api.common.errors import error_body
+from hearthd.api.common.answering import error_body
 from hearthd.api.context import Request
 from hearthd.api.speech.names import chosen
 from hearthd.errors import HearthError

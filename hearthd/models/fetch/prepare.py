@@ -10,9 +10,8 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from hearthd.child import Channel, Child, LogLine, describe_exit, die_with_parent, relay_log
+from hearthd.child import Channel, Child, describe_exit, die_with_parent, relay_log
 from hearthd.errors import HearthError
 from hearthd.models.files import ProgressCallback
 from hearthd.models.source import Local, Remote
@@ -39,20 +38,17 @@ def run(task: PrepareTask, progress: ProgressCallback) -> Path:
     """Returns the GGUF's path. Calls `progress` five times a second or more, so that it can raise."""
     latest = Loading(f"Looking for {task.name}")
     progress(latest)
+
+    def on_other(message: object) -> None:
+        nonlocal latest
+        if isinstance(message, Loading):
+            latest = message
+        progress(latest)
+
     child = Child(__name__)
     try:
         child.channel.send(task)
-        while True:
-            message: Any = child.channel.receive() if child.channel.has_message(0.2) else latest
-            match message:
-                case LogLine() as line:
-                    line.write()
-                case Path() as path:
-                    return path
-                case HearthError() as error:
-                    raise error
-                case Loading():
-                    progress(latest := message)
+        return child.result(Path, on_other)
     except EOFError:
         progress(latest)
         raise HearthError(

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput
-from hearthd.runtime.llama import native
+from hearthd.runtime.llama.context import ABORTED, Context
+from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.vocab import Vocab
 
 LONGEST_INPUT = 8192
@@ -31,12 +32,12 @@ def context_params(limit: int, threads: int, *, ranks: bool) -> Any:
     return params
 
 
-def dimensions(model: native.Model) -> int:
+def dimensions(model: Model) -> int:
     count: int = llama_cpp.llama_model_n_embd_out(model.pointer)
     return count
 
 
-def separator(model: native.Model) -> list[int]:
+def separator(model: Model) -> list[int]:
     """What a reranker wants between a query's closing token and the document. XLM-RoBERTa has a second."""
     vocab = llama_cpp.llama_model_get_vocab(model.pointer)
     both = llama_cpp.llama_vocab_get_add_eos(vocab) and llama_cpp.llama_vocab_get_add_sep(vocab)
@@ -48,11 +49,11 @@ def separator(model: native.Model) -> list[int]:
 
 
 class Embedder:
-    def __init__(self, model: native.Model, limit: int, threads: int, *, ranks: bool = False) -> None:
+    def __init__(self, model: Model, limit: int, threads: int, *, ranks: bool = False) -> None:
         self.vocab = Vocab(model)
         self.limit = limit
         self.dimensions = 1 if ranks else dimensions(model)
-        self._context = native.Context(model, context_params(limit, threads, ranks=ranks))
+        self._context = Context(model, context_params(limit, threads, ranks=ranks))
         pooling = llama_cpp.llama_pooling_type(self._context.pointer)
         if pooling == llama_cpp.LLAMA_POOLING_TYPE_NONE:
             raise HearthError(
@@ -84,7 +85,7 @@ class Embedder:
         )
         callback = llama_cpp.ggml_abort_callback(lambda _: should_abort())
         llama_cpp.llama_set_abort_callback(pointer, callback, ctypes.c_void_p())
-        if self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=native.ABORTED):
+        if self._context.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=ABORTED):
             return None
         vectors = np.empty((len(batch), self.dimensions), np.float32)
         for number, vector in enumerate(vectors):

@@ -13,7 +13,9 @@ from hearthd.models.header import model_value, read_metadata
 from hearthd.models.names import heads_among
 from hearthd.protocol.messages import ProcessSpec
 from hearthd.protocol.plans import RAM, Layout, Memory, total
-from hearthd.runtime.llama import guessers, memory, native
+from hearthd.runtime.llama import guessers, memory
+from hearthd.runtime.llama.context import Context
+from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ class GuesserLoader:
         settings, named = spec.settings, spec.settings.draft_model
         self._is_named = bool(named)
         self._path: Path | None = None
-        self._dry_loaded: dict[object, native.Model] = {}
+        self._dry_loaded: dict[object, Model] = {}
         self.wanted = False
         if not settings.drafts or named == "none":
             return
@@ -60,20 +62,20 @@ class GuesserLoader:
         """A head inside the model uses the model's shortlist, and Gemma's is too narrow to gain from one."""
         return self._path is not None and not self._sharing
 
-    def memory(self, target: native.Context, params: Any, layout: Layout) -> Memory:
+    def memory(self, target: Context, params: Any, layout: Layout) -> Memory:
         """Beside the model's own, which holds the weights of a head that is inside it."""
         with self._tolerantly():
             if self._path and (key := self._placement.beside(layout)) not in self._dry_loaded:
                 model = self._dry_loaded[key] = self._placement.load_beside(self._path, layout, dry=True)
                 self._check(model, target.model)
             model = self._dry_loaded[key] if self._path else target.model
-            with contextlib.closing(native.Context(model, self._params(target, params))) as context:
+            with contextlib.closing(Context(model, self._params(target, params))) as context:
                 needs = memory.breakdown(context, with_weights=bool(self._path))[0]
             shortlist = self._placement.shortlist_bytes(model, layout) if self._has_own_logits else 0
             return total([needs, {RAM: shortlist}])
         return {}
 
-    def load(self, target: native.Context, params: Any, layout: Layout) -> guessers.DraftModel | None:
+    def load(self, target: Context, params: Any, layout: Layout) -> guessers.DraftModel | None:
         for model in self._dry_loaded.values():
             model.close()
         with self._tolerantly():
@@ -82,7 +84,7 @@ class GuesserLoader:
             if self._has_own_logits:
                 self._placement.give_shortlist(model, layout)
             kind = guessers.SharingHead if self._sharing else guessers.Head
-            context = native.Context(model, self._params(target, params), adapted=False)
+            context = Context(model, self._params(target, params), adapted=False)
             guesser = (kind if self._is_head else guessers.DraftModel)(context, target)
             guesser.measure()
             log.info("%s drafts with %s", self._name, self._path.name if self._path else "its own head")
@@ -105,7 +107,7 @@ class GuesserLoader:
                 raise HearthError(f"--draft-model: {error.message}", code="bad_draft_model") from error
             self.go_without(error.message)
 
-    def _params(self, target: native.Context, params: Any) -> Any:
+    def _params(self, target: Context, params: Any) -> Any:
         """From the model's own."""
         if self._is_head:
             params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, target.pointer
@@ -118,7 +120,7 @@ class GuesserLoader:
         params.n_outputs_max = params.n_seq_max
         return params
 
-    def _check(self, model: native.Model, target: native.Model) -> None:
+    def _check(self, model: Model, target: Model) -> None:
         """llama.cpp ends the process over a head of another shape."""
         if model is target:
             return

@@ -19,8 +19,7 @@ from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.engine.guessers import WIDEST, Acceptance, Chat, Guess, Offer
 from hearthd.runtime.engine.tokens import common_prefix
-from hearthd.runtime.llama import native
-from hearthd.runtime.llama.native import Vector
+from hearthd.runtime.llama.context import Context, Vector
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ _RIVALS = 10.0  # A token whose logit is this far below the best has no share wo
 class DraftModel:
     """A small model with the same vocabulary."""
 
-    def __init__(self, context: native.Context, target: native.Context) -> None:
+    def __init__(self, context: Context, target: Context) -> None:
         self._context, self._target = context, target
         # A recurrent state cannot go back, so guesses are made in a copy.
         self._guessing_in = int(context.model.is_recurrent)
@@ -139,7 +138,7 @@ class Head(DraftModel):
 
     needs_every_row = True
 
-    def __init__(self, context: native.Context, target: native.Context) -> None:
+    def __init__(self, context: Context, target: Context) -> None:
         super().__init__(context, target)
         self._guessing_in = 0
         for each in (target, context):

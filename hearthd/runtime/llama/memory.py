@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hearthd.protocol.plans import RAM, Memory
-from hearthd.runtime.llama import native
+from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.devices import CPU, INTEGRATED_GPU, describe
 from hearthd.runtime.llama.native import ggml
 
@@ -21,7 +21,7 @@ class CppMap(ctypes.Structure):
     _fields_ = (("words", ctypes.c_size_t * 8),)
 
 
-def breakdown(context: native.Context, *, with_weights: bool = True) -> tuple[Memory, int]:
+def breakdown(context: Context, *, with_weights: bool = True) -> tuple[Memory, int]:
     """All that it takes, and the bytes of weights among what it takes of RAM, as an integrated GPU does."""
     handle = ctypes.c_void_p
     memory: Counter[str] = Counter({RAM: 0})

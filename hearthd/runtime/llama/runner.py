@@ -16,7 +16,9 @@ from hearthd.runtime.engine.backend import BatchInput, Logits
 from hearthd.runtime.engine.costs import StepCosts
 from hearthd.runtime.engine.guessers import WIDEST
 from hearthd.runtime.llama import native
+from hearthd.runtime.llama.context import ABORTED, Context
 from hearthd.runtime.llama.guessers import DraftModel
+from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.sampler import SamplerChain, Samplers
 from hearthd.runtime.llama.tensors import PerLayerEmbeddings
 from hearthd.runtime.llama.vocab import Vocab
@@ -46,7 +48,7 @@ class ContextConfig:
 class Runner:
     def __init__(
         self,
-        model: native.Model,
+        model: Model,
         config: ContextConfig,
         *,
         on_cpu: bool,
@@ -57,7 +59,7 @@ class Runner:
         self.end_tokens = self.vocab.end_tokens
         self.sequences = config.parallel
         self._scratch = config.parallel  # One more sequence, empty between calls.
-        self.context = native.Context(model, context_params(config))
+        self.context = Context(model, context_params(config))
         self._pointer = self.context.pointer
         self._memory = self.context.memory
         if not self._memory or llama_cpp.llama_model_has_encoder(model.pointer):
@@ -141,12 +143,12 @@ class Runner:
         self._interrupt_until = time.monotonic() + interruptible_for
         try:
             status = self.context.process(
-                llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=native.ABORTED, exact=_exact_for_all(inputs)
+                llama_cpp.LLAMA_PROCESS_TYPE_DECODE, tolerate=ABORTED, exact=_exact_for_all(inputs)
             )
         finally:
             self._interrupt_until = math.inf
         self._per_layer_embeddings.were_read(sum(len(each.tokens) for each in inputs))
-        if status == native.ABORTED:
+        if status == ABORTED:
             return None
         if self.guesser:
             self.guesser.ran(inputs)

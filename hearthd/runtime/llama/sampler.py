@@ -17,7 +17,8 @@ from hearthd.protocol.requests import BAN, Sampling, Stage
 from hearthd.runtime.engine.backend import Logits
 from hearthd.runtime.engine.guessers import WIDEST
 from hearthd.runtime.llama import kobold_samplers
-from hearthd.runtime.llama.native import Model, keeping_gil
+from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.native import keeping_gil
 from hearthd.runtime.llama.vocab import Vocab
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])  # llama_token_data

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hearthd.runtime.llama.native import Model, ggml
+from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.native import ggml
 
 PER_LAYER_EMBEDDINGS = "per_layer_token_embd.weight"
 _TOKENS_BETWEEN_UNMAPPINGS = 128

@@ -10,7 +10,8 @@ from typing import Any
 import llama_cpp
 
 from hearthd.errors import HearthError
-from hearthd.runtime.llama.native import Model, keeping_gil
+from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.native import keeping_gil
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 

@@ -4,13 +4,14 @@ import hashlib
 import json
 import logging
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from cachetools import LRUCache
 
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import GenerationRequest, Tool
@@ -49,7 +50,7 @@ class Constraints:
         self._markers = markers
         self._syntax = syntax
         self._alphabet = alphabet
-        self._cache: OrderedDict[bytes, Constraint] = OrderedDict()
+        self._cache = LRUCache[bytes, Constraint](limits.CACHED_GRAMMARS)
         self._lock = threading.Lock()
 
     def answer(self, request: GenerationRequest, scope: str) -> Constraint | None:
@@ -82,9 +83,6 @@ class Constraints:
         constraint = constraint or self._on_a_deep_stack(build)
         with self._lock:
             self._cache[key] = constraint
-            self._cache.move_to_end(key)
-            if len(self._cache) > limits.CACHED_GRAMMARS:
-                self._cache.popitem(last=False)
         return constraint
 
     def _on_a_deep_stack(self, build: Callable[[], Constraint]) -> Constraint:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime.llama import native
+from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.kernels import build, checks
 from hearthd.runtime.llama.kernels.graph import Graph
 
@@ -53,7 +54,7 @@ class Kernels:
         """For the whole process. No model may be running."""
         self._library.hearthd_use_kernels(ctypes.c_bool(wanted))
 
-    def order_keys(self, context: native.Context) -> None:
+    def order_keys(self, context: Context) -> None:
         """Has attention take the context's keys by position, so that their cells make no difference."""
         for pool in _pools(context.memory):
             self._library.hearthd_order_keys(ctypes.c_void_p(pool))
