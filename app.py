@@ -138,7 +138,7 @@ def serve(settings: Settings) -> None:
     store = KeyStore(app.ctx.database)
     if not settings.api_key and not store.all_keys():
         if systemd.output_is_kept():
-            log.warning("There is no key yet. Make one with: %s key add NAME", invocation.program())
+            log.warning("There is no key yet. Make one with: %s key add NAME --admin", invocation.program())
         else:
             print(keys.welcome(url, store.add(FIRST_PERSON, admin=store.is_unused()).secret), flush=True)
     heap.prepare()

@@ -1,4 +1,4 @@
-# docker compose up --detach, and then: docker exec hearthd hearthd key add owner
+# docker compose up --detach, and then: docker exec hearthd hearthd key add owner --admin
 services:
   hearthd:
     container_name: hearthd

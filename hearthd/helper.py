@@ -6,15 +6,17 @@ not be interrupted, and would keep their memory in the server.
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 from hearthd.child import OTHER_VERSION, Channel, Child, describe_exit
 from hearthd.errors import HearthError, shutting_down, unavailable
+from hearthd.threads import OwnThread
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_CLOSE_SECONDS = 2.0
 
 
 class HelperEndedError(Exception):
@@ -60,7 +62,7 @@ class Helper:
 
     def __init__(self, module: str, *, seconds: float, idle_seconds: float) -> None:
         self._helper = BlockingHelper(module, seconds)
-        self._thread = ThreadPoolExecutor(1, module)
+        self._thread = OwnThread()
         self._idle_seconds = idle_seconds
         self._idle: asyncio.TimerHandle | None = None
         self._closed = False
@@ -73,18 +75,19 @@ class Helper:
 
         loop = asyncio.get_running_loop()
         try:
-            return await loop.run_in_executor(self._thread, call)
+            return await self._thread.run(call)
         finally:
             if self._idle:
                 self._idle.cancel()
-            self._idle = loop.call_later(self._idle_seconds, self._thread.submit, self._helper.close)
+            self._idle = loop.call_later(self._idle_seconds, self._thread.run, self._helper.close)
 
     async def close(self) -> None:
         """For good. A call that is running is cut short."""
         self._closed = True
         if child := self._helper.child:
             child.process.kill()
-            await asyncio.wrap_future(self._thread.submit(self._helper.close))
+            # A process that waits for a stalled disk may not die at once.
+            await asyncio.wait([self._thread.run(self._helper.close)], timeout=_CLOSE_SECONDS)
 
 
 def run_calls(channel: Channel) -> None:

@@ -41,6 +41,7 @@ SPEECH_CHARACTERS = 20_000
 
 UNWATCHED_SECONDS = 1800  # A stored chat's answer goes on this long with no device showing it.
 TEMPORARY_CHAT_SECONDS = 3600  # After the last device has left it.
+FOLDER_SECONDS = 20  # To read one file from a library's folder, when someone opens a source.
 SCAN_SECONDS = 15  # Between looks at a library's folder.
 HEADER_SECONDS = 30
 BODY_SECONDS = 60

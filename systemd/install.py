@@ -47,10 +47,10 @@ d /var/lib/hearthd 0700 hearthd hearthd
 d /var/cache/hearthd 0700 hearthd hearthd
 """
 NEXT_STEPS = """
-  sudo hearthd key add NAME     make a key, with a chat link
-  systemctl status hearthd      see how far the model has loaded
-  sudo hearthd doctor           check the machine and /etc/hearthd/hearthd.toml
-  journalctl -u hearthd -f      follow the log"""
+  sudo hearthd key add owner --admin   make your own key, with a chat link
+  systemctl status hearthd             see how far the model has loaded
+  sudo hearthd doctor                  check the machine and /etc/hearthd/hearthd.toml
+  journalctl -u hearthd -f             follow the log"""
 
 
 def run(*command: str, text: str = "") -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -42,6 +43,23 @@ def load_forever(spec, state_dir, progress, **_):
         time.sleep(0.05)
 
 
+def stall_when_there_is(flag):
+    """From then on, the server's calls on any path in a folder named `share` never return."""
+
+    def stalling(call):
+        def stalls(path, *args, **kwargs):
+            if "/share" in str(path) and flag.exists():
+                with flag.open("a") as calls:
+                    calls.write(".")
+                threading.Event().wait()
+            return call(path, *args, **kwargs)
+
+        return stalls
+
+    os.stat = stalling(os.stat)
+    os.lstat = stalling(os.lstat)
+
+
 def serve(channel):
     """The model's process."""
     from hearthd.runtime import main
@@ -61,6 +79,8 @@ if __name__ == "__main__":
     inspection.RUNTIME = "tests.scripted"
     key_cache.PATIENCE_SECONDS = 5  # Even on a busy machine.
     vars(limits).update(json.loads(os.environ.get("SCRIPT_LIMITS", "{}")))
+    if flag := os.environ.get("SCRIPT_STALL_FILE"):
+        stall_when_there_is(Path(flag))
     if os.environ.get("SCRIPT_LOAD_FOREVER"):
         catalog.locate = load_forever
     app.main()

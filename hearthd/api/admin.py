@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import Any, Literal
 from urllib.parse import unquote
 
@@ -15,14 +16,16 @@ from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
-from hearthd.models import catalog_edit
+from hearthd.models import assistants, catalog_edit
+from hearthd.models.catalog import Entry
 from hearthd.models.fetch import downloads
 from hearthd.protocol.requests import Effort
 from hearthd.store.keys import Key, KeyStore
 from hearthd.store.names import check_name, folded
 from hearthd.store.people import PeopleStore, Person, check_removable
-from hearthd.store.rules import KeyRules, PersonRules
+from hearthd.store.rules import NOTHING, KeyRules, PersonRules
 from hearthd.store.usage import read_usage, totals
+from hearthd.threads import in_own_thread
 
 _USAGE_DAYS = 30
 
@@ -75,7 +78,9 @@ async def change_person(request: Request, person: str) -> HTTPResponse:
     name = data.pop("name", None)
     rules = validate(PersonRules, data).model_dump(exclude_unset=True)
     if rules.get("models"):
-        rules["models"] = [_model(request, each).name for each in rules["models"]]
+        rules["models"] = [
+            each if each == NOTHING else _model(request, each).name for each in rules["models"]
+        ]
     store = PeopleStore(request.app.ctx.database)
     return await _changed(
         request, store.change, _person(request, person), rules, None if name is None else str(name).strip()
@@ -142,12 +147,15 @@ async def models(request: Request) -> HTTPResponse:
     limits = {
         device: limit >> 26 << 26 or limit for device, limit in memory.limits_for(None).by_device.items()
     }
+    notices = {
+        entry.name: request.app.ctx.libraries.notices_for(entry) for entry in request.all_models.entries
+    }
     return json_reply(
         {
-            "models": request.all_models.rows(),
+            "models": [row | {"notices": notices[row["name"]]} for row in request.all_models.rows()],
             "used": memory.used,
             "limits": limits,
-            "unfinished": await asyncio.to_thread(downloads.unfinished_bytes),
+            "unfinished": await in_own_thread(downloads.unfinished_bytes),
         }
     )
 
@@ -166,34 +174,53 @@ async def unload(request: Request) -> HTTPResponse:
 
 
 async def discard_downloads(_: Request) -> HTTPResponse:
-    await asyncio.to_thread(downloads.discard_unfinished)
+    await in_own_thread(downloads.discard_unfinished)
     return json_reply({})
 
 
 async def save_assistant(request: Request) -> HTTPResponse:
-    """A model's second name, with a system prompt. Without `model`, an existing one's prompt is changed."""
-    body, host = validate(_Assistant, read_object(request)), request.all_models
-    name = body.name.strip()
+    """A model's second name, with a system prompt. Without `model`, an existing one is changed."""
+    body = validate(_Assistant, read_object(request))
     changes: dict[str, Any] = {"system_prompt": body.prompt}
-    changes |= {"libraries": body.libraries} if body.libraries else {}
-    if body.reasoning_effort:
-        changes["reasoning_effort"] = body.reasoning_effort
-    if not body.model:
-        emptied = {"libraries": body.libraries == [], "reasoning_effort": body.reasoning_effort == ""}
-        unset = [option for option, is_emptied in emptied.items() if is_emptied]
-        await asyncio.to_thread(
-            catalog_edit.set_options, host.settings.state_dir, _model(request, name).name, changes, unset
+    unset = []
+    for option, value in (("libraries", body.libraries), ("reasoning_effort", body.reasoning_effort)):
+        if value:
+            changes[option] = value
+        elif value is not None:
+            unset.append(option)
+    state_dir = request.settings.state_dir
+    if body.model:
+        name = body.name.strip()
+        base = _base_for(request, name, body.model)
+        entry = replace(base, library_ids=base.library_ids | _picked_libraries(request, body.libraries or []))
+        await in_own_thread(
+            catalog_edit.add_assistant, state_dir, name, entry, changes, request.all_models.entries
         )
-    elif host.find(name):
-        raise HearthError(f"There is already one named {name}. Pick another name.", status=409, param="name")
-    elif not (base := _model(request, body.model)).supervisor.kind.generates:
-        raise HearthError(f"{base.name} does not chat. Pick another.", param="model")
     else:
-        await asyncio.to_thread(
-            catalog_edit.add_assistant, host.settings.state_dir, name, base.entry, changes, host.entries
-        )
+        entry = _model(request, body.name.strip()).entry
+        added = [name for name in body.libraries or () if name not in entry.options.libraries]
+        ids = _picked_libraries(request, added)
+        await asyncio.to_thread(assistants.bind_libraries, request.app.ctx.database, entry.name, ids)
+        await asyncio.to_thread(catalog_edit.set_options, state_dir, entry.name, changes, unset)
     await request.app.ctx.lifecycle.refresh()
     return json_reply({})
+
+
+def _base_for(request: Request, assistant: str, model: str) -> Entry:
+    if request.all_models.find(assistant):
+        raise HearthError(
+            f"There is already one named {assistant}. Pick another name.", status=409, param="name"
+        )
+    base = _model(request, model)
+    if not base.supervisor.kind.generates:
+        raise HearthError(f"{base.name} does not chat. Pick another.", param="model")
+    return base.entry
+
+
+def _picked_libraries(request: Request, names: list[str]) -> dict[str, str]:
+    """The ids of the libraries that the admin sees under these names."""
+    visible = request.app.ctx.libraries.open_to(request.caller)
+    return {folded(name): library.id for name in names if (library := assistants.best_named(name, visible))}
 
 
 async def work(request: Request) -> HTTPResponse:

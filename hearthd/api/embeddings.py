@@ -38,21 +38,26 @@ class _Embeddings(Inputs):
 
 
 async def vectors_for(
-    request: Request, model: Model, body: Inputs, *, base64: bool = False
-) -> tuple[list[orjson.Fragment], int]:
+    request: Request, body: Inputs, *, base64: bool = False
+) -> tuple[Model, list[orjson.Fragment], int]:
+    """The model that answered, its vectors, and their tokens."""
+    names = request.app.ctx.embedder_names
+    name = body.model if isinstance(body.model, str) else ""
+    model = await names.choose(request.work, name)
     inputs = BatchTexts(body.input, trims(request, None) if body.truncate is None else body.truncate)
     vectors, tokens = await embed_for_app(
         request.work, model, inputs, dimensions=body.dimensions, base64=base64
     )
-    return list(map(orjson.Fragment, vectors)), tokens
+    if vectors:
+        await names.confirm(name, model)
+    return model, list(map(orjson.Fragment, vectors)), tokens
 
 
 async def create_embeddings(request: Request) -> HTTPResponse:
     body = validate(_Embeddings, read_object(request))
     if not body.input:
         raise HearthError("input is empty. Send at least one text.", param="input")
-    model = request.allowed_models.choose(body.model, "embedding")
-    vectors, tokens = await vectors_for(request, model, body, base64=body.encoding_format == "base64")
+    model, vectors, tokens = await vectors_for(request, body, base64=body.encoding_format == "base64")
     data = [
         {"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)
     ]

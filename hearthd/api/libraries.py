@@ -1,7 +1,6 @@
 """/libraries: those that a person can search, and the ones that they make from uploads."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -79,22 +78,25 @@ async def add_file(request: Request, library: str) -> HTTPResponse:
 
 
 async def read_file(request: Request, library: str, file: str) -> HTTPResponse:
-    from hearthd.documents import folders, index
+    from hearthd.documents import index
 
-    store, found = request.app.ctx.libraries.store, request.app.ctx.libraries.find(request.caller, library)
+    libraries = request.app.ctx.libraries
+    found = libraries.find(request.caller, library)
 
-    def read() -> bytes:
-        if not found.folder:
-            return store.upload_data(found, _upload_named(request, found, file))
-        with index.reading(store.index_of(found)) as known:
-            path = known.path_of(file)
-        with suppress(OSError, HearthError):
-            if path:
-                return folders.read_file(found.folder, path)
+    def read_upload() -> bytes:
+        return libraries.store.upload_data(found, _upload_named(request, found, file))
+
+    def indexed_path() -> bytes:
+        with index.reading(libraries.store.index_of(found)) as known:
+            if path := known.path_of(file):
+                return path
         raise not_found("file")
 
     await request.work.reserve_memory(limits.BODY_BYTES)
-    data = await asyncio.to_thread(read)
+    if found.folder:
+        data = await libraries.read_from_folder(found, await asyncio.to_thread(indexed_path))
+    else:
+        data = await asyncio.to_thread(read_upload)
     request.work.keep_memory(len(data))
     return HTTPResponse(data, content_type="application/octet-stream")
 

@@ -112,7 +112,7 @@ async def props(request: Request) -> HTTPResponse:
 async def embedding(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(Inputs, {"input": data.get("content")} | data)
-    vectors, _ = await vectors_for(request, request.allowed_models.choose(body.model, "embedding"), body)
+    _, vectors, _ = await vectors_for(request, body)
     return json_reply([{"index": index, "embedding": [vector]} for index, vector in enumerate(vectors)])
 
 

@@ -19,6 +19,7 @@ from hearthd.serving.admission import Admission
 from hearthd.serving.chats.live import LiveChats
 from hearthd.serving.chats.prompt import ChatPrompts
 from hearthd.serving.documents import DocumentReader
+from hearthd.serving.embedder_names import EmbedderNames
 from hearthd.serving.generation import Generation
 from hearthd.serving.generator import Generator
 from hearthd.serving.libraries import Libraries
@@ -81,6 +82,7 @@ class Services(SimpleNamespace):
         self.generator = Generator(self.documents, self.metrics)
         self.libraries = Libraries(database, self.watcher, self.host, self.admission)
         self.sources = SourceFinder(self.libraries, self.host)
+        self.embedder_names = EmbedderNames(database, self.watcher, self.host)
         self.renderer = Renderer()
         self.responses = ResponseStore()
         self.sessions = defaultdict[str, Session](self._new_session)  # By person.

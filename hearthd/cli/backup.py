@@ -46,8 +46,8 @@ def restore(settings: Settings, args: argparse.Namespace) -> None:
         kept = backup.restore(database, file, str(source))
     print(f"Restored {backup.summary(database.path)}." + (f" What was there is now {kept}." if kept else ""))
     after = backup.working_keys(database.path) or {}
-    if before is not None and (back := [name for key, name in after.items() if key not in before]):
-        print(f"These keys now work here: {', '.join(back)}. If you had revoked one, revoke it again.")
+    if added := [name for key, name in after.items() if key not in (before or {})]:
+        print(f"These keys now work here: {', '.join(added)}. Revoke any that should not.")
     saved = catalog.read(database.prepare()).models
     missing = {model.source: name for name, model in reversed(saved.items()) if not model.path.exists()}
     if missing:
@@ -70,8 +70,9 @@ def repair(settings: Settings, _: argparse.Namespace) -> None:
     print(f"Rescued {backup.summary(database.path)}.{lost} The damaged file is now {rescued.kept}.")
     if rescued.without_rules:
         print(
-            "These people, now named after a key, have lost their limits, hours, models and system prompt: "
-            f"{', '.join(rescued.without_rules)}. Their keys work, so set those again with `person set`."
+            "These people, now named after a key, have lost their rules and their PIN: "
+            f"{', '.join(rescued.without_rules)}. They can use no model until you have set "
+            "their rules again with `person set NAME`, and --hours among them."
         )
     if lost and (last := database.backups.latest()):
         print(f"To go back to the last backup instead: {invocation.program()} restore {last.path}")

@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import shlex
 from typing import Any
 
-from hearthd.cli import rules
+from hearthd.cli import invocation, rules
 from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
@@ -20,8 +21,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     rules.add_flags(parser, KeyRules)
 
 
-def add(database: Database, args: argparse.Namespace, url: str, *, first: bool) -> None:
-    given = {"admin": first} | rules.given(args, KeyRules)
+def add(database: Database, args: argparse.Namespace, url: str) -> None:
+    given = {"admin": False} | rules.given(args, KeyRules)
     warning = _if_new(database, args.person)
     key = KeyStore(database).add(args.name, args.person, **given)
     link, person = chat_link(url, key.secret), key.person.name
@@ -42,10 +43,13 @@ def add(database: Database, args: argparse.Namespace, url: str, *, first: bool) 
 
     whose = args.name if person == args.name else f"{args.name}, which belongs to {person}"
     print(f"The key for {whose}, shown only this once:\n\n  {key.secret}\n\nChat link:\n\n  {link}\n")
-    if warning and not first:
+    if warning:
         print(f"{warning}\n")
     if given["admin"]:
         print("It is an admin's key: it opens the owner's view, and may add and remove models.\n")
+    elif not any(each.admin and not each.revoked for each in KeyStore(database).all_keys()):
+        command = shlex.join(["key", "set", args.name, "--admin"])
+        print(f"No key opens the owner's view yet. If this one is yours: {invocation.program()} {command}\n")
     if not args.person and person != args.name:
         print(
             f"It does not open the chats of {args.name}. If it should: key set {args.name!r} --person "

@@ -37,16 +37,14 @@ def add(database: Database, args: argparse.Namespace) -> None:
         problem = str(error.strerror)
     except OSError as error:
         raise HearthError(f"cannot use {folder} as a library: {error.strerror}. Name a folder.") from error
-    for other in LibraryStore(database).every():
-        theirs = Path(os.fsdecode(other.folder)) if other.folder else None
-        if theirs and other.person != (person and person.id):
-            if person and folder.is_relative_to(theirs):
-                print(f"Warning: whoever has the library {other.name} can read this folder too.")
-            if other.person and theirs.is_relative_to(folder):
-                print(f"Warning: this folder holds the private library {other.name}, which it opens up.")
-    LibraryStore(database).add(
-        args.name, person.id if person else None, shared=not person, folder=bytes(folder)
-    )
+    store = LibraryStore(database)
+    added = store.add(args.name, person.id if person else None, shared=not person, folder=bytes(folder))
+    for other in store.every():
+        for inner, outer in ((added, other), (other, added)):
+            if inner.hides_folder_from(outer):
+                print(
+                    f"{outer.name} leaves out {os.fsdecode(inner.folder)}, which is the private {inner.name}."
+                )
     when = "is reading it" if StatusFile(state).running() else "reads it when it starts"
     print(f"Added {args.name}, for {person.name if person else 'the household'}. The server {when}.")
     print(_advice(folder, problem) or "`library list` shows how far it is.")

@@ -20,7 +20,6 @@ from hearthd.http import transport
 from hearthd.models import options
 from hearthd.ops import systemd
 from hearthd.store.database import Database
-from hearthd.store.keys import KeyStore
 from settings import Settings
 
 Command = Callable[[Settings, argparse.Namespace], None]
@@ -33,9 +32,7 @@ def add_key(settings: Settings, args: argparse.Namespace) -> None:
     url = settings.public_url or transport.public_url(settings.host, settings.port, tls=settings.only_https)
     if not {"host", "port", "tls_cert", "public_url"} & vars(args).keys() and (running := status.running()):
         url = running.url if running.url.startswith("http") else url
-    # Where --api-key is set, that is the install's first key.
-    first = KeyStore(database).is_unused() and not (settings.api_key or status.last().has_api_key)
-    keys.add(database, args, url, first=first)
+    keys.add(database, args, url)
 
 
 def remove_person(settings: Settings, args: argparse.Namespace) -> None:
@@ -135,6 +132,9 @@ def build_parser() -> Parser:
     )
     command(model, "default NAME", models.make_default, "choose the model that unknown names get")
     command(model, "remove NAME", models.remove, "remove a model, and what hearthd downloaded for it")
+    command(
+        model, "forget NAME", models.forget, "free a name that an embedding model or an assistant has used"
+    )
     importing = command(model, "import", models.import_all, "add the models that Ollama and LM Studio have")
     importing.add_argument("--copy", action="store_true", help="link or copy them, so those programs can go")
     following = command(

@@ -17,12 +17,13 @@ from hearthd.errors import HearthError
 from hearthd.hosting.memory import ram_limits, spare_ram
 from hearthd.hosting.model import offline_row
 from hearthd.hosting.status import StatusFile
-from hearthd.models import catalog, catalog_edit, options, other_stores
+from hearthd.models import assistants, catalog, catalog_edit, options, other_stores
 from hearthd.models.catalog import Entry
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import checked, store_in
 from hearthd.models.source import Local, parse
 from hearthd.protocol.messages import ModelInfo
+from hearthd.store.libraries import LibraryStore
 from settings import Settings
 
 _PREFIX = "option_"  # The same flags before `model` are the server's, and must not be stored.
@@ -70,6 +71,14 @@ class _View:
             for each in self.entries
         ]
         self.limits = ram_limits(self.settings, spare_ram())
+
+    def notices(self) -> dict[str, list[str]]:
+        """On each model's libraries, by the model's name."""
+        saved = catalog.read(self._database)
+        assistants.record(self._database, self.entries, saved)
+        libraries = LibraryStore(self._database).every()
+        entries = [catalog.with_library_ids(entry, saved) for entry in self.entries]
+        return {entry.name: assistants.notices(entry, libraries) for entry in entries}
 
     def named(self, name: str) -> Entry:
         for entry in self.entries:
@@ -155,7 +164,9 @@ def import_all(settings: Settings, args: argparse.Namespace) -> None:
 
 
 def show(settings: Settings, args: argparse.Namespace) -> None:
-    rows = _View(settings).rows
+    view = _View(settings)
+    notices = view.notices()
+    rows: list[dict[str, Any]] = [row | {"notices": notices[row["name"]]} for row in view.rows]
     if args.json:
         print(json.dumps([row | {"last_used": moment(row["last_used"], "seconds")} for row in rows]))
         return
@@ -167,8 +178,8 @@ def show(settings: Settings, args: argparse.Namespace) -> None:
         list(map(_cells, rows)),
     )
     for row in rows:
-        if row["problem"]:
-            print(f"\n{row['name']}: {invocation.reword(row['problem'])}")
+        for sentence in filter(None, [row["problem"], *row["notices"]]):
+            print(f"\n{row['name']}: {invocation.reword(sentence)}")
 
 
 def change(settings: Settings, args: argparse.Namespace) -> None:
@@ -189,7 +200,7 @@ def change(settings: Settings, args: argparse.Namespace) -> None:
         catalog_edit.verify(entry, view.settings, view.limits, must_see="projector" in changes)
     catalog_edit.set_options(settings.state_dir, entry.name, changes, unset)
     view.refresh()
-    print(f"Changed {entry.name}.")
+    print(f"Changed {entry.name}.", *view.notices().get(entry.name, ()))
 
 
 def make_default(settings: Settings, args: argparse.Namespace) -> None:
@@ -211,6 +222,14 @@ def remove(settings: Settings, args: argparse.Namespace) -> None:
     freed = catalog_edit.remove(settings, entry, view.entries)
     view.refresh()
     print(f"Removed {entry.name}. " + (f"That freed {in_words(freed)}." if freed else "No file was deleted."))
+
+
+def forget(settings: Settings, args: argparse.Namespace) -> None:
+    view = _View(settings)
+    if not catalog_edit.forget_name(settings.state_dir, args.name):
+        raise HearthError(f"{args.name!r} is not kept for an embedding model, nor for a removed assistant.")
+    view.refresh()
+    print(f"Another model may now answer requests for {args.name!r}.")
 
 
 def _given_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from hearthd.models.catalog import normal
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
 from hearthd.store.people import PeopleStore, check_removable
-from hearthd.store.rules import PersonRules
+from hearthd.store.rules import NOTHING, PersonRules
 from settings import Settings
 
 _BY_DEFAULT = ("storage", "web_search")
@@ -58,7 +58,7 @@ def change(database: Database, args: argparse.Namespace) -> None:
     served = {
         normal(name)
         for row in StatusFile(database.path.parent).last().rows
-        for name in (row["name"], row["source"])
+        for name in (row["name"], row["source"], NOTHING)
     }
     if unknown := [name for name in given.get("models", ()) if served and normal(name) not in served]:
         print(f"There is no model named {' or '.join(unknown)} yet. `model list` shows the names.")

@@ -33,6 +33,8 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[Limits]) -> None:
 
 def converter(kind: type[Limits], name: str) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
+        if name in ("models", "hours") and not text.strip(", "):  # As from a variable that is not set.
+            raise argparse.ArgumentTypeError("it is empty. Say 'all' or 'none'")
         try:
             return getattr(kind.model_validate({name: text}), name)
         except ValidationError as error:

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -24,10 +25,14 @@ class Listing:
     touched: int = 0  # It changes with any file's permissions.
 
 
-def list_folder(root: bytes) -> Listing:
+def list_folder(root: bytes, private: Collection[bytes] = ()) -> Listing:
+    """The `private` folders, given by their whole paths, are left out with all that is in them."""
     listing, waiting = Listing(), [b""]
     while waiting:
         folder = waiting.pop()
+        if os.path.normpath(os.path.join(root, folder)) in private:
+            listing.folders[folder] = ""
+            continue
         try:
             status = os.stat(os.path.join(_unmoved(root), folder))
             with os.scandir(os.path.join(root, folder)) as found:

@@ -5,7 +5,7 @@ import mimetypes
 import os
 import pickle
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,9 +24,11 @@ def serve(channel: Channel) -> None:
     decoder.serve(channel)
 
 
-def scan(path: Path, files: bytes | Listing, seen: bytes) -> tuple[bytes, list[tuple[bytes, str]] | None]:
+def scan(
+    path: Path, files: bytes | Listing, private: Collection[bytes], seen: bytes
+) -> tuple[bytes, list[tuple[bytes, str]] | None]:
     """`files` is a folder, or uploads. Returns their digest and, unless it is `seen`, those to read."""
-    listing = list_folder(files) if isinstance(files, bytes) else files
+    listing = list_folder(files, private) if isinstance(files, bytes) else files
     if (digest := hashlib.sha256(pickle.dumps(listing)).digest()) == seen and path.exists():
         return digest, None  # The index is left shut, so that its disk can sleep.
     with index.writing(path) as library:

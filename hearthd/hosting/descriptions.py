@@ -20,8 +20,9 @@ from hearthd.models.inspection import inspect
 from hearthd.models.options import PROCESS
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import MemoryLimits
+from hearthd.threads import in_own_thread
 
-_VERSION = 3
+_VERSION = 4
 
 
 class Describer:
@@ -56,11 +57,15 @@ class Describer:
         with contextlib.suppress(OSError, ValueError):
             known = layout.validate_json(await asyncio.to_thread(self._path.read_bytes))
         for model in self._undescribed():
-            if info := known.get(self._key(model)):
+            if info := known.get(await in_own_thread(self._key, model)):
                 model.inspected(model.spec, info)
         while waiting := self._undescribed():
             await self._describe(min(waiting, key=lambda each: each.spec.planning_order))
-        described = {self._key(model): model.info for model in self._resources.models if model.info}
+        described = {
+            await in_own_thread(self._key, model): info
+            for model in list(self._resources.models)
+            if (info := model.info)
+        }
         if described != known:
             with contextlib.suppress(OSError):
                 await asyncio.to_thread(replace_file, self._path, layout.dump_json(described))
@@ -68,7 +73,7 @@ class Describer:
     async def _describe(self, model: Supervisor) -> None:
         spec = model.spec
         try:
-            info = await asyncio.to_thread(self._inspect, spec, self._resources.memory.limits_for(model))
+            info = await in_own_thread(self._inspect, spec, self._resources.memory.limits_for(model))
             model.inspected(spec, info)
         except HearthError as error:
             model.inspected(spec, error)

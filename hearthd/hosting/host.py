@@ -21,6 +21,7 @@ from hearthd.models.kinds import KINDS
 from hearthd.models.processes import context_for, processes
 from hearthd.protocol.messages import Forget, Loading
 from hearthd.protocol.stats import Stats
+from hearthd.threads import in_own_thread
 from settings import Settings
 
 log = logging.getLogger("hearthd.models")
@@ -50,6 +51,7 @@ class ModelHost:
         self._models: dict[str, Model] = {}
         self._describer = Describer(settings.state_dir, self.resources, self.check_running)
         self._unknown_names: set[tuple[str, str]] = set()
+        self._assistant_names: set[str] = set()
         self._reported_at = 0.0
 
     @property
@@ -87,7 +89,8 @@ class ModelHost:
         model = self.find(name)
         if model and model.kind == kind:
             return model
-        if name and self.settings.strict_models:
+        was_assistant = kind == "chat" and normal(name) in self._assistant_names
+        if was_assistant or (name and self.settings.strict_models):
             raise self.not_found(name, kind)
         if not (default := self.defaults.get(kind)):
             noun, example = KINDS[kind].noun.partition(" ")[2], KINDS[kind].example
@@ -99,6 +102,11 @@ class ModelHost:
             self._unknown_names.add((shown, kind))
             log.info("There is no %s model named %r, so such requests go to %s", kind, shown, default.name)
         return default
+
+    def reserve_names(self, assistants: list[str]) -> None:
+        """Once an assistant has gone, the default must not answer in its name and without its prompt."""
+        without_tags = [name.partition(":")[0] for name in assistants]
+        self._assistant_names = {*assistants, *without_tags}
 
     def not_found(self, name: str, kind: str | None = None) -> HearthError:
         names = [model.name for model in self.in_order() if kind in (None, model.kind)]
@@ -122,7 +130,7 @@ class ModelHost:
 
     async def serve(self, entries: list[Entry], defaults: list[Entry], first_default: Path | None) -> None:
         """Serve these from now on."""
-        specs = await asyncio.to_thread(processes, entries, self.settings, first_default, defaults)
+        specs = await in_own_thread(processes, entries, self.settings, first_default, defaults)
         needed = {spec.key: spec for spec in specs.values()}
         self.check_running()
         planned_around = self.memory.planned_around()

@@ -12,7 +12,7 @@ from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
 from hearthd.hosting.status import Status, StatusFile
 from hearthd.hosting.supervisor import Requester
-from hearthd.models import catalog
+from hearthd.models import assistants, catalog
 from hearthd.models.catalog import Entry
 from hearthd.models.kinds import KINDS
 from hearthd.models.processes import first_default_of
@@ -20,10 +20,12 @@ from hearthd.protocol.messages import Loading
 from hearthd.store.catalog import SavedCatalog
 from hearthd.store.database import Database
 from hearthd.store.watcher import DatabaseWatcher
+from hearthd.threads import in_own_thread
 
 log = logging.getLogger("hearthd.models")
 
 _TICK_SECONDS = 0.5
+_STOP_SECONDS = 5.0
 
 
 class Lifecycle:
@@ -59,7 +61,9 @@ class Lifecycle:
         if self._running:
             if not self.host.loading:
                 self._running.cancel()
-            await asyncio.wait([self._running])
+            await asyncio.wait(
+                [self._running], timeout=_STOP_SECONDS
+            )  # A load may be stuck on a stalled share.
         await self.host.wait_stopped()
         await self._publish()
 
@@ -103,8 +107,8 @@ class Lifecycle:
             host.check_running()
             loop.call_soon_threadsafe(host.report_loading, loading)
 
-        saved = await asyncio.to_thread(catalog.read, self._database)
-        self._configured = await asyncio.to_thread(catalog.from_settings, self._settings, saved, progress)
+        saved = await in_own_thread(catalog.read, self._database)
+        self._configured = await in_own_thread(catalog.from_settings, self._settings, saved, progress)
         await self._serve(saved)
         models = {model.name: model for model in host.in_order()}
         # The chat model comes last, so that it is planned around these, and stays if memory is short.
@@ -139,7 +143,7 @@ class Lifecycle:
     async def _follow_catalog(self) -> None:
         if self.host.loading or self.host.stopping:
             return
-        saved = await asyncio.to_thread(catalog.read, self._database)
+        saved = await in_own_thread(catalog.read, self._database)
         if saved != self._saved:
             await self._serve(saved)
             await self._tend()
@@ -151,7 +155,10 @@ class Lifecycle:
             await self._publish()
 
     async def _serve(self, saved: SavedCatalog) -> None:
-        entries = await asyncio.to_thread(catalog.merge, self._configured, self._settings, saved)
+        entries = await in_own_thread(catalog.merge, self._configured, self._settings, saved)
+        await asyncio.to_thread(assistants.record, self._database, entries, saved)
+        entries = [catalog.with_library_ids(entry, saved) for entry in entries]
+        self.host.reserve_names(saved.assistants)
         if saved.defaults != self._saved.defaults and not self.host.loading:
             self._passed_over.clear()
         ranked = {kind: catalog.by_preference(entries, saved, kind, self._started_at) for kind in KINDS}
@@ -159,7 +166,7 @@ class Lifecycle:
             min(each, key=lambda entry: entry.name in self._passed_over) for each in ranked.values() if each
         ]
         if not self._first_default and ranked["chat"]:
-            self._first_default = await asyncio.to_thread(first_default_of, entries, ranked["chat"][0])
+            self._first_default = await in_own_thread(first_default_of, entries, ranked["chat"][0])
         await self.host.serve(entries, defaults, self._first_default)
         self._saved = saved
 

@@ -13,6 +13,7 @@ from hearthd.models.catalog import Entry
 from hearthd.models.source import parse_hub_name
 from hearthd.protocol.messages import Loading
 from hearthd.protocol.plans import MemoryLimits
+from hearthd.threads import in_own_thread
 
 _REPORT_SECONDS = 0.25
 
@@ -32,7 +33,7 @@ class Pull:
     async def run(self) -> AsyncGenerator[Loading, None]:
         """Yields its progress. Closing it stops the download, which a later one resumes."""
         work = asyncio.create_task(
-            asyncio.to_thread(self._add, self._host.entries, self._host.memory.limits_for(None))
+            in_own_thread(self._add, self._host.entries, self._host.memory.limits_for(None))
         )
         try:
             while not work.done():

@@ -15,7 +15,17 @@ from hearthd.hosting.client import ModelClient
 from hearthd.hosting.watch import FileWatch
 from hearthd.models.files import plan_in_words
 from hearthd.models.kinds import KINDS
-from hearthd.protocol.messages import Load, Loading, MakeWay, ModelInfo, Planned, Proceed, ProcessSpec, Stop
+from hearthd.protocol.messages import (
+    Load,
+    Loading,
+    MakeWay,
+    ModelFile,
+    ModelInfo,
+    Planned,
+    Proceed,
+    ProcessSpec,
+    Stop,
+)
 from hearthd.protocol.plans import Plan
 from hearthd.protocol.stats import Stats, shared_file
 from settings import duration_in_words
@@ -311,8 +321,9 @@ class Supervisor:
 
     async def _run_process(self, spec: ProcessSpec) -> str:
         """Returns how the process ended, or nothing if it was asked to."""
-        started, file = self._now(), await self.watch.open(spec.file)
-        if self._is_stopping():
+        started = self._now()
+        file = await self._open_file(spec.file)
+        if not file:
             return ""
         message = self._resources.load_message(self, replace(spec, file=file))
         client = self.client = ModelClient(message, self._observer.report_loading)
@@ -326,6 +337,16 @@ class Supervisor:
             return client.killed_because or ""
         await self.watch.check(loaded=True)
         return client.describe_end(overwritten=self.watch.change == "overwritten")
+
+    async def _open_file(self, file: ModelFile) -> ModelFile | None:
+        """None if it is told to stop first. On a share that has stalled, opening may never end."""
+        opening = asyncio.create_task(self.watch.open(file))
+        while not (opening.done() or self._is_stopping()):
+            await asyncio.wait([opening], timeout=_WATCH_SECONDS)
+        if self._is_stopping():
+            opening.cancel()
+            return None
+        return opening.result()
 
     async def _oversee(self, client: ModelClient, started: float) -> None:
         """Returns when the process has hung up, or has been killed."""

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 from hearthd.errors import HearthError
 from hearthd.models import names
 from hearthd.models.find import check_again
 from hearthd.protocol.messages import ModelFile
+from hearthd.threads import OwnThread
 
 log = logging.getLogger("hearthd.models")
 
@@ -31,7 +31,7 @@ class FileWatch:
 
     def __init__(self, file: ModelFile) -> None:
         self._file = file
-        self._thread = ThreadPoolExecutor(1, "model-file")
+        self._thread = OwnThread()
         self._overdue: asyncio.Future[None] | None = None
         self._loaded: list[_Status] = []
         self._latest: list[_Status] = []
@@ -48,12 +48,12 @@ class FileWatch:
             self._samples, self.missing = self._sample(), not self._loaded
             return check_again(file)
 
-        return await asyncio.get_running_loop().run_in_executor(self._thread, read)
+        return await self._thread.run(read)
 
     async def check(self, *, loaded: bool) -> None:
         """Updates `missing`, and `change` if the model is loaded. A stalled share changes neither."""
         if not self._overdue or self._overdue.done():
-            looking = asyncio.get_running_loop().run_in_executor(self._thread, self._look, loaded)
+            looking = self._thread.run(self._look, loaded)
             if not (await asyncio.wait([looking], timeout=_PATIENCE_SECONDS))[0]:
                 self._overdue = looking
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from hearthd.errors import HearthError
 from hearthd.http import transport
+from hearthd.threads import in_own_thread
 from settings import Settings
 
 log = logging.getLogger("hearthd")
@@ -46,7 +47,7 @@ class Certificate:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             try:
-                if await asyncio.to_thread(self._refresh):
+                if await in_own_thread(self._refresh):
                     log.info("Now serving a new certificate")
                 self._problem = ""
             except HearthError as error:

@@ -48,6 +48,7 @@ class Entry:
     setting: str = ""  # The setting that names it. Without one a command added it.
     added: float = 0.0
     problem: HearthError | None = None  # Why its file could not be found.
+    library_ids: dict[str, str] = field(default_factory=dict)  # Of `options.libraries`, by folded name.
 
     @property
     def name(self) -> str:
@@ -56,6 +57,10 @@ class Entry:
     @property
     def kind(self) -> str:
         return self.file.kind
+
+    @property
+    def is_assistant(self) -> bool:
+        return bool(self.options.system_prompt or self.options.libraries)
 
     @property
     def is_not_ready(self) -> bool:
@@ -96,9 +101,13 @@ def relocate(saved: SavedCatalog) -> SavedCatalog:
 
 @contextlib.contextmanager
 def changing(database: Database) -> Iterator[SavedCatalog]:
-    """Writes the catalog back unless the block raises. Removing a model must work on a full disk."""
+    """Writes the catalog back unless the block raises. Removing a model must work on a full disk.
+
+    The block holds the database, so it must not touch a model's files, whose disk may have stalled.
+    """
     with database.removing() as db:
-        yield (saved := relocate(read_catalog(db) or SavedCatalog()))
+        saved = read_catalog(db) or SavedCatalog()
+        yield saved
         write_catalog(db, saved)
 
 
@@ -238,6 +247,10 @@ def by_preference(entries: list[Entry], saved: SavedCatalog, kind: str, started:
 def defaults_among(entries: list[Entry], saved: SavedCatalog) -> list[Entry]:
     """Of each kind, the one that a server which started now would choose."""
     return [each for kind in KINDS for each in by_preference(entries, saved, kind, math.inf)[:1]]
+
+
+def with_library_ids(entry: Entry, saved: SavedCatalog) -> Entry:
+    return replace(entry, library_ids=dict(saved.library_ids.get(normal(entry.name), {})))
 
 
 def renamed(entry: Entry, name: str) -> Entry:

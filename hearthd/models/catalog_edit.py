@@ -10,8 +10,8 @@ from typing import Any
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models import names, other_stores
-from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, normal, renamed
+from hearthd.models import assistants, names, other_stores
+from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, normal, read, relocate, renamed
 from hearthd.models.fetch import downloads
 from hearthd.models.files import digest, need_disk
 from hearthd.models.find import checked, store_in
@@ -23,6 +23,7 @@ from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import MemoryLimits
 from hearthd.store.catalog import SavedCatalog, SavedDefault, SavedModel
 from hearthd.store.database import Database
+from hearthd.store.names import folded
 from settings import Settings
 
 _NAME = re.compile(r"\w[\w.:/+@()\[\] -]{0,199}")
@@ -92,6 +93,7 @@ def add_assistant(
     state_dir: Path, name: str, base: Entry, options: dict[str, Any], others: Collection[Entry]
 ) -> None:
     entry = renamed(with_options(base, options, "{}"), check_name(name))
+    assistants.bind_libraries(Database(state_dir), entry.name, base.library_ids)
     # The built-in model is served only while there is no other, so it is added too.
     for each in (base, entry) if base.setting == BUILT_IN else (entry,):
         _store(state_dir, each, others, hub_repository(base.source))
@@ -132,8 +134,15 @@ def discard_download(entry: Entry) -> None:
 
 
 def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) -> None:
-    with changing(Database(state_dir)) as saved:
-        taken = {normal(name): (stored.path, stored.source) for name, stored in saved.models.items()}
+    database = Database(state_dir)
+    known = read(database).models
+    # After a restore, one download serves every name for it.
+    lost = [name for name, other in known.items() if other.source == entry.source and not other.path.exists()]
+    with changing(database) as saved:
+        taken = {
+            normal(name): (known.get(name, stored).path, stored.source)
+            for name, stored in saved.models.items()
+        }
         taken |= {normal(other.name): (other.file.path, other.source) for other in others if other.setting}
         path, source = taken.get(normal(entry.name), (entry.file.path, entry.source))
         if path != entry.file.path and source != entry.source:
@@ -148,9 +157,8 @@ def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) 
             source=entry.source, path=entry.file.path, kind=entry.kind, added=added, repo=repo
         )
         _change_options(saved, name, entry.options.given, ())
-        for other in saved.models.values():  # After a restore, one download serves every name for it.
-            if other.source == entry.source and not other.path.exists():
-                other.path = entry.file.path
+        for other in saved.models.keys() & lost:
+            saved.models[other].path = entry.file.path
 
 
 def set_options(state_dir: Path, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:
@@ -161,6 +169,16 @@ def set_options(state_dir: Path, name: str, changes: dict[str, Any], unset: Coll
 def set_default(state_dir: Path, entry: Entry) -> None:
     with changing(Database(state_dir)) as saved:
         saved.defaults[entry.kind] = SavedDefault(name=entry.name, chosen=time.time())
+
+
+def forget_name(state_dir: Path, name: str) -> bool:
+    """Lets another model answer under a name. Returns whether the name was reserved."""
+    name = normal(name)
+    with changing(Database(state_dir)) as saved:
+        was_reserved = name in saved.assistants or name in saved.embedders
+        saved.assistants = [each for each in saved.assistants if each != name]
+        saved.embedders.pop(name, None)
+    return was_reserved
 
 
 def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> int:
@@ -182,6 +200,10 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
             kind: each for kind, each in saved.defaults.items() if normal(each.name) != normal(entry.name)
         }
         saved.built_in_removed |= entry.setting == BUILT_IN
+        saved.library_ids.pop(normal(entry.name), None)
+        if entry.is_assistant:
+            saved.assistants = sorted({*saved.assistants, normal(entry.name)})
+    relocate(saved)
     configured = [other for other in everything if other.setting and other is not entry]
     in_use = [*(each.path for each in saved.models.values()), *(other.file.path for other in configured)]
     drafts = {
@@ -232,6 +254,10 @@ def _change_options(saved: SavedCatalog, name: str, changes: dict[str, Any], uns
     options = {key: value for key, value in saved.options.pop(name, {}).items() if key not in unset} | changes
     if options:
         saved.options[name] = options
+    if "libraries" in (*changes, *unset):  # A library that is taken off and put on again is looked for anew.
+        kept = set(map(folded, options.get("libraries", ())))
+        ids = saved.library_ids.get(normal(name), {})
+        saved.library_ids[normal(name)] = {library: ids[library] for library in ids.keys() & kept}
 
 
 def _own_spelling(known: Collection[str], name: str) -> str:

@@ -25,6 +25,7 @@ FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _HEADROOM = 1 << 30  # What the default model needs beside its files: context, buffers and the server.
 _LEFT_ON_DISK = 1_300_000_000  # Its per-layer embeddings at four bits, if the file is mapped.
 _CHOICE_VERSION = 1
+_SAMPLED_BYTES = 64 << 10
 
 
 class NotFetchedError(Exception):
@@ -110,11 +111,20 @@ def unchecked(path: Path, name: str, kind: str) -> ModelFile:
         size = sum(shard.stat().st_size for shard in shards)
         fingerprint = digest(str(shards[0].resolve()), stamp(shards))
         file = ModelFile(name, shards[0], size, fingerprint, kind)
+        if kind == "embedding":
+            return replace(file, weights_id=_weights_id(shards[-1]))
         if not KINDS[kind].generates:
             return file
         return replace(file, projector=side_files.projector_of(file.path), head=side_files.head_of(file.path))
     except OSError:
         return ModelFile(name, path, 0, "", kind)
+
+
+def _weights_id(path: Path) -> str:
+    """A GGUF ends with weights, and no two trained models share those."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _SAMPLED_BYTES))
+        return digest(file.read(_SAMPLED_BYTES))
 
 
 def _default(store: Path, choice: Path, progress: ProgressCallback, *, mmap: bool) -> ModelFile:
@@ -168,18 +178,23 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
         chosen := names.choose_file(listing, source.tag, embedding=embedding, location=str(path))
     ):
         return checked(path / chosen, names.short_name(chosen))
-    inputs = stamp(
+    sources = [
         file
         for file in files
         if file.suffix in (".safetensors", ".json", ".jinja") or file.name == "model.bin"
-    )
-    return _prepared(
-        prepare.PrepareTask(Local(path.resolve(), source.tag), store, embedding, inputs), progress
-    )
+    ]
+    has_weights = any(file.suffix in (".safetensors", ".bin") for file in sources)
+    task = prepare.PrepareTask(Local(path.resolve(), source.tag), store, embedding, stamp(sources))
+    return _prepared(task, progress, weights_are_gone=not has_weights)
 
 
-def _prepared(task: prepare.PrepareTask, progress: ProgressCallback) -> ModelFile:
-    """The file that `task` made last time if it is still sound, or else a new one."""
+def _prepared(
+    task: prepare.PrepareTask, progress: ProgressCallback, *, weights_are_gone: bool = False
+) -> ModelFile:
+    """The file that `task` made last time if it is still sound, or else a new one.
+
+    Deleting a folder's weights to free the disk does not outdate their conversion.
+    """
 
     def found(path: Path) -> ModelFile:
         model = checked(path, re.sub(r"(?i)[-_.]gguf$", "", task.name))
@@ -188,7 +203,7 @@ def _prepared(task: prepare.PrepareTask, progress: ProgressCallback) -> ModelFil
 
     record = task.store / f"{task.name}-{digest(task.source, task.embedding)}.json"
     known = read_json(record, prepare.VERSION)
-    if known.get("inputs") == task.inputs:
+    if known.get("inputs") == task.inputs or (known and weights_are_gone):
         with suppress(HearthError):
             return found(relocated(Path(str(known.get("file"))), task.store))
     path = prepare.run(task, progress)

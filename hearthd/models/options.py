@@ -37,7 +37,9 @@ class Own(BaseModel):
         None, description="none, minimal, low, medium, high, xhigh or max, for requests that do not say"
     )
     libraries: Many[str] = Field((), description="A library that its answers draw on, by name")
-    scores: Literal["raw", "0-1"] = Field("raw", description="A reranker's scale, for apps that cannot ask")
+    scores: Literal["raw", "0-1"] = Field(
+        "0-1", description="A reranker's scale, 0-1 or raw, for apps that cannot ask"
+    )
     pinned: bool = Field(False, description="Keep it loaded, whatever else needs the room")
 
 

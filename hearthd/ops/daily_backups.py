@@ -9,10 +9,12 @@ from pathlib import Path
 from hearthd.errors import HearthError, shutting_down
 from hearthd.store.backup import write_backup
 from hearthd.store.database import Database
+from hearthd.threads import in_own_thread
 
 log = logging.getLogger("hearthd")
 
 _KEPT = 7
+_STOP_SECONDS = 5
 _CHECK_SECONDS = 600
 
 
@@ -29,12 +31,12 @@ class DailyBackups:
     async def stop(self) -> None:
         self._stopping.set()
         if self._task:
-            await self._task
+            await asyncio.wait([self._task], timeout=_STOP_SECONDS)  # Its disk may have stalled.
 
     async def _run(self) -> None:
         while not self._stopping.is_set():
             try:
-                await asyncio.to_thread(self._write_if_due)
+                await in_own_thread(self._write_if_due)
                 self.problem = ""
             except (HearthError, OSError) as error:
                 if str(error) != self.problem and not self._stopping.is_set():

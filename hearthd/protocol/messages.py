@@ -30,6 +30,7 @@ class ModelFile:
     kind: str = "chat"  # A name in models/kinds.py.
     projector: Path | None = None  # One that was found beside it.
     head: Path | None = None  # Likewise.
+    weights_id: str = ""  # An embedding model's. Unlike the fingerprint, it survives a move or a copy.
 
 
 @dataclass(frozen=True)

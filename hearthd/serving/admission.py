@@ -16,6 +16,7 @@ from hearthd.serving.caller import AllowedModels, Caller
 from hearthd.serving.work import METERED, InFlight, Purpose, Work
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.ledger import Account, Ledger
+from hearthd.store.rules import NOTHING
 
 _SPENDING = (*METERED, "voice", "read-ahead")
 _USING_A_MODEL = (*_SPENDING, "tokenizer")
@@ -45,6 +46,8 @@ class Admission:
         work = Work(caller, purpose, AllowedModels(self._host, caller.person), self.in_flight, self._ledger)
         if purpose in _USING_A_MODEL and not rules.within_hours(datetime.now()):
             message = f"The server's owner has set your hours: {', '.join(rules.hours)}. Come back then."
+            if NOTHING in rules.hours:
+                message = "The server's owner has given you no hours. Ask them for some."
             raise HearthError(message, status=403, code="outside_hours")
         if purpose in _SPENDING:
             work.check_tokens()

@@ -1,20 +1,24 @@
 """The server's list of libraries. What indexes and searches them is loaded only once there is one."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from hearthd.errors import not_found
+from hearthd import limits
+from hearthd.errors import HearthError, not_found, unavailable
 from hearthd.helper import Helper
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
+from hearthd.models import assistants
+from hearthd.models.catalog import Entry
 from hearthd.serving.admission import Admission
 from hearthd.serving.caller import Caller
 from hearthd.store.database import Database
 from hearthd.store.libraries import Library, LibraryStore
-from hearthd.store.names import folded
 from hearthd.store.watcher import DatabaseWatcher
+from hearthd.threads import OwnThread
 
 if TYPE_CHECKING:
     from hearthd.serving.indexing import Indexing
@@ -31,6 +35,7 @@ class Libraries:
         self._follower = watcher.follow("libraries", self._reread)
         self._every: list[Library] | None = None
         self._indexing: Indexing | None = None
+        self._folder_threads = defaultdict[str, OwnThread](OwnThread)  # By library.
         self._refreshing = asyncio.Lock()
 
     @cached_property
@@ -57,14 +62,30 @@ class Libraries:
         problems = []
         if len(found) < len(set(picked)):
             problems.append("A library that was picked is no longer there.")
-        found += self.named(caller, model.entry.options.libraries)
-        return list(dict.fromkeys(found)), problems
+        for library in assistants.libraries_of(model.entry, self._every or []).values():
+            if library and library in self.open_to(caller):
+                found.append(library)
+            else:
+                problems.append(f"A library of {model.name} is gone, or is not open to you.")
+        return list(dict.fromkeys(found)), list(dict.fromkeys(problems))
 
-    def named(self, caller: Caller, names: tuple[str, ...]) -> list[Library]:
-        """For an assistant. Nobody can feed it their own text by sharing a library of the same name."""
-        wanted = set(map(folded, names))
-        oldest_last = sorted(self.open_to(caller), key=lambda each: (bool(each.folder), -each.created))
-        return list({folded(each.name): each for each in oldest_last if folded(each.name) in wanted}.values())
+    def notices_for(self, entry: Entry) -> list[str]:
+        return assistants.notices(entry, self._every or [])
+
+    async def read_from_folder(self, library: Library, path: bytes) -> bytes:
+        """Each library has a thread of its own for this, so a share that stalls holds up nothing else."""
+        from hearthd.documents import folders
+
+        thread = self._folder_threads[library.id]
+        try:
+            async with asyncio.timeout(limits.FOLDER_SECONDS):
+                return await thread.run(folders.read_file, library.folder, path)
+        except TimeoutError:
+            raise unavailable(
+                f"{library.name}'s folder is out of reach. Try again later.", "library_unreachable"
+            ) from None
+        except (OSError, HearthError):
+            raise not_found("file") from None
 
     async def refresh(self) -> None:
         """For a route that has changed a library. Returns when the change is in force."""

@@ -87,16 +87,15 @@ def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
             if not (schema.version_of(db) and is_database(copy)):
                 raise HearthError(f"{name} is no backup of hearthd. Nothing was changed.")
             schema.migrate(db)
-            # A backup from before format 3 has no catalog, so the present one stays.
-            with suppress(HearthError):
-                if saved := catalog.read_catalog(db) or _present_catalog(database):
-                    catalog.write_catalog(db, saved)
+            _merge_catalogs(db, _present_catalog(database))
             db.commit()
             let_shrink(db)
         if not (database.path.exists() and database.path.stat().st_size):
             _move_over(copy, database)
             return None
         with database.locked() as old:
+            with filling(copy) as db:
+                _keep_revocations(old, db)
             return replace_with(copy, database, old, "damaged" if _fault(old) else "before-restore")
 
 
@@ -146,8 +145,37 @@ def _fault(db: sqlite3.Connection) -> str:
 
 
 def _present_catalog(database: Database) -> catalog.SavedCatalog | None:
-    with database.reading() as db:
+    with suppress(HearthError), database.reading() as db:
         return catalog.read_catalog(db)
+    return None
+
+
+def _merge_catalogs(restored: sqlite3.Connection, present: catalog.SavedCatalog | None) -> None:
+    """A backup from before format 3 has no catalog, so the present one stays. So do reserved names."""
+    saved = catalog.read_catalog(restored) or present
+    if not saved:
+        return
+    if present:
+        saved.assistants = sorted({*saved.assistants, *present.assistants})
+        saved.embedders |= present.embedders
+    catalog.write_catalog(restored, saved)
+
+
+def _keep_revocations(present: sqlite3.Connection, restored: sqlite3.Connection) -> None:
+    """A key that has been revoked since the backup stays revoked, as far as `present` can be read."""
+    with suppress(sqlite3.Error):
+        for key_hash, created in present.execute("SELECT hash, created FROM keys WHERE revoked"):
+            restored.execute(
+                "INSERT INTO keys (name, hash, created, background, revoked) VALUES (?1, ?1, ?2, 0, 1) "
+                "ON CONFLICT (hash) DO UPDATE SET revoked = 1",
+                (key_hash, created),
+            )
+    with suppress(sqlite3.Error):
+        identity = "SELECT value FROM identity"
+        if present.execute(identity).fetchone() == restored.execute(identity).fetchone():
+            # Release 1.2 forgot a revoked key when a later one took its name.
+            later_keys = present.execute("SELECT name, created FROM keys").fetchall()
+            restored.executemany("UPDATE keys SET revoked = 1 WHERE name = ? AND created < ?", later_keys)
 
 
 def _copy_all(database: Database, copy: sqlite3.Connection, keep_going: Callable[[], None]) -> None:

@@ -36,6 +36,10 @@ class SavedCatalog(_Record):
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)  # Also of models that settings name.
     defaults: dict[str, SavedDefault] = Field(default_factory=dict)
     built_in_removed: bool = False
+    # The keys and names below are in the form of `normal`, in models/catalog.py.
+    assistants: list[str] = Field(default_factory=list)  # Every one that there has been.
+    library_ids: dict[str, dict[str, str]] = Field(default_factory=dict)  # By assistant, then by folded name.
+    embedders: dict[str, str] = Field(default_factory=dict)  # The weights that have answered under each name.
 
 
 def read_catalog(db: sqlite3.Connection) -> SavedCatalog | None:

@@ -1,5 +1,6 @@
 """A stored chat's parts. The page and the export file have them in the same form."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
@@ -62,16 +63,23 @@ class StoredMessage(BaseModel):
     think: bool | None = None  # The chat's Think switch, once someone has set it.
     spoken: bool = False  # It was asked for in Talk.
 
-    def for_another(self) -> "StoredMessage":
-        """A copy keeps the passages, but nothing that points to a library."""
+    def for_another(self, open_libraries: Collection[str]) -> "StoredMessage":
+        """A copy for someone who may read only the libraries with these ids. It points to no library."""
         if not self.search:
             return self
-        sources = [
-            replace(each, library="", file="") if each.library else each for each in self.search.sources
-        ]
-        return self.model_copy(
-            update={"search": self.search.model_copy(update={"libraries": [], "sources": sources})}
-        )
+        sources = []
+        for source in self.search.sources:
+            if not source.library:
+                sources.append(source)
+            elif source.library in open_libraries:
+                sources.append(replace(source, library="", file=""))
+        search = self.search.model_copy(update={"libraries": [], "sources": sources})
+        if len(sources) < len(self.search.sources):
+            search.problems = [
+                *search.problems,
+                "Passages from a private library were left out of this copy.",
+            ]
+        return self.model_copy(update={"search": search})
 
 
 @dataclass

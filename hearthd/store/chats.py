@@ -14,6 +14,7 @@ from hearthd.protocol.attachments import Document, Page
 from hearthd.store import schema, search
 from hearthd.store.chat_parts import Chat, File, StoredMessage
 from hearthd.store.database import Database
+from hearthd.store.libraries import read_libraries
 from hearthd.store.memory import MemoryDatabase
 from hearthd.store.quota import ROW_BYTES, over_quota, used_by
 
@@ -131,7 +132,9 @@ class ChatStore:
         """The branch on show, with its files. Returns the copy's id, which a repeat gets too."""
         if not (whole := self.read(chat)):
             raise not_found()
-        path = [message.for_another() for message in whole.path(whole.leaf)]
+        with other._database.reading() as db:
+            theirs = {library.id for library in read_libraries(db) if library.is_open_to(other._person)}
+        path = [message.for_another(theirs) for message in whole.path(whole.leaf)]
         copy = hashlib.sha256(f"{self._person} {chat} {whole.leaf}".encode()).hexdigest()[:32]
         title, files = f"{whole.title[:120]} ({note})", [file for each in path for file in each.files]
         try:

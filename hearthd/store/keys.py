@@ -87,7 +87,8 @@ class KeyStore:
         check_name(name, "key")
         secret = "hd-" + secrets.token_hex(24)
         with self._database.writing() as db:
-            db.execute("DELETE FROM keys WHERE name = ? AND revoked", (name,))
+            # A revoked key gives up its name, but stays on record so that no restore can bring it back.
+            db.execute("UPDATE keys SET name = hash WHERE name = ? AND revoked", (name,))
             free = people.free_name(db, "keys", name)
             if free != name and not numbered:
                 message = f"there is already a key named {name!r}. Revoke it, or pick another name."

@@ -25,6 +25,17 @@ class Library:
     def is_open_to(self, person: str | None) -> bool:
         return self.shared or self.person == person
 
+    def hides_folder_from(self, outer: "Library") -> bool:
+        """Whether this is a private folder that `outer` would otherwise open to someone else.
+
+        Two people may each have the very same folder, but one that is private is never the household's too.
+        """
+        if self.shared or not (self.folder and outer.folder) or self.person == outer.person:
+            return False
+        if self.folder == outer.folder:
+            return bool(outer.shared)
+        return self.folder.startswith(outer.folder.rstrip(b"/") + b"/")
+
 
 def read_libraries(db: sqlite3.Connection) -> list[Library]:
     return [Library(*row) for row in db.execute("SELECT * FROM libraries ORDER BY name COLLATE NOCASE")]

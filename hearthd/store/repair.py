@@ -1,5 +1,6 @@
 """Rescues what can still be read of a damaged database."""
 
+import json
 import sqlite3
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from hearthd.store.backup import copying, drop_orphans, replace_with
 from hearthd.store.chat_parts import StoredMessage
 from hearthd.store.copies import filling
 from hearthd.store.database import Database
+from hearthd.store.rules import NOTHING
 
 _TABLES = (*schema.HOUSEHOLD_TABLES, "chats", "messages", "files", "texts", "unsent", "uploads")
 _LONGEST_GAP = 20_000  # Row ids to try past a damaged page.
@@ -66,7 +68,10 @@ def _copy_rows(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> 
 
 
 def _mend_people(db: sqlite3.Connection) -> list[str]:
-    """Gives every key, chat and library a person again. Returns the names of those that it made."""
+    """Gives every key, chat and library a person again. Returns the names of those that it made.
+
+    Their rules are lost, so they may use no model until the owner has set their hours.
+    """
     (last,) = db.execute("SELECT coalesce(max(rowid), 0) FROM people").fetchone()
     db.execute(
         "INSERT OR IGNORE INTO people (id, name, created) SELECT person, name, created FROM keys WHERE "
@@ -77,6 +82,8 @@ def _mend_people(db: sqlite3.Connection) -> list[str]:
             "INSERT OR IGNORE INTO people (id, name, created) SELECT person, 'rescued ' || person, 0 "
             f"FROM {table} WHERE person NOT NULL"
         )
+    closed = json.dumps({"hours": [NOTHING]})
+    db.execute("UPDATE people SET rules = ? WHERE rowid > ?", (closed, last))
     return [name for (name,) in db.execute("SELECT name FROM people WHERE rowid > ?", (last,))]
 
 

@@ -9,10 +9,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from settings import Many, Size, seconds_in, unless
 
+NOTHING = "none"  # As a person's only model or span of hours, it allows none. An empty list allows all.
 _SPAN = re.compile(r"(\d{1,2})(?:[:.](\d\d))? ?[-–] ?(\d{1,2})(?:[:.](\d\d))?")
 
 
 def _hours(text: str) -> str:
+    if text.lower() == NOTHING:
+        return NOTHING
     if not (span := _SPAN.fullmatch(text)):
         raise ValueError(f"{text[:40]!r} is not like 07:00-20:30")
     numbers = [int(part or 0) for part in span.groups()]
@@ -55,11 +58,11 @@ class KeyRules(Limits):
 
 
 class PersonRules(Limits):
-    models: Annotated[Many[str], unless("all", "none", then=())] = Field(
-        (), description="the only models they may use, with commas, or 'all'"
+    models: Annotated[Many[str], unless("all", then=())] = Field(
+        (), description="the only models they may use, with commas, or 'all' or 'none'"
     )
-    hours: Annotated[Many[Annotated[str, AfterValidator(_hours)]], unless("all", "none", then=())] = Field(
-        (), description="when they may use them, like 07:00-20:30, with commas, or 'all'"
+    hours: Annotated[Many[Annotated[str, AfterValidator(_hours)]], unless("all", then=())] = Field(
+        (), description="when they may use them, like 07:00-20:30, with commas, or 'all' or 'none'"
     )
     system_prompt: Annotated[str, unless("none", then="")] = Field(
         "", max_length=20_000, description="begins their every chat, or 'none'"
@@ -70,9 +73,14 @@ class PersonRules(Limits):
     web_search: bool = Field(True, description="may search the web, if the server has --search-url")
 
     def within_hours(self, now: datetime) -> bool:
-        """A span whose end comes before its start runs past midnight."""
+        if not self.hours:
+            return True
         clock = f"{now:%H:%M}"
-        spans = [span.split("-") for span in self.hours]
-        return not spans or any(
-            start <= clock < end if start < end else not end <= clock < start for start, end in spans
-        )
+        return any(_is_within(clock, span) for span in self.hours if span != NOTHING)
+
+
+def _is_within(clock: str, span: str) -> bool:
+    start, end = span.split("-")
+    if start < end:
+        return start <= clock < end
+    return clock >= start or clock < end  # It runs past midnight.

@@ -119,6 +119,7 @@ function row(model, refresh) {
     STATES[state] ?? state,
     ...memory,
     model.problem,
+    ...model.notices,
   ];
   return listRow(
     name,

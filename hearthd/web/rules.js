@@ -22,9 +22,7 @@ export function checkRules() {
 
 addEventListener("me", () => {
   const { within_hours: open = true, left_today: left } = connection.me;
-  notify(
-    "rules",
-    open ? left === 0 && USED_UP : `You can ask from ${hours()}. You can read your chats at any time.`,
-  );
+  const when = hours() === "none" ? "You cannot ask anything for now." : `You can ask from ${hours()}.`;
+  notify("rules", open ? left === 0 && USED_UP : `${when} You can read your chats at any time.`);
 });
 setInterval(checkRules, 60_000);

@@ -237,13 +237,6 @@ def test_a_trusted_address_is_an_admin_only_if_the_owner_says_so(start_server, t
         assert server.http.request("DELETE", "/api/delete", **keyless).status_code == status
 
 
-def test_only_a_new_installs_first_key_is_an_admins(tmp_path):
-    def add(name, folder):
-        return json.loads(run_cli("key", "add", name, "--json", "--state-dir", folder).stdout)["admin"]
-
-    assert [add(name, tmp_path) for name in ("first", "second")] == [True, False]
-
-
 @pytest.mark.parametrize("call", ["pwrite64", "fsync,fdatasync", "unlink,unlinkat"])
 def test_kill_9_at_any_step_of_a_change_leaves_the_catalog_whole(model, tiny_model, tmp_path, call):
     state = tmp_path / "home/state"

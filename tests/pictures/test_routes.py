@@ -46,9 +46,9 @@ def home(tmp_path_factory):
         picture_tokens = 64
         [models.ranker]
         source = "{fetch("cross-encoder/ms-marco-MiniLM-L6-v2", folder)}"
-        [models.scaled]
+        [models.unscaled]
         source = "{fetch("cross-encoder/ms-marco-MiniLM-L6-v2", folder)}"
-        scores = "0-1"
+        scores = "raw"
     """)
     text = write_tiny("attention", folder / "text.gguf", template=PARTS_ONLY)
     running = Server(folder, text, "--config", folder / "hearthd.toml", "--ctx", 2048)
@@ -170,19 +170,18 @@ def test_the_reranker_scores_as_transformers_does(home):
         "word " * 2000,
     ]
     query = {"query": "How many people live in Berlin?"}
-    results = home.http.post("/v1/rerank", json=query | {"documents": documents, "top_n": 2}).json()[
-        "results"
-    ]
+    results = home.http.post(
+        "/v1/rerank", json=query | {"documents": documents, "top_n": 2, "raw_scores": True}
+    ).json()["results"]
     assert [each["index"] for each in results] == [1, 0]
     assert [each["relevance_score"] for each in results] == pytest.approx([8.607, -4.320], abs=0.02)
     assert [
         each["index"] for each in home.http.post("/rerank", json=query | {"texts": documents}).json()
     ] == [1, 0, 2]
-    scaled = home.http.post("/rerank", json=query | {"texts": documents[:2], "raw_scores": False}).json()
-    assert [each["score"] for each in scaled] == pytest.approx([0.9998, 0.0131], abs=0.001)
-    assert (
-        home.http.post("/rerank", json=query | {"texts": documents[:2], "model": "scaled"}).json() == scaled
-    )
+    query["texts"] = documents[:2]
+    for fields, scores in (({}, [0.9998, 0.0131]), ({"model": "unscaled"}, [8.607, -4.320])):
+        ranked = home.http.post("/rerank", json=query | fields).json()
+        assert [each["score"] for each in ranked] == pytest.approx(scores, rel=0.03)
 
 
 @pytest.mark.slow

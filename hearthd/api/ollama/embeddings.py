@@ -17,8 +17,7 @@ class _Prompt(Body):
 
 async def embed_many(request: Request) -> HTTPResponse:
     body = validate(Inputs, {"input": [], "truncate": True, **read_object(request)})
-    model = request.allowed_models.choose(body.model, "embedding")
-    vectors, tokens = await vectors_for(request, model, body)
+    model, vectors, tokens = await vectors_for(request, body)
     return json_reply(
         {
             "model": models.tagged(model.name),
@@ -32,8 +31,7 @@ async def embed_many(request: Request) -> HTTPResponse:
 
 async def embed_one(request: Request) -> HTTPResponse:
     body = validate(_Prompt, read_object(request))
-    model = request.allowed_models.choose(body.model, "embedding")
-    vectors, _ = await vectors_for(
-        request, model, Inputs(input=[body.prompt] if body.prompt else [], truncate=body.truncate)
+    _, vectors, _ = await vectors_for(
+        request, Inputs(model=body.model, input=[body.prompt] if body.prompt else [], truncate=body.truncate)
     )
     return json_reply({"embedding": vectors[0] if vectors else []})

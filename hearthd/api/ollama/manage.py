@@ -1,6 +1,5 @@
 """Ollama's routes that change which models there are."""
 
-import asyncio
 import contextlib
 import hashlib
 
@@ -17,6 +16,7 @@ from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
 from hearthd.models import catalog_edit, other_stores
 from hearthd.models.catalog import hub_repository, normal
 from hearthd.protocol.messages import Loading
+from hearthd.threads import in_own_thread
 
 _SUCCESS = line({"status": "success"})
 _NOT_CREATED = ("files", "adapters", "template", "messages", "quantize", "modelfile", "renderer", "parser")
@@ -29,7 +29,9 @@ async def pull(request: Request) -> HTTPResponse | None:
     model = None if name.startswith(("/", ".", "~")) else request.allowed_models.find(name)
     if model and model.entry.setting and model.problem:
         raise unavailable(f"{model.name} cannot be run. {model.problem}", "model_unavailable", 60)
-    is_here = model is not None and await asyncio.to_thread(model.entry.file.path.exists)
+    if model:
+        await model.supervisor.check_file()
+    is_here = model is not None and not model.supervisor.watch.missing
     is_damaged = model and model.problem and model.problem.code == "damaged_model"
     mendable = model and is_damaged and hub_repository(model.entry.source)
     if is_here and not mendable:
@@ -74,7 +76,7 @@ async def delete(request: Request) -> HTTPResponse:
     # A source that several names share does not say which is meant.
     if not model or (normal(model.name) != normal(name) and len(by_source) != 1):
         raise models.not_found(name)
-    await asyncio.to_thread(catalog_edit.remove, models.settings, model.entry, models.entries)
+    await in_own_thread(catalog_edit.remove, models.settings, model.entry, models.entries)
     await request.app.ctx.lifecycle.refresh()
     return json_reply({"status": "success"})
 
@@ -103,8 +105,8 @@ async def create(request: Request) -> HTTPResponse:
     host, name = request.all_models, str(data.get("destination") or name_in(data))
     if "ctx" in options:  # The two names share a process, which must still fit.
         entry = catalog_edit.with_options(base.entry, options, "{}")
-        await asyncio.to_thread(catalog_edit.verify, entry, host.settings, host.memory.limits_for(None))
-    await asyncio.to_thread(
+        await in_own_thread(catalog_edit.verify, entry, host.settings, host.memory.limits_for(None))
+    await in_own_thread(
         catalog_edit.add_assistant, host.settings.state_dir, name, base.entry, options, host.entries
     )
     await request.app.ctx.lifecycle.refresh()
