@@ -19,8 +19,8 @@ from hearthd.protocol.messages import Inspect, ProcessSpec
 from hearthd.protocol.plans import RAM, MemoryLimits
 from hearthd.runtime.chat_loader import ChatLoader
 from hearthd.runtime.engine.backend import BatchInput
+from hearthd.runtime.engine.drafters import Chat
 from hearthd.runtime.engine.drafts import Step
-from hearthd.runtime.engine.guessers import Chat
 from hearthd.runtime.engine.tokens import common_prefix
 from hearthd.runtime.llama.runner import Runner
 from settings import Settings
@@ -72,9 +72,9 @@ def compare(model: Path, head: Path | None) -> None:
         runner.run([BatchInput(0, fed, tokens[fed:], 1)], 0.0)
         fed = len(tokens)
         tokens.append(answer[answered])
-        offer = runner.guesser and runner.guesser.offer(Chat(0, tokens, fed))
-        assert offer
-        ours.append([guess for guess, _ in islice(offer.guesses, _WIDTH)])
+        proposal = runner.drafter and runner.drafter.propose(Chat(0, tokens, fed))
+        assert proposal
+        ours.append([guess for guess, _ in islice(proposal.guesses, _WIDTH)])
         tokens.extend(draft[: common_prefix(array("i", draft), array("i", answer[answered + 1 :]))])
     same = sum(a == b for a, b in zip(ours, theirs, strict=False))
     first = sum(a[:1] == b[:1] for a, b in zip(ours, theirs, strict=False))
@@ -93,8 +93,8 @@ def cost(model: Path, head: Path | None) -> None:
     reading = [
         min(times) for times in zip(*([read(each) for each in runners] for _ in range(4)), strict=True)
     ]
-    assert runner.guesser
-    costs, seconds = runner.costs, runner.guesser.seconds
+    assert runner.drafter
+    costs, seconds = runner.costs, runner.drafter.seconds
     step = Step(8, 1, 1, costs.seconds, 0.0 if runner.can_rewind else costs.per_row)
     gaining = (
         rate for rate in range(100) if step.promised_speed(rate / 100, seconds) > 1.05 * step.speed(())

@@ -11,7 +11,7 @@ from bench import twins
 from bench.models import find_file
 from hearthd import machine
 from hearthd.runtime.engine.backend import BatchInput
-from hearthd.runtime.engine.guessers import WIDEST
+from hearthd.runtime.engine.drafters import WIDEST
 from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.kernels.plugin import Kernels, repacking_is_needless
 from hearthd.runtime.llama.model import Model

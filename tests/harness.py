@@ -14,7 +14,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from hearthd.cli import rules
+from hearthd.cli import rule_flags
 from hearthd.cli.main import build_parser
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
@@ -99,7 +99,7 @@ class Server:
     def add_key(self, name, *flags):
         """Returns headers that carry the key."""
         args = build_parser().parse_args(["key", "add", name, *map(str, flags)])
-        key = KeyStore(Database(self.state_dir)).add(name, args.person, **rules.given(args, KeyRules))
+        key = KeyStore(Database(self.state_dir)).add(name, args.person, **rule_flags.given(args, KeyRules))
         return {"authorization": f"Bearer {key.secret}"}
 
     def children(self, module):

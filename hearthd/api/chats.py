@@ -124,8 +124,8 @@ async def events(request: Request, chat: str) -> None:
 
     async def frames() -> Frames:
         async with contextlib.aclosing(watching):
-            async for news in watching:
-                yield event(news)
+            async for update in watching:
+                yield event(update)
                 await request.drained()
 
     await write_stream(request, frames(), lambda error: event(error_body(error)))

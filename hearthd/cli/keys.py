@@ -5,7 +5,7 @@ import json
 import shlex
 from typing import Any
 
-from hearthd.cli import invocation, rules
+from hearthd.cli import invocation, rule_flags
 from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
@@ -18,11 +18,11 @@ from hearthd.store.usage import read_usage, totals
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--person", help="whose it is; their keys share chats, the cache and their limits")
-    rules.add_flags(parser, KeyRules)
+    rule_flags.add_flags(parser, KeyRules)
 
 
 def add(database: Database, args: argparse.Namespace, url: str) -> None:
-    given = {"admin": False} | rules.given(args, KeyRules)
+    given = {"admin": False} | rule_flags.given(args, KeyRules)
     warning = _if_new(database, args.person)
     key = KeyStore(database).add(args.name, args.person, **given)
     link, person = chat_link(url, key.secret), key.person.name
@@ -62,7 +62,7 @@ def add(database: Database, args: argparse.Namespace, url: str) -> None:
 
 
 def change(database: Database, args: argparse.Namespace) -> None:
-    if not (given := rules.given(args, KeyRules)) and not args.person:
+    if not (given := rule_flags.given(args, KeyRules)) and not args.person:
         raise HearthError("nothing to change. `key set --help` lists the limits.")
     warning = _if_new(database, args.person)
     KeyStore(database).change(args.name, given, args.person)
@@ -116,7 +116,10 @@ def show_usage(database: Database, args: argparse.Namespace) -> None:
 
 def add_days_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--days", type=rules.converter(KeyRules, "tokens_per_day"), metavar="N", help="only the last N days"
+        "--days",
+        type=rule_flags.converter(KeyRules, "tokens_per_day"),
+        metavar="N",
+        help="only the last N days",
     )
 
 

@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from hearthd.cli import rules
+from hearthd.cli import rule_flags
 from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.hosting import cache
@@ -23,7 +23,7 @@ _BY_DEFAULT = ("storage", "web_search")
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rename", metavar="NAME", help="their new name")
     parser.add_argument("--no-pin", action="store_true", help="take away a PIN that they have forgotten")
-    rules.add_flags(parser, PersonRules)
+    rule_flags.add_flags(parser, PersonRules)
 
 
 def show(database: Database, args: argparse.Namespace) -> None:
@@ -49,7 +49,7 @@ def show(database: Database, args: argparse.Namespace) -> None:
 
 def change(database: Database, args: argparse.Namespace) -> None:
     store = PeopleStore(database)
-    if not (given := rules.given(args, PersonRules)) and args.rename is None and not args.no_pin:
+    if not (given := rule_flags.given(args, PersonRules)) and args.rename is None and not args.no_pin:
         raise HearthError("nothing to change. `person set --help` lists the rules.")
     store.change(person := store.named(args.name), given, args.rename)
     if args.no_pin:

@@ -113,8 +113,8 @@ class Lifecycle:
         models = {model.name: model for model in host.in_order()}
         # The chat model comes last, so that it is planned around these, and stays if memory is short.
         for model in models.values():
-            named_companion = model.supervisor.kind.companion and model.entry.setting.startswith("--")
-            if named_companion and (problem := await self._try_to_load(model)):
+            is_named_auxiliary = model.supervisor.kind.auxiliary and model.entry.setting.startswith("--")
+            if is_named_auxiliary and (problem := await self._try_to_load(model)):
                 raise HearthError(problem)
         problems = [entry.problem.message for entry in host.entries if entry.problem]
         for model in [each for each in models.values() if each.supervisor.spec.keep_loaded]:

@@ -37,7 +37,7 @@ def leaving_room_for(others: Sequence[tuple[ProcessSpec, Plan]], limits: MemoryL
     """The limits for one model, given the plans of the others."""
     kept = [plan.memory for spec, plan in others if spec.keep_loaded]
     auxiliary = [plan.memory for spec, plan in others if spec.auxiliary and not spec.keep_loaded]
-    return replace(limits, pinned=total(kept), companion=total(auxiliary))
+    return replace(limits, pinned=total(kept), auxiliary=total(auxiliary))
 
 
 class _Waiting(NamedTuple):

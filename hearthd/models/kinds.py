@@ -19,7 +19,7 @@ class Kind:
     example: str  # A model to suggest when there is none.
     flag: str = ""  # The setting that names the default of this kind.
     generates: bool = False  # It has a shared context, a queue and a prompt cache, and may have a projector.
-    companion: bool = False  # Other models are planned so that the default of this kind fits beside them.
+    auxiliary: bool = False  # Other models are planned so that the default of this kind fits beside them.
     calls_at_once: int = 1  # From one person, so that the others get their share.
 
 
@@ -46,7 +46,7 @@ _KINDS = (
         "hearthd.runtime.embedding_model:EmbeddingLoader",
         "sentence-transformers/all-MiniLM-L6-v2",
         "--embedding-model",
-        companion=True,
+        auxiliary=True,
     ),
     Kind(
         "rerank",
@@ -54,7 +54,7 @@ _KINDS = (
         lambda metadata: model_value(metadata, "pooling_type") == RANK_POOLING,
         "hearthd.runtime.embedding_model:EmbeddingLoader",
         "cross-encoder/ms-marco-MiniLM-L6-v2",
-        companion=True,
+        auxiliary=True,
     ),
     Kind(
         "transcription",
@@ -62,7 +62,7 @@ _KINDS = (
         lambda metadata: metadata.get("general.architecture") == WHISPER,
         "hearthd.runtime.speech.loader:SpeechLoader",
         "openai/whisper-small",
-        companion=True,
+        auxiliary=True,
     ),
     Kind(
         "speech",
@@ -70,7 +70,7 @@ _KINDS = (
         lambda metadata: metadata.get("general.architecture") == PIPER,
         "hearthd.runtime.speech.loader:SpeechLoader",
         "rhasspy/piper-voices:en_US-ljspeech-medium",
-        companion=True,
+        auxiliary=True,
     ),
 )
 KINDS = MappingProxyType({kind.name: kind for kind in _KINDS})

@@ -79,5 +79,5 @@ def _shared_process(
         keep_loaded=keep_loaded,
         idle_seconds=math.inf if keep_loaded else max(own.idle_unload or math.inf for _, own in members),
         essential=keep_loaded or any(kind.name == "chat" for kind in default_of),
-        auxiliary=any(kind.companion for kind in default_of),
+        auxiliary=any(kind.auxiliary for kind in default_of),
     )

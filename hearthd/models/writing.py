@@ -15,10 +15,12 @@ from hearthd.models.files import digest
 from hearthd.models.header import read_metadata
 
 
-def convert_once(store: Path, name: str, origin: str, edition: object, write: Callable[[Path], None]) -> Path:
-    """Calls `write` unless the file is there. A new `edition` of an `origin` replaces the one before."""
+def convert_once(
+    store: Path, name: str, origin: str, inputs_version: object, write: Callable[[Path], None]
+) -> Path:
+    """Calls `write` unless the file is there. A new `inputs_version` of an `origin` replaces the one before."""
     prefix = f"{name}-{digest(origin)[:8]}"
-    target = store / f"{prefix}-{digest(edition)[:8]}.gguf"
+    target = store / f"{prefix}-{digest(inputs_version)[:8]}.gguf"
     store.mkdir(parents=True, exist_ok=True)
     with (store / "import.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

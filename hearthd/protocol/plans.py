@@ -22,7 +22,7 @@ class MemoryLimits:
     by_device: Memory  # For all models together. The model's process measures a device that is missing here.
     paged_limit: int  # Of RAM, for a mapped model that is read from the disk as it runs.
     pinned: Memory = field(default_factory=dict)
-    companion: Memory = field(default_factory=dict)  # Small models' that work with it. Left if possible.
+    auxiliary: Memory = field(default_factory=dict)  # Small models' that work with it. Left if possible.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Layout:
     cpu_experts: int = 0  # Of those layers, how many keep their experts in RAM.
     shares: Memory = field(default_factory=dict)  # The devices in use, and each one's share of the layers.
     paged: bool = False  # The weights are larger than RAM, so none is copied out of the mapped file.
-    guesser: bool = False  # Whether there is room for its draft model or head.
+    drafter: bool = False  # Whether there is room for its draft model or head.
     projector_in_ram: bool = False  # Although the model is on a GPU.
     shortlist: bool = False  # Whether there is room for one, if the model would gain from it.
 

@@ -42,7 +42,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Heard:
+class Transcript:
     size: int  # The bytes of audio that this covers. The rest must be sent again.
     language: str
     segments: list[Segment] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Heard:
 
 
 @dataclass(frozen=True)
-class Transcribe(Operation[Heard]):
+class Transcribe(Operation[Transcript]):
     """Unless it is the `last`, the audio is cut at a pause near its end."""
 
     runs_model = True

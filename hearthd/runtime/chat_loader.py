@@ -21,7 +21,7 @@ from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.devices import GPU, Device, is_cuda
-from hearthd.runtime.llama.guesser_loader import GuesserLoader
+from hearthd.runtime.llama.drafter_loader import DrafterLoader
 from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
 from hearthd.runtime.llama.vocab import Vocab
@@ -46,21 +46,21 @@ class ChatLoader(LlamaLoader[ChatModel]):
         return context_params(self._config(model, context))
 
     def extras(self) -> list[Layout]:
-        guessers = (True, False) if self._guesser_loader.wanted else (False,)
+        drafters = (True, False) if self._drafter_loader.wanted else (False,)
         places = (False, True) if self._vision_loader.size and self.placement.devices else (False,)
         # A GPU holds the output matrix before any layer.
         shortlists = (False,) if self.placement.devices else (True, False)
         return [
-            Layout(0, guesser=guesser, projector_in_ram=place, shortlist=shortlist)
-            for guesser, place, shortlist in product(guessers, places, shortlists)
+            Layout(0, drafter=drafter, projector_in_ram=place, shortlist=shortlist)
+            for drafter, place, shortlist in product(drafters, places, shortlists)
         ]
 
     def other_memory(self, context: Context, layout: Layout) -> Memory:
-        device, loader = self._projector_device(layout), self._guesser_loader
+        device, loader = self._projector_device(layout), self._drafter_loader
         projector = {device.name if device and device.kind == GPU else RAM: self._vision_loader.size}
         vocabulary = {RAM: _BYTES_A_TOKEN * max(0, context.vocab_size - _SMALL_VOCABULARY)}
         parts = [projector, vocabulary, {RAM: self.placement.shortlist_bytes(context.model, layout)}]
-        if layout.guesser and loader.wanted:
+        if layout.drafter and loader.wanted:
             parts.append(loader.memory(context, self.context_params(context.model, layout.context), layout))
         return total(parts)
 
@@ -90,7 +90,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
         config, layout, loader = (
             self._config(model, self.plan.context),
             self.plan.layout,
-            self._guesser_loader,
+            self._drafter_loader,
         )
         self.placement.give_shortlist(model, layout)
         runner = Runner(model, config, on_cpu=not layout.shares, allocated=allocated)
@@ -99,8 +99,8 @@ class ChatLoader(LlamaLoader[ChatModel]):
         runner.copies_weights = bool(layout.shares) and self.plan.uses_cpu
         on_cuda = any(map(is_cuda, layout.shares))
         runner.idle_cells_cost = on_cuda and not runner.context.attends_by_sequence
-        if loader.wanted and layout.guesser and runner.can_draft:
-            runner.guesser = loader.load(runner.context, context_params(config), layout)
+        if loader.wanted and layout.drafter and runner.can_draft:
+            runner.drafter = loader.load(runner.context, context_params(config), layout)
         elif loader.wanted:
             loader.go_without("Memory is short." if runner.can_draft else "Its kind cannot undo a guess.")
         return runner
@@ -135,8 +135,8 @@ class ChatLoader(LlamaLoader[ChatModel]):
         return None if layout.projector_in_ram else self.placement.beside(layout)
 
     @cached_property
-    def _guesser_loader(self) -> GuesserLoader:
-        return GuesserLoader(self.spec, self.placement)
+    def _drafter_loader(self) -> DrafterLoader:
+        return DrafterLoader(self.spec, self.placement)
 
     @cached_property
     def _vision_loader(self) -> VisionLoader:

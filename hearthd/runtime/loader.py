@@ -25,7 +25,7 @@ from hearthd.protocol.messages import (
 from hearthd.protocol.plans import RAM, Layout, Memory, Plan, total
 from hearthd.protocol.stats import Stats
 from hearthd.runtime.engine.cpu_lock import CpuLock
-from hearthd.runtime.llama import fit, memory, native
+from hearthd.runtime.llama import fit, footprint, native
 from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.placement import Placement
@@ -123,11 +123,11 @@ class LlamaLoader(ABC, Generic[M]):
         """Such a plan is made again at each load, since another program may have given memory back."""
         partly_offloaded = bool(self.placement.devices) and plan.uses_cpu
         fullest = self.extras()[0]
-        lacks_an_extra = (fullest.guesser, fullest.shortlist) != (plan.layout.guesser, plan.layout.shortlist)
+        lacks_an_extra = (fullest.drafter, fullest.shortlist) != (plan.layout.drafter, plan.layout.shortlist)
         return plan.layout.paged or lacks_an_extra or partly_offloaded or plan.context < self._usual_context()
 
     def _make_plan(self, free: Memory) -> Plan:
-        beside = _without(free, self._limits.companion)
+        beside = _without(free, self._limits.auxiliary)
         layout = self._fit(beside)
         if self._measure(layout).memory[RAM] > beside[RAM] or layout.context < self._usual_context():
             layout = self._fit(free)
@@ -151,7 +151,7 @@ class LlamaLoader(ABC, Generic[M]):
 
         def rank(layout: Layout) -> tuple[int, ...]:
             in_ram = self._measure(layout).memory[RAM] <= free[RAM]
-            modest = not (in_ram or layout.guesser)
+            modest = not (in_ram or layout.drafter)
             return in_ram, modest, layout.gpu_layers, -layout.cpu_experts, min(layout.context, usual)
 
         for extras in self.extras():
@@ -193,7 +193,7 @@ class LlamaLoader(ABC, Generic[M]):
             model = self.placement.dry_load(layout)
             params = self.context_params(model, layout.context)
             with native.quietly(), contextlib.closing(Context(model, params)) as context:
-                needs, weights = memory.breakdown(context)
+                needs, weights = footprint.breakdown(context)
                 others = self.other_memory(context, layout)
             adapter = {next((name for name in layout.shares if name in needs), RAM): self.adapter_size()}
             drivers = {each.name: each.overhead for each in self.placement.devices if each.name in needs}

@@ -13,7 +13,7 @@ from hearthd.errors import HearthError, context_overflow
 from hearthd.protocol.requests import GenerationRequest, Message, Tool
 from hearthd.runtime import limits
 from hearthd.runtime.engine.tiles import Tile
-from hearthd.runtime.grammar.alphabet import Alphabet
+from hearthd.runtime.grammar.marker_characters import MarkerCharacters
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.output import syntaxes
 from hearthd.runtime.output.bans import BannedStrings, SortedVocab
@@ -92,9 +92,9 @@ class RequestPreparer:
 
         # Without tools a call's markers are nothing special, and a client may be parsing them itself.
         markers = (self._tags.opener, self._tags.closer) if self._tags else ()
-        self._raw_alphabet = Alphabet(vocab, escaper.markers, ())
-        self._tool_alphabet = Alphabet(vocab, escaper.markers, markers + self._syntax.markers)
-        self._chat_alphabet = Alphabet(vocab, escaper.markers, markers + self._syntax.turn_markers)
+        self._raw_alphabet = MarkerCharacters(vocab, escaper.markers, ())
+        self._tool_alphabet = MarkerCharacters(vocab, escaper.markers, markers + self._syntax.markers)
+        self._chat_alphabet = MarkerCharacters(vocab, escaper.markers, markers + self._syntax.turn_markers)
         self._constraints = Constraints(vocab, escaper.markers, self._syntax, self._tool_alphabet)
         self._sorted: SortedVocab | None = None
         self._lock = threading.Lock()
@@ -212,18 +212,20 @@ class RequestPreparer:
         calls = self._constraints.calls(tools, parallel, scope) if tools else None
         answer = self._constraints.answer(request, scope)
         is_chat = request.prompt is None
-        alphabet = self._tool_alphabet if calls else self._chat_alphabet if is_chat else self._raw_alphabet
-        ends = self._vocab.end_tokens - alphabet.stand_ins.keys()
+        marker_characters = (
+            self._tool_alphabet if calls else self._chat_alphabet if is_chat else self._raw_alphabet
+        )
+        ends = self._vocab.end_tokens - marker_characters.stand_ins.keys()
         banned = request.banned
         if request.tools and not tools and not self._syntax.bare:
             banned += self._syntax.triggers  # The model might imitate calls in the history.
         return OutputSpec(
             vocab=self._vocab,
-            alphabet=alphabet,
+            marker_characters=marker_characters,
             ends=ends,
             start=start,
             stops=StringMatcher(request.stop),
-            bans=BannedStrings(self._sorted_vocab(), banned, [*ends, *alphabet.stand_ins])
+            bans=BannedStrings(self._sorted_vocab(), banned, [*ends, *marker_characters.stand_ins])
             if any(banned)
             else None,
             tags=self._tags if is_chat else None,

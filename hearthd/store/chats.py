@@ -15,8 +15,8 @@ from hearthd.store import schema, search
 from hearthd.store.chat_parts import Chat, File, StoredMessage
 from hearthd.store.database import Database
 from hearthd.store.libraries import read_libraries
-from hearthd.store.memory import MemoryDatabase
 from hearthd.store.quota import ROW_BYTES, over_quota, used_by
+from hearthd.store.temporary import MemoryDatabase
 
 _TITLE_CHARACTERS = 80
 _UNSENT_SECONDS = 86400

@@ -191,9 +191,12 @@ class Wishful:
     """
 
     def __init__(self, prepared, script, fallback):
-        self._alphabet = prepared.spec.alphabet
-        self._wanted = [*self._alphabet.tokens(self._alphabet.spell(script)), min(prepared.spec.ends)]
-        self._fallback = self._alphabet.tokens(self._alphabet.spell(fallback))
+        self._marker_characters = prepared.spec.marker_characters
+        self._wanted = [
+            *self._marker_characters.tokens(self._marker_characters.spell(script)),
+            min(prepared.spec.ends),
+        ]
+        self._fallback = self._marker_characters.tokens(self._marker_characters.spell(fallback))
 
     def sample(self, _, allowed):
         options = [*self._wanted[:1], *self._fallback]

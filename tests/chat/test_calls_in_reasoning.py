@@ -56,11 +56,11 @@ def test_the_budget_does_not_cut_into_a_call_however_it_is_split(words, template
     used = say(prepared(), f"{opener}\nHm{call}").reply.reasoning_tokens
     assert say(prepared(thinking_budget=used), f"{opener}\nHm{call}").calls == [LAMP]
 
-    alphabet = (free := prepared()).spec.alphabet
-    spelt = alphabet.spell(f"{opener}\nHm.{call}")
+    marker_characters = (free := prepared()).spec.marker_characters
+    spelt = marker_characters.spell(f"{opener}\nHm.{call}")
     for cut in range(len(spelt)):
         answer = Answer(free.guide())
-        for token in alphabet.tokens(spelt[:cut]) + alphabet.tokens(spelt[cut:]):
+        for token in marker_characters.tokens(spelt[:cut]) + marker_characters.tokens(spelt[cut:]):
             answer.take(token)
         answer.take(min(free.spec.ends))
         assert (answer.close().reasoning, answer.calls) == ("Hm.", [LAMP]), cut

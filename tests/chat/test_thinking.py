@@ -59,7 +59,7 @@ def test_filling_the_cache_reads_the_prompt_that_an_answer_would_have():
 
 def test_a_thought_can_be_ended_from_outside():
     prepared = chat("bytes", kit.QWEN35).prepare(ask(thinking=True))
-    answer, tokens = Answer(prepared.guide()), prepared.spec.alphabet.tokens
+    answer, tokens = Answer(prepared.guide()), prepared.spec.marker_characters.tokens
     answer.take(*tokens("H"))
     assert not answer.reply.forced()
     answer.reply.end_reasoning()

@@ -90,11 +90,11 @@ def test_a_templates_own_calls_parse_back_cut_at_every_position(template, vocab,
     assert (answer.calls, answer.text, answer.ended, answer.reply.called) == (calls, "", True, True)
     assert len([piece for piece in answer.pieces if isinstance(piece, CallArguments)]) > 10
 
-    alphabet = prepared.spec.alphabet
-    spelt = alphabet.spell(script)
+    marker_characters = prepared.spec.marker_characters
+    spelt = marker_characters.spell(script)
     for cut in range(len(spelt)) if choice == "auto" and vocab not in kit.BYTE_VOCABS else ():
         answer = Answer(prepared.guide())
-        for token in alphabet.tokens(spelt[:cut]) + alphabet.tokens(spelt[cut:]):
+        for token in marker_characters.tokens(spelt[:cut]) + marker_characters.tokens(spelt[cut:]):
             answer.take(token)
         assert (answer.close().calls, answer.text) == (calls, ""), cut
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.costs import StepCosts
-from hearthd.runtime.engine.guessers import Acceptance, Guess, Offer
+from hearthd.runtime.engine.drafters import Acceptance, Guess, Proposal
 
 VOCAB = 6
 END = 0
@@ -63,7 +63,7 @@ class Guessing:
         self.backend = backend
         self.acceptance = Acceptance(0.7, 100)
 
-    def offer(self, chat):
+    def propose(self, chat):
         cells = self.backend.held[chat.sequence]
         assert chat.position == len(chat.tokens) - 1 >= len(cells) > 0
 
@@ -74,11 +74,11 @@ class Guessing:
                 yield Guess(token, self.acceptance)
                 state = absorb(state, token)
 
-        return Offer(guesses(), self.acceptance, 0.0005)
+        return Proposal(guesses(), self.acceptance, 0.0005)
 
 
 class FakeBackend:
-    can_draft, guesser, before_draft = True, None, None
+    can_draft, drafter, before_draft = True, None, None
     copies_weights = idle_cells_cost = False
     end_tokens = frozenset([END])
 

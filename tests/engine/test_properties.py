@@ -29,7 +29,7 @@ class Household:
 
     def new_rig(self):
         backend = FakeBackend(**self.shape)
-        backend.guesser = Guessing(backend) if self.has_draft_model else None
+        backend.drafter = Guessing(backend) if self.has_draft_model else None
         backend.idle_cells_cost = self.idle_cells_cost
         return Rig(backend, folder=self.folder, **self.budgets)
 

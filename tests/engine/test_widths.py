@@ -5,8 +5,8 @@ from array import array
 import pytest
 
 from hearthd.runtime.engine.costs import DepthCosts, StepCosts
-from hearthd.runtime.engine.drafts import Drafter, Step
-from hearthd.runtime.engine.guessers import WIDEST, Acceptance, Guess, Lookup, Offer
+from hearthd.runtime.engine.drafters import WIDEST, Acceptance, Guess, Lookup, Proposal
+from hearthd.runtime.engine.drafts import DraftChooser, Step
 from hearthd.runtime.engine.prefill import PrefillSizer
 from tests.engine.fake import SLOW_WHEN_NARROW, USUAL_COSTS, FakeBackend
 
@@ -68,7 +68,7 @@ class Answer:
     def __init__(self, tokens, costs=USUAL_COSTS, sequences=1):
         self.tokens = array("i", tokens)
         self._step = Step(WIDEST, sequences, sequences, costs.seconds)
-        self._drafter, self._lookup = Drafter(), Lookup()
+        self._drafter, self._lookup = DraftChooser(), Lookup()
 
     def draft(self, model=None):
         self._drafter.judge(self.tokens)
@@ -130,7 +130,7 @@ class Counting:
                 self.taken += 1
                 yield Guess((tokens[-1] + ahead) * self.right, self.by_sureness[ahead <= self.sure])
 
-        return Offer(guesses(), self.overall, 0.0015, self.reading)
+        return Proposal(guesses(), self.overall, 0.0015, self.reading)
 
 
 @pytest.mark.parametrize(("sure", "sequences", "width", "taken"), [(2, 1, 2, 3), (0, 1, 0, 1), (9, 8, 0, 0)])

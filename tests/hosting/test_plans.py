@@ -10,7 +10,7 @@ import pytest
 
 from hearthd.errors import HearthError
 from hearthd.protocol.plans import RAM, Layout
-from hearthd.runtime.llama import fit, memory, native
+from hearthd.runtime.llama import fit, footprint, native
 from hearthd.runtime.llama.devices import GPU, INTEGRATED_GPU, Device, choose_devices
 from hearthd.runtime.llama.kernels import plugin
 from tests.hosting.thin import GEOMETRIES, allocated, loader_for, write_thin
@@ -147,7 +147,7 @@ def test_an_integrated_gpu_is_planned_as_ram_and_a_worker_does_not_hide_it(monke
     integrated, remote = Device(1, INTEGRATED_GPU, "Vulkan0", ""), Device(2, GPU, "RPC0", "")
     assert choose_devices((), [remote, integrated]) == [remote, integrated]
     assert choose_devices((), [integrated, card := Device(3, GPU, "Vulkan1", "")]) == [card]
-    monkeypatch.setattr(memory, "entries", lambda *_: [(0, 300, 20, 1)])
-    monkeypatch.setattr(memory, "ggml", lambda name, *_: lambda _: "is_host" not in name)
-    monkeypatch.setattr(memory, "describe", lambda _: integrated)
-    assert memory.breakdown(SimpleNamespace(pointer=0)) == ({RAM: 321}, 300)
+    monkeypatch.setattr(footprint, "entries", lambda *_: [(0, 300, 20, 1)])
+    monkeypatch.setattr(footprint, "ggml", lambda name, *_: lambda _: "is_host" not in name)
+    monkeypatch.setattr(footprint, "describe", lambda _: integrated)
+    assert footprint.breakdown(SimpleNamespace(pointer=0)) == ({RAM: 321}, 300)

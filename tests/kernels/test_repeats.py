@@ -12,7 +12,7 @@ from hearthd.runtime.llama.kernels import plugin
 from hearthd.runtime.llama.kernels.graph import Graph
 from tests.engine.architectures import write_architecture
 from tests.engine.rig import Rig
-from tests.engine.test_guessers import FLAT
+from tests.engine.test_drafters import FLAT
 from tests.engine.test_model_kinds import KINDS
 from tests.kernels import cases
 from tests.tiny_models import REAL, Geometry, write_tiny

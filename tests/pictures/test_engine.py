@@ -20,7 +20,7 @@ from hearthd.runtime.preparer import RequestPreparer, Vision
 from tests.engine.architectures import write_architecture, write_gemma4_head
 from tests.engine.fake import USUAL_COSTS
 from tests.engine.rig import Rig
-from tests.engine.test_guessers import FLAT
+from tests.engine.test_drafters import FLAT
 from tests.engine.test_model_kinds import Recording, distance
 from tests.pictures.kit import noise, write_projector
 from tests.tiny_models import CHATML, REAL, TOY, write_tiny
@@ -163,7 +163,7 @@ def test_another_answer_goes_on_during_encoding_and_a_cancel_stops_it(setup):
     ("kind", "projector"),
     [("qwen2vl", "qwen2vl_merger"), ("qwen35", "qwen2vl_merger"), ("gemma4", "gemma4v")],
 )
-def test_guessers_change_no_answer_about_a_picture_across_a_cancel_and_a_restart(kind, projector, tmp_path):
+def test_drafters_change_no_answer_about_a_picture_across_a_cancel_and_a_restart(kind, projector, tmp_path):
     path = write_architecture(kind, tmp_path / "m.gguf", head=kind == "qwen35")
     if kind == "gemma4":
         write_gemma4_head(tmp_path / "mtp-m.gguf")
@@ -180,8 +180,8 @@ def test_guessers_change_no_answer_about_a_picture_across_a_cancel_and_a_restart
         rig.until(lambda: len(cancelled.tokens) > 5)
         rig.scheduler.finish(cancelled.job, "cancelled")
         if drafts:
-            offer = runner.guesser.offer
-            runner.guesser.offer = lambda chat: offers.append(offer(chat)) or offers[-1]
+            offer = runner.drafter.offer
+            runner.drafter.offer = lambda chat: offers.append(offer(chat)) or offers[-1]
         watched = seeing.submit(rig, *turns, length=40)
         rig.settle()
         assert not drafts or (offers[-1] and rig.stats.drafted_tokens > 10)

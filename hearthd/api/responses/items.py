@@ -103,14 +103,14 @@ class _InputFormat(Body):
     definition: str = ""
 
 
-class Offer(Named):
+class Proposal(Named):
     description: str = ""
     parameters: Json = Field(default_factory=dict)
     strict: bool = False
     format: _InputFormat = Field(default_factory=_InputFormat)
-    tools: list[Offer] = Field(default_factory=list, max_length=limits.TOOLS)
+    tools: list[Proposal] = Field(default_factory=list, max_length=limits.TOOLS)
 
-    def flattened(self) -> list[Offer]:
+    def flattened(self) -> list[Proposal]:
         if self.type != "namespace":
             return [self]
         return [tool.model_copy(update={"namespace": self.name}) for tool in self.tools]

@@ -12,7 +12,7 @@ from hearthd.api.common.answering import trims
 from hearthd.api.common.conversation import skip_hosted
 from hearthd.api.common.fields import Format, Json, OutputLimit, read_sampling
 from hearthd.api.context import Request
-from hearthd.api.responses.items import Item, Named, Offer, to_messages
+from hearthd.api.responses.items import Item, Named, Proposal, to_messages
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, parse_json, validate, without_nulls
 from hearthd.protocol.requests import GenerationRequest, Message
@@ -56,13 +56,13 @@ class Create(Body):
     include: list[str] = Field(default_factory=list)
     max_output_tokens: OutputLimit = None
     truncation: Literal["auto", "disabled"] | None = None
-    tools: list[Offer] = Field(default_factory=list, max_length=limits.TOOLS)
+    tools: list[Proposal] = Field(default_factory=list, max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = Field(default_factory=_Reasoning)
     text: _Text = Field(default_factory=_Text)
 
-    def offers(self) -> list[Offer]:
+    def offers(self) -> list[Proposal]:
         return [offer for tool in self.tools for offer in tool.flattened()]
 
     def to_request(self, request: Request, data: Json) -> GenerationRequest:
@@ -92,7 +92,7 @@ class Create(Body):
             reasoning_effort=self.reasoning.effort,
         )
 
-    def _usable(self) -> list[Offer]:
+    def _usable(self) -> list[Proposal]:
         offers, choice = self.offers(), self.tool_choice
         if len(offers) > limits.TOOLS:
             raise HearthError(f"There are more than {limits.TOOLS} tools. Send fewer.", param="tools")

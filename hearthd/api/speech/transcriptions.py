@@ -16,7 +16,7 @@ from hearthd.errors import HearthError
 from hearthd.http.body import Body, validate
 from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
 from hearthd.models import voice_extra
-from hearthd.protocol.speech import Heard, Segment, TranscriptionOptions
+from hearthd.protocol.speech import Segment, Transcript, TranscriptionOptions
 from hearthd.serving.speech.codecs import decoded, scratch_file
 from hearthd.serving.speech.transcription import transcribe
 
@@ -76,7 +76,7 @@ async def _answer(request: Request, *, translate: bool) -> HTTPResponse | None:
         )
         async with decoded(file, folder, limits.AUDIO_SECONDS) as recording:
             windows = transcribe(request.work, model, recording, options)
-            first = await anext(windows, Heard(0, ""))  # Its failure can still have a status.
+            first = await anext(windows, Transcript(0, ""))  # Its failure can still have a status.
             if form.stream:
                 await write_stream(request, _events(first, windows), lambda error: event(error_body(error)))
                 return None
@@ -84,9 +84,9 @@ async def _answer(request: Request, *, translate: bool) -> HTTPResponse | None:
     return _reply(heard, form.response_format, options, recording.seconds)
 
 
-async def _events(first: Heard, others: AsyncIterator[Heard]) -> Frames:
+async def _events(first: Transcript, others: AsyncIterator[Transcript]) -> Frames:
     text = ""
-    heard: Heard | None = first
+    heard: Transcript | None = first
     while heard:
         for segment in heard.segments:
             delta = segment.text if text else segment.text.lstrip()
@@ -98,7 +98,9 @@ async def _events(first: Heard, others: AsyncIterator[Heard]) -> Frames:
     yield event({"type": "transcript.text.done", "text": text})
 
 
-def _reply(heard: list[Heard], shape: str, options: TranscriptionOptions, seconds: float) -> HTTPResponse:
+def _reply(
+    heard: list[Transcript], shape: str, options: TranscriptionOptions, seconds: float
+) -> HTTPResponse:
     segments = [segment for each in heard for segment in each.segments]
     text = "".join(segment.text for segment in segments).strip()
     if shape in ("text", "srt", "vtt"):

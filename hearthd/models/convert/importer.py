@@ -68,7 +68,13 @@ def describe(folder: Path) -> tuple[gguf.GGUFWriter, dict[str, Any]]:
 
 
 def convert(
-    folder: Path, store: Path, name: str, tag: str, origin: str, edition: object, progress: ProgressCallback
+    folder: Path,
+    store: Path,
+    name: str,
+    tag: str,
+    origin: str,
+    inputs_version: object,
+    progress: ProgressCallback,
 ) -> Path:
     writer, config = describe(folder)
     with blaming(folder):
@@ -96,7 +102,7 @@ def convert(
                 quantize.in_place(partial, f"Quantizing {name} to {tag}", progress)
 
     with blaming(folder):
-        return convert_once(store, f"{name}-{tag}", origin, edition, write)
+        return convert_once(store, f"{name}-{tag}", origin, inputs_version, write)
 
 
 def _default_tag(folder: Path, config: dict[str, Any], tensors: list[Tensor]) -> str:

@@ -25,7 +25,7 @@ def kind_at(path: Path) -> str | None:
 
 
 def convert(
-    path: Path, store: Path, name: str, origin: str, edition: object, progress: ProgressCallback
+    path: Path, store: Path, name: str, origin: str, inputs_version: object, progress: ProgressCallback
 ) -> Path:
     kind = kind_at(path) or ""
     voice_extra.require(kind)
@@ -42,7 +42,7 @@ def convert(
             shutil.rmtree(scratch)
 
     with blaming(path):
-        return convert_once(store, name, origin, edition, write)
+        return convert_once(store, name, origin, inputs_version, write)
 
 
 def _voice(path: Path, scratch: Path, name: str) -> Path:

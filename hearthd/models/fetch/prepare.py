@@ -103,5 +103,5 @@ def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
         return speech.convert(
             path, task.store, task.name, origin, (VERSION, task.inputs, str(path)), progress
         )
-    edition = (VERSION, task.inputs, path.name)  # A snapshot's folder is named after its commit.
-    return importer.convert(path, task.store, task.name, task.source.tag, origin, edition, progress)
+    inputs_version = (VERSION, task.inputs, path.name)  # A snapshot's folder is named after its commit.
+    return importer.convert(path, task.store, task.name, task.source.tag, origin, inputs_version, progress)

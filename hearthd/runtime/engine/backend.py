@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.costs import StepCosts
-from hearthd.runtime.engine.guessers import Guesser
+from hearthd.runtime.engine.drafters import Drafter
 
 Logits = NDArray[np.float32]
 
@@ -78,7 +78,7 @@ class Backend(Protocol):
     can_interrupt: bool
 
     @property
-    def guesser(self) -> Guesser | None:
+    def drafter(self) -> Drafter | None:
         """A draft model or a head. It guesses only for an answer that is alone."""
 
     def run(self, inputs: Sequence[BatchInput], interruptible_for: float) -> list[list[Logits]] | None:

@@ -11,8 +11,8 @@ import numpy as np
 
 from hearthd.protocol.updates import FinishReason
 from hearthd.runtime.engine.backend import Logits, Sampler
-from hearthd.runtime.engine.drafts import Drafter, Step
-from hearthd.runtime.engine.guessers import Chat, Guesser, Lookup
+from hearthd.runtime.engine.drafters import Chat, Drafter, Lookup
+from hearthd.runtime.engine.drafts import DraftChooser, Step
 from hearthd.runtime.engine.job import Job, SampledToken
 from hearthd.runtime.engine.predictions import Predictions
 
@@ -26,7 +26,7 @@ class Decoder:
     def __init__(self, job: Job, sampler: Sampler, predictions: Predictions | None = None) -> None:
         self._job = job
         self.sampler = sampler
-        self._drafter = Drafter()
+        self._chooser = DraftChooser()
         self._lookup = Lookup()
         self._predictions = predictions
         self._has_estimates = False  # Among the coming step's logits.
@@ -39,18 +39,18 @@ class Decoder:
         self._has_estimates = needed > 0
         return needed
 
-    def draft(self, chat: Chat, step: Step, guesser: Guesser | None) -> array[int]:
+    def draft(self, chat: Chat, step: Step, drafter: Drafter | None) -> array[int]:
         job = self._job
         limit = max(0, min(step.limit, job.max_tokens - job.usage.completion_tokens - 1))
-        self._drafter.judge(chat.tokens)
+        self._chooser.judge(chat.tokens)
         likely = job.guide.likely()
         if likely or not (limit and job.usage.completion_tokens):
             return array("i", (likely or ())[:limit])
         free = [self._lookup.guesses(chat.tokens, in_a_schema=likely is not None)]
         if self._predictions:
             free.append(self._predictions.guesses(chat.tokens))
-        offer = guesser.offer(chat) if guesser else None
-        return self._drafter.choose(free, offer, replace(step, limit=limit))
+        proposal = drafter.propose(chat) if drafter else None
+        return self._chooser.choose(free, proposal, replace(step, limit=limit))
 
     def advance(self, rows: Sequence[Logits], draft: array[int]) -> int:
         """Sample for as long as the draft proves right. Returns how many of its tokens stand."""

@@ -12,14 +12,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from hearthd.runtime.engine.guessers import Guess, Offer
+from hearthd.runtime.engine.drafters import Guess, Proposal
 
 _LEAST_CHANCE = 0.05  # A row is never quite free, whatever its timing said.
-_LEAST_GAIN = 1.05  # A guesser that takes time is not asked if it would only break even.
-# A guesser reads the chat once the answer has taken this many times as long, so a short one loses little.
+_LEAST_GAIN = 1.05  # A drafter that takes time is not asked if it would only break even.
+# A drafter reads the chat once the answer has taken this many times as long, so a short one loses little.
 _PATIENCE = 4
 _HEAD_START = 8  # Steps.
-# A guesser that does not pay is forgiven this share of its record at each step, so it is tried now and then.
+# A drafter that does not pay is forgiven this share of its record at each step, so it is tried now and then.
 _FORGIVENESS = 0.0002
 
 
@@ -51,7 +51,7 @@ class Step:
         return max(self.speed(chances[:width], guess_seconds) for width in range(self.limit + 1))
 
 
-class Drafter:
+class DraftChooser:
     """For one answer."""
 
     def __init__(self) -> None:
@@ -69,18 +69,18 @@ class Drafter:
         self._unjudged = []
         self._guessed_at = len(tokens)
 
-    def choose(self, free: Sequence[Sequence[Guess]], offer: Offer | None, step: Step) -> array[int]:
+    def choose(self, free: Sequence[Sequence[Guess]], proposal: Proposal | None, step: Step) -> array[int]:
         """`free` holds the guesses that cost nothing to make. Call `judge` first."""
         self._steps += 1
         self._unjudged = list(free)
         draft = self._fastest_draft(step)
-        if offer and offer.reading_seconds * _PATIENCE <= self._steps * step.cost(()):
-            promised = step.promised_speed(offer.acceptance.rate, offer.seconds)
+        if proposal and proposal.reading_seconds * _PATIENCE <= self._steps * step.cost(()):
+            promised = step.promised_speed(proposal.acceptance.rate, proposal.seconds)
             if promised > _LEAST_GAIN * step.speed(_chances(draft)):
-                self._unjudged.append(_ask(offer, step, promised))
+                self._unjudged.append(_ask(proposal, step, promised))
                 draft = self._fastest_draft(step)
             else:
-                offer.acceptance.forget(_FORGIVENESS)
+                proposal.acceptance.forget(_FORGIVENESS)
         return array("i", [guess.token for guess in draft])
 
     def _fastest_draft(self, step: Step) -> Sequence[Guess]:
@@ -100,14 +100,14 @@ def _chances(guesses: Sequence[Guess]) -> list[float]:
     return list(accumulate((guess.acceptance.rate for guess in guesses), operator.mul))
 
 
-def _ask(offer: Offer, step: Step, speed: float) -> list[Guess]:
+def _ask(proposal: Proposal, step: Step, speed: float) -> list[Guess]:
     """Takes guesses while the next one is likely to bring more tokens than its time would at `speed`."""
     guesses: list[Guess] = []
-    for guess in offer.guesses:
+    for guess in proposal.guesses:
         guesses.append(guess)
         chances = _chances(guesses)
-        next_chance = chances[-1] * offer.acceptance.rate
-        next_seconds = offer.seconds + step.cost([*chances, next_chance]) - step.cost(chances)
+        next_chance = chances[-1] * proposal.acceptance.rate
+        next_seconds = proposal.seconds + step.cost([*chances, next_chance]) - step.cost(chances)
         if len(guesses) == step.limit or next_chance < speed * next_seconds:
             break
     return guesses

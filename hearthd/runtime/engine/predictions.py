@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from hearthd.protocol.scopes import is_stored_chat, person_prefix, tag_of
-from hearthd.runtime.engine.guessers import Acceptance, Guess
+from hearthd.runtime.engine.drafters import Acceptance, Guess
 
 _SLOTS = 1 << 17  # 13 bytes each. A newer run replaces the one in its slot.
 _MOST_TABLES = 8

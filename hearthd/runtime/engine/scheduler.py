@@ -22,10 +22,10 @@ from hearthd.runtime.engine.cache.tiers import PromptCache
 from hearthd.runtime.engine.coalescer import TokenCoalescer
 from hearthd.runtime.engine.costs import DepthCosts
 from hearthd.runtime.engine.decoder import Decoder
+from hearthd.runtime.engine.drafters import WIDEST, Chat
 from hearthd.runtime.engine.drafts import Step
 from hearthd.runtime.engine.encoder import TileEncoder
 from hearthd.runtime.engine.fairness import FairShare
-from hearthd.runtime.engine.guessers import WIDEST, Chat
 from hearthd.runtime.engine.job import Job
 from hearthd.runtime.engine.pool import Pool
 from hearthd.runtime.engine.predictions import PredictionTables
@@ -268,8 +268,8 @@ class Scheduler:
             with self._failing_alone(entry, entries):
                 position = self.pool.position(slot, len(slot.tokens)) + entry.count - 1
                 step = Step(spare, len(entries), rows, seconds, replay)
-                guesser = backend.guesser if alone and entry.seq.decoding else None
-                entry.draft = self._decoder(job).draft(Chat(slot.id, job.tokens, position), step, guesser)
+                drafter = backend.drafter if alone and entry.seq.decoding else None
+                entry.draft = self._decoder(job).draft(Chat(slot.id, job.tokens, position), step, drafter)
                 rows += len(entry.draft)
                 spare -= len(entry.draft)
 

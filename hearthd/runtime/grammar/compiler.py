@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime import limits
-from hearthd.runtime.grammar.alphabet import ordinary_tokens
+from hearthd.runtime.grammar.marker_characters import ordinary_tokens
 from hearthd.runtime.grammar.token_mask import Mask
 from hearthd.runtime.llama.vocab import Vocab
 

@@ -75,7 +75,7 @@ class Placement:
 
     def dry_load(self, layout: Layout) -> Model:
         """The model with its vocabulary and its tensors' shapes, but no weights. Valid until the next."""
-        placed = layout.gpu_layers, layout.cpu_experts, layout.shares, layout.paged, layout.guesser
+        placed = layout.gpu_layers, layout.cpu_experts, layout.shares, layout.paged, layout.drafter
         if not self._dry_loaded or self._dry_loaded[0] != placed:
             self._close_dry_load()
             with native.quietly():
@@ -130,7 +130,7 @@ class Placement:
         dry: bool = False,
     ) -> Model:
         params = llama_cpp.llama_model_default_params()
-        params.no_alloc, params.load_mtp = dry, layout.guesser
+        params.no_alloc, params.load_mtp = dry, layout.drafter
         params.load_mode = {
             (True, False): llama_cpp.LLAMA_LOAD_MODE_AUTO,
             (True, True): llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK,

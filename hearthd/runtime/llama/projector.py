@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.tiles import Embeddings, Tile, cell_ids
-from hearthd.runtime.llama import memory, native
+from hearthd.runtime.llama import footprint, native
 from hearthd.runtime.llama.devices import GPU, Device
 from hearthd.runtime.llama.model import Model
 from hearthd.runtime.picture_reader import Picture
@@ -81,11 +81,11 @@ def _last_error() -> str:
 
 
 def _memory_of(config: ProjectorConfig) -> int:
-    usage = ctypes.CFUNCTYPE(memory.CppMap, ctypes.c_char_p, mtmd.mtmd_context_params)(
+    usage = ctypes.CFUNCTYPE(footprint.CppMap, ctypes.c_char_p, mtmd.mtmd_context_params)(
         (_MEMORY_USAGE, mtmd._libmtmd)
     )
     with native.quietly():
-        return sum(size for _, size in memory.entries(usage(os.fsencode(config.path), _params(config)), 2))
+        return sum(size for _, size in footprint.entries(usage(os.fsencode(config.path), _params(config)), 2))
 
 
 class Projector:

@@ -14,10 +14,10 @@ from hearthd.errors import HearthError
 from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput, Logits
 from hearthd.runtime.engine.costs import StepCosts
-from hearthd.runtime.engine.guessers import WIDEST
+from hearthd.runtime.engine.drafters import WIDEST
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.context import ABORTED, Context
-from hearthd.runtime.llama.guessers import DraftModel
+from hearthd.runtime.llama.drafters import DraftModel
 from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.sampler import SamplerChain, Samplers
 from hearthd.runtime.llama.tensors import PerLayerEmbeddings
@@ -89,7 +89,7 @@ class Runner:
         self._causal = True
         self._interrupt_until = math.inf
 
-        self.guesser: DraftModel | None = None
+        self.drafter: DraftModel | None = None
         self._before_draft: tuple[int, int] | None = None  # The sequence and length that the scratch holds.
 
         allocated()
@@ -150,12 +150,12 @@ class Runner:
         self._per_layer_embeddings.were_read(sum(len(each.tokens) for each in inputs))
         if status == ABORTED:
             return None
-        if self.guesser:
-            self.guesser.ran(inputs)
+        if self.drafter:
+            self.drafter.ran(inputs)
         return [[self.context.logits(row) for row in input_rows] for input_rows in rows]
 
     def prepare_a_piece(self) -> bool:
-        shortlists = (self.context.model.shortlist, self.guesser.shortlist if self.guesser else None)
+        shortlists = (self.context.model.shortlist, self.drafter.shortlist if self.drafter else None)
         return any(shortlist.make_a_piece() for shortlist in shortlists if shortlist)
 
     def interrupt(self) -> None:
@@ -190,8 +190,8 @@ class Runner:
             raise RuntimeError("llama.cpp refused a checkpoint that it had just saved")
 
     def cut(self, sequence: int, length: int) -> None:
-        if self.guesser and not length:
-            self.guesser.forget(sequence)
+        if self.drafter and not length:
+            self.drafter.forget(sequence)
         if before := self._before_draft:
             self._before_draft = None
             if before == (sequence, length):
@@ -235,8 +235,8 @@ class Runner:
 
     def close(self) -> None:
         self._samplers.close()
-        if self.guesser:
-            self.guesser.close()
+        if self.drafter:
+            self.drafter.close()
         self.context.close()
 
     def _move_scratch(self, target: int) -> None:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import BAN, Sampling, Stage
 from hearthd.runtime.engine.backend import Logits
-from hearthd.runtime.engine.guessers import WIDEST
+from hearthd.runtime.engine.drafters import WIDEST
 from hearthd.runtime.llama import kobold_samplers
 from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.native import keeping_gil

@@ -4,18 +4,20 @@ import json
 from collections.abc import Callable
 
 from hearthd.protocol.updates import CallArguments, CallStart, Piece, Reasoning, Text
-from hearthd.runtime.grammar.alphabet import Alphabet
+from hearthd.runtime.grammar.marker_characters import MarkerCharacters
 from hearthd.runtime.output.matcher import StringMatcher
 
 
 class PieceCollector:
-    def __init__(self, alphabet: Alphabet, stops: StringMatcher, new_id: Callable[[], str]) -> None:
+    def __init__(
+        self, marker_characters: MarkerCharacters, stops: StringMatcher, new_id: Callable[[], str]
+    ) -> None:
         self.pieces: list[Piece] = []
         self.stop_string: str | None = None
         self.calls = 0
         # Set under a constraint. Given the text since it was last asked, says if the answer is whole.
         self.may_stop: Callable[[str], bool] | None = None
-        self._alphabet = alphabet
+        self._marker_characters = marker_characters
         self._stops = stops
         self._new_id = new_id
         self._held = ""  # May be the start of a stop string.
@@ -25,7 +27,7 @@ class PieceCollector:
     def text(self, text: str) -> None:
         if self.stop_string:
             return
-        text = self._held + self._alphabet.plain(text)
+        text = self._held + self._marker_characters.plain(text)
         at, found = self._stops.find(text)
         while found and not self._can_end_with(text[:at]):
             self._release(text[at])
@@ -54,7 +56,7 @@ class PieceCollector:
         self._held = ""
 
     def reasoning(self, text: str) -> None:
-        text = self._blank + self._alphabet.plain(text)
+        text = self._blank + self._marker_characters.plain(text)
         body = text.rstrip("\n")
         self._blank = text[len(body) :]
         if body:

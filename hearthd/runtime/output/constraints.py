@@ -17,8 +17,8 @@ from hearthd.errors import HearthError
 from hearthd.protocol.requests import GenerationRequest, Tool
 from hearthd.runtime import limits
 from hearthd.runtime.grammar import gbnf, loosening, schemas
-from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.grammar.compiler import Compiler, Grammar, Unsupported
+from hearthd.runtime.grammar.marker_characters import MarkerCharacters
 from hearthd.runtime.grammar.schemas import Schema
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
@@ -45,11 +45,13 @@ def _cause(error: Exception) -> str:
 
 
 class Constraints:
-    def __init__(self, vocab: Vocab, markers: dict[str, int], syntax: Syntax, alphabet: Alphabet) -> None:
+    def __init__(
+        self, vocab: Vocab, markers: dict[str, int], syntax: Syntax, marker_characters: MarkerCharacters
+    ) -> None:
         self._compiler = Compiler(vocab, frozenset(markers.values()))
         self._markers = markers
         self._syntax = syntax
-        self._alphabet = alphabet
+        self._marker_characters = marker_characters
         self._cache = LRUCache[bytes, Constraint](limits.CACHED_GRAMMARS)
         self._lock = threading.Lock()
 
@@ -113,7 +115,7 @@ class Constraints:
         return Constraint(self._compiler.compile(self._lark(held, parallel)), held, validators)
 
     def _lark(self, tools: Tools, parallel: bool) -> str:
-        rules = Rules(self._alphabet)
+        rules = Rules(self._marker_characters)
         call = rules.rule(" | ".join(self._syntax.call(rules, name, tools[name]) for name in tools))
         return rules.source(self._syntax.calls(rules, call, parallel))
 

@@ -105,9 +105,9 @@ class OutputGuide:
 
     def _text(self, token: int) -> str:
         spec = self._spec
-        if token in spec.alphabet.stand_ins:
+        if token in spec.marker_characters.stand_ins:
             self._parser.buffer.partial = False
-            return self._decoder.decode(b"", final=True) + spec.alphabet.stand_ins[token]
+            return self._decoder.decode(b"", final=True) + spec.marker_characters.stand_ins[token]
         piece = spec.vocab.piece(token)
         if token in spec.vocab.control_tokens:
             marker = piece.decode(errors="replace")

@@ -21,8 +21,8 @@ class _HeldCalls:
 
 class OutputParser:
     def __init__(self, spec: OutputSpec) -> None:
-        self.buffer = TextBuffer(spec.alphabet)
-        self.output = PieceCollector(spec.alphabet, spec.stops, spec.syntax.new_id)
+        self.buffer = TextBuffer(spec.marker_characters)
+        self.output = PieceCollector(spec.marker_characters, spec.stops, spec.syntax.new_id)
         self.token_mask = TokenMask(spec.vocab.size, spec.ends)
         self.reasoning_tokens = 0
         self.budget = spec.budget
@@ -105,7 +105,7 @@ class OutputParser:
 
     def _calls_in_thought(self, tags: ReasoningTags) -> Parsing[None]:
         spec, buffer, mask = self._spec, self.buffer, self.token_mask
-        held = _HeldCalls(PieceCollector(spec.alphabet, spec.stops, spec.syntax.new_id), buffer.text)
+        held = _HeldCalls(PieceCollector(spec.marker_characters, spec.stops, spec.syntax.new_id), buffer.text)
         self._held = held
         while True:
             yield from spec.syntax.read_call(buffer, held.output, spec.tools)
@@ -235,7 +235,7 @@ class OutputParser:
             return False
         self.buffer.unread(trigger)
         path = self._spec.calls.start()
-        if self.buffer.partial or not path.follows(self._spec.alphabet.tokens(self.buffer.text)):
+        if self.buffer.partial or not path.follows(self._spec.marker_characters.tokens(self.buffer.text)):
             return False
         self.token_mask.paths = {"call": path}
         return True
@@ -288,7 +288,7 @@ class OutputParser:
             yield from self.buffer.until(HARMONY.closer, sink=self.output.text)
 
     def _choose(self, paths: dict[str, Continuation]) -> Parsing[str]:
-        """Offer the paths until one is taken. A phrase is read to its end and dropped."""
+        """Proposal the paths until one is taken. A phrase is read to its end and dropped."""
         self.buffer.read()  # The rest of the token that closed a block was not constrained.
         self.token_mask.paths = paths
         self.token_mask.voluntary = None if self._spec.must_call else "call"
@@ -313,4 +313,4 @@ class OutputParser:
             yield
 
     def _phrase(self, phrase: str) -> Phrase:
-        return Phrase(self._spec.alphabet.tokens(self._spec.alphabet.spell(phrase)))
+        return Phrase(self._spec.marker_characters.tokens(self._spec.marker_characters.spell(phrase)))

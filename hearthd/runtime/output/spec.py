@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.grammar.compiler import Grammar
+from hearthd.runtime.grammar.marker_characters import MarkerCharacters
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.output.bans import BannedStrings
 from hearthd.runtime.output.matcher import StringMatcher
@@ -22,7 +22,7 @@ Start = Literal["turn", "reasoning", "answer", "text"]
 @dataclass(frozen=True)
 class OutputSpec:
     vocab: Vocab
-    alphabet: Alphabet
+    marker_characters: MarkerCharacters
     ends: frozenset[int]
     start: Start
     stops: StringMatcher

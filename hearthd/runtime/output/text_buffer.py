@@ -6,7 +6,7 @@ Parsers are generators that yield when they need more text, so they read like pa
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from hearthd.runtime.grammar.alphabet import Alphabet
+from hearthd.runtime.grammar.marker_characters import MarkerCharacters
 from hearthd.runtime.output.matcher import StringMatcher
 
 T = TypeVar("T")
@@ -19,8 +19,8 @@ def discard(text: str) -> None:
 
 
 class TextBuffer:
-    def __init__(self, alphabet: Alphabet) -> None:
-        self.alphabet = alphabet
+    def __init__(self, marker_characters: MarkerCharacters) -> None:
+        self.marker_characters = marker_characters
         self.text = ""
         self.spill: Sink = discard  # Where the unread text belongs if the answer ends now.
         self.partial = False  # Whether the bytes of an unfinished character follow the text.
@@ -31,11 +31,11 @@ class TextBuffer:
         return text
 
     def unread(self, phrase: str) -> None:
-        self.text = self.alphabet.spell(phrase) + self.text
+        self.text = self.marker_characters.spell(phrase) + self.text
 
     def until(self, *phrases: str, sink: Sink = discard) -> Parsing[str]:
         """Pass text to `sink` as it comes, up to one of the phrases. Consumes and returns that phrase."""
-        spelt = {self.alphabet.spell(phrase): phrase for phrase in phrases}
+        spelt = {self.marker_characters.spell(phrase): phrase for phrase in phrases}
         matcher = StringMatcher(spelt)
         self.spill = sink
         while True:
@@ -56,7 +56,7 @@ class TextBuffer:
 
     def accept(self, *phrases: str) -> Parsing[str | None]:
         """Consume and return the phrase that comes next, or return None once it is clear that none does."""
-        spelt = {self.alphabet.spell(phrase): phrase for phrase in phrases}
+        spelt = {self.marker_characters.spell(phrase): phrase for phrase in phrases}
         while True:
             for text, phrase in spelt.items():
                 if self.text.startswith(text):

@@ -18,9 +18,9 @@ from hearthd.protocol.speech import (
     HEARING_RATE,
     SAMPLE_BYTES,
     WINDOW_SECONDS,
-    Heard,
     Segment,
     Transcribe,
+    Transcript,
     TranscriptionOptions,
     Word,
 )
@@ -61,14 +61,17 @@ class Whisper:
         )
         self._end, self._no_timestamps = self._token("endoftext"), self._token("notimestamps")
 
-    def run(self, operation: Transcribe, go_on: Callable[[], bool], *, shared: bool) -> Heard | None:
+    def run(self, operation: Transcribe, go_on: Callable[[], bool], *, shared: bool) -> Transcript | None:
         samples, options = np.frombuffer(operation.audio, "<i2"), operation.options
         most = (
             _SHORTEST_WINDOW - _LEAST_PADDING if shared and not operation.urgent else WINDOW_SECONDS
         ) * HEARING_RATE
         if not operation.last or len(samples) > most:
             samples = sound.before_pause(samples[:most])
-        nothing, seconds = Heard(len(samples) * SAMPLE_BYTES, options.language), len(samples) / HEARING_RATE
+        nothing, seconds = (
+            Transcript(len(samples) * SAMPLE_BYTES, options.language),
+            len(samples) / HEARING_RATE,
+        )
         if (start := sound.speech_start(samples)) is None:
             return nothing
         if start > _LONGEST_LEAD * HEARING_RATE:
@@ -95,7 +98,9 @@ class Whisper:
         if not whole.text.strip() or (whole.no_speech_prob > _SILENT and whole.avg_logprob < _UNSURE):
             return nothing
         words = self._words(encoded, options, whole, operation.start) if options.timestamps == "word" else []
-        return Heard(nothing.size, options.language, list(self._segments(attempt, operation.start)), words)
+        return Transcript(
+            nothing.size, options.language, list(self._segments(attempt, operation.start)), words
+        )
 
     def _token(self, name: str) -> int:
         token: int = self._tokenizer.token_to_id(f"<|{name}|>")

@@ -19,7 +19,7 @@ from hearthd.serving.work import Work
 from hearthd.store.chat_parts import Chat
 from hearthd.store.chats import ChatStore
 from hearthd.store.database import Database
-from hearthd.store.memory import MemoryDatabase
+from hearthd.store.temporary import MemoryDatabase
 
 _GATHER_SECONDS = 0.05  # Tokens that come within this time go out together.
 
@@ -230,26 +230,28 @@ class LiveChats:
             while not work.error:
                 watcher.wake.clear()
                 stale, watcher.stale = watcher.stale, set()
-                news: dict[str, Any] = dict.fromkeys(stale, True)
+                update: dict[str, Any] = dict.fromkeys(stale, True)
                 if "chat" in stale:
                     work.keep_memory(0)
-                    news["chat"] = await self.read(storage)
+                    update["chat"] = await self.read(storage)
                     if "chat" in watcher.stale:  # It changed again meanwhile.
                         watcher.stale |= stale
                         continue
                     shown = (
-                        self._answers.get(storage.chat) if news["chat"] and news["chat"]["writing"] else None
+                        self._answers.get(storage.chat)
+                        if update["chat"] and update["chat"]["writing"]
+                        else None
                     )
                 elif shown:
-                    news["content"] = shown.message.content[content:]
-                    news["reasoning"] = shown.message.reasoning[reasoning:]
+                    update["content"] = shown.message.content[content:]
+                    update["reasoning"] = shown.message.reasoning[reasoning:]
                 if shown:
                     content, reasoning = len(shown.message.content), len(shown.message.reasoning)
                     figures = shown.message.model_dump(include={"tokens", "used", "context", "dropped"})
-                    news["status"] = asdict(shown.waiting) | figures
-                grew = news.get("content") or news.get("reasoning")
-                yield news
-                news.clear()  # An open page holds no copy of its chat.
+                    update["status"] = asdict(shown.waiting) | figures
+                grew = update.get("content") or update.get("reasoning")
+                yield update
+                update.clear()  # An open page holds no copy of its chat.
                 work.keep_memory(0)
                 if self._closed:
                     return
@@ -268,14 +270,14 @@ class LiveChats:
         """A message's text so far, and then what it gains until it is finished. A heartbeat is empty."""
         length, writing = 0, True
         async with contextlib.aclosing(self.watch(storage)) as watching:
-            while writing and (news := await anext(watching, None)) is not None:
-                text = news.get("content", "")
-                if "chat" in news:
-                    messages = {each["id"]: each for each in (news["chat"] or {}).get("messages", ())}
+            while writing and (update := await anext(watching, None)) is not None:
+                text = update.get("content", "")
+                if "chat" in update:
+                    messages = {each["id"]: each for each in (update["chat"] or {}).get("messages", ())}
                     if message_id not in messages:
                         raise not_found("answer")
                     text = messages[message_id].get("content", "")[length:]
-                    writing = news["chat"]["writing"] == message_id
+                    writing = update["chat"]["writing"] == message_id
                 length += len(text)
                 yield text
 

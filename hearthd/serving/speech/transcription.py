@@ -12,7 +12,7 @@ from hearthd import limits
 from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import Document, Page
-from hearthd.protocol.speech import WINDOW_SECONDS, Heard, Transcribe, TranscriptionOptions
+from hearthd.protocol.speech import WINDOW_SECONDS, Transcribe, Transcript, TranscriptionOptions
 from hearthd.protocol.updates import Usage
 from hearthd.serving.speech.codecs import BYTES_A_SECOND, Recording, decoded, scratch_file
 from hearthd.serving.work import Work
@@ -23,7 +23,7 @@ _WHISPERS_CODES = {"auto": "", "nb": "no", "jv": "jw", "iw": "he", "fil": "tl"}
 
 async def transcribe(
     work: Work, model: Model, recording: Recording, options: TranscriptionOptions, *, charged: bool = True
-) -> AsyncGenerator[Heard, None]:
+) -> AsyncGenerator[Transcript, None]:
     """The language that is heard first holds for the rest."""
     requester, done = work.hurried(recording.seconds <= WINDOW_SECONDS), 0
     work.show_progress(lambda: {"model": model.name, "prompt_done": done, "prompt_total": recording.size})

@@ -8,8 +8,8 @@ from functools import cache
 
 from hearthd.runtime import limits
 from hearthd.runtime.grammar import schemas
-from hearthd.runtime.grammar.alphabet import Alphabet
 from hearthd.runtime.grammar.compiler import Unsupported
+from hearthd.runtime.grammar.marker_characters import MarkerCharacters
 from hearthd.runtime.grammar.schemas import Schema
 from hearthd.runtime.output.collector import PieceCollector
 from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
@@ -20,9 +20,9 @@ Tools = Mapping[str, Schema]  # By name, each with the schema that its calls are
 class Rules:
     """A grammar in llguidance's Lark dialect, being written."""
 
-    def __init__(self, alphabet: Alphabet) -> None:
-        self.alphabet = alphabet
-        self.phrase = alphabet.lark  # May hold markers. Users' names go through `text` instead.
+    def __init__(self, marker_characters: MarkerCharacters) -> None:
+        self.marker_characters = marker_characters
+        self.phrase = marker_characters.lark  # May hold markers. Users' names go through `text` instead.
         self._bodies: dict[str, str] = {}
 
     @staticmethod

@@ -65,7 +65,7 @@ def split_plain_start(rules: Rules, phrase: str) -> tuple[str, str]:
     llguidance's lexer never backs up, so a name or a value shares one terminal with the text that ends it.
     """
     first_literal = _PLACEHOLDER.split(phrase)[0]
-    plain = rules.alphabet.before_first_token(first_literal)
+    plain = rules.marker_characters.before_first_token(first_literal)
     return plain, as_grammar(rules, phrase.removeprefix(plain))
 
 

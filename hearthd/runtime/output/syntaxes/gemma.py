@@ -53,7 +53,7 @@ class _Arguments(LiteralGrammar):
 
     def string(self, branches: list[Schema]) -> str:
         quote = self.rules.phrase(_QUOTE)
-        if self.rules.alphabet.is_token(_QUOTE):
+        if self.rules.marker_characters.is_token(_QUOTE):
             return f"{quote} {self.rules.terminal(values.raw_strings(branches))} {quote}"
         text = values.raw_strings(branches, without=_QUOTE)
         return f"{quote} {self.rules.terminal(f'({text}) {quote}')}"

@@ -119,7 +119,7 @@ class TaggedCalls(Framed):
         if not texts:
             value = rules.json(schemas.part({"anyOf": rest}, root))
             return rules.rule(f"({' | '.join([value, *words])}) {as_grammar(rules, end)}")
-        is_spelt_out = rules.alphabet.before_first_token(tag) == tag
+        is_spelt_out = rules.marker_characters.before_first_token(tag) == tag
         text = values.raw_strings(texts, without=tag if is_spelt_out else "")
         if not rest and values.unbounded(branches[0]):
             return _ended_by(rules, text, end.lstrip())  # A model may leave out the line break.

@@ -11,7 +11,7 @@ from bench.heads import open_runner
 from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.engine.costs import StepCosts
-from hearthd.runtime.engine.guessers import Chat
+from hearthd.runtime.engine.drafters import Chat
 from tests.engine.architectures import write_architecture, write_gemma4_head
 from tests.engine.rig import Free, Rig
 from tests.harness import run_cli
@@ -97,19 +97,19 @@ def test_each_seed_gives_the_answer_that_it_gives_without_drafts(new_rig, kind, 
     pairs = [[answer(rig, seed) for rig in rigs] for seed in range(20)]
     # A draw that falls within rounding of a boundary may differ. A bias towards drafts would change most.
     assert Counter(a == b for a, b in pairs)[True] >= 18 and len({tuple(a) for a, _ in pairs}) > 10
-    assert rigs[0].backend.guesser and rigs[0].stats.drafted_tokens > 100
+    assert rigs[0].backend.drafter and rigs[0].stats.drafted_tokens > 100
 
 
 @pytest.mark.parametrize("kind", ["attention", "qwen35", "gemma4"])
-def test_a_guesser_keeps_up_with_a_chat_that_outgrows_its_cells(new_rig, kind, caplog):
+def test_a_drafter_keeps_up_with_a_chat_that_outgrows_its_cells(new_rig, kind, caplog):
     rig = new_rig(kind)
-    offer, offered = rig.backend.guesser.offer, []
+    propose, offered = rig.backend.drafter.propose, []
 
     def watching(chat):
-        offered.append(next(offer(chat).guesses))
+        offered.append(next(propose(chat).guesses))
         return
 
-    rig.backend.guesser.offer = watching
+    rig.backend.drafter.propose = watching
     assert len(rig.ask(PROMPT * 10, 900, sampling=Sampling(temperature=5, seed=1)).tokens) == 900
     assert len(offered) + rig.stats.accepted_draft_tokens > 890 and "without" not in caplog.text
 
@@ -118,7 +118,7 @@ def test_a_guesser_keeps_up_with_a_chat_that_outgrows_its_cells(new_rig, kind, c
 def test_guesses_are_the_same_whether_the_chat_was_read_at_once_or_earlier(new_rig, kind):
     runner, chat = new_rig(kind).backend, Chat(0, array("i", PROMPT), len(PROMPT) - 1)
     runner.run([BatchInput(0, 0, PROMPT[:-1], 1)], 0.0)
-    first, again = (list(runner.guesser.offer(chat).guesses)[:4] for _ in range(2))
+    first, again = (list(runner.drafter.propose(chat).guesses)[:4] for _ in range(2))
     assert first == again
 
 

@@ -13,7 +13,7 @@ from hearthd.models.header import model_value, read_metadata
 from hearthd.models.names import heads_among
 from hearthd.protocol.messages import ProcessSpec
 from hearthd.protocol.plans import RAM, Layout, Memory, total
-from hearthd.runtime.llama import guessers, memory
+from hearthd.runtime.llama import drafters, footprint
 from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.model import Model
 from hearthd.runtime.llama.placement import Placement
@@ -25,7 +25,7 @@ _INSIDE = ("qwen35", "qwen35moe")  # Others' heads need wiring that has not been
 _PADDING = 128  # Tokens by which the sizes of one family's vocabularies differ.
 
 
-class GuesserLoader:
+class DrafterLoader:
     """A bad head costs only speed. A draft model that the owner has named is an error if it cannot serve."""
 
     def __init__(self, spec: ProcessSpec, placement: Placement) -> None:
@@ -70,12 +70,12 @@ class GuesserLoader:
                 self._check(model, target.model)
             model = self._dry_loaded[key] if self._path else target.model
             with contextlib.closing(Context(model, self._params(target, params))) as context:
-                needs = memory.breakdown(context, with_weights=bool(self._path))[0]
+                needs = footprint.breakdown(context, with_weights=bool(self._path))[0]
             shortlist = self._placement.shortlist_bytes(model, layout) if self._has_own_logits else 0
             return total([needs, {RAM: shortlist}])
         return {}
 
-    def load(self, target: Context, params: Any, layout: Layout) -> guessers.DraftModel | None:
+    def load(self, target: Context, params: Any, layout: Layout) -> drafters.DraftModel | None:
         for model in self._dry_loaded.values():
             model.close()
         with self._tolerantly():
@@ -83,12 +83,12 @@ class GuesserLoader:
             self._check(model, target.model)
             if self._has_own_logits:
                 self._placement.give_shortlist(model, layout)
-            kind = guessers.SharingHead if self._sharing else guessers.Head
+            kind = drafters.SharingHead if self._sharing else drafters.Head
             context = Context(model, self._params(target, params), adapted=False)
-            guesser = (kind if self._is_head else guessers.DraftModel)(context, target)
-            guesser.measure()
+            drafter = (kind if self._is_head else drafters.DraftModel)(context, target)
+            drafter.measure()
             log.info("%s drafts with %s", self._name, self._path.name if self._path else "its own head")
-            return guesser
+            return drafter
         return None
 
     def go_without(self, reason: str) -> None:
@@ -114,8 +114,8 @@ class GuesserLoader:
         if self._sharing:
             params.n_batch = params.n_ubatch = params.n_seq_max
         else:
-            params.n_ctx, params.n_seq_max, params.swa_full = guessers.CELLS, 2, True
-            params.n_batch = params.n_ubatch = guessers.OPENING
+            params.n_ctx, params.n_seq_max, params.swa_full = drafters.CELLS, 2, True
+            params.n_batch = params.n_ubatch = drafters.OPENING
             params.type_k = params.type_v = llama_cpp.GGML_TYPE_F16
         params.n_outputs_max = params.n_seq_max
         return params

@@ -58,17 +58,17 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Offer:
+class Proposal:
     """Guesses that take time."""
 
     guesses: Iterator[Guess]  # Taking one does the work.
-    acceptance: Acceptance  # Of all this guesser's guesses.
+    acceptance: Acceptance  # Of all this drafter's guesses.
     seconds: float  # For each guess.
     reading_seconds: float = 0.0  # Before the first.
 
 
-class Guesser(Protocol):
-    def offer(self, chat: Chat) -> Offer | None: ...
+class Drafter(Protocol):
+    def propose(self, chat: Chat) -> Proposal | None: ...
 
 
 # How often the next token repeats too, after a match of at least this many tokens. The longest comes first.

@@ -19,7 +19,7 @@ def ordinary_tokens(vocab: Vocab, special: frozenset[int], text: str) -> list[in
     return ordinary_tokens(vocab, special, text[:half]) + ordinary_tokens(vocab, special, text[half:])
 
 
-class Alphabet:
+class MarkerCharacters:
     """In the text that parsers read, each marker that is a special token is one stand-in character."""
 
     def __init__(self, vocab: Vocab, special: Mapping[str, int], in_use: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Guessers that run on llama.cpp: a draft model, and the two kinds of head that models ship with.
+"""Drafters that run on llama.cpp: a draft model, and the two kinds of head that models ship with.
 
 Each follows one answer at a time. With more, a step's rows are better spent on the answers themselves.
 None reads a prompt before the first token, or more than the chat's end.
@@ -17,7 +17,7 @@ import numpy as np
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput
-from hearthd.runtime.engine.guessers import WIDEST, Acceptance, Chat, Guess, Offer
+from hearthd.runtime.engine.drafters import WIDEST, Acceptance, Chat, Guess, Proposal
 from hearthd.runtime.engine.tokens import common_prefix
 from hearthd.runtime.llama.context import Context, Vector
 
@@ -27,7 +27,7 @@ CELLS = 768
 OPENING = 256  # Tokens that it reads of a chat that is new to it, or that has outgrown its cells.
 _TIMED_ROWS = 16
 _EXPECTED = 0.7
-# How often a guess is right, if the guesser gave it at least this probability. The highest comes first.
+# How often a guess is right, if the drafter gave it at least this probability. The highest comes first.
 _EXPECTED_BY_CONFIDENCE = {0.85: 0.9, 0.6: 0.75, 0.35: 0.55, 0.0: 0.35}
 _MEMORY = 100
 _RIVALS = 10.0  # A token whose logit is this far below the best has no share worth counting.
@@ -69,7 +69,7 @@ class DraftModel:
     def close(self) -> None:
         self._context.close()
 
-    def offer(self, chat: Chat) -> Offer | None:
+    def propose(self, chat: Chat) -> Proposal | None:
         end, earliest = len(chat.tokens), self._earliest(chat)
         if self._failed or earliest >= end:
             return None
@@ -80,7 +80,7 @@ class DraftModel:
             start, kept = earliest, 0
         reading = (end - start - kept - 1) * self._row_seconds
         guesses = self._safely(self._guesses(chat, start, kept))
-        return Offer(guesses, self._acceptance, self.seconds, reading)
+        return Proposal(guesses, self._acceptance, self.seconds, reading)
 
     def _earliest(self, chat: Chat) -> int:
         """The index of the first token that it could read now."""
@@ -193,10 +193,10 @@ class SharingHead(Head):
 
     needs_every_row = False
 
-    def offer(self, chat: Chat) -> Offer | None:
+    def propose(self, chat: Chat) -> Proposal | None:
         if self._failed or self._earliest(chat) == len(chat.tokens):
             return None
-        return Offer(self._safely(self._guesses(chat, 0, 0)), self._acceptance, self.seconds)
+        return Proposal(self._safely(self._guesses(chat, 0, 0)), self._acceptance, self.seconds)
 
     def _guesses(self, chat: Chat, start: int, kept: int) -> Iterator[Guess]:
         guess = self._run(chat.sequence, chat.position, chat.tokens[-1:], self._states(chat, 1))
