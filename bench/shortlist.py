@@ -16,7 +16,7 @@ from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama.context import Context, Vector
 from hearthd.runtime.llama.kernels.graph import Graph
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.shortlist import Shortlist, matrix_worth_copying
 
 _PASSAGE = 256  # Tokens that are read together, from an empty context.
@@ -31,7 +31,7 @@ class Tally:
     scored: int = 0  # Rows of the matrix.
 
 
-def states_and_logits(model: Model, tokens: list[int]) -> Iterator[tuple[Vector, Vector]]:
+def states_and_logits(model: LlamaModel, tokens: list[int]) -> Iterator[tuple[Vector, Vector]]:
     """A few positions at a time: what goes into the output matrix, and what truly comes out."""
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = params.n_batch = params.n_ubatch = _PASSAGE
@@ -52,7 +52,7 @@ def states_and_logits(model: Model, tokens: list[int]) -> Iterator[tuple[Vector,
     context.close()
 
 
-def check(model: Model, tokens: list[int]) -> Tally:
+def check(model: LlamaModel, tokens: list[int]) -> Tally:
     """For a model whose logits are the product itself, with no cap or scale."""
     shortlist = model.shortlist
     matrix = matrix_worth_copying(model)

@@ -14,7 +14,7 @@ from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.engine.drafters import WIDEST
 from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.kernels.plugin import Kernels, repacking_is_needless
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 
 _BATCH = 512
 _SECONDS_PER_CELL = 1.0
@@ -27,7 +27,7 @@ class Stepper:
     def __init__(self, path: Path, options: argparse.Namespace, *, repacked: bool) -> None:
         loading = llama_cpp.llama_model_default_params()
         loading.use_extra_bufts = repacked
-        self._model = Model(path, loading)
+        self._model = LlamaModel(path, loading)
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(options.depths) + _BATCH + _MOST_TRIES * sum(options.rows) * len(options.depths)
         params.n_batch = params.n_ubatch = _BATCH
@@ -94,7 +94,7 @@ def main(argv: list[str] | None = None) -> None:
     print(
         f"Milliseconds a step with the {kernels.instruction_set} kernels, and their gain over llama.cpp's.\n"
     )
-    print(f"| Model | Depth | {' | '.join(f'{rows} rows' for rows in options.rows)} |")
+    print(f"| LlamaModel | Depth | {' | '.join(f'{rows} rows' for rows in options.rows)} |")
     print("|---|" + "--:|" * (1 + len(options.rows)))
     for name in options.models:
         path = find_file(name)

@@ -18,7 +18,7 @@ from hearthd.models.header import read_metadata
 def convert_once(
     store: Path, name: str, origin: str, inputs_version: object, write: Callable[[Path], None]
 ) -> Path:
-    """Calls `write` unless the file is there. A new `inputs_version` of an `origin` replaces the one before."""
+    """Calls `write` unless the file is there. A new `inputs_version` of an `origin` replaces the old."""
     prefix = f"{name}-{digest(origin)[:8]}"
     target = store / f"{prefix}-{digest(inputs_version)[:8]}.gguf"
     store.mkdir(parents=True, exist_ok=True)

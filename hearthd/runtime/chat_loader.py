@@ -22,7 +22,7 @@ from hearthd.runtime.llama import native
 from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.devices import GPU, Device, is_cuda
 from hearthd.runtime.llama.drafter_loader import DrafterLoader
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.runner import ContextConfig, Runner, context_params
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.loader import Link, LlamaLoader
@@ -39,10 +39,10 @@ class ChatLoader(LlamaLoader[ChatModel]):
     longest_default = 65536
     can_stretch = True
 
-    def parallel(self, model: Model) -> int:
+    def parallel(self, model: LlamaModel) -> int:
         return self.settings.parallel or (4 if model.has_state_per_sequence else 8)
 
-    def context_params(self, model: Model, context: int) -> Any:
+    def context_params(self, model: LlamaModel, context: int) -> Any:
         return context_params(self._config(model, context))
 
     def extras(self) -> list[Layout]:
@@ -64,11 +64,11 @@ class ChatLoader(LlamaLoader[ChatModel]):
             parts.append(loader.memory(context, self.context_params(context.model, layout.context), layout))
         return total(parts)
 
-    def describe(self, model: Model) -> ModelInfo:
+    def describe(self, model: LlamaModel) -> ModelInfo:
         vocab = Vocab(model)
         return self._info(vocab, self._preparer(model, vocab, self._load_vision(model)))
 
-    def start(self, model: Model, link: Link) -> ChatModel:
+    def start(self, model: LlamaModel, link: Link) -> ChatModel:
         trained = self._value("context_length")
         if trained and self.plan.context > trained:
             log.warning("The model was trained for %d tokens: longer chats will get poor answers", trained)
@@ -86,7 +86,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
         info = self._info(runner.vocab, preparer)
         return ChatModel(runner, preparer, self._cache(link), link, info, drafts=self.settings.drafts)
 
-    def runner(self, model: Model, allocated: Callable[[], object] = lambda: None) -> Runner:
+    def runner(self, model: LlamaModel, allocated: Callable[[], object] = lambda: None) -> Runner:
         config, layout, loader = (
             self._config(model, self.plan.context),
             self.plan.layout,
@@ -108,7 +108,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
     def _value(self, key: str, default: Any = 0) -> Any:
         return model_value(self.placement.metadata, key, default)
 
-    def _config(self, model: Model, context: int) -> ContextConfig:
+    def _config(self, model: LlamaModel, context: int) -> ContextConfig:
         settings, parallel = self.settings, self.parallel(model)
         # Every running answer needs a row of each batch, and a batch cannot exceed the context.
         if 2 * parallel > context:
@@ -116,7 +116,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
         batch, threads = max(settings.batch, 2 * parallel), self.placement.threads
         return ContextConfig(context, parallel, batch, threads, settings.kv_type, self._has_own_attention())
 
-    def _preparer(self, model: Model, vocab: Vocab, vision: Vision | None) -> RequestPreparer:
+    def _preparer(self, model: LlamaModel, vocab: Vocab, vision: Vision | None) -> RequestPreparer:
         path = self.settings.chat_template_file
         try:
             template = path.read_text("utf-8-sig") if path else None
@@ -142,7 +142,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
     def _vision_loader(self) -> VisionLoader:
         return VisionLoader(self.spec, self.placement.threads)
 
-    def _load_vision(self, model: Model) -> Vision | None:
+    def _load_vision(self, model: LlamaModel) -> Vision | None:
         batch = min(self._config(model, self.plan.context).batch, self.plan.context)
         return self._vision_loader.load(model, self._projector_device(self.plan.layout), batch)
 

@@ -14,7 +14,7 @@ from hearthd.protocol.messages import BatchTexts, Call, Embed, ModelInfo
 from hearthd.runtime.call_queue import CallQueue
 from hearthd.runtime.llama import embedder
 from hearthd.runtime.llama.embedder import Embedder
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.loader import Link, LlamaLoader
 from hearthd.runtime.prompt.pairs import PairBuilder
 
@@ -22,7 +22,7 @@ _CHARACTERS_A_TOKEN = 32  # Far more than text ever has. What lies past this is 
 
 
 class EmbeddingModel:
-    def __init__(self, model: Model, link: Link, info: ModelInfo) -> None:
+    def __init__(self, model: LlamaModel, link: Link, info: ModelInfo) -> None:
         self.info = info
         ranks = info.file.kind == "rerank"
         self._embedder = Embedder(model, info.plan.context, info.plan.threads, ranks=ranks)
@@ -96,14 +96,14 @@ class EmbeddingLoader(LlamaLoader[EmbeddingModel]):
     longest_default = embedder.LONGEST_INPUT
     can_stretch = False
 
-    def parallel(self, model: Model) -> int:
+    def parallel(self, model: LlamaModel) -> int:
         return 1
 
-    def context_params(self, model: Model, context: int) -> Any:
+    def context_params(self, model: LlamaModel, context: int) -> Any:
         return embedder.context_params(context, self.placement.threads, ranks=self.file.kind == "rerank")
 
-    def describe(self, model: Model) -> ModelInfo:
+    def describe(self, model: LlamaModel) -> ModelInfo:
         return replace(self.common_info(), dimensions=embedder.dimensions(model))
 
-    def start(self, model: Model, link: Link) -> EmbeddingModel:
+    def start(self, model: LlamaModel, link: Link) -> EmbeddingModel:
         return EmbeddingModel(model, link, self.describe(model))

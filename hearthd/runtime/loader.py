@@ -27,7 +27,7 @@ from hearthd.protocol.stats import Stats
 from hearthd.runtime.engine.cpu_lock import CpuLock
 from hearthd.runtime.llama import fit, footprint, native
 from hearthd.runtime.llama.context import Context
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -73,16 +73,16 @@ class LlamaLoader(ABC, Generic[M]):
         self.plan = earlier if earlier and keeps else self._make_plan(free)
 
     @abstractmethod
-    def parallel(self, model: Model) -> int: ...
+    def parallel(self, model: LlamaModel) -> int: ...
 
     @abstractmethod
-    def context_params(self, model: Model, context: int) -> Any: ...
+    def context_params(self, model: LlamaModel, context: int) -> Any: ...
 
     @abstractmethod
-    def describe(self, model: Model) -> ModelInfo: ...
+    def describe(self, model: LlamaModel) -> ModelInfo: ...
 
     @abstractmethod
-    def start(self, model: Model, link: Link) -> M: ...
+    def start(self, model: LlamaModel, link: Link) -> M: ...
 
     def extras(self) -> list[Layout]:
         """What it may have beside the model, from the most to the least."""

@@ -13,7 +13,7 @@ from hearthd.models.header import read_metadata
 from hearthd.protocol.messages import ProcessSpec
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.devices import Device
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.preparer import Vision
 
 if TYPE_CHECKING:  # Only a vision model loads mtmd.
@@ -38,7 +38,7 @@ class VisionLoader:
         if spec.projector and self._is_projector(spec.projector):
             self._measure(spec.projector, threads)
 
-    def load(self, model: Model, device: Device | None, batch: int) -> Vision | None:
+    def load(self, model: LlamaModel, device: Device | None, batch: int) -> Vision | None:
         """None if the model cannot see."""
         if not (self._config and self._matches(model, self._config)):
             return None
@@ -71,7 +71,7 @@ class VisionLoader:
         except HearthError as error:
             self._give_up(error.message)
 
-    def _matches(self, model: Model, config: "ProjectorConfig") -> bool:
+    def _matches(self, model: LlamaModel, config: "ProjectorConfig") -> bool:
         """The check reads the whole projector, so a pair that has passed is remembered."""
         from hearthd.runtime.llama import projector
 

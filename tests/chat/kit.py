@@ -11,11 +11,11 @@ import gguf
 import llama_cpp
 import numpy as np
 
-from hearthd.hosting.model import Model
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling
 from hearthd.protocol.updates import CallArguments, CallStart, Reasoning, Text
 from hearthd.runtime.engine.decoder import Decoder
 from hearthd.runtime.engine.job import Job
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.preparer import RequestPreparer
 from scripts.native import source_tree
@@ -52,7 +52,7 @@ BYTE_VOCABS = {
 def vocabulary_only(path):
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = True
-    return Model(path, params)
+    return LlamaModel(path, params)
 
 
 def llama_cpp_tree():

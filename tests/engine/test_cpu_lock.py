@@ -9,7 +9,7 @@ import pytest
 from hearthd.protocol.stats import Stats
 from hearthd.runtime.engine.cpu_lock import CpuLock
 from hearthd.runtime.llama import native
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.runner import ContextConfig, Runner
 from tests.engine.rig import Rig
 from tests.harness import wait_until
@@ -21,7 +21,7 @@ def threads():
 
 @pytest.mark.parametrize("share", [0.0, 0.5])
 def test_idle_threads_end_with_a_turn_only_while_another_model_is_busy(tiny_model, share):
-    model = Model(tiny_model, llama_cpp.llama_model_default_params())
+    model = LlamaModel(tiny_model, llama_cpp.llama_model_default_params())
     rig = Rig(Runner(model, ContextConfig(512, 1, 64, 2), on_cpu=True))
     native.end_idle_threads()
     before = threads()

@@ -8,9 +8,9 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from hearthd.hosting.model import Model
 from hearthd.protocol.requests import Sampling
 from hearthd.runtime.engine.backend import BatchInput
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.runner import ContextConfig, Runner
 from tests.engine.architectures import write_architecture
 from tests.engine.fake import USUAL_COSTS
@@ -52,7 +52,7 @@ def kind(request):
 def model(kind, tmp_path_factory):
     write = write_tiny if kind in KINDS else write_architecture
     path = write(kind, tmp_path_factory.mktemp(kind) / "model.gguf")
-    loaded = Model(path, llama_cpp.llama_model_default_params())
+    loaded = LlamaModel(path, llama_cpp.llama_model_default_params())
     yield loaded
     loaded.close()
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import llama_cpp
 import pytest
 
-from hearthd.hosting.model import Model
 from hearthd.runtime.llama import runner as runner_module
 from hearthd.runtime.llama.kernels.plugin import Kernels
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.runner import ContextConfig, Runner
 from tests.engine.architectures import write_architecture
 from tests.engine.rig import Rig
@@ -22,7 +22,7 @@ def load(tmp_path):
     def load(kind, geometry):
         write = write_tiny if kind in KINDS else write_architecture
         path = write(kind, tmp_path / "model.gguf", geometry=geometry)
-        models.append(Model(path, llama_cpp.llama_model_default_params()))
+        models.append(LlamaModel(path, llama_cpp.llama_model_default_params()))
         return models[-1]
 
     kernels.use(True)

@@ -52,7 +52,7 @@ def test_embeddings_that_are_also_the_output_are_planned_once_where_nothing_is_r
 def test_llama_cpps_warnings_reach_the_log_once(caplog):
     native.start()
     for text in (b"warning: failed to mlock 4096-byte buffer", b"n_ctx_seq (8) < n_ctx_train (9)") * 2:
-        native._capture().callback(3, text, None)
+        native.captured_log().callback(3, text, None)
     warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert warnings == ["llama.cpp: warning: failed to mlock 4096-byte buffer"]
 

@@ -12,7 +12,7 @@ from bench.prompts import Prose
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama.context import Context
 from hearthd.runtime.llama.kernels.plugin import Kernels, repacking_is_needless
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.vocab import Vocab
 
 MODEL, *QUANTIZATIONS = os.environ.get(
@@ -60,7 +60,7 @@ def measure(path, kernels, runs, kv_type=llama_cpp.GGML_TYPE_F16):
     for ours, flash in runs:
         params = llama_cpp.llama_model_default_params()
         params.use_extra_bufts = not (ours and repacking_is_needless())
-        model = Model(path, params)
+        model = LlamaModel(path, params)
         kernels.use(ours)
         results.append(log_probabilities(model, flash=flash, kv_type=kv_type))
         model.close()

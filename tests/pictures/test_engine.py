@@ -10,10 +10,10 @@ import pytest
 from llama_cpp import mtmd_cpp as mtmd
 
 from bench.heads import open_runner
-from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import PLACEHOLDER, Attachment
 from hearthd.protocol.requests import GenerationRequest, Message, Sampling
 from hearthd.runtime.engine.backend import BatchInput
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.projector import Projector, ProjectorConfig
 from hearthd.runtime.llama.runner import ContextConfig, Runner
 from hearthd.runtime.preparer import RequestPreparer, Vision
@@ -94,7 +94,7 @@ class Setup:
 def setup(request, tmp_path_factory):
     (kind, geometry, projector), folder = KINDS[request.param], tmp_path_factory.mktemp("seeing")
     write = write_tiny if kind == "sliding" else write_architecture
-    model = Model(
+    model = LlamaModel(
         write(kind, folder / "model.gguf", geometry=geometry), llama_cpp.llama_model_default_params()
     )
     return Setup(model, write_projector(projector, folder / "mmproj.gguf"))

@@ -13,7 +13,7 @@ from hearthd.models.catalog import locate
 from hearthd.models.find import checked, find_model
 from hearthd.protocol.messages import ProcessSpec
 from hearthd.runtime.llama import projector
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.vision_loader import VisionLoader
 from settings import Settings
 from tests.dialects.kit import claude, llama
@@ -233,7 +233,7 @@ def test_a_projector_is_tried_once_until_it_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     path = write_tiny("sliding", tmp_path / "m.gguf")
     write_projector("gemma3", tmp_path / "mmproj.gguf")
-    model, tried, check = Model(path, llama_cpp.llama_model_default_params()), [], projector.check
+    model, tried, check = LlamaModel(path, llama_cpp.llama_model_default_params()), [], projector.check
     monkeypatch.setattr(projector, "check", lambda *pair: (tried.append(pair), check(*pair)))
 
     def sees():

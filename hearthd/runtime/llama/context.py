@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput, PictureRows
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.native import captured_log, keeping_gil, start
 
 Vector = NDArray[np.float32]
@@ -39,7 +39,7 @@ def _embedding(vector: Vector) -> Any:
 class Context:
     """A llama.cpp context and the batch that feeds it."""
 
-    def __init__(self, model: Model, params: Any, *, adapted: bool = True) -> None:
+    def __init__(self, model: LlamaModel, params: Any, *, adapted: bool = True) -> None:
         self.model = model
         self._errors = start()
         self._errors.clear()

@@ -15,7 +15,7 @@ from hearthd.protocol.messages import ProcessSpec
 from hearthd.protocol.plans import RAM, Layout, Memory, total
 from hearthd.runtime.llama import drafters, footprint
 from hearthd.runtime.llama.context import Context
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class DrafterLoader:
         settings, named = spec.settings, spec.settings.draft_model
         self._is_named = bool(named)
         self._path: Path | None = None
-        self._dry_loaded: dict[object, Model] = {}
+        self._dry_loaded: dict[object, LlamaModel] = {}
         self.wanted = False
         if not settings.drafts or named == "none":
             return
@@ -120,7 +120,7 @@ class DrafterLoader:
         params.n_outputs_max = params.n_seq_max
         return params
 
-    def _check(self, model: Model, target: Model) -> None:
+    def _check(self, model: LlamaModel, target: LlamaModel) -> None:
         """llama.cpp ends the process over a head of another shape."""
         if model is target:
             return

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hearthd.errors import HearthError
 from hearthd.runtime.engine.backend import BatchInput
 from hearthd.runtime.llama.context import ABORTED, Context
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.vocab import Vocab
 
 LONGEST_INPUT = 8192
@@ -32,12 +32,12 @@ def context_params(limit: int, threads: int, *, ranks: bool) -> Any:
     return params
 
 
-def dimensions(model: Model) -> int:
+def dimensions(model: LlamaModel) -> int:
     count: int = llama_cpp.llama_model_n_embd_out(model.pointer)
     return count
 
 
-def separator(model: Model) -> list[int]:
+def separator(model: LlamaModel) -> list[int]:
     """What a reranker wants between a query's closing token and the document. XLM-RoBERTa has a second."""
     vocab = llama_cpp.llama_model_get_vocab(model.pointer)
     both = llama_cpp.llama_vocab_get_add_eos(vocab) and llama_cpp.llama_vocab_get_add_sep(vocab)
@@ -49,7 +49,7 @@ def separator(model: Model) -> list[int]:
 
 
 class Embedder:
-    def __init__(self, model: Model, limit: int, threads: int, *, ranks: bool = False) -> None:
+    def __init__(self, model: LlamaModel, limit: int, threads: int, *, ranks: bool = False) -> None:
         self.vocab = Vocab(model)
         self.limit = limit
         self.dimensions = 1 if ranks else dimensions(model)

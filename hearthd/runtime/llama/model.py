@@ -21,7 +21,7 @@ class OutputShortlist(Protocol):
     def make_a_piece(self) -> bool: ...
 
 
-class Model:
+class LlamaModel:
     """A loaded GGUF file. `progress` gets the fraction that is done."""
 
     def __init__(self, path: Path, params: Any, progress: Callable[[float], None] = lambda _: None) -> None:

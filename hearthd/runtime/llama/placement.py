@@ -18,7 +18,7 @@ from hearthd.protocol.plans import Layout, Memory, MemoryLimits
 from hearthd.runtime.llama import native, rpc, shortlist
 from hearthd.runtime.llama.devices import INTEGRATED_GPU, Device, all_devices, choose_devices
 from hearthd.runtime.llama.kernels import plugin
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.tensors import PER_LAYER_EMBEDDINGS
 from settings import ANY_DEVICE
 
@@ -53,7 +53,7 @@ class Placement:
         self.device_limits: Memory = {
             device.name: limits.by_device.get(device.name) or self._limit(device) for device in self.devices
         }
-        self._dry_loaded: tuple[object, Model] | None = None
+        self._dry_loaded: tuple[object, LlamaModel] | None = None
 
     @property
     def quantization(self) -> str:
@@ -73,7 +73,7 @@ class Placement:
     def kernels_name(self) -> str:
         return self.own_kernels.name if self.own_kernels else plugin.STOCK
 
-    def dry_load(self, layout: Layout) -> Model:
+    def dry_load(self, layout: Layout) -> LlamaModel:
         """The model with its vocabulary and its tensors' shapes, but no weights. Valid until the next."""
         placed = layout.gpu_layers, layout.cpu_experts, layout.shares, layout.paged, layout.drafter
         if not self._dry_loaded or self._dry_loaded[0] != placed:
@@ -82,15 +82,15 @@ class Placement:
                 self._dry_loaded = placed, self._open(self._file.path, layout, dry=True)
         return self._dry_loaded[1]
 
-    def left_on_disk(self, model: Model) -> int:
+    def left_on_disk(self, model: LlamaModel) -> int:
         """Bytes of weights that llama.cpp counts as RAM, though they never all come in."""
         return model.tensor_bytes(PER_LAYER_EMBEDDINGS) if self._lazy else 0
 
-    def shortlist_bytes(self, model: Model, layout: Layout) -> int:
+    def shortlist_bytes(self, model: LlamaModel, layout: Layout) -> int:
         """A dry load comes before the kernels are installed, so this trusts that they will be."""
         return shortlist.planned_bytes(model) if self._may_shortlist(layout) else 0
 
-    def give_shortlist(self, model: Model, layout: Layout) -> None:
+    def give_shortlist(self, model: LlamaModel, layout: Layout) -> None:
         if self.own_kernels and self._may_shortlist(layout):
             shortlist.give_shortlist(model, self.own_kernels)
 
@@ -100,7 +100,7 @@ class Placement:
         has_products = settings.kernels and plugin.repacking_is_needless()
         return layout.shortlist and has_products and not (layout.paged or settings.lora)
 
-    def load(self, layout: Layout, progress: ProgressCallback) -> Model:
+    def load(self, layout: Layout, progress: ProgressCallback) -> LlamaModel:
         settings, stage = self._settings, f"loading {self._file.name}"
         self._close_dry_load()
         progress(Loading(stage, 0.0))
@@ -114,7 +114,7 @@ class Placement:
         local = [each for each in self.devices if each.name in layout.shares and not each.is_worker]
         return local[-1] if local and layout.gpu_layers >= self.layers and not layout.cpu_experts else None
 
-    def load_beside(self, path: Path, layout: Layout, *, dry: bool = False) -> Model:
+    def load_beside(self, path: Path, layout: Layout, *, dry: bool = False) -> LlamaModel:
         """A draft model or a head."""
         shares = {device.name: 1} if (device := self.beside(layout)) else {}
         return self._open(
@@ -128,7 +128,7 @@ class Placement:
         progress: Callable[[float], None] = lambda _: None,
         *,
         dry: bool = False,
-    ) -> Model:
+    ) -> LlamaModel:
         params = llama_cpp.llama_model_default_params()
         params.no_alloc, params.load_mtp = dry, layout.drafter
         params.load_mode = {
@@ -160,7 +160,7 @@ class Placement:
         if self._lazy:
             params.lazy_mode = llama_cpp.LLAMA_LAZY_MODE_ON
         try:
-            return Model(path, params, progress)
+            return LlamaModel(path, params, progress)
         except HearthError as error:
             if not self._settings.rpc:
                 raise

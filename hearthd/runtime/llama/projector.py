@@ -22,7 +22,7 @@ from hearthd.errors import HearthError
 from hearthd.runtime.engine.tiles import Embeddings, Tile, cell_ids
 from hearthd.runtime.llama import footprint, native
 from hearthd.runtime.llama.devices import GPU, Device
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.picture_reader import Picture
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def measure(config: ProjectorConfig) -> tuple[ProjectorConfig, int]:
     )
 
 
-def check(model: Model, config: ProjectorConfig) -> None:
+def check(model: LlamaModel, config: ProjectorConfig) -> None:
     """Raises if it is another model's. llama.cpp compares the two only after loading the projector whole."""
     trial = Projector(model, replace(config, device=None), batch=sys.maxsize)
     with native.quietly():
@@ -91,7 +91,7 @@ def _memory_of(config: ProjectorConfig) -> int:
 class Projector:
     """It is loaded by the first picture. Any thread may call `tiles`, and one may encode."""
 
-    def __init__(self, model: Model, config: ProjectorConfig, batch: int) -> None:
+    def __init__(self, model: LlamaModel, config: ProjectorConfig, batch: int) -> None:
         self._model, self._config, self._batch = model, config, batch
         self._width = llama_cpp.llama_model_n_embd_inp(model.pointer)
         self._lock = threading.Lock()

@@ -18,7 +18,7 @@ from hearthd.runtime.engine.drafters import WIDEST
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.context import ABORTED, Context
 from hearthd.runtime.llama.drafters import DraftModel
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.sampler import SamplerChain, Samplers
 from hearthd.runtime.llama.tensors import PerLayerEmbeddings
 from hearthd.runtime.llama.vocab import Vocab
@@ -48,7 +48,7 @@ class ContextConfig:
 class Runner:
     def __init__(
         self,
-        model: Model,
+        model: LlamaModel,
         config: ContextConfig,
         *,
         on_cpu: bool,

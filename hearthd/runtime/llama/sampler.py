@@ -17,7 +17,7 @@ from hearthd.protocol.requests import BAN, Sampling, Stage
 from hearthd.runtime.engine.backend import Logits
 from hearthd.runtime.engine.drafters import WIDEST
 from hearthd.runtime.llama import kobold_samplers
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.native import keeping_gil
 from hearthd.runtime.llama.vocab import Vocab
 
@@ -47,7 +47,7 @@ _RECOMMENDED = (
 class Samplers:
     """Makes a sampler for each answer. They share scratch space, so they must stay on one thread."""
 
-    def __init__(self, model: Model, vocab: Vocab, context: int) -> None:
+    def __init__(self, model: LlamaModel, vocab: Vocab, context: int) -> None:
         self.vocab = vocab
         self.context = context
         self._dry: Any = None

@@ -16,7 +16,7 @@ from hearthd import machine
 from hearthd.models.files import digest, stamp
 from hearthd.runtime.llama.kernels import coarse_copy
 from hearthd.runtime.llama.kernels.plugin import Kernels
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.tensors import Matrix
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _RESHAPES_LOGITS = ("chameleon", "moshi")  # After the product, in ways that cha
 _UNUSED_SECONDS = 30 * 86400  # After this long, another model's copy is deleted.
 
 
-def matrix_worth_copying(model: Model) -> Matrix | None:
+def matrix_worth_copying(model: LlamaModel) -> Matrix | None:
     """The output matrix, if a shortlist can serve it and would pay. A dry load will do."""
     architecture = model.metadata("general.architecture")
     pointer = model.tensor("output.weight") or model.tensor("token_embd.weight")
@@ -53,12 +53,12 @@ def matrix_worth_copying(model: Model) -> Matrix | None:
     return matrix if pays else None
 
 
-def planned_bytes(model: Model) -> int:
+def planned_bytes(model: LlamaModel) -> int:
     matrix = matrix_worth_copying(model)
     return coarse_copy.approximate_bytes(matrix) if matrix else 0
 
 
-def give_shortlist(model: Model, kernels: Kernels) -> None:
+def give_shortlist(model: LlamaModel, kernels: Kernels) -> None:
     """If it would pay, and has never missed on this model."""
     matrix = matrix_worth_copying(model)
     if not matrix or matrix.type not in kernels.formats:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.native import ggml
 
 PER_LAYER_EMBEDDINGS = "per_layer_token_embd.weight"
@@ -64,7 +64,7 @@ class PerLayerEmbeddings:
     Linux maps many pages around each row that is read, and the process would slowly come to hold them all.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LlamaModel) -> None:
         self._pages = _mapped_pages(model, PER_LAYER_EMBEDDINGS)
         self._tokens = 0
 
@@ -77,7 +77,7 @@ class PerLayerEmbeddings:
             ctypes.CDLL(None).madvise(start, ctypes.c_size_t(len(self._pages)), mmap.MADV_DONTNEED)
 
 
-def _mapped_pages(model: Model, name: str) -> range:
+def _mapped_pages(model: LlamaModel, name: str) -> range:
     """The addresses of a tensor's whole pages. Empty for a copy in RAM, which unmapping would destroy."""
     tensor = model.tensor(name)
     if not tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import llama_cpp
 
 from hearthd.errors import HearthError
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.native import keeping_gil
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -23,7 +23,7 @@ _WORD_EDGE = re.compile(r"\b")
 _ANCHOR = "\x01"  # Merges with nothing, so it can soak up the space that some tokenizers put first.
 
 
-def _strips_accents(model: Model) -> bool:
+def _strips_accents(model: LlamaModel) -> bool:
     """llama.cpp then decomposes each character to its first part alone, which loses most of a Hangul one."""
     lowercase = model.metadata("tokenizer.ggml.normalizer.lowercase") or "true"
     strips = model.metadata("tokenizer.ggml.normalizer.strip_accents") or lowercase
@@ -31,7 +31,7 @@ def _strips_accents(model: Model) -> bool:
 
 
 class Vocab:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LlamaModel) -> None:
         self.pointer: Any = llama_cpp.llama_model_get_vocab(model.pointer)
         self.size: int = llama_cpp.llama_vocab_n_tokens(self.pointer)
         self.bos = self._optional(llama_cpp.llama_vocab_bos(self.pointer))

@@ -4,12 +4,12 @@ from array import array
 
 from hearthd.errors import HearthError
 from hearthd.runtime.llama import embedder
-from hearthd.runtime.llama.model import Model
+from hearthd.runtime.llama.model import LlamaModel
 from hearthd.runtime.llama.vocab import Vocab
 
 
 class PairBuilder:
-    def __init__(self, model: Model, vocab: Vocab, limit: int) -> None:
+    def __init__(self, model: LlamaModel, vocab: Vocab, limit: int) -> None:
         self._vocab, self._limit = vocab, limit
         self._offset = int(model.metadata("bert.second_segment_offset") or 0)  # See the importer.
         self._frame = vocab.opening, vocab.closing + embedder.separator(model), vocab.closing
