@@ -94,7 +94,7 @@ def main(argv: list[str] | None = None) -> None:
     print(
         f"Milliseconds a step with the {kernels.instruction_set} kernels, and their gain over llama.cpp's.\n"
     )
-    print(f"| LlamaModel | Depth | {' | '.join(f'{rows} rows' for rows in options.rows)} |")
+    print(f"| Model | Depth | {' | '.join(f'{rows} rows' for rows in options.rows)} |")
     print("|---|" + "--:|" * (1 + len(options.rows)))
     for name in options.models:
         path = find_file(name)
