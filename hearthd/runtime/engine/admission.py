@@ -17,8 +17,8 @@ from hearthd.runtime.engine.restorer import PrefixRestorer, RestorePlan
 from hearthd.runtime.engine.tiles import Tile, before_tile
 from hearthd.runtime.engine.tokens import common_prefix
 
-_QUANTUM = 128  # A job may decode this many before it can be preempted.
-_WORTH_SHARING = 32
+_QUANTUM = 128  # A job may decode this many tokens before it can be preempted.
+_WORTH_SHARING = 32  # Tokens. A job waits for another's prefill if that would save it this many.
 _RESTORE_SECONDS = 0.05  # The most of each step that goes to loading cached KV.
 
 
@@ -29,8 +29,8 @@ class Sequence:
     job: Job
     slot: Slot
     plan: RestorePlan
-    checkpoints: set[int]  # Positions at which to end a slice and save one.
-    decoded_before: int
+    checkpoints: set[int]  # Positions at which to end a slice and save a checkpoint.
+    decoded_before: int  # The job's completion tokens when it was admitted.
     decoding: bool = False
 
     @property
@@ -39,9 +39,9 @@ class Sequence:
 
     @property
     def tile(self) -> tuple[int, Tile] | None:
-        """The tile that its next cell is in, and where that starts."""
-        found = self.job.tile_from(len(self.slot.tokens))
-        return found if found and found[0] <= len(self.slot.tokens) else None
+        """The tile that holds the sequence's next cell, if any, with the index at which the tile starts."""
+        next_tile = self.job.tile_from(len(self.slot.tokens))
+        return next_tile if next_tile and next_tile[0] <= len(self.slot.tokens) else None
 
 
 class AdmissionQueue:
@@ -67,7 +67,7 @@ class AdmissionQueue:
         self.waiting.append(job)
 
     def is_cached(self, job: Job) -> bool:
-        """All of its prompt, but for the last token, which always runs again."""
+        """Whether the whole prompt is cached, apart from the last token, which always runs again."""
         return self._restorer.plan(job).fork >= len(job.tokens) - 1
 
     def remove(self, job: Job) -> bool:
@@ -84,13 +84,14 @@ class AdmissionQueue:
 
     def rank(self, job: Job) -> tuple[bool, int, int]:
         seq = self.running.get(job)
-        return self._fair_share.rank(job, max(self._known[job], len(seq.slot.tokens) if seq else 0))
+        in_pool = len(seq.slot.tokens) if seq else 0
+        return self._fair_share.rank(job, max(self._known[job], in_pool))
 
     def in_order(self) -> list[Sequence]:
         return sorted(self.running.values(), key=lambda seq: self.rank(seq.job))
 
     def preempt(self, seq: Sequence) -> None:
-        """The slot goes idle. When its cells are needed it moves to the cache, like any other."""
+        """Requeue a job. Its slot goes idle, and moves to the cache when its cells are needed."""
         del self.running[seq.job]
         self._known[seq.job] = len(seq.slot.tokens)
         self._pool.release(seq.slot)
@@ -108,14 +109,17 @@ class AdmissionQueue:
                 continue
             if len(self.running) == self._backend.sequences and not self._preemptible_for(job):
                 break
-            last = self._last_plans.get(job)
-            if last and not self._fits(job, last) and not self._preemptible_for(job):
+            last_plan = self._last_plans.get(job)
+            if last_plan and not self._fits(job, last_plan) and not self._preemptible_for(job):
                 break
             plan = self._restorer.plan(job)
-            if self._follows(job, plan):
+            if self._awaits_shared_prefill(job, plan):
                 continue
-            while not self._fits(job, plan) and (seqs := self._preemptible_for(job)):
-                self.preempt(seqs[-1])
+            while not self._fits(job, plan):
+                victims = self._preemptible_for(job)
+                if not victims:
+                    break
+                self.preempt(victims[-1])
                 plan = self._restorer.plan(job)
             if not self._fits(job, plan):
                 self._last_plans[job] = plan
@@ -147,17 +151,21 @@ class AdmissionQueue:
                     self._report_start(seq)
         return moved
 
-    def _follows(self, job: Job, plan: RestorePlan) -> bool:
-        """Whether to wait for a running job that is about to prefill a prefix of this one."""
-        wanted, scopes = job.tokens[:-1], readable_from(job.scope)
+    def _awaits_shared_prefill(self, job: Job, plan: RestorePlan) -> bool:
+        """Whether `job` should wait for a running job that is about to prefill a prefix of its prompt."""
+        wanted = job.tokens[:-1]
+        scopes = readable_from(job.scope)
         for seq in self.running.values():
-            if seq.job.scope in scopes and not seq.decoding and seq.job.background <= job.background:
-                shared = before_tile(wanted, common_prefix(wanted, seq.job.tokens[:-1]))
-                worthwhile = shared - plan.length >= _WORTH_SHARING or plan.length < shared == len(wanted)
-                if worthwhile and max(len(seq.slot.tokens), seq.plan.length) < shared:
-                    if self._backend.needs_checkpoints:
-                        seq.checkpoints.add(shared)
-                    return True
+            if seq.job.scope not in scopes or seq.decoding or seq.job.background > job.background:
+                continue
+            shared = before_tile(wanted, common_prefix(wanted, seq.job.tokens[:-1]))
+            covers_the_rest = plan.length < shared == len(wanted)
+            worthwhile = shared - plan.length >= _WORTH_SHARING or covers_the_rest
+            computed = max(len(seq.slot.tokens), seq.plan.length)
+            if worthwhile and computed < shared:
+                if self._backend.needs_checkpoints:
+                    seq.checkpoints.add(shared)
+                return True
         return False
 
     def _fits(self, job: Job, plan: RestorePlan) -> bool:
@@ -171,7 +179,7 @@ class AdmissionQueue:
         return len(self.running) < self._backend.sequences and needed <= self._pool.free_cells - promised
 
     def _stalling_evictions(self, job: Job, plan: RestorePlan) -> list[Slot]:
-        """The evictions with which starting this job would hold up running answers."""
+        """The slots that starting this job would evict, and whose saving would hold up running answers."""
         if not any(seq.decoding and seq.job.background <= job.background for seq in self.running.values()):
             return []
         promised = sum(seq.pending for seq in self.running.values())
@@ -179,7 +187,8 @@ class AdmissionQueue:
         return self._pool.slow_evictions(plan.source, plan.shared, cells)
 
     def _preemptible_for(self, job: Job) -> list[Sequence]:
-        rank, to_prefill = self.rank(job), len(job.tokens) - self._known[job]
+        rank = self.rank(job)
+        to_prefill = len(job.tokens) - self._known[job]
 
         def preemptible(seq: Sequence) -> bool:
             if seq.job.background > job.background:

@@ -29,16 +29,16 @@ class BatchInput:
     position: int
     tokens: Sequence[int]
     outputs: int
-    picture: PictureRows | None = None  # In place of the tokens. Such an input is alone in its batch.
+    picture: PictureRows | None = None  # Fed in place of the tokens. Such an input is alone in its batch.
     drafted: int = 0  # How many of the tokens are guesses. A `cut` follows the run.
-    # How many of each row's highest logits must be right. The rest may be estimates. 0 is all.
+    # How many of each row's highest logits must be exact. The rest may be estimates. 0 means all.
     exact: int = 0
 
 
 class Sampler(Protocol):
     @property
     def needed(self) -> int:
-        """How many of the highest logits can matter in the coming step, if there is no mask. 0 is all."""
+        """How many of the highest logits can matter in the coming step, if there is no mask. 0 means all."""
 
     def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None) -> int: ...
 
@@ -52,7 +52,7 @@ class Backend(Protocol):
 
     A sequence's state has two parts. Its *spans* hold something for each token and can be cut anywhere.
     Sliding-window and recurrent layers add a part that describes only the sequence's end: saved, that is
-    a *checkpoint*, and a sequence can resume only where it has one.
+    a *checkpoint*, and a sequence can resume only at a checkpoint.
 
     Lengths and ranges here are in positions, which after an M-RoPE picture are fewer than the cells.
     """
@@ -60,20 +60,20 @@ class Backend(Protocol):
     cells: int
     sequences: int
     # Each sequence needs cells of its own for this many of its latest tokens, even where it shares them.
-    # 0 if there is no sliding window, or its own pool has room for every sequence.
+    # 0 if there is no sliding window, or if the window's own pool has room for every sequence.
     window: int
     batch: int
     costs: StepCosts
     narrowest_slice: int  # Under this many rows, attention changes to a much slower kernel.
     on_cpu: bool
-    copies_weights: bool  # Part of it is in RAM, and is copied to a GPU for each slice of a prompt.
+    copies_weights: bool  # Some weights are in RAM, and are copied to a GPU for each slice of a prompt.
     idle_cells_cost: bool  # Each token attends over the whole pool, as with ROCm and older NVIDIA cards.
     mrope: bool
     end_tokens: frozenset[int]
     needs_checkpoints: bool
-    checkpoint_bytes: int  # Of one whose window is full.
+    checkpoint_bytes: int  # The size of a checkpoint whose window is full.
     can_rewind: bool  # Whether `cut` can take back tokens of the latest run.
-    # Without `can_rewind`, an input with a draft is alone, and `cut` takes back all of it or none.
+    # Without `can_rewind`, an input with a draft runs alone, and `cut` takes back all of the input or none.
     can_draft: bool
     can_interrupt: bool
 

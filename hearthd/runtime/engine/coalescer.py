@@ -14,7 +14,7 @@ class TokenCoalescer:
         self._sent_at = 0.0
 
     def send_if_due(self, step_seconds: float) -> None:
-        """Holds the events if another such step would end in time."""
+        """Send the events, unless they can wait for another step of this length."""
         if time.monotonic() + step_seconds > self._sent_at + _HOLD_SECONDS:
             self.send()
 

@@ -21,35 +21,38 @@ class StepCosts:
 
     @classmethod
     def measure(cls, seconds_for: Callable[[int], float]) -> Self:
-        """Noise only slows a step. So the quicker try counts, and no width costs more than a wider one."""
+        """Noise only slows a step, so the quicker try counts, and no step costs more than a wider step."""
         times = [seconds_for(rows) for rows in _WIDTHS]
         implausible = any(not narrower * 0.9 <= wider <= narrower * 2 for narrower, wider in pairwise(times))
         if implausible or sum(times) < _SECOND_TRY_SECONDS:
             times = [min(first, seconds_for(rows)) for first, rows in zip(times, _WIDTHS, strict=True)]
-        return cls(tuple(min(times[at:]) for at in range(len(times))))
+        return cls(tuple(min(times[index:]) for index in range(len(times))))
 
     @property
     def per_row(self) -> float:
-        """Of a step that is too wide for reading the weights to matter."""
+        """Seconds for each row of a step that is too wide for reading the weights to matter."""
         least = self.measured[-1] / 256  # A GPU's narrow steps all cost the same.
         return max(least, (self.measured[-1] - self.measured[0]) / (_WIDTHS[-1] - 1))
 
     def seconds(self, rows: int) -> float:
         """Between two measured widths, the cost lies on the line that joins them."""
-        for at, width in enumerate(_WIDTHS[1:]):
+        for index, width in enumerate(_WIDTHS[1:]):
             if rows <= width:
-                share = (rows - _WIDTHS[at]) / (width - _WIDTHS[at])
-                return self.measured[at] + share * (self.measured[at + 1] - self.measured[at])
+                share = (rows - _WIDTHS[index]) / (width - _WIDTHS[index])
+                return self.measured[index] + share * (self.measured[index + 1] - self.measured[index])
         return self.measured[-1] + (rows - _WIDTHS[-1]) * self.per_row
 
     def rows_for_overhead(self, share: float) -> int:
-        """The narrowest step whose fixed cost, such as reading the weights, is at most this share of it."""
+        """The fewest rows at which a step's fixed cost, such as reading weights, is at most `share` of it."""
         fixed = max(0.0, self.measured[0] - self.per_row)
         return max(1, math.ceil(fixed * (1 - share) / share / self.per_row))
 
 
 class DepthCosts:
-    """What attention adds deep in a chat. The first few steps of each width in each octave settle it."""
+    """The time that attention adds deep in a chat.
+
+    Depths are grouped in octaves. The first few steps of each width in an octave settle its cost.
+    """
 
     def __init__(self, shallow: StepCosts) -> None:
         self._shallow = shallow
@@ -58,14 +61,16 @@ class DepthCosts:
     def ran(self, depth: int, rows: int, seconds: float) -> None:
         if octave := (depth // _SHALLOW).bit_length():
             samples = self._samples[octave].setdefault(rows, [])
-            samples += [seconds - self._shallow.seconds(rows)] * (len(samples) < _SAMPLES)
+            if len(samples) < _SAMPLES:
+                samples.append(seconds - self._shallow.seconds(rows))
 
     def at(self, depth: int) -> Callable[[int], float]:
-        """Seconds for a number of rows."""
+        """A function that gives a step's seconds at this depth, from its number of rows."""
         samples = self._samples.get((depth // _SHALLOW).bit_length(), {})
-        added = {rows: max(0.0, min(each)) for rows, each in samples.items() if len(each) == _SAMPLES}
+        added = {rows: max(0.0, min(times)) for rows, times in samples.items() if len(times) == _SAMPLES}
         if not added:
             return self._shallow.seconds
-        few, many = min(added), max(added)
+        few = min(added)
+        many = max(added)
         slope = min(added[many] / many, max(0.0, added[many] - added[few]) / max(1, many - few))
         return lambda rows: self._shallow.seconds(rows) + max(0.0, added[few] + slope * (rows - few))

@@ -14,10 +14,12 @@ from hearthd.protocol.stats import Stats
 
 # Two bytes of a shared file serve as locks, which the kernel releases if their holder dies. A waiter holds
 # the gate, so that whoever gives the CPU up cannot take it straight back.
-_GATE, _CPU = 0, 1
+_GATE = 0
+_CPU = 1
 _ROUND_SECONDS = 0.16  # All the slices together. Each change of model has a small cost.
+_SHARE_WHEN_ALONE = 0.1  # A lone model checks for a waiter after this share of a round.
 _MOST_DEBT_SECONDS = 1.0
-_PATIENCE_SECONDS = 5.0  # After this the holder may be frozen, so it is ignored until it lets go.
+_PATIENCE_SECONDS = 5.0  # After this wait the holder may be frozen, and is ignored until it unlocks.
 
 
 def _give_up(*_: object) -> NoReturn:
@@ -25,7 +27,7 @@ def _give_up(*_: object) -> NoReturn:
 
 
 class CpuLock:
-    """For the main thread. Without a file the model is not on the CPU, and it does nothing.
+    """For the main thread only. Without a descriptor the model is not on the CPU, and the lock does nothing.
 
     `leave_cores` is called at the end of a slice while another model is busy.
     """
@@ -78,14 +80,14 @@ class CpuLock:
             self._unlock(_CPU)
 
     def _slice_seconds(self) -> float:
-        return _ROUND_SECONDS * (self._stats.cpu_share or 0.1)
+        share = self._stats.cpu_share or _SHARE_WHEN_ALONE
+        return _ROUND_SECONDS * share
 
     def _acquire(self) -> None:
         if self._descriptor is None:
             return
-        self._last_wait_ended = self._lock(_GATE, wait=self._last_wait_ended) and self._lock(
-            _CPU, wait=self._last_wait_ended
-        )
+        wait = self._last_wait_ended  # After a timeout, do not wait for the same holder again.
+        self._last_wait_ended = self._lock(_GATE, wait=wait) and self._lock(_CPU, wait=wait)
         self._unlock(_GATE)
         owed = self._debt if self._stats.cpu_share and self._last_wait_ended else 0.0
         self._slice_ends = time.monotonic() + self._slice_seconds() - owed
@@ -112,7 +114,7 @@ class CpuLock:
         except TimeoutError:
             return False
         finally:
-            self._stats.record_progress()  # Waiting for the CPU is no hang.
+            self._stats.record_progress()  # Waiting for the CPU must not be taken for a hang.
         return True
 
     def _unlock(self, byte: int) -> None:

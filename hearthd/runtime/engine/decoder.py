@@ -21,7 +21,7 @@ _MOST_FORCED = 32  # Tokens in one step, so that a long literal cannot fill the 
 
 
 class Decoder:
-    """It is kept across preemption, so that the sampler's state and seed carry on."""
+    """Samples one job's tokens. It outlives preemption, so that the sampler's state and seed carry on."""
 
     def __init__(self, job: Job, sampler: Sampler, predictions: Predictions | None = None) -> None:
         self._job = job
@@ -29,11 +29,11 @@ class Decoder:
         self._chooser = DraftChooser()
         self._lookup = Lookup()
         self._predictions = predictions
-        self._has_estimates = False  # Among the coming step's logits.
+        self._has_estimates = False  # Whether some of the coming step's logits may be estimates.
         self.ended: FinishReason | None = None
 
     def exact_logits(self) -> int:
-        """How many of the coming step's highest logits must be right. 0 is all."""
+        """How many of the coming step's highest logits must be exact. 0 means all."""
         job = self._job
         needed = self.sampler.needed if job.logprobs is None and job.guide.is_free() else 0
         self._has_estimates = needed > 0
@@ -44,16 +44,16 @@ class Decoder:
         limit = max(0, min(step.limit, job.max_tokens - job.usage.completion_tokens - 1))
         self._chooser.judge(chat.tokens)
         likely = job.guide.likely()
-        if likely or not (limit and job.usage.completion_tokens):
+        if likely or not limit or not job.usage.completion_tokens:
             return array("i", (likely or ())[:limit])
-        free = [self._lookup.guesses(chat.tokens, in_a_schema=likely is not None)]
+        free_guesses = [self._lookup.guesses(chat.tokens, in_a_schema=likely is not None)]
         if self._predictions:
-            free.append(self._predictions.guesses(chat.tokens))
+            free_guesses.append(self._predictions.guesses(chat.tokens))
         proposal = drafter.propose(chat) if drafter else None
-        return self._chooser.choose(free, proposal, replace(step, limit=limit))
+        return self._chooser.choose(free_guesses, proposal, replace(step, limit=limit))
 
     def advance(self, rows: Sequence[Logits], draft: array[int]) -> int:
-        """Sample for as long as the draft proves right. Returns how many of its tokens stand."""
+        """Sample for as long as the draft proves right. Returns how many draft tokens were accepted."""
         job = self._job
         start = len(job.tokens)
         job.first_token_at = job.first_token_at or time.monotonic()
@@ -61,12 +61,14 @@ class Decoder:
             self._force()  # If sampled, a grammar's fixed opening could be tokenized unlike its draft.
         while True:
             new = job.tokens[start:]
-            # A mask that has only now appeared may leave nothing but tokens whose logits are estimates.
+            # A mask that appears in mid-step may allow only tokens whose logits are estimates.
             needs_true_logits = bool(new) and self._has_estimates and not job.guide.is_free()
             if self.ended or needs_true_logits or new != draft[: len(new)]:
                 # The newest token never counts as accepted: it is the next step's input.
-                pairs = zip(new[:-1], draft, strict=False)
-                return next((at for at, (a, b) in enumerate(pairs) if a != b), min(len(new) - 1, len(draft)))
+                for index, (token, guess) in enumerate(zip(new[:-1], draft, strict=False)):
+                    if token != guess:
+                        return index
+                return min(len(new) - 1, len(draft))
             self._sample(rows[len(new)])
             self._force()
 

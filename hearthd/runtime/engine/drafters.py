@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from hearthd.runtime.engine.tokens import TOKEN_BYTES
 
-WIDEST = 15
+WIDEST = 15  # The most tokens in a draft.
 
 _EXPECTED_WEIGHT = 4  # The expected rate counts as this many guesses.
 
@@ -18,7 +18,8 @@ _EXPECTED_WEIGHT = 4  # The expected rate counts as this many guesses.
 class Acceptance:
     """The running share of one kind of guess that has proved right.
 
-    It starts at `expected`, and reflects about the latest `memory` guesses. They count for `part_of` too.
+    The rate starts at `expected`, and reflects about the latest `memory` guesses. Each guess is also
+    recorded in `part_of`.
     """
 
     def __init__(self, expected: float, memory: int, part_of: Acceptance | None = None) -> None:
@@ -47,24 +48,24 @@ class Acceptance:
 
 class Guess(NamedTuple):
     token: int
-    acceptance: Acceptance  # Of its kind.
+    acceptance: Acceptance  # Shared by all guesses of this kind.
 
 
 @dataclass(frozen=True)
 class Chat:
     sequence: int
-    tokens: array[int]  # The model has not seen the last one. A picture's cells are negative.
-    position: int  # Of the last one.
+    tokens: array[int]  # The model has not seen the last token. A picture's cells are negative.
+    position: int  # The last token's position.
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """Guesses that take time."""
+    """A drafter's guesses, which take time to make."""
 
-    guesses: Iterator[Guess]  # Taking one does the work.
-    acceptance: Acceptance  # Of all this drafter's guesses.
-    seconds: float  # For each guess.
-    reading_seconds: float = 0.0  # Before the first.
+    guesses: Iterator[Guess]  # Lazy: each guess is computed when it is taken.
+    acceptance: Acceptance  # Covers all this drafter's guesses.
+    seconds: float  # The time for each guess.
+    reading_seconds: float = 0.0  # The time to read the chat, before the first guess.
 
 
 class Drafter(Protocol):
@@ -109,8 +110,10 @@ class Lookup:
         """The position after the latest earlier occurrence of the last `length` tokens, or 0."""
         tail = self._text[-length * TOKEN_BYTES :]
         end = len(self._text) - TOKEN_BYTES
-        while (at := self._text.rfind(tail, 0, end)) >= 0:
-            if at % TOKEN_BYTES == 0:
-                return at // TOKEN_BYTES + length
-            end = at + len(tail) - 1
-        return 0
+        while True:
+            offset = self._text.rfind(tail, 0, end)
+            if offset < 0:
+                return 0
+            if offset % TOKEN_BYTES == 0:
+                return offset // TOKEN_BYTES + length
+            end = offset + len(tail) - 1  # That match straddled token boundaries, so search further back.

@@ -16,10 +16,11 @@ from hearthd.runtime.engine.drafters import Guess, Proposal
 
 _LEAST_CHANCE = 0.05  # A row is never quite free, whatever its timing said.
 _LEAST_GAIN = 1.05  # A drafter that takes time is not asked if it would only break even.
-# A drafter reads the chat once the answer has taken this many times as long, so a short one loses little.
+# A drafter reads the chat only once the answer has taken this many times as long as the reading would.
+# That way a short answer loses little.
 _PATIENCE = 4
 _HEAD_START = 8  # Steps.
-# A drafter that does not pay is forgiven this share of its record at each step, so it is tried now and then.
+# At each step, a drafter that does not pay loses this share of its record, so that it is retried at times.
 _FORGIVENESS = 0.0002
 
 
@@ -33,8 +34,8 @@ class Step:
     limit: int
     sequences: int
     rows: int
-    seconds: Callable[[int], float]  # For a number of rows.
-    replay_seconds: float = 0.0  # For each row, if a wrong guess undoes the whole step.
+    seconds: Callable[[int], float]  # The step's time, given its number of rows.
+    replay_seconds: float = 0.0  # The time to feed a row again, where a wrong guess undoes the whole step.
 
     def cost(self, chances: Sequence[float]) -> float:
         rows = self.rows + len(chances)
@@ -46,13 +47,13 @@ class Step:
         return (self.sequences + sum(chances)) / (self.cost(chances) + len(chances) * guess_seconds)
 
     def promised_speed(self, rate: float, guess_seconds: float) -> float:
-        """With guesses that are right at this rate, in drafts of the width that suits them best."""
+        """The speed with guesses that are right at `rate`, in drafts of the best width for that rate."""
         chances = [rate**width for width in range(1, self.limit + 1)]
         return max(self.speed(chances[:width], guess_seconds) for width in range(self.limit + 1))
 
 
 class DraftChooser:
-    """For one answer."""
+    """Chooses the drafts of one answer, and records which guesses proved right."""
 
     def __init__(self) -> None:
         self._unjudged: list[Sequence[Guess]] = []
@@ -60,7 +61,7 @@ class DraftChooser:
         self._steps = _HEAD_START
 
     def judge(self, tokens: array[int]) -> None:
-        """Guesses that were not drafted count too, so that drafting can start again."""
+        """Score the last step's guesses. Those left out of the draft count too, so drafting can resume."""
         for guesses in self._unjudged:
             for guess, token in zip(guesses, tokens[self._guessed_at :], strict=False):
                 guess.acceptance.record(right=guess.token == token)
@@ -101,7 +102,7 @@ def _chances(guesses: Sequence[Guess]) -> list[float]:
 
 
 def _ask(proposal: Proposal, step: Step, speed: float) -> list[Guess]:
-    """Takes guesses while the next one is likely to bring more tokens than its time would at `speed`."""
+    """Take guesses while the next is likely to bring more tokens than its time would bring at `speed`."""
     guesses: list[Guess] = []
     for guess in proposal.guesses:
         guesses.append(guess)

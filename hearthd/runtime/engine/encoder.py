@@ -24,22 +24,24 @@ class TileEncoder:
     def encode(
         self, job: Job, tile: Tile, meanwhile: Callable[[], bool], outranked: Callable[[], bool]
     ) -> None:
-        """Sets the tile's embeddings, unless the job ends first. The others get half of the time."""
-        found = (self._cache.find_tile(scope, tile.ids) for scope in readable_from(job.scope))
-        if saved := next(filter(None, found), None):
-            tile.embeddings = np.frombuffer(saved, np.float32).reshape(len(tile.ids), -1)
-            return
-        resumed_at, owed = time.monotonic(), 0.0
+        """Set the tile's embeddings, unless the job ends first. Other jobs get half of the time."""
+        for scope in readable_from(job.scope):
+            if saved := self._cache.find_tile(scope, tile.ids):
+                tile.embeddings = np.frombuffer(saved, np.float32).reshape(len(tile.ids), -1)
+                return
+        resumed_at = time.monotonic()
+        owed = 0.0
 
         def go_on() -> bool:
             nonlocal resumed_at, owed
             self._stats.record_progress()
             paused_at = time.monotonic()
-            until, busy = paused_at + owed + (paused_at - resumed_at), True
+            until = paused_at + owed + (paused_at - resumed_at)
+            busy = True
             while busy and not job.ended and (time.monotonic() < until or outranked()):
                 busy = meanwhile()
             resumed_at = time.monotonic()
-            owed = min(0.0, until - resumed_at)  # A long step is paid for by the next pauses.
+            owed = min(0.0, until - resumed_at)  # A step that overruns shortens the next pauses.
             return not job.ended
 
         tile.embeddings = tile.encode(go_on)

@@ -112,7 +112,7 @@ class Engine:
     def _receive(self, *, wait: bool) -> None:
         if wait:
             self._handle(self._inbox.get())
-        # Before the inbox is emptied, so that a later message still interrupts the coming step.
+        # The interrupt is cleared before the inbox is emptied, so a later message still interrupts the step.
         self._scheduler.backend.forget_interrupt()
         while not self._inbox.empty():
             self._handle(self._inbox.get())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hearthd.runtime.engine.job import Job
 
-# A job is overtaken by later ones until the engine has done this many times its size in other work.
+# Later jobs can overtake a job until the engine has done this many times the job's size in other work.
 _PATIENCE = 4
 _MOST_CREDIT = 128  # How many tokens one person may be behind another.
 
@@ -21,8 +21,8 @@ class FairShare:
 
     def join(self, job: Job) -> None:
         if job.person_id not in self._served:
-            # A newly active person goes next. But one who leaves and returns with each short request goes
-            # behind any job that it has already overtaken, until that job has been served.
+            # A newly active person goes next. But a person who leaves and returns with each short request
+            # goes behind any job that they have already overtaken, until that job has been served.
             last_time = self._joined_at.get(job.person_id, -1)
             overtaken = [
                 self._served[other.person_id]

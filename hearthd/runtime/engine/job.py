@@ -36,10 +36,10 @@ class Job:
     emit: Callable[[Event], None]  # Called on the engine thread; must not block.
     logprobs: int | None = None
     background: bool = False
-    tiles: dict[int, Tile] = field(default_factory=dict)  # By the index of their first cell, in order.
-    scope: str = ""  # Jobs share cached work only within one. By default it is the person's.
-    after: Job | None = None  # It waits until that one has ended.
-    spare: bool = False  # See spare_work.py. Its steps are short, and any newcomer cuts one off.
+    tiles: dict[int, Tile] = field(default_factory=dict)  # Keyed by the index of their first cell, in order.
+    scope: str = ""  # Jobs share cached work only within a scope. The default is the person's scope.
+    after: Job | None = None  # A job that must end before this job starts.
+    spare: bool = False  # See spare_work.py. A spare job's steps are short, and any newcomer interrupts them.
 
     # The rest belongs to the engine.
     tokens: array[int] = field(init=False)  # The prompt, then the answer so far.
@@ -57,10 +57,14 @@ class Job:
 
     def tile_from(self, index: int) -> tuple[int, Tile] | None:
         """The first tile that has cells at or after `index`, and where it starts."""
-        return next(((at, tile) for at, tile in self.tiles.items() if at + len(tile.ids) > index), None)
+        for start, tile in self.tiles.items():
+            if start + len(tile.ids) > index:
+                return start, tile
+        return None
 
     def finish(self, reason: FinishReason, error: HearthError | None = None) -> None:
-        now, self.ended = time.monotonic(), True
+        now = time.monotonic()
+        self.ended = True
         started = self.started_at or now
         answered = self.first_token_at or now
         self.usage.queue_seconds = started - self.submitted_at

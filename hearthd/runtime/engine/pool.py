@@ -13,7 +13,7 @@ from hearthd.runtime.engine.backend import Backend
 from hearthd.runtime.engine.cache.tiers import BLOCK, PromptCache
 from hearthd.runtime.engine.tiles import position_of
 
-_QUICK_SAVE = 4 * BLOCK
+_QUICK_SAVE = 4 * BLOCK  # Tokens. A slot no longer than this may be saved in one go.
 _CHECKPOINT_BYTES_A_TOKEN = 256 << 10  # The most that checkpoints should add to the cache, on average.
 CLOSEST_CHECKPOINTS = 64  # Tokens. Each checkpoint also ends a slice of the prefill.
 
@@ -45,7 +45,7 @@ class Pool:
         return self._cells_of([slot for slot in self.slots if slot.tokens and (slot.busy or not busy_only)])
 
     def saved_by_sharing(self, tokens: int) -> int:
-        """The cells that a copy of this many tokens does not need. It does need a window of its own."""
+        """The cells that a copy of this many tokens shares. The copy needs a sliding window of its own."""
         return max(0, tokens - self._backend.window)
 
     @property
@@ -65,7 +65,7 @@ class Pool:
         return self._backend.cells - self.used() >= cells
 
     def evict_saved(self) -> None:
-        """The idle slots that the cache holds."""
+        """Empty the idle slots that the cache already holds."""
         for slot in self.slots:
             if slot.tokens and slot.saved and not slot.busy:
                 self.cut(slot, 0)
@@ -75,7 +75,8 @@ class Pool:
         slot = self._slot_for(source, length)
         if slot is source and is_unsent(scope) and not is_unsent(slot.scope):
             self._save(slot)  # The chat's own work must outlast its unsent files.
-        if not (slot is source and length == len(source.tokens)):
+        takes_over = slot is source and length == len(source.tokens)
+        if not takes_over:
             if slot is not source:
                 self._evict(slot)
             if source and not self.evict_for(length - self.saved_by_sharing(length), keep=source):
@@ -84,17 +85,20 @@ class Pool:
                 self._save(slot)
             if source:
                 self._copy(source, slot, length)
-        slot.scope, slot.busy = scope, True
+        slot.scope = scope
+        slot.busy = True
         return slot
 
     def release(self, slot: Slot) -> None:
         if not slot.restored:
             self.cut(slot, 0)
-        slot.busy, slot.restored, slot.saved = False, True, not slot.tokens
+        slot.busy = False
+        slot.restored = True
+        slot.saved = not slot.tokens
         slot.last_used = next(self._clock)
 
     def forget(self, prefix: bytes) -> None:
-        """Empty the idle slots whose scope's tag begins so, without saving them."""
+        """Empty the idle slots whose scope's tag starts with `prefix`, without saving them."""
         for slot in self.slots:
             if not slot.busy and tag_of(slot.scope).startswith(prefix):
                 self.cut(slot, 0)
@@ -122,14 +126,11 @@ class Pool:
 
     def slow_evictions(self, source: Slot | None, length: int, cells: int) -> list[Slot]:
         """The long chats that `acquire`, and then `evict_for`, would each save in one go."""
-        slot = self._slot_for(source, length)
-        taken_over = slot if slot is source and length == len(slot.tokens) else None
-        evicted = [slot, *self._victims(cells, taken_over)]
-        return [
-            each
-            for each in self.unsaved()
-            if each in evicted and each is not taken_over and len(each.tokens) > _QUICK_SAVE
-        ]
+        target = self._slot_for(source, length)
+        taken_over = target if target is source and length == len(target.tokens) else None
+        evicted = [target, *self._victims(cells, taken_over)]
+        long_unsaved = [slot for slot in self.unsaved() if len(slot.tokens) > _QUICK_SAVE]
+        return [slot for slot in long_unsaved if slot in evicted and slot is not taken_over]
 
     def save(self, slots: list[Slot]) -> Iterator[None]:
         """Copy idle slots to the cache a block at a time. Drop the iterator once anything else has run."""
@@ -137,11 +138,12 @@ class Pool:
             yield from self._saving(slot)
 
     def _cells_of(self, slots: list[Slot]) -> int:
-        return sum(
-            len(slot.tokens)
-            - self.saved_by_sharing(max((self._shared[slot.id][other.id] for other in slots[:at]), default=0))
-            for at, slot in enumerate(slots)
-        )
+        """The cells that these slots hold together, with shared cells counted once."""
+        cells = 0
+        for index, slot in enumerate(slots):
+            shared = max((self._shared[slot.id][earlier.id] for earlier in slots[:index]), default=0)
+            cells += len(slot.tokens) - self.saved_by_sharing(shared)
+        return cells
 
     def _slot_for(self, source: Slot | None, length: int) -> Slot:
         if source and not source.busy and length == len(source.tokens):
@@ -151,7 +153,8 @@ class Pool:
 
     def _victims(self, cells: int, keep: Slot | None) -> list[Slot]:
         """The idle slots that must go for `cells` to be free, oldest first."""
-        staying, victims = [slot for slot in self.slots if slot.tokens], []
+        staying = [slot for slot in self.slots if slot.tokens]
+        victims = []
         for slot in sorted(staying, key=lambda slot: slot.last_used):
             if self._backend.cells - self._cells_of(staying) >= cells:
                 break
@@ -172,11 +175,14 @@ class Pool:
         return self._backend.save_span(slot.id, self.position(slot, start), self.position(slot, end))
 
     def _near_a_large_checkpoint(self, slot: Slot) -> bool:
-        """Computing the answer's tokens again then costs less than keeping a second one."""
+        """Whether a large checkpoint is so near that recomputing from it costs less than keeping another."""
         if self.checkpoint_gap == CLOSEST_CHECKPOINTS:
             return False
-        found = self._cache.find_checkpoint(slot.scope, slot.tokens)
-        return found is not None and len(slot.tokens) - found[1] < self.checkpoint_gap
+        latest = self._cache.find_checkpoint(slot.scope, slot.tokens)
+        if latest is None:
+            return False
+        _, position = latest
+        return len(slot.tokens) - position < self.checkpoint_gap
 
     def _save(self, slot: Slot) -> None:
         for _ in self._saving(slot):

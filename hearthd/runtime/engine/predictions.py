@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hearthd.protocol.scopes import is_stored_chat, person_prefix, tag_of
 from hearthd.runtime.engine.drafters import Acceptance, Guess
 
-_SLOTS = 1 << 17  # 13 bytes each. A newer run replaces the one in its slot.
+_SLOTS = 1 << 17  # 13 bytes each. A newer run replaces the run in its slot.
 _MOST_TABLES = 8
 _MOST_VOTES = 4
 _MOST_GUESSES = 4
@@ -17,15 +17,18 @@ _EXPECTED = {1: (0.12, 0.3), 2: (0.25, 0.5), 3: (0.35, 0.65)}
 
 
 class Predictions:
-    """A prediction gains a vote when the model makes it again, and loses one when it makes another."""
+    """A hash table from short runs of tokens to the token that the model found likeliest after them.
+
+    A prediction gains a vote when the model repeats it, and loses a vote when the model predicts otherwise.
+    """
 
     def __init__(self) -> None:
-        self.tags: set[bytes] = set()  # Of the scopes whose words it may hold.
+        self.tags: set[bytes] = set()  # The tags of the scopes whose words this table may hold.
         self.clear()
 
     def clear(self) -> None:
-        """Also for the answers that are using it now."""
-        self._runs = array("q", [0]) * _SLOTS  # Their hashes.
+        """Empty the table, also for running answers that use it."""
+        self._runs = array("q", [0]) * _SLOTS  # The runs' hashes.
         self._tokens = array("i", [0]) * _SLOTS
         self._votes = array("b", [0]) * _SLOTS
         self._acceptances = {
@@ -49,26 +52,29 @@ class Predictions:
     def guesses(self, tokens: Sequence[int]) -> list[Guess]:
         latest = list(tokens[-max(_EXPECTED) :])
         guesses: list[Guess] = []
-        while len(guesses) < _MOST_GUESSES and (guess := self._best_after(latest)):
+        while len(guesses) < _MOST_GUESSES:
+            guess = self._best_after(latest)
+            if guess is None:
+                break
             guesses.append(guess)
             latest.append(guess.token)
         return guesses
 
     def _best_after(self, tokens: Sequence[int]) -> Guess | None:
-        found = []
+        candidates = []
         for length, (once, repeatedly) in self._acceptances.items():
             run = hash(tuple(tokens[-length:]))
             slot = run % _SLOTS
             if self._runs[slot] == run:
-                found.append(Guess(self._tokens[slot], repeatedly if self._votes[slot] > 1 else once))
-        return max(found, key=lambda guess: guess.acceptance.rate, default=None)
+                candidates.append(Guess(self._tokens[slot], repeatedly if self._votes[slot] > 1 else once))
+        return max(candidates, key=lambda guess: guess.acceptance.rate, default=None)
 
 
 class PredictionTables:
-    """A table holds a person's words, and an answer's speed would show them. So nobody shares one.
+    """People never share a table: it holds a person's words, which an answer's speed would reveal.
 
-    Each of the prompt cache's scopes has its own, except that a person's stored chats have one together.
-    They are only ever in RAM.
+    Each of the prompt cache's scopes has its own table, except that a person's stored chats share a table.
+    Tables are kept only in RAM.
     """
 
     def __init__(self) -> None:

@@ -17,17 +17,18 @@ _DECODE_SHARE = 0.25
 
 
 class PrefillSizer:
-    """Time sets a slice's size, but never under the width at which this model runs efficiently.
+    """Sizes a slice by time, but never under the width at which this model runs efficiently.
 
-    That floor comes from ratios of costs. So it is the same on a slow machine, which would otherwise
-    narrow its slices, slow down further, and narrow them again.
+    That floor comes from ratios of costs, so it is the same on a slow machine. Otherwise a slow machine
+    would narrow its slices, slow down further, and narrow them again.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._token_seconds = backend.costs.per_row
         efficient = min(_HIGHEST_FLOOR, _round_up(backend.costs.rows_for_overhead(_SHARED_OVERHEAD)))
-        # Such a copy takes as long as hundreds of rows, and narrow steps, which skip it, do not show that.
+        # Copying weights to a GPU takes as long as hundreds of rows. The measured costs do not show that,
+        # since narrow steps skip the copy.
         self._floor = backend.batch if backend.copies_weights else max(backend.narrowest_slice, efficient)
         self._wary_until = 0.0
         self._owed_to_decodes = 0.0
@@ -44,7 +45,7 @@ class PrefillSizer:
         return min(backend.batch, max(self._floor, rows))
 
     def interruptible_for(self, tokens: int) -> float:
-        """An interrupted step is lost, so one that is short or nearly done is left to finish."""
+        """How long a step stays interruptible. Its work would be lost, so a nearly finished step goes on."""
         if not self._backend.can_interrupt or tokens <= self._floor:
             return 0.0
         return max(0.0, tokens * self._token_seconds - _SHARED_SECONDS)
@@ -55,9 +56,10 @@ class PrefillSizer:
         return self._owed_to_decodes > 0
 
     def ran(self, tokens: int, seconds: float, *, prefills: bool, delayed_decodes: bool) -> None:
-        self._owed_to_decodes = (
-            seconds * _DECODE_SHARE if delayed_decodes else self._owed_to_decodes - seconds
-        )
+        if delayed_decodes:
+            self._owed_to_decodes = seconds * _DECODE_SHARE
+        else:
+            self._owed_to_decodes -= seconds
         # A narrower step is mostly fixed cost, and says little about a slice.
         if prefills and tokens >= min(self._floor, self._backend.batch):
             self._token_seconds += (max(seconds, 1e-6) / tokens - self._token_seconds) / 2

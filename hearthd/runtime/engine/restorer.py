@@ -48,54 +48,60 @@ class PrefixRestorer:
         self.keeps_work = cache.enabled
 
     def plan(self, job: Job) -> RestorePlan:
-        return max(
-            (self._plan(job, scope) for scope in readable_from(job.scope)), key=lambda plan: plan.length
-        )
+        plans = [self._plan(job, scope) for scope in readable_from(job.scope)]
+        return max(plans, key=lambda plan: plan.length)
 
     def _plan(self, job: Job, scope: str) -> RestorePlan:
         wanted = job.tokens[:-1]  # The last token must run again to give logits.
         slots = [slot for slot in self._pool.slots if slot.scope == scope and slot.restored]
         matches = [(before_tile(wanted, common_prefix(slot.tokens, wanted)), slot) for slot in slots]
-        live, source = _longest(matches)
-        spans, stored = self._cache.find_spans(scope, wanted)
-        length = fork = max(live, before_tile(wanted, stored))
-        last = []
+        in_pool, source = _longest(matches)
+        spans, in_cache = self._cache.find_spans(scope, wanted)
+        fork = max(in_pool, before_tile(wanted, in_cache))
+        length = fork
+        checkpoints = []
         if self._backend.needs_checkpoints:
-            ended, ended_slot = _longest(
-                [(count, slot) for count, slot in matches if count == len(slot.tokens)]
-            )
-            found = self._cache.find_checkpoint(scope, wanted[:fork])
-            if found and found[1] > ended:
-                last, length = [found[0]], found[1]
+            # Such a model resumes only at the end of a slot, or at a saved checkpoint.
+            whole_matches = [(count, slot) for count, slot in matches if count == len(slot.tokens)]
+            slot_end, whole_slot = _longest(whole_matches)
+            address, position = self._cache.find_checkpoint(scope, wanted[:fork]) or (None, 0)
+            if address and position > slot_end:
+                checkpoints = [address]
+                length = position
             else:
-                source, length = ended_slot, ended
-        if length <= live:
-            shared, spans = length, []
+                source = whole_slot
+                length = slot_end
+        if length <= in_pool:
+            shared = length
+            spans = []
         else:
-            shared = live - live % BLOCK
+            shared = in_pool - in_pool % BLOCK
             while shared and wanted[shared - 1] < 0:  # A tile is shared whole or not at all.
                 shared -= BLOCK
-            spans = spans[shared // BLOCK : -(-length // BLOCK)]
-        plan = RestorePlan(source if shared else None, shared, length, deque(spans + last), fork)
+            block_count = (length + BLOCK - 1) // BLOCK
+            spans = spans[shared // BLOCK : block_count]
+        plan = RestorePlan(source if shared else None, shared, length, deque(spans + checkpoints), fork)
         plan.tiers["pool"] = shared
         return plan
 
     def load(self, plan: RestorePlan, slot: Slot) -> bool | None:
-        """Load the plan's next entry. None: it is still on its way from disk. False: the plan has failed."""
+        """Load the plan's next entry. Returns None while the disk is reading it, or False on failure."""
         while len(plan.reads) < min(_READ_AHEAD, len(plan.entries)):
             address = plan.entries[len(plan.reads)]
             read = self._cache.read(address)
             plan.reads.append(("ram" if address in self._cache.ram.sizes else "disk", read))
             read.add_done_callback(lambda _: self._wake())
-        if not plan.reads[0][1].done():
+        tier, read = plan.reads[0]
+        if not read.done():
             return None
-        address, (tier, read) = plan.entries.popleft(), plan.reads.popleft()
+        plan.reads.popleft()
+        address = plan.entries.popleft()
         tokens = array("i", b"" if address.checkpoint else address.tokens)
         if not self._pool.evict_for(len(tokens)):
             return False
         load = self._backend.load_checkpoint if address.checkpoint else self._backend.load_span
         state = read.result()
-        if state == bytearray():  # An I/O error is not damage.
+        if state == bytearray():  # An I/O error. The file may be sound, so it is not deleted.
             self._cache.unlist_files([address])
             return False
         if state is None or not load(slot.id, state):
@@ -122,29 +128,32 @@ class PrefixRestorer:
         if not (self._backend.needs_checkpoints and self._cache.enabled):
             return set()
         is_end = np.isin(np.frombuffer(tokens, np.int32), list(self._backend.end_tokens))
-        turn_ends = [int(at) + 1 for at in np.flatnonzero(is_end)]
+        turn_ends = [int(index) + 1 for index in np.flatnonzero(is_end)]
         gap = self._pool.checkpoint_gap
         positions = turn_ends[-1:] or [len(tokens) - 1]
         if len(tokens) - positions[0] > _GENERATION_PROMPT:
             positions = [len(tokens) - _REWRITTEN_END]
         if gap == CLOSEST_CHECKPOINTS:
-            positions += turn_ends[:-3:-1]
+            positions += reversed(turn_ends[-2:])
         for position in reversed(turn_ends):
             if positions[-1] - position >= gap:
                 positions.append(position)
-        # These two are probably the end of a system prompt, which many chats will share.
-        positions += [position for position in turn_ends[:1] if position >= CLOSEST_CHECKPOINTS]
+        # The first turn's end and the fork are probably the end of a system prompt, which many chats share.
+        if turn_ends and turn_ends[0] >= CLOSEST_CHECKPOINTS:
+            positions.append(turn_ends[0])
         if plan.fork - plan.length >= CLOSEST_CHECKPOINTS:
             positions.append(plan.fork)
-        positions += range(max(gap, _LONGEST_GAP), len(tokens), max(gap, _LONGEST_GAP))
-        cells = np.flatnonzero(np.frombuffer(tokens, np.int32) < 0)
-        positions += [int(cell) + 2 for cell in cells[-1:]]  # For another question about the same pictures.
+        interval = max(gap, _LONGEST_GAP)
+        positions += range(interval, len(tokens), interval)
+        picture_cells = np.flatnonzero(np.frombuffer(tokens, np.int32) < 0)
+        if len(picture_cells):
+            positions.append(int(picture_cells[-1]) + 2)  # For another question about the same pictures.
         positions = [before_tile(tokens, min(position, len(tokens))) for position in positions]
         return {position for position in positions if plan.length + _NEAR <= position < len(tokens)}
 
 
 def _longest(matches: Sequence[tuple[int, Slot]]) -> tuple[int, Slot | None]:
-    """Of equal matches, an idle slot with nothing beyond the match can simply be taken over."""
+    """The longest match. A tie goes to an idle slot with the least beyond the match, to take it over."""
     if not matches:
         return 0, None
     return max(matches, key=lambda match: (match[0], not match[1].busy, -len(match[1].tokens)))

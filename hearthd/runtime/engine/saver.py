@@ -35,18 +35,22 @@ class IdleSaver:
 
     def save_between_steps(self, awaited: list[Slot]) -> bool:
         """A step changes the pool, so each call starts afresh and finds the first block that is missing."""
-        started, self._saving, pool = time.monotonic(), None, self._pool
+        started = time.monotonic()
+        self._saving = None
+        pool = self._pool
         unsaved = pool.unsaved()
         if urgent := [slot for slot in awaited if slot in unsaved]:
-            # Even if the disk is behind. The blocks then go to RAM alone, as they do in an eviction.
+            # This goes on even if the disk is behind. The blocks then go to RAM alone, as in an eviction.
             for _ in pool.save(urgent):
                 if time.monotonic() > started + _URGENT_SECONDS:
                     break
             return True
         # What a slot shares with a running job is saved when that job ends.
         due = [slot for slot in unsaved if len(slot.tokens) - pool.shared_with_busy(slot) > BLOCK]
-        if not due or self._next_at is None:
-            self._next_at = started + _DELAY_SECONDS if due else None
+        if not due:
+            self._next_at = None
+        elif self._next_at is None:
+            self._next_at = started + _DELAY_SECONDS
         elif started >= self._next_at and not self._cache.backlog():
             next(pool.save(due), None)
             self._next_at = started + (time.monotonic() - started) / _BUSY_SHARE

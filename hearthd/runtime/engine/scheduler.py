@@ -51,10 +51,12 @@ class BatchEntry:
         return self.count == self.seq.pending
 
     def batch_input(self, pool: Pool) -> BatchInput:
-        slot, start, picture = self.seq.slot, len(self.seq.slot.tokens), None
+        slot = self.seq.slot
+        start = len(slot.tokens)
         tokens = self.seq.job.tokens[start : start + self.count] + self.draft
-        if found := self.seq.tile:
-            first, tile = found
+        picture = None
+        if current_tile := self.seq.tile:
+            first, tile = current_tile
             assert tile.embeddings is not None
             rows = slice(start - first, start - first + self.count)
             positions = tile.positions(pool.position(slot, first))
@@ -62,6 +64,14 @@ class BatchEntry:
         outputs = 1 + len(self.draft) if self.complete else 0
         position = pool.position(slot, start)
         return BatchInput(slot.id, position, tokens, outputs, picture, len(self.draft), self.exact)
+
+
+def _awaits_encoding(seq: Sequence) -> bool:
+    """Whether the sequence has reached a tile that has no embeddings yet."""
+    if not seq.tile:
+        return False
+    _, tile = seq.tile
+    return tile.embeddings is None
 
 
 def _about_to_sample(entries: list[BatchEntry]) -> list[BatchEntry]:
@@ -116,7 +126,7 @@ class Scheduler:
             job.finish(reason, error)
 
     def forget(self, prefix: bytes) -> Future[None]:
-        """End the jobs of the scopes whose tag begins so, and drop all that is cached for them."""
+        """End the jobs of the scopes whose tag starts with `prefix`, and drop all that is cached for them."""
         for job in [*self.admission.running, *self.admission.waiting]:
             if tag_of(job.scope).startswith(prefix):
                 self.finish(job, "cancelled")
@@ -129,7 +139,7 @@ class Scheduler:
         self._cache.resize(budget.ram, budget.disk)
 
     def prefilling(self) -> list[Sequence]:
-        """Those that may read their prompts now, the most deserving first."""
+        """The sequences that may prefill in this step, in order of rank."""
         seqs = [seq for seq in self.admission.in_order() if seq.slot.restored and not seq.decoding]
         in_foreground = not all(job.background for job in self.admission.running)
         return [seq for seq in seqs if not (in_foreground and seq.job.background)]
@@ -137,7 +147,8 @@ class Scheduler:
     def step(self) -> bool:
         """Returns False when there is nothing to do until a message arrives."""
         if self.idle:
-            moved, may_hold = self._saver.save_a_block(), False
+            moved = self._saver.save_a_block()
+            may_hold = False
         else:
             started = time.perf_counter()
             saved = self._saver.save_between_steps(self.admission.awaited_saves)
@@ -145,15 +156,16 @@ class Scheduler:
             moved = self.admission.restore()
             if self.backend.idle_cells_cost and not self.admission.waiting:
                 self.pool.evict_saved()
-            present = len(self.admission.running)
+            running_before = len(self.admission.running)
             entries = self._schedule()
             self._ask_for_logits(entries)
             # Only tokens in the middle of an answer may be held back for coalescing.
             may_hold = bool(entries) and all(entry.seq.decoding for entry in entries)
             if entries:
                 self._run(entries)
-            may_hold = may_hold and len(self.admission.running) == present
-            moved = moved or saved or bool(entries) or len(self.admission.running) != present
+            running_changed = len(self.admission.running) != running_before
+            may_hold = may_hold and not running_changed
+            moved = moved or saved or bool(entries) or running_changed
             seconds = time.perf_counter() - started
             self._stats.step_seconds += seconds
         self._publish()
@@ -165,19 +177,21 @@ class Scheduler:
 
         `meanwhile` may take steps, and says whether it did anything.
         """
-        seq = next((seq for seq in self.prefilling() if seq.tile and seq.tile[1].embeddings is None), None)
+        seq = next(filter(_awaits_encoding, self.prefilling()), None)
         if not seq or not seq.tile:
             return False
-        job, running = seq.job, self.admission.running
+        job = seq.job
+        _, tile = seq.tile
+        running = self.admission.running
         self._coalescer.send()
 
         def outranked() -> bool:
             return job.background and any(
-                not other.background and not each.tile for other, each in running.items()
+                not other.job.background and not other.tile for other in running.values()
             )
 
         try:
-            self.encoder.encode(job, seq.tile[1], meanwhile, outranked)
+            self.encoder.encode(job, tile, meanwhile, outranked)
         except HearthError as error:
             self.finish(job, "error", error)
         return True
@@ -194,22 +208,22 @@ class Scheduler:
         self.backend.close()
 
     def _schedule(self) -> list[BatchEntry]:
+        """Build the next batch, preempting the lowest-ranked sequence until the batch fits in the pool."""
         while True:
             seqs = self.admission.in_order()
             ready = [seq for seq in seqs if seq.slot.restored]
             free_cells = self.pool.free_cells
             decodes = self._decode_entries([seq for seq in ready if seq.decoding])
             free_cells -= sum(entry.count for entry in decodes)
-            reading = [seq for seq in self.prefilling() if not seq.tile or seq.tile[1].embeddings is not None]
+            reading = [seq for seq in self.prefilling() if not _awaits_encoding(seq)]
             # A tile's rows need a batch to themselves, so they take turns with the decoding steps.
             if reading and reading[0].tile and not (decodes and self._sizer.decodes_due):
                 entry = self._tile_entry(reading[0], *reading[0].tile)
                 if self.pool.evict_for(entry.count):
                     return [entry]
             else:
-                prefills = self._prefill_entries(
-                    [seq for seq in reading if not seq.tile], decodes, free_cells
-                )
+                reading_text = [seq for seq in reading if not seq.tile]
+                prefills = self._prefill_entries(reading_text, decodes, free_cells)
                 if not ready or free_cells > 0 or (free_cells == 0 and decodes):
                     break
             self.admission.preempt(seqs[-1])
@@ -234,44 +248,47 @@ class Scheduler:
     ) -> list[BatchEntry]:
         if not seqs:
             return []
-        taken = sum(entry.count for entry in decodes)
-        small = self._sizer.slice(shared=True)
-        people = {seq.job.person_id for seq in self.prefilling()}  # With those who are at a picture.
+        decode_rows = sum(entry.count for entry in decodes)
+        shared_slice = self._sizer.slice(shared=True)
+        people = {seq.job.person_id for seq in self.prefilling()}  # Includes people who are at a picture.
         shared = bool(decodes or self._stats.cpu_share) or len(people) > 1 or seqs[0].job.spare
         # Decode rows count towards the slice, but cannot squeeze it out.
-        budget = max(self._sizer.slice(shared=shared) - taken, small // 2)
-        budget = min(budget, free_cells, self.backend.batch - taken)
+        budget = max(self._sizer.slice(shared=shared) - decode_rows, shared_slice // 2)
+        budget = min(budget, free_cells, self.backend.batch - decode_rows)
         entries: list[BatchEntry] = []
         for seq in seqs:
             done = len(seq.slot.tokens)
-            long = seq.pending > budget
-            stops = [*seq.checkpoints, *(at for at in seq.job.tiles if at > done)]
+            is_long = seq.pending > budget
+            later_tiles = [start for start in seq.job.tiles if start > done]
+            stops = [*seq.checkpoints, *later_tiles]
             count = min([budget, seq.pending, *(position - done for position in stops)])
             # A long prefill never joins a batch with a short one, whose first token it would delay.
             must_wait = bool(entries) or (bool(decodes) and self._sizer.decodes_due)
-            if count < 1 or (long and must_wait):
+            if count < 1 or (is_long and must_wait):
                 break
             entries.append(BatchEntry(seq, count))
-            budget = min(budget - count, max(small, 2 * count))
+            budget = min(budget - count, max(shared_slice, 2 * count))
         return entries
 
     def _add_drafts(self, entries: list[BatchEntry], free_cells: int) -> None:
-        backend, alone = self.backend, len(entries) == 1
+        backend = self.backend
+        alone = len(entries) == 1
         if not (backend.can_rewind or (alone and entries[0].seq.decoding)):
             return
         rows = sum(entry.count for entry in entries)
-        spare = min(free_cells, WIDEST + 1 - len(entries), backend.batch - rows)
+        spare_rows = min(free_cells, WIDEST + 1 - len(entries), backend.batch - rows)
         seconds = self._costs.at(sum(len(entry.seq.slot.tokens) for entry in entries))
         replay = 0.0 if backend.can_rewind else backend.costs.per_row
         for entry in _about_to_sample(entries):
-            job, slot = entry.seq.job, entry.seq.slot
+            job = entry.seq.job
+            slot = entry.seq.slot
             with self._failing_alone(entry, entries):
                 position = self.pool.position(slot, len(slot.tokens)) + entry.count - 1
-                step = Step(spare, len(entries), rows, seconds, replay)
+                step = Step(spare_rows, len(entries), rows, seconds, replay)
                 drafter = backend.drafter if alone and entry.seq.decoding else None
                 entry.draft = self._decoder(job).draft(Chat(slot.id, job.tokens, position), step, drafter)
                 rows += len(entry.draft)
-                spare -= len(entry.draft)
+                spare_rows -= len(entry.draft)
 
     def _ask_for_logits(self, entries: list[BatchEntry]) -> None:
         for entry in _about_to_sample(entries):
@@ -323,7 +340,8 @@ class Scheduler:
                 self._sizer.interrupted(seconds)
             return
         if not prefills:
-            self._costs.ran(sum(each.position for each in inputs), rows, seconds)
+            depth = sum(batch_input.position for batch_input in inputs)
+            self._costs.ran(depth, rows, seconds)
         held_up = decodes and any(not entry.complete for entry in prefills)
         if inputs[0].picture:
             held_up = any(seq.decoding for seq in self.admission.running.values())
@@ -338,7 +356,9 @@ class Scheduler:
                 self._fail(entry.seq, error)
 
     def _deliver(self, entry: BatchEntry, start: int, logits: list[Logits]) -> None:
-        seq, job, usage = entry.seq, entry.seq.job, entry.seq.job.usage
+        seq = entry.seq
+        job = seq.job
+        usage = job.usage
         done = start + entry.count
         if start < len(job.prompt):
             read = min(done, len(job.prompt))
@@ -359,9 +379,9 @@ class Scheduler:
         accepted = decoder.advance(logits, entry.draft)
         self._stats.completion_tokens += usage.completion_tokens - before
         if entry.draft:
-            # A recurrent state goes back to before the step, and the next one feeds what stood again.
-            stands = self.backend.can_rewind or accepted == len(entry.draft)
-            self.pool.cut(seq.slot, done + accepted if stands else start)
+            # A recurrent state goes back to before the step, and the next step refeeds the accepted tokens.
+            keeps_step = self.backend.can_rewind or accepted == len(entry.draft)
+            self.pool.cut(seq.slot, done + accepted if keeps_step else start)
             self._stats.drafted_tokens += len(entry.draft)
             self._stats.accepted_draft_tokens += accepted
         if decoder.ended:
@@ -377,6 +397,8 @@ class Scheduler:
     def _publish(self) -> None:
         stats = self._stats
         stats.record_progress()
-        stats.waiting, stats.running = len(self.admission.waiting), len(self.admission.running)
+        stats.waiting = len(self.admission.waiting)
+        stats.running = len(self.admission.running)
         stats.pool_tokens = self.pool.used(busy_only=True)
-        stats.ram_cache_bytes, stats.disk_cache_bytes = self._cache.ram.used, self._cache.files.used
+        stats.ram_cache_bytes = self._cache.ram.used
+        stats.disk_cache_bytes = self._cache.files.used

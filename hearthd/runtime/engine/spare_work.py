@@ -71,7 +71,7 @@ class SpareWork:
                 self.add(task.scope, task.build)
 
     def forget(self, prefix: bytes = b"") -> None:
-        """Drops the tasks of the scopes whose tag begins so, which by default is all."""
+        """Drops the tasks of the scopes whose tag starts with `prefix`. The default drops every task."""
         self.make_way()
         for task in list(self._waiting):
             if tag_of(task.scope).startswith(prefix):

@@ -46,7 +46,7 @@ def position_of(tokens: array[int], index: int) -> int:
 
 
 def before_tile(tokens: Sequence[int], length: int) -> int:
-    """The longest prefix within `length` that ends in text. A sequence can resume only from such a one."""
+    """The longest prefix within `length` that ends in text. A sequence cannot resume inside a tile."""
     while length and tokens[length - 1] < 0:
         length -= 1
     return length

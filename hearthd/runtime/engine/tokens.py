@@ -10,7 +10,8 @@ TOKEN_BYTES = 4
 
 
 def common_prefix(a: array[int] | bytes, b: array[int] | bytes) -> int:
-    left, right = np.frombuffer(a, np.int32), np.frombuffer(b, np.int32)
+    left = np.frombuffer(a, np.int32)
+    right = np.frombuffer(b, np.int32)
     length = min(len(left), len(right))
     if not length:
         return 0

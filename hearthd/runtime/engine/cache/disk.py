@@ -73,20 +73,20 @@ class Disk:
 
     def scan(self) -> list[tuple[Address, int]]:
         """Every entry and the size of its state, least recently used first."""
-        found = []
+        entries = []
         for path in self._folder.glob("*.part"):
             self._unlink(path)
         for path in self._folder.glob("*.kv"):
             try:
                 with path.open("rb") as file:
                     address, size, _ = _read_header(file)
-                    found.append((os.fstat(file.fileno()).st_mtime_ns, address, size))
+                    entries.append((os.fstat(file.fileno()).st_mtime_ns, address, size))
             except (ValueError, struct.error):
                 self._unlink(path)
             except OSError as error:  # No sign of damage: the file may be readable at the next start.
                 log.warning("Cannot read the prompt cache file %s: %s", path.name, error.strerror)
-        found.sort(key=lambda row: row[0])
-        return [(address, size) for _, address, size in found]
+        entries.sort(key=lambda entry: entry[0])
+        return [(address, size) for _, address, size in entries]
 
     @property
     def behind(self) -> bool:
@@ -119,8 +119,10 @@ class Disk:
     def _write(self, address: Address, state: bytearray) -> None:
         path = self._folder / address.file_name
         part = path.with_suffix(".part")
-        sizes = len(address.tokens), len(state)
-        header = _HEADER.pack(_MAGIC, address.checkpoint, address.parent, *sizes, address.checksum(state))
+        checksum = address.checksum(state)
+        header = _HEADER.pack(
+            _MAGIC, address.checkpoint, address.parent, len(address.tokens), len(state), checksum
+        )
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with os.fdopen(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -138,7 +140,8 @@ class Disk:
             self._backlog.pop(address, None)
 
     def _read(self, address: Address) -> bytearray | None:
-        if (state := self._backlog.get(address)) is not None:
+        state = self._backlog.get(address)
+        if state is not None:
             return state
         try:
             with (self._folder / address.file_name).open("rb") as file:

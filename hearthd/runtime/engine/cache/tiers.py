@@ -26,7 +26,7 @@ def _hash(data: bytes) -> bytes:
 
 
 class Tier:
-    """Sizes in order of use, within a budget."""
+    """The sizes of the entries in RAM or on disk, least recently used first, kept within a budget."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -77,24 +77,25 @@ class PromptCache:
         return self.ram.budget > 0 or self.files.budget > 0
 
     def resize(self, ram_budget: int, disk_budget: int) -> None:
-        self.ram.budget, self.files.budget = ram_budget, disk_budget if self._disk else 0
+        self.ram.budget = ram_budget
+        self.files.budget = disk_budget if self._disk else 0
         for tier, evict in ((self.files, self._leave_disk), (self.ram, self._leave_ram)):
             while tier.used > tier.budget:
                 evict(next(iter(tier.sizes)))
 
     def find_spans(self, scope: str, tokens: array[int]) -> tuple[list[Address], int]:
         """The blocks that cover the longest known prefix, and its length. The last may run on past it."""
-        found: list[Address] = []
+        addresses: list[Address] = []
         length = 0
         for parent, block in self._blocks(scope, tokens):
-            near = self._neighbours(parent, block)
-            matched, best = max(((common_prefix(block, other), other) for other in near), default=(0, b""))
+            matches = [(common_prefix(block, other), other) for other in self._neighbours(parent, block)]
+            matched, best = max(matches, default=(0, b""))
             if matched:
-                found.append(Address(False, parent, best))
+                addresses.append(Address(False, parent, best))
                 length += matched
             if matched < BLOCK:
                 break
-        return found, length
+        return addresses, length
 
     def find_checkpoint(self, scope: str, tokens: array[int]) -> tuple[Address, int] | None:
         """The latest checkpoint within `tokens`, and its position."""
@@ -119,7 +120,7 @@ class PromptCache:
         self, scope: str, tokens: array[int], save: Callable[[int, int], bytearray]
     ) -> Iterator[None]:
         """Save the blocks that are missing, pausing after each so that the caller can stop early."""
-        path: dict[Address, None] = {}  # An ordered set. Saving a block must not evict one before it.
+        path: dict[Address, None] = {}  # An ordered set of the blocks so far, which saving must not evict.
         for number, (parent, block) in enumerate(self._blocks(scope, tokens)):
             near = self._neighbours(parent, block)
             known = next((other for other in near if other.startswith(block)), None)
@@ -128,7 +129,7 @@ class PromptCache:
             if known:
                 self.touch([address])
                 continue
-            # This block extends the last turn's partial one, which is no longer needed.
+            # If this block extends the last turn's partial block, the partial block is no longer needed.
             for other in near:
                 if block.startswith(other):
                     self.discard(Address(False, parent, other))
@@ -148,13 +149,14 @@ class PromptCache:
             self._add(address, save())
 
     def find_tile(self, scope: str, ids: list[int]) -> bytearray | None:
-        """A tile's embeddings, which serve wherever its picture moves in a prompt. It waits for the disk."""
+        """A tile's embeddings, which are valid anywhere in a prompt. This call waits for the disk."""
         address = self._tile_address(scope, ids)
         self.touch([address])
         return self.read(address).result()
 
     def add_tile(self, scope: str, ids: list[int], embeddings: bytearray) -> None:
-        self.discard(address := self._tile_address(scope, ids))  # Its file may have been unreadable.
+        address = self._tile_address(scope, ids)
+        self.discard(address)  # The tile may be listed with a file that could not be read.
         self._add(address, embeddings)
 
     def promote(self, address: Address, state: bytearray) -> None:
@@ -175,17 +177,18 @@ class PromptCache:
         self._leave_disk(address)
 
     def forget(self, prefix: bytes) -> Future[None]:
-        """Discard all whose tag begins so. The future resolves when the files are gone."""
-        for address in [
-            each for each in (*self._states, *self.files.sizes) if each.parent.startswith(prefix)
-        ]:
-            self.discard(address)
-        nothing: Future[None] = Future()
-        nothing.set_result(None)
-        return self._disk.caught_up() if self._disk else nothing
+        """Discard the entries whose tag starts with `prefix`. The future resolves when the files are gone."""
+        for address in [*self._states, *self.files.sizes]:
+            if address.parent.startswith(prefix):
+                self.discard(address)
+        if self._disk:
+            return self._disk.caught_up()
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     def unlist_files(self, addresses: Iterable[Address]) -> None:
-        """They are written again if their tokens are computed again. Until then the files stay."""
+        """Stop using these files without deleting them. Computing their tokens again rewrites them."""
         for address in addresses:
             if self.files.remove(address):
                 self._reindex(address)
@@ -195,7 +198,7 @@ class PromptCache:
             self._leave_disk(address)
 
     def backlog(self) -> Future[None] | None:
-        """If too much awaits a slow disk: a future that resolves when it has caught up."""
+        """If the disk is far behind, a future that resolves when it has caught up. Otherwise None."""
         return self._disk.caught_up() if self._disk and self._disk.behind else None
 
     def wait_for_disk(self) -> None:
@@ -220,16 +223,13 @@ class PromptCache:
             parent = tag + _hash(parent + block)
 
     def _tile_address(self, scope: str, ids: list[int]) -> Address:
-        return Address(
-            True,
-            tag_of(scope) + _hash(f"{self._identity}\0{scope}\0tiles".encode()),
-            _hash(array("i", ids).tobytes()),
-        )
+        parent = tag_of(scope) + _hash(f"{self._identity}\0{scope}\0tiles".encode())
+        return Address(checkpoint=True, parent=parent, tokens=_hash(array("i", ids).tobytes()))
 
     def _neighbours(self, parent: bytes, block: bytes) -> list[bytes]:
         siblings = self._index.get((False, parent), [])
-        at = bisect.bisect_left(siblings, block)
-        return siblings[max(0, at - 1) : at + 1]
+        index = bisect.bisect_left(siblings, block)
+        return siblings[max(0, index - 1) : index + 1]
 
     def _holds(self, address: Address) -> bool:
         return address in self._states or address in self.files.sizes
@@ -241,13 +241,10 @@ class PromptCache:
         self._reindex(address)
 
     def _write(self, address: Address, state: bytearray, keep: Container[Address] = ()) -> None:
-        disk = self._disk
-        if (
-            disk
-            and not (disk.behind or is_temporary(address.parent))
-            and self.files.add(address, address.file_size(len(state)), self._leave_disk, keep)
-        ):
-            disk.write(address, state)
+        if not self._disk or self._disk.behind or is_temporary(address.parent):
+            return
+        if self.files.add(address, address.file_size(len(state)), self._leave_disk, keep):
+            self._disk.write(address, state)
 
     def _leave_ram(self, address: Address) -> None:
         if self.ram.remove(address):
@@ -262,8 +259,12 @@ class PromptCache:
     def _reindex(self, address: Address) -> None:
         key = address.checkpoint, address.parent
         siblings = self._index.setdefault(key, [])
-        at = bisect.bisect_left(siblings, address.tokens)
-        listed = siblings[at : at + 1] == [address.tokens]
-        siblings[at : at + listed] = [address.tokens] if self._holds(address) else []
+        index = bisect.bisect_left(siblings, address.tokens)
+        is_listed = index < len(siblings) and siblings[index] == address.tokens
+        is_held = self._holds(address)
+        if is_held and not is_listed:
+            siblings.insert(index, address.tokens)
+        elif is_listed and not is_held:
+            del siblings[index]
         if not siblings:
             del self._index[key]
