@@ -60,14 +60,15 @@ class Context:
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model.pointer))
         self.state_size: int = llama_cpp.llama_model_n_embd_out(model.pointer)
         if model.adapter and adapted:
-            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(model.adapter[0])
-            llama_cpp.llama_set_adapters_lora(
-                self.pointer, adapters, 1, (ctypes.c_float * 1)(model.adapter[1])
-            )
+            adapter, scale = model.adapter
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(adapter)
+            scales = (ctypes.c_float * 1)(scale)
+            llama_cpp.llama_set_adapters_lora(self.pointer, adapters, 1, scales)
 
     def fill(self, inputs: Sequence[BatchInput], states: Sequence[Vector] = ()) -> list[range]:
         """Returns, for each input, the rows that will have output. A head needs a state for each row."""
-        batch, position = self._batch, llama_cpp.llama_pos()
+        batch = self._batch
+        position = llama_cpp.llama_pos()
         pointer = ctypes.byref(position)
         outputs = []
         _clear(batch)
@@ -75,14 +76,15 @@ class Context:
             row = -1
             if batch_input.picture:
                 self._add_embeddings(batch_input.sequence, batch_input.picture)
-            for offset, token in enumerate(() if batch_input.picture else batch_input.tokens):
-                row = _add_token(batch, batch_input.sequence, token)
-                if row < 0:
-                    raise HearthError(
-                        f"llama.cpp refused a token (error {row}).", status=500, code="model_error"
-                    )
-                position.value = batch_input.position + offset
-                _set_position(batch, row, pointer)
+            else:
+                for offset, token in enumerate(batch_input.tokens):
+                    row = _add_token(batch, batch_input.sequence, token)
+                    if row < 0:
+                        raise HearthError(
+                            f"llama.cpp refused a token (error {row}).", status=500, code="model_error"
+                        )
+                    position.value = batch_input.position + offset
+                    _set_position(batch, row, pointer)
             outputs.append(range(row + 1 - batch_input.outputs, row + 1))
             for row in outputs[-1]:
                 _set_output(batch, row, True)
@@ -96,7 +98,7 @@ class Context:
         return _floats(_get_logits(self.pointer, row), self.vocab_size)
 
     def give_states(self, *, every_row: bool) -> None:
-        """From now on, for rows with output or for all."""
+        """Make later runs keep hidden states: for every row, or only for the rows with output."""
         llama_cpp.llama_set_embeddings_nextn(self.pointer, True, not every_row)
 
     def state(self, row: int) -> Vector:
@@ -104,7 +106,7 @@ class Context:
         return _floats(_get_state(self.pointer, row), self.state_size).copy()
 
     def remove(self, sequence: int, position: int) -> bool:
-        """From that position on. False if a recurrent state cannot go back."""
+        """Remove a sequence's cells from `position` on. Returns False if a recurrent state cannot go back."""
         return bool(_remove(self.memory, sequence, position, -1))
 
     def _add_embeddings(self, sequence: int, rows: PictureRows) -> None:

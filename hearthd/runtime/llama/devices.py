@@ -8,7 +8,11 @@ from hearthd.errors import HearthError
 from hearthd.runtime.llama import native
 from hearthd.runtime.llama.native import ggml
 
-CPU, GPU, INTEGRATED_GPU = 0, 1, 2  # ggml_backend_dev_type
+# ggml_backend_dev_type
+CPU = 0
+GPU = 1
+INTEGRATED_GPU = 2
+
 _DRIVER_CONTEXT = 400 << 20  # An estimate: it varies with the card and the driver.
 
 
@@ -26,15 +30,17 @@ class Device:
 
     @property
     def free_memory(self) -> int:
-        """Asking starts CUDA on that GPU, which takes memory. So ask only one that will be used."""
-        handle, free, total = ctypes.c_void_p, ctypes.c_size_t(), ctypes.c_size_t()
+        """Asking starts CUDA on that GPU, which takes memory. So ask only a device that will be used."""
+        handle = ctypes.c_void_p
+        free = ctypes.c_size_t()
+        total = ctypes.c_size_t()
         memory = ggml("ggml_backend_dev_memory", None, handle, handle, handle)
         memory(self.pointer, ctypes.byref(free), ctypes.byref(total))
         return free.value
 
     @property
     def overhead(self) -> int:
-        """What its driver takes for each process that uses it, which llama.cpp does not count."""
+        """The memory that the driver takes for each process on this device. llama.cpp does not count it."""
         return _DRIVER_CONTEXT if is_cuda(self.name) else 0
 
     @property
@@ -44,26 +50,25 @@ class Device:
 
 def describe(pointer: int) -> Device:
     handle = ctypes.c_void_p
-    name, description = (
-        ggml(f"ggml_backend_dev_{part}", ctypes.c_char_p, handle)(pointer).decode(errors="replace")
-        for part in ("name", "description")
-    )
+    name = ggml("ggml_backend_dev_name", ctypes.c_char_p, handle)(pointer)
+    description = ggml("ggml_backend_dev_description", ctypes.c_char_p, handle)(pointer)
     kind = ggml("ggml_backend_dev_type", ctypes.c_int, handle)(pointer)
-    return Device(pointer, kind, name, description)
+    return Device(pointer, kind, name.decode(errors="replace"), description.decode(errors="replace"))
 
 
 def all_devices() -> list[Device]:
-    """This machine's. `rpc.py` finds the workers'."""
+    """This machine's devices. `rpc.py` finds the workers' devices."""
     native.start()
     device = ggml("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
-    return [describe(device(number)) for number in range(ggml("ggml_backend_dev_count", ctypes.c_size_t)())]
+    count = ggml("ggml_backend_dev_count", ctypes.c_size_t)()
+    return [describe(device(number)) for number in range(count)]
 
 
 def choose_devices(names: Sequence[str], present: Sequence[Device]) -> list[Device]:
     """The devices to offload to: those named, or else every GPU and worker."""
     usable = [device for device in present if device.kind in (GPU, INTEGRATED_GPU)]
     if not names:
-        # An integrated GPU would only slow a real one down.
+        # An integrated GPU would only slow a graphics card down.
         has_card = any(device.kind == GPU and not device.is_worker for device in usable)
         return [device for device in usable if device.kind == GPU or not has_card]
     by_name = {device.name.lower(): device for device in usable}

@@ -20,8 +20,10 @@ from hearthd.runtime.llama.placement import Placement
 
 log = logging.getLogger(__name__)
 
-_SHARING = "gemma4-assistant"
-_INSIDE = ("qwen35", "qwen35moe")  # Others' heads need wiring that has not been checked against llama.cpp's.
+_SHARING = "gemma4-assistant"  # The architecture of a head that attends to the model's own cells.
+# Architectures whose head is inside the model's file. Other heads need wiring that has not been checked
+# against llama.cpp's.
+_INSIDE = ("qwen35", "qwen35moe")
 _PADDING = 128  # Tokens by which the sizes of one family's vocabularies differ.
 
 
@@ -29,8 +31,10 @@ class DrafterLoader:
     """A bad head costs only speed. A draft model that the owner has named is an error if it cannot serve."""
 
     def __init__(self, spec: ProcessSpec, placement: Placement) -> None:
-        self._placement, self._name = placement, spec.file.name
-        settings, named = spec.settings, spec.settings.draft_model
+        self._placement = placement
+        self._name = spec.file.name
+        settings = spec.settings
+        named = settings.draft_model
         self._is_named = bool(named)
         self._path: Path | None = None
         self._dry_loaded: dict[object, LlamaModel] = {}
@@ -63,12 +67,15 @@ class DrafterLoader:
         return self._path is not None and not self._sharing
 
     def memory(self, target: Context, params: Any, layout: Layout) -> Memory:
-        """Beside the model's own, which holds the weights of a head that is inside it."""
+        """The drafter's memory. The weights of a head inside the model are counted with the model."""
         with self._tolerantly():
-            if self._path and (key := self._placement.beside(layout)) not in self._dry_loaded:
-                model = self._dry_loaded[key] = self._placement.load_beside(self._path, layout, dry=True)
-                self._check(model, target.model)
-            model = self._dry_loaded[key] if self._path else target.model
+            model = target.model
+            if self._path:
+                device = self._placement.beside(layout)
+                if device not in self._dry_loaded:
+                    self._dry_loaded[device] = self._placement.load_beside(self._path, layout, dry=True)
+                    self._check(self._dry_loaded[device], target.model)
+                model = self._dry_loaded[device]
             with contextlib.closing(Context(model, self._params(target, params))) as context:
                 needs = footprint.breakdown(context, with_weights=bool(self._path))[0]
             shortlist = self._placement.shortlist_bytes(model, layout) if self._has_own_logits else 0
@@ -83,9 +90,10 @@ class DrafterLoader:
             self._check(model, target.model)
             if self._has_own_logits:
                 self._placement.give_shortlist(model, layout)
-            kind = drafters.SharingHead if self._sharing else drafters.Head
+            head_class = drafters.SharingHead if self._sharing else drafters.Head
+            drafter_class = head_class if self._is_head else drafters.DraftModel
             context = Context(model, self._params(target, params), adapted=False)
-            drafter = (kind if self._is_head else drafters.DraftModel)(context, target)
+            drafter = drafter_class(context, target)
             drafter.measure()
             log.info("%s drafts with %s", self._name, self._path.name if self._path else "its own head")
             return drafter
@@ -108,41 +116,47 @@ class DrafterLoader:
             self.go_without(error.message)
 
     def _params(self, target: Context, params: Any) -> Any:
-        """From the model's own."""
+        """Adapt the model's context parameters for the drafter, in place."""
         if self._is_head:
-            params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, target.pointer
+            params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+            params.ctx_other = target.pointer
         if self._sharing:
             params.n_batch = params.n_ubatch = params.n_seq_max
         else:
-            params.n_ctx, params.n_seq_max, params.swa_full = drafters.CELLS, 2, True
+            params.n_ctx = drafters.CELLS
+            params.n_seq_max = 2
+            params.swa_full = True
             params.n_batch = params.n_ubatch = drafters.OPENING
             params.type_k = params.type_v = llama_cpp.GGML_TYPE_F16
         params.n_outputs_max = params.n_seq_max
         return params
 
     def _check(self, model: LlamaModel, target: LlamaModel) -> None:
-        """llama.cpp ends the process over a head of another shape."""
+        """Refuse a drafter that does not suit the model. llama.cpp would abort on a head of another shape."""
         if model is target:
             return
-        ours, theirs = (llama_cpp.llama_model_get_vocab(each.pointer) for each in (model, target))
-        sizes = [llama_cpp.llama_vocab_n_tokens(each) for each in (ours, theirs)]
+        vocab = llama_cpp.llama_model_get_vocab(model.pointer)
+        target_vocab = llama_cpp.llama_model_get_vocab(target.pointer)
+        size = llama_cpp.llama_vocab_n_tokens(vocab)
+        target_size = llama_cpp.llama_vocab_n_tokens(target_vocab)
+        common_size = min(size, target_size)
         text_of = llama_cpp.llama_vocab_get_text
         # Some conversions rename a few special tokens. That can only cost a guess.
-        sample = range(0, min(sizes), max(1, min(sizes) // 2000))
-        unlike = [token for token in sample if text_of(ours, token) != text_of(theirs, token)]
-        if max(sizes) - min(sizes) > _PADDING or len(unlike) > len(sample) // 100:
-            cause = (
-                f"token {unlike[0]} differs"
-                if sizes[0] == sizes[1]
-                else "{:,} tokens for {:,}".format(*sizes)
-            )
+        sample = range(0, common_size, max(1, common_size // 2000))
+        unlike = [token for token in sample if text_of(vocab, token) != text_of(target_vocab, token)]
+        if abs(size - target_size) > _PADDING or len(unlike) > len(sample) // 100:
+            if size == target_size:
+                cause = f"token {unlike[0]} differs"
+            else:
+                cause = f"{size:,} tokens for {target_size:,}"
             raise HearthError(
                 f"{model.path.name} has another vocabulary than {self._name} ({cause}). Choose a small "
                 "model of the same family."
             )
-        widths = {llama_cpp.llama_model_n_embd_out(each.pointer) for each in (model, target)}
+        width = llama_cpp.llama_model_n_embd_out(model.pointer)
+        target_width = llama_cpp.llama_model_n_embd_out(target.pointer)
         family = (model.metadata("general.architecture") or "").removesuffix("-assistant")
-        if self._is_head and (len(widths) > 1 or family != target.metadata("general.architecture")):
+        if self._is_head and (width != target_width or family != target.metadata("general.architecture")):
             raise HearthError(f"{model.path.name} is the head of another model.")
 
 

@@ -1,7 +1,7 @@
 """Drafters that run on llama.cpp: a draft model, and the two kinds of head that models ship with.
 
-Each follows one answer at a time. With more, a step's rows are better spent on the answers themselves.
-None reads a prompt before the first token, or more than the chat's end.
+A drafter follows one answer at a time. With several answers, a step's rows are better spent on the answers
+themselves. A drafter reads only the end of a chat, and only after the answer's first token.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from hearthd.runtime.llama.context import Context, Vector
 log = logging.getLogger(__name__)
 
 CELLS = 768
-OPENING = 256  # Tokens that it reads of a chat that is new to it, or that has outgrown its cells.
+OPENING = 256  # The tokens that a drafter reads of a new chat, or of a chat that has outgrown CELLS.
 _TIMED_ROWS = 16
 _EXPECTED = 0.7
 # How often a guess is right, if the drafter gave it at least this probability. The highest comes first.
@@ -37,11 +37,12 @@ class DraftModel:
     """A small model with the same vocabulary."""
 
     def __init__(self, context: Context, target: Context) -> None:
-        self._context, self._target = context, target
-        # A recurrent state cannot go back, so guesses are made in a copy.
-        self._guessing_in = int(context.model.is_recurrent)
+        self._context = context
+        self._target = target
+        # The sequence in which to guess. A recurrent state cannot go back, so it is copied to sequence 1.
+        self._guessing_in = 1 if context.model.is_recurrent else 0
         self._sequence = self._start = 0
-        self._held = array("i")  # The chat's tokens from `_start`, as far as it has read them.
+        self._held = array("i")  # The chat's tokens from `_start`, as far as the drafter has read them.
         self._failed = False
         self._acceptance = Acceptance(_EXPECTED, _MEMORY)
         self._by_confidence = {
@@ -70,20 +71,22 @@ class DraftModel:
         self._context.close()
 
     def propose(self, chat: Chat) -> Proposal | None:
-        end, earliest = len(chat.tokens), self._earliest(chat)
+        end = len(chat.tokens)
+        earliest = self._earliest(chat)
         if self._failed or earliest >= end:
             return None
         start = self._start
         kept = common_prefix(self._held, chat.tokens[start:-1]) if chat.sequence == self._sequence else 0
         stuck = self._guessing_in and kept < len(self._held)
         if not kept or stuck or start + kept < earliest or end - start > CELLS - WIDEST:
-            start, kept = earliest, 0
+            start = earliest
+            kept = 0
         reading = (end - start - kept - 1) * self._row_seconds
         guesses = self._safely(self._guesses(chat, start, kept))
         return Proposal(guesses, self._acceptance, self.seconds, reading)
 
     def _earliest(self, chat: Chat) -> int:
-        """The index of the first token that it could read now."""
+        """The index of the earliest token from which the drafter could read the chat."""
         tail = np.frombuffer(chat.tokens[-OPENING:], np.int32)
         unreadable = np.flatnonzero((tail < 0) | (tail >= self._context.vocab_size))
         return len(chat.tokens) - len(tail) + (int(unreadable[-1]) + 1 if len(unreadable) else 0)
@@ -96,17 +99,21 @@ class DraftModel:
             log.warning("Answers go on without the draft model: %s", error)
 
     def _guesses(self, chat: Chat, start: int, kept: int) -> Iterator[Guess]:
-        context, unread = self._context, chat.tokens[start + kept :]
+        context = self._context
+        unread = chat.tokens[start + kept :]
         if self._guessing_in:
             context.remove(self._guessing_in, 0)
         context.remove(0, kept)
-        self._sequence, self._start, self._held = chat.sequence, start, chat.tokens[start:]
+        self._sequence = chat.sequence
+        self._start = start
+        self._held = chat.tokens[start:]
         guess = self._run(0, kept, unread, self._states(chat, len(unread)))
         if self._guessing_in:
             llama_cpp.llama_memory_seq_cp(context.memory, 0, self._guessing_in, -1, -1)
         for position in range(len(self._held), len(self._held) + WIDEST):
             yield guess
-            if not (states := self._own_state()) and not self._guessing_in:
+            states = self._own_state()
+            if not states and not self._guessing_in:
                 self._held.append(guess.token)
             guess = self._run(self._guessing_in, position, [guess.token], states)
 
@@ -134,30 +141,42 @@ class DraftModel:
 
 
 class Head(DraftModel):
-    """It reads each token with the model's state before it, into cells of its own, as Qwen3.5's does."""
+    """A head like Qwen3.5's. It reads each token, with the model's state before it, into its own cells."""
 
     needs_every_row = True
 
     def __init__(self, context: Context, target: Context) -> None:
         super().__init__(context, target)
         self._guessing_in = 0
-        for each in (target, context):
-            each.give_states(every_row=self.needs_every_row)
+        target.give_states(every_row=self.needs_every_row)
+        context.give_states(every_row=self.needs_every_row)
         self._seen: deque[tuple[int, Vector]] = deque(maxlen=OPENING + WIDEST + 1)  # Tokens and their states.
-        self._seen_in = self._seen_until = 0  # The sequence, and the position after the last.
+        self._seen_in = 0  # The sequence that `_seen` comes from.
+        self._seen_until = 0  # The position after the last token of `_seen`.
 
     def ran(self, inputs: Sequence[BatchInput]) -> None:
-        first, seen = inputs[0], self._seen
-        follows = first.sequence == self._seen_in and 0 <= self._seen_until - first.position <= len(seen)
-        for _ in range(self._seen_until - first.position if follows else len(seen)):
-            seen.pop()
+        first = inputs[0]
+        seen = self._seen
+        overlap = self._seen_until - first.position
+        follows = first.sequence == self._seen_in and 0 <= overlap <= len(seen)
+        if follows:
+            for _ in range(overlap):
+                seen.pop()
+        else:
+            seen.clear()
         count = len(first.tokens)
-        wanted = 0 if first.picture or len(inputs) > 1 else count if self.needs_every_row else first.outputs
+        if first.picture or len(inputs) > 1:
+            wanted = 0
+        elif self.needs_every_row:
+            wanted = count
+        else:
+            wanted = first.outputs
         if wanted < count:
             seen.clear()
         rows = range(count - min(wanted, OPENING + 1), count)
         seen.extend((first.tokens[row], self._target.state(row)) for row in rows)
-        self._seen_in, self._seen_until = first.sequence, first.position + count
+        self._seen_in = first.sequence
+        self._seen_until = first.position + count
 
     def forget(self, sequence: int) -> None:
         super().forget(sequence)
@@ -165,14 +184,15 @@ class Head(DraftModel):
             self._seen.clear()
 
     def _earliest(self, chat: Chat) -> int:
-        end, usable = len(chat.tokens), self._usable(chat)
+        end = len(chat.tokens)
+        usable = self._usable(chat)
         tokens = array("i", [token for token, _ in usable])
         if not tokens or tokens != chat.tokens[end - 1 - len(tokens) : -1]:
             return end
         return 0 if len(tokens) == end - 1 < OPENING else end - min(len(tokens), OPENING)
 
     def _usable(self, chat: Chat) -> list[tuple[int, Vector]]:
-        """What it has seen before the chat's last token. The rest was a wrong draft."""
+        """The tokens and states seen before the chat's last token. Later ones came from a wrong draft."""
         beyond = self._seen_until - chat.position
         if chat.sequence != self._seen_in or not 0 <= beyond < len(self._seen):
             return []
@@ -189,7 +209,7 @@ class Head(DraftModel):
 
 
 class SharingHead(Head):
-    """It attends to the model's own cells and keeps none, as Gemma 4's does."""
+    """A head like Gemma 4's. It attends to the model's cells, and keeps no cells of its own."""
 
     needs_every_row = False
 
@@ -205,7 +225,7 @@ class SharingHead(Head):
             guess = self._run(chat.sequence, chat.position, [guess.token], self._own_state())
 
     def measure(self) -> None:
-        """With nothing to attend to, its numbers would not be finite."""
+        """The model gets a token first. With nothing to attend to, the head's numbers would not be finite."""
         self._target.fill([BatchInput(0, 0, [0], 1)])
         self._target.process(llama_cpp.LLAMA_PROCESS_TYPE_DECODE)
         self.seconds = min(timeit.repeat(lambda: self._run(0, 1, [0], self._blank_states(1)), number=1))

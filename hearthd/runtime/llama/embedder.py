@@ -38,14 +38,12 @@ def dimensions(model: LlamaModel) -> int:
 
 
 def separator(model: LlamaModel) -> list[int]:
-    """What a reranker wants between a query's closing token and the document. XLM-RoBERTa has a second."""
+    """The tokens between a query's closing token and the document. XLM-RoBERTa wants a second separator."""
     vocab = llama_cpp.llama_model_get_vocab(model.pointer)
-    both = llama_cpp.llama_vocab_get_add_eos(vocab) and llama_cpp.llama_vocab_get_add_sep(vocab)
-    return (
-        [llama_cpp.llama_vocab_sep(vocab)]
-        if both and model.metadata("tokenizer.ggml.model") != "bert"
-        else []
-    )
+    adds_both = llama_cpp.llama_vocab_get_add_eos(vocab) and llama_cpp.llama_vocab_get_add_sep(vocab)
+    if adds_both and model.metadata("tokenizer.ggml.model") != "bert":
+        return [llama_cpp.llama_vocab_sep(vocab)]
+    return []
 
 
 class Embedder:

@@ -26,21 +26,21 @@ class Needs:
 
 @dataclass(frozen=True)
 class Choices:
-    """Each sequence goes from the most modest choice to the best. One that the user has fixed has one."""
+    """Each sequence goes from the most modest choice to the best. A value that the user set stands alone."""
 
     contexts: Sequence[int]
     gpu_layers: Sequence[int]
     cpu_experts: Sequence[int]
     shares: Memory
-    fixed_shares: bool = False  # Otherwise they only say where the search begins.
-    extras: Layout = field(default_factory=lambda: Layout(0))  # Its other fields are passed on.
+    fixed_shares: bool = False  # If False, `shares` only says where the search begins.
+    extras: Layout = field(default_factory=lambda: Layout(0))  # Gives the fields that are not chosen here.
 
 
 def contexts_between(least: int, most: int) -> list[int]:
     steps = [_SHORTEST, *range(_STEP, most, _STEP)]
-    return sorted(
-        {least or min(most, _SHORTEST), *(each for each in steps if least < each < most), max(least, most)}
-    )
+    shortest = least or min(most, _SHORTEST)
+    between = [context for context in steps if least < context < most]
+    return sorted({shortest, *between, max(least, most)})
 
 
 def fit(choices: Choices, limits: Memory, measure: Callable[[Layout], Needs]) -> Layout:
@@ -80,27 +80,29 @@ def fit(choices: Choices, limits: Memory, measure: Callable[[Layout], Needs]) ->
     else:
         # Half of the RAM that the weights leave stays free, for the prompt cache and for other models.
         longer = [replace(best, context=context) for context in usual]
-        layout = _last(longer, lambda each: on_devices(each) and in_ram(spread(each), 0.5)) or best
+        layout = _last(longer, lambda option: on_devices(option) and in_ram(spread(option), 0.5)) or best
     layout = spread(layout)
     shorter = [replace(layout, context=context) for context in choices.contexts if context <= layout.context]
     return _last(shorter, in_ram) or shorter[0]
 
 
 def _spread(layout: Layout, overflowing: Callable[[Layout], set[str]]) -> Layout:
-    """With a number of layers as each device's share, such that all fit if that can be."""
-    if len(names := list(layout.shares)) < 2 or not layout.gpu_layers:
+    """The layout with each device's share as a number of layers, split so that all fit if possible."""
+    names = list(layout.shares)
+    if len(names) < 2 or not layout.gpu_layers:
         return layout
 
     def having(counts: Mapping[str, int]) -> Layout:
         return replace(layout, shares={name: counts[name] for name in names if counts.get(name)})
 
     sums = [0, *accumulate(layout.shares.values())]
-    edges = [round(layout.gpu_layers * each / sums[-1]) for each in sums]
+    edges = [round(layout.gpu_layers * partial_sum / sums[-1]) for partial_sum in sums]
     even = having({name: end - start for name, (start, end) in zip(names, pairwise(edges), strict=True)})
-    if len(overflowing(even)) in (0, len(names)):  # If all overflow, any other split leaves one as full.
+    if len(overflowing(even)) in (0, len(names)):  # If every device overflows, no other split can fit.
         return even
-    counts, left = dict[str, int](), layout.gpu_layers
-    for name in names[:0:-1]:  # Each takes as many as it can, and the first gets the rest.
+    counts: dict[str, int] = {}
+    left = layout.gpu_layers
+    for name in reversed(names[1:]):  # Each device takes all the layers it can, and the first gets the rest.
 
         def fits(count: int, name: str = name, left: int = left) -> bool:
             return name not in overflowing(having(counts | {name: count, names[0]: left - count}))
@@ -111,9 +113,17 @@ def _spread(layout: Layout, overflowing: Callable[[Layout], set[str]]) -> Layout
 
 
 def _last(candidates: Sequence[T], fits: Callable[[T], bool]) -> T | None:
-    """By bisection, after trying the best. What it returns has been tried, even if the order is not exact."""
-    low, high, at = -1, len(candidates), len(candidates) - 1
+    """The last candidate that fits, found by bisection after trying the very last.
+
+    The result has always been tried, so it fits even if the candidates are not exactly in order.
+    """
+    low = -1
+    high = len(candidates)
+    index = high - 1
     while high - low > 1:
-        low, high = (at, high) if fits(candidates[at]) else (low, at)
-        at = (low + high) // 2
+        if fits(candidates[index]):
+            low = index
+        else:
+            high = index
+        index = (low + high) // 2
     return candidates[low] if low >= 0 else None

@@ -22,17 +22,21 @@ class CppMap(ctypes.Structure):
 
 
 def breakdown(context: Context, *, with_weights: bool = True) -> tuple[Memory, int]:
-    """All that it takes, and the bytes of weights among what it takes of RAM, as an integrated GPU does."""
+    """The memory taken on each device, and the bytes of weights in RAM. An integrated GPU counts as RAM."""
     handle = ctypes.c_void_p
     memory: Counter[str] = Counter({RAM: 0})
     weights_in_ram = 0
-    for buffer_type, weights, cache, compute in entries(ggml(_BREAKDOWN, CppMap, handle)(context.pointer), 4):
+    sizes_by_buffer_type = ggml(_BREAKDOWN, CppMap, handle)(context.pointer)
+    for buffer_type, weights, cache, compute in entries(sizes_by_buffer_type, 4):
         pointer = ggml("ggml_backend_buft_get_device", handle, handle)(buffer_type)
         on_host = ggml("ggml_backend_buft_is_host", ctypes.c_bool, handle)(buffer_type)
         device = describe(pointer) if pointer and not on_host else None
         name = device.name if device and device.kind not in (CPU, _ACCELERATOR, INTEGRATED_GPU) else RAM
-        memory[name] += weights * with_weights + cache + compute
-        weights_in_ram += weights * (name == RAM)
+        memory[name] += cache + compute
+        if with_weights:
+            memory[name] += weights
+        if name == RAM:
+            weights_in_ram += weights
     return dict(memory), weights_in_ram
 
 
@@ -40,7 +44,14 @@ def entries(found: Any, size: int) -> Iterator[list[int]]:
     """Walks the map's tree. In both C++ libraries a node is four words, then `size` for its entry."""
     words = found.words
     # Where libstdc++ keeps the root's address, libc++ keeps the number of entries.
-    root, left, right = (words[2], 2, 3) if words[2] > 0xFFFF else (words[1], 0, 1)
+    if words[2] > 0xFFFF:  # libstdc++
+        root = words[2]
+        left = 2
+        right = 3
+    else:  # libc++
+        root = words[1]
+        left = 0
+        right = 1
     pending = [root]
     while pending:
         if address := pending.pop():

@@ -17,8 +17,9 @@ def _probabilities(logits: Logits) -> Logits:
 
 def top_a(a: float, logits: Logits) -> None:
     """Keeps the tokens whose probability reaches `a` times the square of the highest."""
-    odds = _probabilities(logits)
-    logits[odds < min(odds.max(), a * odds.max() ** 2)] = -np.inf
+    probabilities = _probabilities(logits)
+    highest = probabilities.max()
+    logits[probabilities < min(highest, a * highest**2)] = -np.inf
 
 
 def tail_free(z: float, logits: Logits) -> None:

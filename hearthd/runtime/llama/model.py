@@ -45,7 +45,7 @@ class LlamaModel:
 
     @property
     def is_recurrent(self) -> bool:
-        """In some of its layers."""
+        """Whether any of the model's layers is recurrent."""
         return bool(
             llama_cpp.llama_model_is_recurrent(self.pointer) or llama_cpp.llama_model_is_hybrid(self.pointer)
         )
@@ -59,13 +59,14 @@ class LlamaModel:
         """Contexts that are made after this apply it."""
         errors = start()
         errors.clear()
-        if not (adapter := llama_cpp.llama_adapter_lora_init(self.pointer, os.fsencode(path))):
+        adapter = llama_cpp.llama_adapter_lora_init(self.pointer, os.fsencode(path))
+        if not adapter:
             cause = "; ".join(errors)
             raise HearthError(f"Cannot use the adapter {path}: {cause}. It must be made for this model.")
         self.adapter = adapter, scale
 
     def tensor(self, name: str) -> int | None:
-        """Its address. llama_model::get_tensor has no C form."""
+        """The tensor's address, if the model has it. llama_model::get_tensor has no C form."""
         get_tensor = ggml(
             "_ZNK11llama_model10get_tensorEPKc", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p
         )
@@ -73,7 +74,7 @@ class LlamaModel:
         return address
 
     def tensor_bytes(self, name: str) -> int:
-        """0 if it has no such tensor."""
+        """The tensor's size, or 0 if the model has no such tensor."""
         tensor = self.tensor(name)
         return int(ggml("ggml_nbytes", ctypes.c_size_t, ctypes.c_void_p)(tensor)) if tensor else 0
 

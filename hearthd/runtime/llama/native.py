@@ -15,11 +15,14 @@ log = logging.getLogger("hearthd.llama")
 VERSION: str = llama_cpp.__version__
 
 
-_LOG_WARNING, _LOG_ERROR = 3, 4  # ggml_log_level
+# ggml_log_level
+_LOG_WARNING = 3
+_LOG_ERROR = 4
+
 _MOST_WARNINGS = 20
 _OMP_PAUSE_SOFT = 1
 # Warnings that sound models cause, or that hearthd gives in its own words.
-# The first three are what it says when a cancel cuts a step short.
+# The first three are what llama.cpp says when a cancel cuts a step short.
 _ROUTINE = re.compile(
     r"failed with error 1$|compute status: 1$|removing memory module entries|"
     r"n_ctx_train|control-looking|special_eo|full-size SWA|rounding|non-consecutive|default pooling"
@@ -38,9 +41,10 @@ def keeping_gil(function: Any) -> Any:
 
 
 class _Log(logging.Handler):
-    """Logs llama.cpp's warnings, once each, and the rest at debug level. It keeps the last errors for ours.
+    """Logs llama.cpp's warnings, once each, and the rest at debug level. Keeps its last errors to quote.
 
-    llama.cpp keeps its callbacks for the life of the process. This is attached to the logger to live as long.
+    llama.cpp keeps its callbacks for the life of the process. This object holds them, and is attached to
+    the logger so that it lives as long.
     """
 
     def __init__(self) -> None:
@@ -76,7 +80,7 @@ def start() -> deque[str]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For trials, whose log would come again in the real load, or would not apply to it."""
+    """Silence llama.cpp for a trial, whose log the real load would repeat or make irrelevant."""
     capture = captured_log()
     capture.quiet = True
     try:

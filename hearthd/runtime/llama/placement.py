@@ -74,7 +74,7 @@ class Placement:
         return self.own_kernels.name if self.own_kernels else plugin.STOCK
 
     def dry_load(self, layout: Layout) -> LlamaModel:
-        """The model with its vocabulary and its tensors' shapes, but no weights. Valid until the next."""
+        """The model with its vocabulary and tensor shapes, but no weights. Valid until the next dry load."""
         placed = layout.gpu_layers, layout.cpu_experts, layout.shares, layout.paged, layout.drafter
         if not self._dry_loaded or self._dry_loaded[0] != placed:
             self._close_dry_load()
@@ -101,7 +101,8 @@ class Placement:
         return layout.shortlist and has_products and not (layout.paged or settings.lora)
 
     def load(self, layout: Layout, progress: ProgressCallback) -> LlamaModel:
-        settings, stage = self._settings, f"loading {self._file.name}"
+        settings = self._settings
+        stage = f"loading {self._file.name}"
         self._close_dry_load()
         progress(Loading(stage, 0.0))
         model = self._open(self._file.path, layout, lambda fraction: progress(Loading(stage, fraction)))
@@ -110,16 +111,19 @@ class Placement:
         return model
 
     def beside(self, layout: Layout) -> Device | None:
-        """A local GPU, if the whole model is on GPUs. Otherwise their room is better spent on layers."""
-        local = [each for each in self.devices if each.name in layout.shares and not each.is_worker]
+        """The device for a drafter or a projector: a local GPU, if the whole model is on GPUs.
+
+        Otherwise None, since the GPUs' room is better spent on the model's layers.
+        """
+        local = [device for device in self.devices if device.name in layout.shares and not device.is_worker]
         return local[-1] if local and layout.gpu_layers >= self.layers and not layout.cpu_experts else None
 
     def load_beside(self, path: Path, layout: Layout, *, dry: bool = False) -> LlamaModel:
-        """A draft model or a head."""
-        shares = {device.name: 1} if (device := self.beside(layout)) else {}
-        return self._open(
-            path, replace(layout, gpu_layers=-len(shares), cpu_experts=0, shares=shares), dry=dry
-        )
+        """Load a draft model or a head, wholly on a GPU or wholly in RAM."""
+        device = self.beside(layout)
+        shares = {device.name: 1} if device else {}
+        gpu_layers = -1 if device else 0  # To llama.cpp, -1 means every layer.
+        return self._open(path, replace(layout, gpu_layers=gpu_layers, cpu_experts=0, shares=shares), dry=dry)
 
     def _open(
         self,
@@ -130,26 +134,31 @@ class Placement:
         dry: bool = False,
     ) -> LlamaModel:
         params = llama_cpp.llama_model_default_params()
-        params.no_alloc, params.load_mtp = dry, layout.drafter
+        params.no_alloc = dry
+        params.load_mtp = layout.drafter
+        mmap = self._settings.mmap and not dry
+        mlock = self._settings.mlock and not dry
         params.load_mode = {
             (True, False): llama_cpp.LLAMA_LOAD_MODE_AUTO,
             (True, True): llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK,
             (False, True): llama_cpp.LLAMA_LOAD_MODE_MLOCK,
             (False, False): llama_cpp.LLAMA_LOAD_MODE_NONE,
-        }[self._settings.mmap and not dry, self._settings.mlock and not dry]
+        }[mmap, mlock]
         pointers = [device.pointer for device in self.devices if device.name in layout.shares]
         devices = (ctypes.c_void_p * (len(pointers) + 1))(*pointers)
         split = (ctypes.c_float * llama_cpp.llama_max_devices())(*layout.shares.values())
-        overrides = (_Override * 2)()  # The list ends with an empty one.
+        overrides = (_Override * 2)()  # An empty entry ends the list.
         if layout.cpu_experts:
             in_ram = native.ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
             overrides[0] = _Override(self._experts_pattern(layout).encode(), in_ram)
             params.tensor_buft_overrides = ctypes.addressof(overrides)
-        corrections = (llama_cpp.llama_model_kv_override * 2)()  # So does this one.
+        corrections = (llama_cpp.llama_model_kv_override * 2)()  # An empty entry ends this list too.
         if self._is_old_llama_3():
             first: Any = corrections[0]
-            first.key, first.tag = b"tokenizer.ggml.pre", llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR
-            first.value.val_str, params.kv_overrides = b"llama-bpe", corrections
+            first.key = b"tokenizer.ggml.pre"
+            first.tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR
+            first.value.val_str = b"llama-bpe"
+            params.kv_overrides = corrections
         params.devices = ctypes.addressof(devices)
         params.tensor_split = split
         params.n_gpu_layers = layout.gpu_layers
@@ -168,7 +177,7 @@ class Placement:
             raise HearthError(f"{error.message}. {hint}", status=500) from error
 
     def _is_old_llama_3(self) -> bool:
-        """Its first files, which Ollama still serves, do not say how to split words."""
+        """Llama 3's first files, which Ollama still serves, do not say how to split words."""
         value = self.metadata.get
         is_llama_3 = (
             value("general.architecture") == "llama" and value("tokenizer.ggml.bos_token_id") == 128000
@@ -190,7 +199,8 @@ class Placement:
     def _limit(self, device: Device) -> int:
         if device.kind == INTEGRATED_GPU:
             return 1  # Its memory is planned as RAM, so this only says that it may be used.
-        spare, caps = max(0, device.free_memory - _DEVICE_MARGIN), self._settings.model_memory
+        spare = max(0, device.free_memory - _DEVICE_MARGIN)
+        caps = self._settings.model_memory
         return min(spare, caps.get(device.name.upper(), caps.get(ANY_DEVICE, spare)))
 
     def _check_settings(self, may_offload: bool) -> None:
@@ -207,7 +217,8 @@ class Placement:
         if not may_offload:  # The devices are hidden then.
             return
         known = {ANY_DEVICE, "RAM", *(device.name.upper() for device in all_devices())}
-        if unknown := [name for name in settings.model_memory if name not in known and name[:3] != "RPC"]:
+        unknown = [name for name in settings.model_memory if name not in known and not name.startswith("RPC")]
+        if unknown:
             raise HearthError(
                 f"--model-memory: there is no device {unknown[0]}. `python app.py doctor` lists them."
             )

@@ -28,26 +28,31 @@ from hearthd.runtime.picture_reader import Picture
 log = logging.getLogger(__name__)
 
 _MEMORY_USAGE = "_Z21mtmd_get_memory_usagePKc19mtmd_context_params"  # It has no C form.
-_CPU_STRIDE, _GPU_STRIDE = 6, 256  # Operations between two chances to pause.
+# Operations between two chances to pause.
+_CPU_STRIDE = 6
+_GPU_STRIDE = 256
+
 _TRIAL_SIZE = 1024, 768
 
 
 @dataclass(frozen=True)
 class ProjectorConfig:
     path: Path
-    identity: str  # Changes whenever its embeddings could.
+    identity: str  # Changes whenever the projector's embeddings could change.
     tokens: int  # The budget for one picture.
     threads: int
     device: Device | None = None
-    size: int = 0  # Once it is measured.
+    size: int = 0  # Bytes of memory. 0 until the projector is measured.
     least_tokens: int = -1  # Small pictures are scaled up to this. -1 leaves it to the projector.
 
 
 def _params(config: ProjectorConfig) -> Any:
     mtmd.mtmd_log_set(native.log_callback(), ctypes.c_void_p())
     params = mtmd.mtmd_context_params_default()
-    params.use_gpu, params.device = config.device is not None, config.device and config.device.pointer
-    params.n_threads, params.image_max_tokens = config.threads, config.tokens
+    params.use_gpu = config.device is not None
+    params.device = config.device.pointer if config.device else None
+    params.n_threads = config.threads
+    params.image_max_tokens = config.tokens
     params.image_min_tokens = config.least_tokens
     params.print_timings = False
     return params
@@ -58,17 +63,17 @@ def measure(config: ProjectorConfig) -> tuple[ProjectorConfig, int]:
     errors = native.start()
     # llama.cpp refuses a budget under the projector's own minimum (70 for Gemma 4), and has no call that
     # tells the minimum. Half the budget leaves room for a picture's sides to be rounded up.
-    for each in (config, replace(config, least_tokens=max(1, config.tokens // 2))):
+    for candidate in (config, replace(config, least_tokens=max(1, config.tokens // 2))):
         errors.clear()
-        if size := _memory_of(each):
-            return each, size
+        if size := _memory_of(candidate):
+            return candidate, size
     raise HearthError(
         f"llama.cpp cannot load the projector {config.path}: {_last_error()}. Name another with --projector."
     )
 
 
 def check(model: LlamaModel, config: ProjectorConfig) -> None:
-    """Raises if it is another model's. llama.cpp compares the two only after loading the projector whole."""
+    """Raise if the projector is for another model. llama.cpp can tell only after loading all of it."""
     trial = Projector(model, replace(config, device=None), batch=sys.maxsize)
     with native.quietly():
         trial.try_out()
@@ -89,10 +94,12 @@ def _memory_of(config: ProjectorConfig) -> int:
 
 
 class Projector:
-    """It is loaded by the first picture. Any thread may call `tiles`, and one may encode."""
+    """The first picture loads the projector. Any thread may call `segments`, but only one may encode."""
 
     def __init__(self, model: LlamaModel, config: ProjectorConfig, batch: int) -> None:
-        self._model, self._config, self._batch = model, config, batch
+        self._model = model
+        self._config = config
+        self._batch = batch
         self._width = llama_cpp.llama_model_n_embd_inp(model.pointer)
         self._lock = threading.Lock()
         self._context: Any = None
@@ -107,12 +114,15 @@ class Projector:
         chunks = self._tokenize(picture, None)
         try:
             count = mtmd.mtmd_input_chunks_size(chunks)
-            return [self._segment(picture, mtmd.mtmd_input_chunks_get(chunks, at), at) for at in range(count)]
+            return [
+                self._segment(picture, mtmd.mtmd_input_chunks_get(chunks, number), number)
+                for number in range(count)
+            ]
         finally:
             mtmd.mtmd_input_chunks_free(chunks)
 
     def try_out(self) -> None:
-        """Loads it, frames a picture that has no pixels, and frees it again."""
+        """Load the projector, split a picture that has no pixels, and free the projector again."""
         try:
             self.segments(Picture(b"", *_TRIAL_SIZE, rgb=bytes))
         finally:
@@ -124,11 +134,8 @@ class Projector:
             if not self._context:
                 native.start().clear()
                 # Another program may have taken the room since the plan, and llama.cpp would then abort.
-                if (
-                    (device := self._config.device)
-                    and device.kind == GPU
-                    and device.free_memory < self._config.size
-                ):
+                device = self._config.device
+                if device and device.kind == GPU and device.free_memory < self._config.size:
                     log.warning("%s has no room left for the projector, so pictures use the CPU", device.name)
                     self._config = replace(self._config, device=None)
                 params = _params(self._config)
@@ -178,7 +185,9 @@ class Projector:
                 f"This model reads a picture's {cells} tokens in one step.",
                 owner_fix="Raise --batch to that.",
             )
-        at_0, at_1 = (self._positions(chunk, cells, first) for first in (0, 1))
+        # Positions are linear in the first cell's position, so two samples give them for any start.
+        at_0 = self._positions(chunk, cells, 0)
+        at_1 = self._positions(chunk, cells, 1)
         seed = b"%b %b %d" % (self._config.identity.encode(), picture.digest, number)
         ids = cell_ids(seed, cells, mtmd.mtmd_input_chunk_get_n_pos(chunk))
         return Tile(
@@ -196,12 +205,14 @@ class Projector:
 
     def _encode(self, picture: Picture, number: int, go_on: Callable[[], bool]) -> Embeddings | None:
         chunk = mtmd.mtmd_input_chunks_get(self._preprocess(picture, go_on), number)
-        self._go_on, self._stopped = go_on, False
+        self._go_on = go_on
+        self._stopped = False
         try:
             failed = mtmd.mtmd_encode_chunk(self._context, chunk)
         finally:
             self._go_on = lambda: True
-        stopped, self._stopped = self._stopped, False
+        stopped = self._stopped
+        self._stopped = False
         if isinstance(stopped, BaseException):
             raise stopped
         if stopped:
@@ -230,6 +241,6 @@ class Projector:
             return next(self._operations) % (_GPU_STRIDE if self._config.device else _CPU_STRIDE) == 0
         try:
             self._stopped = self._stopped or not self._go_on()
-        except BaseException as error:  # It cannot pass through C.
+        except BaseException as error:  # An exception cannot pass through C, so `_encode` raises it.
             self._stopped = error
         return not self._stopped

@@ -32,7 +32,7 @@ def worker_devices(endpoints: Sequence[str]) -> list[Device]:
         return []
     require_support()
     # llama.cpp would wait for ever on a silent peer. A worker serves one connection at a time, so holding
-    # them all open also finds one that is listed under two names.
+    # every connection open also finds a worker that is listed under two names.
     with ExitStack() as connections:
         for endpoint in endpoints:
             connections.enter_context(greet(endpoint))
@@ -68,7 +68,8 @@ def greet(endpoint: str) -> socket.socket:
 
 
 def _devices_at(endpoint: str) -> list[Device]:
-    handle, size = ctypes.c_void_p, ctypes.c_size_t
+    handle = ctypes.c_void_p
+    size = ctypes.c_size_t
     errors = native.start()
     errors.clear()
     worker = ggml("ggml_backend_rpc_add_server", handle, ctypes.c_char_p)(endpoint.encode())

@@ -29,7 +29,7 @@ _STOCK_ATTENTION_TILE = 64
 _GRACE_SECONDS = 0.25  # For an interrupted step that should be nearly done.
 _TIMED_TEXT = "Every morning she walked down to the harbour, and counted its boats."
 _STATE_HEADER = 8  # Bytes: a magic number and the sequence.
-# llama.cpp aborts if a part of one of their sequences is copied. So all their state goes in checkpoints.
+# llama.cpp aborts if part of a sequence of these architectures is copied, so checkpoints hold all state.
 _UNDIVIDED = ("deepseek4", "deepseek41", "glm5-next", "qwen4exp", "kimi-k31")
 
 _share = native.keeping_gil(llama_cpp.llama_memory_seq_cp)
@@ -42,7 +42,7 @@ class ContextConfig:
     batch: int
     threads: int
     kv_type: str = "f16"
-    own_attention: bool = False  # Whether hearthd's kernel takes it.
+    own_attention: bool = False  # Whether hearthd's kernel computes attention.
 
 
 class Runner:
@@ -54,7 +54,7 @@ class Runner:
         on_cpu: bool,
         allocated: Callable[[], object] = lambda: None,
     ) -> None:
-        """`allocated` is called before the model first runs, and can hold that back for a quiet CPU."""
+        """`allocated` is called before the model first runs, and may block until the CPU is quiet."""
         self.vocab = Vocab(model)
         self.end_tokens = self.vocab.end_tokens
         self.sequences = config.parallel
@@ -80,8 +80,8 @@ class Runner:
             self.window = self.cells
         self._samplers = Samplers(model, self.vocab, config.context)
 
-        # llama.cpp asks a callback after each of a step's thousand operations whether to stop. One in
-        # Python would take the GIL each time, so C's strlen answers instead: true when the flag is not "".
+        # llama.cpp asks a callback after each of a step's thousand operations whether to stop. A Python
+        # callback would take the GIL each time, so C's strlen answers instead: true when the flag is not "".
         self._flag = ctypes.create_string_buffer(2)
         self._never = ctypes.create_string_buffer(2)
         self._strlen = ctypes.cast(ctypes.CDLL(None).strlen, llama_cpp.ggml_abort_callback)
@@ -137,7 +137,8 @@ class Runner:
                 self._pointer, self._strlen, ctypes.cast(flag, ctypes.c_void_p)
             )
             self._watching = flag
-        if (causal := not inputs[0].picture or inputs[0].picture.causal) != self._causal:
+        causal = not inputs[0].picture or inputs[0].picture.causal
+        if causal != self._causal:
             llama_cpp.llama_set_causal_attn(self._pointer, causal)
             self._causal = causal
         self._interrupt_until = time.monotonic() + interruptible_for
@@ -147,7 +148,7 @@ class Runner:
             )
         finally:
             self._interrupt_until = math.inf
-        self._per_layer_embeddings.were_read(sum(len(each.tokens) for each in inputs))
+        self._per_layer_embeddings.were_read(sum(len(batch_input.tokens) for batch_input in inputs))
         if status == ABORTED:
             return None
         if self.drafter:
@@ -167,7 +168,7 @@ class Runner:
 
         if time.monotonic() < until:
             self._flag.value = b"!"
-        elif self._watching is self._flag:  # Its length was only an estimate, which can be a second short.
+        elif self._watching is self._flag:  # The step's length was an estimate, which can be a second short.
             threading.Timer(_GRACE_SECONDS, abort_if_still_running).start()
 
     def forget_interrupt(self) -> None:
@@ -250,10 +251,8 @@ class Runner:
     def _save(self, sequence: int, flags: int) -> bytearray:
         size = self._size(sequence, flags)
         state = bytearray(size)
-        if (
-            llama_cpp.llama_state_seq_get_data_ext(self._pointer, _bytes(state), size, sequence, flags)
-            != size
-        ):
+        written = llama_cpp.llama_state_seq_get_data_ext(self._pointer, _bytes(state), size, sequence, flags)
+        if written != size:
             raise RuntimeError("llama.cpp could not save a sequence")
         return state
 
@@ -266,7 +265,7 @@ class Runner:
 
 
 def _exact_for_all(inputs: Sequence[BatchInput]) -> int:
-    wanted = [each.exact for each in inputs if each.outputs]
+    wanted = [batch_input.exact for batch_input in inputs if batch_input.outputs]
     return max(wanted, default=0) if all(wanted) else 0
 
 

@@ -57,15 +57,16 @@ class Samplers:
         self.pointer = self.candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
         count = ctypes.c_int32()
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab.pointer, ctypes.pointer(count))
-        self.suppressed = [t for at in range(count.value) if 0 <= (t := suppressed[at]) < vocab.size]
-        found: dict[str, Any] = {
+        listed = [suppressed[index] for index in range(count.value)]
+        self.suppressed = [token for token in listed if 0 <= token < vocab.size]
+        recommended: dict[str, Any] = {
             name: model.metadata(f"general.sampling.{key}") for name, key in _RECOMMENDED
         }
         sequence = (model.metadata("general.sampling.sequence") or "").split(";")
-        found["stages"] = [name for name in sequence if name in _STAGES]
-        found["mirostat"] = {"1": 1, "2": 2}.get(found["mirostat"])
+        recommended["stages"] = [name for name in sequence if name in _STAGES]
+        recommended["mirostat"] = {"1": 1, "2": 2}.get(recommended["mirostat"])
         self._defaults = Sampling()
-        for name, value in found.items():
+        for name, value in recommended.items():
             with contextlib.suppress(ValueError):  # One odd value must not cost the others.
                 checked = getattr(Sampling.model_validate({name: value}), name)
                 self._defaults = self._defaults.model_copy(update={name: checked})
@@ -99,21 +100,28 @@ class SamplerChain:
         shared.vocab.check(bias, "logit_bias")
         self._biased = np.fromiter(bias.keys(), np.intp)
         self._bias = np.fromiter(bias.values(), np.float32)
-        self._penalized: set[int] = set()  # Every token that a penalty may lower,
-        self._penalty_windows = 0  # and the most that they can lower at once.
+        self._penalized: set[int] = set()  # Every token that a penalty may lower.
+        self._penalty_windows = 0  # The most tokens that the penalties can lower at once.
         penalties = list(self._penalties(options, prompt))
         order = list(dict.fromkeys([*options.stages, *_STAGES]))
         order = [stage for stage in order if stage not in options.skipped_stages]
-        kept = max(0, options.top_k) if _top_k_leads(options, order) and not options.mirostat else 0
-        kept = 1 if _is_greedy(options) else kept
+        # How many of the best tokens the stages keep. 0 means that any token may be kept.
+        if _is_greedy(options):
+            kept = 1
+        elif _top_k_leads(options, order) and not options.mirostat:
+            kept = max(0, options.top_k)
+        else:
+            kept = 0
         rewards = options.repeat_penalty < 1 or min(options.presence_penalty, options.frequency_penalty) < 0
         self._kept = 0 if penalties and rewards else kept
         # Sorting the whole vocabulary takes long enough to let other threads run meanwhile.
         self._apply = _apply if 0 < kept < _FEW_CANDIDATES else llama_cpp.llama_sampler_apply
         self._chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
         stages = [*penalties, *self._choosers(options, order)]
-        for stage in [stage for stage in stages if not callable(stage)]:
-            llama_cpp.llama_sampler_chain_add(self._chain, stage)
+        # Stages in Python are callables, and cannot join llama.cpp's chain.
+        for stage in stages:
+            if not callable(stage):
+                llama_cpp.llama_sampler_chain_add(self._chain, stage)
         self._stages = stages if any(map(callable, stages)) else [self._chain]
 
     @property
@@ -124,7 +132,7 @@ class SamplerChain:
         return self._contenders(coming=WIDEST) + len(self._biased)
 
     def _contenders(self, coming: int = 0) -> int:
-        """How many of the best tokens can be kept. Each that a penalty lowers may let one more in."""
+        """How many of the best tokens can be kept. Each token that a penalty lowers may let another in."""
         lowered = min(len(self._penalized) + coming, self._penalty_windows)
         return self._kept + lowered if self._kept else 0
 
@@ -151,7 +159,8 @@ class SamplerChain:
         choice = llama_cpp.llama_token_data_array(self._shared.pointer, len(ids), -1, False)
         for stage in self._stages:
             if callable(stage):
-                choice.size, choice.sorted = _filtered(stage, candidates[: choice.size]), False
+                choice.size = _filtered(stage, candidates[: choice.size])
+                choice.sorted = False
             else:
                 self._apply(stage, ctypes.byref(choice))
         return int(choice.data[choice.selected].id)
@@ -161,7 +170,8 @@ class SamplerChain:
 
         So are tokens that top_k is sure to cut, since handing over a whole vocabulary is most of the cost.
         """
-        groups, contenders = len(logits) // _GROUP, self._contenders()
+        groups = len(logits) // _GROUP
+        contenders = self._contenders()
         if not 0 < contenders <= groups:
             return self._shared.ids if allowed is None else np.flatnonzero(allowed)
         if allowed is not None:
@@ -180,7 +190,8 @@ class SamplerChain:
         llama_cpp.llama_sampler_free(self._chain)
 
     def _penalties(self, options: Sampling, prompt: Sequence[int]) -> Iterator[Any]:
-        vocab, context = self._shared.vocab, self._shared.context
+        vocab = self._shared.vocab
+        context = self._shared.context
 
         def window(size: int) -> int:
             return context if size < 0 else min(size, context)
@@ -193,18 +204,24 @@ class SamplerChain:
             return stage
 
         penalizes = "penalties" not in options.skipped_stages
-        if penalizes and options.repeat_penalty != 1 and (size := window(options.repeat_last_n)):
-            stage = llama_cpp.llama_sampler_init_penalties(vocab.size, size, options.repeat_penalty, 0, 0)
-            yield primed(stage, size)
+        repeat_window = window(options.repeat_last_n)
+        if penalizes and options.repeat_penalty != 1 and repeat_window:
+            stage = llama_cpp.llama_sampler_init_penalties(
+                vocab.size, repeat_window, options.repeat_penalty, 0, 0
+            )
+            yield primed(stage, repeat_window)
         if penalizes and (options.frequency_penalty or options.presence_penalty):
             # As in OpenAI's API, these count the whole answer and none of the prompt.
-            penalties = options.frequency_penalty, options.presence_penalty
             self._penalty_windows += context
-            yield llama_cpp.llama_sampler_init_penalties(vocab.size, context, 1.0, *penalties)
+            yield llama_cpp.llama_sampler_init_penalties(
+                vocab.size, context, 1.0, options.frequency_penalty, options.presence_penalty
+            )
         uses_dry = options.dry_multiplier and "dry" not in options.skipped_stages
-        if uses_dry and (size := window(options.dry_penalty_last_n)):
-            shape = options.dry_multiplier, options.dry_base, min(options.dry_allowed_length, context), size
-            yield primed(self._shared.dry(shape, options.dry_sequence_breakers), size)
+        dry_window = window(options.dry_penalty_last_n)
+        if uses_dry and dry_window:
+            allowed_length = min(options.dry_allowed_length, context)
+            shape = options.dry_multiplier, options.dry_base, allowed_length, dry_window
+            yield primed(self._shared.dry(shape, options.dry_sequence_breakers), dry_window)
 
     def _choosers(self, options: Sampling, order: list[Stage]) -> Iterator[Any]:
         """llama.cpp's samplers, and functions for those that it lacks."""
@@ -214,12 +231,13 @@ class SamplerChain:
         # 2**32 - 1 would mean "random" to llama.cpp.
         seed = secrets.randbits(31) if options.seed in (None, -1) else (options.seed or 0) % (2**32 - 1)
         if options.mirostat:
-            target = options.mirostat_tau, options.mirostat_eta
+            tau = options.mirostat_tau
+            eta = options.mirostat_eta
             yield llama_cpp.llama_sampler_init_temp(options.temperature)
             if options.mirostat == 1:
-                yield llama_cpp.llama_sampler_init_mirostat(self._shared.vocab.size, seed, *target, 100)
+                yield llama_cpp.llama_sampler_init_mirostat(self._shared.vocab.size, seed, tau, eta, 100)
             else:
-                yield llama_cpp.llama_sampler_init_mirostat_v2(seed, *target)
+                yield llama_cpp.llama_sampler_init_mirostat_v2(seed, tau, eta)
             return
         for stage in order:
             yield from _stage(stage, options, seed)
@@ -232,7 +250,10 @@ class SamplerChain:
 
 
 def _filtered(stage: Any, candidates: NDArray[Any]) -> int:
-    """Returns how many are left, at the array's start: llama.cpp's stages dislike minus infinity."""
+    """Run a Python stage, move the surviving candidates to the array's start, and return their number.
+
+    The others are dropped because llama.cpp's stages handle minus infinity badly.
+    """
     stage(candidates["logit"])
     left = candidates[np.isfinite(candidates["logit"])]
     candidates[: len(left)] = left

@@ -1,6 +1,7 @@
 """Spares a step most of the output matrix, where its sampler can use only the best few tokens.
 
-kernels/shortlist.h does the arithmetic. This decides which models get one, keeps its copy, and audits it.
+kernels/shortlist.h does the arithmetic. This module decides which models get a shortlist, keeps the coarse
+copy, and audits the results.
 """
 
 import contextlib
@@ -21,16 +22,16 @@ from hearthd.runtime.llama.tensors import Matrix
 
 log = logging.getLogger(__name__)
 
-_MOST_EXACT = 512  # To be sure of more, it would have to score too many rows.
+_MOST_EXACT = 512  # To make more logits exact, the kernel would have to score too many rows.
 _MOST_OUTPUTS = 8  # MOST_TOKENS in shortlist.h.
 _AUDIT_EVERY = 256  # Steps.
-_MOST_SCORED = 0.4  # Of the rows, for all of a step's outputs. Beyond it, the whole matrix is quicker.
+_MOST_SCORED = 0.4  # A share of the rows, summed over a step's outputs. Past it, the whole matrix is quicker.
 _SHARE_MEMORY = 8  # Steps.
 _FORGETTING = 0.995
 _LEAST_ROWS = 32768
-_LARGEST_COPY = 0.6  # Of the matrix's size.
-_LEAST_SAVING = 0.02  # Of the weights that a step reads.
-_RESHAPES_LOGITS = ("chameleon", "moshi")  # After the product, in ways that change their order.
+_LARGEST_COPY = 0.6  # A share of the matrix's size.
+_LEAST_SAVING = 0.02  # A share of the weights that a step reads.
+_RESHAPES_LOGITS = ("chameleon", "moshi")  # These change the logits' order after the output product.
 _UNUSED_SECONDS = 30 * 86400  # After this long, another model's copy is deleted.
 
 
@@ -45,7 +46,8 @@ def matrix_worth_copying(model: LlamaModel) -> Matrix | None:
         return None
     if matrix.rows != llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model.pointer)):
         return None  # Rows that are no token could take the places of the best.
-    whole, copy = matrix.rows * matrix.row_bytes, coarse_copy.approximate_bytes(matrix)
+    whole = matrix.rows * matrix.row_bytes
+    copy = coarse_copy.approximate_bytes(matrix)
     experts = int(model.metadata(f"{architecture}.expert_count") or 1)
     used_experts = int(model.metadata(f"{architecture}.expert_used_count") or 1)
     read = llama_cpp.llama_model_size(model.pointer) * max(1, used_experts) / max(1, experts)
@@ -59,7 +61,7 @@ def planned_bytes(model: LlamaModel) -> int:
 
 
 def give_shortlist(model: LlamaModel, kernels: Kernels) -> None:
-    """If it would pay, and has never missed on this model."""
+    """Give the model a shortlist, if that would pay and no audit has found a miss on this model."""
     matrix = matrix_worth_copying(model)
     if not matrix or matrix.type not in kernels.formats:
         return
@@ -87,7 +89,7 @@ class Shortlist:
         self._copy = coarse_copy.CoarseCopy(matrix, kernels)
         self._rows = matrix.rows
         self._steps = 0
-        self._scored_share = 0.0  # Of the rows, for each output. It is a running mean.
+        self._scored_share = 0.0  # The running mean of the share of rows scored for each output.
         self.view = self._copy.view
         self.in_use = self._copy.load(path)
         self._making = iter(()) if self.in_use else self._make()
@@ -105,7 +107,7 @@ class Shortlist:
         """In a step that runs inside this, each output's `best` highest logits are exact. 0 makes all so."""
         pays = outputs * self._scored_share <= _MOST_SCORED
         if not pays:
-            self._scored_share *= _FORGETTING  # So it is tried again before long.
+            self._scored_share *= _FORGETTING  # So that the shortlist is tried again before long.
         if not (self.in_use and pays and 0 < outputs <= _MOST_OUTPUTS and 0 < best <= _MOST_EXACT):
             yield
             return

@@ -50,11 +50,12 @@ class Matrix:
         self.row_bytes: int = tensor.nb[1]
 
     def read(self, rows: Sequence[int]) -> NDArray[np.float32]:
-        """It must be quantized, in RAM, and laid out as in its file."""
+        """These rows as floats. The matrix must be quantized, in RAM, and laid out as in its file."""
         values = np.empty((len(rows), self.columns), np.float32)
-        to_float, start = self._traits.to_float, values.ctypes.data
-        for at, row in enumerate(rows):
-            to_float(self._data + row * self.row_bytes, start + at * values.strides[0], self.columns)
+        to_float = self._traits.to_float
+        start = values.ctypes.data
+        for index, row in enumerate(rows):
+            to_float(self._data + row * self.row_bytes, start + index * values.strides[0], self.columns)
         return values
 
 

@@ -24,7 +24,7 @@ _ANCHOR = "\x01"  # Merges with nothing, so it can soak up the space that some t
 
 
 def _strips_accents(model: LlamaModel) -> bool:
-    """llama.cpp then decomposes each character to its first part alone, which loses most of a Hangul one."""
+    """Whether llama.cpp keeps only the first part of each decomposed character, which ruins Hangul."""
     lowercase = model.metadata("tokenizer.ggml.normalizer.lowercase") or "true"
     strips = model.metadata("tokenizer.ggml.normalizer.strip_accents") or lowercase
     return model.metadata("tokenizer.ggml.model") == "bert" and strips == "true"
@@ -60,8 +60,9 @@ class Vocab:
 
     def _frame(self) -> tuple[list[int], list[int]]:
         """What llama.cpp puts before and after a text. The ids alone do not tell: BOS may equal EOS."""
-        bare, framed = self._native("a", special=False), self._native("a", special=False, framed=True)
-        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+        bare = self._native("a", special=False)
+        framed = self._native("a", special=False, framed=True)
+        start = next(index for index in range(len(framed) + 1) if framed[index : index + len(bare)] == bare)
         return framed[:start], framed[start + len(bare) :]
 
     def check(self, tokens: Iterable[int], param: str) -> None:
@@ -103,7 +104,8 @@ class Vocab:
             return len(text)
         edges = [edge.start() for edge in _WORD_EDGE.finditer(text, end - 4 * _SEAM, end)]
         for cut in islice(reversed(edges), 1, 13):  # The last edge may be only the end of the search.
-            left, right = text[cut - _SEAM : cut], text[cut : cut + _SEAM]
+            left = text[cut - _SEAM : cut]
+            right = text[cut : cut + _SEAM]
             apart = self._native(left, special) + self._continued(right, special)
             if apart == self._native(left + right, special):
                 return cut
@@ -111,7 +113,8 @@ class Vocab:
 
     def _continued(self, text: str, special: bool) -> list[int]:
         if self.adds_space:
-            anchor, tokens = self._native(_ANCHOR, special), self._native(_ANCHOR + text, special)
+            anchor = self._native(_ANCHOR, special)
+            tokens = self._native(_ANCHOR + text, special)
             if tokens[: len(anchor)] == anchor:
                 return tokens[len(anchor) :]
         return self._native(text, special)

@@ -34,10 +34,16 @@ _TARGETS = {
 def library() -> Path:
     """The compiled kernels: set-up's copy in the Python environment, or else one in the cache."""
     present = set(" ".join(machine.cpu_features()).split())
-    suitable = (name for name, (_, needs) in _TARGETS.items() if present >= set(needs.split()))
-    names = _file_name(), *(() if _own_flags() else map(_portable_name, suitable))
-    installed = (path for name in names if os.access(path := _installed_folder() / name, os.R_OK))
-    return next(installed, None) or _build(machine.cache_home() / "kernels")
+    names = [_file_name()]
+    if not _own_flags():
+        for target, (_, needs) in _TARGETS.items():
+            if present >= set(needs.split()):
+                names.append(_portable_name(target))
+    for name in names:
+        path = _installed_folder() / name
+        if os.access(path, os.R_OK):
+            return path
+    return _build(machine.cache_home() / "kernels")
 
 
 def _portable_name(target: str) -> str:
@@ -49,17 +55,18 @@ def _installed_folder() -> Path:
 
 
 def _file_name() -> str:
-    """Changes with the sources, and with the CPU: a build for another could hold illegal instructions."""
-    if (found := version("llama_cpp_python")) != BINDING_VERSION:
+    """The name changes with the sources and the CPU: another CPU's build could hold illegal instructions."""
+    installed = version("llama_cpp_python")
+    if installed != BINDING_VERSION:
         raise HearthError(
-            f"they need llama-cpp-python {BINDING_VERSION}, and this is {found}. Install that version"
+            f"they need llama-cpp-python {BINDING_VERSION}, and this is {installed}. Install that version"
         )
     recipe = (sources_digest(), platform.machine(), machine.cpu_features(), _own_flags())
     return f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
 
 
 def _own_flags() -> list[str]:
-    """With these the benchmark leaves out instructions that the CPU has."""
+    """Extra compiler flags. The benchmark uses them to leave out instructions that the CPU has."""
     return shlex.split(os.environ.get("KERNEL_CXXFLAGS", ""))
 
 
@@ -87,15 +94,15 @@ def _build(folder: Path, prebuilt: Path | None = None) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            draft = Path(scratch, target.name)
+            unfinished = Path(scratch, target.name)
             if prebuilt:
-                shutil.copyfile(prebuilt, draft)
+                shutil.copyfile(prebuilt, unfinished)
             else:
                 this_cpu = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-                compile_to(draft, compiler, this_cpu, *_own_flags())
-            with draft.open("rb") as file:
+                compile_to(unfinished, compiler, this_cpu, *_own_flags())
+            with unfinished.open("rb") as file:
                 os.fsync(file.fileno())  # Loading a library that a power cut has shortened ends the process.
-            draft.replace(target)
+            unfinished.replace(target)
     except (OSError, subprocess.TimeoutExpired) as error:
         no_compiler = getattr(error, "filename", None) == compiler[0]
         fix = "Install a C++ compiler, or name one in CXX" if no_compiler else f"Check {folder}"
@@ -111,7 +118,7 @@ def build_for_any_cpu() -> None:
 
 
 def main() -> None:
-    """For set-up, which puts them in the Python environment."""
+    """Put the kernels in the Python environment. Set-up runs this."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--prebuilt", nargs=2, default=("", ""), metavar=("FILE", "SOURCES"))
     parser.add_argument("--only-prebuilt", action="store_true", help="fail quietly if they must be compiled")

@@ -9,14 +9,16 @@ from hearthd.runtime.llama.kernels.graph import BF16, F16, F32, I32, Q8_0, Graph
 
 
 def cases(graph: Graph, formats: Sequence[int]) -> Iterator[tuple[str, int]]:
-    """Each one's name, and the tensor that is its result."""
+    """Each case's name, and the tensor that is its result."""
 
     def floats(*shape: int, scale: float = 1.0) -> int:
         return graph.tensor(_noise(*shape) * scale)
 
-    keys, heads = 160, 4
+    keys = 160
+    heads = 4
     for rows, kind, cap in ((1, F16, 0.0), (2, Q8_0, 5.0), (20, F16, 0.0)):
-        k, v = (graph.tensor(_noise(2, keys, 64) * sign, kind) for sign in (2, -1))
+        k = graph.tensor(_noise(2, keys, 64) * 2, kind)
+        v = graph.tensor(_noise(2, keys, 64) * -1, kind)
         mask = graph.tensor(np.where(np.tri(rows, keys, keys - rows - 3), 0, -np.inf), F16)
         cells = graph.tensor(np.arange(keys)[::-1], I32)
         yield "attention", graph.attention(floats(heads, rows, 64), k, v, mask, cells, floats(heads), cap)
@@ -25,13 +27,12 @@ def cases(graph: Graph, formats: Sequence[int]) -> Iterator[tuple[str, int]]:
     for kind in (*formats, F32, F16, BF16):
         weights = graph.tensor(_noise(32, 512), kind)
         yield f"{type_name(kind)} product", graph.operation("mul_mat", weights, activations)
-    experts, chosen = (
-        graph.tensor(_noise(3, 32, 64), Q8_0),
-        graph.tensor(np.arange(10).reshape(5, 2) % 3, I32),
-    )
+    experts = graph.tensor(_noise(3, 32, 64), Q8_0)
+    chosen = graph.tensor(np.arange(10).reshape(5, 2) % 3, I32)
     yield "product of experts", graph.operation("mul_mat_id", experts, floats(5, 1, 64), chosen)
 
-    gate, up = floats(2, 64, scale=4), floats(1, 2, 64, scale=4)
+    gate = floats(2, 64, scale=4)
+    up = floats(1, 2, 64, scale=4)
     yield "RMS norm", graph.operation("rms_norm", gate, 0.5)
     yield "scaling", graph.operation("mul", floats(3, 2, 64), floats(3, 1, 1))
     for name in ("tanh", "sigmoid", "gelu", "silu", "geglu", "swiglu_swapped"):
@@ -41,8 +42,12 @@ def cases(graph: Graph, formats: Sequence[int]) -> Iterator[tuple[str, int]]:
     added = graph.operation("transpose", floats(2, 19, 32))
     yield "concatenation", graph.operation("concat", floats(2, 32, 3), added, 0)
     yield "convolution", graph.operation("ssm_conv", floats(2, 32, 6), floats(32, 4))
-    q, k, v = floats(2, 3, 1, 32), floats(2, 3, 1, 32, scale=-0.2), floats(2, 3, 2, 32)
-    decay, beta, state = floats(2, 3, 2, 1, scale=0.3), floats(2, 3, 2, 1), floats(2, 2, 32, 32)
+    q = floats(2, 3, 1, 32)
+    k = floats(2, 3, 1, 32, scale=-0.2)
+    v = floats(2, 3, 2, 32)
+    decay = floats(2, 3, 2, 1, scale=0.3)
+    beta = floats(2, 3, 2, 1)
+    state = floats(2, 2, 32, 32)
     yield "gated delta net", graph.operation("gated_delta_net", q, k, v, decay, beta, state, 2)
 
 

@@ -13,7 +13,7 @@ from hearthd.models.files import replace_file
 from hearthd.runtime.llama.kernels.plugin import Kernels
 from hearthd.runtime.llama.tensors import Matrix
 
-VERSION = 1  # Of the file. Raise it when shortlist.h reads the copy in another way.
+VERSION = 1  # The file format's version. Raise it when shortlist.h reads the copy in another way.
 
 _DIRECTIONS = 32
 _ROUNDS = 3

@@ -8,9 +8,15 @@ from numpy.typing import NDArray
 
 from hearthd.runtime.llama.native import ggml
 
-F32, F16, Q8_0, I32, BF16 = 0, 1, 8, 26, 30  # ggml_type
+# ggml_type
+F32 = 0
+F16 = 1
+Q8_0 = 8
+I32 = 26
+BF16 = 30
 
-_HANDLE, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_HANDLE = ctypes.c_void_p
+_SIZE = ctypes.c_size_t
 
 
 class _InitParams(ctypes.Structure):
@@ -58,7 +64,8 @@ class Graph:
 
     def tensor(self, values: NDArray[Any], kind: int = F32) -> int:
         data = np.ascontiguousarray(values, np.int32) if kind == I32 else encode(values, kind)
-        tensor = self.operation("new_tensor_4d", kind, *[*reversed(values.shape), 1, 1, 1][:4])
+        dimensions = [*reversed(values.shape), 1, 1, 1][:4]
+        tensor = self.operation("new_tensor_4d", kind, *dimensions)
         ctypes.memmove(_call("ggml_get_data", tensor), data.ctypes.data, data.nbytes)
         return tensor
 
@@ -74,7 +81,8 @@ class Graph:
 
     def compute(self, result: int, threads: int) -> NDArray[np.float32]:
         graph = _call("ggml_new_graph_custom", self._context, 16, 0)
-        data, size = _call("ggml_get_data", result), _call("ggml_nbytes", result)
+        data = _call("ggml_get_data", result)
+        size = _call("ggml_nbytes", result)
         _call("ggml_build_forward_expand", graph, result)
         ctypes.memset(data, 0xFF, size)
         _call("ggml_graph_compute_with_ctx", self._context, graph, threads)

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 STOCK = "llama.cpp's own"
 
-# Of the result's size. The two round their inputs differently, and a misread layout is off by about 1.
+# A share of the result's largest value. Our kernels and llama.cpp's round their inputs differently, and a
+# misread layout is off by about 1.
 _TOLERANCE = 0.03
 # For each class of memory, the methods that give its parts. The names are mangled, as the library has them.
 _PARTS_OF_MEMORY = {
@@ -31,7 +32,7 @@ _PARTS_OF_MEMORY = {
 
 
 class Kernels:
-    """Raises HearthError if they cannot be built or loaded."""
+    """hearthd's compiled kernels. The constructor raises HearthError if they cannot be built or loaded."""
 
     def __init__(self) -> None:
         native.start()
@@ -51,7 +52,7 @@ class Kernels:
         self.formats = list(takewhile(lambda kind: kind >= 0, map(self._library.hearthd_format, count())))
 
     def use(self, wanted: bool) -> None:
-        """For the whole process. No model may be running."""
+        """Switch the kernels on or off for the whole process. No model may be running."""
         self._library.hearthd_use_kernels(ctypes.c_bool(wanted))
 
     def order_keys(self, context: Context) -> None:
@@ -99,7 +100,7 @@ def _pools(memory: int) -> Iterator[int]:
 
 
 def _class_name(instance: int) -> str:
-    """Of a C++ object. Its type's record comes just before its virtual functions, and the name is second."""
+    """A C++ object's class name: the second word of its type_info, whose address precedes its vtable."""
     word = ctypes.sizeof(ctypes.c_void_p)
     functions = ctypes.c_size_t.from_address(instance).value
     type_info = ctypes.c_size_t.from_address(functions - word).value
