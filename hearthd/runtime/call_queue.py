@@ -9,22 +9,29 @@ from hearthd.protocol.messages import Cancel, Result, Stop
 
 T = TypeVar("T")
 
+# Priorities. The lowest goes first.
 _STOP = -1
+_URGENT = 0
+_BACKGROUND = 1
 
 
 class CallQueue(Generic[T]):
-    """`run` also gets a function that says whether to give up. It then returns None, and may be run again."""
+    """`run` gets an operation, and a function that says whether to give up.
+
+    A run that gives up returns None, and is repeated later unless its call was cancelled.
+    """
 
     def __init__(
         self, run: Callable[[T, Callable[[], bool]], object], send: Callable[[object], None]
     ) -> None:
-        self._run, self._send = run, send
+        self._run = run
+        self._send = send
         self._queue: queue.PriorityQueue[tuple[int, int, T | None]] = queue.PriorityQueue()
         self._wanted: set[int] = set()  # The calls in the queue that have not been cancelled.
 
     def put(self, call_id: int, operation: T, *, urgent: bool) -> None:
         self._wanted.add(call_id)
-        self._queue.put((int(not urgent), call_id, operation))
+        self._queue.put((_URGENT if urgent else _BACKGROUND, call_id, operation))
 
     def receive(self, message: Any) -> None:
         match message:
@@ -34,9 +41,12 @@ class CallQueue(Generic[T]):
                 self._queue.put((_STOP, 0, None))
 
     def serve(self) -> None:
-        while (work := self._queue.get())[2] is not None:
-            if not self._finish(work[0], work[1], work[2]):
-                self._queue.put(work)
+        while True:
+            priority, call_id, operation = self._queue.get()
+            if operation is None:
+                return
+            if not self._finish(priority, call_id, operation):
+                self._queue.put((priority, call_id, operation))
 
     def _finish(self, priority: int, call_id: int, operation: T) -> bool:
         def give_up() -> bool:

@@ -56,7 +56,8 @@ class ChatLoader(LlamaLoader[ChatModel]):
         ]
 
     def other_memory(self, context: Context, layout: Layout) -> Memory:
-        device, loader = self._projector_device(layout), self._drafter_loader
+        device = self._projector_device(layout)
+        loader = self._drafter_loader
         projector = {device.name if device and device.kind == GPU else RAM: self._vision_loader.size}
         vocabulary = {RAM: _BYTES_A_TOKEN * max(0, context.vocab_size - _SMALL_VOCABULARY)}
         parts = [projector, vocabulary, {RAM: self.placement.shortlist_bytes(context.model, layout)}]
@@ -87,11 +88,9 @@ class ChatLoader(LlamaLoader[ChatModel]):
         return ChatModel(runner, preparer, self._cache(link), link, info, drafts=self.settings.drafts)
 
     def runner(self, model: LlamaModel, allocated: Callable[[], object] = lambda: None) -> Runner:
-        config, layout, loader = (
-            self._config(model, self.plan.context),
-            self.plan.layout,
-            self._drafter_loader,
-        )
+        config = self._config(model, self.plan.context)
+        layout = self.plan.layout
+        loader = self._drafter_loader
         self.placement.give_shortlist(model, layout)
         runner = Runner(model, config, on_cpu=not layout.shares, allocated=allocated)
         if kernels := self.placement.own_kernels:
@@ -109,11 +108,13 @@ class ChatLoader(LlamaLoader[ChatModel]):
         return model_value(self.placement.metadata, key, default)
 
     def _config(self, model: LlamaModel, context: int) -> ContextConfig:
-        settings, parallel = self.settings, self.parallel(model)
+        settings = self.settings
+        parallel = self.parallel(model)
         # Every running answer needs a row of each batch, and a batch cannot exceed the context.
         if 2 * parallel > context:
             raise HearthError(f"--parallel {parallel} needs a --ctx of at least {2 * parallel}.")
-        batch, threads = max(settings.batch, 2 * parallel), self.placement.threads
+        batch = max(settings.batch, 2 * parallel)
+        threads = self.placement.threads
         return ContextConfig(context, parallel, batch, threads, settings.kv_type, self._has_own_attention())
 
     def _preparer(self, model: LlamaModel, vocab: Vocab, vision: Vision | None) -> RequestPreparer:
@@ -159,7 +160,9 @@ class ChatLoader(LlamaLoader[ChatModel]):
         )
 
     def _cache(self, link: Link) -> PromptCache:
-        settings, budget, disk = self.settings, link.cache_budget, None
+        settings = self.settings
+        budget = link.cache_budget
+        disk = None
         try:
             disk = Disk(link.cache_folder) if budget.disk else None
         except OSError as error:
@@ -172,7 +175,7 @@ class ChatLoader(LlamaLoader[ChatModel]):
         return PromptCache(repr(identity), budget.ram, disk, budget.disk)
 
     def _has_own_attention(self) -> bool:
-        """As Op::supported in kernels/attention.h decides. F32 is converted to F16 before it gets there."""
+        """Mirrors Op::supported in kernels/attention.h. F32 is converted to F16 before that check."""
         heads = self._value("attention.head_count")
         most_heads = max(heads, default=0) if isinstance(heads, list) else heads
         usual = self._value("embedding_length") // most_heads if most_heads else 0

@@ -74,12 +74,14 @@ class ChatModel:
                 return lambda: self._vocab.detokenize(tokens)
             case Call(call_id, messages.Start() as start):
                 self._start(call_id, start)
-            case messages.Cancel(call_id) if cancelled := self._generations.pop(call_id, None):
-                for job in list(cancelled.unfinished.values()):
-                    self._engine.cancel(job)
-            case messages.EndReasoning(call_id) if thinking := self._generations.get(call_id):
-                for guide in thinking.guides:
-                    guide.end_reasoning()
+            case messages.Cancel(call_id):
+                if cancelled := self._generations.pop(call_id, None):
+                    for job in list(cancelled.unfinished.values()):
+                        self._engine.cancel(job)
+            case messages.EndReasoning(call_id):
+                if thinking := self._generations.get(call_id):
+                    for guide in thinking.guides:
+                        guide.end_reasoning()
             case messages.CacheBudget():
                 self._engine.resize_cache(message)
             case messages.MakeWay():
@@ -105,7 +107,8 @@ class ChatModel:
             self._engine.submit(job)
 
     def _job(self, generation: _Generation, call_id: int, start: messages.Start, index: int) -> Job:
-        request, prepared = generation.request, generation.prepared
+        request = generation.request
+        prepared = generation.prepared
         assert prepared, "Start follows the result of Prepare"
         guide = prepared.guide()
         answer = Choice(index)
@@ -151,7 +154,7 @@ class ChatModel:
     def _history_job(
         self, request: GenerationRequest, scope: str, written: Sequence[int], answer: Choice
     ) -> Job | None:
-        """Reads in the conversation as its next request will have it, if that is not as it was written.
+        """A job that prefills the chat as its next request will render it, if that differs from `written`.
 
         Most templates leave earlier reasoning out, so a follow-up would have to read the whole answer again.
         """

@@ -27,7 +27,8 @@ class EmbeddingModel:
         ranks = info.file.kind == "rerank"
         self._embedder = Embedder(model, info.plan.context, info.plan.threads, ranks=ranks)
         self._pairs = PairBuilder(model, self._embedder.vocab, info.plan.context) if ranks else None
-        self._cpu, self._stats = link.cpu, link.stats
+        self._cpu = link.cpu
+        self._stats = link.stats
         self._calls = CallQueue(self._embed, link.send)
 
     def receive(self, message: Any) -> Callable[[], object] | None:
@@ -44,7 +45,7 @@ class EmbeddingModel:
         self._calls.serve()
 
     def _embed(self, embed: Embed, give_up: Callable[[], bool]) -> list[bytes] | None:
-        """One long input can pause between operations."""
+        """Embed a batch, pausing between operations so that a long input cannot keep the CPU."""
 
         def between_operations() -> bool:
             self._stats.record_progress()
@@ -60,7 +61,7 @@ class EmbeddingModel:
             rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
         if embed.base64:
             return [b'"%b"' % base64.b64encode(row.astype("<f4").tobytes()) for row in rows]
-        # Half the digits that Python's floats would print.
+        # orjson prints a float32 in half the digits that a Python float would take.
         return [orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY) for row in rows]
 
     def _inputs(self, asked: BatchTexts) -> "list[array[int]]":
@@ -72,7 +73,8 @@ class EmbeddingModel:
         )
 
     def _tokenize(self, texts: Sequence[str], truncate: bool) -> "list[array[int]]":
-        vocab, limit = self._embedder.vocab, self._embedder.limit
+        vocab = self._embedder.vocab
+        limit = self._embedder.limit
         longest = limit * _CHARACTERS_A_TOKEN
         inputs = []
         for index, text in enumerate(texts):

@@ -61,16 +61,20 @@ class LlamaLoader(ABC, Generic[M]):
             os.environ["GGML_CPU_DISABLE_FUSION"] = "1"
         native.on_abort(lambda cause: send(Aborting(cause)))
         self._send = send
-        self.file, self.settings = message.spec.file, message.spec.settings
+        self.file = message.spec.file
+        self.settings = message.spec.settings
         self.spec = message.spec
-        self._least_context, self._limits = message.spec.least_context, message.limits
+        self._least_context = message.spec.least_context
+        self._limits = message.limits
         self.placement = Placement(message.spec, message.limits)
         self._measured: dict[str, fit.Needs] = {}
         overall = message.limits.by_device | self.placement.device_limits
         free = _without(overall, message.limits.pinned)
         earlier = message.earlier_plan if isinstance(message, Load) else None
-        keeps = earlier and _within(earlier.memory, free) and not self._is_cramped(earlier)
-        self.plan = earlier if earlier and keeps else self._make_plan(free)
+        if earlier and _within(earlier.memory, free) and not self._is_cramped(earlier):
+            self.plan = earlier
+        else:
+            self.plan = self._make_plan(free)
 
     @abstractmethod
     def parallel(self, model: LlamaModel) -> int: ...
@@ -85,11 +89,11 @@ class LlamaLoader(ABC, Generic[M]):
     def start(self, model: LlamaModel, link: Link) -> M: ...
 
     def extras(self) -> list[Layout]:
-        """What it may have beside the model, from the most to the least."""
+        """The combinations of extras, such as a drafter, that the model may have, from most to fewest."""
         return [Layout(0)]
 
     def other_memory(self, context: Context, layout: Layout) -> Memory:
-        """What those take."""
+        """The memory that the layout takes beside the model and its context."""
         return {}
 
     def inspect(self) -> ModelInfo:
@@ -120,7 +124,7 @@ class LlamaLoader(ABC, Generic[M]):
         return ModelInfo(self.file, metadata, placement.quantization, self.plan, placement.kernels_name)
 
     def _is_cramped(self, plan: Plan) -> bool:
-        """Such a plan is made again at each load, since another program may have given memory back."""
+        """A cramped plan is made again at each load, since another program may have given memory back."""
         partly_offloaded = bool(self.placement.devices) and plan.uses_cpu
         fullest = self.extras()[0]
         lacks_an_extra = (fullest.drafter, fullest.shortlist) != (plan.layout.drafter, plan.layout.shortlist)
@@ -146,28 +150,33 @@ class LlamaLoader(ABC, Generic[M]):
         return Plan(layout, self.placement.layers, parallel, self.placement.threads, needs)
 
     def _fit(self, free: Memory) -> Layout:
-        """Nothing that it has beside the model may cost a layer on the GPU, or the usual context."""
-        choices, usual, layouts = self._choices(free), self._usual_context(), []
+        """The best layout. No extra may cost the model a layer on the GPU, or its usual context."""
+        choices = self._choices(free)
+        usual = self._usual_context()
 
         def rank(layout: Layout) -> tuple[int, ...]:
             in_ram = self._measure(layout).memory[RAM] <= free[RAM]
             modest = not (in_ram or layout.drafter)
             return in_ram, modest, layout.gpu_layers, -layout.cpu_experts, min(layout.context, usual)
 
+        best_rank = (True, False, choices.gpu_layers[-1], -choices.cpu_experts[-1], usual)
+        layouts = []
         for extras in self.extras():
             layouts.append(fit.fit(replace(choices, extras=extras), free, self._measure))
-            if rank(layouts[-1]) == (True, False, choices.gpu_layers[-1], -choices.cpu_experts[-1], usual):
+            if rank(layouts[-1]) == best_rank:
                 break
         return max(layouts, key=rank)
 
     def _choices(self, free: Memory) -> fit.Choices:
-        settings, layers = self.settings, self.placement.layers
+        settings = self.settings
+        layers = self.placement.layers
         shares = {device.name: free[device.name] for device in self.placement.devices}
         if any(settings.tensor_split):
             shares = dict(zip(shares, (int(1000 * share) for share in settings.tensor_split), strict=False))
         elif settings.gpu_layers:
             shares = {name: max(1, share) for name, share in shares.items()}
-        if not (shares := {name: share for name, share in shares.items() if share}):
+        shares = {name: share for name, share in shares.items() if share}
+        if not shares:
             return fit.Choices(self._contexts(), [0], [0], {})
         gpu_layers = range(layers + 1) if settings.gpu_layers is None else [min(layers, settings.gpu_layers)]
         cpu_experts = range(layers - 1, -1, -1) if settings.cpu_experts is None else [settings.cpu_experts]
@@ -177,12 +186,10 @@ class LlamaLoader(ABC, Generic[M]):
 
     def _contexts(self) -> list[int]:
         trained = model_value(self.placement.metadata, "context_length") or _UNKNOWN_CONTEXT
-        fixed = self.settings.ctx
-        contexts = (
-            [fixed]
-            if fixed
-            else fit.contexts_between(self._least_context, min(trained, self.longest_default))
-        )
+        if self.settings.ctx:
+            contexts = [self.settings.ctx]
+        else:
+            contexts = fit.contexts_between(self._least_context, min(trained, self.longest_default))
         return contexts if self.can_stretch else [min(context, trained) for context in contexts]
 
     def _usual_context(self) -> int:
@@ -195,8 +202,10 @@ class LlamaLoader(ABC, Generic[M]):
             with native.quietly(), contextlib.closing(Context(model, params)) as context:
                 needs, weights = footprint.breakdown(context)
                 others = self.other_memory(context, layout)
-            adapter = {next((name for name in layout.shares if name in needs), RAM): self.adapter_size()}
-            drivers = {each.name: each.overhead for each in self.placement.devices if each.name in needs}
+            adapter_device = next((name for name in layout.shares if name in needs), RAM)
+            adapter = {adapter_device: self.adapter_size()}
+            used_devices = [device for device in self.placement.devices if device.name in needs]
+            drivers = {device.name: device.overhead for device in used_devices}
             on_disk = self.placement.left_on_disk(model)
             self._measured[repr(layout)] = fit.Needs(
                 total([needs, adapter, drivers, others, {RAM: -on_disk}]), weights - on_disk
@@ -213,12 +222,19 @@ class LlamaLoader(ABC, Generic[M]):
         """A mapped model that is a little too large still runs, with its weights read as they are used."""
         if not self._measure(layout).memory.keys() - {RAM}:  # An integrated GPU would need its own copy.
             layout = Layout(layout.context)
-        usual, name = replace(layout, context=max(layout.context, self._usual_context())), self.file.name
-        size, weights = self._measure(usual).memory[RAM], self._measure(usual).weights_in_ram
+        name = self.file.name
+        usual = replace(layout, context=max(layout.context, self._usual_context()))
+        needs = self._measure(usual)
+        size = needs.memory[RAM]
+        weights = needs.weights_in_ram
         stretched = self._limits.paged_limit - self._limits.pinned.get(RAM, 0)
         if self.settings.mmap and not self.settings.mlock and size <= stretched and size - weights < free / 2:
-            sizes = in_words(size), in_words(free)
-            log.warning("%s needs %s of RAM and has %s, so it will be read from disk and slow", name, *sizes)
+            log.warning(
+                "%s needs %s of RAM and has %s, so it will be read from disk and slow",
+                name,
+                in_words(size),
+                in_words(free),
+            )
             return replace(usual, paged=True)
         fix = "Choose a smaller model or quantization"
         if weights < free and self.settings.ctx:

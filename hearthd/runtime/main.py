@@ -33,7 +33,7 @@ class LoadedModel(Protocol):
 
 
 class Loader(Protocol):
-    """What models/kinds.py names for each kind. Making one makes the plan, or raises HearthError."""
+    """What models/kinds.py names for each kind. The constructor plans memory, or raises HearthError."""
 
     def __init__(self, message: Load | Inspect, send: Callable[[object], None]) -> None: ...
 

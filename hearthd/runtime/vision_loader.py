@@ -76,11 +76,8 @@ class VisionLoader:
         from hearthd.runtime.llama import projector
 
         pair = digest(self._spec.file.fingerprint, stamp([config.path]), native.library_version())
-        record = (
-            machine.cache_home()
-            / "projectors"
-            / f"{digest(str(self._spec.file.path), str(config.path))}.json"
-        )
+        name = digest(str(self._spec.file.path), str(config.path))
+        record = machine.cache_home() / "projectors" / f"{name}.json"
         if read_json(record, _RECORD_VERSION).get("passed") == pair:
             return True
         if machine.available_memory() < 2 * self.size:  # No room is set aside for the check.
