@@ -31,12 +31,15 @@ class Picture:
     digest: bytes
     width: int
     height: int
-    rgb: Callable[[], bytes]  # It may have to decode the file again. That is needed only for encoding.
+    rgb: Callable[[], bytes]  # May decode the file again. Only the vision encoder needs the pixels.
 
 
 class PictureReader:
-    """Safe to use from several threads. Clients send a chat's pictures again with each turn, so it remembers
-    the sizes of each scope's latest, but no pixels."""
+    """Safe to use from several threads.
+
+    Clients send a chat's pictures again with each turn, so the reader remembers the sizes of each scope's
+    latest pictures, but not their pixels.
+    """
 
     def __init__(self, most_pixels: int) -> None:
         self._most_pixels = most_pixels
@@ -55,7 +58,8 @@ class PictureReader:
                 message = "This request's pictures take too long to read. Send fewer at once."
                 raise HearthError(message, code="attachments_too_slow")
             digest = digest_of(attachment.data) + attachment.page.to_bytes(4)
-            if (pixels := self._pixels(attachment, scope, digest, helper)) == _UNREADABLE:
+            pixels = self._pixels(attachment, scope, digest, helper)
+            if pixels == _UNREADABLE:
                 return UNREAD
             rgb = partial(bytes, pixels.rgb) if pixels.rgb else partial(self._decode_again, attachment)
             pictures.append(Picture(digest, pixels.width, pixels.height, rgb))
@@ -64,13 +68,13 @@ class PictureReader:
         def filled(text: str, attachments: tuple[Attachment, ...]) -> str:
             first, *rest = text.split(PLACEHOLDER)
             return first + "".join(
-                placeholder(each) + after for each, after in zip(attachments, rest, strict=True)
+                placeholder(attachment) + after for attachment, after in zip(attachments, rest, strict=True)
             )
 
         with closing(_helper()) as helper:
             messages = tuple(
-                replace(each, content=filled(each.content, each.attachments), attachments=())
-                for each in request.messages
+                replace(message, content=filled(message.content, message.attachments), attachments=())
+                for message in request.messages
             )
             memory = filled(request.memory, request.attachments)
         return replace(request, messages=messages, memory=memory, attachments=()), pictures
@@ -82,7 +86,7 @@ class PictureReader:
 
     def _pixels(self, attachment: Attachment, scope: str, digest: bytes, helper: BlockingHelper) -> Pixels:
         with self._lock:
-            known = (self._known.get((each, digest)) for each in readable_from(scope))
+            known = (self._known.get((readable, digest)) for readable in readable_from(scope))
             pixels = next(filter(None, known), None)
         if not pixels or (pixels == _UNREADABLE and not attachment.optional):
             try:

@@ -85,17 +85,18 @@ class RequestPreparer:
         # Some models have a second template, for conversations with tools.
         self._tool_builder = PromptBuilder(vocab, tool_template, escaper) if tool_template else self._builder
         self._raw = RawPromptBuilder(vocab, escaper)
-        self._syntax, self._tags = self._tool_builder.capabilities.tools.syntax, self._builder.tags
+        self._syntax = self._tool_builder.capabilities.tools.syntax
+        self._tags = self._builder.tags
         self.thinks = self._tags is not None
         self.has_thinking_switch = self._builder.has_thinking_switch
         self.always_thinks = self._builder.always_thinks
 
         # Without tools a call's markers are nothing special, and a client may be parsing them itself.
         markers = (self._tags.opener, self._tags.closer) if self._tags else ()
-        self._raw_alphabet = MarkerCharacters(vocab, escaper.markers, ())
-        self._tool_alphabet = MarkerCharacters(vocab, escaper.markers, markers + self._syntax.markers)
-        self._chat_alphabet = MarkerCharacters(vocab, escaper.markers, markers + self._syntax.turn_markers)
-        self._constraints = Constraints(vocab, escaper.markers, self._syntax, self._tool_alphabet)
+        self._raw_markers = MarkerCharacters(vocab, escaper.markers, ())
+        self._tool_markers = MarkerCharacters(vocab, escaper.markers, markers + self._syntax.markers)
+        self._chat_markers = MarkerCharacters(vocab, escaper.markers, markers + self._syntax.turn_markers)
+        self._constraints = Constraints(vocab, escaper.markers, self._syntax, self._tool_markers)
         self._sorted: SortedVocab | None = None
         self._lock = threading.Lock()
 
@@ -115,21 +116,21 @@ class RequestPreparer:
             return self._beginning(request, scope)
         request, pictures, tiles = self._read(request, scope)
         context = min(self._context, request.max_context or self._context)
-        most = min(request.max_tokens or context, self._max_output or context)
+        max_tokens = min(request.max_tokens or context, self._max_output or context)
         prompt = self._prompt(request, context, pictures)
         if request.trim:
-            prompt = self._trimmed(request, prompt, context, most, pictures)
+            prompt = self._trimmed(request, prompt, context, max_tokens, pictures)
         if len(prompt.tokens) >= context:
             raise context_overflow(
                 len(prompt.tokens), context, at_least=not prompt.whole, trimmed=request.trim
             )
         if not prompt.tokens:
             raise HearthError("The prompt is empty. Send some text.", param="prompt")
-        most = 0 if request.max_tokens == 0 else max(min(most, context - len(prompt.tokens)), 1)
-        spec = self._spec(request, prompt.start, scope, most)
+        max_tokens = 0 if request.max_tokens == 0 else max(min(max_tokens, context - len(prompt.tokens)), 1)
+        spec = self._spec(request, prompt.start, scope, max_tokens)
         return PreparedRequest(
             prompt.tokens,
-            most,
+            max_tokens,
             prompt.dropped_messages,
             prompt.dropped_tokens,
             spec,
@@ -145,45 +146,52 @@ class RequestPreparer:
         return self._beginning(replace(request, messages=(*earlier, answer, following)), scope)
 
     def _beginning(self, request: GenerationRequest, scope: str) -> PreparedRequest:
-        """The prefix that more typing cannot change.
+        """The prefix of the prompt that more typing cannot change.
 
-        A model that cannot rewind needs just those.
+        A model that cannot rewind its state needs exactly these tokens.
         """
         *earlier, last = request.messages
-        one, other = (
-            self.prepare(
-                replace(
-                    request, read_ahead=False, messages=(*earlier, replace(last, content=last.content + more))
-                ),
-                scope,
-            )
-            for more in ("a", "1")
-        )
-        pairs = zip(one.tokens, other.tokens, strict=False)
-        length = max(1, sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        while one.tokens[length - 1] < 0:  # A prompt cannot end in a picture.
+
+        def continued_with(text: str) -> PreparedRequest:
+            longer = replace(last, content=last.content + text)
+            return self.prepare(replace(request, read_ahead=False, messages=(*earlier, longer)), scope)
+
+        with_letter = continued_with("a")
+        with_digit = continued_with("1")
+        pairs = zip(with_letter.tokens, with_digit.tokens, strict=False)
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        length = max(1, shared)
+        while with_letter.tokens[length - 1] < 0:  # A prompt cannot end in a picture.
             length += 1
-        tiles = {at: tile for at, tile in one.tiles.items() if at < length}
-        return replace(one, tokens=one.tokens[:length], tiles=tiles, max_tokens=0)
+        tiles = {start: tile for start, tile in with_letter.tiles.items() if start < length}
+        return replace(with_letter, tokens=with_letter.tokens[:length], tiles=tiles, max_tokens=0)
 
     def _read(
         self, request: GenerationRequest, scope: str
     ) -> tuple[GenerationRequest, PictureCells, list[Tile]]:
         # Some agents list a tool twice.
         tools = {json.dumps([t.name, t.description, t.parameters], sort_keys=True): t for t in request.tools}
-        _check(request := replace(request, tools=tuple(tools.values())))
+        request = replace(request, tools=tuple(tools.values()))
+        _check(request)
         if self.thinks:
             output_limits = [limit for limit in (request.max_tokens, self._max_output) if limit is not None]
             request = thinking.skipped_if_short_of_room(request, min(output_limits, default=None))
         if not request.attachments and not any(message.attachments for message in request.messages):
             return request, (), []
         request, pictures = self.reader.read(request, scope)
-        parts = [self._vision.segments(picture) for picture in pictures if self._vision]
-        cells = [
-            [cell for part in each for cell in (part.ids if isinstance(part, Tile) else part)]
-            for each in parts
-        ]
-        return request, cells, [part for each in parts for part in each if isinstance(part, Tile)]
+        segmented = [self._vision.segments(picture) for picture in pictures if self._vision]
+        cells = []
+        tiles = []
+        for segments in segmented:
+            picture_cells: list[int] = []
+            for segment in segments:
+                if isinstance(segment, Tile):
+                    tiles.append(segment)
+                    picture_cells += segment.ids
+                else:
+                    picture_cells += segment
+            cells.append(picture_cells)
+        return request, cells, tiles
 
     def _prompt(self, request: GenerationRequest, limit: int | None, pictures: PictureCells) -> Prompt:
         if request.prompt is not None:
@@ -212,22 +220,26 @@ class RequestPreparer:
         calls = self._constraints.calls(tools, parallel, scope) if tools else None
         answer = self._constraints.answer(request, scope)
         is_chat = request.prompt is None
-        marker_characters = (
-            self._tool_alphabet if calls else self._chat_alphabet if is_chat else self._raw_alphabet
-        )
+        if calls:
+            marker_characters = self._tool_markers
+        elif is_chat:
+            marker_characters = self._chat_markers
+        else:
+            marker_characters = self._raw_markers
         ends = self._vocab.end_tokens - marker_characters.stand_ins.keys()
         banned = request.banned
         if request.tools and not tools and not self._syntax.bare:
             banned += self._syntax.triggers  # The model might imitate calls in the history.
+        bans = None
+        if any(banned):
+            bans = BannedStrings(self._sorted_vocab(), banned, [*ends, *marker_characters.stand_ins])
         return OutputSpec(
             vocab=self._vocab,
             marker_characters=marker_characters,
             ends=ends,
             start=start,
             stops=StringMatcher(request.stop),
-            bans=BannedStrings(self._sorted_vocab(), banned, [*ends, *marker_characters.stand_ins])
-            if any(banned)
-            else None,
+            bans=bans,
             tags=self._tags if is_chat else None,
             budget=thinking.budget(request, room, template_reads_effort=self._builder.reads_effort),
             syntax=self._syntax,
@@ -246,12 +258,19 @@ class RequestPreparer:
 
 
 def _placed(tiles: list[Tile], tokens: list[int]) -> dict[int, Tile]:
-    """Those that trimming has left, by where they start."""
-    placed, at = {}, 0 if tiles else len(tokens)
-    while at < len(tokens):
-        if tokens[at] < 0:
-            placed[at] = next(tile for tile in tiles if tokens[at : at + len(tile.ids)] == tile.ids)
-        at += len(placed[at].ids) if at in placed else 1
+    """The tiles that trimming has left, by the position at which each starts."""
+    if not tiles:
+        return {}
+    placed = {}
+    position = 0
+    while position < len(tokens):
+        if tokens[position] < 0:
+            placed[position] = next(
+                tile for tile in tiles if tokens[position : position + len(tile.ids)] == tile.ids
+            )
+            position += len(placed[position].ids)
+        else:
+            position += 1
     if placed and tokens[-1] < 0:
         raise HearthError("The prompt ends in a picture. Add some text after it.")
     return placed
@@ -281,10 +300,8 @@ def _check(request: GenerationRequest) -> None:
         )
     if names and request.prompt is not None:
         raise HearthError("Tools need messages, not a raw prompt.", param="tools")
-    if (
-        sum(len(json.dumps(tool.parameters)) + len(tool.description) for tool in request.tools)
-        > limits.TOOLS_BYTES
-    ):
+    tools_size = sum(len(json.dumps(tool.parameters)) + len(tool.description) for tool in request.tools)
+    if tools_size > limits.TOOLS_BYTES:
         raise HearthError(f"The tools are larger than {limits.TOOLS_BYTES} bytes. Send fewer.", param="tools")
     if any(len(string) > limits.BANNED_CHARACTERS for string in request.banned):
         raise HearthError(

@@ -36,8 +36,10 @@ class Prompt:
 
 def with_bos(vocab: Vocab, tokens: list[int]) -> list[int]:
     """Exactly one BOS if the model uses one, whether the text brought none, one or two."""
-    text = next((at for at, token in enumerate(tokens) if token != vocab.bos), len(tokens))
-    return [vocab.bos, *tokens[text:]] if vocab.bos is not None and (vocab.add_bos or text) else tokens
+    bos_count = next((index for index, token in enumerate(tokens) if token != vocab.bos), len(tokens))
+    if vocab.bos is not None and (vocab.add_bos or bos_count):
+        return [vocab.bos, *tokens[bos_count:]]
+    return tokens
 
 
 class PromptBuilder:
@@ -50,7 +52,7 @@ class PromptBuilder:
         self._is_gemma = self.capabilities.tools.syntax.name == "gemma4"
         self.tags = reasoning.reasoning_tags_of(source)
         self.reads_effort = "reasoning_effort" in source
-        self._prove_template()
+        self._check_template_keeps_text()
 
     @property
     def has_thinking_switch(self) -> bool:
@@ -70,8 +72,10 @@ class PromptBuilder:
         if not request.messages:
             raise HearthError("There are no messages. Send at least one.", param="messages")
         messages = [history.split_reasoning(message, self.tags) for message in request.messages]
-        if limit is not None and (floor := self._far_too_long(messages, limit)):
-            return Prompt(floor.tokens, whole=False)
+        if limit is not None:
+            lower_bound = self._far_too_long(messages, limit)
+            if lower_bound:
+                return Prompt(lower_bound.tokens, whole=False)
         messages = list(map(self._marked, messages))
         begun = Message("assistant")
         if messages[-1].role == "assistant" and not messages[-1].tool_calls:
@@ -95,10 +99,10 @@ class PromptBuilder:
             return False
         return any(message.role == "assistant" for message in messages)
 
-    def _prove_template(self) -> None:
-        """A template that leaves text out would give answers that look fine.
+    def _check_template_keeps_text(self) -> None:
+        """Refuse a template that leaves text out, since its answers would still look fine.
 
-        One that raises is no such risk.
+        A template that raises fails visibly, so it is allowed.
         """
         roles: dict[str, Role] = {
             "the system prompt": "system",
@@ -109,9 +113,10 @@ class PromptBuilder:
         messages = [Message(role, f"Probe{number}") for number, role in enumerate(roles.values())]
         with suppress(Refusal):
             text = self._render(messages, GenerationRequest())
-            if lost := [
+            lost = [
                 what for what, message in zip(roles, messages, strict=True) if message.content not in text
-            ]:
+            ]
+            if lost:
                 raise HearthError(
                     f"The model's chat template leaves {' and '.join(lost)} out of the prompt, so the "
                     "model would never see it. Give a working one with --chat-template-file.",
@@ -123,17 +128,19 @@ class PromptBuilder:
         calls = [
             json.dumps(c.arguments, ensure_ascii=False) for message in messages for c in message.tool_calls
         ]
-        # Two tokens between messages: every template puts more.
+        # The separator takes two tokens. Every template puts more between messages.
         text = "\n: ".join([*(message.content for message in messages), *calls])
         if len(text) < limits.EXACT_COUNT_CHARACTERS and len(messages) < limits.EXACT_COUNT_MESSAGES:
             return None
         far = limit + limit // 4  # A template may write arguments in fewer tokens than JSON takes.
-        floor = self._escaper.encode_raw(text, far)
-        return floor if len(floor.tokens) >= far else None
+        lower_bound = self._escaper.encode_raw(text, far)
+        return lower_bound if len(lower_bound.tokens) >= far else None
 
     def _marked(self, message: Message) -> Message:
         mark = self._escaper.mark
-        calls = (ToolCall(mark(c.id), mark(c.name), mark(c.arguments)) for c in message.tool_calls)
+        calls = (
+            ToolCall(mark(call.id), mark(call.name), mark(call.arguments)) for call in message.tool_calls
+        )
         return Message(
             role=message.role,
             content=mark(message.content),
@@ -152,8 +159,8 @@ class PromptBuilder:
             tools = ()
         variables = {**self.capabilities.no_tools, **self._variables(request)}
         # Llama 3 puts the tools in the first message and takes it for the user's, whoever wrote it.
-        opener = next((message.role for message in messages if message.role != "system"), None)
-        if not tools or opener == "user":
+        first_role = next((message.role for message in messages if message.role != "system"), None)
+        if not tools or first_role == "user":
             with suppress(Refusal):
                 return self._attempt(messages, tools, variables, strict=False)
         try:
@@ -194,9 +201,9 @@ class PromptBuilder:
         def render(turns: Sequence[Message]) -> str:
             fields = [
                 history.as_dict(
-                    one, always_reasoning=self.capabilities.always_reasoning, typed=self.capabilities.typed
+                    turn, always_reasoning=self.capabilities.always_reasoning, typed=self.capabilities.typed
                 )
-                for one in turns
+                for turn in turns
             ]
             if tools and self.capabilities.tools.tools_in_system_message:
                 fields = with_tools_field(fields, self._described(tools))
@@ -227,7 +234,8 @@ class PromptBuilder:
             message = f"chat_template_kwargs cannot set {min(reserved)}: the server does. Leave it out."
             raise HearthError(message, param="chat_template_kwargs")
         variables: dict[str, Any] = {}
-        wanted, effort = thinking.is_wanted(request), thinking.effort_of(request)
+        wanted = thinking.is_wanted(request)
+        effort = thinking.effort_of(request)
         if wanted is not None:
             variables.update(enable_thinking=wanted, thinking=wanted)
         if effort is not None and effort != "none":
@@ -245,28 +253,36 @@ class PromptBuilder:
             return text + begun.content, "text" if begun.content else "turn"
         if tags is reasoning.HARMONY:
             return (text + harmony.FINAL + begun.content, "text") if begun.content else (text, "turn")
-        is_open, is_closed = (text.rstrip().endswith(tag) for tag in (tags.opener, tags.closer))
+        is_open = text.rstrip().endswith(tags.opener)
+        is_closed = text.rstrip().endswith(tags.closer)
         if begun.reasoning and not is_closed:
-            text += ("" if is_open else tags.opener + "\n") + begun.reasoning
+            if not is_open:
+                text += tags.opener + "\n"
+            text += begun.reasoning
             is_open = True
         if is_open and (begun.content or thinking_is_off):
-            text += "\n" * bool(tags.gap) + tags.closer + tags.gap
-            is_open, is_closed = False, True
+            if tags.gap:
+                text += "\n"
+            text += tags.closer + tags.gap
+            is_open = False
+            is_closed = True
         if begun.content:
             return text + begun.content, "text"
-        return text, "reasoning" if is_open else "answer" if is_closed else "turn"
+        if is_open:
+            return text, "reasoning"
+        return text, "answer" if is_closed else "turn"
 
 
 def _flattened(tool: Tool) -> Tool:
-    """For a template that trips over an irregular schema. Calls are still held to the whole one."""
+    """A simpler tool, for a template that fails on an irregular schema. Calls must still fit the original."""
     listed = tool.parameters.get("properties")
+    if not isinstance(listed, dict):
+        listed = {}
     properties = {}
-    for name, schema in listed.items() if isinstance(listed, dict) else ():
-        known = (
-            {key: value for key, value in schema.items() if isinstance(value, str)}
-            if isinstance(schema, dict)
-            else {}
-        )
+    for name, schema in listed.items():
+        known = {}
+        if isinstance(schema, dict):
+            known = {key: value for key, value in schema.items() if isinstance(value, str)}
         properties[name] = {"type": known.get("type", "string"), "description": known.get("description", "")}
     required = tool.parameters.get("required")
     needed = [name for name in properties if isinstance(required, list) and name in required]

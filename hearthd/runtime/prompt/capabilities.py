@@ -29,20 +29,21 @@ class ToolSupport:
     renders_calls: bool = False
     renders_results: bool = False
     parallel_calls: bool = True
-    tools_in_system_message: bool = False  # It reads them from that message's `tools`, as Phi-4 mini's does.
+    # The template reads tools from the system message's `tools` field, as Phi-4 mini's does.
+    tools_in_system_message: bool = False
 
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
     no_tools: dict[str, Any]  # The variables that tell the template there are no tools.
-    always_reasoning: bool  # Every assistant message needs the field, if only empty.
-    typed: bool  # It reads content only as a list of typed parts, as some vision models' templates do.
+    always_reasoning: bool  # Every assistant message needs a reasoning field, even an empty one.
+    typed: bool  # Content must be a list of typed parts, as in some vision models' templates.
     system: bool
     late_system: bool
     tools: ToolSupport
-    efforts: tuple[str, ...]  # The levels of `reasoning_effort` that it accepts, if it reads that.
-    thinking_switch: bool  # It asks for thinking or for none, as it is told.
-    plain_prompt: str  # For one question, with no variable set.
+    efforts: tuple[str, ...]  # The accepted levels of `reasoning_effort`, if the template reads it.
+    thinking_switch: bool  # A variable turns thinking on and off.
+    plain_prompt: str  # The prompt for one question, with no variable set.
 
 
 def with_tools_field(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -122,7 +123,7 @@ def _tool_support(prober: _Prober) -> ToolSupport:
 
     tools_in_system_message = "<D>" in prober.render([_USER], {}, tools_field=True)
     describes_tools = tools_in_system_message or "<D>" in prober.with_tools()
-    # Some templates write the first turn's calls rightly, and no later turn's.
+    # Some templates write the first turn's calls correctly, but not those of later turns.
     two_steps = prober.with_tools(*_step("value"), *_step("value", first_id=1))
     renders_calls = len(re.findall(syntax.signature, two_steps)) == 2
     # A result that looks like the user's own words does not count.
@@ -149,7 +150,7 @@ def _syntax_of(rendered_call: str, source: str) -> Syntax | None:
         if re.search(syntax.signature, rendered_call):
             return syntax
     if "value" in rendered_call.partition("<U>")[2]:
-        return None  # It renders the call, in a form that is not listed.
+        return None  # The template renders the call, but in no known syntax.
     for syntax in syntaxes.NATIVE:
         if isinstance(syntax, Framed) and syntax.hint and re.search(syntax.hint, source):
             return syntax

@@ -43,7 +43,8 @@ class ControlTokenEscaper:
         # Marking every letter would hide the keys that templates look up, so words are marked whole.
         self._openers = {text if text[0].isalnum() or text[0].isspace() else text[0] for text in self.markers}
         # Some templates write a schema's keys as tags: '<' + key + '>'.
-        self._names = {text[1:-1].lstrip("/") for text in self.markers} | {t[1:-1] for t in self.markers}
+        tag_names = {text[1:-1] for text in self.markers}
+        self._names = tag_names | {name.lstrip("/") for name in tag_names}
         self._tails = tuple(text[1:] for text in self.markers)
         self._pattern = re.compile("|".join(map(re.escape, sorted(self.markers, key=len)[::-1])) or "(?!)")
 
@@ -84,21 +85,23 @@ class ControlTokenEscaper:
         marks = list(accumulate(map(len, text.replace(_SPELT_MARK, MARK).split(MARK))))
         cuts: set[int] = set()
         position = 0
-        while found := self._pattern.search(clean, position):
-            mark = marks[bisect_right(marks, found.start())]
-            if mark < found.end():
+        while marker := self._pattern.search(clean, position):
+            mark = marks[bisect_right(marks, marker.start())]
+            if mark < marker.end():
                 cuts.add(mark)
-            position = found.start() + 1  # Markers may overlap.
+            position = marker.start() + 1  # Markers may overlap.
         return sorted(cuts)
 
     def _encode(self, parts: Iterable[str], limit: int | None, continued: bool) -> Encoded:
         tokens: list[int] = []
-        read = 0
+        characters_read = 0
         for part in parts:
             for chunk in self._vocab.chunks(part, special=True, continued=continued or bool(tokens)):
-                long = len(tokens) > limits.EXACT_COUNT_TOKENS or read > limits.EXACT_COUNT_CHARACTERS
-                if long and limit is not None and len(tokens) >= limit:
+                is_long = (
+                    len(tokens) > limits.EXACT_COUNT_TOKENS or characters_read > limits.EXACT_COUNT_CHARACTERS
+                )
+                if is_long and limit is not None and len(tokens) >= limit:
                     return Encoded(tokens, whole=False)
                 tokens += chunk
-                read += min(len(part), CHUNK)
+                characters_read += min(len(part), CHUNK)
         return Encoded(tokens)

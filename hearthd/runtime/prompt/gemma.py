@@ -1,4 +1,4 @@
-"""Gets round what Gemma 4's template does wrong with tools. It refuses nothing, so no retry would notice."""
+"""Works around the faults of Gemma 4's template with tools. It never raises, so no retry would fix them."""
 
 import json
 import re
@@ -12,7 +12,8 @@ from hearthd.runtime.output.syntaxes import values
 from hearthd.runtime.output.syntaxes.gemma import OPEN
 from hearthd.runtime.prompt.escaping import MARK
 
-_SKIPPED = {"description", "type", "properties", "required", "nullable"}  # As the names of parameters.
+# The template skips parameters with these names.
+_SKIPPED = {"description", "type", "properties", "required", "nullable"}
 _GROWTH = 8  # Writing out references may make a schema this many times as large.
 
 
@@ -32,7 +33,11 @@ def render(messages: Sequence[Message], template: Callable[[Sequence[Message]], 
         turns.append(message)
     if turns and turns[-1].tool_calls:
         turns.append(Message("assistant"))
-    leads = ["" if at else turn.content for turn in turns for at in range(len(turn.tool_calls))]
+    leads: list[str] = []  # The text before each call. Only a turn's first call has any.
+    for turn in turns:
+        if turn.tool_calls:
+            leads.append(turn.content)
+            leads += [""] * (len(turn.tool_calls) - 1)
     text = template([replace(turn, content="") if turn.tool_calls else turn for turn in turns])
     # Users' text is marked, so every opener here is the template's own.
     head, *calls = text.rsplit(OPEN, len(leads))
@@ -59,13 +64,16 @@ def declared(schema: Schema) -> Schema:
             options = [{"type": kind} for kind in node.pop("type")]
         if "const" in node:
             node["enum"] = [node.pop("const")]
-        if "type" not in node and node.get("enum") and all(isinstance(one, str) for one in node["enum"]):
+        if "type" not in node and node.get("enum") and all(isinstance(value, str) for value in node["enum"]):
             node["type"] = "string"
         if "items" in node:
             node["items"] = plain(node["items"], inside)
         if "properties" in node:
-            listed = node["properties"].items()
-            node["properties"] = {key + MARK * (key in _SKIPPED): plain(one, inside) for key, one in listed}
+            properties = {}
+            for name, subschema in node["properties"].items():
+                key = name + MARK if name in _SKIPPED else name
+                properties[key] = plain(subschema, inside)
+            node["properties"] = properties
         node = _merged(node, [plain(option, inside) for option in options])
         # Without this, the template takes an object's other keywords for its properties.
         return {"properties": {}, **node} if node.get("type") == "object" else node
@@ -79,7 +87,7 @@ def _merged(node: Schema, options: list[Schema]) -> Schema:
     if len(others) < len(options):
         node["nullable"] = True
     if len(others) > 1:
-        # Not JSON: its escapes would double at each level of nested choices.
+        # Quotes and backslashes are removed: JSON's escapes would double at each level of nested choices.
         choices = re.sub(rf'[\\"{MARK}]', "", json.dumps(others, ensure_ascii=False))
         description = f"{node.get('description') or ''} One of: {choices}".lstrip()
         return {"type": others[0].get("type", ""), **node, "description": description}

@@ -21,6 +21,7 @@ To call a tool, answer with its name and its arguments in this form:
 {example}
 You will then get its result{where}. If you need no tool, just answer."""
 _EXAMPLE = ToolCall("", "the tool's name", {"a parameter": "its value"})
+_SHORT_ID_LENGTH = 9
 
 
 def _joined(texts: Iterable[str]) -> str:
@@ -41,7 +42,8 @@ def pair_results(messages: Sequence[Message], *, short_ids: bool) -> list[Messag
     waiting: dict[int, ToolCall] = {}  # The latest calls without a result, by the slot kept for it.
     for message in messages:
         if message.role == "tool":
-            if (slot := _slot_for(message, waiting)) is None:
+            slot = _slot_for(message, waiting)
+            if slot is None:
                 slots.append(_result_as_text(message))
             else:
                 call = _with_id(waiting.pop(slot), slot, short_ids)
@@ -49,7 +51,8 @@ def pair_results(messages: Sequence[Message], *, short_ids: bool) -> list[Messag
         elif message.tool_calls:
             waiting = dict(enumerate(message.tool_calls, len(slots) + 1))
             calls = tuple(_with_id(call, slot, short_ids) for slot, call in waiting.items())
-            slots += [replace(message, tool_calls=calls), *(None for _ in calls)]
+            slots.append(replace(message, tool_calls=calls))
+            slots += [None] * len(calls)
         else:
             slots.append(message)
     return [message for message in slots if message]
@@ -66,10 +69,10 @@ def _slot_for(result: Message, waiting: dict[int, ToolCall]) -> int | None:
 
 
 def _with_id(call: ToolCall, slot: int, short: bool) -> ToolCall:
-    name = call.id or f"call_{slot}"
-    if short and not (len(name) == 9 and name.isascii() and name.isalnum()):
-        name = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:9]
-    return replace(call, id=name)
+    call_id = call.id or f"call_{slot}"
+    if short and not (len(call_id) == _SHORT_ID_LENGTH and call_id.isascii() and call_id.isalnum()):
+        call_id = hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:_SHORT_ID_LENGTH]
+    return replace(call, id=call_id)
 
 
 def _result_as_text(result: Message) -> Message:
@@ -85,8 +88,12 @@ def with_tools_prompt(
         example=syntax.write([_EXAMPLE]),
         where=" in <tool_response> tags" if results_as_text else "",
     )
-    at = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
-    return [*messages[:at], Message("system", prompt), *messages[at:]]
+    start = _count_opening_system(messages)
+    return [*messages[:start], Message("system", prompt), *messages[start:]]
+
+
+def _count_opening_system(messages: Sequence[Message]) -> int:
+    return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
 
 
 def with_calls_as_text(messages: Sequence[Message], syntax: Framed) -> list[Message]:
@@ -127,12 +134,12 @@ def _answers(result: Message, turn: Message) -> bool:
 
 
 def place_system(messages: Sequence[Message], *, first: bool, late: bool) -> list[Message]:
-    """Make the opening system messages one. If the template has no system role, it is user text.
+    """Merge the opening system messages. If the template has no system role, they become user text.
 
-    A late one stays where it is: moving it to the top would change the whole prompt, and lose its cache.
-    It also keeps a turn of its own, or the model would take it for a part of the question.
+    A late system message stays in place: moving it to the top would change the whole prompt, and lose the
+    cache. It also keeps a turn of its own, or the model would take it for a part of the question.
     """
-    start = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    start = _count_opening_system(messages)
     rest = [
         replace(message, role="user") if message.role == "system" and not late else message
         for message in messages[start:]
@@ -157,7 +164,7 @@ def alternate(messages: Sequence[Message]) -> list[Message]:
         if role == "assistant" and before.role in ("system", "assistant") and not before.tool_calls:
             turns.append(Message("user"))
         if role == "user" and (before.role == "tool" or before.tool_calls):
-            turns.append(Message("assistant", " "))  # Ministral refuses an empty one.
+            turns.append(Message("assistant", " "))  # Ministral refuses an empty message.
         if role == "tool" or calling:
             turns += run
         else:
@@ -174,7 +181,8 @@ def as_dict(message: Message, *, always_reasoning: bool, typed: bool = False) ->
         fields["content"] = [{"type": "text", "text": message.content}]
     if message.reasoning or (always_reasoning and message.role == "assistant"):
         fields["reasoning_content"] = message.reasoning
-        if not (message.tool_calls and message.content):  # gpt-oss refuses the three together.
+        # gpt-oss refuses a message that has calls, content and thinking together.
+        if not (message.tool_calls and message.content):
             fields["thinking"] = message.reasoning
     if message.tool_calls:
         fields["tool_calls"] = [

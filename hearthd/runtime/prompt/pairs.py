@@ -10,7 +10,8 @@ from hearthd.runtime.llama.vocab import Vocab
 
 class PairBuilder:
     def __init__(self, model: LlamaModel, vocab: Vocab, limit: int) -> None:
-        self._vocab, self._limit = vocab, limit
+        self._vocab = vocab
+        self._limit = limit
         self._offset = int(model.metadata("bert.second_segment_offset") or 0)  # See the importer.
         self._frame = vocab.opening, vocab.closing + embedder.separator(model), vocab.closing
         if template := model.metadata("tokenizer.chat_template.rerank"):
@@ -22,16 +23,17 @@ class PairBuilder:
             self._frame = opening, middle, closing
 
     def pairs(self, query: str, documents: list[str], truncate: bool) -> "list[array[int]]":
-        """Of a pair that is too long, the longer text is cut, as sentence-transformers does."""
+        """Where a pair is too long, its longer text is cut, as sentence-transformers does."""
         opening, middle, closing = self._frame
         budget = self._limit - sum(map(len, self._frame))
-        asked, pairs = self._vocab.tokenize(query, special=False), []
+        query_tokens = self._vocab.tokenize(query, special=False)
+        pairs = []
         for index, document in enumerate(documents):
-            found = self._vocab.tokenize(document, special=False)
-            if len(asked) + len(found) > budget and not truncate:
+            document_tokens = self._vocab.tokenize(document, special=False)
+            if len(query_tokens) + len(document_tokens) > budget and not truncate:
                 message = f"The query and document {index} are over {self._limit} tokens. Shorten them."
                 raise HearthError(message, code="context_length_exceeded", param="documents")
-            first = asked[: max(budget - len(found), budget // 2)]
-            second = [token + self._offset for token in found[: budget - len(first)] + closing]
+            first = query_tokens[: max(budget - len(document_tokens), budget // 2)]
+            second = [token + self._offset for token in document_tokens[: budget - len(first)] + closing]
             pairs.append(array("i", opening + first + middle + second))
         return pairs

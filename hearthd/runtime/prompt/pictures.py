@@ -8,7 +8,7 @@ from hearthd.runtime.prompt.escaping import Encoded
 
 _PICTURE = re.compile(f"({PLACEHOLDERS})")
 
-PictureCells = Sequence[list[int]]  # Each picture's, with the tokens that go around its tiles.
+PictureCells = Sequence[list[int]]  # Each picture's cells, with the tokens that go around its tiles.
 
 
 def places_in(text: str) -> set[str]:
@@ -18,10 +18,13 @@ def places_in(text: str) -> set[str]:
 def encode_with(pictures: PictureCells, text: str, encode: Callable[[str, bool], Encoded]) -> Encoded:
     """`encode` is also told whether its text follows other tokens."""
     tokens: list[int] = []
-    for number, piece in enumerate(_PICTURE.split(text) if pictures else [text]):
-        encoded = (
-            Encoded(pictures[ord(piece) - FIRST_PLACEHOLDER]) if number % 2 else encode(piece, bool(tokens))
-        )
+    pieces = _PICTURE.split(text) if pictures else [text]
+    for index, piece in enumerate(pieces):
+        is_placeholder = index % 2 == 1
+        if is_placeholder:
+            encoded = Encoded(pictures[ord(piece) - FIRST_PLACEHOLDER])
+        else:
+            encoded = encode(piece, bool(tokens))
         tokens += encoded.tokens
         if not encoded.whole:
             return Encoded(tokens, whole=False)

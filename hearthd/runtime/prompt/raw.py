@@ -7,7 +7,8 @@ from hearthd.runtime.prompt.builder import Prompt, with_bos
 from hearthd.runtime.prompt.escaping import ControlTokenEscaper, Encoded
 from hearthd.runtime.prompt.pictures import PictureCells, encode_with
 
-_CHARACTERS_A_TOKEN = 12  # More than prose ever has. Older text than this allows for is dropped unread.
+# More than prose ever averages. Text that cannot fit even at this rate is dropped without being tokenized.
+_CHARACTERS_A_TOKEN = 12
 
 
 class RawPromptBuilder:
@@ -40,7 +41,8 @@ class RawPromptBuilder:
         else:
             tokens = list(request.prompt or ())
         step = max(free // 4, 1)
-        cut = max(-((free - len(tokens)) // step), 0) * step
+        excess = max(len(tokens) - free, 0)
+        cut = (excess + step - 1) // step * step  # Rounded up to whole steps.
         kept = self._framed(request, memory.tokens + tokens[cut:], True, limit)
         return Prompt(kept.tokens, dropped_tokens=unread + cut + kept.dropped_tokens)
 
@@ -50,8 +52,9 @@ class RawPromptBuilder:
         )
 
     def _other_files(self, files: tuple[tuple[str, str], ...], limit: int | None) -> list[int]:
-        """As code models see a repository in training. The last files are kept, in half the context."""
-        vocab, tokens = self._vocab, list[int]()
+        """Files as code models see a repository in training. The last are kept, in half the context."""
+        vocab = self._vocab
+        tokens: list[int] = []
 
         def heading(name: str) -> list[int]:
             if vocab.fim_file is None:
@@ -68,18 +71,20 @@ class RawPromptBuilder:
         return tokens + heading("current") if tokens else []
 
     def _suffix(self, request: GenerationRequest, limit: int | None) -> tuple[Encoded, int]:
-        """An editor sends all that follows the cursor, so its end may be cut. Also returns about how much."""
+        """The suffix's tokens, and about how many were cut. An editor sends all that follows the cursor."""
         if request.files is None or not limit:
             return self._escaper.encode_raw(request.suffix, limit), 0
         near = request.suffix[: _CHARACTERS_A_TOKEN * limit // 4]
         tokens = self._escaper.encode_raw(near).tokens
         kept = tokens[: limit // 4]
-        return Encoded(kept), len(tokens) * len(request.suffix) // max(len(near), 1) - len(kept)
+        estimated_total = len(tokens) * len(request.suffix) // max(len(near), 1)
+        return Encoded(kept), estimated_total - len(kept)
 
     def _framed(
         self, request: GenerationRequest, tokens: list[int], whole: bool, limit: int | None
     ) -> Prompt:
-        vocab, cut = self._vocab, 0
+        vocab = self._vocab
+        cut = 0
         if request.suffix or request.files is not None:
             if vocab.fim_prefix is None or vocab.fim_suffix is None or vocab.fim_middle is None:
                 raise HearthError(

@@ -34,7 +34,8 @@ class _Generation(Extension):
 
 
 class _Clock(threading.local):
-    deadline = next_check = float("inf")
+    deadline = float("inf")
+    next_check = float("inf")
 
 
 class _Sandbox(SandboxedEnvironment):
@@ -99,7 +100,7 @@ class Template:
         self.source = source
         self._sandbox = _Sandbox()
         self._sandbox.filters["tojson"] = _to_json
-        self._sandbox.filters["safe"] = str  # Jinja's own would escape, as HTML, whatever is added to it.
+        self._sandbox.filters["safe"] = str  # Jinja's filter would HTML-escape any text added to its result.
         self._sandbox.filters["from_json"] = lambda text: escaper.mark(json.loads(unmarked(text)))
         self._sandbox.globals.update(
             raise_exception=_raise,

@@ -8,11 +8,11 @@ from hearthd.runtime.output.reasoning import EFFORT_BUDGETS
 _SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")  # The variables by which templates are told.
 # Half of a smaller output limit would end most thoughts in the middle, and that is worse than no thought.
 _ROOM_TO_THINK = 1024
-_ROOM_FOR_A_SCHEMA = 256  # Half of a smaller one may not hold even a short JSON object.
+_ROOM_FOR_A_SCHEMA = 256  # Half of a smaller limit may not hold even a short JSON object.
 
 
 def effort_of(request: GenerationRequest) -> str | None:
-    """The request's own, or else the model's option where that agrees with the request."""
+    """The request's own effort, or else the model's default where that agrees with the request."""
     if request.reasoning_effort is not None:
         return request.reasoning_effort
     if _says_anything(request) and (request.default_effort == "none" or _switch(request) is False):
@@ -21,8 +21,9 @@ def effort_of(request: GenerationRequest) -> str | None:
 
 
 def is_wanted(request: GenerationRequest) -> bool | None:
-    """None leaves it to the template."""
-    switch, effort = _switch(request), effort_of(request)
+    """Whether the model should think. None leaves the choice to the template."""
+    switch = _switch(request)
+    effort = effort_of(request)
     if switch is None and effort is not None:
         return effort != "none"
     return switch

@@ -13,7 +13,7 @@ from hearthd.runtime.prompt.builder import Prompt
 from hearthd.runtime.prompt.pictures import places_in
 
 _TURN_BYTES = 16  # About what a template adds to a message.
-_PICTURE_BYTES = 1000  # Text of about as many tokens.
+_PICTURE_BYTES = 1000  # A picture takes about as many tokens as this much text.
 _NOTE_BYTES = 400
 
 
@@ -28,15 +28,14 @@ def _cuts(messages: Sequence[Message], first: int, step: int) -> list[int]:
     cuts: list[int] = []
     turns = [first]
     size = 0
-    for at in range(first + 1, len(messages)):
-        size += _size(messages[at - 1])
-        after_call = messages[at - 1].tool_calls or (
-            at + 1 < len(messages) and messages[at + 1].role == "tool"
-        )
-        if messages[at].role == "user" and not after_call:
-            turns.append(at)
+    for index in range(first + 1, len(messages)):
+        previous = messages[index - 1]
+        size += _size(previous)
+        before_result = index + 1 < len(messages) and messages[index + 1].role == "tool"
+        if messages[index].role == "user" and not previous.tool_calls and not before_result:
+            turns.append(index)
             if size >= step:
-                cuts.append(at)
+                cuts.append(index)
                 size = 0
     return sorted({*cuts, turns[-1]})
 
@@ -69,11 +68,15 @@ def trimmed(
     reach = 1  # Searching from the end renders little more than what is kept.
     while reach < len(cuts) and not too_long(reach):
         reach *= 2
-    index = max(bisect_left(range(min(reach, len(cuts))), True, lo=reach // 2, key=too_long) - 1, 0)
-    too_long(index)
-    kept, cut = prompts[index], cuts[index]
+    first_too_long = bisect_left(range(min(reach, len(cuts))), True, lo=reach // 2, key=too_long)
+    index = max(first_too_long - 1, 0)
+    too_long(index)  # Builds this prompt, if the search has not.
+    kept = prompts[index]
+    cut = cuts[index]
     dropped = len(whole.tokens) - len(kept.tokens)
     if not whole.whole:
-        per_byte = max(len(kept.tokens) - fixed, 1) / max(sum(map(_size, messages[cut:])), 1)
-        dropped = max(dropped, round(per_byte * sum(map(_size, messages[len(system) : cut]))))
+        kept_bytes = sum(map(_size, messages[cut:]))
+        dropped_bytes = sum(map(_size, messages[len(system) : cut]))
+        tokens_per_byte = max(len(kept.tokens) - fixed, 1) / max(kept_bytes, 1)
+        dropped = max(dropped, round(tokens_per_byte * dropped_bytes))
     return replace(kept, dropped_messages=cut - len(system), dropped_tokens=dropped)
