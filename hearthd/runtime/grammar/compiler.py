@@ -49,8 +49,10 @@ class Match:
             mask |= np.unpackbits(self._next(), count=len(mask), bitorder="little").view(np.bool_)
 
     def forced(self, *, guess_end: bool = False) -> Sequence[int]:
-        """Looks a bounded way ahead. llguidance's own search never returns from `root ::= "a" root`."""
-        words, here, text = self._words, self._next(), b""
+        """Looks a bounded way ahead, since llguidance's own search never returns from `root ::= "a" root`."""
+        words = self._words
+        bits_here = self._next()
+        text = b""
         only = self._only()
         if only is not None and only not in words.byte_of:
             return [only]
@@ -63,18 +65,21 @@ class Match:
             return []
         # The text's end is left to the model if a longer token could start there.
         settled = guess_end or self.done() or (only is not None and only not in words.byte_of)
-        tokens = (
-            words.tokenizer.tokenize_bytes(text) if settled else words.tokenizer.tokenize_partial(text)[0]
-        )
+        if settled:
+            tokens = words.tokenizer.tokenize_bytes(text)
+        else:
+            tokens = words.tokenizer.tokenize_partial(text)[0]
         self._matcher.rollback(len(text))
-        self._bits = here
+        self._bits = bits_here
         return tokens[: self._matcher.validate_tokens(tokens)]
 
     def _only(self) -> int | None:
+        """The single byte's token or special token that must come next, if there is no other choice."""
         if self.can_end():
             return None
         smallest = self._words.smallest
-        possible = smallest[(self._next()[smallest >> 3] >> (smallest & 7)) & 1 == 1]
+        is_allowed = (self._next()[smallest >> 3] >> (smallest & 7)) & 1 == 1  # One bit for each token.
+        possible = smallest[is_allowed]
         return int(possible[0]) if len(possible) == 1 else None
 
     def _next(self) -> NDArray[np.uint8]:
@@ -82,7 +87,7 @@ class Match:
             began = time.thread_time()
             self._bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
             self._check()
-            if time.thread_time() - began > limits.MASK_SECONDS:  # Other answers wait for it.
+            if time.thread_time() - began > limits.MASK_SECONDS:  # Other answers wait meanwhile.
                 raise _failure("choosing one token takes too long")
         return self._bits
 
@@ -115,7 +120,7 @@ def _failure(cause: str) -> HearthError:
 
 
 class Grammar:
-    """Never advanced itself: each answer gets a deep copy, so callers share no state."""
+    """A compiled grammar that is never advanced. Each answer gets a deep copy, so callers share no state."""
 
     def __init__(self, matcher: LLMatcher, words: _Words) -> None:
         self._matcher = matcher
@@ -126,7 +131,7 @@ class Grammar:
 
 
 class _Tokenizer:
-    """The vocabulary as llguidance asks for it. Its own adapter would call llama.cpp unguarded."""
+    """The vocabulary in llguidance's form. llguidance's own adapter would call llama.cpp unguarded."""
 
     def __init__(self, vocab: Vocab, special: frozenset[int], tokenize: Tokenize) -> None:
         self.eos_token_id = min(vocab.end_tokens, default=0)
@@ -151,14 +156,14 @@ class Compiler:
         grammar = LLMatcher.grammar_from_lark(_OPTIONS + lark)
         matcher = LLMatcher(self._words.tokenizer, grammar, log_level=0, limits=_limits())
         trial = matcher.deep_copy()
-        trial.compute_bitmask()  # Some faults show only now, and must be refused before a stream opens.
+        trial.compute_bitmask()  # Some faults show only in a mask, and must be refused before a stream opens.
         if trial.is_error():
             raise Unsupported(_cause(trial.get_error()))
         Match(trial, self._words).forced()
         return Grammar(matcher, self._words)
 
     def check(self, lark: str) -> None:
-        """Far quicker than `compile`, and finds nearly all that it would."""
+        """Far quicker than `compile`, and finds nearly all the same faults."""
         grammar = LLMatcher.grammar_from_lark(_OPTIONS + lark)
         tokenizer = self._words.tokenizer
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, tokenizer, limits=_limits())
@@ -189,7 +194,7 @@ def _limits() -> LLParserLimits:
 
 
 def _cause(error: str) -> str:
-    """llguidance goes on to quote the grammar that was made from the user's, which would not help them."""
+    """The error's first line. The rest quotes the generated grammar, which would not help the user."""
     first = error.strip().partition("\n")[0]
     first = re.sub(r"^(at )?\d+\(\d+\): ", "", first)
     return first.removeprefix("failed to compile JSON schema: ")[:300].rstrip(".: ")

@@ -2,7 +2,7 @@
 
 GBNF has no lexer. llguidance's is greedy and never goes back, so its own converter, which makes a lexeme of
 every simple rule, changes what grammars accept. Here a lexeme is one character, except where a longer one is
-sure to be the same and is far quicker: a whole grammar without recursion, or a quoted string.
+sure to match the same text and is far quicker: a whole grammar without recursion, or a quoted string.
 """
 
 from collections.abc import Mapping
@@ -19,11 +19,14 @@ from hearthd.runtime.grammar.gbnf_parser import (
     parse,
 )
 
-_QUOTE, _BACKSLASH = ord('"'), ord("\\")
+_QUOTE = ord('"')
+_BACKSLASH = ord("\\")
 _QUOTE_MARK = Chars(((_QUOTE, _QUOTE),))
 
 # Where a reader of a JSON string may be.
-_PLAIN, _ESCAPED, _OUTSIDE = "plain", "escaped", "outside"
+_PLAIN = "plain"
+_ESCAPED = "escaped"
+_OUTSIDE = "outside"
 States = frozenset[str]
 
 
@@ -38,7 +41,8 @@ def to_lark(source: str, markers: Mapping[str, int]) -> str:
 
 class _Writer:
     def __init__(self, rules: dict[str, Node], *, whole_strings: bool) -> None:
-        self.stray_quote = False  # Another lexeme can match a quote mark, and would be lost to a string's.
+        # Set when another lexeme can match a quote mark. A whole string's lexeme would take that match away.
+        self.stray_quote = False
         self._rules = rules
         self._whole_strings = whole_strings
         self._lines: list[str] = []
@@ -51,8 +55,8 @@ class _Writer:
         root = Reference("root")
         start = self._write(root, self._regular(root))
         while self._waiting:
-            name, lexeme = key = self._waiting.pop()
-            self._lines.append(f"{self._names[key]}: {self._write(self._rules[name], lexeme)}")
+            name, lexeme = self._waiting.pop()
+            self._lines.append(f"{self._names[name, lexeme]}: {self._write(self._rules[name], lexeme)}")
         return "\n".join([f"start: {start}", *self._lines])
 
     def _write(self, node: Node, lexeme: bool) -> str:
@@ -77,16 +81,18 @@ class _Writer:
                 return self._series(items, lexeme)
 
     def _series(self, items: tuple[Node, ...], lexeme: bool) -> str:
-        parts, at = [], 0
-        while at < len(items):
-            end = self._string_end(items, at) if self._whole_strings and not lexeme else None
+        parts = []
+        index = 0
+        while index < len(items):
+            end = self._string_end(items, index) if self._whole_strings and not lexeme else None
             if end is None:
-                parts.append(self._write(items[at], lexeme))
-                at += 1
+                parts.append(self._write(items[index], lexeme))
+                index += 1
             else:
-                parts.append(f"S{len(self._lines)}")
-                self._lines.append(f"{parts[-1]}: {self._series(items[at:end], True)}")
-                at = end
+                name = f"S{len(self._lines)}"
+                parts.append(name)
+                self._lines.append(f"{name}: {self._series(items[index:end], True)}")
+                index = end
         return " ".join(parts) or '""'
 
     def _string_end(self, items: tuple[Node, ...], start: int) -> int | None:
@@ -94,10 +100,13 @@ class _Writer:
         if items[start] != _QUOTE_MARK:
             return None
         states = frozenset({_PLAIN})
-        for at in range(start + 1, len(items)):
-            if items[at] == _QUOTE_MARK and states == {_PLAIN}:
-                return at + 1
-            if not self._regular(items[at]) or _OUTSIDE in (states := self._after(items[at], states)):
+        for index in range(start + 1, len(items)):
+            if items[index] == _QUOTE_MARK and states == {_PLAIN}:
+                return index + 1
+            if not self._regular(items[index]):
+                break
+            states = self._after(items[index], states)
+            if _OUTSIDE in states:
                 break
         return None
 
@@ -115,8 +124,10 @@ class _Writer:
                     self._steps[name, states] = self._after(self._rules[name], states)
                 return self._steps[name, states]
             case Repeat(item):
-                while not (reached_now := self._after(item, states)) <= states:
-                    states |= reached_now
+                after_item = self._after(item, states)
+                while not after_item <= states:
+                    states |= after_item
+                    after_item = self._after(item, states)
             case Alternatives(items):
                 return frozenset().union(*(self._after(item, states) for item in items))
             case Series(items):
@@ -128,7 +139,7 @@ class _Writer:
         match node:
             case Reference(name):
                 if name not in self._regular_rules:
-                    self._regular_rules[name] = False  # What the rule finds if it comes back to itself.
+                    self._regular_rules[name] = False  # A recursive rule reads this, and so is not regular.
                     self._regular_rules[name] = self._regular(self._rules[name])
                 return self._regular_rules[name]
             case Repeat(item):

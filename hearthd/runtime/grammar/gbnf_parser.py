@@ -53,6 +53,7 @@ _NAME = r"[A-Za-z0-9_-]+"
 _CHAR = r"\\x([0-9a-fA-F]{2})|\\u([0-9a-fA-F]{4})|\\U([0-9a-fA-F]{8})|\\([\\\"\[\]nrt-])|([^\\])"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_MOST_STACKED_REPEATS = 2
 
 
 def parse(source: str, markers: Mapping[str, int]) -> dict[str, Node]:
@@ -99,13 +100,14 @@ class _Parser:
 
     def _series(self, depth: int) -> Node:
         items: list[Node] = []
-        while (item := self._item(depth)) is not None:
+        while item := self._item(depth):
             self._space(newlines=depth > 0)
             repeats = 0
             while bounds := self._bounds():
                 item = Repeat(item, *bounds)
                 self._repeats += 1
-                if (repeats := repeats + 1) > 2:
+                repeats += 1
+                if repeats > _MOST_STACKED_REPEATS:
                     self._fail("something to repeat")
                 self._space(newlines=depth > 0)
             items += item.items if isinstance(item, Series) else [item]
@@ -124,9 +126,10 @@ class _Parser:
             self._expect(")")
             return group
         if token := self._take(r"(!?)(<\[([0-9]{1,9})\]>|<[^>]*>)"):
-            if not token[3] and token[2] not in self._markers:
-                raise Unsupported(f"{token[2][:40]} is not a special token of this model")
-            return TokenLiteral(int(token[3] or self._markers[token[2]]), negated=bool(token[1]))
+            negation, text, number = token.groups()
+            if not number and text not in self._markers:
+                raise Unsupported(f"{text[:40]} is not a special token of this model")
+            return TokenLiteral(int(number or self._markers[text]), negated=bool(negation))
         if name := self._take(_NAME):
             self._used[name[0]] = max(self._used.get(name[0], 0), depth + 1)
             return Reference(name[0])
@@ -136,24 +139,31 @@ class _Parser:
         ranges = []
         while not self._take(r"\]"):
             low = self._char()
-            ranges.append((low, self._char() if self._take(r"-(?!\])") else low))
+            high = self._char() if self._take(r"-(?!\])") else low
+            ranges.append((low, high))
         if ranges:
             return Chars(tuple(ranges), negated)
         return _ANY if negated else Series(())
 
     def _char(self) -> int:
         char = self._take(_CHAR) or self._fail("a character, a known escape or a closing mark")
-        digits = char[1] or char[2] or char[3]
-        return int(digits, 16) if digits else ord(char[5] or _ESCAPES.get(char[4], char[4]))
+        if digits := char[1] or char[2] or char[3]:
+            return int(digits, 16)
+        escaped = char[4]
+        plain = char[5]
+        return ord(plain or _ESCAPES.get(escaped, escaped))
 
     def _bounds(self) -> tuple[int, int | None] | None:
         if sign := self._take(r"[*+?]"):
             return _SIGNS[sign[0]]
-        if not (braces := self._take(r"\{\s*([0-9]{1,9})\s*(?:(,)\s*(?:([0-9]{1,9})\s*)?)?\}")):
+        braces = self._take(r"\{\s*([0-9]{1,9})\s*(?:(,)\s*(?:([0-9]{1,9})\s*)?)?\}")
+        if not braces:
             return None
-        least = int(braces[1])
-        most = int(braces[3]) if braces[3] else None if braces[2] else least
-        if not least <= (least if most is None else most) <= limits.GRAMMAR_COUNT:
+        least_digits, comma, most_digits = braces.groups()
+        least = int(least_digits)
+        highest = int(most_digits) if most_digits else least
+        most = None if comma and not most_digits else highest
+        if not least <= highest <= limits.GRAMMAR_COUNT:
             raise Unsupported(f"the counts in {braces[0]} must rise, to {limits.GRAMMAR_COUNT} at most")
         return least, most
 
@@ -161,10 +171,10 @@ class _Parser:
         self._take(r"(?:[ \t\r\n]|#[^\r\n]*)*" if newlines else r"(?:[ \t]|#[^\r\n]*)*")
 
     def _take(self, pattern: str) -> re.Match[str] | None:
-        found = re.compile(pattern).match(self._source, self._at)
-        if found:
-            self._at = found.end()
-        return found
+        match = re.compile(pattern).match(self._source, self._at)
+        if match:
+            self._at = match.end()
+        return match
 
     def _expect(self, text: str) -> None:
         if not self._take(re.escape(text)):

@@ -32,7 +32,7 @@ _OF_A_VALUE = {"type", "format", *BOUNDS}
 
 
 def looser(schema: Schema, check: Check) -> Iterator[Schema]:
-    """Ever less of it: all that llguidance knows, then its shape with bounds, then its shape alone."""
+    """Ever looser forms of the schema: all that llguidance knows, its shape with bounds, its shape alone."""
     sound: Schema = rewritten(tidied(schema), partial(_expressible, check, schema))
     yield sound
     yield rewritten(sound, partial(_without, {"patternProperties", "minProperties", "maxProperties"}))
@@ -43,15 +43,20 @@ def looser(schema: Schema, check: Check) -> Iterator[Schema]:
 def _expressible(check: Check, root: Schema, node: Schema) -> Schema:
     if isinstance(node.get("oneOf"), list):
         either = {"anyOf": _exclusive(node.pop("oneOf"))}
-        node |= {"allOf": [*node.get("allOf", ()), either]} if "anyOf" in node else either
-    if (banned := _only_requires(node.get("not"))) and (
-        free := [name for name in banned if name not in node.get("required", ())]
-    ):
-        node["properties"] = node.get("properties", {}) | {free[-1]: False}
-    if node.get("uniqueItems") is True and (values := choices_of(node.get("items"), root)):
+        if "anyOf" in node:
+            node["allOf"] = [*node.get("allOf", ()), either]
+        else:
+            node |= either
+    banned = _only_requires(node.get("not"))
+    if optional := [name for name in banned if name not in node.get("required", ())]:
+        node["properties"] = node.get("properties", {}) | {optional[-1]: False}
+    values = choices_of(node.get("items"), root) if node.get("uniqueItems") is True else None
+    if values:
         node["maxItems"] = min(len(values), node.get("maxItems", len(values)))
-        # Repeats are taken out afterwards, which must leave enough.
-        if (least := node.get("minItems", 0)) > 1 and (openings := distinct_openings(values, least)):
+        # Repeats are taken out afterwards, which must leave at least `minItems` values.
+        least = node.get("minItems", 0)
+        openings = distinct_openings(values, least) if least > 1 else []
+        if openings:
             node.setdefault("anyOf", openings)
     if "contains" in node:
         node["minItems"] = max(node.get("minItems", 0), node.get("minContains", 1))
@@ -85,15 +90,19 @@ def _only_requires(schema: Any) -> list[str]:
 
 
 def _exclusive(options: list[Any]) -> list[Any]:
-    """Most overlaps say "exactly one of these properties". Each option then leaves out the others'."""
+    """Most overlaps say "exactly one of these properties". Each option then forbids its rivals."""
     needs = list(map(_only_requires, options))
     if not all(needs):
         return options
-    rivals = [[[name for name in other if name not in own] for other in needs] for own in needs]
-    return [
-        option | {"properties": {names[0]: False for names in others if names}}
-        for option, others in zip(options, rivals, strict=True)
-    ]
+    exclusive = []
+    for option, required in zip(options, needs, strict=True):
+        forbidden = {}
+        for other_required in needs:
+            rivals = [name for name in other_required if name not in required]
+            if rivals:
+                forbidden[rivals[0]] = False
+        exclusive.append(option | {"properties": forbidden})
+    return exclusive
 
 
 def _without(keywords: set[str], node: Schema) -> Schema:
@@ -108,7 +117,7 @@ def _keeping(keywords: set[str], node: Schema) -> Schema:
     if "oneOf" in node or (isinstance(parts, list) and len(parts) == 1):
         node.setdefault("anyOf", node.get("oneOf", parts))
     if "prefixItems" in node or isinstance(node.get("items"), list):
-        node.pop("items", None)  # A tuple's.
+        node.pop("items", None)  # In a tuple, `items` does not describe every item.
     if "properties" in node:
         node.pop("anyOf", None)  # Mostly "one of these is required". The properties matter more.
     if "patternProperties" in node:

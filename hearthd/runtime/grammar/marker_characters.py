@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 
 from hearthd.runtime.llama.vocab import Vocab
 
-_FIRST = 0xD800  # Lone surrogates: decoded text never holds one, so a marker cannot be forged by spelling it.
+# Stand-ins are lone surrogates. Decoded text never holds those, so spelling a marker cannot forge it.
+_FIRST = 0xD800
 _STAND_IN = re.compile("([\ud800-\ud8ff])")
 
 
 def ordinary_tokens(vocab: Vocab, special: frozenset[int], text: str) -> list[int]:
-    """Tokens that spell the text without a special one or an added space."""
+    """Tokens that spell the text, with no special token and no added space."""
     tokens = [token for chunk in vocab.chunks(text, special=False, continued=True) for token in chunk]
     if special.isdisjoint(tokens) or len(text) == 1:
         return tokens
@@ -20,7 +21,7 @@ def ordinary_tokens(vocab: Vocab, special: frozenset[int], text: str) -> list[in
 
 
 class MarkerCharacters:
-    """In the text that parsers read, each marker that is a special token is one stand-in character."""
+    """Maps each marker that is a special token to one stand-in character, in the text that parsers read."""
 
     def __init__(self, vocab: Vocab, special: Mapping[str, int], in_use: Iterable[str]) -> None:
         self._vocab = vocab
@@ -42,7 +43,7 @@ class MarkerCharacters:
         return phrase
 
     def plain(self, text: str) -> str:
-        """Text fit for the user: a control token out of its place is dropped, any other is spelt out."""
+        """Text fit for the user. A stray control token is dropped, and any other marker is spelt out."""
         return text if text.isascii() else text.translate(self._strays)
 
     def is_token(self, marker: str) -> bool:
@@ -64,4 +65,6 @@ class MarkerCharacters:
     def lark(self, phrase: str) -> str:
         """A syntax's phrase as part of a grammar rule."""
         parts = filter(None, _STAND_IN.split(self.spell(phrase)))
-        return " ".join(f"<[{self._tokens[p]}]>" if p in self._tokens else json.dumps(p) for p in parts)
+        return " ".join(
+            f"<[{self._tokens[part]}]>" if part in self._tokens else json.dumps(part) for part in parts
+        )

@@ -60,14 +60,14 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def subschemas(schema: Schema) -> list[Schema]:
-    found: list[Schema] = []
+    nodes: list[Schema] = []
 
     def note(node: Schema) -> Schema:
-        found.append(node)
+        nodes.append(node)
         return node
 
     rewritten(schema, note)
-    return found
+    return nodes
 
 
 def _tidy(node: Schema) -> Schema:
@@ -76,9 +76,12 @@ def _tidy(node: Schema) -> Schema:
     node.pop(_MARK, None)
     kind = node.pop("format", None)
     if isinstance(kind, str) and not node.keys() & {"enum", "const"}:
-        node |= {"format": kind} if kind in _FORMATS else {}
-        node = ({"pattern": _PATTERNS[kind]} if kind in _PATTERNS else {}) | node
-        node = ({"maxLength": _LONGEST[kind]} if kind in _LONGEST and "pattern" not in node else {}) | node
+        if kind in _FORMATS:
+            node["format"] = kind
+        if kind in _PATTERNS:
+            node = {"pattern": _PATTERNS[kind]} | node
+        if kind in _LONGEST and "pattern" not in node:
+            node = {"maxLength": _LONGEST[kind]} | node
     if isinstance(node.get("anyOf"), list):  # zod writes `undefined` as a branch that nothing fits.
         node["anyOf"] = [False if option == {"not": {}} else option for option in node["anyOf"]]
     for key, idle in (("uniqueItems", False), ("propertyNames", {"type": "string"})):
@@ -94,7 +97,8 @@ def choices_of(items: Any, root: Schema) -> list[Any] | None:
     if not isinstance(items, dict) or items.keys() - _ANNOTATIONS - {"type"} != {"enum"}:
         return None
     values = items["enum"]
-    is_uniform = all(isinstance(each, str) for each in values) or all(type(each) is int for each in values)
+    all_strings = all(isinstance(value, str) for value in values)
+    is_uniform = all_strings or all(type(value) is int for value in values)
     fits = items.get("type") in (None, "string" if values and isinstance(values[0], str) else "integer")
     return list(dict.fromkeys(values)) if values and is_uniform and fits else None
 
@@ -115,10 +119,8 @@ def _arranged(node: Schema, root: Schema) -> Schema:
 def distinct_openings(values: list[Any], count: int) -> list[Schema]:
     """The ways to begin a list with that many different values: in any order, or else in the listed one."""
     for ways in (itertools.permutations, itertools.combinations):
-        if (
-            len(picks := list(itertools.islice(ways(values, count), _MOST_ARRANGEMENTS + 1)))
-            <= _MOST_ARRANGEMENTS
-        ):
+        picks = list(itertools.islice(ways(values, count), _MOST_ARRANGEMENTS + 1))
+        if len(picks) <= _MOST_ARRANGEMENTS:
             return [{"prefixItems": [{"const": value} for value in pick]} for pick in picks]
     return []
 
@@ -129,7 +131,7 @@ def _defined(reference: Any, root: Schema) -> Any:
 
 
 def _modern(node: Schema) -> Schema:
-    """Null is absent. Draft 3, and many tools since, mark a required property in its own schema."""
+    """Drop null keywords, and move `required: true` to the parent: draft 3 and many tools write it so."""
     node = {key: value for key, value in node.items() if value is not None or key == "const"}
     for key in node.keys() & _COUNTS:
         if isinstance(node[key], float) and node[key].is_integer():
@@ -137,28 +139,30 @@ def _modern(node: Schema) -> Schema:
     if isinstance(node.get("required"), bool):
         node[_MARK] = node.pop("required")
     listed = node["properties"].items() if isinstance(node.get("properties"), dict) else ()
-    if marked := [name for name, each in listed if isinstance(each, dict) and each.get(_MARK)]:
+    if marked := [name for name, child in listed if isinstance(child, dict) and child.get(_MARK)]:
         node["required"] = list(dict.fromkeys([*node.get("required", ()), *marked]))
     return node
 
 
 def as_meant(schema: Schema) -> Schema:
-    """Generators paste one schema into another, which parts its definitions from its references."""
+    """Repair a schema. Generators paste one into another, which parts definitions from their references."""
     whole: Schema = rewritten(schema, _modern)
     nodes = subschemas(whole)
     for folder in _DEFINITIONS:
         wanted = {node["$ref"] for node in nodes if isinstance(node.get("$ref"), str)}
-        nested = (
-            each for node in nodes if isinstance(node.get(folder), dict) for each in node[folder].items()
-        )
-        if found := {name: value for name, value in nested if f"#/{folder}/{name}" in wanted}:
-            whole[folder] = found | whole.get(folder, {})
+        definitions = {}
+        for node in nodes:
+            if isinstance(node.get(folder), dict):
+                definitions.update(node[folder])
+        if used := {name: value for name, value in definitions.items() if f"#/{folder}/{name}" in wanted}:
+            whole[folder] = used | whole.get(folder, {})
     return whole
 
 
 def _close(node: Schema) -> Schema:
     """Allow only the listed properties unless the schema asks for more. Models invent keys otherwise."""
-    listed, required = node.get("properties"), node.get("required", [])
+    listed = node.get("properties")
+    required = node.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list):
         return node
     wants_more = node.keys() & {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
@@ -177,16 +181,21 @@ def _merges(node: Schema) -> bool:
 def _inspect(value: Any, depth: int, base: int, references: dict[tuple[int, str], int]) -> None:
     """Check patterns, and note each reference's depth. A reference can make any part of the JSON a schema."""
     if isinstance(value, dict):
-        base = id(value) if isinstance(value.get("$id", value.get("id")), str) else base
-        if isinstance(target := value.get("$ref"), str):
+        if isinstance(value.get("$id", value.get("id")), str):
+            base = id(value)
+        target = value.get("$ref")
+        if isinstance(target, str):
             references[base, target] = max(references.get((base, target), 0), depth + 1)
-        others = value.get("patternProperties")
-        for pattern in [value.get("pattern"), *(others if isinstance(others, dict) else ())]:
+        patterns = [value.get("pattern")]
+        if isinstance(value.get("patternProperties"), dict):
+            patterns += value["patternProperties"].keys()
+        for pattern in patterns:
             if isinstance(pattern, str) and len(pattern) > limits.PATTERN_CHARACTERS:
                 raise Unsupported(f"a pattern is longer than {limits.PATTERN_CHARACTERS} characters")
         value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        _inspect(item, depth + 1, base, references)
+    if isinstance(value, list):
+        for item in value:
+            _inspect(item, depth + 1, base, references)
 
 
 def check_size(schema: Schema) -> None:
@@ -252,9 +261,9 @@ def part(schema: Schema, root: Schema) -> Schema:
 
 
 def inlined(schema: Any, root: Schema, depth: int = 3) -> Any:
-    """With its references to definitions written out.
+    """A copy of the schema with its references to definitions written out.
 
-    One that is too deep, or leads nowhere, allows anything.
+    A reference that is too deep, or leads nowhere, allows anything.
     """
     left = limits.SUBSCHEMAS
 

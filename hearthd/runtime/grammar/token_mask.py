@@ -14,7 +14,10 @@ class Continuation(Protocol):
         """Set the flags of the tokens that stay on this path."""
 
     def forced(self, *, guess_end: bool = False) -> Sequence[int]:
-        """`guess_end` adds the likeliest tokens for the end of the forced text, which others could cover."""
+        """The tokens that must come next.
+
+        `guess_end` adds the likeliest tokens for the end of the forced text, which a longer token may cover.
+        """
 
     def take(self, token: int) -> bool:
         """False if the token leaves the path."""
@@ -51,9 +54,9 @@ class Phrase:
 
 class TokenMask:
     def __init__(self, size: int, ends: frozenset[int]) -> None:
-        self.paths: dict[str, Continuation] = {}  # None open: any token may come.
+        self.paths: dict[str, Continuation] = {}  # With no path open, any token may come.
         self.must_go_on = False  # Keeps the end tokens away even with no path open.
-        # The name of a path that only the model's own choice may take. The mask never pushes it there.
+        # The name of a path that the model may choose, but that the mask never forces it onto.
         self.voluntary: str | None = None
         self._size = size
         self._ends = list(ends)

@@ -35,10 +35,9 @@ class Validator:
         nodes = subschemas(schema)
         kind = _dialect_of(schema)
         # Schemas that name no draft, or the wrong one, mean both the old keyword and the new.
-        others = {
-            "dependencies": Draft7Validator.VALIDATORS["dependencies"]
-        } | Draft202012Validator.VALIDATORS
-        if kind is Draft4Validator:  # There these are switches, and not bounds.
+        old_keyword = {"dependencies": Draft7Validator.VALIDATORS["dependencies"]}
+        others = old_keyword | Draft202012Validator.VALIDATORS
+        if kind is Draft4Validator:  # In draft 4 these two keywords are booleans, not bounds.
             del others["exclusiveMinimum"], others["exclusiveMaximum"]
         kind = validators.extend(kind, others | kind.VALIDATORS)  # type: ignore[no-untyped-call]
         # An empty registry: the default one would fetch a reference's address.
@@ -50,11 +49,9 @@ class Validator:
     def without_repeats(self, text: str) -> str:
         with _guarded():
             value = json.loads(text)
-            return (
-                json.dumps(value, ensure_ascii=False)
-                if _remove_repeats(self._validator.iter_errors(value))
-                else text
-            )
+            if _remove_repeats(self._validator.iter_errors(value)):
+                return json.dumps(value, ensure_ascii=False)
+            return text
 
     def check(self, text: str, what: str) -> None:
         with _guarded():
@@ -89,7 +86,8 @@ def _dialect_of(schema: Schema) -> Any:
 
 
 def _for_python(node: Schema, held: set[str]) -> Schema:
-    if isinstance(pattern := node.get("pattern"), str):
+    pattern = node.get("pattern")
+    if isinstance(pattern, str):
         for theirs, ours in _TO_PYTHON:
             node["pattern"] = re.sub(theirs, ours, node["pattern"])
         try:
@@ -113,7 +111,7 @@ def _remove_repeats(errors: Iterable[ValidationError]) -> bool:
 
 @contextlib.contextmanager
 def _guarded() -> Iterator[None]:
-    """For the main thread only. Every running answer waits, and a pattern can take exponential time."""
+    """A time limit, for the main thread only. Other answers wait, and a pattern can take exponential time."""
 
     def interrupt(*_: object) -> NoReturn:
         raise TimeoutError

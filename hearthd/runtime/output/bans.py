@@ -14,12 +14,12 @@ _GAP = b"\xff"  # Never part of UTF-8 text.
 
 
 class SortedVocab:
-    """A vocabulary's pieces in order, for searching. Built on first use: it takes some megabytes."""
+    """A vocabulary's pieces in order, for searching. Built on first use, as it takes some megabytes."""
 
     def __init__(self, vocab: Vocab) -> None:
         pieces = [vocab.piece(token) for token in range(vocab.size)]
         order = sorted(range(vocab.size), key=pieces.__getitem__)
-        self.positions = np.argsort(order).astype(np.int32)  # Of each token, in the sorted order.
+        self.positions = np.argsort(order).astype(np.int32)  # Each token's index in the sorted order.
         self.longest = max(map(len, pieces))
         self._pieces = [pieces[token] for token in order]
         self._joined = _GAP.join(self._pieces)
@@ -29,23 +29,23 @@ class SortedVocab:
         return bisect_left(self._pieces, data), bisect_left(self._pieces, data + _GAP * 2)
 
     def holding(self, data: bytes) -> Iterator[int]:
-        start = 0
-        while (at := self._joined.find(data, start)) >= 0:
-            index = bisect_right(self._ends, at)
+        offset = self._joined.find(data)
+        while offset >= 0:
+            index = bisect_right(self._ends, offset)
             yield index
-            start = self._ends[index]
+            offset = self._joined.find(data, self._ends[index])
 
 
 class BannedStrings:
-    """Shared by a request's choices. Each keeps its own `tail`: its text that may begin a banned string."""
+    """Shared by a request's choices. Each choice keeps a `tail`: its text that may begin a banned string."""
 
     def __init__(self, sorted_vocab: SortedVocab, strings: Iterable[str], exempt: Iterable[int]) -> None:
         self._sorted = sorted_vocab
         self._strings = sorted({string.encode() for string in strings if string})
         self._exempt = list(exempt)
         self._base = np.ones(len(sorted_vocab.positions), dtype=np.bool_)  # In the sorted order.
-        # For each start of a string: the ranges of sorted tokens that would complete it. They are found here,
-        # because the engine's thread would make every answer wait.
+        # For each prefix of a banned string: the ranges of sorted tokens that would complete the string.
+        # They are computed here, since computing them on the engine's thread would make every answer wait.
         self._completions: defaultdict[bytes, set[tuple[int, int]]] = defaultdict(set)
         for string in self._strings:
             self._base[list(sorted_vocab.holding(string))] = False
@@ -65,10 +65,10 @@ class BannedStrings:
 
     def extend(self, tail: bytes, piece: bytes) -> bytes:
         tail += piece
-        while tail and not self._begins_one(tail):
+        while tail and not self._is_prefix(tail):
             tail = tail[1:]
         return tail
 
-    def _begins_one(self, data: bytes) -> bool:
-        at = bisect_left(self._strings, data)
-        return at < len(self._strings) and self._strings[at].startswith(data)
+    def _is_prefix(self, data: bytes) -> bool:
+        index = bisect_left(self._strings, data)
+        return index < len(self._strings) and self._strings[index].startswith(data)

@@ -15,34 +15,35 @@ class PieceCollector:
         self.pieces: list[Piece] = []
         self.stop_string: str | None = None
         self.calls = 0
-        # Set under a constraint. Given the text since it was last asked, says if the answer is whole.
+        # Set under a constraint. Takes the text since its last call, and says whether the answer is complete.
         self.may_stop: Callable[[str], bool] | None = None
         self._marker_characters = marker_characters
         self._stops = stops
         self._new_id = new_id
         self._held = ""  # May be the start of a stop string.
         self._unchecked: list[str] = []
-        self._blank = ""  # Newlines that are reasoning only if more of it follows.
+        self._blank = ""  # Newlines that are sent only if more reasoning follows.
 
     def text(self, text: str) -> None:
         if self.stop_string:
             return
         text = self._held + self._marker_characters.plain(text)
-        at, found = self._stops.find(text)
-        while found and not self._can_end_with(text[:at]):
-            self._release(text[at])
-            text = text[at + 1 :]
-            at, found = self._stops.find(text)
-        if not (found and self.may_stop):
-            self._release(text[:at])
-        self._held = "" if found else text[at:]
-        self.stop_string = found
+        position, stop = self._stops.find(text)
+        while stop and not self._can_end_with(text[:position]):
+            self._release(text[position])
+            text = text[position + 1 :]
+            position, stop = self._stops.find(text)
+        if not (stop and self.may_stop):  # Otherwise _can_end_with has released this text.
+            self._release(text[:position])
+        self._held = "" if stop else text[position:]
+        self.stop_string = stop
 
     def _can_end_with(self, text: str) -> bool:
         if self.may_stop is None:
             return True
         self._release(text)
-        unchecked, self._unchecked = "".join(self._unchecked), []
+        unchecked = "".join(self._unchecked)
+        self._unchecked = []
         return self.may_stop(unchecked)
 
     def _release(self, text: str) -> None:

@@ -35,7 +35,7 @@ T = TypeVar("T")
 class Constraint:
     grammar: Grammar
     tools: Tools = field(default_factory=dict)
-    validators: dict[str, "Validator"] = field(default_factory=dict)  # By tool. An answer's has no name.
+    validators: dict[str, "Validator"] = field(default_factory=dict)  # By tool name, or "" for the answer.
 
 
 def _cause(error: Exception) -> str:
@@ -56,7 +56,8 @@ class Constraints:
         self._lock = threading.Lock()
 
     def answer(self, request: GenerationRequest, scope: str) -> Constraint | None:
-        schema, grammar = request.schema, request.grammar
+        schema = request.schema
+        grammar = request.grammar
         if schema is not None and grammar:
             raise HearthError("Send a schema or a grammar, not both.", param="grammar")
         try:
@@ -65,7 +66,8 @@ class Constraints:
             if grammar:
                 return self._cached([scope, "grammar", grammar], lambda: self._gbnf(grammar))
         except schemas.FAULTS as error:
-            what, param = ("grammar", "grammar") if grammar else ("JSON schema", "response_format")
+            what = "grammar" if grammar else "JSON schema"
+            param = "grammar" if grammar else "response_format"
             raise HearthError(f"The {what} cannot be enforced: {_cause(error)}.", param=param) from None
         return None
 
@@ -99,8 +101,9 @@ class Constraints:
             return building.result()
 
     def _schema(self, schema: Schema) -> Constraint:
-        def compiled(each: Schema) -> Grammar:
-            return self._compiler.compile(f"start: {schemas.lark(schemas.exact(each, self._compiler.check))}")
+        def compiled(candidate: Schema) -> Grammar:
+            exact = schemas.exact(candidate, self._compiler.check)
+            return self._compiler.compile(f"start: {schemas.lark(exact)}")
 
         grammar, validator = self._most_of(_as_meant(schema), compiled, validated=True)
         return Constraint(grammar, validators={"": validator} if validator else {})
@@ -109,10 +112,13 @@ class Constraints:
         return Constraint(self._compiler.compile(gbnf.to_lark(grammar, self._markers)))
 
     def _tools(self, tools: tuple[Tool, ...], parallel: bool) -> Constraint:
-        found = {tool.name: self._enforceable(tool) for tool in tools}
-        held = {name: schema for name, (schema, _) in found.items()}
-        validators = {name: validator for name, (_, validator) in found.items() if validator}
-        return Constraint(self._compiler.compile(self._lark(held, parallel)), held, validators)
+        enforced = {}
+        validators = {}
+        for tool in tools:
+            enforced[tool.name], validator = self._enforceable(tool)
+            if validator:
+                validators[tool.name] = validator
+        return Constraint(self._compiler.compile(self._lark(enforced, parallel)), enforced, validators)
 
     def _lark(self, tools: Tools, parallel: bool) -> str:
         rules = Rules(self._marker_characters)
@@ -122,16 +128,16 @@ class Constraints:
     def _most_of(
         self, schema: Schema, attempt: Callable[[Schema], T], *, validated: bool
     ) -> tuple[T, "Validator | None"]:
-        """The first form of the schema that `attempt` takes.
+        """The result of `attempt` on the strictest form of the schema that it accepts.
 
-        If that is not the whole, a validator for the rest.
+        If that form is loosened and `validated` is set, also a validator for the whole schema.
         """
         try:
             return attempt(schema), None
         except schemas.FAULTS as error:
             if "Unsatisfiable" in str(error):
                 raise
-            first = error
+            first_error = error
         for loose in loosening.looser(schema, self._compiler.check):
             try:
                 result = attempt(loose)
@@ -142,7 +148,7 @@ class Constraints:
             from hearthd.runtime.grammar.validation import Validator
 
             return result, Validator(schema, loose)
-        raise first
+        raise first_error
 
     def _enforceable(self, tool: Tool) -> tuple[Schema, "Validator | None"]:
         """As much of the tool's schema as can be enforced. Agents send large, irregular ones."""
@@ -167,9 +173,10 @@ class Constraints:
         return {"type": "object"}, None
 
     def _by_parameter(self, tool: Tool) -> Schema:
-        """Each parameter is loosened by itself, so that a faulty one costs the others nothing."""
+        """Each parameter is loosened by itself, so that a faulty parameter does not loosen the others."""
         schema = schemas.arguments(schemas.as_meant(tool.parameters))
-        listed, required = schema["properties"], schema.get("required")
+        listed = schema["properties"]
+        required = schema.get("required")
 
         def attempt(alone: Schema) -> Any:
             self._checked(tool.name, alone)
@@ -193,5 +200,5 @@ class Constraints:
 def _as_meant(schema: Schema) -> Schema:
     schemas.check_size(schema)
     meant = schemas.as_meant(schema)
-    schemas.check_size(meant)  # Its references may lead somewhere now.
+    schemas.check_size(meant)  # as_meant may have repaired references that led nowhere.
     return meant

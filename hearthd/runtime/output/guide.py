@@ -86,21 +86,21 @@ class OutputGuide:
 
     def _validate(self) -> None:
         """Raises unless the finished answer, or each call of a strict tool, fits its schema."""
-        pieces, validators = [*self._drained, *self._parser.output.pieces], self._spec.validators
+        pieces = [*self._drained, *self._parser.output.pieces]
+        validators = self._spec.validators
         calls = [piece for piece in pieces if isinstance(piece, CallStart)]
-        for call in [call for call in calls if call.name in validators]:
-            text = "".join(
-                each.text for each in pieces if isinstance(each, CallArguments) and each.index == call.index
-            )
-            validators[call.name].check(text, f"call of {call.name}")
-        if not calls and (validator := validators.get("")):
-            text = "".join(each.text for each in pieces if isinstance(each, Text))
+        for call in calls:
+            if call.name in validators:
+                arguments = (piece for piece in pieces if isinstance(piece, CallArguments))
+                text = "".join(piece.text for piece in arguments if piece.index == call.index)
+                validators[call.name].check(text, f"call of {call.name}")
+        validator = validators.get("")
+        if validator and not calls:
+            text = "".join(piece.text for piece in pieces if isinstance(piece, Text))
             if self._holds_text:
                 text = validator.without_repeats(text)
-                self._parser.output.pieces = [
-                    *(each for each in self._parser.output.pieces if not isinstance(each, Text)),
-                    Text(text),
-                ]
+                others = [piece for piece in self._parser.output.pieces if not isinstance(piece, Text)]
+                self._parser.output.pieces = [*others, Text(text)]
             validator.check(text, "answer")
 
     def _text(self, token: int) -> str:
@@ -123,7 +123,8 @@ class OutputGuide:
 
     def drain(self) -> list[Piece]:
         output = self._parser.output
-        pieces, output.pieces = output.pieces, []
+        pieces = output.pieces
+        output.pieces = []
         if self._holds_text and not self._closed:
             output.pieces = [piece for piece in pieces if isinstance(piece, Text)]
             pieces = [piece for piece in pieces if not isinstance(piece, Text)]

@@ -11,17 +11,21 @@ class StringMatcher:
         self._longest = max(map(len, self.strings), default=0)
 
     def find(self, text: str, start: int = 0) -> tuple[int, str | None]:
-        """Where the first string is, and which. Failing that, where one may be starting, and None."""
+        """The first match's position and string. Failing that, where a match may be starting, and None."""
         if self._initials.isdisjoint(text):
             return len(text), None
-        found = [(at, string) for string in self.strings if (at := text.find(string, start)) >= 0]
-        if found:
-            return min(found)
-        for at in range(max(start, len(text) - self._longest), len(text)):
-            if text[at] in self._initials and self._begins_one(text[at:]):
-                return at, None
+        matches = []
+        for string in self.strings:
+            position = text.find(string, start)
+            if position >= 0:
+                matches.append((position, string))
+        if matches:
+            return min(matches)
+        for position in range(max(start, len(text) - self._longest), len(text)):
+            if text[position] in self._initials and self._is_prefix(text[position:]):
+                return position, None
         return len(text), None
 
-    def _begins_one(self, text: str) -> bool:
+    def _is_prefix(self, text: str) -> bool:
         index = bisect_left(self.strings, text)
         return index < len(self.strings) and self.strings[index].startswith(text)

@@ -15,7 +15,7 @@ class _HeldCalls:
     """Calls inside a thought. They count only if the thought or the turn ends with them."""
 
     output: PieceCollector
-    text: str  # As the model wrote them, for the reasoning if it thinks on.
+    text: str  # The calls as the model wrote them. They become reasoning if the model keeps thinking.
     tokens: int = 0
 
 
@@ -91,20 +91,23 @@ class OutputParser:
         self.token_mask.must_go_on = False
 
     def _thoughts(self, tags: ReasoningTags) -> Parsing[None]:
-        buffer, sink = self.buffer, self.output.reasoning
+        buffer = self.buffer
+        sink = self.output.reasoning
         triggers = self._spec.syntax.reasoning_triggers if self._spec.calls else ()
         yield from buffer.skip("\n")
         while not self.output.calls:
-            found = yield from buffer.until(tags.closer, *triggers, sink=sink)
-            if found == tags.closer:
+            marker = yield from buffer.until(tags.closer, *triggers, sink=sink)
+            if marker == tags.closer:
                 return
-            if self._call_begins(found):
+            if self._call_begins(marker):
                 yield from self._calls_in_thought(tags)
             else:
                 sink(buffer.read(1))
 
     def _calls_in_thought(self, tags: ReasoningTags) -> Parsing[None]:
-        spec, buffer, mask = self._spec, self.buffer, self.token_mask
+        spec = self._spec
+        buffer = self.buffer
+        mask = self.token_mask
         held = _HeldCalls(PieceCollector(spec.marker_characters, spec.stops, spec.syntax.new_id), buffer.text)
         self._held = held
         while True:
@@ -114,11 +117,11 @@ class OutputParser:
             mask.paths = {}
             mask.must_go_on = False
             yield from buffer.skip(" \n")
-            found = yield from buffer.accept(tags.closer, *spec.syntax.reasoning_triggers)
-            if found == tags.closer or (found and not may_call_again):
+            marker = yield from buffer.accept(tags.closer, *spec.syntax.reasoning_triggers)
+            if marker == tags.closer or (marker and not may_call_again):
                 self._make_held_calls()
                 return
-            if not self._call_begins(found):
+            if not self._call_begins(marker):
                 self._hold_no_longer()
                 mask.must_go_on = spec.constrained
                 return
@@ -163,7 +166,8 @@ class OutputParser:
         yield from self._to_the_end(self.buffer.until(sink=self.output.text))
 
     def _free(self, tags: ReasoningTags | None, *, fresh: bool) -> Parsing[None]:
-        spec, buffer = self._spec, self.buffer
+        spec = self._spec
+        buffer = self.buffer
         if fresh and (spec.tags or spec.calls):
             yield from buffer.skip(" \n")
         elif fresh and spec.vocab.adds_space:
@@ -187,31 +191,31 @@ class OutputParser:
             return
         markers = (spec.tags.opener, spec.tags.closer) if spec.tags and spec.tags.anywhere else ()
         while True:
-            found = yield from buffer.until(*triggers, *markers, sink=sink)
-            if spec.tags and found == spec.tags.opener:
+            marker = yield from buffer.until(*triggers, *markers, sink=sink)
+            if spec.tags and marker == spec.tags.opener:
                 yield from self._reasoning(spec.tags)
                 if self.output.calls:
                     return
-            elif found not in markers:
-                if self._call_begins(found):
+            elif marker not in markers:
+                if self._call_begins(marker):
                     break
                 sink(buffer.read(1))
         yield from self._calls()
 
     def _untagged_call_begins(self) -> Parsing[bool]:
-        """The parser and the grammar then go on as if the tags had been there."""
+        """Whether a call begins without its tags. The parser and grammar then go on as if it had them."""
         starts = self._spec.syntax.untagged_starts(self._spec.tools)
-        found = yield from self.buffer.accept(*starts)
-        if found is None:
+        start = yield from self.buffer.accept(*starts)
+        if start is None:
             return False
         following = self.buffer.text
-        if self._call_begins(starts[found]):
+        if self._call_begins(starts[start]):
             return True
-        self.buffer.text = found + following
+        self.buffer.text = start + following
         return False
 
     def _untagged_calls(self) -> Parsing[None]:
-        """Such calls come in a list or on lines of their own, so the grammar holds only inside each."""
+        """Untagged calls come in a list or on separate lines, so the grammar holds only inside each call."""
         spec = self._spec
         starts = spec.syntax.untagged_starts(spec.tools)
         while True:
@@ -219,8 +223,8 @@ class OutputParser:
             self.token_mask.paths = {}
             if not spec.parallel_calls:
                 return
-            found = yield from self.buffer.until(*starts, "\n\n")
-            if not self._call_begins(starts.get(found)):
+            start = yield from self.buffer.until(*starts, "\n\n")
+            if not self._call_begins(starts.get(start)):
                 return
 
     def _text_before_calls(self, text: str) -> None:
@@ -243,7 +247,8 @@ class OutputParser:
     def _calls(self) -> Parsing[None]:
         if self.output.stop_string:
             return
-        self._blank, self.buffer.spill = "", discard
+        self._blank = ""
+        self.buffer.spill = discard
         yield from self._to_the_end(self._each_call())
 
     def _each_call(self) -> Parsing[None]:
@@ -288,13 +293,15 @@ class OutputParser:
             yield from self.buffer.until(HARMONY.closer, sink=self.output.text)
 
     def _choose(self, paths: dict[str, Continuation]) -> Parsing[str]:
-        """Proposal the paths until one is taken. A phrase is read to its end and dropped."""
+        """Offer the paths until the model takes one. A phrase is read to its end and dropped."""
         self.buffer.read()  # The rest of the token that closed a block was not constrained.
         self.token_mask.paths = paths
         self.token_mask.voluntary = None if self._spec.must_call else "call"
-        while (choice := self.token_mask.choice()) is None:
+        choice = self.token_mask.choice()
+        while choice is None:
             self.buffer.spill = self.output.text if "answer" in self.token_mask.paths else discard
             yield
+            choice = self.token_mask.choice()
         self.token_mask.voluntary = None
         self.buffer.spill = discard
         if isinstance(paths[choice], Phrase):

@@ -40,7 +40,7 @@ def reasoning_tags_of(template: str) -> ReasoningTags | None:
 
 
 def nearest_effort(wanted: str, accepted: Sequence[str]) -> str:
-    """Of two that are as near, the higher. A word off the scale may be the template's own, so it stays."""
+    """The higher level wins a tie. An unknown word may be one that the template knows, so it is kept."""
     if wanted not in EFFORTS:
         return wanted
     rank = EFFORTS.index

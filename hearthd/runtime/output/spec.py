@@ -35,7 +35,7 @@ class OutputSpec:
     parallel_calls: bool
     must_call: bool
     answer: Grammar | None
-    validators: Mapping[str, "Validator"]  # By tool. The answer's has no name.
+    validators: Mapping[str, "Validator"]  # By tool name, or "" for the answer.
 
     @property
     def constrained(self) -> bool:

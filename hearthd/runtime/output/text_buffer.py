@@ -39,13 +39,13 @@ class TextBuffer:
         matcher = StringMatcher(spelt)
         self.spill = sink
         while True:
-            at, found = matcher.find(self.text)
-            if at:
-                sink(self.read(at))
-            if found:
-                self.read(len(found))
+            position, match = matcher.find(self.text)
+            if position:
+                sink(self.read(position))
+            if match:
+                self.read(len(match))
                 self.spill = discard
-                return spelt[found]
+                return spelt[match]
             yield
 
     def before(self, *phrases: str) -> Parsing[str]:
@@ -67,33 +67,38 @@ class TextBuffer:
             yield
 
     def skip(self, characters: str) -> Parsing[None]:
-        while not (text := self.text.lstrip(characters)):
-            self.text = ""
+        self.text = self.text.lstrip(characters)
+        while not self.text:
             yield
-        self.text = text
+            self.text = self.text.lstrip(characters)
 
     def json_until(self, end: str, sink: Sink) -> Parsing[None]:
         """Pass on JSON up to a phrase, which is consumed. Inside a string the phrase does not count."""
         while (yield from self.until(end, '"', sink=sink)) != end:
             sink('"')
-            found = ""
-            while found != '"':
-                found = yield from self.until('"', r"\\", r"\"", sink=sink)
-                sink(found)
+            sign = ""
+            while sign != '"':
+                sign = yield from self.until('"', r"\\", r"\"", sink=sink)
+                sink(sign)
 
     def json_object(self, sink: Sink) -> Parsing[None]:
         """Pass on the JSON object that comes next."""
-        depth, quoted, escaped = 0, False, False
+        depth = 0
+        quoted = False
+        escaped = False
         while True:
-            for at, char in enumerate(self.text):
+            for position, char in enumerate(self.text):
                 if quoted:
                     quoted = escaped or char != '"'
                     escaped = not escaped and char == "\\"
                     continue
                 quoted = char == '"'
-                depth += (char == "{") - (char == "}")
+                if char == "{":
+                    depth += 1
+                elif char == "}":
+                    depth -= 1
                 if depth == 0:
-                    sink(self.read(at + 1))
+                    sink(self.read(position + 1))
                     return
             sink(self.read())
             yield

@@ -47,9 +47,10 @@ class Rules:
         return self.rule(schemas.lark(schema))
 
     def members(self, listed: dict[str, str], required: set[str], extra: str, comma: str) -> str:
-        """An object's members. Under one fixed order, a model would lose each optional one that it passed.
+        """An object's members, in any order where the grammar can afford it.
 
-        `extra` is a member that is not listed, if there may be any.
+        Under one fixed order, a model could not go back to an optional member that it had skipped.
+        `extra` is the grammar for a member that is not listed, if any are allowed.
         """
         if not required <= listed.keys():
             raise Unsupported("it requires a property that it forbids")
@@ -58,8 +59,9 @@ class Rules:
         @cache
         def after(left: tuple[str, ...], lead: str) -> str:
             options = ['""'] if required.isdisjoint(left) else []
-            for at, name in enumerate(left):
-                options.append(f"{lead} {rule_of[name]} {after(left[:at] + left[at + 1 :], comma)}")
+            for index, name in enumerate(left):
+                others = left[:index] + left[index + 1 :]
+                options.append(f"{lead} {rule_of[name]} {after(others, comma)}")
             return self.rule(" | ".join(options))
 
         optional = [rule_of[name] for name in listed if name not in required]
@@ -78,7 +80,8 @@ class Rules:
 
     def arguments(self, schema: Schema) -> str:
         """A tool's arguments as JSON. llguidance alone would hold them to the schema's order."""
-        listed, required = schema.get("properties", {}), set(schema.get("required", ()))
+        listed = schema.get("properties", {})
+        required = set(schema.get("required", ()))
         if not schemas.is_record(schema) or not required < listed.keys():
             return self.json(schema)
         members = {}
@@ -93,7 +96,7 @@ class Rules:
 
 
 def name_at_start(text: str, tools: Tools) -> str:
-    """The longest, since one tool's name may begin another's."""
+    """The longest tool name that `text` starts with, since one tool's name may begin another's."""
     return max((name for name in tools if text.startswith(name)), key=len)
 
 
@@ -101,7 +104,7 @@ class Syntax(ABC):
     name: str
     signature: str  # A regular expression for how a template of this family renders `probe(key="value")`.
     markers: tuple[str, ...]  # Any special token in these is part of the syntax.
-    turn_markers: tuple[str, ...] = ()  # Those of them that an answer has even when there are no tools.
+    turn_markers: tuple[str, ...] = ()  # The markers that an answer has even when there are no tools.
     triggers: tuple[str, ...]  # Free text turns into a call at one of these.
     next_call = ""  # After a call, the model begins another by writing this.
     # Reasoning that was never closed turns into a call at one of these. Where models quote the trigger as
@@ -127,7 +130,7 @@ class Syntax(ABC):
         return {}
 
     def read_untagged_call(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
-        """Parse a call that began with one of those, and expect no closing tag."""
+        """Parse a call that began with one of `untagged_starts`, and expect no closing tag."""
         return self.read_call(buffer, output, tools)
 
     def new_id(self) -> str:

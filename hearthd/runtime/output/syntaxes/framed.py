@@ -38,7 +38,7 @@ def literals(phrase: str) -> list[str]:
 
 
 def written(phrase: str) -> str:
-    return _PLACEHOLDER.sub(lambda found: "0" if found[0] == _ID else found[0][0], phrase)
+    return _PLACEHOLDER.sub(lambda match: "0" if match[0] == _ID else match[0][0], phrase)
 
 
 def as_regex(phrase: str) -> str:
@@ -125,11 +125,12 @@ class Framed(Syntax):
 
     def calls(self, rules: Rules, call: str, parallel: bool) -> str:
         frame = self.frame
-        before, after = as_grammar(rules, frame.before_name), as_grammar(rules, frame.after_arguments)
-        one = rules.rule(f"{before} {call} {after}")
-        parts = [as_grammar(rules, frame.opening), one]
+        before = as_grammar(rules, frame.before_name)
+        after = as_grammar(rules, frame.after_arguments)
+        framed_call = rules.rule(f"{before} {call} {after}")
+        parts = [as_grammar(rules, frame.opening), framed_call]
         if parallel and frame.separator is not None:
-            parts.append(f"({rules.phrase(frame.separator.strip())} {_GAP} {one})*")
+            parts.append(f"({rules.phrase(frame.separator.strip())} {_GAP} {framed_call})*")
         if frame.closing:
             parts += [_GAP, as_grammar(rules, frame.closing.lstrip())]
         return " ".join(parts)

@@ -11,7 +11,9 @@ from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools
 from hearthd.runtime.output.syntaxes.literals import LiteralGrammar
 from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
-OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+OPEN = "<|tool_call>"
+_CLOSE = "<tool_call|>"
+_QUOTE = '<|"|>'
 _PUNCTUATION = {"{": "{", "}": "}", "[": "[", "]": "]", ",": ", ", ":": ": "}
 
 
@@ -30,7 +32,8 @@ class Gemma4(Syntax):
 
     def read_call(self, buffer: TextBuffer, output: PieceCollector, tools: Tools) -> Parsing[None]:
         yield from buffer.until(OPEN + "call:")
-        output.call((yield from buffer.before("{")))
+        name = yield from buffer.before("{")
+        output.call(name)
         output.arguments("{")
         depth = 1
         while depth:
@@ -42,9 +45,13 @@ class Gemma4(Syntax):
                 output.arguments('"')
                 continue
             word = "".join(parts)
-            word = json.dumps(word, ensure_ascii=False) if sign == ":" else word
+            if sign == ":":
+                word = json.dumps(word, ensure_ascii=False)
             output.arguments(values.PYTHON_WORDS.get(word, word) + _PUNCTUATION[sign])
-            depth += (sign in "{[") - (sign in "}]")
+            if sign in "{[":
+                depth += 1
+            elif sign in "}]":
+                depth -= 1
         yield from buffer.until(_CLOSE)
 
 

@@ -5,7 +5,9 @@ from hearthd.runtime.output.collector import PieceCollector
 from hearthd.runtime.output.syntaxes.base import Rules, Syntax, Tools, name_at_start
 from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
-_CHANNEL, _CONSTRAIN, _MESSAGE = "<|channel|>", "<|constrain|>", "<|message|>"
+_CHANNEL = "<|channel|>"
+_CONSTRAIN = "<|constrain|>"
+_MESSAGE = "<|message|>"
 FINAL = f"{_CHANNEL}final{_MESSAGE}"
 ASIDE = f"{_CHANNEL}commentary{_MESSAGE}"  # A word to the user before a call.
 NEXT = "<|start|>assistant"
@@ -18,7 +20,8 @@ class Harmony(Syntax):
     triggers = ()
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
-        address, channel = rules.text(f" to=functions.{name}"), rules.phrase(f"{_CHANNEL}commentary")
+        address = rules.text(f" to=functions.{name}")
+        channel = rules.phrase(f"{_CHANNEL}commentary")
         kind = f'(" json" | " "? {rules.phrase(_CONSTRAIN)} "json")?'
         header = f"({address} {channel} | {channel} {address}) {kind}"
         return f"{header} {rules.phrase(_MESSAGE)} {rules.arguments(schema)}"

@@ -11,14 +11,14 @@ from hearthd.runtime.output.syntaxes.base import Rules
 
 
 class LiteralGrammar(ABC):
-    """For one tool."""
+    """The grammar of one tool's values."""
 
     comma: str
 
     def __init__(self, rules: Rules, root: Schema) -> None:
         self.rules = rules
         self._root = root
-        self._written: dict[str, str] = {}  # Also what lets a schema refer to itself.
+        self._written: dict[str, str] = {}  # Rule names by schema. These also let a schema refer to itself.
 
     @abstractmethod
     def string(self, branches: list[Schema]) -> str: ...
@@ -52,7 +52,8 @@ class LiteralGrammar(ABC):
         if "const" in schema:
             items = [self.value({"const": item}) for item in schema["const"]]
             return '"[" ' + f" {self.comma} ".join(items) + ' "]"'
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        least = schema.get("minItems", 0)
+        most = schema.get("maxItems")
         if most == 0:
             return '"[" "]"'
         item = self.value(schema.get("items", True))

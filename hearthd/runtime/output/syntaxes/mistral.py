@@ -7,8 +7,10 @@ from hearthd.runtime.output.syntaxes.framed import Frame
 from hearthd.runtime.output.syntaxes.json_calls import JsonCalls
 from hearthd.runtime.output.text_buffer import Parsing, TextBuffer
 
-_CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-# The model's own id is read and dropped: it repeats its ids, and clients need them distinct.
+_CALLS = "[TOOL_CALLS]"
+_ID = "[CALL_ID]"
+_ARGUMENTS = "[ARGS]"
+# The model's own id is read and dropped, since models repeat their ids and clients need distinct ones.
 _MODEL_ID = "/[a-zA-Z0-9]{9}/"
 
 
@@ -29,7 +31,8 @@ class MistralList(JsonCalls):
         super().__init__("mistral-nemo", frame)
 
     def call(self, rules: Rules, name: str, schema: Schema) -> str:
-        label, quote = rules.text(', "id": "'), rules.text('"')
+        label = rules.text(', "id": "')
+        quote = rules.text('"')
         return f"{super().call(rules, name, schema)} ({label} {_MODEL_ID} {quote})?"
 
 

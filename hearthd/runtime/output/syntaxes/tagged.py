@@ -78,9 +78,11 @@ class TaggedCalls(Framed):
         parts = []
         for key, value in arguments.items():
             if isinstance(value, str):
-                after_key, text = tags.after_key, value
+                after_key = tags.after_key
+                text = value
             else:
-                after_key, text = tags.after_json_key or tags.after_key, json.dumps(value, ensure_ascii=False)
+                after_key = tags.after_json_key or tags.after_key
+                text = json.dumps(value, ensure_ascii=False)
             parts += [written(tags.before_key), key, written(after_key), text, written(tags.after_value)]
         return "".join(parts)
 
@@ -112,7 +114,8 @@ class TaggedCalls(Framed):
         return f"{as_grammar(rules, self._tags.before_key)} ({' | '.join(options)})"
 
     def _value(self, rules: Rules, branches: list[Schema], root: Schema) -> str:
-        end, tag = self._tags.after_value, self._tags.value_end.lstrip()
+        end = self._tags.after_value
+        tag = self._tags.value_end.lstrip()
         texts = [branch for branch in branches if branch["type"] == "string"]
         rest = [branch for branch in branches if branch["type"] != "string"]
         words = [rules.text(word) for branch in rest for word in values.words(branch)]
@@ -142,17 +145,17 @@ class TaggedCalls(Framed):
         call_end = literals(self.frame.after_arguments)[0]
         yield from skip(buffer, self.frame.before_name)
         header: list[str] = []
-        found = yield from buffer.until(tags.before_key, call_end, sink=header.append)
+        marker = yield from buffer.until(tags.before_key, call_end, sink=header.append)
         name = name_at_start("".join(header), tools)
         output.call(name)
         output.arguments("{")
         comma = ""
-        while found == tags.before_key:
+        while marker == tags.before_key:
             key, branches = yield from self._read_key(buffer, tools[name])
             output.arguments(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
             yield from self._read_value(buffer, output, branches)
             comma = ", "
-            found = yield from buffer.until(tags.before_key, call_end)
+            marker = yield from buffer.until(tags.before_key, call_end)
         output.arguments("}")
 
     def _read_key(self, buffer: TextBuffer, schema: Schema) -> Parsing[tuple[str, list[Schema]]]:
@@ -160,9 +163,9 @@ class TaggedCalls(Framed):
         tags = self._tags
         phrases = {literals(phrase)[0]: phrase for phrase in (tags.after_key, tags.after_json_key) if phrase}
         parts: list[str] = []
-        found = yield from buffer.until(*phrases, sink=parts.append)
-        key_end = phrases[found]
-        yield from skip(buffer, key_end.removeprefix(found))
+        literal = yield from buffer.until(*phrases, sink=parts.append)
+        key_end = phrases[literal]
+        yield from skip(buffer, key_end.removeprefix(literal))
         key = "".join(parts)
         return key, tags.key_ends(_declared(schema, key))[key_end]
 
@@ -171,7 +174,8 @@ class TaggedCalls(Framed):
     ) -> Parsing[None]:
         end = self._tags.value_end
         kinds = {branch["type"] for branch in branches} - {"boolean", "null"}
-        word = yield from buffer.accept(*(word + end for branch in branches for word in values.words(branch)))
+        ended_words = [word + end for branch in branches for word in values.words(branch)]
+        word = yield from buffer.accept(*ended_words)
         if word:
             word = word.removesuffix(end)
             output.arguments(values.PYTHON_WORDS.get(word, word))

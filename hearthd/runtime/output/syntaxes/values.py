@@ -19,13 +19,14 @@ _STRUCTURE = {"properties", "required", "additionalProperties", "items"}
 _UNENFORCED = {"not", "if", "dependencies", "dependentRequired", "dependentSchemas", "propertyNames"}
 _UNENFORCED |= {"contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef"}
 _MOST_BRANCHES = 2000
+_MOST_DEPTH = 8
 
 
 def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
     """The schema's alternatives. Each has one `type`, and a `const` if it came from an `enum`."""
     if isinstance(schema, bool):
         return branches({}, root) if schema else []
-    if not isinstance(schema, dict) or depth > 8:
+    if not isinstance(schema, dict) or depth > _MOST_DEPTH:
         raise Unsupported("a part of it is not a schema, or its references go round in a circle")
     refuse(schema, _UNENFORCED)
     # schemas.exact has made sure that no value fits two branches of a oneOf.
@@ -35,17 +36,17 @@ def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
         parts = [target(schema[key], root)] if key == "$ref" else schema[key]
         if key == "allOf" and len(parts) != 1:
             raise Unsupported("allOf is not supported in this model's call syntax")
-        found = []
+        alternatives = []
         for part in parts:
-            found += branches(part, root, depth + 1)
-            if len(found) > _MOST_BRANCHES:
+            alternatives += branches(part, root, depth + 1)
+            if len(alternatives) > _MOST_BRANCHES:
                 raise Unsupported(f"a value has more than {_MOST_BRANCHES} alternatives")
-        return [branch for branch in found if _fits(branch["type"], schema)]
+        return [branch for branch in alternatives if _fits(branch["type"], schema)]
     if "const" in schema or "enum" in schema:
         refuse(schema, BOUNDS | _STRUCTURE, beside="enum")
         values = [schema["const"]] if "const" in schema else schema["enum"]
-        found = [{"type": _KINDS.get(type(value), "null"), "const": value} for value in values]
-        return [branch for branch in found if _fits(branch["type"], schema)]
+        alternatives = [{"type": _KINDS.get(type(value), "null"), "const": value} for value in values]
+        return [branch for branch in alternatives if _fits(branch["type"], schema)]
     return [{**schema, "type": kind} for kind in _kinds(schema)]
 
 
@@ -74,14 +75,15 @@ def _fits(kind: str, schema: Schema) -> bool:
 
 def target(reference: str, root: Schema) -> Any:
     head, *steps = unquote(reference).split("/")
-    found: Any = root
+    node: Any = root
     for step in steps:
-        if isinstance(found, list):
-            found = {str(at): item for at, item in enumerate(found)}
-        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
-    if head != "#" or found is None:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        key = step.replace("~1", "/").replace("~0", "~")  # JSON Pointer's escapes.
+        node = node.get(key) if isinstance(node, dict) else None
+    if head != "#" or node is None:
         raise Unsupported(f"the reference {reference} leads nowhere")
-    return found
+    return node
 
 
 def members(schema: Schema) -> tuple[dict[str, Any], set[str], Any]:
@@ -123,11 +125,9 @@ def _raw_string(schema: Schema) -> str:
         # With alternatives, an anchor binds to one of them only: a whole match is then the safe reading.
         before = "" if pattern.startswith("^") or "|" in pattern else "(?s:.*)"
         after = "" if pattern.endswith("$") or "|" in pattern else "(?s:.*)"
-        core = (
-            pattern.removeprefix("^")
-            if pattern.endswith(r"\$")
-            else pattern.removeprefix("^").removesuffix("$")
-        )
+        core = pattern.removeprefix("^")
+        if not pattern.endswith(r"\$"):
+            core = core.removesuffix("$")
         terminal += f" & /{before}(?:{regex_to_lark(core, 'dw')}){after}/"
     return terminal
 
