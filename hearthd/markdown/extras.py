@@ -16,23 +16,24 @@ def install(parser: MarkdownIt) -> None:
 
 def _extras(state: StateCore) -> None:
     tokens = state.tokens
-    items: dict[int, list[Token]] = {}  # Of each open ordered list, by their level.
-    for at, token in enumerate(tokens):
+    items: dict[int, list[Token]] = {}  # The items of each open ordered list, by their level.
+    for index, token in enumerate(tokens):
         if token.type == "list_item_open" and token.info:
             items.setdefault(token.level, []).append(token)
         elif token.type == "ordered_list_close":
             _keep_numbers(items.pop(token.level + 1))
-        elif token.children and tokens[at - 1].tag in ("td", "th"):
-            token.children = [each for child in token.children for each in _broken(child)]
-        elif token.children and tokens[at - 2].type == "list_item_open":
+        elif token.children and tokens[index - 1].tag in ("td", "th"):
+            token.children = [part for child in token.children for part in _broken(child)]
+        elif token.children and tokens[index - 2].type == "list_item_open":
             first = token.children[0]
-            if first.type == "text" and (task := _TASK.match(first.content)):
+            task = _TASK.match(first.content) if first.type == "text" else None
+            if task:
                 first.content = first.content[task.end() :]
-                tokens[at - 2].attrs["class"] = "task-open" if task[1] == " " else "task-done"
+                tokens[index - 2].attrs["class"] = "task-open" if task[1] == " " else "task-done"
 
 
 def _keep_numbers(items: list[Token]) -> None:
-    """A list that gives every item one number means them to be counted. Any other means what it says."""
+    """Items that all have the same number are counted up. Otherwise each keeps its written number."""
     numbers = [int(item.info) for item in items]
     if len(set(numbers)) == 1:
         return
@@ -44,5 +45,8 @@ def _keep_numbers(items: list[Token]) -> None:
 def _broken(token: Token) -> list[Token]:
     if token.type != "text":
         return [token]
-    lines = [Token("text", "", 0, content=line) for line in _BREAK.split(token.content)]
-    return [each for line in lines for each in (Token("hardbreak", "br", 0), line)][1:]
+    first, *rest = [Token("text", "", 0, content=line) for line in _BREAK.split(token.content)]
+    parts = [first]
+    for line in rest:
+        parts += [Token("hardbreak", "br", 0), line]
+    return parts

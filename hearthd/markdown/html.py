@@ -23,11 +23,10 @@ def to_html(text: str, *, colours: bool = True) -> dict[str, Any]:
             token.attrs["class"] = style.removeprefix("text-").replace(":", "-")
     # A block whose first line is still growing may yet join the one before: "2" becomes "2." in a list.
     whole_lines = text.replace("\r\n", "\n").replace("\r", "\n").count("\n")
-    starts = [(at, token.map[0]) for at, token in enumerate(tokens) if token.level == 0 and token.map]
+    starts = [(index, token.map[0]) for index, token in enumerate(tokens) if token.level == 0 and token.map]
     cut, lines = max((start for start in starts if start[1] < whole_lines), default=(0, 0))
-    settled, rest = (
-        parser.renderer.render(part, parser.options, {}) for part in (tokens[:cut], tokens[cut:])
-    )
+    settled = parser.renderer.render(tokens[:cut], parser.options, {})
+    rest = parser.renderer.render(tokens[cut:], parser.options, {})
     return {"settled": settled, "lines": lines, "rest": rest}
 
 

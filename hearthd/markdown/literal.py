@@ -20,7 +20,7 @@ _DUNDER = re.compile(r"__([a-z][a-z0-9_]*|[A-Z][A-Z0-9_]*)__")
 _ESCAPABLE = set("*_`~|#$<>")
 _PATH_OR_PATTERN = re.compile(r"\\[\w\\.](?<!_)|[A-Za-z]:\\|\.\\")
 _SCHEME = re.compile(r"(?<![A-Za-z0-9])https?$", re.IGNORECASE)
-# It ends at a space, a quote, bold, or where Chinese, Japanese or Arabic prose goes on.
+# An address ends at a space, a quote, bold, or where Chinese, Japanese or Arabic prose goes on.
 _ADDRESS = re.compile(
     r'://(?:(?!\*\*|(?<=[A-Za-z0-9])[\u3040-\u9fff])[^\s<>"`“”‘’«»…،؛؟\u3000-\u303f\uff00-\uff65])+'
 )
@@ -41,8 +41,8 @@ def install(parser: MarkdownIt) -> None:
 
 def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """A line may begin with a comparison: >=18, or >65."""
-    at = state.bMarks[start] + state.tShift[start]
-    return not _COMPARISON.match(state.src, at) and blockquote(state, start, end, silent)
+    position = state.bMarks[start] + state.tShift[start]
+    return not _COMPARISON.match(state.src, position) and blockquote(state, start, end, silent)
 
 
 def line_at(state: StateBlock, number: int) -> str:
@@ -53,7 +53,9 @@ def line_at(state: StateBlock, number: int) -> str:
 
 def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """No list begins with an answer such as "14400.", with a year, or with a term of a column sum."""
-    above, line, below = (line_at(state, number) for number in (start - 1, start, start + 1))
+    above = line_at(state, start - 1)
+    line = line_at(state, start)
+    below = line_at(state, start + 1)
     if state.listIndent < 0 and _TERM.fullmatch(line) and not line[0].isdigit():
         goes_on = _RULE.fullmatch(below) or (_TERM.fullmatch(below) and below[0] != line[0])
         if line[0] == "+" or _TERM.fullmatch(above) or goes_on:
@@ -65,13 +67,12 @@ def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
 
 def _underlined(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """The rule under a column sum makes no heading of it."""
+    """The rule under a column sum does not turn the sum into a heading."""
     last = start
     while _TERM.fullmatch(line_at(state, last)):
         last += 1
-    return not (last > start + 1 and _RULE.fullmatch(line_at(state, last))) and lheading(
-        state, start, end, silent
-    )
+    is_column_sum = last > start + 1 and _RULE.fullmatch(line_at(state, last))
+    return not is_column_sum and lheading(state, start, end, silent)
 
 
 def _literal(state: StateInline, silent: bool) -> bool:
@@ -83,20 +84,27 @@ def _literal(state: StateInline, silent: bool) -> bool:
 
 
 def _literal_length(state: StateInline) -> int:
-    text, at = state.src, state.pos
-    if text[at] == "\\":
-        word = text[max(0, at - 100) : at].rsplit(" ", 1)[-1] + text[at : at + 100].split(" ", 1)[0]
-        is_escape = text[at + 1 : at + 2] in _ESCAPABLE and not _PATH_OR_PATTERN.search(word)
+    text = state.src
+    pos = state.pos
+    if text[pos] == "\\":
+        word_start = text[max(0, pos - 100) : pos].rsplit(" ", 1)[-1]
+        word_end = text[pos : pos + 100].split(" ", 1)[0]
+        following = text[pos + 1 : pos + 2]
+        is_escape = following in _ESCAPABLE and not _PATH_OR_PATTERN.search(word_start + word_end)
         return 0 if is_escape else 1
-    if stars := _STARS.match(text, at):
+    if stars := _STARS.match(text, pos):
         return len(stars[0]) if _are_plain(state, stars.end()) else 0
-    return len(dunder[0]) if (dunder := _DUNDER.match(text, at)) else 0
+    dunder = _DUNDER.match(text, pos)
+    return len(dunder[0]) if dunder else 0
 
 
 def _are_plain(state: StateInline, end: int) -> bool:
     """Whether the stars up to `end` are an operator or a wildcard."""
-    text, at = state.src, state.pos
-    before, after, count = text[at - 1 : at] if at else "", text[end : end + 1], end - at
+    text = state.src
+    pos = state.pos
+    before = text[pos - 1 : pos] if pos else ""
+    after = text[end : end + 1]
+    count = end - pos
     # A run that closes emphasis is left to the parser, as in **src/** and **N**ational.
     opened = _open_stars(state)
     closes = not before.isspace() and opened > 0
@@ -106,34 +114,42 @@ def _are_plain(state: StateInline, end: int) -> bool:
         return True
     if closes:
         return count == 1 and opened == 2 and before.isalnum() and after.isalnum()
-    if count == 2 and text.endswith("**/", 0, at):
+    if count == 2 and text.endswith("**/", 0, pos):
         return False
     return bool(
         (count == 1 and before.isalnum() and after.isalnum())
-        or (before in " \n/\\(" and _GLOB.match(text, at))
+        or (before in " \n/\\(" and _GLOB.match(text, pos))
         or before in ("/", "\\")
-        or text.endswith("*.", 0, at)
+        or text.endswith("*.", 0, pos)
     )
 
 
 def _open_stars(state: StateInline) -> int:
     """How many stars have opened emphasis that is still open."""
-    stars = [each for each in state.delimiters[-50:] if each.marker == ord("*")]
-    count = at = 0
-    while at < len(stars):
-        run = stars[at]
-        count += -min(count, run.length) if run.close and count else run.length * run.open
-        at += run.length
+    stars = [delimiter for delimiter in state.delimiters[-50:] if delimiter.marker == ord("*")]
+    count = 0
+    index = 0
+    while index < len(stars):
+        run = stars[index]
+        if run.close and count:
+            count -= min(count, run.length)
+        elif run.open:
+            count += run.length
+        index += run.length
     return count
 
 
 def _tight_bold(state: StateInline, silent: bool) -> bool:
-    text, at = state.src, state.pos
-    stars = _STARS.match(text, at)
+    text = state.src
+    pos = state.pos
+    stars = _STARS.match(text, pos)
     if silent or not stars or stars[0] != "**":
         return False
     closes = _open_stars(state) == 2
-    if not (text.endswith(_BOLD_ENDS_WITH, 0, at) if closes else text.startswith(_BOLD_STARTS_WITH, at + 2)):
+    is_tight = (
+        text.endswith(_BOLD_ENDS_WITH, 0, pos) if closes else text.startswith(_BOLD_STARTS_WITH, pos + 2)
+    )
+    if not is_tight:
         return False
     for _ in range(2):
         state.push("text", "", 0).content = "*"
@@ -144,10 +160,10 @@ def _tight_bold(state: StateInline, silent: bool) -> bool:
 
 def _bare_link(state: StateInline, silent: bool) -> bool:
     scheme = _SCHEME.search(state.pending[-6:]) if state.src[state.pos] == ":" else None
-    found = scheme and _ADDRESS.match(state.src, state.pos, state.posMax)
-    if silent or state.linkLevel or not (scheme and found):
+    address = scheme and _ADDRESS.match(state.src, state.pos, state.posMax)
+    if silent or state.linkLevel or not (scheme and address):
         return False
-    rest = _without_closing(found[0])
+    rest = _without_closing(address[0])
     if len(rest) <= len("://"):
         return False
     state.pending = state.pending[: -len(scheme[0])]

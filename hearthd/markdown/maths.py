@@ -42,23 +42,34 @@ def install(parser: MarkdownIt) -> None:
 
 
 def _inline(state: StateInline, silent: bool) -> bool:
-    found = _INLINE.match(state.src, state.pos, state.posMax)
-    if not found or not found.lastgroup:
+    match = _INLINE.match(state.src, state.pos, state.posMax)
+    if not match or not match.lastgroup:
         return False
-    kind, tex = found.lastgroup, found[found.lastgroup]
-    padded = tex != tex.strip()
-    # "\[1\]" is a citation, "\(a\|b\)" a pattern, and "$5 for tea and 6$" a sentence.
-    plain = (
-        not (padded or _SIGNS.search(tex)) if kind == "brackets" else "\\" not in tex and _PROSE.search(tex)
-    )
-    plain = plain or (kind != "round" and (_WORD.search(tex) or _PRICE.match(tex)) and not _SIGNS.search(tex))
-    if plain or (kind == "round" and ((tex.count("\\|") % 2 and not padded) or ".*" in tex)):
+    kind = match.lastgroup
+    tex = match[kind]
+    if _is_plain_text(kind, tex):
         return False
     if not silent:
         token = state.push("maths", "math", 0)
-        token.content, token.markup, token.block = tex, found[0], kind in ("dollars", "brackets")
-    state.pos = found.end()
+        token.content = tex
+        token.markup = match[0]
+        token.block = kind in ("dollars", "brackets")
+    state.pos = match.end()
     return True
+
+
+def _is_plain_text(kind: str, tex: str) -> bool:
+    """Whether the text between delimiters only looks like maths. `kind` names a group of `_INLINE`."""
+    padded = tex != tex.strip()
+    if kind == "brackets":
+        if not padded and not _SIGNS.search(tex):  # "\[1\]" is a citation.
+            return True
+    elif "\\" not in tex and _PROSE.search(tex):
+        return True
+    if kind == "round":  # "\(a\|b\)" is a pattern.
+        return (tex.count("\\|") % 2 == 1 and not padded) or ".*" in tex
+    # "$5 for tea and 6$" is a sentence.
+    return bool(_WORD.search(tex) or _PRICE.match(tex)) and not _SIGNS.search(tex)
 
 
 def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
@@ -68,22 +79,27 @@ def _block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """
     line = partial(line_at, state)
     first = line(start)
-    closer, begun = _CLOSERS.get(first[:2]), first[2:]
+    closer = _CLOSERS.get(first[:2])
+    begun = first[2:]
     if not closer or state.is_code_block(start) or (begun and (closer in begun or not _SIGNS.search(begun))):
         return False
     if silent:
         return True
-    last, closed = start + 1, False
+    last = start + 1
+    closed = False
     while not closed and last < end and line(last) and state.sCount[last] >= state.blkIndent:
-        last, closed = last + 1, closer in line(last)
+        closed = closer in line(last)
+        last += 1
     source = "\n".join(map(line, range(start, last)))
     tex, _, after = source[2:].partition(closer)
     state.push("paragraph_open", "p", 1).map = [start, last]
     token = state.push("maths", "math", 0)
-    token.content, token.markup = tex if closed else "", source[: len(source) - len(after)]
+    token.content = tex if closed else ""
+    token.markup = source[: len(source) - len(after)]
     if after:
         token = state.push("inline", "", 0)
-        token.content, token.children = after, []
+        token.content = after
+        token.children = []
     state.push("paragraph_close", "p", -1)
     state.line = last
     return True
@@ -95,13 +111,15 @@ def _render(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
     # The converter knows align* but not aligned, which means the same.
     tex = re.sub(r"\\(begin|end)\{(aligned|align|gathered)\}", r"\\\1{align*}", token.content)
     tex = re.sub(r"(?<!\\)%", r"\\%", tex)  # A model means per cent, and not a comment.
-    tex = re.sub(r"\\not *\\in\b", r"\\notin ", re.sub(r"\\not *=", r"\\neq ", tex))
+    tex = re.sub(r"\\not *=", r"\\neq ", tex)
+    tex = re.sub(r"\\not *\\in\b", r"\\notin ", tex)
     try:
         if tex.strip() and not _UNDRAWN.search(tex):
             tree = convert_to_element(tex, display="block" if token.block else "inline")
-            if not _COMMAND.search("".join(tree.itertext())):  # It passes on a command that it does not know.
+            # The converter passes an unknown command on as text.
+            if not _COMMAND.search("".join(tree.itertext())):
                 return _markup(tree)
-    except Exception:  # It has a dozen errors of its own, with no common base.
+    except Exception:  # The converter has a dozen errors of its own, with no common base.
         pass
     return escape(token.markup).replace("\n", "<br>")
 
@@ -113,5 +131,6 @@ def _markup(element: Element) -> str:
     )
     text = re.sub(r"\\([%$&#_])", r"\1", element.text or "")  # The converter leaves these in \text.
     inside = escape(unescape(text)) + "".join(map(_markup, element))
-    tag = element.tag.replace("menclose", "mrow")  # Chromium lacks it, so the page's style draws `notation`.
+    # Chromium lacks menclose, so the page's style draws `notation`.
+    tag = element.tag.replace("menclose", "mrow")
     return f"<{tag}{attributes}>{inside}</{tag}>"

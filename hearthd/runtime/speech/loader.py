@@ -43,12 +43,14 @@ class SpeechModel:
         self, engine: Engine, info: ModelInfo, stats: Stats, cpu: CpuLock, send: Callable[[object], None]
     ) -> None:
         self.info = info
-        self._engine, self._stats, self._cpu = engine, stats, cpu
+        self._engine = engine
+        self._stats = stats
+        self._cpu = cpu
         self._calls = CallQueue(self._run, send)
 
     def receive(self, message: Any) -> None:
-        if isinstance(message, Call) and isinstance(operation := message.operation, Transcribe | Speak):
-            self._calls.put(message.id, operation, urgent=operation.urgent)
+        if isinstance(message, Call) and isinstance(message.operation, Transcribe | Speak):
+            self._calls.put(message.id, message.operation, urgent=message.operation.urgent)
         else:
             self._calls.receive(message)
 
@@ -56,7 +58,7 @@ class SpeechModel:
         self._calls.serve()
 
     def _run(self, operation: Transcribe | Speak, give_up: Callable[[], bool]) -> object:
-        """Someone is waiting in silence for urgent work, so it keeps the CPU until it is done."""
+        """Urgent work keeps the CPU until it is done, since someone is waiting for it in silence."""
 
         def go_on() -> bool:
             self._stats.record_progress()
@@ -74,11 +76,13 @@ class SpeechModel:
 
 class SpeechLoader:
     def __init__(self, message: Load | Inspect, send: Callable[[object], None]) -> None:
-        file, limits = message.spec.file, message.limits
+        file = message.spec.file
+        limits = message.limits
         voice_extra.require(file.kind)
         metadata = read_metadata(file.path)
         self._engine, multiple, fixed = _ENGINES[metadata["general.architecture"]]
-        needs, free = int(multiple * file.size) + fixed, limits.by_device[RAM] - limits.pinned.get(RAM, 0)
+        needs = int(multiple * file.size) + fixed
+        free = limits.by_device[RAM] - limits.pinned.get(RAM, 0)
         if needs > free:
             raise HearthError(
                 f"{file.name} does not fit in memory: it needs {in_words(needs)} of RAM, and there is room "
@@ -86,7 +90,8 @@ class SpeechLoader:
                 code="model_too_big",
             )
         plan = Plan(Layout(0), 1, 1, message.spec.settings.threads or machine.thread_count(), {RAM: needs})
-        self._info, self._send = ModelInfo(file, metadata, "unknown", plan), send
+        self._info = ModelInfo(file, metadata, "unknown", plan)
+        self._send = send
 
     def inspect(self) -> ModelInfo:
         return self._info
@@ -98,7 +103,8 @@ class SpeechLoader:
         pkgutil.resolve_name(self._engine)
 
     def load(self, message: Load, proceed: Proceed) -> SpeechModel:
-        file, stats = self._info.file, Stats.in_file(message.stats_descriptor)
+        file = self._info.file
+        stats = Stats.in_file(message.stats_descriptor)
         self._send(Loading(f"loading {file.name}"))
         try:
             engine: Engine = pkgutil.resolve_name(self._engine)(

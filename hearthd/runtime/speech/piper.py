@@ -12,33 +12,35 @@ import numpy as np
 from hearthd.errors import HearthError
 from hearthd.protocol.speech import SPEAKING_RATE, Speak
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its builds otherwise report to Microsoft, from the import on.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Otherwise onnxruntime reports to Microsoft, from its import on.
 import onnxruntime
 
-# espeak-ng drops punctuation, by which the voice pauses and asks. So it gets the text between the marks.
+# espeak-ng drops the punctuation that makes the voice pause or ask. So it gets the text between the marks.
 _PHRASE = re.compile(r"(.+?)(?:([,;:!?])[\"'”’)]*\s+|([,;:.!?])[\"'”’)]*$|$)", re.DOTALL)
-# It takes control characters for commands, and double brackets for phonemes.
+# espeak-ng takes control characters for commands, and double brackets for phonemes.
 _NOT_TEXT = re.compile(r"[\x00-\x1f\[\]]")
 _LANGUAGE_SWITCH = re.compile(r"\([a-z-]+\)")
 _PAUSE_SECONDS = 0.15  # After a sentence.
-_MOST_PHONEMES = (
-    600  # At once. A number or a row of symbols has very many, and memory grows with their square.
-)
+# In one run. A number or a row of symbols has very many phonemes, and memory grows with their square.
+_MOST_PHONEMES = 600
+_LOG_ERRORS_ONLY = 3
+_PEAK = 0.9 * 32767  # Of the 16-bit output.
 
 
 class Piper:
     def __init__(self, files: dict[str, bytes], threads: int) -> None:
         self._config = json.loads(files["voice.json"])
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
-        options.enable_cpu_mem_arena = False  # It would keep the longest sentence's memory for good.
+        options.intra_op_num_threads = threads
+        options.log_severity_level = _LOG_ERRORS_ONLY
+        options.enable_cpu_mem_arena = False  # The arena would keep the longest sentence's memory for good.
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Another model may run next.
         self._session = onnxruntime.InferenceSession(files["voice.onnx"], options, ["CPUExecutionProvider"])
         self.run(Speak("Hi.", "", 1.0, True), lambda: True, shared=False)  # The first run is slow.
 
     def run(self, operation: Speak, go_on: Callable[[], bool], *, shared: bool) -> bytes | None:
         known = self._config["phoneme_id_map"]
-        phonemes = [each for each in self._phonemes(operation.text) if each in known]
+        phonemes = [phoneme for phoneme in self._phonemes(operation.text) if phoneme in known]
         audio = b""
         for start in range(0, len(phonemes), _MOST_PHONEMES):
             if not go_on():
@@ -60,8 +62,12 @@ class Piper:
         return unicodedata.normalize("NFD", " ".join(phrases))
 
     def _say(self, phonemes: list[str], operation: Speak) -> bytes:
-        config, usual = self._config, self._config["inference"]
-        symbols = [*(symbol for each in ("^", *phonemes) for symbol in (each, "_")), "$"]
+        config = self._config
+        usual = config["inference"]
+        symbols = ["^", "_"]  # Piper's symbols: ^ begins, _ pads and $ ends.
+        for phoneme in phonemes:
+            symbols += [phoneme, "_"]
+        symbols.append("$")
         ids = [number for symbol in symbols for number in config["phoneme_id_map"][symbol]]
         scales = usual["noise_scale"], usual["length_scale"] / operation.speed, usual["noise_w"]
         inputs = {
@@ -75,5 +81,6 @@ class Piper:
         # Cutting or padding the spectrum changes the rate.
         count = round(len(samples) * SPEAKING_RATE / config["audio"]["sample_rate"])
         samples = np.fft.irfft(np.fft.rfft(samples), count)
-        audio: bytes = (samples * (0.9 * 32767 / max(0.01, np.abs(samples).max()))).astype("<i2").tobytes()
+        gain = _PEAK / max(0.01, np.abs(samples).max())
+        audio: bytes = (samples * gain).astype("<i2").tobytes()
         return audio

@@ -23,7 +23,8 @@ def speech_start(samples: Samples) -> int | None:
     """The sample at which speech is first noticed. Whisper invents words for silence and for noise."""
     gain = min(_LOUDEST_GAIN, 16000 / max(1, np.abs(samples, dtype=np.int32).max(initial=0)))
     padded = np.pad(samples * gain, _SETTLING_FRAMES * FRAME).astype("<i2")
-    frames, detector = padded[: len(padded) // FRAME * FRAME].reshape(-1, FRAME), MicroVad()
+    frames = padded[: len(padded) // FRAME * FRAME].reshape(-1, FRAME)
+    detector = MicroVad()
     for index, frame in enumerate(frames, -_SETTLING_FRAMES):
         if detector.process_10ms(frame.tobytes()) > _SPEECH:
             return index * FRAME
@@ -31,10 +32,9 @@ def speech_start(samples: Samples) -> int | None:
 
 
 def before_pause(samples: Samples) -> Samples:
-    """Up to the quietest moment of its last third."""
-    power = (
-        np.square(samples[: len(samples) // FRAME * FRAME], dtype=np.float32).reshape(-1, FRAME).sum(axis=1)
-    )
+    """The samples up to the quietest moment of their last third."""
+    whole_frames = samples[: len(samples) // FRAME * FRAME]
+    power = np.square(whole_frames, dtype=np.float32).reshape(-1, FRAME).sum(axis=1)
     first = 2 * len(power) // 3
     quietest = int(sliding_window_view(power[first:], _PAUSE_FRAMES).sum(axis=1).argmin())
     return samples[: (first + quietest + _PAUSE_FRAMES // 2) * FRAME]
@@ -56,6 +56,9 @@ def _filters(bands: int) -> NDArray[np.float32]:
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(HEARING_RATE / 2000) / step, bands + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))[:, None]
-    hertz, low, peak, high = np.fft.rfftfreq(_FFT, 1 / HEARING_RATE), edges[:-2], edges[1:-1], edges[2:]
+    hertz = np.fft.rfftfreq(_FFT, 1 / HEARING_RATE)
+    low = edges[:-2]
+    peak = edges[1:-1]
+    high = edges[2:]
     triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(0)
     return np.asarray(triangles * 2 / (high - low), np.float32)

@@ -28,12 +28,16 @@ from hearthd.runtime.speech import sound
 
 _SHORTEST_WINDOW = 14  # Seconds. In a shorter one the models mishear more, and the small ones loop.
 _LEAST_PADDING = 2
-_LONGEST_LEAD, _KEPT_LEAD = 3, 1  # Seconds before speech. Whisper would time the words from their start.
+# Seconds before speech. A long lead is cut short, or Whisper would time the words from the lead's start.
+_LONGEST_LEAD = 3
+_KEPT_LEAD = 1
 _TICK = 0.02  # Seconds between timestamps.
 _MOST_TOKENS = 224  # Of a prompt, and of a window's text.
 _TOKENS_A_SECOND = 16  # More than anyone says, so that a loop ends soon.
 # OpenAI's own thresholds for a loop, for a guess and for silence.
-_REPETITIVE, _UNSURE, _SILENT = 2.4, -1.0, 0.6
+_REPETITIVE = 2.4
+_UNSURE = -1.0
+_SILENT = 0.6
 _WARMER = (0.4, 0.8)  # Temperatures that may break a loop.
 
 
@@ -59,20 +63,22 @@ class Whisper:
         self._model = ctranslate2.models.Whisper(
             "whisper", compute_type="int8", intra_threads=threads, files=files
         )
-        self._end, self._no_timestamps = self._token("endoftext"), self._token("notimestamps")
+        self._end = self._token("endoftext")
+        self._no_timestamps = self._token("notimestamps")
 
     def run(self, operation: Transcribe, go_on: Callable[[], bool], *, shared: bool) -> Transcript | None:
-        samples, options = np.frombuffer(operation.audio, "<i2"), operation.options
-        most = (
+        samples = np.frombuffer(operation.audio, "<i2")
+        options = operation.options
+        most_seconds = (
             _SHORTEST_WINDOW - _LEAST_PADDING if shared and not operation.urgent else WINDOW_SECONDS
-        ) * HEARING_RATE
+        )
+        most = most_seconds * HEARING_RATE
         if not operation.last or len(samples) > most:
             samples = sound.before_pause(samples[:most])
-        nothing, seconds = (
-            Transcript(len(samples) * SAMPLE_BYTES, options.language),
-            len(samples) / HEARING_RATE,
-        )
-        if (start := sound.speech_start(samples)) is None:
+        nothing = Transcript(len(samples) * SAMPLE_BYTES, options.language)
+        seconds = len(samples) / HEARING_RATE
+        start = sound.speech_start(samples)
+        if start is None:
             return nothing
         if start > _LONGEST_LEAD * HEARING_RATE:
             lead = samples[: start - _KEPT_LEAD * HEARING_RATE]  # It may still hold a quieter voice.
@@ -107,16 +113,21 @@ class Whisper:
         return token
 
     def _language(self, encoded: Any) -> str:
-        return (
-            str(self._model.detect_language(encoded)[0][0][0][2:-2]) if self._model.is_multilingual else "en"
-        )
+        if not self._model.is_multilingual:
+            return "en"
+        likeliest_token = self._model.detect_language(encoded)[0][0][0]
+        return str(likeliest_token[2:-2])  # "<|de|>" gives "de".
 
     def _opening(self, options: TranscriptionOptions) -> list[int]:
-        task = options.language, "translate" if options.translate else "transcribe"
-        return list(map(self._token, ("startoftranscript", *(task if self._model.is_multilingual else ()))))
+        names = ["startoftranscript"]
+        if self._model.is_multilingual:
+            names += [options.language, "translate" if options.translate else "transcribe"]
+        return [self._token(name) for name in names]
 
     def _decode(self, encoded: Any, options: TranscriptionOptions, seconds: float) -> _Attempt:
-        prompt = self._opening(options) + [self._no_timestamps] * (options.timestamps == "none")
+        prompt = self._opening(options)
+        if options.timestamps == "none":
+            prompt.append(self._no_timestamps)
         if text := options.prompt.strip():
             earlier = self._tokenizer.encode(f" {text}", add_special_tokens=False).ids
             prompt = [self._token("startofprev"), *earlier[len(prompt) + 1 - _MOST_TOKENS :], *prompt]
@@ -125,7 +136,7 @@ class Whisper:
             encoded,
             [prompt],
             beam_size=1,
-            max_length=max(2 * most, len(prompt) + most),  # It writes at most half of this.
+            max_length=max(2 * most, len(prompt) + most),  # CTranslate2 writes at most half of this.
             sampling_topk=0 if options.temperature else 1,
             sampling_temperature=options.temperature or 1,
             return_scores=True,
@@ -133,20 +144,24 @@ class Whisper:
         )
         tokens = result.sequences_ids[0]
         spoken = [token for token in tokens if token < self._end]
-        text, logprob = self._tokenizer.decode(spoken), result.scores[0] * len(tokens) / (len(tokens) + 1)
+        text = self._tokenizer.decode(spoken)
+        logprob = result.scores[0] * len(tokens) / (len(tokens) + 1)
         ratio = len(text.encode()) / len(zlib.compress(text.encode()))
         whole = Segment(0, seconds, text, spoken, options.temperature, logprob, ratio, result.no_speech_prob)
         return _Attempt(tokens, whole, cut_short=most <= len(tokens) and most < _MOST_TOKENS)
 
     def _segments(self, attempt: _Attempt, offset: float) -> Iterator[Segment]:
         """A timestamp after text ends a segment, and any other begins one."""
-        whole, start, spoken = attempt.whole, 0.0, list[int]()
+        whole = attempt.whole
+        start = 0.0
+        spoken: list[int] = []
         for token in [*attempt.tokens, math.inf]:
             if token < self._end:
                 spoken.append(int(token))
                 continue
             end = max(start, min(whole.end, (token - self._no_timestamps - 1) * _TICK))
-            if (text := self._tokenizer.decode(spoken)).strip():
+            text = self._tokenizer.decode(spoken)
+            if text.strip():
                 yield replace(
                     whole,
                     start=round(offset + start, 2),
@@ -154,20 +169,21 @@ class Whisper:
                     text=text,
                     tokens=spoken,
                 )
-            start, spoken = end, []
+            start = end
+            spoken = []
 
     def _words(
         self, encoded: Any, options: TranscriptionOptions, whole: Segment, offset: float
     ) -> list[Word]:
         frames = int(whole.end * HEARING_RATE / sound.FRAME)
-        (found,) = self._model.align(encoded, self._opening(options), [whole.tokens], frames)
-        starts = {index: round(offset + tick * _TICK, 2) for index, tick in reversed(found.alignments)}
+        (aligned,) = self._model.align(encoded, self._opening(options), [whole.tokens], frames)
+        starts = {index: round(offset + tick * _TICK, 2) for index, tick in reversed(aligned.alignments)}
         spaced = options.language not in ("zh", "yue", "ja", "th", "lo", "my")
-        words, first = list[Word](), 0
+        words: list[Word] = []
+        first = 0
         for end in range(1, len(whole.tokens) + 1):
-            text, following = map(
-                self._tokenizer.decode, (whole.tokens[first:end], whole.tokens[end : end + 1])
-            )
+            text = self._tokenizer.decode(whole.tokens[first:end])
+            following = self._tokenizer.decode(whole.tokens[end : end + 1])
             if not following or following[0] == " " or not (spaced or "\ufffd" in text):
                 closing = round(offset + whole.end, 2)
                 words.append(Word(text.strip(), starts.get(first, closing), starts.get(end, closing)))
