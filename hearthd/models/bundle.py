@@ -10,7 +10,8 @@ import numpy as np
 from hearthd.errors import HearthError
 from hearthd.models.writing import after_header
 
-_VERSION_KEY, _VERSION = "bundle.version", 1
+_VERSION_KEY = "bundle.version"
+_VERSION = 1
 
 
 def write_bundle(target: Path, architecture: str, metadata: Mapping[str, object], files: list[Path]) -> None:
@@ -33,7 +34,7 @@ def read_bundle(path: Path) -> dict[str, bytes]:
     reader = gguf.GGUFReader(path)
     if reader.fields[_VERSION_KEY].contents() != _VERSION:
         raise HearthError(f"A later hearthd made {path}. Add the model again.")
-    with path.open("rb") as file:  # Reading its mapping would hold the file in memory twice.
+    with path.open("rb") as file:  # Copying from the reader's mapping would hold the file in memory twice.
 
         def read(tensor: gguf.ReaderTensor) -> bytes:
             file.seek(tensor.data_offset)

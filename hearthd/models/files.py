@@ -22,7 +22,7 @@ def digest(*parts: object) -> str:
 
 def stamp(paths: Iterable[Path]) -> str:
     """Changes whenever the files could have. The change time catches copies that keep the other times."""
-    return digest([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, paths)])
+    return digest([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, paths)])
 
 
 def in_words(size: int) -> str:
@@ -43,7 +43,8 @@ def plan_in_words(plan: Plan) -> str:
 
 def need_disk(folder: Path, size: int, purpose: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    if (free := shutil.disk_usage(folder).free) < size:
+    free = shutil.disk_usage(folder).free
+    if free < size:
         raise HearthError(
             f"{purpose} needs {in_words(size)} in {folder}, but that disk has {in_words(free)} free. "
             "Free some space and try again."
@@ -56,14 +57,10 @@ def relocated(path: Path, store: Path) -> Path:
         os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"
     )
     hub = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
-    locations = [
-        path,
-        *(
-            hub.joinpath(*path.parts[at:])
-            for at, part in enumerate(path.parts)
-            if part.startswith("models--")
-        ),
-    ]
+    locations = [path]
+    for index, part in enumerate(path.parts):
+        if part.startswith("models--"):
+            locations.append(hub.joinpath(*path.parts[index:]))
     if path.parent.name == store.name:
         locations.append(store / path.name)
     return next(filter(os.path.exists, locations), path)

@@ -13,7 +13,8 @@ from hearthd.errors import HearthError
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 RANK_POOLING = 4  # llama_pooling_type
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LONGEST_ARRAY = 256  # Keeps lists with an entry for each layer and drops vocabularies.
 
 # ggml_type: (weights, bytes) of one block.
@@ -100,7 +101,8 @@ class _Cursor:
         return self.string() if kind == _STRING else self.number(_NUMBERS[kind])
 
     def array(self) -> list[Any] | None:
-        kind, count = self.number("I"), self.number("Q")
+        kind = self.number("I")
+        count = self.number("Q")
         if count <= _LONGEST_ARRAY:
             return [self.single(kind) for _ in range(count)]
         if kind == _STRING:
@@ -113,7 +115,8 @@ class _Cursor:
 
     def tensor_end(self) -> int:
         """Where the next listed tensor ends, counted from the start of the weights."""
-        name, dimensions = self.string(), self.number("I")
+        name = self.string()
+        dimensions = self.number("I")
         if dimensions > 4:
             raise OverflowError
         count = math.prod(self.number("Q") for _ in range(dimensions))
@@ -123,13 +126,16 @@ class _Cursor:
 
 
 def _read(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, int]]:
-    _, version = cursor.number("I"), cursor.number("I")
+    cursor.number("I")  # The magic, which `_open` has checked.
+    version = cursor.number("I")
     if version not in (2, 3):
         raise HearthError(f"{path} is GGUF version {version}, which llama.cpp cannot read. Get a newer file.")
-    tensors, keys = cursor.number("Q"), cursor.number("Q")
+    tensors = cursor.number("Q")
+    keys = cursor.number("Q")
     metadata = {}
     for _ in range(keys):
-        key, kind = cursor.string(), cursor.number("I")
+        key = cursor.string()
+        kind = cursor.number("I")
         if not key:  # A download that reserved its space first leaves zeros, which would parse to the end.
             raise KeyError(key)
         value = cursor.array() if kind == _ARRAY else cursor.single(kind)
@@ -143,7 +149,10 @@ def _read(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, int]]:
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise KeyError(alignment)
-    needed = cursor.at + (-cursor.at % alignment + weights if weights else 0)
+    needed = cursor.at
+    if weights:
+        padding = -cursor.at % alignment
+        needed += padding + weights
     if needed > len(cursor.data):
         raise cut_short(path, len(cursor.data), needed)
     return metadata, cursor.sizes

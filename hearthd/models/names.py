@@ -36,7 +36,8 @@ _EMBEDDING_ORDER = ("F16", "Q8_0", "BF16", "F32", "Q6_K", "Q5_K_M", "Q4_K_M", *_
 
 def shards(name: str) -> list[str]:
     """Every file of the model that `name` is a part of, in order."""
-    if not (match := _SHARD.search(name)):
+    match = _SHARD.search(name)
+    if not match:
         return [name]
     count = int(match[1])
     return [_SHARD.sub(f"-{n:05}-of-{count:05}", name) for n in range(1, count + 1)] or [name]
@@ -51,20 +52,20 @@ def short_name(name: str) -> str:
 
 
 def quantization(name: str) -> str:
-    found = _QUANTIZATION.findall(name.upper())
-    return re.sub("^FP", "F", found[-1]) if found else ""
+    tags = _QUANTIZATION.findall(name.upper())
+    return re.sub("^FP", "F", tags[-1]) if tags else ""
 
 
 def models_among(names: Iterable[str]) -> list[str]:
     """The first shard of each whole model, plainest name first."""
-    found = {
+    models = {
         shards(name)[0]
         for name in names
         if name.lower().endswith(".gguf")
         and not _SIDE_FILE.search(name)
         and ("imatrix" not in name.lower() or quantization(name))
     }
-    return sorted(found, key=lambda name: (len(name), name))
+    return sorted(models, key=lambda name: (len(name), name))
 
 
 def different_models(listing: list[str]) -> list[str]:
@@ -92,14 +93,17 @@ def choose_file(listing: list[str], tag: str, *, embedding: bool, location: str)
         alike = [name for name in models if quantization(name) == wanted]
         # The tag may say more than the quantization, as UD-Q4_K_XL does.
         matches += [name for name in alike if tag.upper() in name.upper()]
-        matches += alike if tag.upper().replace("FP", "F") == wanted.replace("FP", "F") else []
+        if tag.upper().replace("FP", "F") == wanted.replace("FP", "F"):
+            matches += alike
     if matches:
         return matches[0]
     if convertible and (not tag or tag.upper() in IMPORT_TYPES):
         return None
     offered = {quantization(name) or short_name(name) for name in models}
-    offered.update(IMPORT_TYPES if convertible else ())
-    hint = " For another, use a GGUF of the model." if convertible else ""
+    hint = ""
+    if convertible:
+        offered.update(IMPORT_TYPES)
+        hint = " For another, use a GGUF of the model."
     raise HearthError(f"{location} has no {tag}. It offers {', '.join(sorted(offered))}.{hint}")
 
 
@@ -110,15 +114,17 @@ def is_ready_whisper(listing: list[str]) -> bool:
 def choose_voice(listing: list[str], wanted: str, location: str) -> str | None:
     """The file of the Piper voice that `wanted` names, or of the only one. None if there are no voices."""
     voices = {
-        PurePosixPath(name).name.removesuffix(".onnx.json"): name[:-5]
+        PurePosixPath(name).name.removesuffix(".onnx.json"): name.removesuffix(".json")
         for name in listing
         if name.endswith(".onnx.json")
     }
+    if not voices:
+        return None
     wanted = wanted.removesuffix(".json").removesuffix(".onnx").lower()
-    exact = [name for name in voices if wanted in (name.lower(), voices[name].lower()[:-5])]
+    exact = [name for name in voices if wanted in (name.lower(), voices[name].lower().removesuffix(".onnx"))]
     near = exact or sorted(name for name in voices if wanted in voices[name].lower())
-    if len(near) == 1 or not voices:
-        return voices[near[0]] if voices else None
+    if len(near) == 1:
+        return voices[near[0]]
     examples = near or difflib.get_close_matches(wanted, voices, 5, 0)
     problem = f"holds {len(near)} such voices" if near else f"has no voice {wanted}"
     raise HearthError(f"{location} {problem}. Name one after a colon, like {', '.join(examples[:8])}.")
@@ -127,22 +133,22 @@ def choose_voice(listing: list[str], wanted: str, location: str) -> str | None:
 def projectors_among(names: Iterable[str]) -> list[str]:
     """The best for a CPU first."""
     order = {"Q8_0": 0, "F16": 1, "BF16": 2}
-    found = [name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf")]
-    return sorted(found, key=lambda name: (order.get(quantization(name), len(order)), name))
+    projectors = [name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf")]
+    return sorted(projectors, key=lambda name: (order.get(quantization(name), len(order)), name))
 
 
 def heads_among(names: Iterable[str]) -> list[str]:
     """The smallest usual format first, since a head is only as useful as it is quick."""
     order = {"Q4_0": 0, "Q4_K_M": 1, "Q8_0": 2}
-    found = [name for name in names if _HEAD.search(name) and name.lower().endswith(".gguf")]
-    return sorted(found, key=lambda name: (order.get(quantization(name), len(order)), name))
+    heads = [name for name in names if _HEAD.search(name) and name.lower().endswith(".gguf")]
+    return sorted(heads, key=lambda name: (order.get(quantization(name), len(order)), name))
 
 
 def side_files_for(model: str, listing: list[str]) -> list[str]:
-    """Its projector and its head, if the repository has them."""
-    return [
-        name for among in (projectors_among, heads_among) for name in own(model, listing, among(listing))[:1]
-    ]
+    """The model's projector and its drafting head, if the repository has them."""
+    projectors = own(model, listing, projectors_among(listing))
+    heads = own(model, listing, heads_among(listing))
+    return projectors[:1] + heads[:1]
 
 
 def own(model: str, listing: list[str], side_files: list[str]) -> list[str]:
@@ -160,7 +166,8 @@ def own(model: str, listing: list[str], side_files: list[str]) -> list[str]:
 
     def likelihood(side_file: str) -> tuple[int, int]:
         shared_folders = set(PurePosixPath(side_file).parents).intersection(above)
-        return len(family(side_file)) if named_for(side_file, model) else 0, len(shared_folders)
+        shared_name = len(family(side_file)) if named_for(side_file, model) else 0
+        return shared_name, len(shared_folders)
 
     return sorted((name for name in side_files if not is_anothers(name)), key=likelihood, reverse=True)
 

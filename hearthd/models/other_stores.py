@@ -16,7 +16,8 @@ from hearthd.models.options import SAMPLING
 
 log = logging.getLogger("hearthd.models")
 
-_REGISTRY, _LIBRARY = "registry.ollama.ai", "library"
+_REGISTRY = "registry.ollama.ai"
+_LIBRARY = "library"
 _OLLAMA_NAME = re.compile(r"((?:\w[\w.-]*/){0,2}\w[\w.-]*)(?::(\w[\w.-]*))?")
 _LAYER = "application/vnd.ollama.image."
 _FILE_LAYERS = {"lora": "adapter", "projector": "projector"}
@@ -28,7 +29,7 @@ NOT_IN_OLLAMA = (
     " hearthd does not download from Ollama's library: use a GGUF repository on huggingface.co. "
     "`python app.py model import` finds what Ollama has."
 )
-# Ollama lays these families' files out in its own way. Each of these repositories has one that loads.
+# Ollama lays these families' files out in its own way. These repositories have files that llama.cpp loads.
 _INSTEAD = {
     "gemma3": "ggml-org/gemma-3-4b-it-GGUF",
     "gemma4": "ggml-org/gemma-4-E2B-it-GGUF",
@@ -47,7 +48,8 @@ class Foreign:
 
 def ollama_folders() -> list[Path]:
     usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
-    return [Path(own).expanduser().absolute()] if (own := os.environ.get("OLLAMA_MODELS")) else usual
+    configured = os.environ.get("OLLAMA_MODELS")
+    return [Path(configured).expanduser().absolute()] if configured else usual
 
 
 def lm_studio_folders() -> list[Path]:
@@ -58,10 +60,12 @@ def lm_studio_folders() -> list[Path]:
 
 
 def in_ollama(name: str) -> Foreign | None:
-    if not (match := _OLLAMA_NAME.fullmatch(name)):
+    match = _OLLAMA_NAME.fullmatch(name)
+    if not match:
         return None
     parts = match[1].split("/")
-    location = "/".join([*[_REGISTRY, _LIBRARY][: 3 - len(parts)], *parts, match[2] or "latest"]).lower()
+    omitted = [_REGISTRY, _LIBRARY][: 3 - len(parts)]  # A full name is registry/namespace/model.
+    location = "/".join([*omitted, *parts, match[2] or "latest"]).lower()
     for folder, manifest in _manifests():
         if manifest.relative_to(folder / "manifests").as_posix().lower() == location:
             return _read_manifest(folder, manifest)
@@ -102,7 +106,8 @@ def _manifests() -> Iterator[tuple[Path, Path]]:
 def _read_manifest(folder: Path, manifest: Path) -> Foreign:
     *location, tag = manifest.relative_to(folder / "manifests").parts
     name = "/".join(location).removeprefix(f"{_REGISTRY}/").removeprefix(f"{_LIBRARY}/")
-    name += "" if tag == "latest" else f":{tag}"
+    if tag != "latest":
+        name += f":{tag}"
     store = folder / "blobs"
     try:
         blobs = {
@@ -117,12 +122,13 @@ def _read_manifest(folder: Path, manifest: Path) -> Foreign:
 
 
 def options_from(parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """A Modelfile's parameters as a model's options, and the names of those that have none."""
+    """A Modelfile's parameters as a model's options, and the names of those with no matching option."""
     rest = dict(parameters)
     options = {key: rest.pop(key) for key in (*SAMPLING, "stop") if key in rest}
     for theirs, ours in (("num_ctx", "ctx"), ("num_predict", "answer_tokens")):
-        # Ollama takes zero and less for no limit. What is no number is refused with the other options.
-        if not isinstance(value := rest.pop(theirs, 0), int | float) or value > 0:
+        # Ollama takes zero and less for no limit. A non-number is refused when the options are checked.
+        value = rest.pop(theirs, 0)
+        if not isinstance(value, int | float) or value > 0:
             options[ours] = value
     return options, list(rest)
 

@@ -32,9 +32,10 @@ def head_of(model: Path) -> Path | None:
 def _candidates(model: Path, among: Callable[[list[str]], list[str]]) -> list[Path]:
     if snapshot := snapshot_of(model):
         listing = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")]
-        found = names.own(model.relative_to(snapshot).as_posix(), listing, among(listing))
-        return [snapshot / name for name in found]
-    # Any other folder may hold many models, so a side file must have this one's name, or be beside no other.
+        side_files = names.own(model.relative_to(snapshot).as_posix(), listing, among(listing))
+        return [snapshot / name for name in side_files]
+    # Any other folder may hold many models. So a side file must be named for this model, or else be named
+    # for none and lie beside no other model.
     folder = model.parent
     files = (*folder.glob("*.gguf"), *folder.glob("mmproj*/*.gguf"))
     listing = [path.relative_to(folder).as_posix() for path in files]

@@ -44,7 +44,7 @@ def parse(spec: str) -> Local | Remote:
     if "://" in spec:
         raise HearthError(f"hearthd downloads from huggingface.co only. Download {spec} and name the file.")
     match = _REPOSITORY.fullmatch(location)
-    # owner/name/file.gguf is a file on the hub, unless it starts with a folder here: then it is a slip.
+    # owner/name/file.gguf is a file on the hub, unless it starts with a folder here: then it is a typo.
     if (
         not match
         or match["repo"].lower().endswith(".gguf")
@@ -92,13 +92,16 @@ def _existing(text: str) -> Path | None:
 def _split_tag(text: str) -> tuple[str, str]:
     match = re.fullmatch(r"(.+):([\w.-]*)", text)
     location, tag = match.groups() if match else (text, "")
-    return location.rstrip("/"), "" if tag.lower() == "latest" else tag
+    if tag.lower() == "latest":
+        tag = ""
+    return location.rstrip("/"), tag
 
 
 def _from_address(address: str) -> Remote:
     path, _, query = address.partition("#")[0].partition("?")
     location, tag = _split_tag(path)
-    if not (match := _REPOSITORY.fullmatch(location)) or location.startswith(("datasets/", "spaces/")):
+    match = _REPOSITORY.fullmatch(location)
+    if not match or location.startswith(("datasets/", "spaces/")):
         raise HearthError(f"huggingface.co/{address} is not the address of a model. {_FORMS}")
     # The hub's file viewer puts the chosen file in the query.
     return _remote(match, tag, parse_qs(query).get("show_file_info", [""])[0])

@@ -19,7 +19,7 @@ ARCHITECTURES = {
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "bert": gguf.MODEL_ARCH.BERT,
 }
-# transformers names a model's class after its last layer. llama.cpp has none of these but a reranker's.
+# transformers names a model's class after its head. Of these heads, llama.cpp has only a reranker's.
 _OTHER_TASK = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice|\w*RewardModel)$")
 _POOLING = {"mean": gguf.PoolingType.MEAN, "cls": gguf.PoolingType.CLS, "lasttoken": gguf.PoolingType.LAST}
 
@@ -34,16 +34,17 @@ def read_config(folder: Path) -> dict[str, Any]:
             if key in config
         }
         config = _without_nulls(config["text_config"]) | outer
-    if (kind := config.get("model_type", "unnamed")) not in ARCHITECTURES:
+    kind = config.get("model_type", "unnamed")
+    if kind not in ARCHITECTURES:
         raise unsupported(f"the {kind} architecture (only {', '.join(ARCHITECTURES)}, idefics3)")
     if "quantization_config" in config or "quantization" in config:
         raise unsupported("a checkpoint that is already quantized")
     if "AutoModel" in config.get("auto_map", {}) or "AutoModelForCausalLM" in config.get("auto_map", {}):
         raise unsupported("a model that comes with its own code")
-    if not is_reranker(config) and (
-        name := next(filter(_OTHER_TASK.search, config.get("architectures", ())), "")
-    ):
-        raise unsupported(f"a {name}, which is not made to chat, embed or rerank")
+    if not is_reranker(config):
+        for name in config.get("architectures", ()):
+            if _OTHER_TASK.search(name):
+                raise unsupported(f"a {name}, which is not made to chat, embed or rerank")
     return config
 
 
@@ -54,7 +55,7 @@ def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
 def is_reranker(config: dict[str, Any]) -> bool:
     return (
         config.get("architectures") == ["BertForSequenceClassification"]
-        and len(config.get("id2label", "01")) == 1
+        and len(config.get("id2label", ())) == 1
     )
 
 
@@ -108,14 +109,15 @@ def _write_decoder(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_value_length(head_size(config))
     writer.add_rope_dimension_count(head_size(config))
 
-    rope, context = _rope(config), config["max_position_embeddings"]
+    rope = _rope(config)
+    context = config["max_position_embeddings"]
     _require(rope, partial_rotary_factor=1)
     writer.add_rope_freq_base(rope["rope_theta"])
     match rope["rope_type"]:
         case "default":
             pass
         case "llama3" if config["model_type"] == "llama":
-            pass  # It travels as a tensor: see rope_factors.
+            pass  # This scaling is stored as a tensor: see rope_factors.
         case "linear":
             writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(rope["factor"])
@@ -161,7 +163,8 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
 
 def rope_factors(config: dict[str, Any]) -> NDArray[np.float32] | None:
     """Llama 3's divisor for each frequency: 1 for fast ones, `factor` for slow ones, a blend between."""
-    rope, size = _rope(config), head_size(config)
+    rope = _rope(config)
+    size = head_size(config)
     if rope["rope_type"] != "llama3":
         return None
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, size, 2) / size)
@@ -180,12 +183,15 @@ def _write_pooling(writer: gguf.GGUFWriter, config: dict[str, Any], folder: Path
         if step == "Pooling":
             pooling = read_json(folder / module["path"] / "config.json")
             flags = [key.split("_", 2)[2] for key, on in pooling.items() if "pooling_mode_" in key and on]
-            modes = [pooling["pooling_mode"]] if "pooling_mode" in pooling else flags or modes
+            if "pooling_mode" in pooling:
+                modes = [pooling["pooling_mode"]]
+            elif flags:
+                modes = flags
     if modes:
         mode = "+".join(map(str, modes)).removesuffix("_tokens").removesuffix("_token")
         if mode not in _POOLING:
             raise unsupported(f"an embedding model with {mode} pooling")
         writer.add_pooling_type(_POOLING[mode])
-    # The reference cuts input off here, often short of the positions that the model has.
+    # sentence-transformers cuts input off at this length, often short of the positions that the model has.
     if length := read_json(folder / "sentence_bert_config.json").get("max_seq_length"):
         writer.add_uint32(f"{writer.arch}.max_seq_length", min(length, config["max_position_embeddings"]))

@@ -95,16 +95,19 @@ def _listed_in(path: Path) -> list[Tensor]:
             raise explain_bad_download(path, start) or damaged(
                 f"{path} is cut short or is not a safetensors file."
             ) from error
-    if size < (needed := max(tensor.end for tensor in tensors)):
+    needed = max(tensor.end for tensor in tensors)
+    if size < needed:
         raise cut_short(path, size, needed)
     return tensors
 
 
 def parse_header(path: Path, header: bytes) -> list[Tensor]:
-    """`header` is the JSON at the start of that file, which need not be there yet."""
-    entries, first = json.loads(header), 8 + len(header)
+    """`header` is the JSON at the start of the file `path`, which need not have been downloaded yet."""
+    entries = json.loads(header)
     entries.pop("__metadata__", None)
-    return [
-        Tensor(name, path, each["dtype"], tuple(each["shape"]), *(first + at for at in each["data_offsets"]))
-        for name, each in entries.items()
-    ]
+    data_start = 8 + len(header)  # The header's length comes first, in eight bytes.
+    tensors = []
+    for name, entry in entries.items():
+        offsets = [data_start + offset for offset in entry["data_offsets"]]
+        tensors.append(Tensor(name, path, entry["dtype"], tuple(entry["shape"]), *offsets))
+    return tensors

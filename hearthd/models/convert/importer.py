@@ -82,7 +82,7 @@ def convert(
     tag = tag.upper() or _default_tag(folder, config, tensors)
 
     def write(target: Path) -> None:
-        if "vision_config" in config:  # First, so that a model that is there has its projector.
+        if "vision_config" in config:  # Written first, so that a finished model always has its projector.
             projector, layers = vision.describe_projector(config, folder)
             outputs = list(_plan_projector(tensors, layers, Type.F16 if tag == "F16" else Type.Q8_0))
             with _replacing(store / f"mmproj-{target.name}") as partial:
@@ -130,7 +130,7 @@ def _replacing(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def blaming(folder: Path) -> Iterator[None]:
-    """A checkpoint is other people's JSON, which can lack any key or hold any type."""
+    """Reports a missing key or a wrong type in the checkpoint's JSON as a model that cannot be converted."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
@@ -138,10 +138,12 @@ def blaming(folder: Path) -> Iterator[None]:
 
 
 def _plan(tensors: list[Tensor], config: dict[str, Any], wanted: Type) -> Iterator[_Output]:
-    kind, head = config["model_type"], architecture.head_size(config)
-    ranks = architecture.is_reranker(config)
+    kind = config["model_type"]
+    head_size = architecture.head_size(config)
+    is_reranker = architecture.is_reranker(config)
     known = gguf.get_tensor_name_map(architecture.ARCHITECTURES[kind], config["num_hidden_layers"])
-    if (factors := architecture.rope_factors(config)) is not None:
+    factors = architecture.rope_factors(config)
+    if factors is not None:
         yield _Output("rope_freqs.weight", factors.shape, Type.F32, [factors])
     if not (config.get("tie_word_embeddings") or kind == "bert" or _has_head(tensors, config)):
         raise unsupported("a checkpoint that lacks lm_head.weight")
@@ -150,9 +152,10 @@ def _plan(tensors: list[Tensor], config: dict[str, Any], wanted: Type) -> Iterat
             continue
         source = tensor.name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
         source = source.replace("model.text_model.", "model.")
-        if ranks and (layer := _RANKING_HEAD.get(source.rpartition(".")[0])):
+        layer, _, parameter = source.rpartition(".")
+        if is_reranker and layer in _RANKING_HEAD:
             yield _Output(
-                f"{layer}.{source.rpartition('.')[2]}", tensor.shape, Type.F32, tensor.blocks(_BLOCK)
+                f"{_RANKING_HEAD[layer]}.{parameter}", tensor.shape, Type.F32, tensor.blocks(_BLOCK)
             )
             continue
         if _UNUSED.search(source) or (source == "lm_head.weight" and config.get("tie_word_embeddings")):
@@ -161,14 +164,14 @@ def _plan(tensors: list[Tensor], config: dict[str, Any], wanted: Type) -> Iterat
         name = known.get_name(source, suffixes) or known.get_name("model." + source, suffixes)
         if name is None or name.startswith("cls"):
             raise unsupported(f"a {kind} model with the tensor {tensor.name}")
-        rows = max(1, _BLOCK // math.prod(tensor.shape[1:]) // head) * head  # Whole heads.
-        blocks = tensor.blocks(rows)
+        heads_per_block = max(1, _BLOCK // math.prod(tensor.shape[1:]) // head_size)
+        blocks = tensor.blocks(heads_per_block * head_size)
         if kind in ("llama", "smollm3") and re.search(r"\.attn_[qk]\.", name):
-            blocks = (_interleave(block, head) for block in blocks)
+            blocks = (_interleave(block, head_size) for block in blocks)
         output = _Output(name, tensor.shape, _stored_type(name, tensor.shape, wanted), blocks)
-        yield (
-            _with_second_segment(output, tensor, tensors) if ranks and name == "token_embd.weight" else output
-        )
+        if is_reranker and name == "token_embd.weight":
+            output = _with_second_segment(output, tensor, tensors)
+        yield output
 
 
 def _with_second_segment(output: _Output, words: Tensor, tensors: list[Tensor]) -> _Output:
@@ -176,7 +179,7 @@ def _with_second_segment(output: _Output, words: Tensor, tensors: list[Tensor]) 
 
     So the table gets a second row for each token, with the difference between the two marks added.
     """
-    segments = next(each for each in tensors if "token_type_embeddings" in each.name)
+    segments = next(tensor for tensor in tensors if "token_type_embeddings" in tensor.name)
     shifted = (block + (marks[1] - marks[0]) for marks in segments.blocks(2) for block in words.blocks(512))
     return _Output(
         output.name, (2 * words.shape[0], words.shape[1]), output.type, chain(output.blocks, shifted)
@@ -188,16 +191,16 @@ def _plan_projector(tensors: list[Tensor], layers: int, wanted: Type) -> Iterato
     for tensor in tensors:
         if not tensor.name.startswith(vision.PREFIXES):
             continue
-        if not (name := known.get_name(tensor.name, (".weight", ".bias"))):
+        name = known.get_name(tensor.name, (".weight", ".bias"))
+        if not name:
             raise unsupported(f"a projector with the tensor {tensor.name}")
         stored = Type.F32 if ".embeddings." in tensor.name else _stored_type(name, tensor.shape, wanted)
-        yield _Output(
-            name, tensor.shape, stored, tensor.blocks(max(1, _BLOCK // math.prod(tensor.shape[1:])))
-        )
+        rows = max(1, _BLOCK // math.prod(tensor.shape[1:]))
+        yield _Output(name, tensor.shape, stored, tensor.blocks(rows))
 
 
 def _has_head(tensors: list[Tensor], config: dict[str, Any]) -> bool:
-    """Without one llama.cpp reuses the embeddings, which for an untied model gives nonsense."""
+    """Without an output head llama.cpp reuses the embeddings, which for an untied model gives nonsense."""
     generates = any(name.endswith("CausalLM") for name in config.get("architectures", ["CausalLM"]))
     return not generates or any(tensor.name == "lm_head.weight" for tensor in tensors)
 
@@ -210,7 +213,8 @@ def _interleave(block: NDArray[np.float32], head: int) -> NDArray[np.float32]:
 def _stored_type(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
     if len(shape) == 1 or name in ("position_embd.weight", "token_types.weight"):
         return Type.F32
-    if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+    block_weights, _ = gguf.GGML_QUANT_SIZES[wanted]
+    if shape[-1] % block_weights:
         return Type.F16
     if wanted == Type.Q4_0 and name in ("token_embd.weight", "output.weight"):
         return Type.Q8_0  # Errors here reach the logits undamped.
@@ -220,7 +224,8 @@ def _stored_type(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
 def _write(
     writer: gguf.GGUFWriter, outputs: list[_Output], path: Path, stage: str, progress: ProgressCallback
 ) -> None:
-    total, done = sum(output.size for output in outputs), 0
+    total = sum(output.size for output in outputs)
+    done = 0
     need_disk(path.parent, total, stage)
     progress(Loading(stage, 0.0, total))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

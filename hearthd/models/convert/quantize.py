@@ -12,7 +12,7 @@ from hearthd.protocol.messages import Loading
 
 TAG = "Q4_K_M"
 _QUANTIZER = "hearthd.runtime.llama.quantizer"
-_BITS_A_WEIGHT = 5  # About: the most sensitive matrices keep six.
+_BITS_A_WEIGHT = 5  # An estimate: the most sensitive matrices keep six.
 
 
 def size_from(f16_bytes: int) -> int:

@@ -14,6 +14,8 @@ from hearthd.models.kinds import PIPER, WHISPER
 from hearthd.models.writing import convert_once
 from hearthd.protocol.messages import Loading
 
+_GPT2_END_OF_TEXT = 50256
+
 
 def kind_at(path: Path) -> str | None:
     """`path` is a voice's file, or a folder that has at least its config.json. None for any other model."""
@@ -29,15 +31,19 @@ def convert(
 ) -> Path:
     kind = kind_at(path) or ""
     voice_extra.require(kind)
-    name, scratch = path.stem if kind == "speech" else name, store / "import.parts"
+    if kind == "speech":
+        name = path.stem
+    scratch = store / "import.parts"
+    make_bundle = _voice if kind == "speech" else _whisper
 
     def write(target: Path) -> None:
-        progress(Loading(stage := f"Converting {name}"))
+        stage = f"Converting {name}"
+        progress(Loading(stage))
         need_disk(store, sum(file.stat().st_size for file in (path, *path.glob("model*"))), stage)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         try:
-            (_voice if kind == "speech" else _whisper)(path, scratch, name).replace(target)
+            make_bundle(path, scratch, name).replace(target)
         finally:
             shutil.rmtree(scratch)
 
@@ -49,7 +55,8 @@ def _voice(path: Path, scratch: Path, name: str) -> Path:
     with path.open("rb") as file:
         if error := explain_bad_download(path, file.read(512)):
             raise error
-    config = read_json(description := path.with_suffix(".onnx.json"))
+    description = path.with_suffix(".onnx.json")
+    config = read_json(description)
     if "phoneme_id_map" not in config:
         raise HearthError(f"{path} is no Piper voice without {description.name} beside it. Download both.")
     if config.get("phoneme_type", "espeak") not in ("espeak", "PhonemeType.ESPEAK"):
@@ -75,9 +82,10 @@ def _whisper(folder: Path, scratch: Path, name: str) -> Path:
 
         whisper.convert(folder, scratch)
         folder = scratch
-    tokens = {each["id"]: each["content"] for each in read_json(folder / "tokenizer.json")["added_tokens"]}
+    tokens = {token["id"]: token["content"] for token in read_json(folder / "tokenizer.json")["added_tokens"]}
+    # A language's token is spelt like <|en|>.
     languages = [tokens[number][2:-2] for number in read_json(folder / "config.json")["lang_ids"]]
-    english_only = min(tokens) == 50256  # Those models have GPT-2's vocabulary.
+    english_only = min(tokens) == _GPT2_END_OF_TEXT  # English-only models have GPT-2's vocabulary.
     metadata = {"general.name": name, "general.languages": ["en"] if english_only else languages}
     files = sorted(file for file in folder.iterdir() if names.WHISPER_FILES.fullmatch(file.name))
     write_bundle(scratch / "bundle", WHISPER, metadata, files)

@@ -23,7 +23,7 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# (the splits in order, whether a word in the vocabulary skips the merges): llama.cpp's name.
+# llama.cpp's name for a pre-tokenizer, by its splits in order and by whether known words skip the merges.
 _SPLITTERS = {
     (("gpt-2",), False): "gpt-2",
     (("digits", "gpt-2"), False): "smollm",
@@ -38,7 +38,8 @@ _MARKER = re.compile(r"<[|｜].+[|｜]>")
 
 
 def write_tokenizer(writer: gguf.GGUFWriter, config: Json, folder: Path) -> None:
-    if not (tokenizer := read_json(folder / "tokenizer.json")):
+    tokenizer = read_json(folder / "tokenizer.json")
+    if not tokenizer:
         raise unsupported("a model without a tokenizer.json")
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     model = tokenizer["model"]
@@ -57,10 +58,8 @@ def write_tokenizer(writer: gguf.GGUFWriter, config: Json, folder: Path) -> None
         _write_ends(writer, tokenizer, settings, config, read_json(folder / "generation_config.json"), ids)
         _write_templates(writer, settings, folder)
     if is_reranker(config):  # The importer's `_with_second_segment` says why.
-        tokens, types = (
-            tokens + [f"[second {n}]" for n in range(len(tokens))],
-            types + [TokenType.UNUSED] * len(types),
-        )
+        tokens = tokens + [f"[second {number}]" for number in range(len(tokens))]
+        types = types + [TokenType.UNUSED] * len(types)
     if len(set(tokens)) < len(tokens):  # llama.cpp would abort.
         raise unsupported("a vocabulary that holds a token twice")
     writer.add_token_list(tokens)
@@ -96,11 +95,13 @@ def _merges(tokenizer: Json) -> list[list[str]]:
 
 
 def _write_byte_pairs(writer: gguf.GGUFWriter, tokenizer: Json) -> None:
-    steps, splits = _steps(tokenizer.get("pre_tokenizer")), []
+    steps = _steps(tokenizer.get("pre_tokenizer"))
+    splits = []
     for step in steps:
         match step:
             case {"type": "ByteLevel", "add_prefix_space": False}:
-                splits += ["gpt-2"] if step.get("use_regex", True) else []
+                if step.get("use_regex", True):
+                    splits.append("gpt-2")
             case {"type": "Digits", "individual_digits": True}:
                 splits.append("digits")
             case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
@@ -129,7 +130,8 @@ def _write_sentence_pieces(
         case _:
             raise unsupported("this tokenizer, as it does not know its pre-tokenizer")
     for byte in range(256):
-        if (number := ids.get(f"<0x{byte:02X}>")) is not None:
+        number = ids.get(f"<0x{byte:02X}>")
+        if number is not None:
             types[number] = TokenType.BYTE
         elif byte > 127 or chr(byte) not in ids:  # llama.cpp would abort on meeting that byte.
             raise unsupported("a tokenizer that lacks some bytes")
@@ -140,7 +142,8 @@ def _write_sentence_pieces(
     writer.add_tokenizer_model("llama")
     writer.add_token_scores(scores)
     writer.add_add_space_prefix(prefix)
-    if (unknown := ids.get(tokenizer["model"].get("unk_token"))) is not None:
+    unknown = ids.get(tokenizer["model"].get("unk_token"))
+    if unknown is not None:
         writer.add_unk_token_id(unknown)
 
 
@@ -153,7 +156,8 @@ def _write_word_pieces(
             {"type": "BertNormalizer", "handle_chinese_chars": True} as rules,
             {"type": "BertPreTokenizer"},
         ]:
-            lower, strip = rules["lowercase"], rules.get("strip_accents")
+            lower = rules["lowercase"]
+            strip = rules.get("strip_accents")
         case _:
             raise unsupported("this tokenizer, as it does not know its pre-tokenizer")
     writer.add_tokenizer_model("bert")
@@ -163,31 +167,44 @@ def _write_word_pieces(
     writer.add_sep_token_id(ids["[SEP]"])
     writer.add_unk_token_id(ids[tokenizer["model"]["unk_token"]])
     return [
-        token if kind != TokenType.NORMAL else token[2:] if re.match("##.", token) else "▁" + token
+        _respell_word_piece(token) if kind == TokenType.NORMAL else token
         for token, kind in zip(tokens, types, strict=True)
     ]
+
+
+def _respell_word_piece(token: str) -> str:
+    continues_word = re.match("##.", token)
+    return token.removeprefix("##") if continues_word else "▁" + token
 
 
 def _write_ends(
     writer: gguf.GGUFWriter, tokenizer: Json, settings: Json, config: Json, generation: Json, ids: Json
 ) -> None:
     def candidates(role: str) -> list[int]:
+        """The role's ids in the tokenizer's settings, the generation config and the model's config."""
         token = settings.get(f"{role}_token")
-        found = [ids.get(token["content"] if isinstance(token, dict) else token or "")]
+        text = token["content"] if isinstance(token, dict) else token or ""
+        numbers = [ids.get(text)]
         for listed in (generation.get(f"{role}_token_id"), config.get(f"{role}_token_id")):
-            found += listed if isinstance(listed, list) else [listed]
-        return [number for number in dict.fromkeys(found) if number is not None and 0 <= number < len(ids)]
+            numbers += listed if isinstance(listed, list) else [listed]
+        return [number for number in dict.fromkeys(numbers) if number is not None and 0 <= number < len(ids)]
 
-    if not (ends := candidates("eos")):
+    ends = candidates("eos")
+    if not ends:
         raise unsupported("a model that names no end token")
-    add_bos, add_eos = bool(settings.get("add_bos_token")), bool(settings.get("add_eos_token"))
+    add_bos = bool(settings.get("add_bos_token"))
+    add_eos = bool(settings.get("add_eos_token"))
     bos = (candidates("bos") or ends)[0]
     for step in _steps(tokenizer.get("post_processor")):
         if step["type"] == "TemplateProcessing":
-            first, last = (step["single"][at].get("SpecialToken") for at in (0, -1))
-            add_bos, add_eos = bool(first), bool(last)
-            bos = ids[first["id"]] if first else bos
-            ends = list(dict.fromkeys([ids[last["id"]], *ends])) if last else ends
+            first = step["single"][0].get("SpecialToken")
+            last = step["single"][-1].get("SpecialToken")
+            add_bos = bool(first)
+            add_eos = bool(last)
+            if first:
+                bos = ids[first["id"]]
+            if last:
+                ends = list(dict.fromkeys([ids[last["id"]], *ends]))
     writer.add_bos_token_id(bos)
     writer.add_add_bos_token(add_bos)
     writer.add_add_eos_token(add_eos)
@@ -201,7 +218,10 @@ def _write_ends(
 
 def _write_templates(writer: gguf.GGUFWriter, settings: Json, folder: Path) -> None:
     given = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
-    templates = {t["name"]: t["template"] for t in given} if isinstance(given, list) else {"default": given}
+    if isinstance(given, list):
+        templates = {entry["name"]: entry["template"] for entry in given}
+    else:
+        templates = {"default": given}
     files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
     for name, file in files.items():
         text = (folder / file).read_text("utf-8-sig") if (folder / file).exists() else templates.get(name)

@@ -19,7 +19,8 @@ def describe_projector(config: dict[str, Any], folder: Path) -> tuple[gguf.GGUFW
         "num_hidden_layers": 12,
         "num_attention_heads": 16,
     }
-    vision, pixels = usual | config["vision_config"], read_json(folder / "preprocessor_config.json")
+    vision = usual | config["vision_config"]
+    pixels = read_json(folder / "preprocessor_config.json")
     if vision.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
         raise unsupported(f"a vision encoder with {vision['hidden_act']}")
     writer = gguf.GGUFWriter(None, "clip")

@@ -15,12 +15,15 @@ _TIMESTAMP_SECONDS = 0.02
 
 
 def convert(folder: Path, target: Path) -> None:
-    """Fills the folder `target` as a ready-made repository is, with weights of eight bits."""
+    """Fills the folder `target` with the files of a ready-made repository, with weights of eight bits."""
     config = read_json(folder / "config.json") | read_json(folder / "generation_config.json")
-    sizes = [
-        config[f"{half}_{part}"] for half in ("encoder", "decoder") for part in ("layers", "attention_heads")
-    ]
-    spec, weights = WhisperSpec(*sizes), _Weights(folder)
+    spec = WhisperSpec(
+        config["encoder_layers"],
+        config["encoder_attention_heads"],
+        config["decoder_layers"],
+        config["decoder_attention_heads"],
+    )
+    weights = _Weights(folder)
     for name, half in (("encoder", spec.encoder), ("decoder", spec.decoder)):
         half.position_encodings.encodings = weights.read(f"{name}.embed_positions.weight")
         weights.norm(half.layer_norm, f"{name}.layer_norm")
@@ -28,20 +31,21 @@ def convert(folder: Path, target: Path) -> None:
             weights.layer(layer, f"{name}.layers.{number}")
     weights.linear(spec.encoder.conv1, "encoder.conv1")
     weights.linear(spec.encoder.conv2, "encoder.conv2")
-    spec.decoder.embeddings.weight = spec.decoder.projection.weight = weights.read(
-        "decoder.embed_tokens.weight"
-    )
+    embeddings = weights.read("decoder.embed_tokens.weight")
+    spec.decoder.embeddings.weight = embeddings
+    spec.decoder.projection.weight = embeddings
 
     known = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
-    times = range(config["vocab_size"] - len(known))  # Older tokenizers lack the timestamps.
-    spec.register_vocabulary(
-        [*sorted(known, key=known.get), *(f"<|{n * _TIMESTAMP_SECONDS:.2f}|>" for n in times)]
-    )
-    layers, heads = sizes[2:]
+    missing = config["vocab_size"] - len(known)  # Older tokenizers lack the timestamps.
+    timestamps = [f"<|{step * _TIMESTAMP_SECONDS:.2f}|>" for step in range(missing)]
+    spec.register_vocabulary([*sorted(known, key=known.get), *timestamps])
+    layers = config["decoder_layers"]
+    heads = config["decoder_attention_heads"]
     later_heads = [(layer, head) for layer in range(layers // 2, layers) for head in range(heads)]
     spec.config.alignment_heads = config.get("alignment_heads", later_heads)
     spec.config.suppress_ids = config.get("suppress_tokens") or []
     spec.config.suppress_ids_begin = config.get("begin_suppress_tokens") or []
+    # A language's token is spelt like <|en|> or <|haw|>.
     spec.config.lang_ids = [
         known[token] for token in known if token[:2] == "<|" and token[2:-2].isalpha() and len(token) < 8
     ]
@@ -56,14 +60,15 @@ class _Weights:
         self._tensors = {tensor.name.removeprefix("model."): tensor for tensor in read_tensors(folder)}
 
     def read(self, name: str) -> NDArray[np.float16]:
-        """Whisper was trained at this precision, and all of it is in memory at once."""
+        """As float16: Whisper was trained at that precision, and all the weights are in memory at once."""
         return np.concatenate([block.astype(np.float16) for block in self._tensors[name].blocks(1024)])
 
     def norm(self, spec: Any, name: str) -> None:
-        spec.gamma, spec.beta = self.read(f"{name}.weight"), self.read(f"{name}.bias")
+        spec.gamma = self.read(f"{name}.weight")
+        spec.beta = self.read(f"{name}.bias")
 
     def linear(self, spec: Any, *names: str) -> None:
-        """Several become one. Keys have no bias."""
+        """Fuses the named layers into one. The key projection has no bias, so it gets zeros."""
         parts = {name: self.read(f"{name}.weight") for name in names}
         spec.weight = np.concatenate(list(parts.values()))
         spec.bias = np.concatenate(

@@ -7,7 +7,7 @@ from pathlib import Path
 from hearthd.models.files import digest, read_json, write_json
 
 _VERSION = 1
-UNFINISHED = ".resume"  # Only hearthd makes files that end so.
+UNFINISHED = ".resume"  # Only hearthd makes files with this suffix.
 
 
 def record(store: Path, repo: str, file: Path) -> None:
@@ -19,14 +19,15 @@ def listed(store: Path, repo: str) -> set[Path]:
 
 
 def delete(store: Path, repo: str, files: set[Path]) -> int:
-    """Those of `files` that hearthd downloaded. Returns the bytes freed."""
-    ours, freed = listed(store, repo), 0
+    """Deletes those of `files` that hearthd downloaded. Returns the bytes freed."""
+    ours = listed(store, repo)
+    freed = 0
     for file in files & ours:
         blob = file.resolve()
         size = blob.stat().st_size if blob.exists() else 0
         file.unlink(missing_ok=True)
         snapshots = next(folder for folder in file.parents if folder.name == "snapshots")
-        # Another snapshot may link to the same blob, and one outside this folder is another repository's too.
+        # Another snapshot may link to the same blob. A blob outside this repository's folder is shared too.
         in_use = any(other.resolve() == blob for other in snapshots.rglob("*"))
         if not in_use and blob.is_relative_to(snapshots.parent.resolve()):
             blob.unlink(missing_ok=True)

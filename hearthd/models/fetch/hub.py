@@ -28,7 +28,7 @@ def fetch(
     source: Remote, store: Path, progress: ProgressCallback, *, embedding: bool, most_bytes: int | None
 ) -> Path:
     """Returns a GGUF's first shard, or a folder or a voice to convert."""
-    # Its warnings are advice for programmers, printed by its own handler. Failures arrive as exceptions.
+    # The library's warnings are advice for programmers, printed by its own handler. Failures are exceptions.
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
     repository = _Repository(source, store, progress)
     if repository.outage and repository.sizes:
@@ -60,7 +60,8 @@ def fetch(
 
 
 def _fetch_speech_model(source: Remote, repository: "_Repository") -> Path | None:
-    listing, folder = list(repository.sizes), repository.folder
+    listing = list(repository.sizes)
+    folder = repository.folder
     if voice := names.choose_voice(listing, source.tag or source.inside, source.repo):
         voice_extra.require("speech")
         repository.download([voice, f"{voice}.json"])
@@ -129,7 +130,8 @@ class _Repository:
         self.progress = progress
         self.outage: HearthError | None = None
         self.home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.repo, repo_type="model"))
-        if _bound_wait not in (hooks := huggingface_hub.get_session().event_hooks["request"]):
+        hooks = huggingface_hub.get_session().event_hooks["request"]
+        if _bound_wait not in hooks:
             hooks.append(_bound_wait)
         try:
             commit = str(
@@ -150,8 +152,10 @@ class _Repository:
         snapshots = self.home / "snapshots"
         with suppress(OSError):
             return snapshots / (self.home / "refs" / revision).read_text().strip()
-        if revision == "main" and (found := list(snapshots.glob("*"))):
-            return max(found, key=lambda folder: folder.stat().st_mtime)
+        if revision == "main":
+            commits = list(snapshots.glob("*"))
+            if commits:
+                return max(commits, key=lambda folder: folder.stat().st_mtime)
         return snapshots / revision
 
     def download(self, files: list[str]) -> None:
@@ -160,7 +164,8 @@ class _Repository:
         wanted = [name for name in files if not self._have(name)]
         if not wanted:
             return
-        total, before = sum(self.sizes[name] for name in wanted), 0
+        total = sum(self.sizes[name] for name in wanted)
+        before = 0  # The bytes of the files that are already done.
         need_disk(self.home, total - resume.bytes_kept(self.home), f"Downloading {self.repo}")
         stage = f"Downloading {self.repo}" + (f" ({in_words(total)})" if total > 1e7 else "")
 

@@ -35,7 +35,7 @@ class PrepareTask:
 
 
 def run(task: PrepareTask, progress: ProgressCallback) -> Path:
-    """Returns the GGUF's path. Calls `progress` five times a second or more, so that it can raise."""
+    """Returns the GGUF's path. Calls `progress` at least five times a second, so that it can cancel."""
     latest = Loading(f"Looking for {task.name}")
     progress(latest)
 
@@ -72,7 +72,7 @@ def serve(channel: Channel) -> None:
     signal.signal(signal.SIGUSR1, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         threading.Thread(target=stop_when_abandoned, args=(threading.get_ident(),), daemon=True).start()
-        die_with_parent(False)  # That thread ends it instead.
+        die_with_parent(False)  # That thread ends this process instead.
         try:
             channel.send(_prepare(task, channel.send))
         except HearthError as error:
@@ -87,7 +87,8 @@ def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
     from hearthd.models.convert import importer, speech
 
     if isinstance(task.source, Local):
-        path, origin = task.source.path, str(task.source.path)
+        path = task.source.path
+        origin = str(path)
     else:
         from hearthd.models.fetch import hub
 

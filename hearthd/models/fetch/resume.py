@@ -23,12 +23,12 @@ from hearthd.models.fetch.downloads import UNFINISHED
 
 
 def bytes_kept(home: Path) -> int:
-    """Of a repository's interrupted downloads."""
+    """The bytes that a repository's interrupted downloads have left."""
     return sum(path.stat().st_size for path in home.glob(f"blobs/*{UNFINISHED}"))
 
 
 def download(repo: str, name: str, snapshot: Path, report: Callable[[int], None]) -> None:
-    """`report` gets the number of bytes that are there."""
+    """`report` gets the number of bytes downloaded so far."""
 
     class Bar(tqdm):
         """Draws nothing."""
@@ -42,9 +42,10 @@ def download(repo: str, name: str, snapshot: Path, report: Callable[[int], None]
             report(self.reached)
 
     url = huggingface_hub.hf_hub_url(repo, name, revision=snapshot.name)
-    found = huggingface_hub.get_hf_file_metadata(url, timeout=20)
-    etag, size = found.etag or "", found.size or 0
-    (snapshot / name).unlink(missing_ok=True)  # If it is there, it is damaged.
+    metadata = huggingface_hub.get_hf_file_metadata(url, timeout=20)
+    etag = metadata.etag or ""
+    size = metadata.size or 0
+    (snapshot / name).unlink(missing_ok=True)  # A file that exists and is wanted again is damaged.
     # Only weights have a SHA-256 for a name. The hub serves the very largest through another protocol.
     if re.fullmatch("[0-9a-f]{64}", etag) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
         _fetch_blob(url, snapshot.parents[1] / "blobs" / etag, size, Bar)
