@@ -93,7 +93,8 @@ async def _generating(request: Request, *, stream: bool) -> AsyncIterator[tuple[
         finally:
             del history.running[generation]
         history.finished += 1
-        history.last_usage, history.last_choice = generation.usage, generation.choices[0]
+        history.last_usage = generation.usage
+        history.last_choice = generation.choices[0]
 
 
 def _ending(generation: Generation) -> Json:
@@ -138,7 +139,7 @@ async def generate_stream(request: Request) -> None:
 
 
 def _meant(request: Request) -> list[Generation]:
-    """What the `genkey` names. Without one, the caller's work only if there can be no doubt which."""
+    """The generations that `genkey` names. With no genkey, none if the caller has several answers running."""
     genkey = validate(_Keyed, read_object(request) if request.body.strip() else {}).genkey
     running = _history(request).running
     if not genkey and sum(other.caller.key == request.caller.key for other in _answers(request)) > 1:
@@ -170,21 +171,32 @@ async def token_count(request: Request) -> HTTPResponse:
 
 async def performance(request: Request) -> HTTPResponse:
     chat_model(request, {})  # A 503 while it loads.
-    history, active = _history(request), _answers(request)
-    usage, choice = history.last_usage, history.last_choice
+    history = _history(request)
+    active = _answers(request)
+    usage = history.last_usage
+    choice = history.last_choice
     return json_reply(
         {
             "last_process": round(1000 * usage.prompt_seconds / max(usage.prefill_tokens, 1), 3),
             "last_eval": round(1000 * usage.answer_seconds / max(usage.completion_tokens, 1), 3),
             "last_input_count": usage.prompt_tokens,
             "last_token_count": usage.completion_tokens,
-            "stop_reason": {None: -1, "length": 0}.get(choice.finish, 2 if choice.stop_string else 1),
+            "stop_reason": _stop_reason(choice),
             "total_gens": history.finished,
             "queue": sum(bool(work.progress().get("queue_position")) for work in active),
             "idle": int(not active),
             "uptime": round(time.time() - request.all_models.loaded_at, 1),
         }
     )
+
+
+def _stop_reason(choice: Choice) -> int:
+    """In KoboldCpp's numbers."""
+    if choice.finish is None:
+        return -1
+    if choice.finish == "length":
+        return 0
+    return 2 if choice.stop_string else 1
 
 
 async def model(request: Request) -> HTTPResponse:
@@ -205,7 +217,8 @@ async def api_version(request: Request) -> HTTPResponse:
 
 async def extra_version(request: Request) -> HTTPResponse:
     named = request.all_models.named(request.args.get("model", ""))
-    sees = any(model.info.sees for model in ([named] if named else request.all_models.defaults.values()))
+    models = [named] if named else request.all_models.defaults.values()
+    sees = any(model.info.sees for model in models)
     return json_reply(
         {"result": "KoboldCpp", "version": _KOBOLDCPP_VERSION, "protected": True, "vision": sees}
     )

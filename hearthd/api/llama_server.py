@@ -31,8 +31,8 @@ class _File(Body):
 
 class _Common(Controls):
     stream: bool = False
-    n_indent: int = 0  # It ends before a line that is indented less.
-    t_max_predict_ms: float = 0  # It ends at the first line break after this long.
+    n_indent: int = 0  # The answer ends before a line that is indented less.
+    t_max_predict_ms: float = 0  # The answer ends at the first line break after this long.
 
 
 class _Infill(_Common):
@@ -51,7 +51,8 @@ class _Completion:
     """The text that is kept, and why it ended."""
 
     def __init__(self, body: _Common, generation: Generation) -> None:
-        self._body, self._generation = body, generation
+        self._body = body
+        self._generation = generation
         self._cut: int | None = None
         self.text = ""
 
@@ -63,20 +64,28 @@ class _Completion:
             elif isinstance(update, Delta) and self._cut is None:
                 started = started or time.monotonic()
                 whole = self._generation.choices[0].text
-                if (cut := self._ending(whole, time.monotonic() - started)) is not None:
+                cut = self._ending(whole, time.monotonic() - started)
+                if cut is not None:
                     self._cut = max(cut, len(self.text))
                     self._generation.cancel()
-                new, self.text = whole[len(self.text) : self._cut], whole[: self._cut]
+                new = whole[len(self.text) : self._cut]
+                self.text = whole[: self._cut]
                 yield new
 
     def summary(self) -> Json:
         generation = self._generation
-        choice, usage = generation.choices[0], generation.usage
-        limited = self._cut is not None or choice.finish == "length"
+        choice = generation.choices[0]
+        usage = generation.usage
+        if self._cut is not None or choice.finish == "length":
+            stop_type = "limit"
+        elif choice.stop_string:
+            stop_type = "word"
+        else:
+            stop_type = "eos"
         return {
             "stop": True,
             "model": generation.model.name,
-            "stop_type": "limit" if limited else "word" if choice.stop_string else "eos",
+            "stop_type": stop_type,
             "stopping_word": choice.stop_string or "",
             "tokens_predicted": usage.completion_tokens,
             "tokens_evaluated": usage.prompt_tokens,
@@ -86,11 +95,15 @@ class _Completion:
         }
 
     def _ending(self, whole: str, seconds: float) -> int | None:
-        lines = _LINE_START.finditer(whole, max(0, self.text.rfind("\n")))
-        if outdented := next((line for line in lines if len(line[1]) < self._body.n_indent), None):
-            return outdented.start() + 1
-        late = 0 < self._body.t_max_predict_ms < 1000 * seconds
-        return whole.find("\n", len(self.text)) + 1 or None if late else None
+        """Where `n_indent` or `t_max_predict_ms` cuts the text, if either does."""
+        for line in _LINE_START.finditer(whole, max(0, self.text.rfind("\n"))):
+            if len(line[1]) < self._body.n_indent:
+                return line.start() + 1
+        if 0 < self._body.t_max_predict_ms < 1000 * seconds:
+            line_break = whole.find("\n", len(self.text))
+            if line_break >= 0:
+                return line_break + 1
+        return None
 
 
 async def props(request: Request) -> HTTPResponse:
@@ -139,8 +152,8 @@ async def infill(request: Request) -> HTTPResponse | None:
     )
     model = chat_model(request, data)
     if not request.allowed_models.find(str(data.get("model") or request.args.get("model", ""))):
-        able = (each for each in [model, *await request.allowed_models.listing()] if each.info.fills_in)
-        model = next(able, model)
+        candidates = [model, *await request.allowed_models.listing()]
+        model = next((candidate for candidate in candidates if candidate.info.fills_in), model)
     return await _answer(request, model, body, generation_request)
 
 
@@ -149,11 +162,10 @@ async def _answer(
 ) -> HTTPResponse | None:
     async def frames(completion: _Completion) -> Frames:
         async for piece in completion.pieces():
-            yield (
-                comment(asdict(piece))
-                if isinstance(piece, Waiting)
-                else event({"content": piece, "stop": False})
-            )
+            if isinstance(piece, Waiting):
+                yield comment(asdict(piece))
+            else:
+                yield event({"content": piece, "stop": False})
         yield event({"content": "", **completion.summary()})
 
     async with answering(request, model, generation_request, stream=body.stream) as generation:

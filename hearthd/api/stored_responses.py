@@ -9,7 +9,7 @@ from hearthd.errors import HearthError
 
 @dataclass(frozen=True, slots=True)
 class StoredResponse:
-    """Holds only what is new in it, so a chain takes no more room than its conversation."""
+    """Holds only its own input and output, so a chain takes no more room than its conversation."""
 
     previous: str | None
     items: bytes  # Its input and its output, as a JSON list.
@@ -17,7 +17,7 @@ class StoredResponse:
 
 
 class ResponseStore:
-    """When it is full, whoever holds the most loses what they have used least recently."""
+    """When the store is full, the person who holds the most loses their least recently used response."""
 
     def __init__(
         self, most_bytes: int = limits.STORED_RESPONSE_BYTES, most_responses: int = limits.STORED_RESPONSES
@@ -50,7 +50,7 @@ class ResponseStore:
         responses = self._responses.setdefault(person_id, OrderedDict())
         responses[identity] = response
         self._weights[person_id] += self._weight(response)
-        # Earlier responses count as used later, so a chain is dropped from its end and stays whole meanwhile.
+        # Ancestors count as more recently used, so a chain is dropped from its end and the rest stays usable.
         earlier = response.previous
         while earlier is not None and earlier in responses:
             responses.move_to_end(earlier)
@@ -63,7 +63,8 @@ class ResponseStore:
         self._weights[person_id] -= self._weight(self.get(person_id, identity))
         del self._responses[person_id][identity]
         if not self._responses[person_id]:
-            del self._responses[person_id], self._weights[person_id]
+            del self._responses[person_id]
+            del self._weights[person_id]
 
     def forget(self, person_id: str) -> None:
         self._responses.pop(person_id, None)

@@ -16,7 +16,7 @@ from hearthd.errors import HearthError
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.serving.generation import Generation, Waiting
 
-_SIGNATURE = "unsigned"  # Clients drop thinking that has none. hearthd never checks it.
+_SIGNATURE = "unsigned"  # Clients drop thinking that has no signature. hearthd never checks signatures.
 
 
 def error_body(error: HearthError) -> Json:
@@ -41,13 +41,8 @@ def error_body(error: HearthError) -> Json:
 async def count_message(request: Request) -> HTTPResponse:
     body, generation_request = read_messages(request)
     model = request.allowed_models.choose(body.model, "chat")
-    return json_reply(
-        {
-            "input_tokens": await request.app.ctx.generator.count_tokens(
-                request.work, model, generation_request
-            )
-        }
-    )
+    tokens = await request.app.ctx.generator.count_tokens(request.work, model, generation_request)
+    return json_reply({"input_tokens": tokens})
 
 
 async def create_message(request: Request) -> HTTPResponse | None:
@@ -116,7 +111,8 @@ def _content(block: ContentBlock) -> Json:
 
 
 def _ending(generation: Generation, max_tokens: int | None) -> Json:
-    choice, usage = generation.choices[0], generation.usage
+    choice = generation.choices[0]
+    usage = generation.usage
     if choice.finish == "length":
         full = usage.prompt_tokens + usage.completion_tokens >= generation.model.context
         cut_by_context = full and usage.completion_tokens != max_tokens

@@ -44,21 +44,17 @@ class _Content(Body):
         if self.type in ("text", "tool_reference"):
             return [self.text or self.tool_name]
         if self.type in ("search_result", "compaction", "mcp_tool_result"):
-            return [
-                *filter(None, [self.title, source if isinstance(source, str) else ""]),
-                *_contents(self.content),
-            ]
+            origin = source if isinstance(source, str) else ""
+            return [*filter(None, [self.title, origin]), *_contents(self.content)]
         if self.type not in ("image", "document") or isinstance(source, str):
             return [other_media(self.type)]
         if source.type in ("text", "content"):
-            return [
-                *filter(None, [self.title, self.context, source.data]),
-                *(_contents(source.content) if source.content else ()),
-            ]
+            nested = _contents(source.content) if source.content else []
+            return [*filter(None, [self.title, self.context, source.data]), *nested]
         file = read_attachment(
             source.data, picture=self.type == "image", name=self.title, media_type=source.media_type
         )
-        return [*filter(None, [self.context]), file]
+        return [self.context, file] if self.context else [file]
 
 
 def _contents(content: str | list[_Content]) -> list[str | Attachment]:
@@ -87,7 +83,9 @@ class _Message(Body):
             yield Message(self.role, self.content)
             return
         texts: list[str | Attachment] = []
-        thoughts, calls, results = [], [], []
+        thoughts = []
+        calls = []
+        results = []
         for block in self.content:
             match self.role, block.type:
                 case "user", "tool_result":

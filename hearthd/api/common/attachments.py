@@ -16,7 +16,8 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 def read_attachment(data: str, *, picture: bool = False, name: str = "", media_type: str = "") -> Attachment:
     """`data` is base64, bare or in a data: URL."""
-    head, encoded = "base64", data.lstrip()
+    head = "base64"
+    encoded = data.lstrip()
     if encoded[:5].lower() == "data:":
         head, _, encoded = encoded[5:].partition(",")
     elif not encoded or ":" in encoded[:16]:
@@ -25,7 +26,8 @@ def read_attachment(data: str, *, picture: bool = False, name: str = "", media_t
         )
     try:
         raw = unquote_to_bytes(encoded) if "%" in encoded else encoded.encode()
-        raw = binascii.a2b_base64(raw.translate(_URL_SAFE) + b"==") if "base64" in head.lower() else raw
+        if "base64" in head.lower():
+            raw = binascii.a2b_base64(raw.translate(_URL_SAFE) + b"==")
     except ValueError:
         return unreadable("A file's base64 is damaged. Encode it again.")
     return checked_attachment(raw, picture=picture, name=name, media_type=media_type or head)

@@ -48,7 +48,7 @@ class Part(Body):
         match self.type:
             case "text" | "refusal" | "input_text" | "output_text":
                 return self.text or self.refusal
-            case "thinking" | "reasoning" | "redacted_thinking":  # Another provider's, sent back.
+            case "thinking" | "reasoning" | "redacted_thinking":  # Another provider's reasoning, sent back.
                 return ""
             case "image_url" | "input_image":
                 return read_attachment(
@@ -63,16 +63,19 @@ class Part(Body):
 
 
 def _as_parts(value: Any) -> Any:
-    """Also a lone part, a list of strings, or a tool's result that was never made into text."""
+    """Also accepts a lone part, a list of strings, or a tool's result that was never made into text."""
     if isinstance(value, str):
         return value
     items = value if isinstance(value, list) else [value]
     if items and not any(map(_is_part, items)):
         return orjson.dumps(value).decode()
-    return [
-        {"text": item} if isinstance(item, str) else item if _is_part(item) else {"text": json.dumps(item)}
-        for item in items
-    ]
+    return [_as_part(item) for item in items]
+
+
+def _as_part(item: Any) -> Any:
+    if isinstance(item, str):
+        return {"text": item}
+    return item if _is_part(item) else {"text": json.dumps(item)}
 
 
 def _is_part(item: Any) -> bool:
@@ -81,7 +84,8 @@ def _is_part(item: Any) -> bool:
         return isinstance(item, str)
     if "type" not in item:
         return item.keys() - {"cache_control"} == {"text"}
-    return isinstance(kind := item["type"], str) and (kind in item or bool(_PART_TYPES.search(kind)))
+    kind = item["type"]
+    return isinstance(kind, str) and (kind in item or bool(_PART_TYPES.search(kind)))
 
 
 def role_of(name: Any) -> Any:
@@ -145,7 +149,7 @@ class _Custom(Function):
 
 
 class FunctionTool(Body):
-    """With neither a function nor a custom tool, it is one that runs at its vendor."""
+    """A tool with neither `function` nor `custom` is a hosted tool, which runs at its vendor."""
 
     type: str = "function"
     function: Function | None = None
@@ -161,21 +165,22 @@ class FunctionTool(Body):
         return {"function": data} if is_flat else data
 
     def to_tool(self) -> Tool | None:
-        if custom := self.custom:
+        custom = self.custom
+        if custom:
             return custom_tool(custom.name, custom.description, custom.format.grammar.definition)
         return self.function.to_tool() if self.function else None
 
 
 def tools_of(offered: Sequence[FunctionTool]) -> tuple[Tool, ...]:
-    skip_hosted(each.type for each in offered if not (each.function or each.custom))
-    return tuple(filter(None, (each.to_tool() for each in offered)))
+    skip_hosted(tool.type for tool in offered if not (tool.function or tool.custom))
+    return tuple(filter(None, (tool.to_tool() for tool in offered)))
 
 
 def custom_tool(name: str, description: str, grammar: str) -> Tool:
-    """It takes free text, which models can only write as a function's one argument."""
-    text = {"type": "string"} | (
-        {"description": f"Text that follows this grammar:\n{grammar}"} if grammar else {}
-    )
+    """A custom tool takes free text, which models can only write as a function's one argument."""
+    text = {"type": "string"}
+    if grammar:
+        text["description"] = f"Text that follows this grammar:\n{grammar}"
     parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
     return Tool(name, description, parameters | {"additionalProperties": False})
 
@@ -190,7 +195,7 @@ def custom_input(arguments: str) -> str:
 
 
 def read_arguments(arguments: str | dict[str, Any]) -> dict[str, Any]:
-    """An earlier call's arguments. One that was cut short is kept as text, or the chat could never go on."""
+    """An earlier call's arguments. Any that were cut short are kept as text, so that the chat can go on."""
     if isinstance(arguments, dict):
         return arguments
     try:

@@ -90,7 +90,9 @@ class Format(_NamedSchema):
         schema = (self.json_schema or self).definition
         if self.type == "json_schema" and schema is None:
             raise HearthError("A json_schema format needs its `schema`.", param="response_format")
-        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+        if self.type == "text":
+            return None
+        return {"type": "object"} if schema is None else schema
 
 
 class Controls(Body):
@@ -112,7 +114,7 @@ class Controls(Body):
     @model_validator(mode="before")
     @classmethod
     def _drop_blanks(cls, data: Json) -> Json:
-        """Or a blank field would hide the one that a client filled in under another name."""
+        """A blank field would hide the value that a client sent under another of the field's names."""
         names = ("stop", "stop_sequence", "grammar")
         return {name: value for name, value in data.items() if name not in names or value not in ("", [])}
 
@@ -142,25 +144,27 @@ def read_sampling(data: Mapping[str, Any], *, clamp: bool = False) -> Sampling:
     """`clamp` is for the APIs whose own servers take numbers that are out of range."""
     _refuse_lacking(data)
     values = {name: data[name] for name in Sampling.model_fields if data.get(name) is not None}
-    names = {}
+    sent_as = {}  # The synonym that the client used for an option.
     if values.get("seed") == -1 and data.get("sampler_seed") is not None:
         del values["seed"]
     for synonym, name in _SYNONYMS:
         if name not in values and data.get(synonym) is not None:
-            values[name], names[name] = data[synonym], synonym
+            values[name] = data[synonym]
+            sent_as[name] = synonym
     if "logit_bias" in values or data.get("custom_token_bans"):
         values["logit_bias"] = _bias(values.get("logit_bias", {}), data.get("custom_token_bans") or [])
     if "dry_sequence_breakers" in values:
         values["dry_sequence_breakers"] = _breakers(values["dry_sequence_breakers"])
-    for name, is_outside, meant in _EXTRAS_OUT_OF_RANGE + (_OUT_OF_RANGE if clamp else ()):
+    corrections = _EXTRAS_OUT_OF_RANGE + _OUT_OF_RANGE if clamp else _EXTRAS_OUT_OF_RANGE
+    for name, is_outside, meant in corrections:
         if isinstance(values.get(name), int | float) and is_outside(values[name]):
             values[name] = meant
-    for ours in ("stages", "skipped_stages"):
-        values.pop(ours, None)
-    sampling = validate(Sampling, values | _dynamic_temperature(data) | read_order(data), names)
+    for internal in ("stages", "skipped_stages"):  # Only `read_order` may set these.
+        values.pop(internal, None)
+    sampling = validate(Sampling, values | _dynamic_temperature(data) | read_order(data), sent_as)
 
     changes: Json = {}
-    if "seed" in names and ((sampling.seed or 0) <= 0 or sampling.seed == 0xFFFFFFFF):
+    if "seed" in sent_as and ((sampling.seed or 0) <= 0 or sampling.seed == 0xFFFFFFFF):
         changes["seed"] = None  # Kobold's ways to say "random".
     if sampling.dry_penalty_last_n == 0:
         changes["dry_penalty_last_n"] = -1  # SillyTavern's default. It must not undo dry_multiplier.
@@ -179,20 +183,26 @@ def _refuse_lacking(data: Mapping[str, Any]) -> None:
 
 def _dynamic_temperature(data: Mapping[str, Any]) -> Json:
     """text-generation-webui gives the range by its ends, and sends them even when it is switched off."""
-    low, high = data.get("dynatemp_low"), data.get("dynatemp_high")
+    low = data.get("dynatemp_low")
+    high = data.get("dynatemp_high")
     if data.get("dynamic_temperature") and isinstance(low, int | float) and isinstance(high, int | float):
         return {"temperature": (low + high) / 2, "dynatemp_range": abs(high - low) / 2}
     return {}
 
 
 def _bias(value: Any, bans: Any) -> Any:
-    """An object, or llama.cpp's list of pairs, in which false bans. `bans` lists ids, perhaps in a string."""
+    """Merges `logit_bias` with `custom_token_bans`.
+
+    `value` is an object, or llama.cpp's list of pairs. A bias of false bans its token. `bans` lists token
+    ids, perhaps in a string with commas.
+    """
     if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         value = {str(token): bias for token, bias in value}
     if not isinstance(value, dict):
         return value
     listed = bans if isinstance(bans, list) else str(bans).split(",", limits.JSON_VALUES)
-    banned = [token for token in (str(token).strip() for token in listed) if token]
+    stripped = [str(token).strip() for token in listed]
+    banned = [token for token in stripped if token]
     if not all(token.isdecimal() for token in banned):
         raise HearthError("custom_token_bans must list token ids, with commas.", param="custom_token_bans")
     value = value | dict.fromkeys(banned, False)

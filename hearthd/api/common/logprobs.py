@@ -11,7 +11,7 @@ def text_of(token: Logprob) -> str:
 
 
 def written(value: object) -> orjson.Fragment:
-    """JSON that is kept for later takes a tenth of the memory of its objects, and no time when it is sent."""
+    """Serializes early: JSON takes a tenth of the memory of its objects, and no time when it is sent."""
     return orjson.Fragment(bytes(memoryview(orjson.dumps(value))))
 
 

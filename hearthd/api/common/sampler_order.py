@@ -56,11 +56,13 @@ def read_order(data: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _known_names(names: Any) -> list[str]:
-    """In hearthd's spelling, once each."""
+    """The samplers in `names` that hearthd knows, in its spelling and once each."""
+    if not isinstance(names, list):
+        return []
     spellings = {name: name for name in (*_STAGES, *_LLAMA_SERVER.values())} | _OTHER_NAMES
     known = {_bare(spelling): name for spelling, name in spellings.items()}
-    found = [known.get(_bare(str(name))) for name in names] if isinstance(names, list) else []
-    return [name for name in dict.fromkeys(found) if name]
+    respelt = [known.get(_bare(str(name))) for name in names]
+    return [name for name in dict.fromkeys(respelt) if name]
 
 
 def _bare(name: str) -> str:
@@ -73,7 +75,9 @@ def _with_temperature_last(stages: list[str]) -> list[str]:
 
 
 def _kobold_stages(order: Any) -> list[str]:
-    numbers = [each for each in order if each in range(len(_KOBOLD))] if isinstance(order, list) else []
+    if not isinstance(order, list):
+        return []
+    numbers = [number for number in order if number in range(len(_KOBOLD))]
     stages = [stage for number in dict.fromkeys(numbers) for stage in _KOBOLD[int(number)]]
     if not stages:
         return []

@@ -46,19 +46,21 @@ def _as_message(choice: Choice) -> Json:
     message: Json = {"role": "assistant", "content": choice.text}
     if choice.reasoning:
         message["thinking"] = choice.reasoning
-    calls = [
-        {"id": call.id, "function": {"index": index, "name": call.name, "arguments": arguments}}
-        for index, call in enumerate(choice.calls)
-        if (arguments := whole_arguments(call.arguments))
-    ]
-    return {"message": message | ({"tool_calls": calls} if calls else {})}
+    calls = []
+    for index, call in enumerate(choice.calls):
+        if arguments := whole_arguments(call.arguments):
+            function = {"index": index, "name": call.name, "arguments": arguments}
+            calls.append({"id": call.id, "function": function})
+    if calls:
+        message["tool_calls"] = calls
+    return {"message": message}
 
 
 async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(kind, data)
     generation_request = body.to_request(request, data)
-    # This is how clients ask for loading and unloading.
+    # Clients ask for loading and unloading with an empty request.
     empty = not (generation_request.messages or generation_request.prompt or generation_request.suffix)
     named = request.allowed_models.find(str(data.get("model", ""))) if empty else None
     model = named or chat_model(request, data)
@@ -66,14 +68,14 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
 
     def reply(choice: Choice, tokens: list[orjson.Fragment] | None = None, **fields: object) -> Json:
         head = {"model": name, "created_at": datetime.now(UTC)}
-        odds = {"logprobs": tokens} if tokens else {}
-        return {**head, **shape(choice), **odds, "done": False, **fields}
+        logprobs = {"logprobs": tokens} if tokens else {}
+        return {**head, **shape(choice), **logprobs, "done": False, **fields}
 
     def ending(generation: Generation) -> Json:
-        remembers = isinstance(body, GenerateBody) and not body.raw
-        return _ending(request, generation) | (
-            {"context": _context(generation_request, generation)} if remembers else {}
-        )
+        fields = _ending(request, generation)
+        if isinstance(body, GenerateBody) and not body.raw:
+            fields["context"] = _context(generation_request, generation)
+        return fields
 
     async def frames(generation: Generation) -> Frames:
         tokens: list[orjson.Fragment] = []
@@ -104,13 +106,13 @@ async def _answer(request: Request, kind: type[Common], shape: TextFields) -> HT
         if body.stream:
             await write_stream(request, frames(generation), lambda error: line(error_body(error)), NDJSON)
             return None
-        odds: list[orjson.Fragment] = []
-        [choice] = await generation.collect(lambda _, token: odds.extend(described(token)))
-        return json_reply(reply(choice, odds, **ending(generation)))
+        logprobs: list[orjson.Fragment] = []
+        [choice] = await generation.collect(lambda _, token: logprobs.extend(described(token)))
+        return json_reply(reply(choice, logprobs, **ending(generation)))
 
 
 def _context(generation_request: GenerationRequest, generation: Generation) -> list[int]:
-    system = [each for each in generation_request.messages if each.role == "system"]
+    system = [message for message in generation_request.messages if message.role == "system"]
     turns = generation_request.messages[len(system) + generation.prepared.dropped_messages :]
     if isinstance(generation_request.prompt, str):  # It was filled into the request's own template.
         turns = (Message("user", generation_request.prompt),)

@@ -18,8 +18,11 @@ _VERSION = 0x68640001  # No vocabulary has a token with this number.
 
 def pack(messages: Sequence[Message]) -> list[int]:
     """Pictures are left out. The model is told, so that it does not make up what they showed."""
-    data = orjson.dumps([(each.role, each.content.replace(PLACEHOLDER, UNSEEN)) for each in messages])
-    return [_VERSION, *(int.from_bytes(data[at : at + 3].ljust(3)) for at in range(0, len(data), 3))]
+    turns = [(message.role, message.content.replace(PLACEHOLDER, UNSEEN)) for message in messages]
+    data = orjson.dumps(turns)
+    # The last number is padded with spaces, which JSON ignores.
+    numbers = [int.from_bytes(data[start : start + 3].ljust(3)) for start in range(0, len(data), 3)]
+    return [_VERSION, *numbers]
 
 
 def unpack(numbers: Sequence[int]) -> list[Message]:

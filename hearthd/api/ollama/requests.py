@@ -83,12 +83,11 @@ class _Message(Body):
         parts = [*pictures_of(self.images), *contents(self.content)]
         if self.role == "thinking":
             return Message("assistant", reasoning=message_of("assistant", parts).content)
-        # Ollama takes any role. The model is told whose words they are.
-        role, speaker = (
-            (self.role, [])
-            if self.role in get_args(Role)
-            else ("user", [f"{self.role}:"] if self.role else [])
-        )
+        role = self.role
+        speaker = []
+        if role not in get_args(Role):  # Ollama takes any role. The model is told whose words they are.
+            speaker = [f"{role}:"] if role else []
+            role = "user"
         return message_of(
             cast(Role, role),
             [*speaker, *parts],
@@ -113,16 +112,14 @@ class ChatBody(Common):
     def _turns(self) -> Iterator[Message]:
         """Continue sends an answer's reasoning as a message of its own, before the answer."""
         thoughts = ""
-        for each in self.messages:
-            message = each.to_message()
-            if each.role == "thinking":
+        for sent in self.messages:
+            message = sent.to_message()
+            if sent.role == "thinking":
                 thoughts += message.reasoning
                 continue
-            yield (
-                replace(message, reasoning=message.reasoning or thoughts)
-                if message.role == "assistant"
-                else message
-            )
+            if message.role == "assistant":
+                message = replace(message, reasoning=message.reasoning or thoughts)
+            yield message
             thoughts = ""
 
 
@@ -136,22 +133,26 @@ class GenerateBody(Common):
     images: list[str] = Field(default_factory=list)
 
     def to_request(self, request: Request, data: Json) -> GenerationRequest:
-        generation_request, pictures = super().to_request(request, data), pictures_of(self.images)
+        generation_request = super().to_request(request, data)
+        pictures = pictures_of(self.images)
         if self.raw or self.suffix or self.template:
             return replace(generation_request, **self._raw_text(), attachments=tuple(pictures))
         if not (self.prompt or pictures):
             return generation_request
         earlier = context.unpack(self.context)
         if self.system:
-            earlier = [Message("system", self.system), *(each for each in earlier if each.role != "system")]
+            earlier = [Message("system", self.system), *(turn for turn in earlier if turn.role != "system")]
         return replace(generation_request, messages=(*earlier, message_of("user", [*pictures, self.prompt])))
 
     def _raw_text(self) -> dict[str, Any]:
-        template = "{{ .Prompt }}" if self.raw else self.template or "{{ .Prompt }}"
-        # Text and names take turns. The model's answer begins at .Response.
+        template = self.template if self.template and not self.raw else "{{ .Prompt }}"
+        # The parts alternate between literal text and placeholders' names. The answer begins at .Response.
         parts = _PLACEHOLDER.split(template)
-        parts = parts[: parts.index("Response")] if "Response" in parts[1::2] else parts
-        if any("{{" in text for text in parts[::2]):
+        if "Response" in parts[1::2]:
+            parts = parts[: parts.index("Response")]
+        literals = parts[::2]
+        placeholders = parts[1::2]
+        if any("{{" in text for text in literals):
             raise HearthError(
                 "A template may hold only {{ .System }}, {{ .Prompt }}, {{ .Suffix }} and {{ .Response }}. "
                 'Fill anything else in yourself, and send "raw": true.',
@@ -162,7 +163,7 @@ class GenerateBody(Common):
             ("Prompt", self.prompt),
             ("context", self.raw and self.context),
         ):
-            if value and name not in parts[1::2]:
+            if value and name not in placeholders:
                 raise HearthError(
                     f"With raw, suffix or this template there is no place for {name.lower()}. Put it in "
                     "the prompt."
@@ -170,6 +171,6 @@ class GenerateBody(Common):
         values = {"System": self.system, "Prompt": self.prompt, "Suffix": self.suffix}
         if len(parts) * max(map(len, values.values())) > 3 * limits.BODY_BYTES:
             raise HearthError("The filled template is too long. Send less.", status=413, param="template")
-        prompt = "".join(values[part] if at % 2 else part for at, part in enumerate(parts))
+        prompt = "".join(values[part] if index % 2 else part for index, part in enumerate(parts))
         prompt = "".join(turn.content for turn in context.unpack(self.context)) + prompt
-        return {"prompt": prompt, "suffix": "" if "Suffix" in parts[1::2] else self.suffix}
+        return {"prompt": prompt, "suffix": "" if "Suffix" in placeholders else self.suffix}

@@ -51,7 +51,8 @@ class _Shape:
             return
         logprobs = _logprobs(described(update.token))
         # A chunk for each piece, because some clients read only a chunk's first call.
-        for delta in [self._delta(update.choice, piece) for piece in update.pieces] or [{}]:
+        deltas = [self._delta(update.choice, piece) for piece in update.pieces]
+        for delta in deltas or [{}]:
             yield {"index": update.choice, "delta": delta, "logprobs": logprobs}
             logprobs = None
 
@@ -89,7 +90,8 @@ class _Shape:
 async def chat_completions(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(CompletionBody, data)
-    generation_request, shape = body.to_request(request, data), _Shape(body)
+    generation_request = body.to_request(request, data)
+    shape = _Shape(body)
     async with answering(
         request, chat_model(request, data), generation_request, stream=body.stream
     ) as generation:
@@ -109,13 +111,9 @@ async def chat_completions(request: Request) -> HTTPResponse | None:
 async def apply_template(request: Request) -> HTTPResponse:
     data = read_object(request)
     generation_request = validate(CompletionBody, data).to_request(request, data)
-    return json_reply(
-        {
-            "prompt": await request.app.ctx.generator.render_prompt(
-                request.work, chat_model(request, data), generation_request
-            )
-        }
-    )
+    model = chat_model(request, data)
+    prompt = await request.app.ctx.generator.render_prompt(request.work, model, generation_request)
+    return json_reply({"prompt": prompt})
 
 
 def _logprobs(content: list[orjson.Fragment]) -> Json | None:

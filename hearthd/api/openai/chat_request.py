@@ -42,9 +42,9 @@ class _Message(Body):
     name: str = ""
 
     def to_message(self) -> Message:
-        calls = [call.to_call() for call in self.tool_calls] or (
-            [self.function_call.to_call()] if self.function_call else []
-        )
+        calls = [call.to_call() for call in self.tool_calls]
+        if not calls and self.function_call:
+            calls = [self.function_call.to_call()]
         fields = {"reasoning": self.reasoning, "tool_call_id": self.tool_call_id, "name": self.name}
         return message_of(
             self.role, contents(self.content or self.refusal), tool_calls=tuple(calls), **fields
@@ -101,7 +101,8 @@ class CompletionBody(Common):
         choice = self.tool_choice
         if isinstance(choice, str):
             return replace(generation_request, tool_choice="required" if choice == "any" else choice)
-        if allowed := choice.allowed_tools:
+        allowed = choice.allowed_tools
+        if allowed:
             names = {tool.name for tool in tools_of(allowed.tools)}
             return replace(
                 generation_request,

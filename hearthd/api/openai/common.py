@@ -98,11 +98,10 @@ class ChunkWriter:
 
 
 def _usage(generations: Sequence[Generation]) -> Json:
-    prompt, completion, cached = (
-        sum(getattr(each.usage, name) for each in generations)
-        for name in ("prompt_tokens", "completion_tokens", "cached_tokens")
-    )
-    reasoning = sum(choice.reasoning_tokens for each in generations for choice in each.choices)
+    prompt = sum(generation.usage.prompt_tokens for generation in generations)
+    completion = sum(generation.usage.completion_tokens for generation in generations)
+    cached = sum(generation.usage.cached_tokens for generation in generations)
+    reasoning = sum(choice.reasoning_tokens for generation in generations for choice in generation.choices)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
@@ -127,8 +126,9 @@ def timings(generation: Generation) -> Json:
 
 
 def _extras(generation: Generation) -> Json:
-    """Beyond OpenAI's fields."""
-    prepared, extras = generation.prepared, {"timings": timings(generation)}
+    """The fields that hearthd adds to OpenAI's."""
+    prepared = generation.prepared
+    extras = {"timings": timings(generation)}
     if prepared.dropped_messages or prepared.dropped_tokens:
         extras["dropped"] = {"messages": prepared.dropped_messages, "tokens": prepared.dropped_tokens}
     return extras

@@ -34,7 +34,8 @@ class _Completion(Common):
     @field_validator("prompt", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
-        return value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+        is_several = isinstance(value, list) and value and isinstance(value[0], str | list)
+        return value if is_several else [value]
 
     def to_request(self, request: Request, data: Json) -> GenerationRequest:
         if self.best_of > self.n:
@@ -48,7 +49,7 @@ class _Completion(Common):
 
 
 class _Logprobs:
-    """One choice's, in the columns of this API."""
+    """One choice's log probabilities, which this API sends as parallel lists."""
 
     def __init__(self) -> None:
         self._offset = 0  # In the text, where the next token starts.
@@ -61,7 +62,9 @@ class _Logprobs:
             self._offset += len(text_of(token))
 
     def take(self) -> Json | None:
-        rows, self._rows = self._rows, []
+        """The rows that were added since the last call, as columns."""
+        rows = self._rows
+        self._rows = []
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return dict(zip(names, zip(*rows, strict=True), strict=True)) if rows else None
 
@@ -77,12 +80,14 @@ class _Prompt:
     async def whole(self, generation: Generation) -> list[Json]:
         ended = await generation.collect(lambda index, token: self._logprobs[index].add(token))
         return [
-            self._choice(each.index, self._echo + each.text) | {"finish_reason": each.finish}
-            for each in ended
+            self._choice(choice.index, self._echo + choice.text) | {"finish_reason": choice.finish}
+            for choice in ended
         ]
 
     def frames(self, writer: ChunkWriter, generation: Generation) -> Frames:
-        opening = [self._choice(each.index, self._echo) for each in generation.choices if self._echo]
+        opening = []
+        if self._echo:
+            opening = [self._choice(choice.index, self._echo) for choice in generation.choices]
         return writer.frames(generation, opening, self._chunks)
 
     def _chunks(self, update: Delta | Choice) -> Iterator[Json]:
@@ -100,7 +105,8 @@ class _Prompt:
 async def completions(request: Request) -> HTTPResponse | None:
     data = read_object(request)
     body = validate(_Completion, data)
-    generation_request, model = body.to_request(request, data), chat_model(request, data)
+    generation_request = body.to_request(request, data)
+    model = chat_model(request, data)
 
     async def text_of_prompt(prompt: str | tuple[int, ...]) -> str:
         return prompt if isinstance(prompt, str) else await request.work.call(model, Detokenize(prompt))
@@ -114,10 +120,12 @@ async def completions(request: Request) -> HTTPResponse | None:
                 yield _Prompt(number * body.n, body.n, echo), generation
 
     async with aclosing(each_prompt()) as prompts:
-        first, generation = await anext(prompts)  # Its refusal still has a status of its own.
+        # The first prompt starts before the reply does, so that a refusal can still set the HTTP status.
+        first, generation = await anext(prompts)
         head = envelope(generation, "cmpl", "text_completion")
         if not body.stream:
-            generations, choices = [generation], await first.whole(generation)
+            generations = [generation]
+            choices = await first.whole(generation)
             async for prompt, later in prompts:
                 generations.append(later)
                 choices += await prompt.whole(later)

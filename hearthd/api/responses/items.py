@@ -95,7 +95,7 @@ def _merged(parts: Sequence[Message]) -> Message:
         "\n\n".join(part.content for part in parts if part.content),
         "\n\n".join(part.reasoning for part in parts if part.reasoning),
         tuple(call for part in parts for call in part.tool_calls),
-        attachments=tuple(each for part in parts for each in part.attachments),
+        attachments=tuple(attachment for part in parts for attachment in part.attachments),
     )
 
 

@@ -54,7 +54,8 @@ class Response:
         return {**self._fields, "output": [self._item(block) for block in self.blocks]}
 
     def finish(self, generation: Generation) -> None:
-        choice, usage = generation.choices[0], generation.usage
+        choice = generation.choices[0]
+        usage = generation.usage
         self._fields["status"] = "completed"
         if choice.finish == "length":
             self._fields.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
@@ -83,7 +84,10 @@ class Response:
             if block.kind != "call":
                 item["content"] = []
             yield self._event("output_item.added", output_index=block.index, item=item)
-        yield from self._call_events(change) if block.kind == "call" else self._text_events(change)
+        if block.kind == "call":
+            yield from self._call_events(change)
+        else:
+            yield from self._text_events(change)
         if change.what == "close":
             yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
@@ -104,7 +108,7 @@ class Response:
         block = change.block
         position: Json = {"item_id": self._item_id(block), "output_index": block.index}
         if self._offers[block.name].type == "custom":
-            if change.what == "close":  # Its text is inside JSON until then.
+            if change.what == "close":  # Until the call closes, its text is inside unfinished JSON.
                 yield self._event("custom_tool_call_input.delta", **position, delta=_custom_input(block))
                 yield self._event("custom_tool_call_input.done", **position, input=_custom_input(block))
         elif change.what == "grow":

@@ -63,6 +63,7 @@ class Create(Body):
     text: _Text = Field(default_factory=_Text)
 
     def offers(self) -> list[Proposal]:
+        """The tools that the request offers, with their namespaces flattened."""
         return [offer for tool in self.tools for offer in tool.flattened()]
 
     def to_request(self, request: Request, data: Json) -> GenerationRequest:
@@ -93,7 +94,8 @@ class Create(Body):
         )
 
     def _usable(self) -> list[Proposal]:
-        offers, choice = self.offers(), self.tool_choice
+        offers = self.offers()
+        choice = self.tool_choice
         if len(offers) > limits.TOOLS:
             raise HearthError(f"There are more than {limits.TOOLS} tools. Send fewer.", param="tools")
         skip_hosted(offer.type for offer in offers if offer.type not in ("function", "custom"))
@@ -110,8 +112,9 @@ def _history(request: Request, previous: str | None) -> list[Item]:
     except HearthError as error:
         code = "previous_response_not_found"
         raise HearthError(error.message, code=code, param="previous_response_id") from None
-    # A short request must not buy more work than a long one could.
+    # A short request must not cause more work than the longest allowed request could.
     _check_size(sum(len(stored.items) for stored in chain))
+    # Each response's items are a JSON list. Without their brackets, the lists can be joined unparsed.
     joined = b",".join(filter(None, (stored.items[1:-1] for stored in chain)))
     return validate(_Input, {"input": parse_json(b"[%b]" % joined, "The stored conversation")}).input
 
@@ -122,11 +125,13 @@ def _resolved(request: Request, items: Sequence[Json]) -> list[Json]:
         stored = request.app.ctx.responses.get(request.caller.person.id, f"resp_{serial}")
         return {item["id"]: item for item in orjson.loads(stored.response)["output"]}
 
-    resolved, size = [], 0
+    resolved = []
+    size = 0
     for item in items:
         if item.get("type") == "item_reference" or without_nulls(item).keys() == {"id"}:
-            item_id = str(item.get("id"))  # Its kind, its response's serial number and its place there.
-            stored = output_of(item_id.partition("_")[2].partition("_")[0]).get(item_id)
+            item_id = str(item.get("id"))  # KIND_SERIAL_INDEX, where SERIAL is that of its response.
+            serial = item_id.partition("_")[2].partition("_")[0]
+            stored = output_of(serial).get(item_id)
             if stored is None:
                 raise HearthError("An item_reference names no stored item. Send the item itself.", status=404)
             size += len(orjson.dumps(stored))

@@ -26,21 +26,19 @@ async def load(request: Request) -> HTTPResponse:
 
 async def transcript(request: Request) -> HTTPResponse:
     """The body is one utterance."""
-    model, language = request.allowed_models.choose("", "transcription"), request.args.get("language", "")
-    with scratch_file(request.settings.state_dir) as file:
+    model = request.allowed_models.choose("", "transcription")
+    language = request.args.get("language", "")
+    folder = request.settings.state_dir
+    with scratch_file(folder) as file:
         await asyncio.to_thread(file.write, request.body)
-        return json_reply(
-            {
-                "text": await text_of(
-                    request.work, model, file, request.settings.state_dir, language, limits.UTTERANCE_SECONDS
-                )
-            }
-        )
+        text = await text_of(request.work, model, file, folder, language, limits.UTTERANCE_SECONDS)
+        return json_reply({"text": text})
 
 
 async def read_aloud(request: Request, chat: str, message: str) -> None:
     """An answer that is still being written is followed to its end."""
-    work, chats = request.work, request.session.chats
+    work = request.work
+    chats = request.session.chats
     model = voice_for(work, request.args.get("language", ""))
     async with (
         contextlib.aclosing(chats.follow_text(chats.open(work, chat), message)) as texts,

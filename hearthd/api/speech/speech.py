@@ -49,7 +49,7 @@ async def create_speech(request: Request) -> None:
         return b""
 
     async with contextlib.aclosing(encoded(speech, body.response_format)) as chunks:
-        first = await anext(chunks, b"")  # Its failure can still have a status.
+        first = await anext(chunks, b"")  # A failure this early can still set the HTTP status.
 
         async def audio() -> Frames:
             yield first
@@ -57,7 +57,8 @@ async def create_speech(request: Request) -> None:
                 yield chunk
 
         if body.stream_format == "audio":
-            await write_stream(request, audio(), cut_off, FORMATS[body.response_format][0])
+            content_type, _ = FORMATS[body.response_format]
+            await write_stream(request, audio(), cut_off, content_type)
         else:
             await write_events(request, audio(), tokens_for(body.input))
 

@@ -26,7 +26,7 @@ _LISTS = ("timestamp_granularities", "keywords", "languages", "include")
 class _Form(Body):
     model: str = ""
     language: str = ""
-    languages: list[str] = Field(default_factory=list)  # It may be any of these.
+    languages: list[str] = Field(default_factory=list)  # The recording may be in any of these.
     prompt: str = ""
     keywords: list[str] = Field(default_factory=list)
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
@@ -42,15 +42,20 @@ class _Form(Body):
             )
         if self.stream and self.response_format not in ("json", "text"):
             raise HearthError("A stream has only text. Leave out stream or response_format.", param="stream")
-        if (words := "word" in self.timestamp_granularities) and self.response_format != "verbose_json":
+        wants_words = "word" in self.timestamp_granularities
+        if wants_words and self.response_format != "verbose_json":
             message = "Only verbose_json has the times of words. Set response_format to that."
             raise HearthError(message, param="timestamp_granularities")
         language = self.language or (self.languages[0] if len(self.languages) == 1 else "")
         prompt = f"{', '.join(self.keywords)}. {self.prompt}" if self.keywords else self.prompt
-        plain = self.response_format in ("json", "text")
-        return TranscriptionOptions(
-            language, translate, prompt, self.temperature, "word" if words else "none" if plain else "segment"
-        )
+        timestamps: Literal["none", "segment", "word"]
+        if wants_words:
+            timestamps = "word"
+        elif self.response_format in ("json", "text"):
+            timestamps = "none"
+        else:
+            timestamps = "segment"
+        return TranscriptionOptions(language, translate, prompt, self.temperature, timestamps)
 
 
 async def transcribe_file(request: Request) -> HTTPResponse | None:
@@ -62,46 +67,45 @@ async def translate_file(request: Request) -> HTTPResponse | None:
 
 
 async def _answer(request: Request, *, translate: bool) -> HTTPResponse | None:
-    request.all_models.choose("", "transcription")  # Before a long upload.
+    request.all_models.choose("", "transcription")  # Without a model, refuse before a long upload.
     voice_extra.require("transcription")
     from hearthd.http.forms import read_form
 
     folder = request.settings.state_dir
     with scratch_file(folder) as file:
         fields = await read_form(request, file)
-        form = validate(_Form, {name: each if name in _LISTS else each[-1] for name, each in fields.items()})
-        model, options = (
-            chosen(request.work, form.model, "transcription"),
-            form.to_options(translate=translate),
-        )
+        given = {name: values if name in _LISTS else values[-1] for name, values in fields.items()}
+        form = validate(_Form, given)
+        model = chosen(request.work, form.model, "transcription")
+        options = form.to_options(translate=translate)
         async with decoded(file, folder, limits.AUDIO_SECONDS) as recording:
             windows = transcribe(request.work, model, recording, options)
-            first = await anext(windows, Transcript(0, ""))  # Its failure can still have a status.
+            first = await anext(windows, Transcript(0, ""))  # A failure this early can still set the status.
             if form.stream:
                 await write_stream(request, _events(first, windows), lambda error: event(error_body(error)))
                 return None
-            heard = [first, *[each async for each in windows]]
-    return _reply(heard, form.response_format, options, recording.seconds)
+            transcripts = [first, *[transcript async for transcript in windows]]
+    return _reply(transcripts, form.response_format, options, recording.seconds)
 
 
 async def _events(first: Transcript, others: AsyncIterator[Transcript]) -> Frames:
     text = ""
-    heard: Transcript | None = first
-    while heard:
-        for segment in heard.segments:
+    transcript: Transcript | None = first
+    while transcript:
+        for segment in transcript.segments:
             delta = segment.text if text else segment.text.lstrip()
             text += delta
             yield event({"type": "transcript.text.delta", "delta": delta})
-        if not heard.segments:
+        if not transcript.segments:
             yield comment("listening")
-        heard = await anext(others, None)
+        transcript = await anext(others, None)
     yield event({"type": "transcript.text.done", "text": text})
 
 
 def _reply(
     heard: list[Transcript], shape: str, options: TranscriptionOptions, seconds: float
 ) -> HTTPResponse:
-    segments = [segment for each in heard for segment in each.segments]
+    segments = [segment for transcript in heard for segment in transcript.segments]
     text = "".join(segment.text for segment in segments).strip()
     if shape in ("text", "srt", "vtt"):
         text = f"{text}\n" if shape == "text" else _subtitles(segments, shape)
@@ -112,10 +116,12 @@ def _reply(
             "task": "translate" if options.translate else "transcribe",
             "language": heard[-1].language,
             "duration": round(seconds, 2),
-            "segments": [{"id": at, "seek": 0, **asdict(segment)} for at, segment in enumerate(segments)],
+            "segments": [
+                {"id": index, "seek": 0, **asdict(segment)} for index, segment in enumerate(segments)
+            ],
         }
     if options.timestamps == "word":
-        reply["words"] = [word for each in heard for word in each.words]
+        reply["words"] = [word for transcript in heard for word in transcript.words]
     return json_reply(reply)
 
 
@@ -125,8 +131,8 @@ def _subtitles(segments: list[Segment], shape: str) -> str:
         written = f"{minutes // 60:02}:{minutes % 60:02}:{thousandths / 1000:06.3f}"
         return written.replace(".", ",") if shape == "srt" else written
 
-    cues = [
-        f"{number}\n{moment(each.start)} --> {moment(each.end)}\n{each.text.strip().replace('-->', '->')}\n\n"
-        for number, each in enumerate(segments, 1)
-    ]
-    return "WEBVTT\n\n" * (shape == "vtt") + "".join(cues)
+    blocks = ["WEBVTT\n\n"] if shape == "vtt" else []
+    for number, segment in enumerate(segments, 1):
+        text = segment.text.strip().replace("-->", "->")
+        blocks.append(f"{number}\n{moment(segment.start)} --> {moment(segment.end)}\n{text}\n\n")
+    return "".join(blocks)

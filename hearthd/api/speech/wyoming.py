@@ -73,7 +73,8 @@ class _Event:
 
 class WyomingServer:
     def __init__(self, ctx: Services, sock: socket.socket) -> None:
-        self._ctx, self._socket = ctx, sock
+        self._ctx = ctx
+        self._socket = sock
         self._server: asyncio.Server | None = None
         self._open: set[asyncio.Task[None]] = set()
 
@@ -96,9 +97,8 @@ class WyomingServer:
             log.warning("%s wyoming refused: %d connections are open", address, _CONNECTIONS)
             writer.close()
         else:
-            self._open.add(
-                task := asyncio.create_task(_Connection(self._ctx, address, reader, writer).serve())
-            )
+            task = asyncio.create_task(_Connection(self._ctx, address, reader, writer).serve())
+            self._open.add(task)
             task.add_done_callback(self._open.discard)
 
 
@@ -106,8 +106,10 @@ class _Connection:
     def __init__(
         self, ctx: Services, address: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        self._ctx, self._address = ctx, address
-        self._reader, self._writer = reader, writer
+        self._ctx = ctx
+        self._address = address
+        self._reader = reader
+        self._writer = writer
 
     async def serve(self) -> None:
         with contextlib.closing(self._writer), contextlib.suppress(*_GONE):
@@ -124,7 +126,8 @@ class _Connection:
     async def _answer_events(self) -> None:
         choice = _Choice()
         while True:
-            match event := await self._receive():
+            event = await self._receive()
+            match event:
                 case _Event("describe"):
                     await self._send("info", await self._describe())
                 case _Event("ping"):
@@ -153,25 +156,28 @@ class _Connection:
         with self._work("other") as work:
             models = await work.allowed_models.listing()
         listeners = [
-            about(each.name, languages=languages(each)) for each in models if each.kind == "transcription"
+            about(model.name, languages=languages(model)) for model in models if model.kind == "transcription"
         ]
-        voices = [about(each.name, languages=[language_of(each)]) for each in models if each.kind == "speech"]
+        voices = [
+            about(model.name, languages=[language_of(model)]) for model in models if model.kind == "speech"
+        ]
         return {
             "asr": [about("hearthd", models=listeners)] if listeners else [],
             "tts": [about("hearthd", voices=voices, supports_synthesize_streaming=True)] if voices else [],
         }
 
     async def _transcribe(self, choice: _Choice, event: _Event) -> str:
-        shape = validate(_Format, event.data)
-        most = min(limits.BODY_BYTES, limits.UTTERANCE_SECONDS * shape.rate * shape.width * shape.channels)
+        audio = validate(_Format, event.data)
+        bytes_a_second = audio.rate * audio.width * audio.channels
+        most_bytes = min(limits.BODY_BYTES, limits.UTTERANCE_SECONDS * bytes_a_second)
         with self._work("audio") as work, scratch_file(self._ctx.settings.state_dir) as file:
             model = chosen(work, choice.name, "transcription")
             loading = asyncio.create_task(model.load(work.requester))  # While the person talks.
             try:
                 with wave.open(file, "wb") as sound:
-                    sound.setparams((shape.channels, shape.width, shape.rate, 0, "NONE", ""))
+                    sound.setparams((audio.channels, audio.width, audio.rate, 0, "NONE", ""))
                     while event.type != "audio-stop":
-                        if file.tell() > most:
+                        if file.tell() > most_bytes:
                             raise HearthError("That is too long for a command.", code="audio_too_long")
                         sound.writeframesraw(event.payload)
                         event = await self._receive()
@@ -183,11 +189,15 @@ class _Connection:
                 await asyncio.gather(loading, return_exceptions=True)
 
     async def _streamed_text(self) -> AsyncGenerator[str, None]:
-        """The whole text also comes once more, for servers that cannot stream, and is ignored."""
+        """The client also sends the whole text, for servers that cannot stream. That event is ignored."""
         length = 0
-        while (event := await self._receive()).type != "synthesize-stop":
+        while True:
+            event = await self._receive()
+            if event.type == "synthesize-stop":
+                return
             if event.type == "synthesize-chunk":
-                length += len(text := validate(_Text, event.data).text)
+                text = validate(_Text, event.data).text
+                length += len(text)
                 if length > limits.SPEECH_CHARACTERS:
                     raise HearthError(f"Speech may have {limits.SPEECH_CHARACTERS:,} characters.")
                 yield text
@@ -203,7 +213,8 @@ class _Connection:
 
     @contextlib.contextmanager
     def _work(self, purpose: Purpose) -> Iterator[Work]:
-        caller, started = trusted_caller(self._ctx.key_cache, self._address), time.monotonic()
+        caller = trusted_caller(self._ctx.key_cache, self._address)
+        started = time.monotonic()
         work = self._ctx.admission.admit(caller, purpose)
         try:
             yield work
@@ -223,9 +234,9 @@ class _Connection:
             header = validate(_Header, parse_json(line, "An event"))
             more = await self._reader.readexactly(header.data_length)
             payload = await self._reader.readexactly(header.payload_length)
-        data = (
-            validate(_Header, {"type": "", "data": parse_json(more, "An event's data")}).data if more else {}
-        )
+        data: dict[str, Any] = {}
+        if more:
+            data = validate(_Header, {"type": "", "data": parse_json(more, "An event's data")}).data
         return _Event(header.type, header.data | data, payload)
 
     async def _send(self, kind: str, data: dict[str, Any], payload: bytes = b"") -> None:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 
 _OPENING = 60  # Characters. Until this many are spoken a comma ends a piece, so that speech starts soon.
-_LONG = 120  # So it does in a piece this long.
+_LONG = 120  # A comma also ends a piece that is longer than this.
 _LONGEST = 300
 
 _INDENT = r"[ \t>]*(?:(?:[-*+]|\d+[.)]) +)?"  # A fence may open on a list item's own line.
@@ -43,37 +43,46 @@ class ClauseSplitter:
         """The pieces that are now whole. A line break at the very end brings out the rest."""
         self._text += text
         while length := self._next_length():
-            piece, self._text = self._text[:length], self._text[length:]
-            said = self._without_markup(piece) if self._markdown else piece
+            piece = self._text[:length]
+            self._text = self._text[length:]
+            spoken = self._without_markup(piece) if self._markdown else piece
+            spoken = " ".join(spoken.split())
             self._at_line_start = piece.endswith("\n")
-            if any(map(str.isalnum, said := " ".join(said.split()))):
-                self._spoken += len(said)
-                yield said + "." * (self._at_line_start and said[-1].isalnum())
+            if any(map(str.isalnum, spoken)):
+                self._spoken += len(spoken)
+                needs_full_stop = self._at_line_start and spoken[-1].isalnum()
+                yield spoken + "." if needs_full_stop else spoken
 
     def _next_length(self) -> int:
-        """0 until a piece is whole."""
+        """The length of the next piece, or 0 until a piece is whole."""
         line, line_break, _ = self._text.partition("\n")
         if self._markdown and self._at_line_start and (self._fence or _MAY_BE_FENCE.fullmatch(line)):
             return len(line) + 1 if line_break else 0
-        for found in _BREAK.finditer(self._text, 0, _LONGEST):
-            before = self._text[: found.start()]
-            if found[0].endswith("\n"):
-                return found.end()
-            if _UNCLOSED.search(before) or (found[0][0] == "." and _NO_END.search(before)):
+        for mark in _BREAK.finditer(self._text, 0, _LONGEST):
+            before = self._text[: mark.start()]
+            if mark[0].endswith("\n"):
+                return mark.end()
+            if _UNCLOSED.search(before) or (mark[0].startswith(".") and _NO_END.search(before)):
                 continue
-            if found["end"] or self._spoken < _OPENING or len(before) > _LONG:
-                return found.end()
-        return self._text.rfind(" ", 0, _LONGEST) + 1 or _LONGEST if len(self._text) > _LONGEST else 0
+            if mark["end"] or self._spoken < _OPENING or len(before) > _LONG:
+                return mark.end()
+        if len(self._text) <= _LONGEST:
+            return 0
+        last_space = self._text.rfind(" ", 0, _LONGEST)
+        return last_space + 1 if last_space >= 0 else _LONGEST
 
     def _without_markup(self, piece: str) -> str:
         fence = _FENCE.match(piece) if self._at_line_start else None
         if self._fence:
-            self._fence = "" if fence and fence[1].startswith(self._fence) else self._fence
+            if fence and fence[1].startswith(self._fence):
+                self._fence = ""
             return ""
         if fence:
             self._fence = fence[1]
             return ""
-        piece = _LINE_MARKS.sub("", piece) if self._at_line_start else piece
+        if self._at_line_start:
+            piece = _LINE_MARKS.sub("", piece)
         for pattern, replacement in _WITHOUT_MARKUP:
             piece = re.sub(pattern, replacement, piece)
-        return "".join(each for each in piece if each == "°" or unicodedata.category(each) != "So")  # Emoji.
+        # Unicode's "other symbols" hold the emoji, but also the degree sign, which is spoken.
+        return "".join(char for char in piece if char == "°" or unicodedata.category(char) != "So")

@@ -34,11 +34,11 @@ FORMATS = MappingProxyType(
 # A playlist could name other files on the server, so only containers that hold their own sound are read.
 _CONTAINERS = "wav,w64,mp3,ogg,flac,mov,matroska,aac,amr,caf,aiff,asf,mpeg,mpegts,avi"
 _STATED_LENGTH = re.compile(rb"  Duration: (\d+):(\d+):(\d+)")
-_SPOOLED_BYTES = 1 << 20  # A command never reaches the disk.
+_SPOOLED_BYTES = 1 << 20  # Enough that a spoken command never reaches the disk.
 
 
 def scratch_file(folder: Path) -> IO[bytes]:
-    """It has no name, so not even a crash leaves it behind."""
+    """The file has no name, so not even a crash leaves it behind."""
     return SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(folder))
 
 
@@ -61,7 +61,7 @@ class Recording:
 
 @contextlib.asynccontextmanager
 async def decoded(file: IO[bytes], folder: Path, most_seconds: int) -> AsyncIterator[Recording]:
-    """Goes by the bytes, since apps label them wrongly."""
+    """Tells the format from the bytes, since apps label files wrongly."""
     with scratch_file(folder) as samples:
         recording = _as_it_is(file) or await _convert(file, samples, most_seconds)
         if recording.seconds > most_seconds:
@@ -93,30 +93,35 @@ async def _convert(file: IO[bytes], samples: IO[bytes], most_seconds: int) -> Re
         "transcription", f"{reading} {writing}", stdin=file, stdout=samples, stderr=PIPE
     ) as process:
         assert process.stderr
-        first = True
+        length_checked = False
         while report := await process.stderr.read(1 << 16):
-            if first and (length := _STATED_LENGTH.search(report)):
-                first = False
-                if 3600 * int(length[1]) + 60 * int(length[2]) + int(length[3]) > 2 * most_seconds:
-                    raise _too_long(most_seconds)  # Twice, because some files' lengths are guessed.
+            stated = _STATED_LENGTH.search(report)
+            if stated and not length_checked:
+                length_checked = True
+                hours, minutes, seconds = map(int, stated.groups())
+                # Twice the limit is allowed here, because ffmpeg guesses some files' lengths.
+                if 3600 * hours + 60 * minutes + seconds > 2 * most_seconds:
+                    raise _too_long(most_seconds)
             if b"No space left" in report:
                 raise disk_full()
         status = await process.wait()
-    if status or not (size := samples.seek(0, 2)):
+    size = samples.seek(0, 2)
+    if status or not size:
         message = "That file is damaged, or holds no sound. Send WAV, MP3, M4A, Ogg, WebM or FLAC."
         raise HearthError(message, code="invalid_audio", param="file")
     return Recording(samples, 0, size)
 
 
 async def encoded(speech: AsyncGenerator[bytes, None], name: str) -> AsyncGenerator[bytes, None]:
-    """In one of FORMATS, as it comes."""
+    """The speech in one of FORMATS, encoded as it arrives."""
     async with contextlib.aclosing(speech):
         if name == "pcm":
             async for audio in speech:
                 yield audio
             return
         reading = f"-probesize 32 -analyzeduration 0 -f s16le -ar {SPEAKING_RATE} -ac 1 -i pipe:0"
-        options = f"{reading} {FORMATS[name][1]} -flush_packets 1"
+        _, writing = FORMATS[name]
+        options = f"{reading} {writing} -flush_packets 1"
         async with _ffmpeg("speech", options, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as process:
             assert process.stdin and process.stdout
             feeding = asyncio.create_task(_feed(speech, process))
@@ -139,9 +144,9 @@ async def _feed(speech: AsyncIterator[bytes], process: asyncio.subprocess.Proces
             await process.stdin.drain()
         process.stdin.close()
     except ConnectionError:
-        pass  # Its exit status tells.
+        pass  # ffmpeg has ended, and `encoded` checks its exit status.
     except Exception:
-        process.kill()  # Otherwise it would write a header, and the error would come too late for a status.
+        process.kill()  # Or ffmpeg would write a header, and the error would be too late for an HTTP status.
         raise
 
 
@@ -161,7 +166,7 @@ async def _ffmpeg(kind: str, options: str, **streams: Any) -> AsyncIterator[asyn
         if process.stdin:
             process.stdin.close()
         for pipe in filter(None, (process.stdout, process.stderr)):
-            await pipe.read()  # A full pipe is never seen to close.
+            await pipe.read()  # asyncio never sees a full pipe close.
 
 
 def _too_long(most_seconds: int) -> HearthError:

@@ -22,7 +22,7 @@ class Delivery:
     speaker: str = ""
     speed: float = 1.0
     markdown: bool = False
-    paced: bool = False  # It stays only a little ahead of a listener, who may stop it.
+    paced: bool = False  # Stay only a little ahead of the listener, who may stop the speech.
 
 
 def tokens_for(text: str) -> int:
@@ -30,10 +30,12 @@ def tokens_for(text: str) -> int:
 
 
 def voice_for(work: Work, language: str) -> Model:
-    """The default, unless only another speaks that language."""
+    """The default voice, unless only another voice speaks that language."""
     voices = [model for model in work.allowed_models.in_order() if model.kind == "speech"]
-    speaking = (each for each in voices if language and language_of(each).split("-")[0] == language.lower())
-    return next(speaking, None) or work.allowed_models.choose("", "speech")
+    for voice in voices:
+        if language and language_of(voice).split("-")[0] == language.lower():
+            return voice
+    return work.allowed_models.choose("", "speech")
 
 
 def language_of(voice: Model) -> str:
@@ -48,7 +50,8 @@ async def speak(
     work: Work, model: Model, texts: AsyncIterable[str], delivery: Delivery
 ) -> AsyncGenerator[bytes, None]:
     """A text that completes no clause gives empty audio, which can serve as a heartbeat."""
-    splitter, plays_until = ClauseSplitter(markdown=delivery.markdown), 0.0
+    splitter = ClauseSplitter(markdown=delivery.markdown)
+    plays_until = 0.0
     work.show_progress(lambda: {"model": model.name})
 
     async def clauses() -> AsyncGenerator[str, None]:

@@ -25,21 +25,24 @@ async def transcribe(
     work: Work, model: Model, recording: Recording, options: TranscriptionOptions, *, charged: bool = True
 ) -> AsyncGenerator[Transcript, None]:
     """The language that is heard first holds for the rest."""
-    requester, done = work.hurried(recording.seconds <= WINDOW_SECONDS), 0
+    requester = work.hurried(recording.seconds <= WINDOW_SECONDS)
+    done = 0
     work.show_progress(lambda: {"model": model.name, "prompt_done": done, "prompt_total": recording.size})
     while done < recording.size:
         work.check_tokens()
         audio = await asyncio.to_thread(recording.read, done, WINDOW_SECONDS)
         async with model.lease(requester) as client:
-            options, last = _checked(options, model), done + len(audio) == recording.size
+            options = _checked(options, model)
+            last = done + len(audio) == recording.size
             operation = Transcribe(audio, done / BYTES_A_SECOND, last, options, requester.urgent)
-            heard = await work.call_leased(model, client, operation)
-        done, options = done + heard.size, replace(options, language=heard.language)
+            transcript = await work.call_leased(model, client, operation)
+        done += transcript.size
+        options = replace(options, language=transcript.language)
         if charged:
-            listened = math.ceil(_TOKENS_A_SECOND * heard.size / BYTES_A_SECOND)
-            written = sum(len(segment.tokens) for segment in heard.segments)
+            listened = math.ceil(_TOKENS_A_SECOND * transcript.size / BYTES_A_SECOND)
+            written = sum(len(segment.tokens) for segment in transcript.segments)
             work.charge(Usage(prefill_tokens=listened, completion_tokens=written))
-        yield heard
+        yield transcript
 
 
 async def text_of(
@@ -54,11 +57,11 @@ async def text_of(
 ) -> str:
     async with decoded(file, scratch_folder, most_seconds) as recording:
         parts = transcribe(work, model, recording, TranscriptionOptions(language), charged=charged)
-        return "".join([segment.text async for heard in parts for segment in heard.segments]).strip()
+        return "".join([segment.text async for part in parts for segment in part.segments]).strip()
 
 
 async def read_voice_note(work: Work, data: bytes, scratch_folder: Path) -> Document:
-    """Its text is charged as a part of the prompt."""
+    """The transcription is not charged, since its text is charged as a part of the prompt."""
     try:
         model = work.allowed_models.choose("", "transcription")
         with scratch_file(scratch_folder) as file:
@@ -73,9 +76,10 @@ async def read_voice_note(work: Work, data: bytes, scratch_folder: Path) -> Docu
 
 
 def _checked(options: TranscriptionOptions, model: Model) -> TranscriptionOptions:
-    """Apps send en-US, en_GB and EN."""
+    """The options with Whisper's code for the language. Apps send en-US, en_GB and EN."""
     code = re.split("[-_]", options.language.strip().lower())[0]
-    code, known = _WHISPERS_CODES.get(code, code), model.info.metadata["general.languages"]
+    code = _WHISPERS_CODES.get(code, code)
+    known = model.info.metadata["general.languages"]
     if code and code not in known:
         message = (
             f"{model.name} does not know that language. Give one of these codes: {' '.join(sorted(known))}."
