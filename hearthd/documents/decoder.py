@@ -1,4 +1,4 @@
-"""The helper process that decodes files. It has limits on memory and time, because they come from anyone."""
+"""The helper process that decodes files. Files come from anyone, so it has limits on memory and time."""
 
 import logging
 import os
@@ -41,11 +41,13 @@ def serve(channel: Channel) -> None:
 def read_document(data: bytes, name: str) -> Document:
     from hearthd.documents.formats import pages_of
 
-    pages, characters = [], 0
+    pages = []
+    characters = 0
     try:
         with _limited():
             for page in pages_of(data, name):
-                if (characters := characters + len(page.text)) > limits.DOCUMENT_CHARACTERS:
+                characters += len(page.text)
+                if characters > limits.DOCUMENT_CHARACTERS:
                     raise HearthError(
                         f"has over {limits.DOCUMENT_CHARACTERS:,} characters. Send a part of it"
                     )
@@ -69,7 +71,7 @@ def read_picture(picture: Attachment, most_pixels: int) -> Pixels:
 
 @contextmanager
 def _limited() -> Iterator[None]:
-    """Every failure becomes words that follow the file's name."""
+    """Limits processor time, and turns every failure into words that can follow the file's name."""
     signal.setitimer(signal.ITIMER_PROF, limits.DECODER_SECONDS)  # Its signal ends the process, even in C.
     try:
         yield

@@ -17,7 +17,7 @@ _HEADING_CHARACTERS = 80
 
 
 def pages_of(data: bytes, name: str) -> Iterator[Page]:
-    """Goes by the bytes, since names are often wrong. Errors follow the file's name in a sentence."""
+    """Tells the format from the bytes, as names are often wrong. An error's words follow the file's name."""
     if data.startswith(_OFFICE_STARTS):
         from hearthd.documents.office import to_markdown
 
@@ -31,26 +31,35 @@ def pages_of(data: bytes, name: str) -> Iterator[Page]:
 
         count = getattr(Image.open(io.BytesIO(data), formats=["TIFF"]), "n_frames", 1)
         yield from (Page("", number, scan=True) for number in page_numbers(count))
-    elif _HTML_START.match((text := _text(data))[:2000]) or name.lower().endswith((".html", ".htm")):
+    else:
+        yield from _pages_of_text(_text(data), name)
+
+
+def _pages_of_text(text: str, name: str) -> Iterator[Page]:
+    if _HTML_START.match(text[:2000]) or name.lower().endswith((".html", ".htm")):
         from hearthd.documents import html
 
         yield from _sections(html.to_markdown(text))
+    elif name.lower().endswith(".md"):
+        yield from _sections(text)
     else:
-        yield from _sections(text) if name.lower().endswith(".md") else [Page(text)]
+        yield Page(text)
 
 
 def _text(data: bytes) -> str:
     import chardet
 
     sample = data.replace(b"\x1b[", b"  ")  # A log's colour codes would make it look binary.
-    found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1)
-    if not found["encoding"]:
+    detected = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1)
+    if not detected["encoding"]:
         raise HearthError("is neither a document nor text. Save it as a PDF, a Word file or text")
-    return data.decode(found["encoding"], errors="replace")
+    return data.decode(detected["encoding"], errors="replace")
 
 
 def _sections(markdown: str) -> Iterator[Page]:
     """A sheet's name and a slide's title are headings too. Joined, the sections are the text again."""
-    starts = {0: ""} | {each.start(): each[1] for each in _HEADING.finditer(markdown)}
-    for start, end in zip(starts, [*list(starts)[1:], len(markdown)], strict=True):
-        yield Page(markdown[start:end], heading=starts[start].strip("*_ \r")[:_HEADING_CHARACTERS])
+    headings = {0: ""} | {match.start(): match[1] for match in _HEADING.finditer(markdown)}
+    starts = list(headings)
+    ends = [*starts[1:], len(markdown)]
+    for start, end in zip(starts, ends, strict=True):
+        yield Page(markdown[start:end], heading=headings[start].strip("*_ \r")[:_HEADING_CHARACTERS])

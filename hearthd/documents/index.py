@@ -58,7 +58,7 @@ def name_of(path: bytes) -> str:
 
 @contextmanager
 def reading(path: Path | None) -> Iterator["Index"]:
-    """An empty one in memory stands in for a file that is missing, or of another version."""
+    """An empty index in memory stands in for a file that is missing, or of another version."""
     if path and path.exists():
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True, timeout=60)) as db:
             db.execute("BEGIN")
@@ -76,7 +76,8 @@ def writing(path: Path) -> Iterator["Index"]:
     path.parent.mkdir(mode=0o700, exist_ok=True)
     os.close(os.open(path, os.O_CREAT, 0o600))
     with closing(sqlite3.connect(path, timeout=600)) as db:
-        if (version := db.execute("PRAGMA user_version").fetchone()[0]) not in (0, _VERSION):
+        version = db.execute("PRAGMA user_version").fetchone()[0]
+        if version not in (0, _VERSION):
             raise sqlite3.DatabaseError("it is of another version")
         if not version:
             db.executescript(f"PRAGMA auto_vacuum = 1; PRAGMA journal_mode = WAL; BEGIN; {_SCHEMA} COMMIT")
@@ -86,7 +87,7 @@ def writing(path: Path) -> Iterator["Index"]:
 
 
 def progress(path: Path) -> Progress:
-    """Nothing has been done in an index that is damaged, since it will be made again."""
+    """A damaged index reports no progress, since it will be made again."""
     with suppress(sqlite3.Error), reading(path) as index:
         return index.progress()
     return Progress()
@@ -97,16 +98,20 @@ class Index:
         self.db = db
 
     def take(self, listing: Listing) -> bool:
-        """Notes what is new, and forgets what has gone. Returns whether any text went."""
-        db, known = self.db, dict(self.db.execute("SELECT path, stamp FROM files"))
+        """Notes new and changed files, and forgets those that have gone. Returns whether any text went."""
+        db = self.db
+        known = dict(db.execute("SELECT path, stamp FROM files"))
         disks = dict(db.execute("SELECT path, disk FROM folders"))
-        moved = [each for each in listing.empty if disks.get(each, "") not in ("", listing.folders[each])]
-        away = {
-            each: _UNMOUNTED
-            for each in moved
-            if any(path.startswith(os.path.join(each, b"")) for path in known)
-        } | listing.unreadable
-        kept = tuple(os.path.join(each, b"") for each in away)
+        # If a folder that had files is empty and has changed disk, its own disk is probably not mounted.
+        away = {}
+        for folder in listing.empty:
+            changed_disk = disks.get(folder, "") not in ("", listing.folders[folder])
+            prefix = os.path.join(folder, b"")
+            if changed_disk and any(path.startswith(prefix) for path in known):
+                away[folder] = _UNMOUNTED
+        away |= listing.unreadable
+        # Files under a folder that is out of reach keep their passages.
+        kept = tuple(os.path.join(folder, b"") for folder in away)
         db.execute("DELETE FROM folders")
         rows = {path: (disk, "") for path, disk in disks.items() if path.startswith(kept)}
         rows |= {path: (disk, "") for path, disk in listing.folders.items()}
@@ -133,8 +138,9 @@ class Index:
         ).fetchall()
 
     def put(self, path: bytes, stamp: str, document: Document) -> bool:
-        """Returns whether it replaced any text."""
-        replaced, file = self._remove_passages(path), file_id(path)
+        """Stores a file's passages. Returns whether they replaced any text."""
+        replaced = self._remove_passages(path)
+        file = file_id(path)
         self.db.execute(
             "REPLACE INTO files VALUES (?, ?, ?, ?, ?)", (file, path, stamp, stamp, document.problem)
         )
@@ -146,11 +152,11 @@ class Index:
         return replaced
 
     def postpone(self, path: bytes, problem: str) -> None:
-        """It keeps the passages that it had."""
+        """Records why a file cannot be read yet. The file keeps the passages that it had."""
         self.db.execute("UPDATE files SET problem = ? WHERE id = ?", (problem, file_id(path)))
 
     def purge(self) -> None:
-        """Until the words are written again, they hold a removed passage's beside a note that it has gone."""
+        """Rewrites the word index. Until then FTS5 keeps a removed passage's words, marked as deleted."""
         self.db.execute("INSERT INTO words (words) VALUES ('optimize')")
         self.db.commit()
         with suppress(sqlite3.OperationalError):
@@ -168,7 +174,7 @@ class Index:
         return {number: _in_context(*parts) for number, *parts in rows}
 
     def put_vectors(self, numbers: Sequence[int], vectors: Sequence[bytes]) -> None:
-        """They come as base64 of float32, and are kept with a byte for each number."""
+        """The vectors come as base64 of float32, and are stored with a byte for each component."""
         for number, encoded in zip(numbers, vectors, strict=True):
             vector = array("f", base64.b64decode(encoded))
             scale = 127 / (max(map(abs, vector)) or 1)
@@ -201,19 +207,20 @@ class Index:
         )
 
     def _remove_passages(self, path: bytes) -> bool:
-        db, file = self.db, (file_id(path),)
-        rows = db.execute("SELECT id, heading, text FROM passages WHERE file = ?", file).fetchall()
+        db = self.db
+        file = file_id(path)
+        rows = db.execute("SELECT id, heading, text FROM passages WHERE file = ?", (file,)).fetchall()
         for number, heading, text in rows:
             terms = " ".join(terms_of(_in_context(path, heading, text)))
             db.execute("INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)", (number, terms))
             db.execute("DELETE FROM vectors WHERE passage = ?", (number,))
         if rows:
-            db.execute("DELETE FROM passages WHERE file = ?", file)
+            db.execute("DELETE FROM passages WHERE file = ?", (file,))
             db.execute("UPDATE state SET revision = randomblob(8)")
         return bool(rows)
 
 
 def _in_context(path: bytes, heading: str, text: str) -> str:
-    """A manual's page about the warranty may never name the boiler, which its file's name does."""
+    """Adds the file's name and the heading, since a page about a warranty may never name the product."""
     name = os.path.splitext(name_of(path))[0].replace("_", " ").replace("/", ", ")
     return "\n".join(filter(None, (name, heading, text)))

@@ -41,19 +41,21 @@ def to_markdown(data: bytes) -> str:
 
 
 def _with_scripts_spelt(data: bytes) -> bytes:
-    """anydoc drops that formatting, which would make 3² into 32. Unicode has characters for it."""
+    """anydoc drops raised and lowered formatting, which would make 3² into 32. Unicode can spell both."""
 
     def spelt(run: re.Match[str], styles: dict[str, str] | None = None) -> str:
-        if (way := styles.get(run["way"]) if styles else run["way"]) is None:
+        way = styles.get(run["way"]) if styles else run["way"]
+        if way is None:
             return run[0]
         digits = run["digits"].translate(LOWERED if way in ("sub", "-") else RAISED)
         return run[0].removesuffix(run["digits"]) + digits
 
-    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(copy := io.BytesIO(), "w") as new:
+    copy = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(copy, "w") as new:
         if sum(part.file_size for part in old.infolist()) > limits.UNPACKED_BYTES:
             raise HearthError(_SWELLS)
         for part in old.infolist():
-            if part.flag_bits & 1:
+            if part.flag_bits & 1:  # The part is encrypted.
                 raise HearthError(LOCKED)
             content = old.read(part)
             if part.filename.endswith(("xml", "html", "htm")):

@@ -1,5 +1,6 @@
 """Cuts a document into passages, and a text into the terms that a search matches."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -8,52 +9,58 @@ from hearthd.store.search import UNSPACED, words_of
 
 PASSAGE_BYTES = 1000  # About 250 tokens in any script, which every embedding model takes.
 _SHORT_BYTES = 300  # A paragraph that is shorter goes with its neighbour.
+_HEADING_BYTES = 100  # A piece that is shorter may be a heading.
 # Where to cut, the best first: at a paragraph, a sentence, a line, a word, or anywhere.
 _BREAKS = (r"\n\s*\n", r"[.!?][)\"”]?\s+(?=[^a-z\d])|[。！？]|\|\s*\n", r"\n", r"\s+", r"(?s).{1,200}")
 _TABLE_HEAD = re.compile(r"(?m)(?<!\|\n)^\|.{1,300}\|\n")
 
 
 def passages_of(document: Document) -> Iterator[Source]:
-    """None spans two pages. One that begins inside a table gets the table's first row."""
+    """No passage spans two pages. A passage that begins inside a table gets the table's first row."""
     for page in document.pages:
         head = ""
         for piece in _cut(page.text, _BREAKS):
-            text = (head if piece.startswith("|") and not piece.startswith(head) else "") + piece
-            head = ["", *_TABLE_HEAD.findall(text)][-1] if piece.endswith("|\n") else ""
+            text = piece
+            if piece.startswith("|") and not piece.startswith(head):
+                text = head + piece
+            heads = _TABLE_HEAD.findall(text) if piece.endswith("|\n") else []
+            head = heads[-1] if heads else ""
             if any(character.isalnum() for character in piece):
                 yield Source(text.strip(), "", page.number, page.heading)
 
 
 def terms_of(text: str) -> list[str]:
     """A script without spaces is matched by its pairs of characters."""
-    return [
-        term
-        for word in words_of(text)
-        for term in (
-            [word[at : at + 2] for at in range(max(1, len(word) - 1))] if UNSPACED.match(word) else [word]
-        )
-    ]
+    terms = []
+    for word in words_of(text):
+        if UNSPACED.match(word):
+            terms += [word[start : start + 2] for start in range(max(1, len(word) - 1))]
+        else:
+            terms.append(word)
+    return terms
 
 
 def _cut(text: str, breaks: tuple[str, ...]) -> list[str]:
     """Joined, the pieces are the text again. A long part is cut into pieces of about the same size."""
-    if (size := len(text.encode())) <= PASSAGE_BYTES:
+    size = len(text.encode())
+    if size <= PASSAGE_BYTES:
         return [text]
-    ends = [each.end() for each in re.finditer(breaks[0], text)]
+    ends = [match.end() for match in re.finditer(breaks[0], text)]
     parts = (text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True))
-    enough = _SHORT_BYTES if breaks is _BREAKS else size / -(-size // PASSAGE_BYTES)
-    pieces, last = [""], 0
-    for piece in (piece for part in parts for piece in _cut(part, breaks[1:])):
-        length = len(piece.encode())
-        # A heading stays with what follows it, even if the two are a little long.
-        fits = last + length <= PASSAGE_BYTES or last < 100
-        if (
-            fits
-            and (last < enough or length < _SHORT_BYTES / 2)
-            and not (last >= enough and piece[:1] == "#")
-        ):
-            pieces[-1], last = pieces[-1] + piece, last + length
-        else:
-            pieces.append(piece)
-            last = length
+    fewest_pieces = math.ceil(size / PASSAGE_BYTES)
+    enough = _SHORT_BYTES if breaks is _BREAKS else size / fewest_pieces
+    pieces = [""]
+    last_size = 0
+    for part in parts:
+        for piece in _cut(part, breaks[1:]):
+            piece_size = len(piece.encode())
+            # A heading stays with what follows it, even if the two are a little long.
+            fits = last_size + piece_size <= PASSAGE_BYTES or last_size < _HEADING_BYTES
+            is_scrap = piece_size < _SHORT_BYTES / 2 and not piece.startswith("#")
+            if fits and (last_size < enough or is_scrap):
+                pieces[-1] += piece
+                last_size += piece_size
+            else:
+                pieces.append(piece)
+                last_size = piece_size
     return pieces

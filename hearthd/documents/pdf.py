@@ -25,14 +25,13 @@ def pages_of(data: bytes) -> Iterator[Page]:
     for number in page_numbers(len(document)):
         page = document[number - 1]
         text = "\n".join(filter(None, [text_of(page.get_textpage()), *_filled_in(page, document.formenv)]))
-        yield Page(
-            text, number, scan=len(" ".join(text.split())) <= _STAMP_CHARACTERS and _is_scan(page, text)
-        )
+        has_little_text = len(" ".join(text.split())) <= _STAMP_CHARACTERS
+        yield Page(text, number, scan=has_little_text and _is_scan(page, text))
         page.close()
 
 
 def render(data: bytes, number: int, pixels: int) -> "Image":
-    """Scanners store a page as strips, layers or turned, so its pictures alone will not do."""
+    """Draws the whole page. Scanners store it as strips, as layers or turned, so its pictures will not do."""
     page = _open(data)[number - 1]
     image: Image = page.render(math.sqrt(pixels / math.prod(page.get_size()))).to_pil()
     return image
@@ -50,29 +49,30 @@ def _open(data: bytes) -> Any:
 
 
 def _filled_in(page: Any, form: Any) -> Iterator[str]:
-    """The values of its form fields, and text that was typed onto it."""
+    """The values of the page's form fields, and text that was typed onto the page."""
     for index in range(raw.FPDFPage_GetAnnotCount(page)):
         note = raw.FPDFPage_GetAnnot(page, index)
-        kind, own = raw.FPDFAnnot_GetSubtype(note), partial(raw.FPDFAnnot_GetStringValue, note)
+        kind = raw.FPDFAnnot_GetSubtype(note)
+        note_value = partial(raw.FPDFAnnot_GetStringValue, note)
         if kind == raw.FPDF_ANNOT_FREETEXT:
-            yield _string(own, b"Contents")
-        elif kind == raw.FPDF_ANNOT_WIDGET and _string(own, b"AS") != "Off":
-            # Without a form, only a field that is its own widget can be read.
-            value, label, name = (
-                _string(of_field, form, note) if form else _string(own, key)
-                for of_field, key in (
-                    (raw.FPDFAnnot_GetFormFieldValue, b"V"),
-                    (raw.FPDFAnnot_GetFormFieldAlternateName, b"TU"),
-                    (raw.FPDFAnnot_GetFormFieldName, b"T"),
-                )
-            )
-            yield value and f"{label or name}: {value}"
+            yield _string(note_value, b"Contents")
+        elif kind == raw.FPDF_ANNOT_WIDGET and _string(note_value, b"AS") != "Off":
+            if form:
+                value = _string(raw.FPDFAnnot_GetFormFieldValue, form, note)
+                label = _string(raw.FPDFAnnot_GetFormFieldAlternateName, form, note)
+                name = _string(raw.FPDFAnnot_GetFormFieldName, form, note)
+            else:  # Without a form, only a field that is its own widget can be read.
+                value = _string(note_value, b"V")
+                label = _string(note_value, b"TU")
+                name = _string(note_value, b"T")
+            yield f"{label or name}: {value}" if value else ""
         raw.FPDFPage_CloseAnnot(note)
 
 
 def _string(getter: Callable[..., int], *arguments: object) -> str:
     size = getter(*arguments, None, 0)
-    getter(*arguments, buffer := (ctypes.c_ushort * (size // 2))(), size)
+    buffer = (ctypes.c_ushort * (size // 2))()
+    getter(*arguments, buffer, size)
     return bytes(buffer).decode("utf-16-le", "replace").rstrip("\0")
 
 

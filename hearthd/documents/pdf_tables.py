@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_MARKER_CHARACTERS = 3  # A first column of only these is a list's bullets or numbers.
+_MARKER_CHARACTERS = 3  # A first column of cells this short holds a list's bullets or numbers.
 _BULLETS = ("•", "◦", "▪", "\uf0b7")
 
 
@@ -22,19 +22,25 @@ class Box(NamedTuple):
         return max(self.top - self.bottom, 0.01)
 
     def gap_to(self, other: "Box") -> float:
-        """Sideways. It is negative where they overlap."""
+        """The horizontal gap, which is negative where the boxes overlap."""
         return max(other.left - self.right, self.left - other.right)
 
     def is_level_with(self, other: "Box") -> bool:
-        return min(self.top, other.top) - max(self.bottom, other.bottom) > min(self.height, other.height) / 3
+        overlap = min(self.top, other.top) - max(self.bottom, other.bottom)
+        return overlap > min(self.height, other.height) / 3
 
     def runs_on_to(self, other: "Box", within: float = 1.0) -> bool:
         return self.is_level_with(other) and -0.3 < (other.left - self.right) / self.height < within
 
     def joined(self, other: "Box", space: str) -> "Box":
-        sides = min(self.left, other.left), max(self.right, other.right)
-        ends = min(self.bottom, other.bottom), max(self.top, other.top)
-        return Box(*sides, *ends, self.text + space + other.text, self.apart)
+        return Box(
+            left=min(self.left, other.left),
+            right=max(self.right, other.right),
+            bottom=min(self.bottom, other.bottom),
+            top=max(self.top, other.top),
+            text=self.text + space + other.text,
+            apart=self.apart,
+        )
 
 
 @dataclass
@@ -49,50 +55,56 @@ def lay_out(lines: list[list[Box]]) -> str:
     start = 0
     while start < len(lines):
         end, columns = _table_at(lines, start)
-        is_table = sum(len(line) > 1 for line in lines[start:end]) > 1
-        if (
-            is_table
-            and any(cell.apart for line in lines[start:end] for cell in line)
-            and not _is_list(columns)
-        ):
+        has_rows = sum(len(line) > 1 for line in lines[start:end]) > 1
+        has_wide_gap = any(cell.apart for line in lines[start:end] for cell in line)
+        if has_rows and has_wide_gap and not _is_list(columns):
             texts += ["", *(f"| {' | '.join(row)} |" for row in _rows(columns, range(start, end))), ""]
         else:
             end = start + 1
-            above, first = lines[start - 1][-1], lines[start][0]
-            texts += [""] * (above.bottom - first.top > first.height / 2 and texts[-1:] != [""])
+            above = lines[start - 1][-1]
+            first = lines[start][0]
+            starts_paragraph = above.bottom - first.top > first.height / 2
+            if starts_paragraph and texts[-1:] != [""]:
+                texts.append("")
             texts.append(" ".join(cell.text for cell in lines[start]))
         start = end
     return "\n".join(texts).strip("\n")
 
 
 def _table_at(lines: list[list[Box]], start: int) -> tuple[int, list[_Column]]:
-    """Where it ends, and its columns. It goes on until a line is far below, or would join two columns."""
+    """The table's end and its columns. It goes on until a line is far below, or would join two columns."""
     columns: list[_Column] = []
-    found, bottom = (start + 1, columns), lines[start][0].bottom
-    for number in range(start, len(lines) if len(lines[start]) > 1 else start):
+    table = (start + 1, columns)
+    if len(lines[start]) <= 1:
+        return table
+    bottom = lines[start][0].bottom
+    for number in range(start, len(lines)):
         first = lines[number][0]
         reach = 3 if len(lines[number]) > 1 else 5  # A lone cell may be centred in a tall row.
         if bottom - first.top > reach * first.height or first.bottom > lines[start][0].top + 3 * first.height:
             break
         if first.text.startswith(_BULLETS):
             break
-        if not (columns := _with_line(columns, number, lines[number])):
+        columns = _with_line(columns, number, lines[number])
+        if not columns:
             break
         bottom = min(bottom, first.bottom)
         if len(lines[number]) > 1 or number not in columns[0].cells:  # Otherwise it may be prose again.
-            found = number + 1, columns
-    return found
+            table = (number + 1, columns)
+    return table
 
 
 def _with_line(columns: list[_Column], number: int, line: list[Box]) -> list[_Column]:
-    """Nothing, if a line would then have two cells in one column."""
+    """The columns with that line added. Empty if a line would then have two cells in one column."""
     for cell in line:
         joined = _Column(cell._replace(text=""), {number: cell})
-        for column in [each for each in columns if each.box.gap_to(cell) < 0]:
+        overlapping = [column for column in columns if column.box.gap_to(cell) < 0]
+        for column in overlapping:
             if column.cells.keys() & joined.cells.keys():
                 return []
             joined = _Column(joined.box.joined(column.box, ""), joined.cells | column.cells)
-        columns = [*(each for each in columns if each.box.gap_to(cell) >= 0), joined]
+        columns = [column for column in columns if column.box.gap_to(cell) >= 0]
+        columns.append(joined)
     return sorted(columns, key=lambda column: column.box.left)
 
 
@@ -103,10 +115,11 @@ def _is_list(columns: list[_Column]) -> bool:
 
 
 def _under_headings(columns: list[_Column], top: int) -> list[_Column]:
-    """Short cells may lie wholly beside their centred heading."""
-    kept = [each for each in columns if top in each.cells or each is columns[0]]
-    for column in [each for each in columns[1:] if top not in each.cells]:
-        nearest = min(kept, key=lambda each: each.box.gap_to(column.box))
+    """Merges a column with no heading into the nearest: short cells may lie beside their centred heading."""
+    kept = [column for column in columns if top in column.cells or column is columns[0]]
+    headless = [column for column in columns[1:] if top not in column.cells]
+    for column in headless:
+        nearest = min(kept, key=lambda other: other.box.gap_to(column.box))
         if nearest.cells.keys() & column.cells.keys():
             kept.append(column)
         else:
@@ -118,15 +131,22 @@ def _rows(columns: list[_Column], lines: range) -> list[list[str]]:
     """A cell that wraps breaks its row into several lines, which are put together again."""
     columns = _under_headings(columns, lines[0])
     rows: list[list[str]] = []
-    last, bottom = len(columns), 0.0
+    last_column = len(columns)  # Where the line before ended.
+    bottom = 0.0
     for number in lines:
-        cells = {at: column.cells[number] for at, column in enumerate(columns) if number in column.cells}
-        first = cells[at := min(cells)]
-        wraps = 0 < at == last < len(columns) - 1 and bottom - first.top < first.height / 4
-        if not (wraps or (at >= last and first.top > bottom + first.height / 2)):
+        cells = {
+            index: column.cells[number] for index, column in enumerate(columns) if number in column.cells
+        }
+        first_column = min(cells)
+        first = cells[first_column]
+        in_same_inner_column = 0 < first_column == last_column < len(columns) - 1
+        wraps = in_same_inner_column and bottom - first.top < first.height / 4
+        is_beside = first_column >= last_column and first.top > bottom + first.height / 2
+        if not (wraps or is_beside):
             rows.append([""] * len(columns))
             bottom = first.bottom
-        for at, cell in cells.items():
-            rows[-1][at] = f"{rows[-1][at]} {cell.text}".lstrip()
-        last, bottom = max(cells), min(bottom, first.bottom)
+        for index, cell in cells.items():
+            rows[-1][index] = f"{rows[-1][index]} {cell.text}".lstrip()
+        last_column = max(cells)
+        bottom = min(bottom, first.bottom)
     return rows

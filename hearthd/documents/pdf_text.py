@@ -25,7 +25,7 @@ class _Word:
     box: Box
     first: int  # Its characters' indices on the page.
     last: int
-    line_break: bool  # PDFium has put one before it.
+    line_break: bool  # PDFium has put a line break before the word.
 
 
 def text_of(textpage: Any) -> str:
@@ -60,59 +60,67 @@ def _in_reading_order(line: list[_Word]) -> list[_Word]:
 
 class _Characters:
     def __init__(self, textpage: Any) -> None:
-        self._page, self._rectangle = textpage.raw, raw.FS_RECTF()
-        self._text, count = textpage.get_text_range(), textpage.count_chars()
+        self._page = textpage.raw
+        self._rectangle = raw.FS_RECTF()
+        self._text = textpage.get_text_range()
+        count = textpage.count_chars()
         if len(self._text) != count:  # The indices must be PDFium's.
-            self._text = "".join(chr(raw.FPDFText_GetUnicode(self._page, at)) for at in range(count))
+            self._text = "".join(chr(raw.FPDFText_GetUnicode(self._page, index)) for index in range(count))
 
     def words(self) -> list[_Word]:
         words: list[_Word] = []
-        for found in re.finditer(r"(\s*)(\S+)", self._text):
-            text, first, last = found[2], found.start(2), found.end() - 1
-            start, end = self._box(first), self._box(last)
+        for match in re.finditer(r"(\s*)(\S+)", self._text):
+            space, text = match.groups()
+            first = match.start(2)
+            last = match.end() - 1
+            start = self._box(first)
+            end = self._box(last)
             # A word that was broken at a line's end is placed by its first letter.
             box = start.joined(end, "") if start.is_level_with(end) else start
             if _RIGHT_TO_LEFT.match(text) and _RIGHT_TO_LEFT.match(text[-1]) and start.left < end.left:
                 text = text[::-1]
             elif re.search(r"[0-9]", text):
                 text = self._with_scripts(text, first, words[-1].last if words else first)
-            words.append(_Word(box._replace(text=text), first, last, "\n" in found[1]))
+            words.append(_Word(box._replace(text=text), first, last, "\n" in space))
         return words
 
     def cells(self, line: list[_Word]) -> list[Box]:
-        """A wide gap parts two cells. So does a narrow one with no space in it, if they were drawn apart."""
+        """A wide gap parts two cells. So does a narrow gap with no space, if the words were drawn apart."""
         cells = [line[0].box]
         for before, word in pairwise(line):
             gap = before.box.gap_to(word.box) / max(before.box.height, word.box.height)
             if gap > 1:
                 cells.append(word.box._replace(apart=True))
-            elif gap > 0.1 and self._is_drawn_apart(*sorted((before, word), key=lambda each: each.first)):
+            elif gap > 0.1 and self._is_drawn_apart(*sorted((before, word), key=lambda side: side.first)):
                 cells.append(word.box)
             else:
                 cells[-1] = cells[-1].joined(word.box, "" if word.line_break and gap < 0.1 else " ")
         return cells
 
     def _with_scripts(self, text: str, first: int, previous: int) -> str:
-        """`previous` is the character before the word."""
-        letters, base = list(text), self._box(previous)
-        for at, letter in enumerate(text):
-            box = self._box(first + at)
+        """Spells raised and lowered digits. `previous` is the index of the character before the word."""
+        letters = list(text)
+        base = self._box(previous)
+        for index, letter in enumerate(text):
+            box = self._box(first + index)
             is_script = box.height < 0.9 * base.height and base.runs_on_to(box, within=0.2)
             rise = (box.bottom - base.bottom) / base.height
             if is_script and letter in "0123456789+-−" and not -0.02 < rise < 0.2:
-                letters[at] = letter.translate(RAISED if rise > 0 else LOWERED)
+                letters[index] = letter.translate(RAISED if rise > 0 else LOWERED)
                 base = base._replace(right=box.right)
             else:
                 base = box
         return "".join(letters)
 
     def _box(self, index: int) -> Box:
-        """As high as the font, whatever the letter."""
-        raw.FPDFText_GetLooseCharBox(self._page, index, box := self._rectangle)
+        """A character's box, which is as high as the font, whatever the letter."""
+        box = self._rectangle
+        raw.FPDFText_GetLooseCharBox(self._page, index, box)
         return Box(box.left, box.right, box.bottom, box.top)
 
     def _is_drawn_apart(self, before: _Word, word: _Word) -> bool:
         if raw.FPDFText_IsGenerated(self._page, before.last + 1) != 1:
             return False
-        drawn = (raw.FPDFText_GetTextObject(self._page, at) for at in (before.last, word.first))
-        return len({ctypes.cast(each, ctypes.c_void_p).value for each in drawn}) > 1
+        left = raw.FPDFText_GetTextObject(self._page, before.last)
+        right = raw.FPDFText_GetTextObject(self._page, word.first)
+        return ctypes.cast(left, ctypes.c_void_p).value != ctypes.cast(right, ctypes.c_void_p).value

@@ -21,7 +21,8 @@ def open_picture(data: bytes, page: int, most_pixels: int) -> Image.Image:
 
         return pdf.render(data, page, most_pixels)
     Image.MAX_IMAGE_PIXELS = None  # The limit in `scaled` is lower, and has a better message.
-    if is_heif := data[4:8] == b"ftyp":
+    is_heif = data[4:8] == b"ftyp"
+    if is_heif:
         import pi_heif  # type: ignore[import-untyped]
         from PIL import AvifImagePlugin
 
@@ -49,7 +50,7 @@ def scaled(image: Image.Image, most_pixels: int) -> Image.Image:
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     scale = min(1.0, math.sqrt(most_pixels / (image.width * image.height)))
     image = image.resize(_times(scale, image.size), Image.Resampling.BICUBIC)
-    with suppress(Exception):  # It turns the picture before it rewrites the EXIF, which cameras get wrong.
+    with suppress(Exception):  # Pillow turns the picture before it rewrites the EXIF, which may be malformed.
         ImageOps.exif_transpose(image, in_place=True)
     alpha = image.getchannel("A") if image.mode == "RGBA" else None
     least = max(2, max(image.size) // _ASPECT)

@@ -1,6 +1,6 @@
 """The helper process that ranks passages, by their words and by their vectors.
 
-A score is a share of a perfect match, not a rank. So libraries can be compared, and nothing may fit.
+A score is a share of a perfect match, not a rank. So scores compare across libraries, and all may be low.
 """
 
 import base64
@@ -40,9 +40,9 @@ _Place = tuple[str, int]  # A library, and a passage's number in its index.
 @dataclass(frozen=True)
 class Query:
     text: str
-    embedder: str = ""  # Its fingerprint, if there are vectors.
+    embedder: str = ""  # The embedder's fingerprint, if there are vectors.
     vector: bytes = b""  # As base64 of float32.
-    unrelated: tuple[bytes, ...] = ()  # Those of texts about nothing like it. Embedders differ in their zero.
+    unrelated: tuple[bytes, ...] = ()  # Vectors of unrelated texts, for this embedder's baseline similarity.
 
 
 def serve(channel: Channel) -> None:
@@ -51,7 +51,7 @@ def serve(channel: Channel) -> None:
 
 
 def in_libraries(paths: Mapping[str, Path], queries: Sequence[Query], count: int) -> list[list[Source]]:
-    """The best for each query."""
+    """The best passages for each query."""
     with ExitStack() as stack:
         indexes = {library: stack.enter_context(reading(path)) for library, path in paths.items()}
         return [_best(indexes, paths, query, count) for query in queries]
@@ -60,27 +60,36 @@ def in_libraries(paths: Mapping[str, Path], queries: Sequence[Query], count: int
 def in_documents(
     documents: Mapping[str, tuple[str, Document]], queries: Sequence[Query], count: int
 ) -> list[list[Source]]:
-    """For a chat's attachments, by id and with their names. A last list spreads over the newest document."""
+    """Searches a chat's attachments, which are given by id and with their names.
+
+    After the list for each query comes one more, of passages that are spread over the newest document.
+    """
     with reading(None) as index:
         for file, (_, document) in documents.items():
             index.put(file.encode(), "", document)
-        found = [_best({"": index}, {}, query, count) for query in queries]
-    file, (_, document) = list(documents.items())[-1]
-    whole = list(passages_of(document))
-    spread = [whole[len(whole) * eighth // 8] for eighth in (0, 4, 2, 6, 1, 5, 3, 7) if whole]
+        results = [_best({"": index}, {}, query, count) for query in queries]
+    newest_id, (_, newest) = list(documents.items())[-1]
+    passages = list(passages_of(newest))
+    spread = []
+    if passages:
+        spread = [passages[len(passages) * eighth // 8] for eighth in (0, 4, 2, 6, 1, 5, 3, 7)]
+    results.append([replace(passage, name=newest_id) for passage in spread])
+    # Up to here, a passage's name is its attachment's id.
     return [
-        [replace(each, file=each.name, name=documents[each.name][0]) for each in passages]
-        for passages in [*found, [replace(each, name=file) for each in spread]]
+        [replace(passage, file=passage.name, name=documents[passage.name][0]) for passage in result]
+        for result in results
     ]
 
 
 def _best(indexes: Mapping[str, Index], paths: Mapping[str, Path], query: Query, count: int) -> list[Source]:
     by_words = _by_words(indexes, query.text)
     scores = {place: by_words[place] for place in heapq.nlargest(_CANDIDATES, by_words, by_words.__getitem__)}
-    for library, index in indexes.items() if query.vector else ():
-        embedder, revision = index.db.execute("SELECT * FROM state").fetchone()
-        if embedder == query.embedder:
-            matching = [number for own, number in scores if own == library]
+    if query.vector:
+        for library, index in indexes.items():
+            embedder, revision = index.db.execute("SELECT * FROM state").fetchone()
+            if embedder != query.embedder:
+                continue
+            matching = [number for its_library, number in scores if its_library == library]
             for number, nearness in _by_vector(paths[library], revision, query, matching).items():
                 words = by_words[library, number]
                 scores[library, number] = _WORDS_WEIGHT * words + (1 - _WORDS_WEIGHT) * nearness
@@ -104,8 +113,9 @@ def _by_words(indexes: Mapping[str, Index], text: str) -> Mapping[_Place, float]
     def count(index: Index, sql: str, *values: str) -> int:
         return int(index.db.execute(f"SELECT count(*) FROM {sql}", values).fetchone()[0])
 
-    every = dict.fromkeys(terms_of(text))
-    terms = [f'"{term}"' for term in [term for term in every if term not in _ASKING] or every][:_MOST_TERMS]
+    all_terms = list(dict.fromkeys(terms_of(text)))
+    meaningful = [term for term in all_terms if term not in _ASKING] or all_terms
+    terms = [f'"{term}"' for term in meaningful[:_MOST_TERMS]]
     sizes = {library: count(index, "passages") for library, index in indexes.items()}
     counts = {
         term: {library: count(index, "words WHERE words MATCH ?", term) for library, index in indexes.items()}
@@ -116,11 +126,12 @@ def _by_words(indexes: Mapping[str, Index], text: str) -> Mapping[_Place, float]
     scores: dict[_Place, float] = defaultdict(float)
     postings = 0
     for term in sorted(terms, key=totals.__getitem__):
-        if (postings := postings + totals[term]) > _POSTINGS and scores:
+        postings += totals[term]
+        if postings > _POSTINGS and scores:
             break
         for library, index in indexes.items():
-            own_weight = max(math.log(_odds(sizes[library], counts[term][library])), 1e-6)
-            scale = -weights[term] / own_weight / sum(weights.values())
+            fts_weight = max(math.log(_odds(sizes[library], counts[term][library])), 1e-6)
+            scale = -weights[term] / fts_weight / sum(weights.values())
             select = "SELECT rowid, bm25(words) FROM words WHERE words MATCH ? ORDER BY rowid DESC LIMIT ?"
             for number, score in index.db.execute(select, (term, _POSTINGS)):
                 scores[library, number] += score * scale
@@ -136,24 +147,28 @@ def _by_vector(path: Path, revision: bytes, query: Query, also: list[int]) -> di
     import numpy as np
 
     numbers, rows, lengths = _vectors(path, revision)
-    vector, *others = (
-        np.frombuffer(base64.b64decode(each), "<f4") for each in (query.vector, *query.unrelated)
-    )
+    vector = np.frombuffer(base64.b64decode(query.vector), "<f4")
+    unrelated = [np.frombuffer(base64.b64decode(encoded), "<f4") for encoded in query.unrelated]
     if not len(numbers) or rows.shape[1] != len(vector):
         return {}
-    chunks = range(0, len(rows), _CHUNK_ROWS)
-    cosines = np.concatenate([rows[at : at + _CHUNK_ROWS].astype("f4") @ vector for at in chunks]) / lengths
-    zero = min(max(0.0, float(vector @ other)) for other in others)
+    starts = range(0, len(rows), _CHUNK_ROWS)
+    products = [rows[start : start + _CHUNK_ROWS].astype("f4") @ vector for start in starts]
+    cosines = np.concatenate(products) / lengths
+    baseline = min(max(0.0, float(vector @ other)) for other in unrelated)
     nearest = np.argpartition(-cosines, min(_CANDIDATES, len(rows) - 1))[:_CANDIDATES]
     chosen = [*nearest, *np.flatnonzero(np.isin(numbers, also))]
-    return {int(numbers[at]): max(0.0, float(cosines[at] - zero) / (1.001 - zero)) for at in chosen}
+    return {
+        int(numbers[row]): max(0.0, float(cosines[row] - baseline) / (1.001 - baseline)) for row in chosen
+    }
 
 
 @lru_cache(maxsize=4)
 def _vectors(path: Path, revision: bytes) -> tuple[Any, Any, Any]:
+    """The passages' numbers, vectors and vectors' lengths. `revision` only keys the cache."""
     import numpy as np
 
-    numbers, data = [], bytearray()
+    numbers = []
+    data = bytearray()
     with reading(path) as index:
         for number, vector in index.db.execute("SELECT * FROM vectors"):
             numbers.append(number)
