@@ -73,7 +73,7 @@ def create_app(settings: Settings) -> "App":
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, signal.raise_signal, signal.SIGTERM)
         ctx.lifecycle.start(changed, ctx.url)
-        app.add_task(ctx.watcher.run(), name="database watcher")
+        ctx.watcher.start()
         app.add_task(systemd.feed_watchdog(), name="watchdog")
         if ctx.daily_backups:
             ctx.daily_backups.start()
@@ -82,6 +82,7 @@ def create_app(settings: Settings) -> "App":
     async def end_jobs(_: App) -> None:
         systemd.notify("STOPPING=1")
         await ctx.end_answers()
+        ctx.watcher.stop()
 
     @app.after_server_stop
     async def free_models(_: App) -> None:

@@ -8,7 +8,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
@@ -19,7 +19,7 @@ T = TypeVar("T")
 _Calls = SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]  # None ends the thread.
 
 
-class OwnThread:
+class OwnThread(Executor):
     """Runs calls in order. The thread starts with the first call, and ends once this object is dropped."""
 
     def __init__(self) -> None:
@@ -29,12 +29,15 @@ class OwnThread:
 
     def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
         """Cancelling the future drops a call that has not begun."""
+        return asyncio.get_running_loop().run_in_executor(self, partial(function, *args, **kwargs))
+
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         if not self._started:
             threading.Thread(target=_serve, args=(self._calls,), daemon=True).start()
             self._started = True
         result: Future[T] = Future()
         self._calls.put((result, partial(function, *args, **kwargs)))
-        return asyncio.wrap_future(result)
+        return result
 
 
 async def in_own_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

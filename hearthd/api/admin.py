@@ -220,7 +220,11 @@ def _base_for(request: Request, assistant: str, model: str) -> Entry:
 def _picked_libraries(request: Request, names: list[str]) -> dict[str, str]:
     """The ids of the libraries that the admin sees under these names."""
     visible = request.app.ctx.libraries.open_to(request.caller)
-    return {folded(name): library.id for name in names if (library := assistants.best_named(name, visible))}
+    return {
+        folded(name): library.id
+        for name in names
+        if (library := assistants.best_named(name, visible, [request.caller.person.id]))
+    }
 
 
 async def work(request: Request) -> HTTPResponse:

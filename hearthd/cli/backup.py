@@ -48,6 +48,7 @@ def restore(settings: Settings, args: argparse.Namespace) -> None:
     after = backup.working_keys(database.path) or {}
     if added := [name for key, name in after.items() if key not in (before or {})]:
         print(f"These keys now work here: {', '.join(added)}. Revoke any that should not.")
+    print("Each person's rules are now as in the backup. `person list` shows them.")
     saved = catalog.read(database.prepare()).models
     missing = {model.source: name for name, model in reversed(saved.items()) if not model.path.exists()}
     if missing:

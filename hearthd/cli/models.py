@@ -80,6 +80,10 @@ class _View:
         entries = [catalog.with_library_ids(entry, saved) for entry in self.entries]
         return {entry.name: assistants.notices(entry, libraries) for entry in entries}
 
+    def copy_libraries(self, original: Entry, name: str) -> None:
+        ids = catalog.with_library_ids(original, catalog.read(self._database)).library_ids
+        assistants.bind_libraries(self._database, name, ids)
+
     def named(self, name: str) -> Entry:
         for entry in self.entries:
             if catalog.normal(entry.name) == catalog.normal(name):
@@ -115,6 +119,8 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
                 raise HearthError("stopped. The same command goes on from here.") from None
     entry = catalog_edit.with_options(Entry(file, source), own | wanted, f"{{}} of {file.name}")
     entry = catalog.renamed(entry, name or view.name_for(entry))
+    if known:
+        view.copy_libraries(known, entry.name)
     info = view.put(entry, catalog.hub_repository(source), must_see="projector" in wanted)
     view.refresh()
     print(f"Added {entry.name} ({entry.kind}, {in_words(file.size)}): {plan_in_words(info.plan)}.")

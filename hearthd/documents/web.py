@@ -46,14 +46,13 @@ async def search_web(address: str, question: str) -> list[tuple[str, str, str]]:
 
 async def _fetch(url: httpx2.URL) -> tuple[int, bytes]:
     """The status, and as much of the body as any true answer has."""
+    request = httpx2.Request("GET", url, headers={"Accept-Encoding": "identity"})
     body = b""
-    # A proxy that the environment names is for downloads, and must not see people's questions.
-    async with (
-        httpx2.AsyncClient(trust_env=False, timeout=None, verify=ssl.create_default_context()) as client,
-        client.stream("GET", url, headers={"accept-encoding": "identity"}) as response,
-    ):
+    # A bare transport follows no redirect, and uses no proxy that the environment names for downloads.
+    async with httpx2.AsyncHTTPTransport(verify=ssl.create_default_context()) as transport:
+        response = await transport.handle_async_request(request)
         async for chunk in response.aiter_raw():
             body += chunk
             if len(body) > _REPLY_BYTES:
                 break
-        return response.status_code, body
+    return response.status_code, body

@@ -81,7 +81,10 @@ class ModelHost:
     def find(self, name: str) -> Model | None:
         """As `named`, for a request."""
         self._check_ready()
-        return self.named(name) if name else None
+        model = self.named(name) if name else None
+        if model and self._was_assistant(name) and not model.entry.is_assistant:
+            return None  # It only has a similar name or source.
+        return model
 
     def choose(self, name: object, kind: str) -> Model:
         """The model that a request names. Many apps send a name of their own, which gets the default."""
@@ -89,8 +92,9 @@ class ModelHost:
         model = self.find(name)
         if model and model.kind == kind:
             return model
-        was_assistant = kind == "chat" and normal(name) in self._assistant_names
-        if was_assistant or (name and self.settings.strict_models):
+        # A request may leave a name's tag out.
+        is_reserved = any(normal(name) in (each, each.partition(":")[0]) for each in self._assistant_names)
+        if (is_reserved and kind == "chat") or (name and self.settings.strict_models):
             raise self.not_found(name, kind)
         if not (default := self.defaults.get(kind)):
             noun, example = KINDS[kind].noun.partition(" ")[2], KINDS[kind].example
@@ -105,8 +109,7 @@ class ModelHost:
 
     def reserve_names(self, assistants: list[str]) -> None:
         """Once an assistant has gone, the default must not answer in its name and without its prompt."""
-        without_tags = [name.partition(":")[0] for name in assistants]
-        self._assistant_names = {*assistants, *without_tags}
+        self._assistant_names = set(assistants)
 
     def not_found(self, name: str, kind: str | None = None) -> HearthError:
         names = [model.name for model in self.in_order() if kind in (None, model.kind)]
@@ -225,6 +228,9 @@ class ModelHost:
     async def wait_stopped(self) -> None:
         await asyncio.gather(*(supervisor.wait_stopped() for supervisor in self.supervisors))
         await self._describer.wait(_LISTING_PATIENCE_SECONDS)
+
+    def _was_assistant(self, name: str) -> bool:
+        return normal(name) in self._assistant_names and normal(name) not in self._models
 
     def _check_ready(self) -> None:
         self.check_running()

@@ -5,24 +5,34 @@ a library of any name. So each name is bound to one library's id.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from hearthd.errors import HearthError
 from hearthd.models.catalog import Entry, changing, normal
 from hearthd.store.catalog import SavedCatalog
 from hearthd.store.database import Database
-from hearthd.store.libraries import Library, LibraryStore
+from hearthd.store.keys import read_keys
+from hearthd.store.libraries import Library, read_libraries
 from hearthd.store.names import folded
 
 
 def record(database: Database, entries: Sequence[Entry], saved: SavedCatalog) -> None:
-    """Notes new assistants and binds their new libraries, in `saved` and in the database."""
-    assistants = [entry for entry in entries if entry.is_assistant]
-    libraries = LibraryStore(database).every() if assistants else []
-    if _add_new(saved, assistants, libraries):
-        # On a full disk, they are noted again at the next change.
+    """Notes which names are assistants' and binds their new libraries, in `saved` and in the database."""
+    with database.reading() as db:
+        libraries = read_libraries(db)
+        admins = {key.person for key in read_keys(db) if key.admin and not key.revoked}
+
+    def update(catalog: SavedCatalog) -> None:
+        _note_names(catalog, entries)
+        for entry in entries:
+            _bind_new_libraries(catalog, entry, libraries, admins)
+
+    before = saved.model_copy(deep=True)
+    update(saved)
+    if saved != before:
+        # On a full disk, all this is noted again at the next change.
         with contextlib.suppress(HearthError), changing(database) as stored:
-            _add_new(stored, assistants, libraries)
+            update(stored)
 
 
 def bind_libraries(database: Database, assistant: str, ids: Mapping[str, str]) -> None:
@@ -55,24 +65,36 @@ def notices(entry: Entry, libraries: Sequence[Library]) -> list[str]:
     return found
 
 
-def best_named(name: str, libraries: Sequence[Library]) -> Library | None:
-    """Of those with that name: a shared one before a private one, a folder before uploads, and the oldest."""
-    named = [library for library in libraries if folded(library.name) == folded(name)]
-    return min(named, key=lambda each: (not each.shared, not each.folder, each.created), default=None)
+def best_named(name: str, libraries: Sequence[Library], admins: Collection[str] = ()) -> Library | None:
+    """Of those with that name, the one that the owner most likely means. `admins` are people's ids."""
+
+    def rank(library: Library) -> tuple[bool, bool, bool, float]:
+        is_the_owners = library.folder or library.person in admins
+        return not is_the_owners, not library.shared, not library.folder, library.created
+
+    return min(
+        (library for library in libraries if folded(library.name) == folded(name)), key=rank, default=None
+    )
 
 
-def _add_new(saved: SavedCatalog, assistants: Sequence[Entry], libraries: Sequence[Library]) -> bool:
-    """Returns whether anything was new."""
-    changed = False
-    for entry in assistants:
-        assistant = normal(entry.name)
-        if assistant not in saved.assistants:
-            saved.assistants.append(assistant)
-            changed = True
-        for name in entry.options.libraries:
-            ids = saved.library_ids.setdefault(assistant, {})
-            if folded(name) not in ids:
-                library = best_named(name, libraries)
-                ids[folded(name)] = library.id if library else ""
-                changed = True
-    return changed
+def _note_names(saved: SavedCatalog, entries: Sequence[Entry]) -> None:
+    assistants = {normal(entry.name) for entry in entries if entry.is_assistant}
+    plain_models = {normal(entry.name) for entry in entries if not entry.is_assistant}
+    saved.assistants = sorted({*saved.assistants, *assistants} - plain_models)
+
+
+def _bind_new_libraries(
+    saved: SavedCatalog, entry: Entry, libraries: Sequence[Library], admins: set[str]
+) -> None:
+    present = {library.id for library in libraries}
+    wanted = set(map(folded, entry.options.libraries))
+    # A library that is gone and has been taken off is forgotten, so that its name can be bound again.
+    earlier = saved.library_ids.pop(normal(entry.name), {})
+    ids = {
+        name: library_id for name, library_id in earlier.items() if name in wanted or library_id in present
+    }
+    for name in wanted - ids.keys():
+        library = best_named(name, libraries, admins)
+        ids[name] = library.id if library else ""
+    if ids:
+        saved.library_ids[normal(entry.name)] = ids

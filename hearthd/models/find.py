@@ -174,41 +174,48 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
         raise HearthError(f"{path} holds several models. Name one of them: {', '.join(several[:10])}.")
     if not names.models_among(listing) and (found := names.choose_voice(listing, source.tag, str(path))):
         return _local(Local(path / found), store, embedding, progress)
-    if not names.is_ready_whisper(listing) and (
-        chosen := names.choose_file(listing, source.tag, embedding=embedding, location=str(path))
-    ):
-        return checked(path / chosen, names.short_name(chosen))
     sources = [
         file
         for file in files
         if file.suffix in (".safetensors", ".json", ".jinja") or file.name == "model.bin"
     ]
-    has_weights = any(file.suffix in (".safetensors", ".bin") for file in sources)
     task = prepare.PrepareTask(Local(path.resolve(), source.tag), store, embedding, stamp(sources))
-    return _prepared(task, progress, weights_are_gone=not has_weights)
+    has_weights = any(file.suffix in (".safetensors", ".gguf") or file.name == "model.bin" for file in files)
+    if not has_weights and (converted := _made_earlier(task)):
+        return converted  # Deleting the weights to free the disk does not outdate their conversion.
+    if not names.is_ready_whisper(listing):
+        chosen = names.choose_file(listing, source.tag, embedding=embedding, location=str(path))
+        if chosen:
+            return checked(path / chosen, names.short_name(chosen))
+    return _prepared(task, progress)
 
 
-def _prepared(
-    task: prepare.PrepareTask, progress: ProgressCallback, *, weights_are_gone: bool = False
-) -> ModelFile:
-    """The file that `task` made last time if it is still sound, or else a new one.
-
-    Deleting a folder's weights to free the disk does not outdate their conversion.
-    """
-
-    def found(path: Path) -> ModelFile:
-        model = checked(path, re.sub(r"(?i)[-_.]gguf$", "", task.name))
-        # One repository holds many voices.
-        return replace(model, name=read_metadata(path)["general.name"]) if model.kind == "speech" else model
-
-    record = task.store / f"{task.name}-{digest(task.source, task.embedding)}.json"
-    known = read_json(record, prepare.VERSION)
-    if known.get("inputs") == task.inputs or (known and weights_are_gone):
-        with suppress(HearthError):
-            return found(relocated(Path(str(known.get("file"))), task.store))
+def _prepared(task: prepare.PrepareTask, progress: ProgressCallback) -> ModelFile:
+    """The file that `task` made last time if it is still sound and current, or else a new one."""
+    is_current = read_json(_record_of(task), prepare.VERSION).get("inputs") == task.inputs
+    if is_current and (model := _made_earlier(task)):
+        return model
     path = prepare.run(task, progress)
-    model = found(path)
-    _remember(record, prepare.VERSION, inputs=task.inputs, file=str(path))
+    model = _result_of(task, path)
+    _remember(_record_of(task), prepare.VERSION, inputs=task.inputs, file=str(path))
+    return model
+
+
+def _made_earlier(task: prepare.PrepareTask) -> ModelFile | None:
+    if file := read_json(_record_of(task), prepare.VERSION).get("file"):
+        with suppress(HearthError):
+            return _result_of(task, relocated(Path(str(file)), task.store))
+    return None
+
+
+def _record_of(task: prepare.PrepareTask) -> Path:
+    return task.store / f"{task.name}-{digest(task.source, task.embedding)}.json"
+
+
+def _result_of(task: prepare.PrepareTask, path: Path) -> ModelFile:
+    model = checked(path, re.sub(r"(?i)[-_.]gguf$", "", task.name))
+    if model.kind == "speech":  # One repository holds many voices.
+        return replace(model, name=read_metadata(path)["general.name"])
     return model
 
 

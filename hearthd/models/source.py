@@ -39,6 +39,10 @@ def parse(spec: str) -> Local | Remote:
     location, tag = _split_tag(spec)
     if path := _existing(location):
         return Local(path, tag)
+    if location.endswith(".safetensors") and (
+        config := _existing(str(Path(location).with_name("config.json")))
+    ):
+        return Local(config.parent, tag)  # The weights may have been deleted since they were converted.
     if hub := _HUB.match(spec):
         return _from_address(spec[hub.end() :])
     if "://" in spec:

@@ -38,11 +38,13 @@ class EmbedderNames:
         weights = self._weights_for(name)
         if not weights and len(self._saved) >= _MOST_NAMES and not is_own_name:
             raise self._host.not_found(name, "embedding")
-        if not weights or is_own_name:  # A file may have been replaced, which only loading it will show.
+        if not weights:
             return model
         for candidate in (model, *work.allowed_models.in_order()):
             if candidate.info.file.weights_id == weights:
                 return candidate
+        if is_own_name:
+            return model  # Its file may be missing or have been put back, which only loading it will show.
         raise _changed(name)
 
     async def confirm(self, name: str, model: Model) -> None:

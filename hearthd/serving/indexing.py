@@ -97,9 +97,7 @@ class Indexing:
         if (began := time.monotonic()) >= followed.scan_at:
             followed.scan_at = began + limits.SCAN_SECONDS * (1 if library.folder else 4)
             files = await asyncio.to_thread(self._files_of, library)
-            private = [
-                each.library.folder for each in self._followed if each.library.hides_folder_from(library)
-            ]
+            private = await asyncio.to_thread(self._store.hidden_from, library)
             followed.seen, waiting = await self._scanner.run(
                 indexer.scan, path, files, private, followed.seen
             )

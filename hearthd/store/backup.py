@@ -96,6 +96,7 @@ def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
         with database.locked() as old:
             with filling(copy) as db:
                 _keep_revocations(old, db)
+                _keep_restrictions(old, db)
             return replace_with(copy, database, old, "damaged" if _fault(old) else "before-restore")
 
 
@@ -176,6 +177,21 @@ def _keep_revocations(present: sqlite3.Connection, restored: sqlite3.Connection)
             # Release 1.2 forgot a revoked key when a later one took its name.
             later_keys = present.execute("SELECT name, created FROM keys").fetchall()
             restored.executemany("UPDATE keys SET revoked = 1 WHERE name = ? AND created < ?", later_keys)
+
+
+def _keep_restrictions(present: sqlite3.Connection, restored: sqlite3.Connection) -> None:
+    """A restore undoes no later expiry or PIN, and gives back no admin's rights or library's sharing."""
+    for select, update in (
+        ("SELECT hash FROM keys WHERE NOT admin", "UPDATE keys SET admin = 0 WHERE hash = ?"),
+        (
+            "SELECT expires, hash FROM keys WHERE expires NOT NULL",
+            "UPDATE keys SET expires = min(?1, coalesce(expires, ?1)) WHERE hash = ?2",
+        ),
+        ("SELECT pin, id FROM people WHERE pin != ''", "UPDATE people SET pin = ? WHERE id = ?"),
+        ("SELECT id FROM libraries WHERE NOT shared", "UPDATE libraries SET shared = 0 WHERE id = ?"),
+    ):
+        with suppress(sqlite3.Error):
+            restored.executemany(update, present.execute(select))
 
 
 def _copy_all(database: Database, copy: sqlite3.Connection, keep_going: Callable[[], None]) -> None:

@@ -74,12 +74,14 @@ class StoredMessage(BaseModel):
             elif source.library in open_libraries:
                 sources.append(replace(source, library="", file=""))
         search = self.search.model_copy(update={"libraries": [], "sources": sources})
+        reasoning = self.reasoning
         if len(sources) < len(self.search.sources):
+            reasoning = ""  # A thought often quotes its sources, and the sender may not have read it.
             search.problems = [
                 *search.problems,
                 "Passages from a private library were left out of this copy.",
             ]
-        return self.model_copy(update={"search": search})
+        return self.model_copy(update={"search": search, "reasoning": reasoning})
 
 
 @dataclass

@@ -38,7 +38,8 @@ class Library:
 
 
 def read_libraries(db: sqlite3.Connection) -> list[Library]:
-    return [Library(*row) for row in db.execute("SELECT * FROM libraries ORDER BY name COLLATE NOCASE")]
+    rows = db.execute("SELECT * FROM libraries WHERE name != '' ORDER BY name COLLATE NOCASE")
+    return [Library(*row) for row in rows]
 
 
 class LibraryStore:
@@ -49,6 +50,15 @@ class LibraryStore:
     def every(self) -> list[Library]:
         with self._database.reading() as db:
             return read_libraries(db)
+
+    def hidden_from(self, outer: Library) -> list[bytes]:
+        """The private folders that this library must leave out, even once their own library is removed."""
+        with self._database.reading() as db:
+            private = [library.folder for library in read_libraries(db) if library.hides_folder_from(outer)]
+            removed = db.execute(
+                "SELECT folder FROM libraries WHERE name = '' AND created > ?", (outer.created,)
+            )
+            return private + [folder for (folder,) in removed]
 
     def index_of(self, library: Library) -> Path:
         return self._indexes / f"{library.id}.db"
@@ -76,6 +86,10 @@ class LibraryStore:
         with self._database.removing() as db:
             db.execute("DELETE FROM uploads WHERE library = ?", (library.id,))
             db.execute("DELETE FROM libraries WHERE id = ?", (library.id,))
+            if any(map(library.hides_folder_from, read_libraries(db))):
+                # A row with no name keeps the folder out of the libraries that are there by now.
+                row = (library.id, library.folder, time.time())
+                db.execute("INSERT INTO libraries VALUES (?, '', NULL, 0, ?, ?)", row)
         self.drop_index(library.id)
 
     def drop_index(self, library_id: str) -> None:

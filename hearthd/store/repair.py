@@ -73,15 +73,11 @@ def _mend_people(db: sqlite3.Connection) -> list[str]:
     Their rules are lost, so they may use no model until the owner has set their hours.
     """
     (last,) = db.execute("SELECT coalesce(max(rowid), 0) FROM people").fetchone()
-    db.execute(
-        "INSERT OR IGNORE INTO people (id, name, created) SELECT person, name, created FROM keys WHERE "
-        "NOT revoked"
-    )
-    for table in ("chats", "libraries"):
-        db.execute(
-            "INSERT OR IGNORE INTO people (id, name, created) SELECT person, 'rescued ' || person, 0 "
-            f"FROM {table} WHERE person NOT NULL"
-        )
+    insert = "INSERT OR IGNORE INTO people (id, name, created)"
+    db.execute(f"{insert} SELECT person, name, created FROM keys WHERE NOT revoked")
+    # These have no key, or one whose name another person has.
+    for rows in ("keys WHERE NOT revoked", "chats", "libraries WHERE person NOT NULL"):
+        db.execute(f"{insert} SELECT person, 'rescued ' || person, 0 FROM {rows}")
     closed = json.dumps({"hours": [NOTHING]})
     db.execute("UPDATE people SET rules = ? WHERE rowid > ?", (closed, last))
     return [name for (name,) in db.execute("SELECT name FROM people WHERE rowid > ?", (last,))]

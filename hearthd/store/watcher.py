@@ -16,6 +16,7 @@ class DatabaseWatcher:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._followers: list[Follower] = []
+        self._next_poll: asyncio.TimerHandle | None = None
 
     def follow(self, what: str, read: Callable[[], Awaitable[None]]) -> "Follower":
         """`read` is called after each change. `what` names its subject in the log."""
@@ -23,11 +24,14 @@ class DatabaseWatcher:
         self._followers.append(follower)
         return follower
 
-    async def run(self) -> None:
-        while True:
-            for follower in self._followers:
-                follower.poll()
-            await asyncio.sleep(_POLL_SECONDS)
+    def start(self) -> None:
+        for follower in self._followers:
+            follower.poll()
+        self._next_poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self.start)
+
+    def stop(self) -> None:
+        if self._next_poll:
+            self._next_poll.cancel()
 
 
 class Follower:
@@ -39,12 +43,12 @@ class Follower:
         self._read = read
         self._reading: asyncio.Task[None] | None = None
         self._stamp: object = None  # The file's, when the last finished read began.
-        self._reads_at_stamp = 0
+        self._reads_at_stamp = 0  # Only those that succeeded.
         self._logged_error = ""
 
     def poll(self) -> None:
         # A second change within one tick of the file system's clock leaves the stamp as it was.
-        # So the data is read once more, a poll later.
+        # So the data is read once more, a poll later. A read that failed is tried again too.
         if self._stamp != self._database.stamp() or self._reads_at_stamp < 2:
             self._start_reading()
 
@@ -66,8 +70,10 @@ class Follower:
 
     async def _read_once(self) -> None:
         stamp = self._database.stamp()
+        reads = self._reads_at_stamp if stamp == self._stamp else 0
         try:
             await self._read()
+            reads += 1
             self._logged_error = ""
         except HearthError as error:
             if error.message != self._logged_error and error.code != "shutting_down":
@@ -75,7 +81,8 @@ class Follower:
             self._logged_error = error.message
         except Exception:
             log.exception("Reading the %s failed", self._what)
+            reads += 1  # A bug would only fail again.
         finally:
-            self._reads_at_stamp = self._reads_at_stamp + 1 if stamp == self._stamp else 1
+            self._reads_at_stamp = reads
             self._stamp = stamp
             self._reading = None

@@ -72,7 +72,7 @@ async function editPerson({ id, name, rules, pin }, server, refresh) {
     (model) => model.name,
   );
   const boxes = [...new Set([...served, ...rules.models])].map((each) =>
-    checkbox(each, "models", rules.models.includes(each), each),
+    checkbox(each === "none" ? "No model at all" : each, "models", rules.models.includes(each), each),
   );
   const room =
     rules.storage === null ? "" : `${+(rules.storage / 2 ** 20).toFixed(2)}M`.replace(/^1024M/, "1G");
@@ -97,7 +97,7 @@ async function editPerson({ id, name, rules, pin }, server, refresh) {
     ),
     el("h3", {}, "Only these models"),
     el("div", { className: "choices" }, ...boxes),
-    el("small", {}, "With none ticked, they may use them all."),
+    el("small", {}, "With nothing ticked, they may use them all."),
     searchesTheWeb && checkbox("May search the web", "web_search", rules.web_search),
     pin && checkbox("Take off their PIN, which they have forgotten", "no_pin", false),
   ];

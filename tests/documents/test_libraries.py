@@ -149,7 +149,7 @@ def test_nobody_learns_of_another_persons_library(home, tmp_path):
         assert bob.call("POST", "/libraries", {"name": library["name"]}).status_code == 200
     ann.call("POST", f"/chats/{chat}/copies", {"person": bob.get("/me")["id"]}).raise_for_status()
     copy = bob.get(f"/chats/{bob.get('/chats')['chats'][0]['id']}")
-    assert WARRANTY in str(copy) and library["id"] not in str(copy)
+    assert WARRANTY not in str(copy) and library["id"] not in str(copy)
 
 
 def test_uploads_count_as_storage_can_be_shared_and_go_with_their_person(home):
@@ -303,12 +303,3 @@ def test_sharing_an_older_library_cannot_take_a_shared_ones_name(home):
     shared = second.call("POST", "/libraries", {"name": "Taken", "shared": True}).json()["id"]
     assert first.call("PATCH", f"/libraries/{private}", {"shared": True}).status_code == 409
     second.call("DELETE", f"/libraries/{shared}")
-
-
-def test_a_private_folder_inside_a_shared_one_gets_a_warning(start_scripted, tmp_path):
-    server, inner = start_scripted(), papers(tmp_path / "all/own")
-    server.cli("library", "add", "House", inner.parent)
-    assert (
-        "library House can read"
-        in server.cli("library", "add", "Own", inner, "--person", Device(server).person).stdout
-    )

@@ -45,19 +45,20 @@ def test_a_turn_writes_only_its_new_blocks(tmp_path):
 
 
 def test_files_are_private_and_can_be_cleared(tmp_path):
-    folder = tmp_path / "cache"
+    folder = tmp_path / ("a" * 16)
     fill(folder, text(300))
     assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     rig = rig_on(folder)
-    assert clear(folder) > 0
+    assert clear(tmp_path) > 0
     job = rig.ask(text(300))
     assert (job.cached, job.tokens) == (0, continuation(text(300), 4))
 
 
 def test_one_recomputation_heals_a_cleared_cache(tmp_path):
-    fill(tmp_path, text(1000))
-    rig = rig_on(tmp_path, ram=0)
+    folder = tmp_path / ("a" * 16)
+    fill(folder, text(1000))
+    rig = rig_on(folder, ram=0)
     clear(tmp_path)
     assert [rig.ask(prompt).cached for prompt in (text(1000), [0, 0], text(1000))] == [0, 0, 999]
 

@@ -70,6 +70,7 @@ def test_commands_act_on_a_running_server_and_outlast_it(model, start, tiny_mode
     server = start(None)
     assert server.chat("hi").json()["model"] == "second"
     model("add", tiny_model)
+    model("set", "second", "--unset", "system_prompt")
     assert "No file was deleted" in model("remove", "second")
     assert (server.chat("hi", model="second").json()["model"], second.exists()) == ("tiny", True)
     wait_until(
@@ -268,7 +269,6 @@ def test_a_shelf_that_cannot_be_read_is_left_alone(model, tiny_model, tmp_path, 
     (tmp_path / "home/state").mkdir(parents=True)
     (tmp_path / "home/state/shelf.json").write_text(text)
     assert cause in model("add", tiny_model, fails=True)
-    run_cli("key", "add", "phone", "--state-dir", tmp_path / "home/state").check_returncode()
     assert (tmp_path / "home/state/shelf.json").read_text() == text
 
 

@@ -110,7 +110,7 @@ def test_repair_names_the_people_who_lost_their_rules(tmp_path):
     database = Database(tmp_path).prepare()
     KeyStore(database).add("phone", "Child")
     zero_a_page_of(database.path, "people")
-    assert "and system prompt: phone." in run_cli("repair", "--state-dir", tmp_path).stdout
+    assert "and their PIN: phone." in run_cli("repair", "--state-dir", tmp_path).stdout
 
 
 def test_a_missing_file_is_not_taken_for_a_first_start_in_silence(tmp_path):

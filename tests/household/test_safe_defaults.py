@@ -13,8 +13,10 @@ from hearthd.models.find import find_model
 from hearthd.store import repair
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
+from hearthd.store.libraries import LibraryStore
+from hearthd.store.people import PeopleStore
 from tests.documents.conftest import QUICK
-from tests.documents.kit import found, indexed
+from tests.documents.kit import found, indexed, library_named
 from tests.documents.test_libraries import own_library
 from tests.harness import SCRIPTED_APP, Server, run_cli, wait_until
 from tests.household.kit import Device, new_id
@@ -69,6 +71,9 @@ def test_a_name_keeps_its_embedder(start_scripted, embedding_model, tmp_path):
     model("add", other, "--name", "a")
     model("default", "a")
     assert [ask(name) for name in ("ada-002", "", "a new app's")] == ["b", "b", "a"]
+    model("add", other, "--name", "ada-002")
+    assert ask("ada-002") == "b"
+    model("remove", "ada-002")
     model("remove", "b")
     server.stop()
     server = start_scripted(name="home")
@@ -89,6 +94,8 @@ def test_a_removed_assistant_is_not_found(home):
     assert home.chat("hi", model="tutor:latest").json()["model"] == "Tutor"
     admin.call("DELETE", "/api/delete", {"model": "Tutor"}).raise_for_status()
     assert code_of(home.chat("hi", model="tutor:latest")) == (404, "model_not_found")
+    admin.call("POST", "/api/copy", {"source": "tiny", "destination": "tutor:4b"}).raise_for_status()
+    assert code_of(home.chat("hi", model="tutor")) == (404, "model_not_found")
     assert home.chat("hi", model="gpt-4").json()["model"] == "tiny"
 
 
@@ -153,6 +160,12 @@ def test_a_private_folder_inside_a_shared_one_is_only_its_persons(home, tmp_path
     assert "leaves out" in home.cli("library", "add", *commands[shared_first]).stdout
     assert found(ann, indexed(ann, own, 1 if inner == "ann" else 2), "heron")
     assert not found(bob, indexed(bob, house, 1 if inner == "ann" else 0), "heron")
+    if inner == "ann":
+        home.cli("library", "remove", own).check_returncode()
+        wait_until(lambda: not library_named(ann, own))
+        (tmp_path / "new.txt").write_text("The roof was mended.")
+        wait_until(lambda: found(bob, library_named(bob, house), "roof"))
+        assert not found(bob, indexed(bob, house, 2), "heron")
 
 
 @pytest.mark.parametrize("afterwards", ["nothing", "its name is reused", "as release 1.2 reused it"])
@@ -179,6 +192,30 @@ def test_a_revoked_key_stays_revoked_after_a_restore(tmp_path, afterwards):
     assert [key.name for key in keys.all_keys() if not key.revoked] == ["tablet"]
 
 
+def test_a_restore_gives_back_nothing_that_was_taken_away(tmp_path):
+    database = Database(tmp_path / "state").prepare()
+    keys, people, libraries = KeyStore(database), PeopleStore(database), LibraryStore(database)
+    person = keys.add("phone", admin=True).person
+    library = libraries.add("Diary", person.id, shared=True)
+    run_cli("backup", tmp_path / "old.db", "--state-dir", tmp_path / "state").check_returncode()
+    keys.change("phone", {"admin": False, "expires": 1e9})
+    people.set_pin(person, "a hash")
+    libraries.change(library, "Diary", shared=False)
+    run_cli("restore", tmp_path / "old.db", "--state-dir", tmp_path / "state").check_returncode()
+    [key] = keys.all_keys()
+    assert (key.admin, key.expired, people.named("phone").pin) == (False, True, "a hash")
+    assert not libraries.every()[0].shared
+
+
+def test_a_library_name_that_two_people_use_is_bound_to_the_admins(home):
+    admin, child = Device(home, "--admin"), Device(home)
+    name = own_library(admin, {"rules.txt": b"Bedtime is at eight."})["name"]
+    own_library(child, {"rules.txt": b"Bedtime is never."}, name=name, shared=True)
+    home.cli("model", "add", "tiny", "--name", "Sitter", "--library", name).check_returncode()
+    sources = admin.ask(new_id(), "When is bedtime?", model="Sitter")["search"]["sources"]
+    assert [source["text"] for source in sources] == ["Bedtime is at eight."]
+
+
 def test_a_person_whose_rules_were_lost_can_use_nothing_until_they_are_set(start_scripted):
     server = start_scripted()
     server.say("Yes.")
@@ -194,13 +231,13 @@ def test_a_person_whose_rules_were_lost_can_use_nothing_until_they_are_set(start
 def test_a_folders_conversion_outlasts_its_safetensors(tmp_path):
     write_checkpoint(tmp_path / "mine")
 
-    def find():
+    def find(name):
         places = {"cache_dir": tmp_path / "cache", "state_dir": tmp_path}
-        return find_model(str(tmp_path / "mine"), **places, progress=lambda _: None)
+        return find_model(str(tmp_path / name), **places, progress=lambda _: None)
 
-    converted = find()
+    converted = find("mine")
     (tmp_path / "mine/model.safetensors").unlink()
-    assert find() == converted
+    assert find("mine") == find("mine/model.safetensors") == converted
 
 
 def test_a_share_that_stalls_holds_up_no_key_chat_or_shutdown(start_scripted, tiny_model, tmp_path):

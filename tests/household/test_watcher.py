@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from hearthd.errors import HearthError
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
 from hearthd.store.watcher import DatabaseWatcher
@@ -44,8 +45,27 @@ def test_a_follower_that_is_stuck_delays_no_other(tmp_path):
 
         watcher.follow("models", asyncio.Event().wait)
         watcher.follow("keys", read_keys)
-        running = asyncio.create_task(watcher.run())
+        watcher.start()
         assert await asyncio.wait_for(keys_were_read.wait(), 30)
-        running.cancel()
+        watcher.stop()
+
+    asyncio.run(main())
+
+
+def test_a_read_that_fails_is_tried_until_it_succeeds(tmp_path):
+    async def main():
+        failures = [HearthError("The disk is busy.")] * 3
+        succeeded = asyncio.Event()
+
+        async def read():
+            if failures:
+                raise failures.pop()
+            succeeded.set()
+
+        follower = DatabaseWatcher(Database(tmp_path).prepare()).follow("keys", read)
+        for _ in range(4):
+            follower.poll()
+            await asyncio.sleep(0)
+        assert succeeded.is_set()
 
     asyncio.run(main())

@@ -149,7 +149,7 @@ def test_a_process_that_stands_still_is_killed_at_the_timeout(run, fake, work):
         else:
             assert await answer(model) == "model_crashed"
         assert 300 <= now() - started < 303
-        assert "made no progress" in model.failure
+        assert "made no progress" in model.failure.message
 
     run(scenario)
 

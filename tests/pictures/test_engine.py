@@ -174,17 +174,17 @@ def test_drafters_change_no_answer_about_a_picture_across_a_cancel_and_a_restart
     def answer(*turns, drafts):
         """Each call is a new start, with the cache that the last one saved."""
         runner = open_runner(path, drafts=drafts, **options)
-        runner.costs, seeing, offers = FLAT, Setup(runner.context.model, eyes), []
+        runner.costs, seeing, proposals = FLAT, Setup(runner.context.model, eyes), []
         rig = Rig(runner, drafts=drafts, folder=tmp_path / f"cache-{drafts}", ram=0)
         cancelled = seeing.submit(rig, "another 1", length=200)
         rig.until(lambda: len(cancelled.tokens) > 5)
         rig.scheduler.finish(cancelled.job, "cancelled")
         if drafts:
-            offer = runner.drafter.offer
-            runner.drafter.offer = lambda chat: offers.append(offer(chat)) or offers[-1]
+            propose = runner.drafter.propose
+            runner.drafter.propose = lambda chat: proposals.append(propose(chat)) or proposals[-1]
         watched = seeing.submit(rig, *turns, length=40)
         rig.settle()
-        assert not drafts or (offers[-1] and rig.stats.drafted_tokens > 10)
+        assert not drafts or (proposals[-1] and rig.stats.drafted_tokens > 10)
         rig.close()
         return watched.tokens, watched.cached > 50
 

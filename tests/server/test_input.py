@@ -3,13 +3,13 @@
 import contextlib
 import json
 import socket
-import time
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from hearthd import limits
-from tests.harness import KEY, user
+from tests.harness import KEY, user, wait_until
 
 BODY = {"messages": user("héllo"), "max_tokens": 5, "temperature": 0}
 TEXT = json.dumps(BODY, ensure_ascii=False)
@@ -183,7 +183,8 @@ def test_a_stalled_reader_is_dropped_and_holds_nobody_up(impatient):
         assert impatient.chat("other").status_code == 200
         impatient.wait_idle()
         assert impatient.chat("other", stream=True, max_tokens=2000).status_code == 200
-        time.sleep(1)
+        server, port = psutil.Process(impatient.process.pid), sock.getsockname()[1]
+        wait_until(lambda: all(port not in each.raddr for each in server.net_connections("tcp")))
         received = b""
         with contextlib.suppress(ConnectionResetError):
             while data := sock.recv(1 << 20):

@@ -4,7 +4,6 @@ import re
 import sqlite3
 import stat
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from hashlib import sha256
@@ -93,7 +92,6 @@ def test_limits_give_429_with_retry_after(start_scripted):
         }.items()
     }
     keys = {name: {"authorization": f"Bearer {secret}"} for name, secret in keys.items()}
-    time.sleep(1.05)
     for name in ("rate", "tokens"):
         replies = [server.chat("hi", keys[name]) for _ in range(3)]
         assert [reply.status_code for reply in replies] == [200, 200, 429]
@@ -148,7 +146,7 @@ def test_one_keys_large_texts_do_not_queue_another_behind_them(start_server, tin
 def test_a_locked_database_does_not_stop_requests(tiny_server):
     with closing(sqlite3.connect(tiny_server.state_dir / "hearthd.db")) as db:
         db.execute("BEGIN EXCLUSIVE")
-        time.sleep(1.05)
+        os.utime(tiny_server.state_dir / "hearthd.db")  # So that the server tries to read its keys.
         assert tiny_server.http.get("/v1/models", timeout=8).status_code == 200
 
 

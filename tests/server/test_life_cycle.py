@@ -88,7 +88,7 @@ def test_a_disconnect_stops_an_answer_and_a_queued_request(start_scripted, strea
     server.wait_idle()
     assert server.metric("completion_tokens_total") <= written + 2
     assert server.metric("prompt_tokens_total") == 21
-    assert server.metric("requests_total", outcome="cancelled") == 2
+    wait_until(lambda: server.metric("requests_total", outcome="cancelled") == 2)
 
 
 def test_a_question_overtakes_a_paste_and_a_disconnect_stops_the_reading(server):

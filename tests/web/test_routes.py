@@ -87,8 +87,9 @@ def test_files_and_markdown_work_from_a_zip(tmp_path):
 import asyncio, sys
 sys.path.insert(0, "app.zip")
 from hearthd.api import page
+from hearthd.markdown.renderer import Renderer
 assert "app.zip" in page.__file__ and "main.js" in page._files()
-print(asyncio.run(page.Renderer().render("*zipped*")), "markdown_it" in sys.modules)
+print(asyncio.run(Renderer().render("*zipped*")), "markdown_it" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert "<em>zipped</em>" in result.stdout and result.stdout.endswith("False\n"), result.stderr

@@ -149,7 +149,7 @@ class GenerateBody(Common):
         # The parts alternate between literal text and placeholders' names. The answer begins at .Response.
         parts = _PLACEHOLDER.split(template)
         if "Response" in parts[1::2]:
-            parts = parts[: parts.index("Response")]
+            parts = parts[: 2 * parts[1::2].index("Response") + 1]
         literals = parts[::2]
         placeholders = parts[1::2]
         if any("{{" in text for text in literals):
