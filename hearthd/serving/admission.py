@@ -24,7 +24,7 @@ _MINUTE = 60.0
 
 
 def rate_limit_wait(recent: deque[float], limit: int) -> float:
-    """The seconds until the last minute has fewer than `limit` events. It forgets older ones."""
+    """The seconds until the last minute has fewer than `limit` events. Older events leave `recent`."""
     now = time.monotonic()
     while recent and recent[0] <= now - _MINUTE:
         recent.popleft()
@@ -70,7 +70,7 @@ class Admission:
 
     def _count_request(self, work: Work) -> None:
         for account in work.accounts:
-            rate_limit_wait(self._recent[account], 1)  # This forgets those of over a minute ago.
+            rate_limit_wait(self._recent[account], 1)  # Called only to drop requests over a minute old.
             self._recent[account].append(work.admitted_at)
 
     def _released(self, work: Work) -> None:
@@ -89,18 +89,23 @@ class Admission:
             raise busy()
 
     def _check_rate(self, work: Work) -> None:
-        for account, own, who in work.limits():
-            if own.max_parallel and self.in_flight.running_for(account) >= own.max_parallel:
-                message = f"{who} may run {own.max_parallel} at once. Wait for a request to end."
+        for account, quota, who in work.limits():
+            if quota.max_parallel and self.in_flight.running_for(account) >= quota.max_parallel:
+                message = f"{who} may run {quota.max_parallel} at once. Wait for a request to end."
                 raise too_many(message, "max_parallel", 1)
-            if own.requests_per_minute and (
-                wait := rate_limit_wait(self._recent[account], own.requests_per_minute)
-            ):
-                message = f"{who} may make {own.requests_per_minute} requests a minute. Wait a little."
+            if not quota.requests_per_minute:
+                continue
+            if wait := rate_limit_wait(self._recent[account], quota.requests_per_minute):
+                message = f"{who} may make {quota.requests_per_minute} requests a minute. Wait a little."
                 raise too_many(message, "requests_per_minute", wait)
 
     def _places(self, purpose: Purpose) -> float:
+        if purpose == "other":
+            return math.inf
         if purpose != "answer":
-            return math.inf if purpose == "other" else limits.SMALL_REQUESTS
-        loaded = [each.granted for each in self._host.supervisors if each.granted and each.kind.generates]
-        return max(1, sum(plan.parallel for plan in loaded)) + self._host.settings.queue
+            return limits.SMALL_REQUESTS
+        slots = 0
+        for supervisor in self._host.supervisors:
+            if supervisor.granted and supervisor.kind.generates:
+                slots += supervisor.granted.parallel
+        return max(1, slots) + self._host.settings.queue

@@ -14,7 +14,7 @@ from hearthd.store.people import Person
 class Caller:
     key: Key
     person: Person
-    # Trusted without a key. An address is not an identity, so it gets no stored chats.
+    # Trusted without a key. An address is not an identity, so such a caller gets no stored chats.
     by_address: bool = False
     locked: bool = False  # Their PIN is needed for this request, and has not been given.
 
@@ -61,11 +61,11 @@ class AllowedModels:
         return model
 
     def choose(self, name: object, kind: str) -> Model:
-        """A name that gets the default gets the first allowed model, if the default is not one."""
+        """If the name leads to the default and that is not allowed, the first allowed model stands in."""
         model = self._host.choose(name, kind)
         if self.allows(model):
             return model
-        stand_in = next((each for each in self.in_order() if each.kind == kind), None)
+        stand_in = next((other for other in self.in_order() if other.kind == kind), None)
         if not stand_in or (isinstance(name, str) and self._host.find(name) is model):
             raise self._refusal(model.name)
         return stand_in

@@ -13,7 +13,7 @@ from hearthd.serving.work import Work
 
 _IDLE_SECONDS = 5
 _REMEMBERED_CHARACTERS = 4 << 20
-_ENTRY_CHARACTERS = 4096  # So that empty ones count too.
+_ENTRY_CHARACTERS = 4096  # Added to each document's size, so that empty documents count too.
 
 _Key = tuple[str, bytes]  # A person, and a file's digest.
 
@@ -28,21 +28,23 @@ class DocumentReader:
     async def read(self, work: Work, data: bytes, name: str, *, remember: bool) -> Document:
         """`remember` is for apps, which send a chat's files again with each turn."""
         person = work.caller.person.id
-        key = person, await asyncio.to_thread(lambda: hashlib.sha256(data).digest() + name.encode())
+        digest = await asyncio.to_thread(lambda: hashlib.sha256(data).digest() + name.encode())
+        key = (person, digest)
         decoder = self._decoder_of(person)
-        if not (document := self._known.get(key)) and is_recording(data):
+        document = self._known.get(key)
+        if not document and is_recording(data):
             from hearthd.serving.speech.transcription import read_voice_note
 
             document = await read_voice_note(work, data, self._scratch_folder)
-            remember &= not document.problem  # The owner may add the model that was lacking.
+            if document.problem:
+                remember = False  # The owner may add the model that was lacking.
         elif not document:
-            # One at a time, or a person who cancels could queue up files without end.
-            while key not in self._reading and (own := [each for each in self._reading if each[0] == person]):
-                await asyncio.wait([self._reading[own[0]]])
+            await self._wait_for_other_files(key)
             if key not in self._reading:
                 self._reading[key] = asyncio.create_task(self._decode(decoder, key, data, name))
             document = await asyncio.shield(self._reading[key])
-        if remember and self._decoders.get(person) is decoder and _size_of(document) <= self._known.maxsize:
+        was_forgotten = self._decoders.get(person) is not decoder
+        if remember and not was_forgotten and _size_of(document) <= self._known.maxsize:
             self._known[key] = document
         return document
 
@@ -55,8 +57,17 @@ class DocumentReader:
     async def close(self) -> None:
         await asyncio.gather(*map(self.forget, list(self._decoders)))
 
+    async def _wait_for_other_files(self, key: _Key) -> None:
+        """A person's files are read one at a time, or cancelled requests could queue up files without end."""
+        person, _ = key
+        while key not in self._reading:
+            running = [task for (owner, _), task in self._reading.items() if owner == person]
+            if not running:
+                return
+            await asyncio.wait([running[0]])
+
     def _decoder_of(self, person: str) -> Helper:
-        """Its process starts only when it is used."""
+        """A decoder's process starts only when the decoder is used."""
         from hearthd.documents import decoder
 
         new = Helper(decoder.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=_IDLE_SECONDS)
@@ -68,7 +79,8 @@ class DocumentReader:
         try:
             return await helper.run(decoder.read_document, data, name)
         except HelperEndedError:
-            if key[0] not in self._decoders:  # It was closed, which is no fault of the file's.
+            person, _ = key
+            if person not in self._decoders:  # The decoder was closed, so the file is not at fault.
                 raise shutting_down() from None
             return Document(problem=decoder.CRASHED)
         finally:

@@ -44,11 +44,11 @@ class EmbedderNames:
             if candidate.info.file.weights_id == weights:
                 return candidate
         if is_own_name:
-            return model  # Its file may be missing or have been put back, which only loading it will show.
+            return model  # The model's file may be missing or restored, which only loading will show.
         raise _changed(name)
 
     async def confirm(self, name: str, model: Model) -> None:
-        """Call it when the model has made the vectors, and before they are sent."""
+        """Ties the name to the model's weights. Call it after the vectors are made, before they are sent."""
         weights = model.info.file.weights_id
         if earlier := self._weights_for(name):
             if earlier != weights:

@@ -35,7 +35,8 @@ async def embed(
             raise HearthError(message, param="dimensions")
         for batch in await work.call_leased(model, client, inputs):
             operation = Embed(batch, dimensions, base64, work.requester.background)
-            yield await work.call_leased(model, client, operation), sum(map(len, batch))
+            vectors = await work.call_leased(model, client, operation)
+            yield vectors, sum(len(tokens) for tokens in batch)
 
 
 async def embed_for_app(
@@ -65,13 +66,16 @@ async def embed_for_search(work: Work, model: Model, inputs: BatchTexts) -> list
 
 
 def prefixes_of(model: Model) -> tuple[str, str]:
-    """For a question, and for a passage."""
+    """The prefixes that the model expects before a question and before a passage."""
     name = f"{model.entry.source} {model.entry.file.path.name}".lower().replace("_", "-")
-    return next(((one, other) for pattern, one, other in _PREFIXES if re.search(pattern, name)), ("", ""))
+    for pattern, query_prefix, passage_prefix in _PREFIXES:
+        if re.search(pattern, name):
+            return query_prefix, passage_prefix
+    return "", ""
 
 
 def from_0_to_1(model: Model, score: float) -> float:
     """A reranker's score. Qwen's is a probability already, and the others' are logits."""
     if str(model.info.metadata.get("general.architecture")).startswith("qwen"):
         return score
-    return (1 + math.tanh(score / 2)) / 2
+    return (1 + math.tanh(score / 2)) / 2  # The sigmoid, in a form that cannot overflow.

@@ -59,7 +59,7 @@ Update = Waiting | Delta | Choice
 
 
 class Generation:
-    """It is waiting for tokens and its model, then preparing its prompt, then running, and then ended."""
+    """A request's life: waiting for its token quota and its model, preparing its prompt, running, ended."""
 
     def __init__(
         self, work: Work, model: Model, request: GenerationRequest, scope: str, metrics: Metrics
@@ -98,7 +98,7 @@ class Generation:
         return round(later_tokens / max(self.usage.answer_seconds, 1e-3), 2)
 
     async def wait_for_start(self, patience: float | None) -> None:
-        """`patience` covers only the waiting state. Preparing is always waited for."""
+        """`patience` limits only the seconds in the waiting state. Preparing is always waited out."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await self._started.wait()
@@ -128,7 +128,8 @@ class Generation:
             if update is None:
                 yield self.waiting
                 continue
-            choice, event = self.choices[update.index], update.event
+            choice = self.choices[update.index]
+            event = update.event
             for piece in update.pieces:
                 choice.add(piece)
             token = event if isinstance(event, Logprob) else None
@@ -153,25 +154,29 @@ class Generation:
         return self.choices
 
     async def _run(self, request: GenerationRequest, scope: str, at_once: int) -> None:
-        work, model, requester = self._work, self.model, self._work.requester
+        work = self._work
+        model = self.model
+        requester = work.requester
         # First, so that a caller who is over the limit cannot make another model leave.
         await work.reserve_tokens(request.n * model.context)
         asked_at = self._loop.time()
         async with model.lease(requester) as client:
-            self.state, self.load_seconds = "preparing", self._loop.time() - asked_at
-            self._client, self._call_id = client, client.new_id()
-            prepared = self.prepared = await work.call_leased(
-                model, client, Prepare(request, scope), self._call_id
-            )
+            self.state = "preparing"
+            self.load_seconds = self._loop.time() - asked_at
+            self._client = client
+            self._call_id = client.new_id()
+            prepared = await work.call_leased(model, client, Prepare(request, scope), self._call_id)
+            self.prepared = prepared
             work.keep_tokens(prepared.prompt_tokens + request.n * prepared.max_tokens)
-            self.state, self.waiting = "running", Waiting(prompt_total=prepared.prompt_tokens)
+            self.state = "running"
+            self.waiting = Waiting(prompt_total=prepared.prompt_tokens)
             self.usage.prompt_tokens = prepared.prompt_tokens
             self._started.set()
             start = Start(requester.person_id, requester.background, at_once)
             await client.call(start, self._call_id, self._receive)
 
     def _end_the_rest(self, task: asyncio.Task[None]) -> None:
-        """For choices that the engine did not end: they never reached it, or its process has died."""
+        """Ends the choices that the engine did not: they never reached it, or its process has died."""
         failure = None if task.cancelled() else task.exception()
         error = for_the_user(failure) if failure else None
         if self.state in ("waiting", "preparing"):
@@ -184,9 +189,10 @@ class Generation:
     def _receive(self, update: ChoiceUpdate) -> None:
         """Runs even when the reader has gone, so that cancelled work is counted too."""
         self._inbox.put_nowait(update)
-        self._heard_at, self.tokens = self._loop.time(), max(self.tokens, update.usage.completion_tokens)
+        self._heard_at = self._loop.time()
+        self.tokens = max(self.tokens, update.usage.completion_tokens)
         self._unfinished[update.index] = update.usage
-        if isinstance(update.event, PrefillProgress) and not (update.index or self._endings):
+        if isinstance(update.event, PrefillProgress) and update.index == 0 and not self._endings:
             self.usage.cached_tokens = update.usage.cached_tokens
         if isinstance(update.event, Finished):
             self._endings.append(update.event)
@@ -200,22 +206,22 @@ class Generation:
         self.state = "ended"
         self._heartbeat.cancel()
         self._started.set()
-        last = next((ended for ended in self._endings if ended.error), self._endings[-1])
-        outcome = last.error.code if last.error else last.reason
+        ending = next((ended for ended in self._endings if ended.error), self._endings[-1])
+        outcome = ending.error.code if ending.error else ending.reason
         if not was_running:
             work.record_outcome(outcome)
             work.keep_tokens(0)
             return
-        # The choices share one prompt: it counts once, as the choice that computed it saw it.
-        first = max((ended.usage for ended in self._endings), key=lambda usage: usage.prefill_tokens)
+        # The choices share one prompt, so its usage comes from the choice that computed it.
+        prompt_usage = max((ended.usage for ended in self._endings), key=lambda usage: usage.prefill_tokens)
         self.usage = replace(
-            first,
+            prompt_usage,
             prompt_tokens=self.prepared.prompt_tokens,
             completion_tokens=sum(ended.usage.completion_tokens for ended in self._endings),
             answer_seconds=max(ended.usage.answer_seconds for ended in self._endings),
         )
         if work.purpose != "read-ahead":
-            self._metrics.observe(self.usage, last.reason)
+            self._metrics.observe(self.usage, ending.reason)
         work.record_outcome(outcome, self.usage)
         work.charge(self.usage)
 
@@ -227,12 +233,19 @@ class Generation:
         wait = self._heard_at + limits.HEARTBEAT_SECONDS - self._loop.time()
         if wait <= 0:
             self._inbox.put_nowait(None)
-        self._heartbeat = self._loop.call_later(wait if wait > 0 else limits.HEARTBEAT_SECONDS, self._beat)
+            wait = limits.HEARTBEAT_SECONDS
+        self._heartbeat = self._loop.call_later(wait, self._beat)
 
 
 def _ended(choice: Choice, event: Finished) -> Choice:
     if event.error:
         raise event.error
-    choice.stop_string, choice.reasoning_tokens = event.stop_string, event.reasoning_tokens
-    choice.finish = "length" if event.reason == "length" else "tool_calls" if event.called else "stop"
+    choice.stop_string = event.stop_string
+    choice.reasoning_tokens = event.reasoning_tokens
+    if event.reason == "length":
+        choice.finish = "length"
+    elif event.called:
+        choice.finish = "tool_calls"
+    else:
+        choice.finish = "stop"
     return choice

@@ -29,7 +29,7 @@ class Generator:
     async def generate(
         self, work: Work, model: Model, request: GenerationRequest, *, stream: bool, scope: str = ""
     ) -> AsyncIterator[Generation]:
-        """Refusals are raised on entry, unless a stream's model is slow to load. Leaving cancels it."""
+        """Entering raises any refusal, unless a stream's model loads slowly. Leaving cancels the answer."""
         request = await self._complete(work, model, request)
         generation = Generation(work, model, request, scope or work.caller.person.id, self._metrics)
         try:
@@ -75,5 +75,7 @@ def _under_system_prompt(request: GenerationRequest, fixed: str) -> GenerationRe
             "chat."
         )
         raise HearthError(message, status=403, code="fixed_system_prompt")
-    others = (replace(each, role="user") if each.role == "system" else each for each in request.messages)
-    return replace(request, messages=(Message("system", fixed), *others))
+    messages = [Message("system", fixed)]
+    for turn in request.messages:
+        messages.append(replace(turn, role="user") if turn.role == "system" else turn)
+    return replace(request, messages=tuple(messages))

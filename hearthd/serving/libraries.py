@@ -1,4 +1,4 @@
-"""The server's list of libraries. What indexes and searches them is loaded only once there is one."""
+"""The server's list of libraries. The code that indexes and searches is loaded only once a library exists."""
 
 import asyncio
 from collections import defaultdict
@@ -43,15 +43,16 @@ class Libraries:
         return Helper("hearthd.documents.search", seconds=120, idle_seconds=300)
 
     def open_to(self, caller: Caller) -> list[Library]:
-        """An address is not an identity, so a guest gets none."""
-        return [
-            each for each in self._every or () if not caller.by_address and each.is_open_to(caller.person.id)
-        ]
+        """An address is not an identity, so a guest gets no libraries."""
+        if caller.by_address:
+            return []
+        return [library for library in self._every or () if library.is_open_to(caller.person.id)]
 
     def find(self, caller: Caller, library_id: str) -> Library:
-        """Another person's is refused just as one that never was."""
-        if library := next((each for each in self.open_to(caller) if each.id == library_id), None):
-            return library
+        """Another person's library gets the same error as a library that does not exist."""
+        for library in self.open_to(caller):
+            if library.id == library_id:
+                return library
         raise not_found("library")
 
     def for_turn(
@@ -93,9 +94,11 @@ class Libraries:
 
     async def _reread(self) -> None:
         async with self._refreshing:
-            if (every := await asyncio.to_thread(self.store.every)) == self._every or self._host.stopping:
+            every = await asyncio.to_thread(self.store.every)
+            if every == self._every or self._host.stopping:
                 return
-            changed, self._every = set(every) ^ set(self._every or ()), every
+            changed = set(every) ^ set(self._every or ())
+            self._every = every
             if self._indexing:  # First, or it might write to an index that has just been removed.
                 await self._indexing.close()
             self._indexing = self._start_indexing(every) if every else None
@@ -108,7 +111,7 @@ class Libraries:
             self._indexing.wake()
 
     def check_indexes(self) -> None:
-        """After a search has failed. One that is damaged is made again."""
+        """Call it after a search has failed. A damaged index is then built again."""
         if self._indexing:
             self._indexing.check()
 

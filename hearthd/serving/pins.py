@@ -1,7 +1,7 @@
 """A person's PIN, which keeps others at a shared browser out of their account.
 
-Whoever is at a browser can read its storage. So for a person with a PIN it holds only a stand-in for their
-key, which does nothing without an unlock token. The PIN buys that token, and a switch of person drops it.
+Whoever is at a browser can read its storage. So the browser of a person with a PIN holds only a stand-in for
+their key, which does nothing without an unlock token. The PIN buys that token, and switching person drops it.
 """
 
 import hmac
@@ -13,7 +13,8 @@ from hearthd.store.keys import Key, hash_key
 from hearthd.store.people import Person
 
 _FREE_TRIES = 5
-_FIRST_WAIT, _LONGEST_WAIT = 60, 86400
+_FIRST_WAIT = 60
+_LONGEST_WAIT = 86400
 
 
 def hash_pin(pin: str, salt: str = "") -> str:
@@ -23,33 +24,39 @@ def hash_pin(pin: str, salt: str = "") -> str:
 
 
 def browser_secret(secret: str) -> str:
-    """The same for every browser, and the key cannot be had back from it."""
+    """The stand-in for a key. It is the same in every browser, and does not reveal the key."""
     return "hb-" + hash_key(f"browser {secret}")
 
 
 def unlock_token(person: Person, key: Key) -> str:
-    """It outlasts a restart, and ends when the PIN changes."""
+    """The token survives a restart, and stops working when the PIN changes."""
     return hmac.new(person.pin.encode(), key.hash.encode(), "sha256").hexdigest()
 
 
 def is_unlocked(person: Person, key: Key, token: str) -> bool:
-    return not person.pin or hmac.compare_digest(
-        token.encode(errors="replace"), unlock_token(person, key).encode()
-    )
+    if not person.pin:
+        return True
+    return hmac.compare_digest(token.encode(errors="replace"), unlock_token(person, key).encode())
 
 
 class PinTries:
-    """One person's, on all their devices together. After the first few, each wrong one doubles the wait."""
+    """One person's tries, on all their devices. After the first few, each wrong PIN doubles the wait."""
 
     def __init__(self) -> None:
-        self._against, self._wrong, self._next_at = "", 0, 0.0
+        self._pin_hash = ""  # The PIN that the tries were made against.
+        self._wrong = 0
+        self._next_at = 0.0
 
     def check(self, person: Person, pin: str) -> None:
-        if self._against != person.pin:
-            self._against, self._wrong, self._next_at = person.pin, 0, 0.0
-        if (wait := self._next_at - time.monotonic()) > 0:
+        if self._pin_hash != person.pin:
+            self._pin_hash = person.pin
+            self._wrong = 0
+            self._next_at = 0.0
+        wait = self._next_at - time.monotonic()
+        if wait > 0:
             minutes = int(wait // 60) + 1
-            message = f"Too many wrong PINs. Try again in {minutes} minute{'s' * (minutes > 1)}."
+            unit = "minutes" if minutes > 1 else "minute"
+            message = f"Too many wrong PINs. Try again in {minutes} {unit}."
             raise too_many(message, "too_many_wrong_pins", wait)
         if not person.pin or hmac.compare_digest(hash_pin(pin, person.pin.split()[0]), person.pin):
             self._wrong = 0

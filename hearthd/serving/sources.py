@@ -33,9 +33,12 @@ _BYTES_A_TOKEN = 4
 _CANDIDATES = 10
 _QUESTION_CHARACTERS = 1000
 _WEB_CHARACTERS = 600
+_LABEL_BYTES = 30  # What a source's label takes in the prompt, besides the source's name.
+_EARLIER_QUESTION_CHARACTERS = 300
 _LEAST_SCORE = 0.25
 _LEAST_RERANKED = 0.002
 _SHARE_OF_BEST = 0.6
+# Unrelated texts give an embedder's baseline similarity.
 _UNRELATED = ("The second movement opens with a slow theme for horns.", "Whisk two eggs into the flour.")
 
 # Told only to admit what the sources lack, a model refuses questions that need none.
@@ -61,7 +64,7 @@ def as_prompt(sources: Sequence[Source]) -> str:
 
 
 class SourceFinder:
-    """It imports what searches only when it is used."""
+    """The search modules are imported only when they are used."""
 
     def __init__(self, libraries: Libraries, host: ModelHost) -> None:
         self._libraries = libraries
@@ -74,8 +77,8 @@ class SourceFinder:
         self, work: Work, model: Model, request: GenerationRequest
     ) -> GenerationRequest:
         """For an app's request, which can have only its assistant's sources."""
-        turns = [at for at, message in enumerate(request.messages) if message.role == "user"]
-        questions = [request.messages[at].content.replace(PLACEHOLDER, "") for at in turns[-2:]]
+        turns = [index for index, message in enumerate(request.messages) if message.role == "user"]
+        questions = [request.messages[index].content.replace(PLACEHOLDER, "") for index in turns[-2:]]
         search = await self.find(work, model, questions, Search()) if questions else None
         if not search:
             return request
@@ -109,7 +112,7 @@ class SourceFinder:
             searches.append(self._in_libraries(work, libraries, queries))
         if asked.web and questions[-1].strip():
             searches.append(self._on_the_web(questions[-1], problems))
-        rankings = [ranking for found in await asyncio.gather(*searches) for ranking in found]
+        rankings = list(chain.from_iterable(await asyncio.gather(*searches)))
         tokens = min(_SOURCE_TOKENS, (model.context - tokens_taken) // 4)
         sources = await _fit_to_tokens(work, model, _interleaved(rankings), tokens)
         return asked.model_copy(update={"sources": sources, "problems": problems, "done": True})
@@ -129,9 +132,8 @@ class SourceFinder:
     async def _in_libraries(
         self, work: Work, libraries: Sequence[Library], queries: Sequence[str]
     ) -> list[list[Source]]:
-        return await self._relevant(
-            work, queries, await self._candidates(work, libraries, queries, _CANDIDATES)
-        )
+        candidates = await self._candidates(work, libraries, queries, _CANDIDATES)
+        return await self._relevant(work, queries, candidates)
 
     async def _in_documents(
         self,
@@ -168,7 +170,7 @@ class SourceFinder:
     async def _candidates(
         self, work: Work, libraries: Sequence[Library], texts: Sequence[str], count: int
     ) -> list[list[Source]]:
-        """By words and by vectors, or by words alone if there is no embedder or it fails."""
+        """Searches by words and by vectors, or by words alone if the embedder is missing or fails."""
         from hearthd.documents import search
 
         queries = [search.Query(text[:_QUESTION_CHARACTERS]) for text in texts]
@@ -198,7 +200,9 @@ class SourceFinder:
             reranked = await self._reranked(work, query, candidates)
             passages = reranked or candidates
             best = passages[0].score if passages else 0.0
-            least = max(_LEAST_RERANKED, best / 100) if reranked else max(_LEAST_SCORE, best * _SHARE_OF_BEST)
+            floor = _LEAST_RERANKED if reranked else _LEAST_SCORE
+            near_best = best / 100 if reranked else best * _SHARE_OF_BEST
+            least = max(floor, near_best)
             relevant.append([passage for passage in passages if passage.score >= least])
         return relevant
 
@@ -223,7 +227,7 @@ class SourceFinder:
     async def _run(
         self, function: Callable[..., list[list[Source]]], *arguments: object
     ) -> list[list[Source]]:
-        """In the process that searches."""
+        """Runs `function` in the search process."""
         try:
             return await self._libraries.searcher.run(function, *arguments)
         except (HelperEndedError, sqlite3.Error) as error:
@@ -240,7 +244,8 @@ def _queries(questions: Sequence[str]) -> list[str]:
     newest = questions[-1]
     if len(questions) == 1:
         return [newest]
-    return [newest, f"{questions[-2][-300:]} {newest}"]
+    earlier = questions[-2][-_EARLIER_QUESTION_CHARACTERS:]
+    return [newest, f"{earlier} {newest}"]
 
 
 def _interleaved(rankings: Sequence[list[Source]]) -> list[Source]:
@@ -261,10 +266,10 @@ async def _fit_to_tokens(work: Work, model: Model, sources: list[Source], tokens
 
 
 def _within(sources: list[Source], budget: int) -> list[Source]:
-    """The first always goes, cut short if need be. A text that two files share goes once."""
+    """The sources that fit `budget` bytes. The first is always kept, cut if need be. Repeats are dropped."""
     kept: dict[str, Source] = {}
     for source in sources:
-        size = len(source.text.encode()) + len(source.name) + 30
+        size = len(source.text.encode()) + len(source.name) + _LABEL_BYTES
         if not kept and size > budget:
             return [replace(source, text=source.text.encode()[:budget].decode(errors="ignore"))]
         if size <= budget and source.text not in kept:

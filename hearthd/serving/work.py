@@ -84,13 +84,13 @@ class Work:
         self.requester = Requester(caller.person.id, caller.key.background or purpose == "read-ahead")
         self.accounts = accounts_of(caller.key.name, caller.person.id)
         self.admitted_at = time.monotonic()
-        # What it has reserved.
+        # What the work has reserved.
         self.places = 1  # In the queue.
         self.running = 1  # Of the caller's max-parallel.
         self.memory = 0
         self.tokens = 0
-        self.calls: Counter[str] = Counter()  # Those that are in a model now, by the model's kind.
-        # How it went.
+        self.calls: Counter[str] = Counter()  # Calls that are running in a model, by the model's kind.
+        # How the work went.
         self.charged = False
         self.outcome = ""  # How its answer ended, for the log.
         self.usage: Usage | None = None
@@ -99,9 +99,8 @@ class Work:
         self._in_flight = in_flight
         self._ledger = ledger
         self._closed = False
-        self._outlasted: set[asyncio.Future[Any]] = (
-            set()
-        )  # It is released after close(), once these are done.
+        # The work is released after close(), once these futures have finished.
+        self._outlasted: set[asyncio.Future[Any]] = set()
         self._on_release: Callable[[], None] | None = None
         self._on_abort: Callable[[], None] | None = None
         self._progress: Callable[[], dict[str, Any]] | None = None
@@ -138,9 +137,8 @@ class Work:
 
         def may_go() -> bool:
             self.raise_if_aborted()
-            return (
-                sum(other.calls[model.kind] for other in self._in_flight if self.waits_for(other)) < at_once
-            )
+            running = sum(other.calls[model.kind] for other in self._in_flight if self.waits_for(other))
+            return running < at_once
 
         def done(result: asyncio.Future[T]) -> None:
             self.calls[model.kind] -= 1
@@ -163,20 +161,22 @@ class Work:
         return replace(self.requester, urgent=urgent and not self.requester.background)
 
     async def wait_for_turn(self, at_once: int) -> None:
-        """Among the person's own work of this purpose."""
+        """Waits until fewer than `at_once` of the person's earlier works of this purpose are in flight."""
 
         def may_go() -> bool:
             self.raise_if_aborted()
-            alike = (each for each in self._in_flight if each.purpose == self.purpose)
-            return (
-                sum(self.same_person(each) and each.admitted_at < self.admitted_at for each in alike)
-                < at_once
-            )
+            alike = [
+                other
+                for other in self._in_flight
+                if other.purpose == self.purpose and self.same_person(other)
+            ]
+            ahead = sum(other.admitted_at < self.admitted_at for other in alike)
+            return ahead < at_once
 
         await self._in_flight.until(may_go)
 
     def outlast(self, future: asyncio.Future[Any]) -> None:
-        """Its reservations hold until this is done, even if the caller has left."""
+        """Keeps the work's reservations until `future` is done, even if the caller has left."""
         self._outlasted.add(future)
         future.add_done_callback(self._finished)
 
@@ -203,29 +203,33 @@ class Work:
         return self.same_person(other) and (other.purpose != "read-ahead" or self.purpose == "read-ahead")
 
     def limits(self) -> Iterator[tuple[Account, Key | Limits, str]]:
-        yield self.accounts[0], self.caller.key, "This key"
-        yield self.accounts[1], self.caller.person.rules, self.caller.person.name
+        """The key's limits and then the person's, each with its account and its name for messages."""
+        key_account, person_account = self.accounts
+        yield key_account, self.caller.key, "This key"
+        yield person_account, self.caller.person.rules, self.caller.person.name
 
     def check_tokens(self) -> None:
         self.raise_if_aborted()
         ledger = self._ledger
-        for account, own, who in self.limits():
+        for account, quota, who in self.limits():
             used = ledger.tokens_today(account)
             # Unsent drafts count against more reading ahead, and nothing else.
             if self.purpose == "read-ahead":
                 used += ledger.read_ahead_today(account)
-            if own.tokens_per_day and used >= own.tokens_per_day:
+            if quota.tokens_per_day and used >= quota.tokens_per_day:
                 midnight = datetime.combine(date.today() + timedelta(1), datetime.min.time())
-                message = f"{who} has used today's {own.tokens_per_day} tokens. The count resets at midnight."
+                message = (
+                    f"{who} has used today's {quota.tokens_per_day} tokens. The count resets at midnight."
+                )
                 raise too_many(message, "tokens_per_day", midnight.timestamp() - time.time())
 
     async def reserve_memory(self, size: int) -> None:
         """While memory is short, waits for this person's earlier work. A small amount never waits."""
 
         def may_go() -> bool:
-            holders = [each for each in self._in_flight if each.memory]
-            earlier = (each for each in holders if each.admitted_at < self.admitted_at)
-            fits = sum(each.memory for each in holders) + size <= limits.BODIES_BYTES
+            holders = [other for other in self._in_flight if other.memory]
+            earlier = (other for other in holders if other.admitted_at < self.admitted_at)
+            fits = sum(other.memory for other in holders) + size <= limits.BODIES_BYTES
             return fits or not any(map(self.waits_for, earlier))
 
         if size > limits.SMALL_BODY_BYTES:
@@ -233,7 +237,7 @@ class Work:
             self.memory += size
 
     def keep_memory(self, size: int) -> None:
-        """Once the real size is known."""
+        """Shrinks the reservation, once the real size is known."""
         if size < self.memory:
             self.memory = size if size > limits.SMALL_BODY_BYTES else 0
             self._in_flight.wake()
@@ -242,16 +246,17 @@ class Work:
         """Waits while other work could use up the day's tokens, so at most one request can exceed them."""
 
         def promised(account: Account) -> int:
-            others = (each for each in self._in_flight if account in each.accounts and self.waits_for(each))
-            return self._ledger.tokens_today(account) + sum(each.tokens for each in others)
+            others = (
+                other for other in self._in_flight if account in other.accounts and self.waits_for(other)
+            )
+            return self._ledger.tokens_today(account) + sum(other.tokens for other in others)
 
         def may_go() -> bool:
             self.check_tokens()
-            return all(
-                promised(account) < own.tokens_per_day
-                for account, own, _ in self.limits()
-                if own.tokens_per_day
-            )
+            for account, quota, _ in self.limits():
+                if quota.tokens_per_day and promised(account) >= quota.tokens_per_day:
+                    return False
+            return True
 
         await self._in_flight.until(may_go)
         self.tokens = most
@@ -263,9 +268,9 @@ class Work:
     def take_places(self, choices: int) -> int:
         """Returns how many of a request's choices may run at once."""
         free = [
-            own.max_parallel - self._in_flight.running_for(account) + self.running
-            for account, own, _ in self.limits()
-            if own.max_parallel
+            quota.max_parallel - self._in_flight.running_for(account) + self.running
+            for account, quota, _ in self.limits()
+            if quota.max_parallel
         ]
         self.places = choices
         self.running = max(1, min([choices, *free]))

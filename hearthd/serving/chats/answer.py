@@ -24,6 +24,8 @@ _SAVE_SECONDS = 5.0
 
 
 class Audience(Protocol):
+    """What an answer needs of `LiveChats`, which tells the person's devices."""
+
     def ended(self, chat: str) -> None: ...
 
     def changed(self, chat: str) -> None: ...
@@ -49,17 +51,19 @@ class Answer:
     ) -> None:
         self._prompts = prompts
         self._generator = generator
-        self._storage, self._chat = storage, storage.chat
+        self._storage = storage
+        self._chat = storage.chat
         self._model = model
         self._audience = audience
         self._generation: Generation | None = None
-        self._stopped, self._abandoned = asyncio.Event(), asyncio.Event()
+        self._stopped = asyncio.Event()
+        self._abandoned = asyncio.Event()
         self.message = new[-1]  # Its state is "writing" until its last save has been tried.
         self.waiting = Waiting()
         self.unsaved = ""  # Why the finished answer is not on the disk yet.
         self.stored = asyncio.create_task(asyncio.to_thread(storage.store.add, storage.chat, new))
         self._running = asyncio.create_task(self._run())
-        self._life = asyncio.create_task(self._live())
+        self._saving = asyncio.create_task(self._save_when_ended())
         storage.work.outlast(self._running)
 
     async def stop(self) -> None:
@@ -72,12 +76,12 @@ class Answer:
             self._generation.end_reasoning()
 
     async def abandon(self) -> None:
-        """Stop, try once to save, and return when that is over."""
+        """Stops the answer, and returns after one last try to save it."""
         self._abandoned.set()
         await self.stop()
-        await asyncio.wait([self._life])
+        await asyncio.wait([self._saving])
 
-    async def _live(self) -> None:
+    async def _save_when_ended(self) -> None:
         try:
             ended = await self._running
             while not await self._save(ended) and not self._abandoned.is_set():
@@ -87,50 +91,61 @@ class Answer:
                     await asyncio.wait_for(self._abandoned.wait(), _SAVE_SECONDS)
             self.message = ended
         except Exception as error:
-            if not self.stored.exception():  # Otherwise whoever asked has been told.
+            if not self.stored.exception():  # A failure to store is reported by the request that asked.
                 log.error("An answer failed", exc_info=error)
         finally:
             self._audience.ended(self._chat)
 
     async def _run(self) -> StoredMessage:
-        """Returns the message as it has ended."""
-        chat, message, watched_at, saved = await self.stored, self.message, time.monotonic(), 0
+        """Writes the answer, and returns the message in its final state."""
+        chat = await self.stored
+        message = self.message
         self._audience.changed(self._chat)
         writing = asyncio.create_task(self._write([*chat.path(message.parent), message]))
         stopping = asyncio.create_task(self._stopped.wait())
         stopping.add_done_callback(lambda _: writing.cancel())
-        while not (await asyncio.wait([writing], timeout=_SAVE_SECONDS))[0]:
+        await self._save_while_writing(writing, message)
+        stopping.cancel()
+        self._audience.stop_reading(self._chat)
+        return self._final_message(writing, message)
+
+    async def _save_while_writing(
+        self, writing: asyncio.Task[dict[str, str]], message: StoredMessage
+    ) -> None:
+        """Saves new text every few seconds, and cancels an answer that nobody has watched for too long."""
+        watched_at = time.monotonic()
+        saved_length = 0
+        while True:
+            done, _ = await asyncio.wait([writing], timeout=_SAVE_SECONDS)
+            if done:
+                return
             if self._audience.is_watched(self._chat):
                 watched_at = time.monotonic()
             elif time.monotonic() - watched_at > limits.UNWATCHED_SECONDS:
                 message.code = "unwatched"
                 writing.cancel()
-            if (length := len(message.content) + len(message.reasoning)) > saved and await self._save(
-                message
-            ):
-                saved = length
-        stopping.cancel()
-        self._audience.stop_reading(self._chat)
+            length = len(message.content) + len(message.reasoning)
+            if length > saved_length and await self._save(message):
+                saved_length = length
+
+    def _final_message(self, writing: asyncio.Task[dict[str, str]], message: StoredMessage) -> StoredMessage:
         if writing.cancelled():
             return message.model_copy(update={"state": "stopped"})
-        if not (failure := writing.exception()):
+        failure = writing.exception()
+        if not failure:
             return message.model_copy(update=writing.result())
         error = for_the_user(failure)
         self._storage.work.record_outcome(error.code)
-        return message.model_copy(
-            update={
-                "state": "failed",
-                "code": error.code,
-                "error": _words_for(self._storage.work.caller, error),
-            }
-        )
+        words = _words_for(self._storage.work.caller, error)
+        return message.model_copy(update={"state": "failed", "code": error.code, "error": words})
 
     async def _write(self, path: list[StoredMessage]) -> dict[str, str]:
-        """Returns the fields that say how it ended."""
-        storage, message = self._storage, self.message
+        """Returns the message's fields that say how the answer ended."""
+        storage = self._storage
+        message = self.message
         thinking = thinking_for(self._model, think=message.think, spoken=message.spoken)
         request = await self._prompts.request_for(storage, self._model, path, thinking=thinking)
-        earlier = message.tokens
+        earlier_tokens = message.tokens
         if message.search:
             self._audience.changed(self._chat)
         async with self._generator.generate(
@@ -141,11 +156,11 @@ class Answer:
                 if isinstance(update, Waiting):
                     self.waiting = update
                 elif isinstance(update, Delta):
-                    # No sooner, or a picture that it had half encoded would be begun again.
+                    # Stopped any sooner, the read-ahead would lose a picture that it had half encoded.
                     self._audience.stop_reading(self._chat)
                     message.content += update.text
                     message.reasoning += update.reasoning
-                message.tokens = earlier + generation.tokens
+                message.tokens = earlier_tokens + generation.tokens
                 message.used = generation.prepared.prompt_tokens + generation.tokens
                 message.context = self._model.context
                 message.dropped = _dropped_turns(request, generation.prepared.dropped_messages)
@@ -156,11 +171,11 @@ class Answer:
         return {"state": "stopped" if storage.work.outcome == "cancelled" else "done"}
 
     def _what_ended(self, request: GenerationRequest, generation: Generation) -> str:
-        """The page offers Continue for all but "full"."""
+        """The code of the limit that cut the answer short. The page offers Continue for all but "full"."""
         if self.message.used < self.message.context:
             return "own_length" if generation.tokens == request.max_tokens else "server_length"
-        turns = [each for each in request.messages if each.role != "system"]
-        questions = sum(each.role == "user" for each in turns[int(self.message.dropped) :])
+        turns = [turn for turn in request.messages if turn.role != "system"]
+        questions = sum(turn.role == "user" for turn in turns[int(self.message.dropped) :])
         return "context" if questions > 1 else "full"
 
     async def _save(self, message: StoredMessage) -> bool:

@@ -16,7 +16,7 @@ from hearthd.store.chat_parts import File, StoredMessage
 
 _SHARE_OF_CONTEXT = 0.7  # For documents. The rest is for the chat and its answer.
 _QUICK_TOKENS = 8000  # What a processor reads in about a minute.
-_PAGE_TOKENS = 6  # For its number.
+_PAGE_TOKENS = 6  # For the line that gives a page's number.
 _MOST_BYTES_A_TOKEN = 8
 
 
@@ -24,10 +24,9 @@ _MOST_BYTES_A_TOKEN = 8
 class ChatFiles:
     parts: dict[str, list[str | Attachment]] = field(default_factory=dict)  # By their question's id.
     to_search: dict[str, tuple[str, Document]] = field(default_factory=dict)  # By id. The newest is last.
-    taken: int = 0  # The tokens of the last question's that go whole.
-    would_fit: bool = (
-        False  # One of the last question's was left to a search only because it is slow to read.
-    )
+    whole_tokens: int = 0  # The tokens of the last question's documents that go whole.
+    # A document of the last question was left to a search only because it is slow to read.
+    would_fit: bool = False
 
 
 async def files_of(
@@ -38,36 +37,47 @@ async def files_of(
     wanted_whole: set[str],
 ) -> ChatFiles:
     """What goes whole depends only on its own turn, so that later turns find it in the prompt cache."""
-    found, kept = ChatFiles(), _newest_files(turns)
+    files = ChatFiles()
+    kept = _newest_files(turns)
     await storage.work.reserve_memory(sum(file.size for file in kept))
-    fits = room_in_chat = int(model.context * _SHARE_OF_CONTEXT)
-    dropped = next((turn.dropped for turn in reversed(turns) if turn.context), 0)
-    questions = [(at, turn) for at, turn in enumerate(turns) if turn.role == "user"]
-    for at, turn in reversed(questions):
-        slow = model.info.plan.uses_cpu and turn.id not in wanted_whole
-        room, parts = min(fits, _QUICK_TOKENS) if slow else fits, found.parts.setdefault(turn.id, [])
+    most_tokens = int(model.context * _SHARE_OF_CONTEXT)
+    room_in_chat = most_tokens
+    dropped_turns = next((turn.dropped for turn in reversed(turns) if turn.context), 0)
+    questions = [(index, turn) for index, turn in enumerate(turns) if turn.role == "user"]
+    for index, turn in reversed(questions):
+        is_last_question = turn is questions[-1][1]
+        must_be_quick = model.info.plan.uses_cpu and turn.id not in wanted_whole
+        room_in_turn = min(most_tokens, _QUICK_TOKENS) if must_be_quick else most_tokens
+        parts = files.parts.setdefault(turn.id, [])
         for file in turn.files:
-            if not any(file is each for each in kept):  # An equal one may be in an older turn too.
+            # Compared by identity, since an equal file may be in an older turn too.
+            if not any(file is kept_file for kept_file in kept):
                 parts.append(f"[An earlier attachment, {file.name}, is left out.]")
                 continue
             attachment = await _attachment(reader, storage, model, file)
-            tokens = await _tokens(storage, model, attachment.document, fits) if attachment.document else 0
-            if whole := tokens <= room:
-                room, room_in_chat = room - tokens, room_in_chat - tokens
-            parts.append(
-                attachment if whole else f"[File: {file.name}. It is long, so only passages are shown.]"
-            )
-            if turn is questions[-1][1]:
-                found.taken += tokens * whole
-                found.would_fit |= not whole and slow and tokens <= fits
-            # One that went whole is searched too once its turn may be trimmed away.
-            if attachment.document and tokens and (not whole or room_in_chat < 0 or at < dropped):
-                found.to_search = {file.id: (file.name, attachment.document)} | found.to_search
-    return found
+            document = attachment.document
+            tokens = await _tokens(storage, model, document, most_tokens) if document else 0
+            goes_whole = tokens <= room_in_turn
+            if goes_whole:
+                room_in_turn -= tokens
+                room_in_chat -= tokens
+                parts.append(attachment)
+                if is_last_question:
+                    files.whole_tokens += tokens
+            else:
+                parts.append(f"[File: {file.name}. It is long, so only passages are shown.]")
+                if is_last_question and must_be_quick and tokens <= most_tokens:
+                    files.would_fit = True
+            # A document that went whole is searched too, once its turn may be trimmed away.
+            may_be_trimmed = room_in_chat < 0 or index < dropped_turns
+            if document and tokens and (not goes_whole or may_be_trimmed):
+                files.to_search = {file.id: (file.name, document)} | files.to_search
+    return files
 
 
 async def _attachment(reader: DocumentReader, storage: ChatStorage, model: Model, file: File) -> Attachment:
-    store, chat = storage.store, storage.chat
+    store = storage.store
+    chat = storage.chat
     document = None if file.picture else await asyncio.to_thread(store.document, chat, file.id)
     needs_data = not document or (document.scans and model.sees)
     data = await asyncio.to_thread(store.file_data, chat, file.id) if needs_data else b""
@@ -80,7 +90,7 @@ async def _attachment(reader: DocumentReader, storage: ChatStorage, model: Model
 
 
 async def _tokens(storage: ChatStorage, model: Model, document: Document, most: int) -> int:
-    """Exact unless it is plainly over `most`."""
+    """The document's tokens. A document that is plainly over `most` gets its characters as an estimate."""
     if not document.characters or document.characters > most * _MOST_BYTES_A_TOKEN:
         return document.characters
     text = "\n".join(page.text for page in document.pages)
@@ -89,10 +99,15 @@ async def _tokens(storage: ChatStorage, model: Model, document: Document, most: 
 
 
 def _newest_files(turns: Sequence[StoredMessage]) -> list[File]:
-    """As many as one request to the API could hold."""
+    """The newest files, as many as one request to the API could hold."""
     kept: list[File] = []
-    for file in (file for turn in reversed(turns) if turn.role == "user" for file in turn.files):
-        if len(kept) == MOST_ATTACHMENTS or sum(each.size for each in kept) + file.size > limits.BODY_BYTES:
-            break
-        kept.append(file)
+    size = 0
+    for turn in reversed(turns):
+        if turn.role != "user":
+            continue
+        for file in turn.files:
+            size += file.size
+            if len(kept) == MOST_ATTACHMENTS or size > limits.BODY_BYTES:
+                return kept
+            kept.append(file)
     return kept

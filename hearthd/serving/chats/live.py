@@ -1,4 +1,4 @@
-"""What is going on in one person's chats, and the news that their devices get."""
+"""One person's running answers and read-aheads, and the updates that their devices get."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _GATHER_SECONDS = 0.05  # Tokens that come within this time go out together.
 
 @dataclass(eq=False)
 class _Watcher:
-    """It holds no queue of events, only what is out of date. So a slow device costs no memory."""
+    """A device that follows a chat. Stale marks replace a queue, so a slow device costs no memory."""
 
     chat: str
     wake: asyncio.Event = field(default_factory=asyncio.Event)
@@ -36,13 +36,27 @@ class _Watcher:
 def _as_json(chat: Chat, answer: Answer | None) -> dict[str, Any]:
     """`writing` is the id of the message that is being written, whose text is then the latest."""
     writing = answer.message if answer and answer.message.id in chat.messages else None
-    messages = chat.messages | ({writing.id: writing} if writing else {})
+    messages = dict(chat.messages)
+    if writing:
+        messages[writing.id] = writing
     return {
         **vars(chat),
         "messages": [message.model_dump(exclude_defaults=True) for message in messages.values()],
         "writing": writing.id if writing and writing.state == "writing" else None,
         "unsaved": answer.unsaved if answer else "",
     }
+
+
+def _status_of(answer: Answer) -> dict[str, Any]:
+    figures = answer.message.model_dump(include={"tokens", "used", "context", "dropped"})
+    return asdict(answer.waiting) | figures
+
+
+async def _wait_for_change(watcher: _Watcher) -> None:
+    """Also returns when a heartbeat is due."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(limits.HEARTBEAT_SECONDS):
+            await watcher.wake.wait()
 
 
 class LiveChats:
@@ -56,7 +70,7 @@ class LiveChats:
         self._answers: dict[str, Answer] = {}  # By chat.
         self._reading: dict[str, asyncio.Task[int]] = {}  # At most one read-ahead, by its chat.
         self._watchers: set[_Watcher] = set()
-        self._temporary: dict[str, asyncio.Task[None]] = {}
+        self._temporary: dict[str, asyncio.Task[None]] = {}  # Each temporary chat's expiry timer.
         self._erasing: list[str] = []
         self._closed = False
 
@@ -70,38 +84,40 @@ class LiveChats:
         return ChatStorage(work, chat, store)
 
     async def read(self, storage: ChatStorage) -> dict[str, Any] | None:
-        # If it ends during the read, it knows better than the read.
+        # An answer that finishes during the read has newer text than the database.
         earlier = self._answers.get(storage.chat)
         chat = await storage.read()
         return _as_json(chat, self._answers.get(storage.chat, earlier)) if chat else None
 
     async def ask(self, storage: ChatStorage, ask: Ask) -> None:
         """Returns when the question is on the disk. The answer comes through `watch`."""
-        model, stored = storage.work.allowed_models.choose(ask.model, "chat"), await storage.read()
+        model = storage.work.allowed_models.choose(ask.model, "chat")
+        stored = await storage.read()
         known = stored.messages if stored else {}
         new = [await ask.to_question(storage, ask.question)] if ask.question else []
         running = self._answers.get(storage.chat)
-        repeated = (running and running.message.id == ask.id) or (ask.id in known and not ask.resume)
-        if running and not repeated:
-            message = (
-                running.unsaved or "An answer is being written in this chat. Stop it, or wait for its end."
-            )
-            raise HearthError(message, status=409, code="answer_running")
-        if not repeated:
-            answer = ask.to_answer(known | {each.id: each for each in new})
+        is_running = running is not None and running.message.id == ask.id
+        is_stored = ask.id in known and not ask.resume
+        is_repeat = is_running or is_stored
+        if not is_repeat:
+            if running:
+                message = (
+                    running.unsaved
+                    or "An answer is being written in this chat. Stop it, or wait for its end."
+                )
+                raise HearthError(message, status=409, code="answer_running")
+            answer = ask.to_answer(known | {question.id: question for question in new})
             self._prompts.check_allowed(storage.work.caller, answer)
-            new.append(
-                answer.model_copy(update={"state": "writing", "code": "", "error": "", "model": model.name})
-            )
+            fresh_start = {"state": "writing", "code": "", "error": "", "model": model.name}
+            new.append(answer.model_copy(update=fresh_start))
             self.begin(storage)
-            running = self._answers[storage.chat] = Answer(
-                storage, model, new, self, self._prompts, self._generator
-            )
+            running = Answer(storage, model, new, self, self._prompts, self._generator)
+            self._answers[storage.chat] = running
         if running:
             await asyncio.shield(running.stored)
 
     async def running_answer(self, storage: ChatStorage, answer_id: str | None) -> Answer | None:
-        """The one that is being written in the chat, unless it is not the one with that id."""
+        """The answer that is being written in the chat. If `answer_id` is given, it must match."""
         if answer := self._answers.get(storage.chat):
             return answer if answer_id in (None, answer.message.id) else None
         if not await storage.read():
@@ -116,11 +132,11 @@ class LiveChats:
             stored = await storage.read()
             if draft.parent and not (stored and draft.parent in stored.messages):
                 raise not_found()
-            path = [*(stored.path(draft.parent) if stored else ()), await draft.to_question(storage, "draft")]
+            earlier = stored.path(draft.parent) if stored else []
+            path = [*earlier, await draft.to_question(storage, "draft")]
             thinking = thinking_for(model, think=draft.think, spoken=draft.spoken)
-            request = replace(
-                await self._prompts.request_for(storage, model, path, thinking=thinking), read_ahead=True
-            )
+            request = await self._prompts.request_for(storage, model, path, thinking=thinking)
+            request = replace(request, read_ahead=True)
             scope = unsent_of(storage.scope) if draft.files else storage.scope
             async with self._generator.generate(
                 storage.work, model, request, stream=False, scope=scope
@@ -130,7 +146,8 @@ class LiveChats:
 
         self.stop_reading()
         self.begin(storage)
-        task = self._reading[storage.chat] = asyncio.create_task(read())
+        task = asyncio.create_task(read())
+        self._reading[storage.chat] = task
         storage.work.outlast(task)
         try:
             await asyncio.wait([task])
@@ -140,7 +157,7 @@ class LiveChats:
         return None if task.cancelled() else task.result()
 
     async def drop_unsent(self, storage: ChatStorage, file: str) -> bool:
-        """Only a file that no message holds."""
+        """Deletes a file, unless a message holds it. Returns whether it was deleted."""
         if not await asyncio.to_thread(storage.store.drop_unsent, storage.chat, file):
             return False
         self.stop_reading(storage.chat)
@@ -170,11 +187,12 @@ class LiveChats:
         return any(watcher.chat == chat for watcher in self._watchers)
 
     def stop_reading(self, chat: str | None = None) -> None:
-        for each in [each for each in self._reading if chat in (None, each)]:
-            self._reading.pop(each).cancel()
+        for reading_chat in list(self._reading):
+            if chat in (None, reading_chat):
+                self._reading.pop(reading_chat).cancel()
 
     async def erase(self, storage: ChatStorage) -> bool:
-        """A running answer stops at once. Its text is kept until the chat is gone, as that may be refused."""
+        """A running answer stops at once, but is kept until the chat is gone, since deleting may fail."""
         self._erasing.append(storage.chat)
         try:
             self.stop_reading(storage.chat)
@@ -191,19 +209,19 @@ class LiveChats:
         return found
 
     def begin(self, storage: ChatStorage) -> None:
-        """Before work that adds to a chat. In one that is being deleted, it would fill the cache again."""
+        """Call it before adding to a chat. Work in a chat that is being deleted would refill the cache."""
         if storage.chat in self._erasing:
             raise not_found()
-        self._keep(storage)
+        self._restart_expiry(storage)
 
-    def _keep(self, storage: ChatStorage) -> None:
-        """Starts a temporary chat's time again."""
+    def _restart_expiry(self, storage: ChatStorage) -> None:
+        """Does nothing for a stored chat, since only temporary chats expire."""
 
         async def expire() -> None:
             await asyncio.sleep(limits.TEMPORARY_CHAT_SECONDS)
             del self._temporary[storage.chat]
             if self.is_watched(storage.chat) or storage.chat in self._answers:
-                self._keep(storage)
+                self._restart_expiry(storage)
             else:
                 await self.erase(storage)
 
@@ -221,15 +239,18 @@ class LiveChats:
 
     async def watch(self, storage: ChatStorage) -> AsyncGenerator[dict[str, Any], None]:
         """The whole chat whenever it changes, and in between what its answer has gained."""
-        watcher, work = _Watcher(storage.chat), storage.work
+        watcher = _Watcher(storage.chat)
+        work = storage.work
         work.on_abort(watcher.wake.set)
         self._watchers.add(watcher)
         shown: Answer | None = None
-        content = reasoning = 0  # How much of each has been sent.
+        content_sent = 0
+        reasoning_sent = 0
         try:
             while not work.error:
                 watcher.wake.clear()
-                stale, watcher.stale = watcher.stale, set()
+                stale = watcher.stale
+                watcher.stale = set()
                 update: dict[str, Any] = dict.fromkeys(stale, True)
                 if "chat" in stale:
                     work.keep_memory(0)
@@ -237,18 +258,15 @@ class LiveChats:
                     if "chat" in watcher.stale:  # It changed again meanwhile.
                         watcher.stale |= stale
                         continue
-                    shown = (
-                        self._answers.get(storage.chat)
-                        if update["chat"] and update["chat"]["writing"]
-                        else None
-                    )
+                    is_writing = bool(update["chat"] and update["chat"]["writing"])
+                    shown = self._answers.get(storage.chat) if is_writing else None
                 elif shown:
-                    update["content"] = shown.message.content[content:]
-                    update["reasoning"] = shown.message.reasoning[reasoning:]
+                    update["content"] = shown.message.content[content_sent:]
+                    update["reasoning"] = shown.message.reasoning[reasoning_sent:]
                 if shown:
-                    content, reasoning = len(shown.message.content), len(shown.message.reasoning)
-                    figures = shown.message.model_dump(include={"tokens", "used", "context", "dropped"})
-                    update["status"] = asdict(shown.waiting) | figures
+                    content_sent = len(shown.message.content)
+                    reasoning_sent = len(shown.message.reasoning)
+                    update["status"] = _status_of(shown)
                 grew = update.get("content") or update.get("reasoning")
                 yield update
                 update.clear()  # An open page holds no copy of its chat.
@@ -257,23 +275,26 @@ class LiveChats:
                     return
                 if grew:
                     await asyncio.sleep(_GATHER_SECONDS)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(limits.HEARTBEAT_SECONDS):
-                        await watcher.wake.wait()
+                await _wait_for_change(watcher)
             raise work.error.copy()
         finally:
             self._watchers.discard(watcher)
             if storage.chat in self._temporary:
-                self._keep(storage)
+                self._restart_expiry(storage)
 
     async def follow_text(self, storage: ChatStorage, message_id: str) -> AsyncGenerator[str, None]:
         """A message's text so far, and then what it gains until it is finished. A heartbeat is empty."""
-        length, writing = 0, True
+        length = 0
+        writing = True
         async with contextlib.aclosing(self.watch(storage)) as watching:
-            while writing and (update := await anext(watching, None)) is not None:
+            while writing:
+                update = await anext(watching, None)
+                if update is None:
+                    return
                 text = update.get("content", "")
                 if "chat" in update:
-                    messages = {each["id"]: each for each in (update["chat"] or {}).get("messages", ())}
+                    listed = update["chat"]["messages"] if update["chat"] else []
+                    messages = {message["id"]: message for message in listed}
                     if message_id not in messages:
                         raise not_found("answer")
                     text = messages[message_id].get("content", "")[length:]

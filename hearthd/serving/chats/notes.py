@@ -42,7 +42,7 @@ def name_note(caller: Caller) -> str:
 
 
 class Notes:
-    """For one branch of a chat. A question counts from when its answer began, and a draft from now."""
+    """The notes for a chat's branch. A question's time is when its answer began, and a draft's is now."""
 
     def __init__(self, caller: Caller, path: Sequence[StoredMessage]) -> None:
         self._has_about_you = not caller.by_address and not caller.person.rules.system_prompt
@@ -54,7 +54,7 @@ class Notes:
         self.start = next(filter(None, moments), self._now)
 
     def before(self, question: StoredMessage) -> str:
-        """Ask for each question in turn. It is empty if there is nothing new to tell."""
+        """The note that precedes a question, or "" if nothing is new. Call it for each question in order."""
         return " ".join([*self._on_memory(question), *self._on_time(question)])
 
     def is_spoken(self, question: StoredMessage) -> bool:
@@ -70,7 +70,7 @@ class Notes:
         moment = self._moment(question)
         if moment is None:
             return []
-        # The note comes before what is read ahead, so there it must not change by the minute.
+        # The note precedes text that is read ahead, so it gives only the hour, to keep that text cached.
         if question.files or len(question.content) >= _LONG_QUESTION:
             time = f"between {moment:%H}:00 and {moment:%H}:59"
         else:

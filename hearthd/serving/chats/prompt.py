@@ -75,13 +75,13 @@ class Ask(Draft):
         begun = known.get(self.id)
         if not begun or begun.role != "assistant" or not begun.parent or self.question:
             raise not_found("answer")
-        if any(each.parent == begun.id for each in known.values()):
+        if any(message.parent == begun.id for message in known.values()):
             raise HearthError("The chat has gone on from this answer, so it stays as it is.", status=409)
         return begun.model_copy(update={"think": self.think})
 
 
 def thinking_for(model: Model, *, think: bool | None, spoken: bool) -> bool | None:
-    """None leaves it to the model."""
+    """Whether the model should think first. None leaves the choice to the model."""
     if spoken:
         return False
     if not model.info.has_thinking_switch:
@@ -136,7 +136,7 @@ class ChatPrompts:
         self, work: Work, model: Model, turns: Sequence[StoredMessage], files: ChatFiles, asked: Search
     ) -> Search | None:
         questions = [turn.content for turn in turns if turn.role == "user"]
-        search = await self._sources.find(work, model, questions, asked, files.to_search, files.taken)
+        search = await self._sources.find(work, model, questions, asked, files.to_search, files.whole_tokens)
         if not search:
             return asked if asked.whole else None
         search.excerpted = [name for name, _ in files.to_search.values()]
@@ -167,20 +167,23 @@ def _conversation(
 
 
 def _system_prompt(caller: Caller, model: Model, preferences: Preferences) -> str:
-    """A prompt that the owner has fixed for the person is put first later, and leaves out their own."""
-    prompts = (
-        [] if caller.person.rules.system_prompt else [model.entry.options.system_prompt, preferences.system]
-    )
+    """If the owner has fixed a prompt for the person, `Generator` adds it, and their own is left out."""
+    prompts = []
+    if not caller.person.rules.system_prompt:
+        prompts = [model.entry.options.system_prompt, preferences.system]
     prompts.append(name_note(caller))
     return "\n\n".join(prompt for prompt in prompts if prompt.strip())
 
 
 def _usable(path: Sequence[StoredMessage], model: Model) -> list[StoredMessage]:
+    """The messages that the model is shown: all but empty answers and refused questions."""
     refused = _REFUSED if model.sees else (*_REFUSED, "unsupported_content")
 
     def left_out(message: StoredMessage, following: StoredMessage | None) -> bool:
         if message.role == "assistant":
-            return not (message.content or (message.reasoning and not following))
+            is_last = following is None
+            has_text = message.content or (is_last and message.reasoning)
+            return not has_text
         return bool(following and following.code in refused and not following.content)
 
     return [message for message, following in zip_longest(path, path[1:]) if not left_out(message, following)]
