@@ -39,7 +39,7 @@ def create_app(settings: Settings) -> "App":
 
     database = Database(settings.state_dir).prepare()
     database.tidy()
-    child.code_version()  # Now, before an upgrade can change the files.
+    child.code_version()  # Cached at the start, before an upgrade can change the files.
     if settings.api_key:
         PeopleStore(database).add_shared()
     ctx = Services(settings, database)
@@ -56,7 +56,7 @@ def create_app(settings: Settings) -> "App":
         REQUEST_MAX_SIZE=limits.BODY_BYTES,
         REQUEST_MAX_HEADER_SIZE=limits.HEADER_BYTES,
         REQUEST_TIMEOUT=limits.HEADER_SECONDS,
-        RESPONSE_TIMEOUT=math.inf,  # It measures silence, and a long answer that is not streamed is silent.
+        RESPONSE_TIMEOUT=math.inf,  # Sanic times silence, and a long unstreamed answer is silent.
         GRACEFUL_SHUTDOWN_TIMEOUT=5,
     )
     routes.add_routes(app)
@@ -70,7 +70,7 @@ def create_app(settings: Settings) -> "App":
             if ctx.lifecycle.failure:
                 app.stop(terminate=False)
 
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, signal.raise_signal, signal.SIGTERM)
         ctx.lifecycle.start(changed, ctx.url)
         ctx.watcher.start()
@@ -91,7 +91,7 @@ def create_app(settings: Settings) -> "App":
         if ctx.daily_backups:
             await ctx.daily_backups.stop()
         await systemd.wait_for_cache(ctx.lifecycle.close(), settings.prompt_cache_dir)
-        # The models may just have written what they held of someone whom a command has removed.
+        # The models may just have saved the prompt cache of a person whom a command has removed.
         ctx.key_cache.on_person_removed = partial(cache.forget, settings.prompt_cache_dir)
         await ctx.key_cache.reload()
 
@@ -133,7 +133,8 @@ def serve(settings: Settings) -> None:
     certificate = Certificate(settings) if settings.tls_files or settings.https_port is not None else None
     tls = certificate.context if certificate and settings.only_https else None
     sock = transport.listen(settings.host, settings.port)
-    url = app.ctx.url = settings.public_url or transport.url_of(sock, tls=tls is not None)
+    url = settings.public_url or transport.url_of(sock, tls=tls is not None)
+    app.ctx.url = url
     listen_on_other_ports(app, settings, certificate)
     log.info("hearthd %s is listening on %s", __version__, transport.url_of(sock, tls=tls is not None))
     store = KeyStore(app.ctx.database)
@@ -141,7 +142,8 @@ def serve(settings: Settings) -> None:
         if systemd.output_is_kept():
             log.warning("There is no key yet. Make one with: %s key add NAME --admin", invocation.program())
         else:
-            print(keys.welcome(url, store.add(FIRST_PERSON, admin=store.is_unused()).secret), flush=True)
+            first_key = store.add(FIRST_PERSON, admin=store.is_unused())
+            print(keys.welcome(url, first_key.secret), flush=True)
     heap.prepare()
     app.run(
         sock=sock, ssl=tls, protocol=connections.Protocol, single_process=True, motd=False, access_log=False

@@ -20,6 +20,7 @@ from hearthd.store.keys import hash_key
 
 _WRONG_KEYS_PER_MINUTE = 10
 _ADDRESSES_WATCHED = 4096
+_PUBLIC_BODY_BYTES = 1024  # Nobody without a key may fill memory.
 _PAGE_ROUTES = ("chats", "me", "admin", "libraries", "voice")
 _OPEN_WHILE_LOCKED = (("GET", "/me"), ("POST", "/me/unlock"), ("POST", "/me/browser-key"))
 
@@ -35,7 +36,7 @@ class Gate:
         """Runs before routing, where ordinary middleware would run after the body had been read."""
         if is_public(request):
             if request.stream and request.stream.request_body:
-                request.stream.request_max_size = 1024  # Nobody without a key may fill memory.
+                request.stream.request_max_size = _PUBLIC_BODY_BYTES
             await receive_body(request)
             return
         await self._key_cache.refresh()
@@ -47,11 +48,14 @@ class Gate:
         if request.path.startswith("/admin/") and (caller.by_address or not caller.key.admin):
             message = "This needs an admin's key. The owner makes one with `key add NAME --admin`."
             raise HearthError(message, status=403, code="admin_only")
-        request.begin(work := self._admission.admit(caller, _purpose_of(request)))
+        work = self._admission.admit(caller, _purpose_of(request))
+        request.begin(work)
         if work.purpose in ("audio", "voice"):
             await work.wait_for_turn(limits.RECORDINGS_A_PERSON)
-        if not hasattr(request.route and request.route.handler, "is_stream"):  # Such a route reads its own.
-            await work.reserve_memory(size if (size := body_size(request)) <= limits.BODY_BYTES else 0)
+        reads_own_body = hasattr(request.route and request.route.handler, "is_stream")
+        if not reads_own_body:
+            size = body_size(request)
+            await work.reserve_memory(size if size <= limits.BODY_BYTES else 0)
             await receive_body(request)
         work.keep_memory(len(request.body))
         await self._key_cache.refresh()  # A body may take a minute, in which its key may be revoked.
@@ -59,13 +63,17 @@ class Gate:
 
     def _identify(self, request: Request) -> Caller:
         offered = request.offered_keys
-        known = {key: secret for secret in offered if (key := self._key_cache.find(secret))}
+        known = {}
+        for secret in offered:
+            if key := self._key_cache.find(secret):
+                known[key] = secret
         for key, secret in known.items():
             if not key.expired and not key.revoked:
                 person = self._key_cache.person_of(key)
-                # An app has the key itself, and no use for the page's routes.
-                guarded = hash_key(secret) != key.hash or _is_the_pages(request)
-                locked = guarded and not is_unlocked(person, key, request.headers.get("x-unlock", ""))
+                # A PIN guards browsers. An app sends the real key, and never calls the page's routes.
+                is_stand_in = hash_key(secret) != key.hash
+                needs_pin = is_stand_in or _is_page_route(request)
+                locked = needs_pin and not is_unlocked(person, key, request.headers.get("x-unlock", ""))
                 return Caller(key, person, locked=locked)
         if known:
             raise self._throttled(request, self._key_cache.refusal_of(next(iter(known))))
@@ -101,5 +109,5 @@ def _purpose_of(request: Request) -> Purpose:
     return purpose
 
 
-def _is_the_pages(request: Request) -> bool:
+def _is_page_route(request: Request) -> bool:
     return request.path.lstrip("/").partition("/")[0] in _PAGE_ROUTES

@@ -18,13 +18,16 @@ _PLAIN_PART = re.compile(r"v\d|[a-z_]{1,24}(\.[a-z]{2,4})?|[a-z]{1,12}-[a-z]{1,1
 
 
 def log_request(request: Request, outcome: object, usage: Usage | None = None) -> None:
-    path, name = _path_of(request), request.ctx.key_name
-    line = f"{request.ctx.id} {request.ip} key={name!r} {ascii(request.method[:10])[1:-1]} {path} {outcome}"
+    path = _path_of(request)
+    method = ascii(request.method[:10])[1:-1]  # Escaped, without the quotes.
+    line = f"{request.ctx.id} {request.ip} key={request.ctx.key_name!r} {method} {path} {outcome}"
     if usage:
         line += f" prompt={usage.prompt_tokens} cached={usage.cached_tokens} answer={usage.completion_tokens}"
     line += f" {time.monotonic() - request.ctx.started:.2f}s"
     if error := request.ctx.error:
-        line += f" error={error.code}" + (f" param={_plain(error.param, '.')}" if error.param else "")
+        line += f" error={error.code}"
+        if error.param:
+            line += f" param={_plain(error.param, '.')}"
         if error.code == "missing_api_key" and request.headers.get("user-agent", "").startswith("ollama/"):
             line += " (the ollama command sends no key: let its address in with --trust-network)"
     polled = request.method == "GET" and path.startswith(_POLLED)
@@ -33,7 +36,9 @@ def log_request(request: Request, outcome: object, usage: Usage | None = None) -
 
 
 def _path_of(request: Request) -> str:
-    return re.sub(r":\w+>", ">", f"/{request.route.path}") if request.route else _plain(request.path, "/")
+    if not request.route:
+        return _plain(request.path, "/")
+    return re.sub(r":\w+>", ">", f"/{request.route.path}")  # "<name:str>" becomes "<name>".
 
 
 def _plain(text: str, separator: str) -> str:

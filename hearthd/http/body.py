@@ -17,7 +17,7 @@ M = TypeVar("M", bound=BaseModel)
 
 _LATIN = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252)\b', re.IGNORECASE)  # Windows PowerShell's
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes: +1 opens, -1 closes.
 
 
 class Body(BaseModel):
@@ -77,7 +77,9 @@ def validate(model: type[M], data: Any, names: Mapping[str, str] | None = None) 
         # Of a union's failures, the deepest is the alternative that the client meant.
         problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
     path = [str(part) for part in problem["loc"] if isinstance(part, int) or _is_field(part)]
-    param = ".".join([(names or {}).get(path[0], path[0]), *path[1:]]) if path else None
+    if path and names:
+        path[0] = names.get(path[0], path[0])
+    param = ".".join(path) if path else None
     message = problem["msg"].removeprefix("Value error, ").rstrip(".")
     words = f"{param}: {message}." if param else f"{message}."
     raise HearthError(words, param=param, fields={"reason": f"{message}."})
@@ -97,12 +99,13 @@ def _check_shape(data: bytes, what: str) -> None:
     bare = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     values = bare.count(b'"') // 4  # A value has at most four quotes: its name and its string.
     if values <= limits.JSON_VALUES:
-        skeleton = b"".join(bare.split(b'"')[::2])
+        skeleton = b"".join(bare.split(b'"')[::2])  # All that is outside strings.
         brackets = skeleton.translate(_BRACKET_STEPS, _NOT_BRACKETS)
         values = skeleton.count(b",") + len(brackets) // 2
     if values > limits.JSON_VALUES:
         raise HearthError(
             f"{what} holds more than {limits.JSON_VALUES:,} values. Send less at once.", status=413
         )
-    if max(accumulate(memoryview(brackets).cast("b")), default=0) > limits.JSON_DEPTH:
+    depths = accumulate(memoryview(brackets).cast("b"))
+    if max(depths, default=0) > limits.JSON_DEPTH:
         raise HearthError(f"{what} is nested more than {limits.JSON_DEPTH} levels deep. Flatten it.")

@@ -31,7 +31,7 @@ def raise_descriptor_limit() -> None:
 
 
 class Connections:
-    """The app keeps it as `ctx.connections`."""
+    """The open connections, which the app keeps as `ctx.connections`."""
 
     def __init__(self) -> None:
         # The other half is for the database, the models' processes, and a burst that is accepted at once.
@@ -43,7 +43,7 @@ class Connections:
 
     def add(self, connection: "Protocol") -> None:
         if 0 < self._most <= len(self.open):
-            idle = (each for each in self.open if each.is_idle)
+            idle = (other for other in self.open if other.is_idle)
             victim = next(iter(self.strangers), None) or next(idle, connection)
             self.remove(victim)
             victim.abort()
@@ -55,7 +55,8 @@ class Connections:
                 )
             if victim is connection:
                 return
-        self.open[connection] = self.strangers[connection] = None
+        self.open[connection] = None
+        self.strangers[connection] = None
 
     def remove(self, connection: "Protocol") -> None:
         self.open.pop(connection, None)
@@ -93,17 +94,20 @@ class Protocol(HttpProtocol):
 
     def data_received(self, data: bytes) -> None:
         """Sanic's timeouts restart with every byte, so a trickle of headers could go on for ever."""
-        http, since = getattr(self, "_http", None), getattr(self, "_time", 0.0)
+        http = getattr(self, "_http", None)
+        timeout_start = getattr(self, "_time", 0.0)
         unwanted_body = http is not None and http.stage is Stage.IDLE and getattr(http, "request_body", None)
         trickling = unwanted_body or (http is not None and http.stage is Stage.REQUEST)
         super().data_received(data)
         if trickling:
-            self._time = since
+            self._time = timeout_start
 
-    def _drop_if_stalled(self, before: float) -> None:
+    def _drop_if_stalled(self, unsent_before: float) -> None:
+        """Drops the connection unless the client has read something since the last check."""
         transport: Any = self.transport
-        if transport and (waiting := transport.get_write_buffer_size()) < before:
-            self._stalled = self.loop.call_later(limits.SEND_SECONDS, self._drop_if_stalled, waiting)
+        unsent = transport.get_write_buffer_size() if transport else math.inf
+        if unsent < unsent_before:
+            self._stalled = self.loop.call_later(limits.SEND_SECONDS, self._drop_if_stalled, unsent)
         else:
             self.abort()  # type: ignore[no-untyped-call]
 
@@ -112,7 +116,9 @@ class SecondPort:
     """Serves the same app on another socket, with TLS. Sanic's own way would share no graceful stop."""
 
     def __init__(self, app: Any, sock: socket.socket, tls: ssl.SSLContext) -> None:
-        self._app, self._socket, self._tls = app, sock, tls
+        self._app = app
+        self._socket = sock
+        self._tls = tls
         self._server: asyncio.Server | None = None
         self._open: set[Protocol] = set()
 
@@ -125,7 +131,9 @@ class SecondPort:
         if self._server:
             self._server.close()
         deadline = time.monotonic() + self._app.config.GRACEFUL_SHUTDOWN_TIMEOUT
-        while not all(each.is_idle for each in self._open) and time.monotonic() < deadline:  # noqa: ASYNC110
+        while time.monotonic() < deadline:
+            if all(connection.is_idle for connection in self._open):
+                break
             await asyncio.sleep(0.05)
         for connection in list(self._open):
             connection.close()

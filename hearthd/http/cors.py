@@ -19,7 +19,8 @@ def origin_pattern(origin: str) -> re.Pattern[str]:
     if origin == "*":
         return re.compile(".+")
     host = origin.removesuffix(":*")
-    return re.compile(re.escape(host) + (r"(:\d+)?" if host != origin else "") + r"\Z")
+    port = r"(:\d+)?" if origin.endswith(":*") else ""
+    return re.compile(re.escape(host) + port + r"\Z")
 
 
 def install_cors(app: Sanic[Any, Any], origins: Sequence[str]) -> None:

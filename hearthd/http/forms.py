@@ -29,9 +29,11 @@ class _Form:
         self._header += self._counted(data[start:end])
 
     def on_header_end(self) -> None:
-        header, self._header = bytes(self._header), bytearray()
+        header = bytes(self._header)
+        self._header = bytearray()
         if header.lower().startswith(b"content-disposition"):
-            name = parse_options_header(header[len("content-disposition") :])[1].get(b"name", b"")
+            _, options = parse_options_header(header[len("content-disposition") :])
+            name = options.get(b"name", b"")
             self._name = name.decode(errors="replace").partition("[")[0]
             self.fields[self._name].append(bytearray())
 
@@ -63,8 +65,13 @@ async def read_form(request: Request, file: IO[bytes]) -> dict[str, list[str]]:
         message = f"A recording may have {limits.AUDIO_BYTES >> 20} MiB. Compress it, or send it in parts."
         raise HearthError(message, status=413, code="too_large", param="file")
     form = _Form(file)
-    callbacks: Any = {name: getattr(form, name) for name in ("on_header_end", "on_part_data", "on_end")}
-    callbacks |= dict.fromkeys(("on_header_field", "on_header_value"), form.on_header_data)
+    callbacks: Any = {
+        "on_header_field": form.on_header_data,
+        "on_header_value": form.on_header_data,
+        "on_header_end": form.on_header_end,
+        "on_part_data": form.on_part_data,
+        "on_end": form.on_end,
+    }
     try:
         parser = MultipartParser(options[b"boundary"], callbacks)
         async for chunk in chunks_of(request, limits.AUDIO_BYTES):
@@ -79,7 +86,7 @@ async def read_form(request: Request, file: IO[bytes]) -> dict[str, list[str]]:
     if len(form.fields.pop("file", ())) != 1 or not file.tell():
         raise HearthError("file: send one file that is not empty.", param="file")
     texts = {
-        name: [each.decode(errors="replace") for each in values if each]
+        name: [value.decode(errors="replace") for value in values if value]
         for name, values in form.fields.items()
     }
     return {name: values for name, values in texts.items() if values}

@@ -11,15 +11,13 @@ from hearthd.http.request import Request
 
 
 def body_size(request: Request) -> int:
-    """The most that it can be. A chunked body does not say."""
+    """The most bytes that the body can have. A chunked body declares no size, so it gets the limit."""
     if not (request.stream and request.stream.request_body):
         return 0
     length = request.headers.get("content-length", "")
-    return (
-        int(length)
-        if length.isdecimal() and "transfer-encoding" not in request.headers
-        else limits.BODY_BYTES
-    )
+    if length.isdecimal() and "transfer-encoding" not in request.headers:
+        return int(length)
+    return limits.BODY_BYTES
 
 
 async def receive_body(request: Request) -> None:
@@ -30,7 +28,7 @@ async def receive_body(request: Request) -> None:
 
 
 async def chunks_of(request: Request, most: int) -> AsyncIterator[bytes]:
-    """For a route that reads its own body. That may take long, if it never pauses for long."""
+    """For a route that reads its own body. The timeout is for each chunk, so the whole may take long."""
     stream: Any = request.stream
     stream.request_max_size = most
     while True:
@@ -59,5 +57,5 @@ def _watch_for_leaving(request: Request) -> None:
 
 
 def vouch_for(request: Request) -> None:
-    """Its connection has shown a key, so it is no longer a stranger's."""
+    """Marks the request's connection as having shown a key. Strangers' connections are dropped first."""
     request.app.ctx.connections.strangers.pop(request.protocol, None)

@@ -22,7 +22,8 @@ def json_reply(data: Any, status: int = 200) -> HTTPResponse:
 
 
 def event(data: Any, name: str | None = None) -> bytes:
-    return (f"event: {name}\n".encode() if name else b"") + b"data: " + orjson.dumps(data) + b"\n\n"
+    name_line = f"event: {name}\n".encode() if name else b""
+    return name_line + b"data: " + orjson.dumps(data) + b"\n\n"
 
 
 def comment(data: Any) -> bytes:

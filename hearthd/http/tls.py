@@ -20,7 +20,7 @@ from settings import Settings
 
 log = logging.getLogger("hearthd")
 
-_DAYS = 820  # Apple's devices refuse one that lasts over 825.
+_DAYS = 820  # Apple's devices refuse a certificate that lasts over 825 days.
 _RENEW_DAYS = 30
 _CHECK_SECONDS = 2
 
@@ -56,13 +56,18 @@ class Certificate:
                 self._problem = error.message
 
     def _refresh(self) -> bool:
-        files = self._settings.tls_files or (own_certificate(self._settings),) * 2
+        """Loads the certificate if its files have changed, and returns whether they had."""
+        files = self._settings.tls_files
+        if not files:
+            combined = own_certificate(self._settings)
+            files = (combined, combined)
         stamps = None
         with contextlib.suppress(OSError):  # Loading them says what is wrong.
-            stamps = [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(Path.stat, files)]
+            stamps = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, files)]
         if stamps and stamps == self._seen:
             return False
-        self._newest, self._seen = load_context(*files), stamps
+        self._newest = load_context(*files)
+        self._seen = stamps
         return True
 
 
@@ -78,11 +83,13 @@ def load_context(certificate: Path, key: Path) -> ssl.SSLContext:
 
 
 def own_certificate(settings: Settings) -> Path:
-    """Self-signed, with its key in the same file. Each new one costs every browser a warning.
+    """A self-signed certificate, with its key in the same file.
 
-    So it is replaced only near its end, or when the server has a name or an address that it lacks.
+    Each new certificate costs every browser a warning. So the file is replaced only when it is about to
+    expire, or when the server has a name or an address that the certificate lacks.
     """
-    names, folder = _names(settings), settings.state_dir / "tls"
+    names = _names(settings)
+    folder = settings.state_dir / "tls"
     path = folder / f"{hashlib.sha256(names.encode()).hexdigest()[:16]}.pem"
     with contextlib.suppress(OSError):
         if time.time() - path.stat().st_mtime < (_DAYS - _RENEW_DAYS) * 86400:
@@ -99,7 +106,7 @@ def own_certificate(settings: Settings) -> Path:
         "-config",
         "/dev/null",
         *options.split(),
-        *(f"-addext={each}" for each in extensions),
+        *(f"-addext={extension}" for extension in extensions),
     ]
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -126,5 +133,6 @@ def _names(settings: Settings) -> str:
         try:
             names.append(f"IP:{ipaddress.ip_address(host.partition('%')[0])}")
         except ValueError:
-            names += [f"DNS:{host}"] if re.fullmatch(r"[A-Za-z0-9.-]+", host) else []
+            if re.fullmatch(r"[A-Za-z0-9.-]+", host):
+                names.append(f"DNS:{host}")
     return ",".join(names)

@@ -39,11 +39,16 @@ def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
 def public_url(host: str, port: int, *, tls: bool) -> str:
     """Where others in the house can reach the server."""
     host = public_host(host)
-    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    if ":" in host:
+        host = f"[{host}]"
+    scheme = "https" if tls else "http"
+    return f"{scheme}://{host}:{port}"
 
 
 def public_host(host: str) -> str:
-    return (_lan_address() or "localhost") if host in ("0.0.0.0", "::") else host
+    if host in ("0.0.0.0", "::"):
+        return _lan_address() or "localhost"
+    return host
 
 
 def _lan_address() -> str | None:
@@ -51,9 +56,8 @@ def _lan_address() -> str | None:
     try:
         routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
         interface = next(route[0] for route in routes if route[1] == "00000000")
-        return next(
-            each.address for each in psutil.net_if_addrs()[interface] if each.family == socket.AF_INET
-        )
+        addresses = psutil.net_if_addrs()[interface]
+        return next(entry.address for entry in addresses if entry.family == socket.AF_INET)
     except (OSError, KeyError, StopIteration):
         return None
 
