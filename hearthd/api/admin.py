@@ -28,6 +28,7 @@ from hearthd.store.usage import read_usage, totals
 from hearthd.threads import in_own_thread
 
 _USAGE_DAYS = 30
+_MEMORY_STEP = 64 << 20
 
 
 class _NewKey(Invitation):
@@ -40,31 +41,34 @@ class _Assistant(Body):
     model: str = ""
     prompt: str = Field(min_length=1, max_length=20_000)
     libraries: list[str] | None = Field(None, max_length=100)
-    reasoning_effort: Effort | Literal[""] | None = None  # An empty one is taken off.
+    reasoning_effort: Effort | Literal[""] | None = None  # An empty string unsets the option.
 
 
 async def people(request: Request) -> HTTPResponse:
     key_cache = request.app.ctx.key_cache
-    store = PeopleStore(database := request.app.ctx.database)
-    storage, private, last = await asyncio.to_thread(
+    database = request.app.ctx.database
+    store = PeopleStore(database)
+    storage, private, last_backup = await asyncio.to_thread(
         lambda: (store.storage(), store.with_private_text(), database.backups.latest())
     )
-    listed = [
-        {
-            "id": person.id,
-            "name": person.name,
-            "rules": dict(person.rules),
-            "keys": [describe_key(request, key) for key in keys_of(request, person.id)],
-            "chats": storage.get(person.id, (0, 0))[0],
-            "bytes": storage.get(person.id, (0, 0))[1],
-            "pin": bool(person.pin),
-            "may_add_key": _may_add_key(request, person, private),
-        }
-        for person in key_cache.people.values()
-    ]
+    listed = []
+    for person in key_cache.people.values():
+        chats, size = storage.get(person.id, (0, 0))
+        listed.append(
+            {
+                "id": person.id,
+                "name": person.name,
+                "rules": dict(person.rules),
+                "keys": [describe_key(request, key) for key in keys_of(request, person.id)],
+                "chats": chats,
+                "bytes": size,
+                "pin": bool(person.pin),
+                "may_add_key": _may_add_key(request, person, private),
+            }
+        )
     daily = request.app.ctx.daily_backups
     backup = {
-        "made": last and last.made,
+        "made": last_backup and last_backup.made,
         "daily": daily is not None,
         "problem": daily.problem if daily else "",
     }
@@ -79,7 +83,7 @@ async def change_person(request: Request, person: str) -> HTTPResponse:
     rules = validate(PersonRules, data).model_dump(exclude_unset=True)
     if rules.get("models"):
         rules["models"] = [
-            each if each == NOTHING else _model(request, each).name for each in rules["models"]
+            model if model == NOTHING else _model(request, model).name for model in rules["models"]
         ]
     store = PeopleStore(request.app.ctx.database)
     return await _changed(
@@ -88,11 +92,11 @@ async def change_person(request: Request, person: str) -> HTTPResponse:
 
 
 async def remove_person(request: Request, person: str) -> HTTPResponse:
-    found = _person(request, person)
-    if found.id == request.caller.person.id:
+    removed = _person(request, person)
+    if removed.id == request.caller.person.id:
         raise HearthError("You cannot remove yourself here. On the server, `person remove` can.", status=409)
-    check_removable(found, api_key_is_set=bool(request.settings.api_key))
-    return await _changed(request, PeopleStore(request.app.ctx.database).remove, found)
+    check_removable(removed, api_key_is_set=bool(request.settings.api_key))
+    return await _changed(request, PeopleStore(request.app.ctx.database).remove, removed)
 
 
 async def remove_pin(request: Request, person: str) -> HTTPResponse:
@@ -103,18 +107,20 @@ async def remove_pin(request: Request, person: str) -> HTTPResponse:
 
 async def add_key(request: Request) -> HTTPResponse:
     body = validate(_NewKey, read_object(request))
-    database, key_cache = request.app.ctx.database, request.app.ctx.key_cache
-    person, name = _person(request, body.person) if body.person else None, body.name.strip()
-    if person and not _may_add_key(
-        request, person, await asyncio.to_thread(PeopleStore(database).with_private_text)
-    ):
-        message = (
-            f"A key for {person.name} would open their chats and settings, so an admin cannot make one "
-            "here. They can add a device themselves, in Settings. If they have lost every key, run "
-            "`key add NAME --person PERSON` on the server."
-        )
-        raise HearthError(message, status=403, code="private_chats")
-    if not person and any(folded(each.name) == folded(name) for each in key_cache.people.values()):
+    database = request.app.ctx.database
+    key_cache = request.app.ctx.key_cache
+    person = _person(request, body.person) if body.person else None
+    name = body.name.strip()
+    if person:
+        private = await asyncio.to_thread(PeopleStore(database).with_private_text)
+        if not _may_add_key(request, person, private):
+            message = (
+                f"A key for {person.name} would open their chats and settings, so an admin cannot make one "
+                "here. They can add a device themselves, in Settings. If they have lost every key, run "
+                "`key add NAME --person PERSON` on the server."
+            )
+            raise HearthError(message, status=403, code="private_chats")
+    if not person and any(folded(other.name) == folded(name) for other in key_cache.people.values()):
         message = f"There is already a person named {name}. Pick another name."
         raise HearthError(message, status=409, param="name")
     check_name(name, "key" if person else "person")
@@ -143,10 +149,11 @@ async def usage(request: Request) -> HTTPResponse:
 
 async def models(request: Request) -> HTTPResponse:
     memory = request.all_models.memory
-    # Free memory moves all the time, and the view is drawn again whenever a figure does.
-    limits = {
-        device: limit >> 26 << 26 or limit for device, limit in memory.limits_for(None).by_device.items()
-    }
+    # Limits are rounded down: free memory moves all the time, and the view is redrawn when a figure changes.
+    limits = {}
+    for device, limit in memory.limits_for(None).by_device.items():
+        rounded = limit - limit % _MEMORY_STEP
+        limits[device] = rounded or limit
     notices = {
         entry.name: request.app.ctx.libraries.notices_for(entry) for entry in request.all_models.entries
     }
@@ -220,31 +227,32 @@ def _base_for(request: Request, assistant: str, model: str) -> Entry:
 def _picked_libraries(request: Request, names: list[str]) -> dict[str, str]:
     """The ids of the libraries that the admin sees under these names."""
     visible = request.app.ctx.libraries.open_to(request.caller)
-    return {
-        folded(name): library.id
-        for name in names
-        if (library := assistants.best_named(name, visible, [request.caller.person.id]))
-    }
+    ids = {}
+    for name in names:
+        if library := assistants.best_named(name, visible, [request.caller.person.id]):
+            ids[folded(name)] = library.id
+    return ids
 
 
 async def work(request: Request) -> HTTPResponse:
-    in_flight = sorted(request.app.ctx.admission.in_flight, key=lambda each: each.admitted_at)
-    listed = [
-        {
-            "person": each.caller.person.name,
-            "key": each.caller.key.name,
-            "work": each.purpose,
-            "seconds": round(time.monotonic() - each.admitted_at),
-            **details,
-        }
-        for each in in_flight
-        if (details := each.progress())
-    ]
+    in_flight = sorted(request.app.ctx.admission.in_flight, key=lambda work: work.admitted_at)
+    listed = []
+    for work in in_flight:
+        if details := work.progress():
+            listed.append(
+                {
+                    "person": work.caller.person.name,
+                    "key": work.caller.key.name,
+                    "work": work.purpose,
+                    "seconds": round(time.monotonic() - work.admitted_at),
+                    **details,
+                }
+            )
     return json_reply({"work": listed})
 
 
 def _may_add_key(request: Request, person: Person, private: set[str]) -> bool:
-    """Only where it would open nobody else's text, now or while another key of theirs works."""
+    """An admin may not make a key that would open another person's text, stored already or yet to come."""
     keys = request.app.ctx.key_cache.keys.values()
     in_use = person.id in private or any(key.person == person.id and not key.revoked for key in keys)
     return person.id == request.caller.person.id or not in_use
@@ -257,9 +265,8 @@ def _person(request: Request, identity: str) -> Person:
 
 
 def _key(request: Request, name: str, *, locks_out: bool) -> Key:
-    key = key_named(
-        [key for person in request.app.ctx.key_cache.people for key in keys_of(request, person)], name
-    )
+    keys = [key for person in request.app.ctx.key_cache.people for key in keys_of(request, person)]
+    key = key_named(keys, name)
     if locks_out and key.hash == request.caller.key.hash:
         raise HearthError("That is the key that you are using. Do this from another admin's key.", status=409)
     return key

@@ -79,9 +79,10 @@ async def import_chat(request: Request) -> HTTPResponse:
 
 
 async def read(request: Request, chat: str) -> HTTPResponse:
-    if not (found := await request.session.chats.read(_open(request, chat))):
+    contents = await request.session.chats.read(_open(request, chat))
+    if not contents:
         raise not_found()
-    return json_reply(found)
+    return json_reply(contents)
 
 
 async def change(request: Request, chat: str) -> HTTPResponse:
@@ -92,15 +93,15 @@ async def change(request: Request, chat: str) -> HTTPResponse:
 
 
 async def send_copy(request: Request, chat: str) -> HTTPResponse:
-    ctx, storage = request.app.ctx, _open(request, chat)
-    person = ctx.key_cache.people.get(validate(_Copy, read_object(request)).person)
+    ctx = request.app.ctx
+    storage = _open(request, chat)
+    body = validate(_Copy, read_object(request))
+    person = ctx.key_cache.people.get(body.person)
     if not person or request.caller.by_address:
         raise not_found("person")
     await request.work.reserve_memory(await asyncio.to_thread(storage.store.text_size, chat))
-    theirs, note = (
-        ChatStore(ctx.database, person.id, person.rules.storage),
-        f"from {request.caller.person.name}",
-    )
+    theirs = ChatStore(ctx.database, person.id, person.rules.storage)
+    note = f"from {request.caller.person.name}"
     try:
         copy = await asyncio.to_thread(storage.store.copy_to, theirs, chat, note)
     except HearthError as error:
@@ -112,7 +113,7 @@ async def send_copy(request: Request, chat: str) -> HTTPResponse:
 
 
 async def delete(request: Request, chat: str) -> HTTPResponse:
-    # It is finished even if the device leaves.
+    # The deletion is finished even if the device leaves.
     if not await asyncio.shield(request.session.chats.erase(_open(request, chat))):
         raise not_found()
     return json_reply({})
@@ -132,7 +133,8 @@ async def events(request: Request, chat: str) -> None:
 
 
 async def ask(request: Request, chat: str) -> HTTPResponse:
-    storage, body = _open(request, chat), validate(Ask, read_object(request))
+    storage = _open(request, chat)
+    body = validate(Ask, read_object(request))
     await request.session.chats.ask(storage, body)
     return json_reply({"id": body.id})
 
@@ -156,15 +158,16 @@ async def answer_now(request: Request, chat: str) -> HTTPResponse:
 
 
 async def read_ahead(request: Request, chat: str) -> HTTPResponse:
-    tokens = await request.session.chats.read_ahead(
-        _open(request, chat), validate(Draft, read_object(request))
-    )
+    storage = _open(request, chat)
+    draft = validate(Draft, read_object(request))
+    tokens = await request.session.chats.read_ahead(storage, draft)
     return json_reply({"read": False} if tokens is None else {"read": True, "tokens": tokens})
 
 
 async def add_file(request: Request, chat: str) -> HTTPResponse:
     """The body is the file itself."""
-    storage, (name, attachment) = _open(request, chat), uploaded(request)
+    storage = _open(request, chat)
+    name, attachment = uploaded(request)
     request.session.chats.begin(storage)
     file = await asyncio.to_thread(
         storage.store.add_file, chat, name, request.body, picture=attachment.is_picture
@@ -174,8 +177,8 @@ async def add_file(request: Request, chat: str) -> HTTPResponse:
 
 async def read_file(request: Request, chat: str, file: str) -> HTTPResponse:
     store = _open(request, chat).store
-    (found,) = await asyncio.to_thread(store.files, chat, [file])
-    await request.work.reserve_memory(found.size)
+    (stored_file,) = await asyncio.to_thread(store.files, chat, [file])
+    await request.work.reserve_memory(stored_file.size)
     data = await asyncio.to_thread(store.file_data, chat, file)
     return HTTPResponse(data, content_type="application/octet-stream")
 

@@ -33,11 +33,12 @@ class Request(BaseRequest[App]):
     work: Work  # The gate sets it, on every route that is not public.
 
     def begin(self, work: Work) -> None:
-        self.work, self.ctx.logs_later = work, True
+        self.work = work
+        self.ctx.logs_later = True
 
     def log_outcome(self) -> None:
         refused = self.ctx.error and not self.work.usage
-        outcome = self.ctx.status if refused else self.work.outcome or self.ctx.status
+        outcome = self.ctx.status if refused else (self.work.outcome or self.ctx.status)
         log_request(self, outcome or "cancelled", self.work.usage)
 
     @property
@@ -61,7 +62,7 @@ class Request(BaseRequest[App]):
 
     @property
     def all_models(self) -> ModelHost:
-        """Whatever the caller's rules. To choose a model for the caller, use `allowed_models`."""
+        """Every model, whatever the caller's rules. To choose one for the caller, use `allowed_models`."""
         return self.app.ctx.host
 
     @property

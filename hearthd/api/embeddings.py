@@ -44,7 +44,8 @@ async def vectors_for(
     names = request.app.ctx.embedder_names
     name = body.model if isinstance(body.model, str) else ""
     model = await names.choose(request.work, name)
-    inputs = BatchTexts(body.input, trims(request, None) if body.truncate is None else body.truncate)
+    truncate = trims(request, None) if body.truncate is None else body.truncate
+    inputs = BatchTexts(body.input, truncate)
     vectors, tokens = await embed_for_app(
         request.work, model, inputs, dimensions=body.dimensions, base64=base64
     )

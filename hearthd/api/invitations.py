@@ -26,14 +26,15 @@ def invitation(request: Request, body: Invitation, key: NewKey) -> dict[str, Any
 
 
 def keys_of(request: Request, person: str) -> list[Key]:
-    """The stored ones that are not revoked."""
+    """The person's stored keys that are not revoked."""
     keys = request.app.ctx.key_cache.keys.values()
     return [key for key in keys if key.person == person and key.created and not key.revoked]
 
 
 def key_named(keys: list[Key], name: str) -> Key:
-    if key := next((key for key in keys if key.name == unquote(name)), None):
-        return key
+    for key in keys:
+        if key.name == unquote(name):
+            return key
     raise HearthError("There is no such key. It may have been revoked.", status=404, code="not_found")
 
 

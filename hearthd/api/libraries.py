@@ -31,12 +31,14 @@ async def progress_of(request: Request, library: Library) -> "Progress":
 
 
 async def listing(request: Request) -> HTTPResponse:
-    found = [await _describe(request, each) for each in request.app.ctx.libraries.open_to(request.caller)]
-    return json_reply({"libraries": found, "embeds": "embedding" in request.all_models.defaults})
+    libraries = request.app.ctx.libraries.open_to(request.caller)
+    described = [await _describe(request, library) for library in libraries]
+    return json_reply({"libraries": described, "embeds": "embedding" in request.all_models.defaults})
 
 
 async def add(request: Request) -> HTTPResponse:
-    libraries, body = request.app.ctx.libraries, validate(_Library, read_object(request))
+    libraries = request.app.ctx.libraries
+    body = validate(_Library, read_object(request))
     request.caller.require_key()
     person = request.caller.person.id
     library = await asyncio.to_thread(libraries.store.add, body.name or "", person, shared=bool(body.shared))
@@ -45,26 +47,28 @@ async def add(request: Request) -> HTTPResponse:
 
 
 async def change(request: Request, library: str) -> HTTPResponse:
-    libraries, own, body = (
-        request.app.ctx.libraries,
-        _own(request, library),
-        validate(_Library, read_object(request)),
+    libraries = request.app.ctx.libraries
+    own_library = _find_own(request, library)
+    body = validate(_Library, read_object(request))
+    shared = own_library.shared if body.shared is None else body.shared
+    await asyncio.to_thread(
+        libraries.store.change, own_library, body.name or own_library.name, shared=bool(shared)
     )
-    shared = own.shared if body.shared is None else body.shared
-    await asyncio.to_thread(libraries.store.change, own, body.name or own.name, shared=bool(shared))
     await libraries.refresh()
     return json_reply({})
 
 
 async def remove(request: Request, library: str) -> HTTPResponse:
-    await asyncio.to_thread(request.app.ctx.libraries.store.remove, _own(request, library))
+    await asyncio.to_thread(request.app.ctx.libraries.store.remove, _find_own(request, library))
     await request.app.ctx.libraries.refresh()
     return json_reply({})
 
 
 async def add_file(request: Request, library: str) -> HTTPResponse:
     """The body is the file itself."""
-    libraries, own, (name, attachment) = request.app.ctx.libraries, _own(request, library), uploaded(request)
+    libraries = request.app.ctx.libraries
+    own_library = _find_own(request, library)
+    name, attachment = uploaded(request)
     if attachment.is_picture:
         raise HearthError(
             f"{name} is a picture, and a library reads only text.",
@@ -72,7 +76,7 @@ async def add_file(request: Request, library: str) -> HTTPResponse:
             fields={"file": name},
         )
     quota = request.caller.person.rules.storage
-    await asyncio.to_thread(libraries.store.add_upload, own, name, request.body, quota)
+    await asyncio.to_thread(libraries.store.add_upload, own_library, name, request.body, quota)
     libraries.files_changed()
     return json_reply({"id": _file_id(name), "name": name, "size": len(request.body)})
 
@@ -102,8 +106,11 @@ async def read_file(request: Request, library: str, file: str) -> HTTPResponse:
 
 
 async def remove_file(request: Request, library: str, file: str) -> HTTPResponse:
-    libraries, own = request.app.ctx.libraries, _own(request, library)
-    await asyncio.to_thread(lambda: libraries.store.remove_upload(own, _upload_named(request, own, file)))
+    libraries = request.app.ctx.libraries
+    own_library = _find_own(request, library)
+    await asyncio.to_thread(
+        lambda: libraries.store.remove_upload(own_library, _upload_named(request, own_library, file))
+    )
     libraries.files_changed()
     return json_reply({})
 
@@ -112,8 +119,9 @@ def _is_own(request: Request, library: Library) -> bool:
     return library.person == request.caller.person.id and not library.folder
 
 
-def _own(request: Request, library_id: str) -> Library:
-    if not _is_own(request, library := request.app.ctx.libraries.find(request.caller, library_id)):
+def _find_own(request: Request, library_id: str) -> Library:
+    library = request.app.ctx.libraries.find(request.caller, library_id)
+    if not _is_own(request, library):
         raise HearthError("Only whoever made this library can change it.", status=403, code="not_yours")
     return library
 
@@ -133,7 +141,8 @@ def _upload_named(request: Request, library: Library, file: str) -> str:
 
 async def _describe(request: Request, library: Library) -> dict[str, Any]:
     """A folder's place on the server is left out."""
-    ctx, own = request.app.ctx, _is_own(request, library)
+    ctx = request.app.ctx
+    own = _is_own(request, library)
     uploads = await asyncio.to_thread(ctx.libraries.store.uploads, library) if own else {}
     maker = None if library.folder else ctx.key_cache.people.get(library.person or "")
     return {

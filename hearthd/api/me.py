@@ -20,22 +20,21 @@ from hearthd.store.rules import Limits
 
 
 async def describe(request: Request) -> HTTPResponse:
-    caller, rules = request.caller, request.caller.person.rules
+    caller = request.caller
+    rules = caller.person.rules
     if caller.locked:
         return json_reply({"id": caller.person.id, "name": caller.person.name, "locked": True})
     saved = await asyncio.to_thread(PeopleStore(request.app.ctx.database).preferences, caller.person.id)
     ledger = request.app.ctx.ledger
     left = [
-        max(0, own.tokens_per_day - ledger.tokens_today(account)) / own.tokens_per_day
-        for account, own, _ in request.work.limits()
-        if own.tokens_per_day
+        max(0, quota.tokens_per_day - ledger.tokens_today(account)) / quota.tokens_per_day
+        for account, quota, _ in request.work.limits()
+        if quota.tokens_per_day
     ]
-    others = [] if caller.by_address else request.app.ctx.key_cache.people.values()
-    used = (
-        0
-        if caller.by_address
-        else await asyncio.to_thread(stored_chats(request.app.ctx.database, caller).used)
-    )
+    people = [] if caller.by_address else request.app.ctx.key_cache.people.values()
+    used = 0
+    if not caller.by_address:
+        used = await asyncio.to_thread(stored_chats(request.app.ctx.database, caller).used)
     return json_reply(
         {
             "id": caller.person.id,
@@ -53,14 +52,15 @@ async def describe(request: Request) -> HTTPResponse:
             "within_hours": rules.within_hours(datetime.now()),
             "left_today": min(left, default=None),
             "libraries": [
-                {"id": each.id, "name": each.name} for each in request.app.ctx.libraries.open_to(caller)
+                {"id": library.id, "name": library.name}
+                for library in request.app.ctx.libraries.open_to(caller)
             ],
             "web_search": request.app.ctx.sources.may_search_web(caller),
             "utc_offset": time.localtime().tm_gmtoff,
             "others": [
-                {"id": each.id, "name": each.name}
-                for each in others
-                if each.id not in (caller.person.id, SHARED)
+                {"id": person.id, "name": person.name}
+                for person in people
+                if person.id not in (caller.person.id, SHARED)
             ],
         }
     )
@@ -80,7 +80,9 @@ async def change_preferences(request: Request) -> HTTPResponse:
 async def add_device(request: Request) -> HTTPResponse:
     """The new key can do just what this one can."""
     request.caller.require_key()
-    key, person, body = request.caller.key, request.caller.person, validate(Invitation, read_object(request))
+    key = request.caller.key
+    person = request.caller.person
+    body = validate(Invitation, read_object(request))
     if any(getattr(key, name) for name in Limits.model_fields):
         message = (
             "This key has limits of its own, which a second key would escape. Ask the server's owner to set "
@@ -89,10 +91,17 @@ async def add_device(request: Request) -> HTTPResponse:
         raise HearthError(message, status=403, code="key_has_limits")
     if len(keys_of(request, person.id)) >= limits.KEYS_A_PERSON:
         raise HearthError(f"You have {limits.KEYS_A_PERSON} keys already. Remove one first.", status=409)
-    alike: dict[str, Any] = {"admin": key.admin, "background": key.background, "expires": key.expires}
-    alike |= {"maker": key.hash, "api_key": key.api_key if key.created else key.hash}
+    inherited: dict[str, Any] = {
+        "admin": key.admin,
+        "background": key.background,
+        "expires": key.expires,
+        "maker": key.hash,
+        "api_key": key.api_key if key.created else key.hash,
+    }
     store = KeyStore(request.app.ctx.database)
-    new = await request.app.ctx.key_cache.change(store.add, body.name.strip(), person, numbered=True, **alike)
+    new = await request.app.ctx.key_cache.change(
+        store.add, body.name.strip(), person, numbered=True, **inherited
+    )
     return json_reply(invitation(request, body, new))
 
 

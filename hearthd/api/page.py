@@ -43,7 +43,7 @@ def is_wanted(request: Request) -> bool:
 def index(request: Request) -> HTTPResponse:
     # The file expects its neighbours beside it, as they are on a static host.
     html = _files()["index.html"].replace(b'="./', b'="./web/')
-    # It carries its own policy for the same reason. Only a header can forbid framing.
+    # The file carries its own policy, for static hosts too. Only a header can forbid framing.
     policy = re.findall(r'"Content-Security-Policy" content="([^"]+)"', html.decode())[0]
     response = _reply(request, html, "text/html; charset=utf-8")
     response.headers["content-security-policy"] = " ".join(policy.split()) + "; frame-ancestors 'none'"

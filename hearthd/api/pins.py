@@ -26,25 +26,28 @@ async def unlock(request: Request) -> HTTPResponse:
 
 
 async def change(request: Request) -> HTTPResponse:
-    caller, body = request.caller, validate(_Pin, read_object(request))
+    caller = request.caller
+    body = validate(_Pin, read_object(request))
     if not caller.key.created or caller.key.api_key:
         message = "A PIN needs a link of your own. Ask whoever runs this server for one."
         raise HearthError(message, status=403, code="needs_key")
     if body.new and not re.fullmatch(r"\d{4,12}", body.new):
         raise HearthError("A PIN is 4 to 12 digits.", param="new")
     request.session.pin_tries.check(caller.person, body.pin)
-    person = replace(caller.person, pin=body.new and pins.hash_pin(body.new))
+    pin_hash = pins.hash_pin(body.new) if body.new else ""
+    person = replace(caller.person, pin=pin_hash)
     await request.app.ctx.key_cache.change(PeopleStore(request.app.ctx.database).set_pin, person, person.pin)
     return json_reply({"unlock": pins.unlock_token(person, caller.key)})
 
 
 async def browser_key(request: Request) -> HTTPResponse:
-    """It needs no PIN, since what it gives can do less than what it was asked with."""
+    """This route needs no PIN, since the stand-in can do less than the key that asks for it."""
     key = request.caller.key
-    secret = next((each for each in request.offered_keys if hash_key(each) == key.hash), None)
+    secret = next((offered for offered in request.offered_keys if hash_key(offered) == key.hash), None)
     if not (secret and request.caller.person.pin):
         return json_reply({"key": None})
-    stand_in, store = pins.browser_secret(secret), KeyStore(request.app.ctx.database)
+    stand_in = pins.browser_secret(secret)
+    store = KeyStore(request.app.ctx.database)
     if not key.browser:
         await request.app.ctx.key_cache.change(store.change, key.name, {"browser": hash_key(stand_in)})
     return json_reply({"key": stand_in})

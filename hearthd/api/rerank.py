@@ -38,9 +38,14 @@ async def rerank(request: Request) -> HTTPResponse:
         request.work, model, BatchTexts(body.documents, body.truncate, body.query)
     )
     scores = [orjson.loads(row)[0] for row in rows]
-    if not (model.entry.options.scores == "raw" if body.raw_scores is None else body.raw_scores):
+    raw_scores = body.raw_scores
+    if raw_scores is None:
+        raw_scores = model.entry.options.scores == "raw"
+    if not raw_scores:
         scores = [from_0_to_1(model, score) for score in scores]
-    best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
+    best = sorted(range(len(scores)), key=lambda index: -scores[index])
+    if body.top_n:
+        best = best[: body.top_n]
     if "documents" not in data:  # Text Embeddings Inference has a shape of its own.
         texts = [{"text": text} if body.return_documents else {} for text in body.documents]
         return json_reply([{"index": index, "score": scores[index], **texts[index]} for index in best])

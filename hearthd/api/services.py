@@ -94,7 +94,7 @@ class Services(SimpleNamespace):
         self.libraries.on_changed = self._tell_of_library
 
     async def end_answers(self) -> None:
-        """Waits for the engines to end them. A step may take a while on a large model."""
+        """Stops all answers, and waits for the engines to end them. A large model's step may take a while."""
         self.connections.closing = True
         self.host.stop()
         with contextlib.suppress(TimeoutError):

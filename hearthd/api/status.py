@@ -46,8 +46,8 @@ async def health(request: Request) -> HTTPResponse:
             "load_seconds": round(models.load_seconds, 2),
             "loaded": "chat" in defaults and defaults["chat"].loaded,
             "models": {
-                kind: {"state": each.shown_state, "failures": each.total_failures}
-                for kind, each in defaults.items()
+                kind: {"state": supervisor.shown_state, "failures": supervisor.total_failures}
+                for kind, supervisor in defaults.items()
             },
         }
     if report["status"] != "ok":
@@ -87,18 +87,16 @@ def _model_entry(request: Request, model: Model) -> dict[str, Any]:
 
 async def models(request: Request) -> HTTPResponse:
     data = [_model_entry(request, model) for model in await request.allowed_models.listing()]
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    first = data[0]["id"] if data else None
+    last = data[-1]["id"] if data else None
     return json_reply({"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": False})
 
 
 async def one_model(request: Request, name: str) -> HTTPResponse:
     await request.allowed_models.listing()
     name = unquote(name)
-    return json_reply(
-        _model_entry(
-            request, request.allowed_models.find(name) or request.allowed_models.choose(name, "chat")
-        )
-    )
+    model = request.allowed_models.find(name) or request.allowed_models.choose(name, "chat")
+    return json_reply(_model_entry(request, model))
 
 
 class _Text(Body):
@@ -121,6 +119,5 @@ async def tokenize(request: Request) -> HTTPResponse:
 async def detokenize(request: Request) -> HTTPResponse:
     data = read_object(request)
     body = validate(_Tokens, data)
-    return json_reply(
-        {"content": await request.work.call(chat_model(request, data), Detokenize(tuple(body.tokens)))}
-    )
+    text = await request.work.call(chat_model(request, data), Detokenize(tuple(body.tokens)))
+    return json_reply({"content": text})

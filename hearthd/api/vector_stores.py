@@ -11,6 +11,7 @@ from hearthd.api.libraries import progress_of
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
+from hearthd.protocol.attachments import Source
 from hearthd.protocol.updates import Usage
 from hearthd.store.libraries import Library
 
@@ -41,15 +42,16 @@ class _Search(Body):
 
 async def listing(request: Request) -> HTTPResponse:
     page = validate(_Page, {name: request.args.get(name) for name in request.args})
-    found = request.app.ctx.libraries.open_to(request.caller)
-    found.sort(key=lambda each: each.created, reverse=page.order == "desc")
-    ids = [each.id for each in found]
-    found = found[ids.index(page.after) + 1 if page.after in ids else 0 :]
+    libraries = request.app.ctx.libraries.open_to(request.caller)
+    libraries.sort(key=lambda library: library.created, reverse=page.order == "desc")
+    ids = [library.id for library in libraries]
+    if page.after in ids:
+        libraries = libraries[ids.index(page.after) + 1 :]
     if page.before in ids:
-        found = [each for each in found if ids.index(each.id) < ids.index(page.before)]
-    data = [await _describe(request, each) for each in found[: page.limit]]
+        libraries = [library for library in libraries if ids.index(library.id) < ids.index(page.before)]
+    data = [await _describe(request, library) for library in libraries[: page.limit]]
     ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
-    return json_reply({"object": "list", "data": data, **ends, "has_more": len(found) > page.limit})
+    return json_reply({"object": "list", "data": data, **ends, "has_more": len(libraries) > page.limit})
 
 
 async def read(request: Request, library: str) -> HTTPResponse:
@@ -57,39 +59,44 @@ async def read(request: Request, library: str) -> HTTPResponse:
 
 
 async def search(request: Request, library: str) -> HTTPResponse:
-    found, body = (
-        request.app.ctx.libraries.find(request.caller, library),
-        validate(_Search, read_object(request)),
-    )
+    found = request.app.ctx.libraries.find(request.caller, library)
+    body = validate(_Search, read_object(request))
     for option in ("filters", "rewrite_query"):
         if getattr(body, option):
             raise HearthError(
                 f"hearthd has no {option}. Leave it out.", code="unsupported_parameter", param=option
             )
 
-    ranking, count = body.ranking_options, body.max_num_results
-    lists = await request.app.ctx.sources.search_libraries(
+    ranking = body.ranking_options
+    count = body.max_num_results
+    rankings = await request.app.ctx.sources.search_libraries(
         request.work, [found], body.query, count, rerank=ranking.ranker != "none"
     )
     request.work.charge(Usage())
-    worst_first = sorted(chain.from_iterable(lists), key=lambda each: each.score)
+    # When several queries find a passage, its best score comes last and overwrites the others.
+    worst_first = sorted(chain.from_iterable(rankings), key=lambda passage: passage.score)
     best = {
-        (each.file, each.page, each.text): each
-        for each in worst_first
-        if each.score >= ranking.score_threshold
+        (passage.file, passage.page, passage.text): passage
+        for passage in worst_first
+        if passage.score >= ranking.score_threshold
     }
     data = [
         {
-            "file_id": each.file,
-            "filename": each.name,
-            "score": each.score,
-            "attributes": {name: value for name in ("page", "heading") if (value := getattr(each, name))},
-            "content": [{"type": "text", "text": each.text}],
+            "file_id": passage.file,
+            "filename": passage.name,
+            "score": passage.score,
+            "attributes": _attributes_of(passage),
+            "content": [{"type": "text", "text": passage.text}],
         }
-        for each in sorted(best.values(), key=lambda each: -each.score)[:count]
+        for passage in sorted(best.values(), key=lambda passage: -passage.score)[:count]
     ]
     page = {"search_query": body.query, "data": data, "has_more": False, "next_page": None}
     return json_reply({"object": "vector_store.search_results.page", **page})
+
+
+def _attributes_of(passage: Source) -> dict[str, Any]:
+    attributes = {"page": passage.page, "heading": passage.heading}
+    return {name: value for name, value in attributes.items() if value}
 
 
 async def _describe(request: Request, library: Library) -> dict[str, Any]:

@@ -31,7 +31,6 @@ async def embed_many(request: Request) -> HTTPResponse:
 
 async def embed_one(request: Request) -> HTTPResponse:
     body = validate(_Prompt, read_object(request))
-    _, vectors, _ = await vectors_for(
-        request, Inputs(model=body.model, input=[body.prompt] if body.prompt else [], truncate=body.truncate)
-    )
+    texts = [body.prompt] if body.prompt else []
+    _, vectors, _ = await vectors_for(request, Inputs(model=body.model, input=texts, truncate=body.truncate))
     return json_reply({"embedding": vectors[0] if vectors else []})

@@ -70,9 +70,10 @@ def _progress(loading: Loading) -> Json:
 
 async def delete(request: Request) -> HTTPResponse:
     request.caller.require_admin()
-    models, name = request.all_models, name_in(read_object(request))
+    models = request.all_models
+    name = name_in(read_object(request))
     model = models.find(name)
-    by_source = [each for each in models.entries if normal(each.source) == normal(name)]
+    by_source = [entry for entry in models.entries if normal(entry.source) == normal(name)]
     # A source that several names share does not say which is meant.
     if not model or (normal(model.name) != normal(name) and len(by_source) != 1):
         raise models.not_found(name)
@@ -89,20 +90,24 @@ class _Create(Body):
 
 
 async def create(request: Request) -> HTTPResponse:
-    """Also a copy. Either is a second name for weights that are here, with options of its own."""
+    """Serves create and copy. Both give weights that are here a second name, with options of its own."""
     request.caller.require_admin()
     data = read_object(request)
     body = validate(_Create, data)
     options, unknown = other_stores.options_from(body.parameters)
-    if unknown := [*unknown, *(name for name in _NOT_CREATED if data.get(name))]:
+    unknown = [*unknown, *(name for name in _NOT_CREATED if data.get(name))]
+    if unknown:
         raise HearthError(
             f"hearthd cannot take {', '.join(unknown)} from a Modelfile. Keep FROM a model that is here, "
             "SYSTEM and PARAMETER, or use `python app.py model add` on the server."
         )
-    if not (base := request.all_models.find(body.base)):
-        raise request.all_models.not_found(body.base)
-    options |= {"system_prompt": body.system} if body.system else {}
-    host, name = request.all_models, str(data.get("destination") or name_in(data))
+    host = request.all_models
+    base = host.find(body.base)
+    if not base:
+        raise host.not_found(body.base)
+    if body.system:
+        options["system_prompt"] = body.system
+    name = str(data.get("destination") or name_in(data))
     if "ctx" in options:  # The two names share a process, which must still fit.
         entry = catalog_edit.with_options(base.entry, options, "{}")
         await in_own_thread(catalog_edit.verify, entry, host.settings, host.memory.limits_for(None))

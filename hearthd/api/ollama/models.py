@@ -88,20 +88,23 @@ async def show(request: Request) -> HTTPResponse:
     name = name_in(read_object(request))
     await request.allowed_models.listing()
     model = request.allowed_models.find(name) or request.allowed_models.choose(name, "chat")
-    info, options, template = model.info, model.entry.options, ""
+    info = model.info
+    options = model.entry.options
+    template = ""
     if model.supervisor.kind.generates:
         # LiteLLM and Continue look for these words in the template.
         template = info.template + ("{# tools .Suffix #}" if info.fills_in else "{# tools #}")
     context = {f"{info.metadata.get('general.architecture')}.context_length": model.context}
-    parameters = [
-        ("num_ctx", model.context),
-        *([("num_predict", options.answer_tokens)] if options.answer_tokens else []),
-        *options.sampling.items(),
-        *(("stop", each) for each in options.stop),
-    ]
+    parameters: list[tuple[str, object]] = [("num_ctx", model.context)]
+    if options.answer_tokens:
+        parameters.append(("num_predict", options.answer_tokens))
+    parameters.extend(options.sampling.items())
+    parameters.extend(("stop", stop) for stop in options.stop)
     lines = [f"{key} {json.dumps(value, ensure_ascii=False)}" for key, value in parameters]
-    system = [f'SYSTEM """{options.system_prompt}"""'] * bool(options.system_prompt)
-    modelfile = [f"FROM {tagged(model.name)}", *system, *(f"PARAMETER {each}" for each in lines)]
+    modelfile = [f"FROM {tagged(model.name)}"]
+    if options.system_prompt:
+        modelfile.append(f'SYSTEM """{options.system_prompt}"""')
+    modelfile.extend(f"PARAMETER {line}" for line in lines)
     return json_reply(
         {
             "modified_at": _modified_at(request, model),
