@@ -11,18 +11,30 @@ from hearthd.protocol.scopes import prefix_of
 from hearthd.protocol.stats import CACHE_ENTRY_OVERHEAD
 
 _LARGEST_DEFAULT = 20 << 30
-_HEADROOM = 8  # A loaded model may grow by this part of the budget before the shares are worked out again.
+# A loaded model's cache may grow by an eighth of the budget before the shares are worked out again.
+_GROWTH_DIVISOR = 8
 _STALE_SECONDS = 30 * 86400
 
 
 def fair_shares(budget: int, sizes: Mapping[str, int], loaded: Collection[str]) -> dict[str, int]:
-    """Each folder may keep an equal share. What the small ones leave goes to the others, the loaded last."""
-    wanted = {key: size + (budget // _HEADROOM if key in loaded else 0) for key, size in sizes.items()}
+    """Each folder may keep an equal share, and what small folders leave goes to the larger ones.
+
+    Whatever is still left is divided between the loaded models.
+    """
+    wanted = dict(sizes)
+    for key in wanted:
+        if key in loaded:
+            wanted[key] += budget // _GROWTH_DIVISOR
     shares: dict[str, int] = {}
+    left = budget
     for key in sorted(wanted, key=wanted.__getitem__):
-        shares[key] = min(wanted[key], (budget - sum(shares.values())) // (len(wanted) - len(shares)))
-    left = budget - sum(shares.values())
-    return {key: share + (left // len(loaded) if key in loaded else 0) for key, share in shares.items()}
+        equal_share = left // (len(wanted) - len(shares))
+        shares[key] = min(wanted[key], equal_share)
+        left -= shares[key]
+    for key in shares:
+        if key in loaded:
+            shares[key] += left // len(loaded)
+    return shares
 
 
 def clear(root: Path) -> int:
@@ -31,7 +43,7 @@ def clear(root: Path) -> int:
 
 
 def forget(root: Path, scope: str) -> None:
-    """Delete a scope's files, whichever model they are of."""
+    """Delete a scope's files, from every model's folder."""
     for folder in _folders(root):
         for path in folder.glob(f"{prefix_of(scope).hex()}*"):
             path.unlink(missing_ok=True)
@@ -59,7 +71,8 @@ class CacheFolders:
         files = sorted(_files(self.root / key), key=lambda file: -file[1].st_mtime_ns)
         size = sum(status.st_size + CACHE_ENTRY_OVERHEAD for _, status in files)
         while size > share:
-            size -= _delete(*files.pop()) + CACHE_ENTRY_OVERHEAD
+            oldest, status = files.pop()
+            size -= _delete(oldest, status) + CACHE_ENTRY_OVERHEAD
         return size
 
     def forget(self, key: str) -> None:
@@ -75,11 +88,11 @@ def _folders(root: Path) -> list[Path]:
 
 
 def _files(folder: Path) -> list[tuple[Path, os.stat_result]]:
-    found = []
+    files = []
     for path in [*folder.glob("*.kv"), *folder.glob("*.part")]:
         with contextlib.suppress(OSError):
-            found.append((path, path.stat()))
-    return found
+            files.append((path, path.stat()))
+    return files
 
 
 def _delete(path: Path, status: os.stat_result) -> int:

@@ -54,11 +54,11 @@ class ModelClient:
         self._stages: asyncio.Queue[Planned | ModelInfo | HearthError] = asyncio.Queue()
         self._abort_cause = ""
         self.process = self._child.process
-        self.killed_because: str | None = None  # Empty if that was no fault of the model's.
-        self.finished_work = False  # Whether the model has run to a good end at least once.
+        self.killed_because: str | None = None  # An empty reason means the model was not at fault.
+        self.finished_work = False  # Whether the model has completed at least one call that ran it.
 
     async def next_stage(self, expected: type[T]) -> T:
-        """While it starts: its Planned, and then its ModelInfo. Raises the error that it sends instead."""
+        """A starting process sends Planned, then ModelInfo. An error sent instead is raised."""
         stage = await self._stages.get()
         if isinstance(stage, HearthError):
             raise stage
@@ -95,11 +95,16 @@ class ModelClient:
 
     def waiting_since(self, progress_at: float) -> float | None:
         """The moment from which a hang is timed. None while nothing is outstanding."""
-        times = (max(each.sent_at, progress_at * each.runs_model) for each in self._pending.values())
+        times = []
+        for pending in self._pending.values():
+            if pending.runs_model:
+                times.append(max(pending.sent_at, progress_at))
+            else:
+                times.append(pending.sent_at)
         return min(times, default=None)
 
     def fail_all(self, error: HearthError) -> None:
-        """End all that is outstanding, and all that comes later."""
+        """Fail every outstanding call, and every later call."""
         self._error = self._error or error
         for call_id in list(self._pending):
             self._resolve(Result(call_id, self._error.copy()))
@@ -121,20 +126,23 @@ class ModelClient:
         self.process.kill()
 
     async def close(self) -> None:
-        """Kill the process if need be. One that is stuck in the kernel is left behind."""
+        """Kill the process if need be. A process that is stuck in the kernel is left behind."""
         self.process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(self.process.wait, _EXIT_SECONDS)
 
     def describe_end(self, *, overwritten: bool) -> str:
-        if (status := self.process.returncode) is None:
+        status = self.process.returncode
+        if status is None:
             return "hung up and could not be killed"
         ending = describe_exit(status)
         if overwritten:
             return f"{ending} because the model's file was overwritten"
         if self._abort_cause:
             return f"{ending}: {self._abort_cause}"
-        return f"{ending}, which usually means that memory ran out" if status == -signal.SIGKILL else ending
+        if status == -signal.SIGKILL:
+            return f"{ending}, which usually means that memory ran out"
+        return ending
 
     def _spawn(self) -> Child:
         return Child(inspection.RUNTIME, descriptors=(self._load.stats_descriptor, self._load.cpu_descriptor))
@@ -142,10 +150,11 @@ class ModelClient:
     def _receive(self, message: object) -> None:
         match message:
             case list():
-                for each in message:
-                    self._receive(each)
-            case Update() if pending := self._pending.get(message.call):
-                pending.on_update(message)
+                for part in message:
+                    self._receive(part)
+            case Update():
+                if pending := self._pending.get(message.call):
+                    pending.on_update(message)
             case Result():
                 self._resolve(message)
             case LogLine():
@@ -163,5 +172,6 @@ class ModelClient:
             if isinstance(result.value, HearthError):
                 pending.result.set_exception(result.value)
             else:
-                self.finished_work |= pending.runs_model and bool(result.value)
+                if pending.runs_model and result.value:
+                    self.finished_work = True
                 pending.result.set_result(result.value)

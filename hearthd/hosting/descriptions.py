@@ -1,6 +1,6 @@
 """Finds out what the models that have not been loaded can do, so that listings are true.
 
-What it finds is kept in a file, which is a cache, so that a restart need not read every model again.
+The descriptions are cached in a file, so that a restart need not read every model again.
 """
 
 import asyncio
@@ -42,52 +42,58 @@ class Describer:
             await asyncio.wait([self._task], timeout=seconds)
 
     def _undescribed(self) -> list[Supervisor]:
-        """A worker serves one process at a time, so a model that uses one is described only by loading it."""
+        """An RPC worker serves one process at a time, so its models are described only by loading them."""
         return [
-            model
-            for model in self._resources.models
-            if model.state == "stopped"
-            and model.spec.file.size
-            and not (model.info or model.failure or model.spec.settings.rpc or model.retired)
+            supervisor
+            for supervisor in self._resources.supervisors
+            if supervisor.state == "stopped"
+            and supervisor.spec.file.size
+            and not (
+                supervisor.info or supervisor.failure or supervisor.spec.settings.rpc or supervisor.retired
+            )
         ]
 
     async def _describe_all(self) -> None:
-        layout = TypeAdapter(dict[str, ModelInfo])
-        known: dict[str, ModelInfo] = {}
+        adapter = TypeAdapter(dict[str, ModelInfo])
+        cached: dict[str, ModelInfo] = {}
         with contextlib.suppress(OSError, ValueError):
-            known = layout.validate_json(await asyncio.to_thread(self._path.read_bytes))
-        for model in self._undescribed():
-            if info := known.get(await in_own_thread(self._key, model)):
-                model.inspected(model.spec, info)
+            cached = adapter.validate_json(await asyncio.to_thread(self._path.read_bytes))
+        for supervisor in self._undescribed():
+            key = await in_own_thread(self._key, supervisor)
+            if info := cached.get(key):
+                supervisor.inspected(supervisor.spec, info)
         while waiting := self._undescribed():
-            await self._describe(min(waiting, key=lambda each: each.spec.planning_order))
-        described = {
-            await in_own_thread(self._key, model): info
-            for model in list(self._resources.models)
-            if (info := model.info)
-        }
-        if described != known:
+            await self._describe(min(waiting, key=lambda supervisor: supervisor.spec.planning_order))
+        described: dict[str, ModelInfo] = {}
+        for supervisor in list(self._resources.supervisors):
+            if info := supervisor.info:
+                key = await in_own_thread(self._key, supervisor)
+                described[key] = info
+        if described != cached:
             with contextlib.suppress(OSError):
-                await asyncio.to_thread(replace_file, self._path, layout.dump_json(described))
+                await asyncio.to_thread(replace_file, self._path, adapter.dump_json(described))
 
-    async def _describe(self, model: Supervisor) -> None:
-        spec = model.spec
+    async def _describe(self, supervisor: Supervisor) -> None:
+        spec = supervisor.spec
         try:
-            info = await in_own_thread(self._inspect, spec, self._resources.memory.limits_for(model))
-            model.inspected(spec, info)
+            info = await in_own_thread(self._inspect, spec, self._resources.memory.limits_for(supervisor))
+            supervisor.inspected(spec, info)
         except HearthError as error:
-            model.inspected(spec, error)
+            supervisor.inspected(spec, error)
 
     def _inspect(self, spec: ProcessSpec, limits: MemoryLimits) -> ModelInfo:
         check_again(spec.file)
         return inspect(Inspect(spec, limits), self._keep_going)
 
-    def _key(self, model: Supervisor) -> str:
-        spec, settings, template = model.spec, model.spec.settings, ""
+    def _key(self, supervisor: Supervisor) -> str:
+        """A digest of everything that the model's description depends on."""
+        spec = supervisor.spec
+        settings = spec.settings
+        template_stamp = ""
         with contextlib.suppress(OSError):
-            template = stamp([settings.chat_template_file] if settings.chat_template_file else [])
-        shape = [getattr(settings, name) for name in (*PROCESS, "model_memory")]
-        around = self._resources.memory.planned_around()
+            template_stamp = stamp([settings.chat_template_file] if settings.chat_template_file else [])
+        process_settings = [getattr(settings, name) for name in (*PROCESS, "model_memory")]
+        planned_around = self._resources.memory.planned_around()
         return digest(
             _VERSION,
             __version__,
@@ -95,7 +101,7 @@ class Describer:
             spec.projector,
             spec.file.head,
             spec.least_context,
-            shape,
-            template,
-            around,
+            process_settings,
+            template_stamp,
+            planned_around,
         )

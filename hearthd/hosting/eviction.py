@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from hearthd.protocol.plans import Memory, total
 
 # A model that is in use stays loaded for this many times its load time, so that most time goes to answers.
-_STAY_LOADS, _SHORTEST_STAY, _LONGEST_STAY = 5, 5.0, 60.0
-# An agent's next request follows its last at once. A model is idle after half its load time without one.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
+_STAY_LOADS = 5
+_SHORTEST_STAY = 5.0
+_LONGEST_STAY = 60.0
+# An agent's requests follow each other at once, so a model counts as idle only after half its load time.
+_SHORTEST_PAUSE = 0.25
+_LONGEST_PAUSE = 2.0
 _PAUSE_FOR_BACKGROUND = 10.0  # A person who is reading an answer will probably ask again.
 
 
@@ -24,34 +27,39 @@ class Resident:
     busy: bool = False
     background: bool = False  # Whether it is used, or was last used, only by background keys.
     leaving: bool = False
-    pinned: bool = False
+    keep_loaded: bool = False
 
 
 def victims(residents: Sequence[Resident], needs: Memory, limits: Memory) -> list[Resident]:
-    """Those that are leaving anyway, then idle ones, then busy ones; of each, the least recently used.
+    """The models to evict so that `needs` fits.
 
-    If even all that may go are too few, it is those that help. The model's own process has already checked
-    that it can run beside the pinned ones.
+    Models that are leaving anyway go first, then idle ones, then busy ones, and within each group the least
+    recently used. If evicting them all is not enough, the result is the models whose eviction helps. The new
+    model's process has already checked that it can run beside the models that are kept loaded.
     """
 
-    def shortfall(gone: Sequence[Resident]) -> Memory:
-        used = total(each.memory for each in residents if each not in gone)
+    def shortfall(evicted: Sequence[Resident]) -> Memory:
+        used = total(resident.memory for resident in residents if resident not in evicted)
         lacking = {name: used.get(name, 0) + size - limits[name] for name, size in needs.items()}
         return {name: size for name, size in lacking.items() if size > 0}
 
-    chosen = sorted(
-        (each for each in residents if each.leaving or not each.pinned),
-        key=lambda each: (not each.leaving, each.busy, each.used_at),
-    )
-    least = shortfall(chosen)
-    for resident in reversed(chosen.copy()):
-        if shortfall(spared := [each for each in chosen if each is not resident]) == least:
-            chosen = spared
+    candidates = [resident for resident in residents if resident.leaving or not resident.keep_loaded]
+    candidates.sort(key=lambda resident: (not resident.leaving, resident.busy, resident.used_at))
+    least_shortfall = shortfall(candidates)
+    # Start with every candidate, and spare each that makes no difference, the most valuable first.
+    chosen = candidates
+    for spared in reversed(candidates):
+        others = [resident for resident in chosen if resident is not spared]
+        if shortfall(others) == least_shortfall:
+            chosen = others
     return chosen
 
 
 def protected_until(resident: Resident, *, for_background: bool) -> float:
-    """When a model must give way to one that waits. `for_background`: only background keys want that one."""
+    """The time from which `resident` must give way to a waiting model.
+
+    `for_background` means that only background keys want the waiting model.
+    """
     if resident.leaving:
         return 0.0
     if resident.ready_at == math.inf:
@@ -59,8 +67,10 @@ def protected_until(resident: Resident, *, for_background: bool) -> float:
     pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, resident.load_seconds / 2))
     stay = min(_LONGEST_STAY, max(_SHORTEST_STAY, _STAY_LOADS * resident.load_seconds))
     if for_background and not resident.background:
-        pause, stay = _PAUSE_FOR_BACKGROUND, math.inf
+        pause = _PAUSE_FOR_BACKGROUND
+        stay = math.inf
     elif resident.background and not for_background:
-        pause = stay = 0.0
+        pause = 0.0
+        stay = 0.0
     idle_at = math.inf if resident.busy else resident.used_at + pause
     return min(idle_at, resident.ready_at + stay)

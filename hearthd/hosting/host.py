@@ -43,7 +43,8 @@ class ModelHost:
         self.last_used: dict[str, float] = {}
         self.loading: Loading | None = Loading("starting")
         self.stopping = False
-        self.load_seconds, self.loaded_at = 0.0, time.time()
+        self.load_seconds = 0.0
+        self.loaded_at = time.time()  # Until the first load ends, this is when it began.
         self.on_progress: Callable[[], None] = lambda: None
         # Counters must never fall, so those of models that have been removed are kept.
         self.past_stats = Stats()
@@ -62,12 +63,13 @@ class ModelHost:
     def status(self) -> str:
         if not self.loading:
             return f"serving {', '.join(model.name for model in self.in_order())}"
-        stage, fraction = self.loading.stage, self.loading.fraction
-        return stage if fraction is None else f"{stage}, {fraction:.0%}"
+        if self.loading.fraction is None:
+            return self.loading.stage
+        return f"{self.loading.stage}, {self.loading.fraction:.0%}"
 
     @property
     def is_answering(self) -> bool:
-        return any(not holder.background for each in self.supervisors for holder in each.holders)
+        return any(not holder.background for supervisor in self.supervisors for holder in supervisor.holders)
 
     def in_order(self) -> list[Model]:
         """The default chat model is first, because many clients take the first."""
@@ -75,15 +77,17 @@ class ModelHost:
         return sorted(self._models.values(), key=lambda model: (model.kind != "chat", model not in defaults))
 
     def named(self, name: str) -> Model | None:
-        entry = None if normal(name) in self._models else find_entry(self.entries, name)
-        return self._models.get(normal(entry.name if entry else name))
+        if normal(name) in self._models:
+            return self._models[normal(name)]
+        entry = find_entry(self.entries, name)
+        return self._models.get(normal(entry.name)) if entry else None
 
     def find(self, name: str) -> Model | None:
-        """As `named`, for a request."""
+        """Like `named`, for a request: the server must be ready, and a removed assistant matches nothing."""
         self._check_ready()
         model = self.named(name) if name else None
         if model and self._was_assistant(name) and not model.entry.is_assistant:
-            return None  # It only has a similar name or source.
+            return None  # This model only has a similar name or source.
         return model
 
     def choose(self, name: object, kind: str) -> Model:
@@ -92,15 +96,11 @@ class ModelHost:
         model = self.find(name)
         if model and model.kind == kind:
             return model
-        # A request may leave a name's tag out.
-        is_reserved = any(normal(name) in (each, each.partition(":")[0]) for each in self._assistant_names)
-        if (is_reserved and kind == "chat") or (name and self.settings.strict_models):
+        if (kind == "chat" and self._is_reserved(name)) or (name and self.settings.strict_models):
             raise self.not_found(name, kind)
-        if not (default := self.defaults.get(kind)):
-            noun, example = KINDS[kind].noun.partition(" ")[2], KINDS[kind].example
-            flag = f", or start hearthd with {KINDS[kind].flag}" if KINDS[kind].flag else ""
-            fix = f"Add one with `python app.py model add {example}`{flag}."
-            raise HearthError(f"This server has no {noun}.", owner_fix=fix, code=f"no_{kind}_model")
+        default = self.defaults.get(kind)
+        if not default:
+            raise _no_model_of(kind)
         shown = name[:100]
         if name and (shown, kind) not in self._unknown_names and len(self._unknown_names) < _NAMES_LOGGED:
             self._unknown_names.add((shown, kind))
@@ -118,7 +118,7 @@ class ModelHost:
         return HearthError(message, status=404, code="model_not_found", param="model")
 
     async def listing(self) -> list[Model]:
-        """It waits a little for new models to be inspected, because clients keep what they are told."""
+        """Waits a little for new models to be inspected, because clients keep what they are told."""
         self._check_ready()
         await self._describer.wait(_LISTING_PATIENCE_SECONDS)
         return [model for model in self.in_order() if not model.entry.problem]
@@ -132,17 +132,18 @@ class ModelHost:
         ]
 
     async def serve(self, entries: list[Entry], defaults: list[Entry], first_default: Path | None) -> None:
-        """Serve these from now on."""
+        """Serve `entries` in place of the present models."""
         specs = await in_own_thread(processes, entries, self.settings, first_default, defaults)
         needed = {spec.key: spec for spec in specs.values()}
         self.check_running()
         planned_around = self.memory.planned_around()
-        present = {each.key: each for each in self.supervisors if not each.retired}
-        for gone in [present[key] for key in present.keys() - needed.keys()]:
+        present = {supervisor.key: supervisor for supervisor in self.supervisors if not supervisor.retired}
+        for key in present.keys() - needed.keys():
+            removed = present[key]
             message = (
-                f"{gone.spec.file.name} was removed or changed while this request waited. Send it again."
+                f"{removed.spec.file.name} was removed or changed while this request waited. Send it again."
             )
-            gone.retire(unavailable(message, "model_unavailable", 1))
+            removed.retire(unavailable(message, "model_unavailable", 1))
         for key, spec in needed.items():
             if key in present:
                 present[key].configure(spec)
@@ -158,37 +159,43 @@ class ModelHost:
             )
         self.defaults = {entry.kind: self._models[normal(entry.name)] for entry in defaults}
         if self.memory.planned_around() != planned_around:
-            # The contexts that were worked out no longer hold.
-            for supervisor in [each for each in self.supervisors if each.state == "stopped"]:
-                supervisor.reset()
+            # The stopped models' contexts were planned around other models, so they no longer hold.
+            for supervisor in self.supervisors:
+                if supervisor.state == "stopped":
+                    supervisor.reset()
         self.resources.changed()
 
     async def tend(self) -> None:
-        """Call it now and then."""
+        """Periodic upkeep: start models that stay loaded, check files, and drop retired supervisors."""
         for model in self._models.values():
             if model.supervisor.spec.keep_loaded and not model.entry.problem:
                 model.supervisor.start()
         # An idle model's file is checked when a request comes, since it may be half copied now.
-        await asyncio.gather(
-            *(each.check_file() for each in self.supervisors if each.holders or not each.loaded)
-        )
-        for gone in [
-            each for each in self.supervisors if each.retired and each.state in ("stopped", "failed")
-        ]:
-            self.past_stats.add_counters(gone.stats)
-            self.past_failures[gone.kind.name] += gone.total_failures
-            self.supervisors.remove(gone)
-            await self.resources.release(gone)
+        to_check = [
+            supervisor for supervisor in self.supervisors if supervisor.holders or not supervisor.loaded
+        ]
+        await asyncio.gather(*(supervisor.check_file() for supervisor in to_check))
+        ended = [
+            supervisor
+            for supervisor in self.supervisors
+            if supervisor.retired and supervisor.state in ("stopped", "failed")
+        ]
+        for supervisor in ended:
+            self.past_stats.add_counters(supervisor.stats)
+            self.past_failures[supervisor.kind.name] += supervisor.total_failures
+            self.supervisors.remove(supervisor)
+            await self.resources.release(supervisor)
         await self.resources.divide_cache()
         self._describer.catch_up()
 
     async def forget(self, scope: str) -> None:
         """Returns when no model's cache holds anything of the scope, in memory or on disk."""
-        for supervisor in [each for each in self.supervisors if each.kind.generates]:
+        with_cache = [supervisor for supervisor in self.supervisors if supervisor.kind.generates]
+        for supervisor in with_cache:
             if supervisor.loaded and supervisor.client:
                 with contextlib.suppress(HearthError):
                     await supervisor.client.call(Forget(scope))
-            if supervisor.state == "stopping":  # It is writing its cache out.
+            if supervisor.state == "stopping":  # The process is writing its cache out.
                 await supervisor.wait_stopped()
         await asyncio.to_thread(cache.forget, self.settings.prompt_cache_dir, scope)
 
@@ -207,7 +214,9 @@ class ModelHost:
             log.error("%s", message)
 
     def finish_loading(self) -> None:
-        self.loading, self.load_seconds, self.loaded_at = None, time.time() - self.loaded_at, time.time()
+        self.loading = None
+        self.load_seconds = time.time() - self.loaded_at
+        self.loaded_at = time.time()
 
     def check_running(self) -> None:
         if self.stopping:
@@ -220,7 +229,7 @@ class ModelHost:
             supervisor.stop()
 
     def abandon_jobs(self) -> None:
-        """For a process that is too slow to end its own."""
+        """Fail every job from this side, for when a process is too slow to end its own jobs."""
         for supervisor in self.supervisors:
             if supervisor.client:
                 supervisor.client.fail_all(shutting_down())
@@ -229,6 +238,14 @@ class ModelHost:
         await asyncio.gather(*(supervisor.wait_stopped() for supervisor in self.supervisors))
         await self._describer.wait(_LISTING_PATIENCE_SECONDS)
 
+    def _is_reserved(self, name: str) -> bool:
+        """Whether the name is an assistant's. A request may leave a name's tag out."""
+        for reserved in self._assistant_names:
+            untagged = reserved.partition(":")[0]
+            if normal(name) in (reserved, untagged):
+                return True
+        return False
+
     def _was_assistant(self, name: str) -> bool:
         return normal(name) in self._assistant_names and normal(name) not in self._models
 
@@ -236,3 +253,11 @@ class ModelHost:
         self.check_running()
         if self.loading:
             raise unavailable(f"The model is not ready yet ({self.status}). Try again shortly.", "loading")
+
+
+def _no_model_of(kind_name: str) -> HearthError:
+    kind = KINDS[kind_name]
+    _article, _, noun = kind.noun.partition(" ")
+    flag = f", or start hearthd with {kind.flag}" if kind.flag else ""
+    fix = f"Add one with `python app.py model add {kind.example}`{flag}."
+    return HearthError(f"This server has no {noun}.", owner_fix=fix, code=f"no_{kind_name}_model")

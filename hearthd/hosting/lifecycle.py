@@ -32,10 +32,12 @@ class Lifecycle:
     """If no chat model can load, `failure` says why."""
 
     def __init__(self, host: ModelHost, database: Database, watcher: DatabaseWatcher) -> None:
-        self.host, self._settings = host, host.settings
+        self.host = host
+        self._settings = host.settings
         self.failure: str | None = None
         self._started_at = time.time()
-        self._database, self._status_file = database, StatusFile(host.settings.state_dir)
+        self._database = database
+        self._status_file = StatusFile(host.settings.state_dir)
         self._saved = SavedCatalog()
         self._follower = watcher.follow("models", self._follow_catalog)
         self._configured: list[Entry] = []
@@ -61,9 +63,8 @@ class Lifecycle:
         if self._running:
             if not self.host.loading:
                 self._running.cancel()
-            await asyncio.wait(
-                [self._running], timeout=_STOP_SECONDS
-            )  # A load may be stuck on a stalled share.
+            # A load may be stuck on a stalled share.
+            await asyncio.wait([self._running], timeout=_STOP_SECONDS)
         await self.host.wait_stopped()
         await self._publish()
 
@@ -101,7 +102,8 @@ class Lifecycle:
         self._status_file.write(replace(self._published, rows=last.rows))
 
     async def _load_first(self) -> None:
-        host, loop = self.host, asyncio.get_running_loop()
+        host = self.host
+        loop = asyncio.get_running_loop()
 
         def progress(loading: Loading) -> None:
             host.check_running()
@@ -111,28 +113,42 @@ class Lifecycle:
         self._configured = await in_own_thread(catalog.from_settings, self._settings, saved, progress)
         await self._serve(saved)
         models = {model.name: model for model in host.in_order()}
-        # The chat model comes last, so that it is planned around these, and stays if memory is short.
-        for model in models.values():
-            is_named_auxiliary = model.supervisor.kind.auxiliary and model.entry.setting.startswith("--")
-            if is_named_auxiliary and (problem := await self._try_to_load(model)):
-                raise HearthError(problem)
+        # The chat model loads last, so that it is planned around the others, and stays if memory is short.
+        await self._load_named_auxiliaries(models)
         problems = [entry.problem.message for entry in host.entries if entry.problem]
-        for model in [each for each in models.values() if each.supervisor.spec.keep_loaded]:
-            problems += filter(None, [await self._try_to_load(model)])
+        problems += await self._load_kept_models(models)
         for entry in catalog.by_preference(host.entries, saved, "chat", self._started_at):
-            if not (problem := await self._try_to_load(models[entry.name])):
+            problem = await self._try_to_load(models[entry.name])
+            if not problem:
                 break
             problems.append(problem)
             self._passed_over.add(entry.name)
-        else:
+        else:  # No chat model loaded.
             raise HearthError(" ".join(dict.fromkeys(problems)))
         for problem in dict.fromkeys(problems):
             log.error("%s The other models are served.", problem)
         if self._passed_over:
             await self._serve(saved)
 
+    async def _load_named_auxiliaries(self, models: dict[str, Model]) -> None:
+        """An auxiliary model that a flag names must load, or the start fails."""
+        for model in models.values():
+            if model.supervisor.kind.auxiliary and model.entry.setting.startswith("--"):
+                problem = await self._try_to_load(model)
+                if problem:
+                    raise HearthError(problem)
+
+    async def _load_kept_models(self, models: dict[str, Model]) -> list[str]:
+        """Loads the models that stay loaded, and returns the reasons for any failures."""
+        kept = [model for model in models.values() if model.supervisor.spec.keep_loaded]
+        problems = []
+        for model in kept:
+            if problem := await self._try_to_load(model):
+                problems.append(problem)
+        return problems
+
     async def _try_to_load(self, model: Model) -> str:
-        """Returns why it could not."""
+        """Returns why the model could not load, or an empty string if it loaded."""
         try:
             await model.load(Requester(""))
             return ""
@@ -162,9 +178,13 @@ class Lifecycle:
         if saved.defaults != self._saved.defaults and not self.host.loading:
             self._passed_over.clear()
         ranked = {kind: catalog.by_preference(entries, saved, kind, self._started_at) for kind in KINDS}
-        defaults = [
-            min(each, key=lambda entry: entry.name in self._passed_over) for each in ranked.values() if each
-        ]
+        defaults = []
+        for candidates in ranked.values():
+            usable = [entry for entry in candidates if entry.name not in self._passed_over]
+            if usable:
+                defaults.append(usable[0])
+            elif candidates:
+                defaults.append(candidates[0])
         if not self._first_default and ranked["chat"]:
             self._first_default = await in_own_thread(first_default_of, entries, ranked["chat"][0])
         await self.host.serve(entries, defaults, self._first_default)
@@ -173,6 +193,7 @@ class Lifecycle:
     async def _publish(self) -> None:
         status = replace(self._published, revision=self._saved.revision, rows=self.host.rows())
         if not self.host.loading and status != self._published:
-            spare, limits = self.host.memory.spare(), self._settings.model_memory
-            self._published = replace(status, spare_ram=spare, model_memory=limits)
+            self._published = replace(
+                status, spare_ram=self.host.memory.spare(), model_memory=self._settings.model_memory
+            )
             await asyncio.to_thread(self._status_file.write, self._published)

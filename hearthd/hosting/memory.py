@@ -1,4 +1,4 @@
-"""Keeps the loaded models within the memory limits, and lets those that wait in, in their order."""
+"""Keeps the loaded models within the memory limits, and admits waiting models in order."""
 
 import asyncio
 import logging
@@ -18,19 +18,22 @@ log = logging.getLogger("hearthd.models")
 
 _PROCESS_BYTES = 100 << 20  # Python, its libraries and a small vocabulary, which no plan counts.
 _LARGEST_MARGIN = 512 << 20  # For the web process and the rest of the machine.
-_PAGING = 1.25
+_PAGING_FACTOR = 1.25  # A mapped model may need this many times the spare RAM, and run from the disk.
 
 
 def spare_ram(pids: Collection[int] = (), *, locked: bool = False) -> int:
-    """For all models and their prompt caches. `pids` are the processes that hold some of it now."""
+    """The RAM for all models and their prompt caches. `pids` are the processes that already hold some."""
     free = machine.available_memory() + sum(machine.private_memory(pid, locked=locked) for pid in pids)
-    return max(0, free - min(_LARGEST_MARGIN, free // 16) - _PROCESS_BYTES * max(1, len(pids)))
+    margin = min(_LARGEST_MARGIN, free // 16)
+    process_overhead = _PROCESS_BYTES * max(1, len(pids))
+    return max(0, free - margin - process_overhead)
 
 
 def ram_limits(settings: Settings, spare: int) -> MemoryLimits:
-    spare = max(0, spare - min(settings.cache_ram or 0, spare // 2))
+    prompt_cache = min(settings.cache_ram or 0, spare // 2)
+    spare = max(0, spare - prompt_cache)
     cap = settings.model_memory.get(RAM, settings.model_memory.get(ANY_DEVICE, math.inf))
-    return MemoryLimits({RAM: int(min(cap, spare))}, int(min(cap, _PAGING * spare)))
+    return MemoryLimits({RAM: int(min(cap, spare))}, int(min(cap, _PAGING_FACTOR * spare)))
 
 
 def leaving_room_for(others: Sequence[tuple[ProcessSpec, Plan]], limits: MemoryLimits) -> MemoryLimits:
@@ -46,82 +49,98 @@ class _Waiting(NamedTuple):
 
 
 class MemoryPlanner:
-    def __init__(self, settings: Settings, models: Collection[Supervisor]) -> None:
+    def __init__(self, settings: Settings, supervisors: Collection[Supervisor]) -> None:
         self._settings = settings
-        self._models = models
+        self._supervisors = supervisors
         self._device_limits: Memory = {}
         self._waiting: dict[Supervisor, _Waiting] = {}
-        self._planned_beside: dict[Supervisor, Memory] = {}  # The pinned memory that each plan allowed for.
+        # For each plan, the memory that it left to the models that are kept loaded.
+        self._planned_beside: dict[Supervisor, Memory] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def used(self) -> Memory:
-        return total(self._granted(self._models))
+        return total(self._granted(self._supervisors))
 
     def spare(self) -> int:
-        return spare_ram(
-            [model.client.process.pid for model in self._models if model.client], locked=self._settings.mlock
-        )
+        pids = [supervisor.client.process.pid for supervisor in self._supervisors if supervisor.client]
+        return spare_ram(pids, locked=self._settings.mlock)
 
     def planned_around(self) -> list[str]:
         """The keys of the models whose memory every other model's plan leaves free."""
         return sorted(
-            each.key
-            for each in self._models
-            if (each.spec.keep_loaded or each.spec.auxiliary) and not each.retired
+            supervisor.key
+            for supervisor in self._supervisors
+            if (supervisor.spec.keep_loaded or supervisor.spec.auxiliary) and not supervisor.retired
         )
 
-    def limits_for(self, model: Supervisor | None) -> MemoryLimits:
+    def limits_for(self, supervisor: Supervisor | None) -> MemoryLimits:
         """A device that holds none of our models is measured afresh, because other programs use it too."""
-        limits, used = ram_limits(self._settings, self.spare()), self.used
+        limits = ram_limits(self._settings, self.spare())
+        used = self.used
         others = []
-        for other in self._models:
+        for other in self._supervisors:
             plan = other.granted or (other.info and other.info.plan)
-            if plan and other is not model and not other.retired:
+            if plan and other is not supervisor and not other.retired:
                 others.append((other.spec, plan))
         in_use = {name: limit for name, limit in self._device_limits.items() if used.get(name)}
         return leaving_room_for(others, replace(limits, by_device=limits.by_device | in_use))
 
-    def limits_to_load(self, model: Supervisor) -> MemoryLimits:
-        limits = self.limits_for(model)
-        self._planned_beside[model] = limits.pinned
+    def limits_to_load(self, supervisor: Supervisor) -> MemoryLimits:
+        limits = self.limits_for(supervisor)
+        self._planned_beside[supervisor] = limits.pinned
         return limits
 
-    async def reserve(self, model: Supervisor, planned: Planned) -> None:
+    async def reserve(self, supervisor: Supervisor, planned: Planned) -> None:
         self._device_limits |= planned.device_limits
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._waiting[model] = _Waiting(planned.plan, done)
+        self._waiting[supervisor] = _Waiting(planned.plan, done)
         try:
             self.reconsider()
             await done
         finally:
-            del self._waiting[model], self._planned_beside[model]
+            del self._waiting[supervisor]
+            del self._planned_beside[supervisor]
 
     def reconsider(self) -> None:
-        """Grants what fits. The first model that does not fit has the others leave, when it is time."""
+        """Grants memory to the waiting models that fit. Only the first that does not fit may evict others."""
         if self._timer:
             self._timer.cancel()
-        going: Sequence[Supervisor] = ()
-        first: Memory | None = None
-        for model in sorted(
-            (each for each, wait in self._waiting.items() if not wait.done.done()), key=_in_background
-        ):
-            plan, done = self._waiting[model]
-            staying = self._granted(each for each in self._models if each not in going)
-            if not model.wanted or model.state != "waiting" or self._pins_have_grown(model, plan.memory):
+        evicting: Sequence[Supervisor] = ()
+        reserved: Memory | None = None  # What the first model that does not fit needs.
+        for supervisor in self._queue():
+            plan, done = self._waiting[supervisor]
+            if self._should_not_load(supervisor, plan):
                 done.set_exception(NotWantedError())
             elif in_the_way := self._in_the_way(plan.memory):
-                if first is None:
-                    first, going = plan.memory, self._due(model, in_the_way)
-            # While memory is being freed for the first, a later one may take only what that will leave.
-            elif first is None or not going or self._fit_together([plan.memory, first, *staying]):
-                model.grant(plan)
+                if reserved is None:
+                    reserved = plan.memory
+                    evicting = self._evictions_due(supervisor, in_the_way)
+            elif self._leaves_room(plan.memory, reserved, evicting):
+                supervisor.grant(plan)
                 done.set_result(None)
-        for each in self._models:
-            each.give_way(each in going)
+        for supervisor in self._supervisors:
+            supervisor.give_way(supervisor in evicting)
 
-    def _granted(self, models: Iterable[Supervisor]) -> list[Memory]:
-        return [each.granted.memory for each in models if each.granted]
+    def _queue(self) -> list[Supervisor]:
+        """The waiting models in order of arrival, with those that only background keys want last."""
+        waiting = [supervisor for supervisor, wait in self._waiting.items() if not wait.done.done()]
+        return sorted(waiting, key=_in_background)
+
+    def _should_not_load(self, supervisor: Supervisor, plan: Plan) -> bool:
+        if not supervisor.wanted or supervisor.state != "waiting":
+            return True
+        return self._plan_is_outdated(supervisor, plan.memory)
+
+    def _leaves_room(self, needs: Memory, reserved: Memory | None, evicting: Sequence[Supervisor]) -> bool:
+        """While memory is being freed for an earlier model, a later model may take only what will be left."""
+        if reserved is None or not evicting:
+            return True
+        staying = self._granted(supervisor for supervisor in self._supervisors if supervisor not in evicting)
+        return self._fit_together([needs, reserved, *staying])
+
+    def _granted(self, supervisors: Iterable[Supervisor]) -> list[Memory]:
+        return [supervisor.granted.memory for supervisor in supervisors if supervisor.granted]
 
     def _limits(self) -> Memory:
         return self._device_limits | ram_limits(self._settings, self.spare()).by_device
@@ -130,44 +149,53 @@ class MemoryPlanner:
         limits = self._limits()
         return all(size <= limits[name] for name, size in total(needs).items())
 
-    def _pins_have_grown(self, model: Supervisor, needs: Memory) -> bool:
-        """Since its plan was made, so that it no longer fits beside them."""
-        pinned = self._granted(each for each in self._models if each.spec.keep_loaded and not each.retired)
-        known = self._planned_beside.get(model, {})
-        grown = any(size > known.get(name, 0) for name, size in total(pinned).items())
-        return grown and not self._fit_together([needs, *pinned])
+    def _plan_is_outdated(self, supervisor: Supervisor, needs: Memory) -> bool:
+        """Whether the models that are kept loaded have grown since the plan was made, and crowd it out."""
+        kept = self._granted(
+            other for other in self._supervisors if other.spec.keep_loaded and not other.retired
+        )
+        allowed_for = self._planned_beside.get(supervisor, {})
+        grown = any(size > allowed_for.get(name, 0) for name, size in total(kept).items())
+        return grown and not self._fit_together([needs, *kept])
 
     def _in_the_way(self, needs: Memory) -> dict[Supervisor, Resident]:
-        residents = {each: _resident(each, each.granted) for each in self._models if each.granted}
+        residents = {
+            supervisor: _resident(supervisor, supervisor.granted)
+            for supervisor in self._supervisors
+            if supervisor.granted
+        }
         chosen = victims(list(residents.values()), needs, self._limits())
-        return {each: resident for each, resident in residents.items() if resident in chosen}
+        return {supervisor: resident for supervisor, resident in residents.items() if resident in chosen}
 
-    def _due(self, model: Supervisor, in_the_way: dict[Supervisor, Resident]) -> list[Supervisor]:
-        loop, background = asyncio.get_running_loop(), _in_background(model)
-        due_at = max(protected_until(each, for_background=background) for each in in_the_way.values())
+    def _evictions_due(self, waiting: Supervisor, in_the_way: dict[Supervisor, Resident]) -> list[Supervisor]:
+        """All the models in the way, or none while any is protected. A timer marks the protection's end."""
+        loop = asyncio.get_running_loop()
+        background = _in_background(waiting)
+        due_at = max(protected_until(resident, for_background=background) for resident in in_the_way.values())
         if due_at > loop.time():
             if due_at < math.inf:
                 self._timer = loop.call_later(due_at - loop.time() + 0.001, self.reconsider)
             return []
-        for each in in_the_way:
-            if each.state == "ready":
-                log.info("Unloading %s to make room for %s", each.spec.file.name, model.spec.file.name)
+        for victim in in_the_way:
+            if victim.state == "ready":
+                log.info("Unloading %s to make room for %s", victim.spec.file.name, waiting.spec.file.name)
         return list(in_the_way)
 
 
-def _in_background(model: Supervisor) -> bool:
-    return not model.spec.keep_loaded and all(each.background for each in model.waiters)
+def _in_background(supervisor: Supervisor) -> bool:
+    return not supervisor.spec.keep_loaded and all(waiter.background for waiter in supervisor.waiters)
 
 
-def _resident(model: Supervisor, plan: Plan) -> Resident:
-    requesters = model.holders + model.waiters
+def _resident(supervisor: Supervisor, plan: Plan) -> Resident:
+    requesters = supervisor.holders + supervisor.waiters
+    latest_requesters = requesters or [supervisor.last_holder]
     return Resident(
         plan.memory,
-        model.used_at,
-        model.ready_at,
-        model.load_seconds,
-        busy=bool(requesters) or not model.loaded,
-        background=all(each.background for each in requesters or [model.last_holder]),
-        leaving=model.state == "stopping",
-        pinned=model.spec.keep_loaded and not model.retired,
+        supervisor.used_at,
+        supervisor.ready_at,
+        supervisor.load_seconds,
+        busy=bool(requesters) or not supervisor.loaded,
+        background=all(requester.background for requester in latest_requesters),
+        leaving=supervisor.state == "stopping",
+        keep_loaded=supervisor.spec.keep_loaded and not supervisor.retired,
     )

@@ -21,7 +21,7 @@ _UNKNOWN_CONTEXT = 4096
 class Model:
     entry: Entry
     supervisor: Supervisor
-    own_context: int | None  # Another name on the same process may have a longer one.
+    own_context: int | None  # Another name on the same process may have a longer context.
     record_use: Callable[[float], None]
 
     @property
@@ -35,7 +35,7 @@ class Model:
     @property
     def info(self) -> ModelInfo:
         """Until the model has been inspected or loaded, this claims as little as it can."""
-        plan = Plan(Layout(self.own_context or _UNKNOWN_CONTEXT), 0, 1, 0, {})
+        plan = Plan(Layout(self.own_context or _UNKNOWN_CONTEXT), layers=0, parallel=1, threads=0, memory={})
         return self.supervisor.info or ModelInfo(self.entry.file, {}, "unknown", plan)
 
     @property
@@ -50,7 +50,7 @@ class Model:
 
     @property
     def thinks_first(self) -> bool:
-        """On the page, until someone says otherwise."""
+        """Whether the page has thinking on for this model until someone changes that."""
         effort = self.entry.options.reasoning_effort
         if effort is None:
             return self.info.always_thinks
@@ -75,7 +75,7 @@ class Model:
         supervisor = self.supervisor
         if supervisor.state not in ("stopped", "failed"):
             return None
-        # One crash is no problem of the model's: the next request starts it again.
+        # A single crash does not count as a problem, because the next request starts the model again.
         if supervisor.failure and (supervisor.failing or not supervisor.total_loads):
             return supervisor.failure
         if self.entry.problem:
@@ -105,7 +105,7 @@ class Model:
 
     def fill_in(self, request: GenerationRequest) -> GenerationRequest:
         request = self.entry.options.fill_in(request)
-        if self.own_context and self.own_context < (request.max_context or self.own_context + 1):
+        if self.own_context and (not request.max_context or self.own_context < request.max_context):
             return replace(request, max_context=self.own_context)
         return request
 
@@ -119,8 +119,10 @@ class Model:
 
 
 def offline_row(entry: Entry, *, default: bool, last_used: float | None) -> dict[str, Any]:
-    """For when no server is running."""
-    problem = entry.problem or (None if entry.file.size else entry.missing())
+    """A model's row when no server is running."""
+    problem = entry.problem
+    if not problem and not entry.file.size:
+        problem = entry.missing()
     return _row(entry, problem, default=default, last_used=last_used)
 
 

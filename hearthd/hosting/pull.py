@@ -19,10 +19,11 @@ _REPORT_SECONDS = 0.25
 
 
 class Pull:
-    """The model keeps the name that it was asked for by, as in Ollama. Making one checks that name."""
+    """The model keeps the name that it was asked for by, as in Ollama. The constructor checks the name."""
 
     def __init__(self, lifecycle: Lifecycle, name: str, damaged: Model | None = None) -> None:
-        self._lifecycle, self._host = lifecycle, lifecycle.host
+        self._lifecycle = lifecycle
+        self._host = lifecycle.host
         self._source = parse_hub_name(damaged.entry.source if damaged else name.strip())
         self._damaged = damaged
         self._name = catalog_edit.check_name(name.strip().removeprefix("https://"))
@@ -31,7 +32,7 @@ class Pull:
         self._abandoned = False
 
     async def run(self) -> AsyncGenerator[Loading, None]:
-        """Yields its progress. Closing it stops the download, which a later one resumes."""
+        """Yields progress. Closing the generator stops the download, which a later pull resumes."""
         work = asyncio.create_task(
             in_own_thread(self._add, self._host.entries, self._host.memory.limits_for(None))
         )
@@ -55,9 +56,8 @@ class Pull:
         if self._damaged:
             catalog_edit.discard_download(self._damaged.entry)
         file, _ = catalog.locate(self._source, settings.state_dir, self._report)
-        entry = catalog.renamed(
-            Entry(file, self._damaged.entry.source if self._damaged else self._name), self._name
-        )
+        source = self._damaged.entry.source if self._damaged else self._name
+        entry = catalog.renamed(Entry(file, source), self._name)
         self._report(Loading("Checking that it runs here"))
         catalog_edit.add(settings, entry, others, limits, self._source.repo, self._keep_going)
 

@@ -24,21 +24,30 @@ _URGENT_WEIGHT = 20.0  # The other model's slice then ends with its step.
 
 def cpu_shares(requesters: Mapping[K, Collection[Requester]]) -> dict[K, float]:
     """Each requester counts once, divided between their models. With one busy model there are no shares."""
-    users = {model: set(each) for model, each in requesters.items() if each}
-    spread = Counter(requester for each in users.values() for requester in each)
-    weights = {model: sum(_weight(one) / spread[one] for one in each) for model, each in users.items()}
-    return {model: weight / sum(weights.values()) for model, weight in weights.items() if len(weights) > 1}
+    busy = {model: set(users) for model, users in requesters.items() if users}
+    if len(busy) < 2:
+        return {}
+    models_in_use = Counter(requester for users in busy.values() for requester in users)
+    weights = {}
+    for model, users in busy.items():
+        weights[model] = sum(_weight(requester) / models_in_use[requester] for requester in users)
+    total_weight = sum(weights.values())
+    return {model: weight / total_weight for model, weight in weights.items()}
 
 
 def _weight(requester: Requester) -> float:
-    return _BACKGROUND_WEIGHT if requester.background else _URGENT_WEIGHT if requester.urgent else 1.0
+    if requester.background:
+        return _BACKGROUND_WEIGHT
+    if requester.urgent:
+        return _URGENT_WEIGHT
+    return 1.0
 
 
 class SharedResources:
-    def __init__(self, settings: Settings, models: list[Supervisor]) -> None:
+    def __init__(self, settings: Settings, supervisors: list[Supervisor]) -> None:
         self._settings = settings
-        self.models = models
-        self.memory = MemoryPlanner(settings, self.models)
+        self.supervisors = supervisors
+        self.memory = MemoryPlanner(settings, self.supervisors)
         self._cpu_descriptor = shared_file()
         self._scheduled = False
         self._folders: CacheFolders | None = None
@@ -49,29 +58,33 @@ class SharedResources:
 
     @property
     def disk_cache_bytes(self) -> int:
-        return sum(self._idle_sizes.values()) + sum(model.stats.disk_cache_bytes for model in self._budgets)
+        loaded_bytes = sum(supervisor.stats.disk_cache_bytes for supervisor in self._budgets)
+        return sum(self._idle_sizes.values()) + loaded_bytes
 
     def leave_disk_alone(self) -> None:
         """For a second server on one state folder, whose budget the first already fills."""
         self._folders = CacheFolders(self._settings.prompt_cache_dir, 0)
 
-    def load_message(self, model: Supervisor, spec: ProcessSpec) -> Load:
-        earlier_plan = model.last_plan if model.info and model.info.file == spec.file else None
-        folder, limits = self._settings.prompt_cache_dir / model.key, self.memory.limits_to_load(model)
-        return Load(spec, limits, earlier_plan, folder, model.stats_descriptor, self._cpu_descriptor)
+    def load_message(self, supervisor: Supervisor, spec: ProcessSpec) -> Load:
+        same_file = supervisor.info and supervisor.info.file == spec.file
+        earlier_plan = supervisor.last_plan if same_file else None
+        folder = self._settings.prompt_cache_dir / supervisor.key
+        limits = self.memory.limits_to_load(supervisor)
+        return Load(spec, limits, earlier_plan, folder, supervisor.stats_descriptor, self._cpu_descriptor)
 
-    async def reserve(self, model: Supervisor, planned: Planned) -> Proceed:
-        await self.memory.reserve(model, planned)
+    async def reserve(self, supervisor: Supervisor, planned: Planned) -> Proceed:
+        await self.memory.reserve(supervisor, planned)
         await self.divide_cache(afresh=True)
-        return Proceed(self._budgets.get(model, CacheBudget(0, 0)))
+        return Proceed(self._budgets.get(supervisor, CacheBudget(0, 0)))
 
     def changed(self) -> None:
-        if not self._scheduled:  # Later, when whoever this change wakes has taken their lease.
+        # The reaction is deferred, so that the requests that this change wakes take their leases first.
+        if not self._scheduled:
             self._scheduled = True
             asyncio.get_running_loop().call_soon(self._react)
 
     async def divide_cache(self, *, afresh: bool = False) -> None:
-        """Call it now and then. Unloaded models' folders shrink first, so that the budget always holds."""
+        """Runs periodically. Unloaded models' folders shrink first, so that the budget always holds."""
         async with self._dividing:
             settings = self._settings
             if not self._folders:
@@ -79,50 +92,71 @@ class SharedResources:
                     CacheFolders, settings.prompt_cache_dir, settings.cache_disk
                 )
             folders = self._folders
-            loaded = {each.key: each for each in self.models if each.granted and each.kind.generates}
+            loaded = {
+                supervisor.key: supervisor
+                for supervisor in self.supervisors
+                if supervisor.granted and supervisor.kind.generates
+            }
             if afresh or set(loaded.values()) != self._budgets.keys():
                 self._ram_cache = self._ram_cache_size()
-                writing = [model.key for model in self._budgets if model.loaded]
-                self._idle_sizes = await asyncio.to_thread(folders.sizes, writing)
-                for key, model in loaded.items():
-                    if key not in writing:
-                        model.found_cache(self._idle_sizes.pop(key, 0))
-            sizes = self._idle_sizes | {key: model.stats.disk_cache_bytes for key, model in loaded.items()}
-            shares = fair_shares(folders.budget, sizes, loaded)
-            for key, size in self._idle_sizes.items():
-                if folders.budget and size > shares[key]:
-                    self._idle_sizes[key] = await asyncio.to_thread(folders.trim, key, shares[key])
+                await self._measure_folders(folders, loaded)
+            loaded_sizes = {key: supervisor.stats.disk_cache_bytes for key, supervisor in loaded.items()}
+            shares = fair_shares(folders.budget, self._idle_sizes | loaded_sizes, loaded)
+            await self._trim_idle_folders(folders, shares)
             ram = self._ram_cache // max(1, len(loaded))
-            self._announce({model: CacheBudget(ram, shares[key]) for key, model in loaded.items()})
+            self._announce({supervisor: CacheBudget(ram, shares[key]) for key, supervisor in loaded.items()})
 
-    async def release(self, model: Supervisor) -> None:
-        """For a retired model whose process has ended. Its cache goes too, unless it has been added again."""
-        model.close()
-        if self._folders and all(other.key != model.key for other in self.models):
-            await asyncio.to_thread(self._folders.forget, model.key)
+    async def _measure_folders(self, folders: CacheFolders, loaded: Mapping[str, Supervisor]) -> None:
+        """A process that is already writing to its folder counts those bytes itself."""
+        writing = [supervisor.key for supervisor in self._budgets if supervisor.loaded]
+        self._idle_sizes = await asyncio.to_thread(folders.sizes, writing)
+        for key, supervisor in loaded.items():
+            if key not in writing:
+                supervisor.found_cache(self._idle_sizes.pop(key, 0))
+
+    async def _trim_idle_folders(self, folders: CacheFolders, shares: Mapping[str, int]) -> None:
+        for key, size in self._idle_sizes.items():
+            if folders.budget and size > shares[key]:
+                self._idle_sizes[key] = await asyncio.to_thread(folders.trim, key, shares[key])
+
+    async def release(self, supervisor: Supervisor) -> None:
+        """Call when a retired model's process has ended. Its cache goes, unless the model was added again."""
+        supervisor.close()
+        if self._folders and all(other.key != supervisor.key for other in self.supervisors):
+            await asyncio.to_thread(self._folders.forget, supervisor.key)
         await self.divide_cache(afresh=True)
 
     def _ram_cache_size(self) -> int:
         if self._settings.cache_ram is not None:
             return self._settings.cache_ram
-        return max(0, min(_LARGEST_RAM_CACHE, (self.memory.spare() - self.memory.used.get(RAM, 0)) // 4))
+        unused = self.memory.spare() - self.memory.used.get(RAM, 0)
+        return max(0, min(_LARGEST_RAM_CACHE, unused // 4))
 
     def _announce(self, budgets: dict[Supervisor, CacheBudget]) -> None:
-        for model, budget in budgets.items():
-            # One that is still waiting gets its first budget with Proceed.
-            if model.client and model.state != "waiting" and budget != self._budgets.get(model):
-                model.client.send(budget)
+        for supervisor, budget in budgets.items():
+            # A model that is still waiting gets its first budget with Proceed.
+            if (
+                supervisor.client
+                and supervisor.state != "waiting"
+                and budget != self._budgets.get(supervisor)
+            ):
+                supervisor.client.send(budget)
         self._budgets = budgets
 
     def _react(self) -> None:
         self._scheduled = False
         self.memory.reconsider()
-        on_cpu = [model for model in self.models if model.granted and model.granted.uses_cpu]
-        shares = cpu_shares(
-            {
-                model: model.holders if model.state == "ready" or model.holders else model.waiters
-                for model in on_cpu
-            }
-        )
-        for model in on_cpu:
-            model.share_cpu(shares.get(model, 0.0))
+        on_cpu = [
+            supervisor
+            for supervisor in self.supervisors
+            if supervisor.granted and supervisor.granted.uses_cpu
+        ]
+        requesters = {}
+        for supervisor in on_cpu:
+            if supervisor.state == "ready" or supervisor.holders:
+                requesters[supervisor] = supervisor.holders
+            else:
+                requesters[supervisor] = supervisor.waiters
+        shares = cpu_shares(requesters)
+        for supervisor in on_cpu:
+            supervisor.share_cpu(shares.get(supervisor, 0.0))

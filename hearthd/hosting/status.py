@@ -35,15 +35,19 @@ class StatusFile:
         self._failing = False
 
     def claim(self) -> bool:
-        """For a server. Returns False if another has the folder. The kernel drops a dead process's locks."""
-        # Commands test the first lock by taking it for a moment, so it cannot tell of another server.
-        for path, kind in (
-            (self._lock_path, fcntl.LOCK_SH),
-            (self._path.with_name("first.lock"), fcntl.LOCK_EX | fcntl.LOCK_NB),
-        ):
+        """Claims the state folder for this server. Returns False if another server has the folder.
+
+        The kernel drops a dead process's locks.
+        """
+        # Commands test server.lock by taking it for a moment, so that lock cannot reveal another server.
+        locks = {
+            self._lock_path: fcntl.LOCK_SH,
+            self._path.with_name("first.lock"): fcntl.LOCK_EX | fcntl.LOCK_NB,
+        }
+        for path, mode in locks.items():
             try:
                 self._locks.append(path.open("w"))
-                fcntl.flock(self._locks[-1], kind)
+                fcntl.flock(self._locks[-1], mode)
             except OSError as error:
                 self._is_second = isinstance(error, BlockingIOError)
         return not self._is_second
@@ -62,7 +66,7 @@ class StatusFile:
             self._failing = True
 
     def last(self) -> Status:
-        """Of the server that runs, or that ran last."""
+        """The status of the server that runs, or that ran last."""
         record = read_json(self._path, _VERSION)
         try:
             del record["version"]
@@ -71,7 +75,7 @@ class StatusFile:
             return Status()
 
     def running(self, revision: int = -1) -> Status | None:
-        """None if no server runs. It waits a moment for the server to take that revision of the catalog."""
+        """None if no server runs. Waits a moment for the server to take that revision of the catalog."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._is_claimed():
             status = self.last()

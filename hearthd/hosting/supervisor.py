@@ -68,9 +68,9 @@ class NotWantedError(Exception):
 class Resources(Protocol):
     """What the models share. resources.py has the real one."""
 
-    def load_message(self, model: "Supervisor", spec: ProcessSpec) -> Load: ...
+    def load_message(self, supervisor: "Supervisor", spec: ProcessSpec) -> Load: ...
 
-    async def reserve(self, model: "Supervisor", planned: Planned) -> Proceed:
+    async def reserve(self, supervisor: "Supervisor", planned: Planned) -> Proceed:
         """Returns when the model may allocate, or raises NotWantedError."""
 
     def changed(self) -> None:
@@ -84,7 +84,10 @@ class Observer(Protocol):
 
 
 class Supervisor:
-    """Only its own methods change it. Callers take a lease, since a state could change before they acted."""
+    """Runs one model's processes, one after another. Only its own methods change its state.
+
+    Callers take a lease rather than check the state, which could change before they acted.
+    """
 
     def __init__(self, spec: ProcessSpec, resources: Resources, observer: Observer) -> None:
         self._now = asyncio.get_running_loop().time  # The same clock as time.monotonic().
@@ -94,7 +97,7 @@ class Supervisor:
         self._state_since = self._now()
         self._life: asyncio.Task[None] | None = None
         self._retry: asyncio.TimerHandle | None = None
-        self._refusal: HearthError | None = None  # What leases get once it is retired.
+        self._refusal: HearthError | None = None  # The error for leases once the model is retired.
         self.state: State = "stopped"
         self.key = spec.key
         self.spec = spec
@@ -103,16 +106,19 @@ class Supervisor:
         self.holders: list[Requester] = []
         self.waiters: list[Requester] = []
         self.last_holder = Requester("")
-        self.used_at, self.ready_at, self.load_seconds = self._now(), math.inf, 0.0
+        self.used_at = self._now()
+        self.ready_at = math.inf
+        self.load_seconds = 0.0
         self.stats_descriptor = shared_file()
         self.stats = Stats.in_file(self.stats_descriptor)
         self.client: ModelClient | None = None
-        self.granted: Plan | None = None  # From when there is memory for it until its process has ended.
+        self.granted: Plan | None = None  # Set from the grant of memory until the process has ended.
         self.last_plan: Plan | None = None
         self.info: ModelInfo | None = None  # It outlives the process.
-        self.failure: HearthError | None = None  # The latest, until it has loaded again.
+        self.failure: HearthError | None = None  # The latest failure, until the model has loaded again.
         self.failures = 0  # Since the model last finished some work.
-        self.total_failures = self.total_loads = 0
+        self.total_failures = 0
+        self.total_loads = 0
 
     @property
     def loaded(self) -> bool:
@@ -138,7 +144,7 @@ class Supervisor:
 
     @contextlib.asynccontextmanager
     async def lease(self, requester: Requester) -> AsyncIterator[ModelClient]:
-        """The model, started if need be. It is not unloaded until the block ends."""
+        """Starts the model if need be, and keeps it loaded until the block ends."""
         self.waiters.append(requester)
         try:
             client = await self._ready_client()
@@ -150,7 +156,8 @@ class Supervisor:
             yield client
         finally:
             self.holders.remove(requester)
-            self.used_at, self.last_holder = self._now(), requester
+            self.used_at = self._now()
+            self.last_holder = requester
             self._unload_if_drained()
             self._resources.changed()
 
@@ -168,7 +175,7 @@ class Supervisor:
             self.reset()
 
     def reset(self) -> None:
-        """Forget its plan and its failures, which were for other settings."""
+        """Forget the model's plan and failures, which were for other settings."""
         self.info = None
         self.last_plan = None
         self.failure = None
@@ -196,22 +203,24 @@ class Supervisor:
         was_alone = not self.stats.cpu_share
         self.stats.cpu_share = share
         if was_alone and share and self.client and self.loaded:
-            self.client.send(MakeWay())  # It may be in a long step.
+            self.client.send(MakeWay())  # The model may be in a long step.
 
     def found_cache(self, size: int) -> None:
-        """The bytes of its prompt cache on disk, until its process counts them itself."""
+        """Records the size of the prompt cache on disk, until the process counts it itself."""
         self.stats.disk_cache_bytes = size
 
     def give_way(self, wanted: bool) -> None:
-        """While it yields, new leases wait, and the process leaves once the present ones have ended."""
-        if self.state == ("ready" if wanted else "yielding"):
-            self._enter("yielding" if wanted else "ready")
+        """While the model yields, new leases wait, and the process leaves once the held leases end."""
+        if wanted and self.state == "ready":
+            self._enter("yielding")
             self._unload_if_drained()
+        elif not wanted and self.state == "yielding":
+            self._enter("ready")
 
     async def check_file(self) -> None:
         await self.watch.check(loaded=self.loaded)
         if self.loaded and self.watch.change == "overwritten":
-            self.failures = 0  # It is no fault of the model's, so there is no back-off.
+            self.failures = 0  # The model is not at fault, so there is no back-off.
             self._kill("was stopped because the model's file was overwritten")
         elif self.loaded and self.watch.change and not self.holders:
             log.info("The file of %s has changed, so it is loaded again", self.spec.file.name)
@@ -223,7 +232,7 @@ class Supervisor:
             await self.wait_stopped()
 
     def retire(self, error: HearthError) -> None:
-        """For good. Running answers finish, and later leases get `error`."""
+        """Takes the model out of service for good. Running answers finish, and later leases get `error`."""
         self._refusal = error
         if self._retry:
             self._retry.cancel()
@@ -231,7 +240,7 @@ class Supervisor:
         self._wake()
 
     def stop(self) -> None:
-        """For good. Returns at once, while the process ends its jobs and saves its cache."""
+        """Retires the model and returns at once, while the process ends its jobs and saves its cache."""
         self.retire(shutting_down())
         if self.loaded:
             self._unload()
@@ -267,7 +276,8 @@ class Supervisor:
     def _enter(self, state: State) -> None:
         if state != self.state:
             assert state in _NEXT[self.state], f"{self.state} to {state}"
-            self.state, self._state_since = state, self._now()
+            self.state = state
+            self._state_since = self._now()
             self._wake()
             self._resources.changed()
 
@@ -307,11 +317,14 @@ class Supervisor:
             log.exception("Running %s failed", name)
             failure = HearthError(f"{name} could not be run: {error!r}", code="internal_error")
         self._enter("stopping")
-        client, self.client, self.granted, stats = self.client, None, None, self.stats
-        stats.waiting = stats.running = stats.pool_tokens = stats.ram_cache_bytes = 0
+        client = self.client
+        self.client = None
+        self.granted = None
+        self._clear_gauges()
         if client:
             client.fail_all(self._refusal or _crashed())
-            self.failures = 0 if client.finished_work else self.failures
+            if client.finished_work:
+                self.failures = 0
         if failure and spec.same_process(self.spec) and not self.retired:
             self._fail(failure)
         elif self.failing:  # This was a retry, and it was cut short.
@@ -319,27 +332,36 @@ class Supervisor:
         else:
             self._enter("stopped")
 
+    def _clear_gauges(self) -> None:
+        self.stats.waiting = 0
+        self.stats.running = 0
+        self.stats.pool_tokens = 0
+        self.stats.ram_cache_bytes = 0
+
     async def _run_process(self, spec: ProcessSpec) -> str:
-        """Returns how the process ended, or nothing if it was asked to."""
+        """Returns how the process ended, or an empty string if it was asked to end."""
         started = self._now()
         file = await self._open_file(spec.file)
         if not file:
             return ""
         message = self._resources.load_message(self, replace(spec, file=file))
-        client = self.client = ModelClient(message, self._observer.report_loading)
+        client = ModelClient(message, self._observer.report_loading)
+        self.client = client
         try:
             await self._oversee(client, started)
-            asked = self._is_stopping()
+            asked_to_stop = self._is_stopping()
         finally:
             self._enter("stopping")
             await client.close()
-        if client.killed_because is not None or (asked and client.process.returncode == 0):
-            return client.killed_because or ""
+        if client.killed_because is not None:
+            return client.killed_because
+        if asked_to_stop and client.process.returncode == 0:
+            return ""
         await self.watch.check(loaded=True)
         return client.describe_end(overwritten=self.watch.change == "overwritten")
 
     async def _open_file(self, file: ModelFile) -> ModelFile | None:
-        """None if it is told to stop first. On a share that has stalled, opening may never end."""
+        """Returns None if the model is told to stop first. On a stalled share, opening may never end."""
         opening = asyncio.create_task(self.watch.open(file))
         while not (opening.done() or self._is_stopping()):
             await asyncio.wait([opening], timeout=_WATCH_SECONDS)
@@ -358,7 +380,7 @@ class Supervisor:
                 awaited = [running] if starting.done() else [running, starting]
                 await asyncio.wait(awaited, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
                 if starting.done():
-                    starting.result()
+                    starting.result()  # Raises if the load failed.
                 if not running.done() and self.state != "waiting":
                     self._check_progress(client)
             if running.done():
@@ -369,18 +391,20 @@ class Supervisor:
 
     async def _bring_up(self, client: ModelClient, started: float) -> None:
         def advance(state: State) -> None:
-            if self._is_stopping():  # It was killed while this waited.
+            if self._is_stopping():  # The process was killed during the wait.
                 raise NotWantedError
             self._enter(state)
 
         planned = await client.next_stage(Planned)
         advance("waiting")
         client.send(await self._resources.reserve(self, planned))
-        started += self._now() - self._state_since
+        started += self._now() - self._state_since  # The wait for memory is not load time.
         advance("starting")
         info = await client.next_stage(ModelInfo)
         advance("ready")
-        self.load_seconds, self.ready_at, self.used_at = self._now() - started, self._now(), self._now()
+        self.load_seconds = self._now() - started
+        self.ready_at = self._now()
+        self.used_at = self._now()
         self.info = info
         self.last_plan = info.plan
         self.failure = None
@@ -390,7 +414,10 @@ class Supervisor:
         log.info("Loaded %s in %.1f s: %s", info.file.name, self.load_seconds, words)
 
     def _check_progress(self, client: ModelClient) -> None:
-        now, progress_at, settings = self._now(), self.stats.progress_at, self.spec.settings
+        now = self._now()
+        progress_at = self.stats.progress_at
+        settings = self.spec.settings
+        # A hang is timed from `since`, which is None while a loaded model has no calls.
         since = client.waiting_since(progress_at) if self.loaded else max(self._state_since, progress_at)
         if self.retired and self._is_stopping() and now - (since or now) > _EXIT_PATIENCE_SECONDS:
             log.warning("%s is not stopping, so it is killed before its cache is saved", self.spec.file.name)
@@ -409,7 +436,8 @@ class Supervisor:
         self.failure = failure
         self.failures += 1
         self.total_failures += 1
-        if self.ready_at < math.inf and self.failures == 1:
+        had_loaded = self.ready_at < math.inf
+        if had_loaded and self.failures == 1:
             log.error("%s The next request starts it again.", failure)
             self._enter("stopped")
             return

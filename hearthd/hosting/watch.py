@@ -13,21 +13,22 @@ from hearthd.threads import OwnThread
 
 log = logging.getLogger("hearthd.models")
 
-# Overwritten: the loaded weights are spoilt. Outdated: they are whole, but the file should be loaded again.
+# "overwritten": the loaded weights are corrupt. "outdated": they are intact, but the file should be reloaded.
 Change = Literal["overwritten", "outdated"] | None
 
-_SAMPLES, _SAMPLE_BYTES = 32, 1024
+_SAMPLES = 32
+_SAMPLE_BYTES = 1024
 _PATIENCE_SECONDS = 2.0
 
 
 class _Status(NamedTuple):
     inode: int
     size: int
-    changed_at: int  # Unlike the modification time, no copy can keep it.
+    changed_at: int  # The ctime. Unlike the modification time, a copy cannot preserve it.
 
 
 class FileWatch:
-    """It reads on a thread of its own, because the file may be on a network share that stalls."""
+    """Reads on a thread of its own, because the file may be on a network share that stalls."""
 
     def __init__(self, file: ModelFile) -> None:
         self._file = file
@@ -40,12 +41,15 @@ class FileWatch:
         self.missing = not file.size
 
     async def open(self, file: ModelFile) -> ModelFile:
-        """Before a load. Returns the file as it is now, and later changes count from this moment."""
+        """Call before a load. Returns the file as it is now, and later changes count from this moment."""
 
         def read() -> ModelFile:
-            self._file, self.change = file, None
-            self._loaded = self._latest = self._statuses()
-            self._samples, self.missing = self._sample(), not self._loaded
+            self._file = file
+            self.change = None
+            self._loaded = self._statuses()
+            self._latest = self._loaded
+            self._samples = self._sample()
+            self.missing = not self._loaded
             return check_again(file)
 
         return await self._thread.run(read)
@@ -54,7 +58,8 @@ class FileWatch:
         """Updates `missing`, and `change` if the model is loaded. A stalled share changes neither."""
         if not self._overdue or self._overdue.done():
             looking = self._thread.run(self._look, loaded)
-            if not (await asyncio.wait([looking], timeout=_PATIENCE_SECONDS))[0]:
+            done, _ = await asyncio.wait([looking], timeout=_PATIENCE_SECONDS)
+            if not done:
                 self._overdue = looking
 
     def _look(self, loaded: bool) -> None:
@@ -65,11 +70,10 @@ class FileWatch:
             self.change = self._classify(statuses) if statuses else None  # A deleted file stays mapped.
 
     def _classify(self, statuses: list[_Status]) -> Change:
-        for old, new, before, after in zip(
-            self._loaded, statuses, self._samples, self._sample(), strict=False
-        ):
+        shards = zip(self._loaded, statuses, self._samples, self._sample(), strict=False)
+        for old, new, old_sample, new_sample in shards:
             # Samples tell a write from a touch or a chmod. A write that they miss is still loaded afresh.
-            if old.inode == new.inode and (old.size, before) != (new.size, after):
+            if old.inode == new.inode and (old.size != new.size or old_sample != new_sample):
                 return "overwritten"
         try:
             check_again(self._file)
@@ -80,10 +84,10 @@ class FileWatch:
 
     def _statuses(self) -> list[_Status]:
         try:
-            found = [path.stat() for path in names.shard_paths(self._file.path)]
+            stats = [path.stat() for path in names.shard_paths(self._file.path)]
         except OSError:
             return []
-        return [_Status(each.st_ino, each.st_size, each.st_ctime_ns) for each in found]
+        return [_Status(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]
 
     def _sample(self) -> list[bytes]:
         samples = []
@@ -91,7 +95,8 @@ class FileWatch:
             for path, status in zip(names.shard_paths(self._file.path), self._loaded, strict=False):
                 with path.open("rb", buffering=0) as file:
                     offsets = range(0, status.size, status.size // _SAMPLES + 1)
-                    samples.append(b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in offsets))
+                    pieces = [os.pread(file.fileno(), _SAMPLE_BYTES, offset) for offset in offsets]
+                    samples.append(b"".join(pieces))
         except OSError:
             return []
         return samples
