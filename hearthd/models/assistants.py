@@ -36,14 +36,17 @@ def record(database: Database, entries: Sequence[Entry], saved: SavedCatalog) ->
 
 
 def bind_libraries(database: Database, assistant: str, ids: Mapping[str, str]) -> None:
-    """`ids` is by folded name."""
+    """`ids` maps each library's folded name to its id."""
     if ids:
         with changing(database) as saved:
             saved.library_ids.setdefault(normal(assistant), {}).update(ids)
 
 
 def libraries_of(entry: Entry, libraries: Sequence[Library]) -> dict[str, Library | None]:
-    """By the names in its options. A folder may replace one that is gone, since only the owner adds those."""
+    """An entry's libraries, by the names in its options.
+
+    A folder library may replace a library that is gone, since only the owner adds folders.
+    """
     by_id = {library.id: library for library in libraries}
     folders = [library for library in libraries if library.folder]
     return {
@@ -54,27 +57,26 @@ def libraries_of(entry: Entry, libraries: Sequence[Library]) -> dict[str, Librar
 
 def notices(entry: Entry, libraries: Sequence[Library]) -> list[str]:
     """For the owner: each library that some of the household will not get sources from."""
-    found = []
+    messages = []
     for name, library in libraries_of(entry, libraries).items():
         if not library:
-            found.append(
+            messages.append(
                 f"Its library {name} is not there. Take it off, and then put on the one that you mean."
             )
         elif not library.shared:
-            found.append(f"Its library {name} is private, so nobody else gets sources from it.")
-    return found
+            messages.append(f"Its library {name} is private, so nobody else gets sources from it.")
+    return messages
 
 
 def best_named(name: str, libraries: Sequence[Library], admins: Collection[str] = ()) -> Library | None:
-    """Of those with that name, the one that the owner most likely means. `admins` are people's ids."""
+    """The library of that name that the owner most likely means. `admins` are people's ids."""
 
     def rank(library: Library) -> tuple[bool, bool, bool, float]:
         is_the_owners = library.folder or library.person in admins
         return not is_the_owners, not library.shared, not library.folder, library.created
 
-    return min(
-        (library for library in libraries if folded(library.name) == folded(name)), key=rank, default=None
-    )
+    matches = [library for library in libraries if folded(library.name) == folded(name)]
+    return min(matches, key=rank, default=None)
 
 
 def _note_names(saved: SavedCatalog, entries: Sequence[Entry]) -> None:

@@ -45,7 +45,7 @@ class Entry:
     file: ModelFile  # It carries the entry's name.
     source: str
     options: ModelOptions = field(default_factory=ModelOptions.model_construct)
-    setting: str = ""  # The setting that names it. Without one a command added it.
+    setting: str = ""  # The setting that names it. Empty if a command added it.
     added: float = 0.0
     problem: HearthError | None = None  # Why its file could not be found.
     library_ids: dict[str, str] = field(default_factory=dict)  # Of `options.libraries`, by folded name.
@@ -64,7 +64,7 @@ class Entry:
 
     @property
     def is_not_ready(self) -> bool:
-        """It needs a download or a conversion, which the next start will do."""
+        """Whether the model needs a download or a conversion, which the next start will do."""
         return self.problem is not None and self.problem.code == "model_not_ready"
 
     def missing(self) -> HearthError:
@@ -118,14 +118,15 @@ def normal(name: str) -> str:
 
 def find_entry(entries: Iterable[Entry], name: str) -> Entry | None:
     """By its name, its name without its tag if that is clear, or else the source that it was added from."""
-    wanted, entries = normal(name), list(entries)
-    named = (entry for entry in entries if normal(entry.name) == wanted)
+    wanted = normal(name)
+    entries = list(entries)
+    for entry in entries:
+        if normal(entry.name) == wanted:
+            return entry
     tagged = [entry for entry in entries if normal(entry.name).partition(":")[0] == wanted]
-    return (
-        next(named, None)
-        or (tagged[0] if len(tagged) == 1 else None)
-        or next((entry for entry in entries if normal(entry.source) == wanted), None)
-    )
+    if len(tagged) == 1:
+        return tagged[0]
+    return next((entry for entry in entries if normal(entry.source) == wanted), None)
 
 
 def locate(
@@ -140,14 +141,19 @@ def locate(
     try:
         file = find(refuse_to_fetch)
     except (NotFetchedError, HearthError) as error:
-        if isinstance(spec, str) and (found := other_stores.in_ollama(spec.strip())):
-            return checked(found.path, found.name), found.options
+        in_ollama = other_stores.in_ollama(spec.strip()) if isinstance(spec, str) else None
+        if in_ollama:
+            return checked(in_ollama.path, in_ollama.name), in_ollama.options
         if isinstance(error, HearthError):
-            if isinstance(spec, str) and re.fullmatch(r"[\w.-]+(:[\w.-]+)?", spec) and ".gguf" not in spec:
+            if isinstance(spec, str) and _looks_like_ollama_name(spec):
                 error.message += other_stores.NOT_IN_OLLAMA
             raise
         file = find(progress)
     return with_side_files(file, hub_repository(spec), machine.cache_home(), progress), {}
+
+
+def _looks_like_ollama_name(spec: str) -> bool:
+    return bool(re.fullmatch(r"[\w.-]+(:[\w.-]+)?", spec)) and ".gguf" not in spec
 
 
 def fetch_draft_model(source: object, state_dir: Path, progress: ProgressCallback) -> None:
@@ -156,47 +162,64 @@ def fetch_draft_model(source: object, state_dir: Path, progress: ProgressCallbac
 
 
 def from_settings(settings: Settings, saved: SavedCatalog, progress: ProgressCallback) -> list[Entry]:
-    """Downloads what they name. A model that cannot be found gets an entry that says why."""
+    """Downloads the models that the settings name. A model that is not found gets an entry that says why."""
     entries: list[Entry] = []
     for spec, setting, name in _named_by(settings):
-        kind = next((each.name for each in KINDS.values() if each.flag == setting), None)
-        try:
-            file, options = locate(spec, settings.state_dir, progress, embedding=kind == "embedding")
-            entry = Entry(
-                require_kind(file, kind or file.kind), spec, read_options(options, f"{{}} of {spec}"), setting
-            )
-        except (HearthError, NotFetchedError) as error:
-            if isinstance(error, HearthError) and error.code == "shutting_down":
-                raise
-            file = ModelFile(names.short_name(spec.rstrip("/")), Path(spec), 0, "", kind or "chat")
-            not_ready = HearthError(
-                "It is not ready yet. The next start prepares it.", code="model_not_ready"
-            )
-            problem = error.copy() if isinstance(error, HearthError) else not_ready
-            entry = Entry(file, spec, setting=setting, problem=problem)
-        if name or not any(other.file == entry.file for other in entries):
+        entry = _configured_entry(spec, setting, settings.state_dir, progress)
+        is_duplicate = any(other.file == entry.file for other in entries)
+        if name or not is_duplicate:
             entries.append(renamed(entry, name or free_name(entry, entries)))
-    drafts = [settings.draft_model, *(table.get("draft_model") for table in settings.models.values())]
-    for source in (*drafts, *(own.get("draft_model") for own in saved.options.values())):
-        with contextlib.suppress(HearthError, NotFetchedError):  # Its model says so when it loads.
-            fetch_draft_model(source, settings.state_dir, progress)
+    _fetch_draft_models(settings, saved, progress)
     if not settings.model:
-        has_chat = _has_chat(entries, saved)
-        # A household that has been using the built-in model keeps it when it adds a second.
-        with contextlib.suppress(NotFetchedError):
-            report = refuse_to_fetch if has_chat else progress
-            file = find_model(
-                None,
-                cache_dir=machine.cache_home(),
-                state_dir=settings.state_dir,
-                progress=report,
-                mmap=settings.mmap and not settings.mlock,
-            )
-            if not find_entry(entries, file.name):
-                source = FALLBACK if FALLBACK.endswith(file.name) else DEFAULT
-                file = with_side_files(file, source, machine.cache_home(), progress)
-                entries.insert(0, Entry(file, source, setting=BUILT_IN))
+        _add_built_in(entries, settings, saved, progress)
     return entries
+
+
+def _configured_entry(spec: str, setting: str, state_dir: Path, progress: ProgressCallback) -> Entry:
+    required_kind = next((kind.name for kind in KINDS.values() if kind.flag == setting), None)
+    try:
+        file, options = locate(spec, state_dir, progress, embedding=required_kind == "embedding")
+        file = require_kind(file, required_kind or file.kind)
+        return Entry(file, spec, read_options(options, f"{{}} of {spec}"), setting)
+    except HearthError as error:
+        if error.code == "shutting_down":
+            raise
+        problem = error.copy()
+    except NotFetchedError:
+        problem = HearthError("It is not ready yet. The next start prepares it.", code="model_not_ready")
+    name = names.short_name(spec.rstrip("/"))
+    file = ModelFile(name, Path(spec), size=0, fingerprint="", kind=required_kind or "chat")
+    return Entry(file, spec, setting=setting, problem=problem)
+
+
+def _fetch_draft_models(settings: Settings, saved: SavedCatalog, progress: ProgressCallback) -> None:
+    sources: list[object] = [settings.draft_model]
+    sources += [table.get("draft_model") for table in settings.models.values()]
+    sources += [options.get("draft_model") for options in saved.options.values()]
+    for source in sources:
+        # A failure is reported when the model that uses this draft model loads.
+        with contextlib.suppress(HearthError, NotFetchedError):
+            fetch_draft_model(source, settings.state_dir, progress)
+
+
+def _add_built_in(
+    entries: list[Entry], settings: Settings, saved: SavedCatalog, progress: ProgressCallback
+) -> None:
+    """Puts the built-in model first in `entries`. It is downloaded only if there is no other chat model."""
+    has_chat = _has_chat(entries, saved)
+    # A household that has been using the built-in model keeps it when it adds a second.
+    with contextlib.suppress(NotFetchedError):
+        file = find_model(
+            None,
+            cache_dir=machine.cache_home(),
+            state_dir=settings.state_dir,
+            progress=refuse_to_fetch if has_chat else progress,
+            mmap=settings.mmap and not settings.mlock,
+        )
+        if not find_entry(entries, file.name):
+            source = FALLBACK if FALLBACK.endswith(file.name) else DEFAULT
+            file = with_side_files(file, source, machine.cache_home(), progress)
+            entries.insert(0, Entry(file, source, setting=BUILT_IN))
 
 
 def without_downloads(settings: Settings, saved: SavedCatalog) -> list[Entry]:
@@ -206,8 +229,23 @@ def without_downloads(settings: Settings, saved: SavedCatalog) -> list[Entry]:
 
 def merge(configured: list[Entry], settings: Settings, saved: SavedCatalog) -> list[Entry]:
     """Options come from the model's source, then its TOML table, and then `model set`."""
-    removed = saved.built_in_removed and _has_chat(configured, saved)
-    entries = [entry for entry in configured if not (entry.setting == BUILT_IN and removed)]
+    entries = _with_added_models(configured, saved)
+    tables = {normal(name): table for name, table in settings.models.items()}
+    stored_options = {normal(name): options for name, options in saved.options.items()}
+    merged = []
+    for entry in entries:
+        table = tables.pop(normal(entry.name), {})
+        from_command = stored_options.get(normal(entry.name), {})
+        merged.append(replace(entry, options=_merged_options(entry, table, from_command)))
+    for name in tables:
+        log.warning("[models.%s] has no effect: it has no source, and no model has that name", name)
+    return merged
+
+
+def _with_added_models(configured: list[Entry], saved: SavedCatalog) -> list[Entry]:
+    entries = list(configured)
+    if saved.built_in_removed and _has_chat(configured, saved):
+        entries = [entry for entry in entries if entry.setting != BUILT_IN]
     for name, stored in saved.models.items():
         entry = Entry(unchecked(stored.path, name, stored.kind), stored.source, added=stored.added)
         taken = next((other for other in entries if normal(other.name) == normal(name)), None)
@@ -215,21 +253,19 @@ def merge(configured: list[Entry], settings: Settings, saved: SavedCatalog) -> l
             entries.append(entry)
         elif taken.file.path != stored.path:
             log.warning("%s names %s, which hides the added model of that name", taken.setting, name)
-    tables = {normal(name): table for name, table in settings.models.items()}
-    stored_options = {normal(name): options for name, options in saved.options.items()}
-    for number, entry in enumerate(entries):
-        table = {key: value for key, value in tables.pop(normal(entry.name), {}).items() if key != "source"}
-        written = read_options(table, f"{{}} in [models.{entry.name}]").given
-        own = stored_options.get(normal(entry.name), {})
-        if beaten := [key for key in written if own.get(key, written[key]) != written[key]]:
-            log.warning(
-                "%s has its %s from `model set`, not from the TOML file", entry.name, ", ".join(beaten)
-            )
-        options = read_options(entry.options.given | written | own, f"{{}} of {entry.name} from `model set`")
-        entries[number] = replace(entry, options=options)
-    for name in tables:
-        log.warning("[models.%s] has no effect: it has no source, and no model has that name", name)
     return entries
+
+
+def _merged_options(entry: Entry, table: dict[str, Any], from_command: dict[str, Any]) -> ModelOptions:
+    table = {key: value for key, value in table.items() if key != "source"}
+    from_toml = read_options(table, f"{{}} in [models.{entry.name}]").given
+    overridden = [key for key in from_toml if key in from_command and from_command[key] != from_toml[key]]
+    if overridden:
+        log.warning(
+            "%s has its %s from `model set`, not from the TOML file", entry.name, ", ".join(overridden)
+        )
+    given = entry.options.given | from_toml | from_command
+    return read_options(given, f"{{}} of {entry.name} from `model set`")
 
 
 def by_preference(entries: list[Entry], saved: SavedCatalog, kind: str, started: float) -> list[Entry]:
@@ -238,15 +274,20 @@ def by_preference(entries: list[Entry], saved: SavedCatalog, kind: str, started:
 
     def rank(entry: Entry) -> tuple[bool, ...]:
         chosen = choice is not None and normal(choice.name) == normal(entry.name)
-        lately = chosen and choice is not None and choice.chosen > started
-        return bool(entry.problem), not lately, not entry.setting.startswith("--"), not chosen
+        chosen_since_start = chosen and choice is not None and choice.chosen > started
+        named_by_flag = entry.setting.startswith("--")
+        return bool(entry.problem), not chosen_since_start, not named_by_flag, not chosen
 
     return sorted((entry for entry in entries if entry.kind == kind), key=rank)
 
 
 def defaults_among(entries: list[Entry], saved: SavedCatalog) -> list[Entry]:
-    """Of each kind, the one that a server which started now would choose."""
-    return [each for kind in KINDS for each in by_preference(entries, saved, kind, math.inf)[:1]]
+    """The default of each kind, as a server that started now would choose it."""
+    defaults = []
+    for kind in KINDS:
+        if ranked := by_preference(entries, saved, kind, math.inf):
+            defaults.append(ranked[0])
+    return defaults
 
 
 def with_library_ids(entry: Entry, saved: SavedCatalog) -> Entry:
@@ -261,11 +302,10 @@ def free_name(entry: Entry, others: Iterable[Entry]) -> str:
     """Two quantizations of one repository have the same name, so the second gets its tag."""
     taken = {normal(other.name) for other in others}
     tag = names.quantization(entry.file.path.name)
-    choices = [
-        entry.name,
-        *([f"{entry.name}:{tag}"] if tag else []),
-        *(f"{entry.name}-{n}" for n in range(2, len(taken) + 3)),
-    ]
+    choices = [entry.name]
+    if tag:
+        choices.append(f"{entry.name}:{tag}")
+    choices += [f"{entry.name}-{number}" for number in range(2, len(taken) + 3)]
     return next(name for name in choices if normal(name) not in taken)
 
 
@@ -277,9 +317,10 @@ def hub_repository(spec: str | Remote) -> str:
 
 
 def _has_chat(configured: list[Entry], saved: SavedCatalog) -> bool:
-    """Other than the built-in model."""
+    """Whether there is a chat model other than the built-in one."""
     kinds = [entry.kind for entry in configured if entry.setting != BUILT_IN]
-    return "chat" in [*kinds, *(stored.kind for stored in saved.models.values())]
+    kinds += [stored.kind for stored in saved.models.values()]
+    return "chat" in kinds
 
 
 def _named_by(settings: Settings) -> Iterator[tuple[str, str, str]]:

@@ -47,13 +47,13 @@ def verify(
 ) -> ModelInfo:
     """Raises unless llama.cpp can load the model, with its options, and it fits.
 
-    `must_see` is for a projector that the owner has just named. Any other costs only a warning if it is bad.
+    `must_see` is for a projector that the owner has just named. Other bad projectors only cause a warning.
     """
-    own = settings_for(entry, settings, None)
-    if own.lora:
-        _check_adapter(own.lora, entry)
+    entry_settings = settings_for(entry, settings, None)
+    if entry_settings.lora:
+        _check_adapter(entry_settings.lora, entry)
     try:
-        info = inspect(Inspect(ProcessSpec(entry.file, own), limits), keep_going)
+        info = inspect(Inspect(ProcessSpec(entry.file, entry_settings), limits), keep_going)
     except HearthError as error:
         if error.code == "bad_model":
             architecture = str(read_metadata(entry.file.path).get("general.architecture"))
@@ -81,7 +81,7 @@ def add(
     except HearthError as error:
         if error.code not in ("bad_model", "model_too_big") or not repo:
             raise
-        # It goes in the catalog all the same, where it can get other options or be removed with its download.
+        # The model is stored anyway, so that it can get other options or be removed with its download.
         _store(settings.state_dir, entry, others, repo)
         error.message += f" It is in the catalog as {entry.name}: removing it there frees its download."
         raise
@@ -94,22 +94,29 @@ def add_assistant(
 ) -> None:
     entry = renamed(with_options(base, options, "{}"), check_name(name))
     assistants.bind_libraries(Database(state_dir), entry.name, base.library_ids)
-    # The built-in model is served only while there is no other, so it is added too.
-    for each in (base, entry) if base.setting == BUILT_IN else (entry,):
-        _store(state_dir, each, others, hub_repository(base.source))
-    set_options(state_dir, entry.name, entry.options.given, NAMES)  # An earlier one of that name is replaced.
+    repo = hub_repository(base.source)
+    if base.setting == BUILT_IN:
+        # The built-in model is served only while there is no other, so it is added too.
+        _store(state_dir, base, others, repo)
+    _store(state_dir, entry, others, repo)
+    # Unsetting every option first replaces those of an earlier assistant of that name.
+    set_options(state_dir, entry.name, entry.options.given, NAMES)
 
 
 def own_copy(entry: Entry) -> Entry:
-    """With its files in hearthd's store, so that the program that downloaded them can go."""
-    store, given = store_in(machine.cache_home()), entry.options.given
+    """The entry with its files in hearthd's store, so that the program that downloaded them can go."""
+    store = store_in(machine.cache_home())
+    given = entry.options.given
     shards = names.shard_paths(entry.file.path)
     prefix = f"{digest(entry.source)[:8]}-"
     copies = {shard: store / f"{prefix}{shard.name.removesuffix('.gguf')}.gguf" for shard in shards}
     first = copies[shards[0]]
-    others = {"projector": given.get("projector", entry.file.projector), "lora": given.get("lora")}
-    changes = {name: f"{first}.{name}" for name, path in others.items() if path}
-    copies |= {Path(str(others[name])): Path(path) for name, path in changes.items()}
+    side_files = {"projector": given.get("projector", entry.file.projector), "lora": given.get("lora")}
+    changes = {}
+    for option, path in side_files.items():
+        if path:
+            changes[option] = f"{first}.{option}"
+            copies[Path(str(path))] = Path(changes[option])
     try:
         store.mkdir(parents=True, exist_ok=True)
         for source, target in copies.items():
@@ -129,7 +136,7 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 
 def discard_download(entry: Entry) -> None:
-    """Of a model whose file is damaged. It stays in the catalog, with its options."""
+    """Deletes a damaged model's download. The model stays in the catalog, with its options."""
     _free(entry, hub_repository(entry.source), last_of_its_repo=False)
 
 
@@ -151,7 +158,7 @@ def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) 
                 status=409,
                 code="model_exists",
             )
-        name = _own_spelling(saved.models, entry.name)
+        name = _stored_spelling(saved.models, entry.name)
         added = saved.models[name].added if name in saved.models else time.time()
         saved.models[name] = SavedModel(
             source=entry.source, path=entry.file.path, kind=entry.kind, added=added, repo=repo
@@ -176,13 +183,33 @@ def forget_name(state_dir: Path, name: str) -> bool:
     name = normal(name)
     with changing(Database(state_dir)) as saved:
         was_reserved = name in saved.assistants or name in saved.embedders
-        saved.assistants = [each for each in saved.assistants if each != name]
+        saved.assistants = [assistant for assistant in saved.assistants if assistant != name]
         saved.embedders.pop(name, None)
     return was_reserved
 
 
 def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> int:
     """Returns the bytes freed. The entry goes first, so that a crash can leave only a file too many."""
+    _check_removable(entry, everything)
+    with changing(Database(settings.state_dir)) as saved:
+        stored = _drop_from_catalog(saved, entry)
+    relocate(saved)
+    others = [other for other in everything if other is not entry]
+    if _file_is_needed(entry, others, settings, saved):
+        return 0
+    # The prompt cache holds conversations. A running server deletes it too.
+    key = processes([entry], settings, None)[entry.name].key
+    shutil.rmtree(settings.prompt_cache_dir / key, ignore_errors=True)
+    repos_in_use = {model.repo for model in saved.models.values()}
+    repos_in_use |= {hub_repository(other.source) for other in others if other.setting}
+    repo = stored.repo if stored else entry.source
+    projectors_in_use = _named_projectors(others, settings)
+    if entry.file.projector and entry.file.projector.resolve() in projectors_in_use:
+        entry = replace(entry, file=replace(entry.file, projector=None))
+    return _free(entry, repo, last_of_its_repo=repo not in repos_in_use)
+
+
+def _check_removable(entry: Entry, everything: Collection[Entry]) -> None:
     if entry.setting not in ("", BUILT_IN):
         raise HearthError(
             f"{entry.name} is named by the setting {entry.setting}. Take it out there, and restart.",
@@ -193,65 +220,72 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
         raise HearthError(
             f"{entry.name} is served while there is no other chat model. Add one first.", status=409
         )
-    with changing(Database(settings.state_dir)) as saved:
-        stored = saved.models.pop(_own_spelling(saved.models, entry.name), None)
-        saved.options.pop(_own_spelling(saved.options, entry.name), None)
-        saved.defaults = {
-            kind: each for kind, each in saved.defaults.items() if normal(each.name) != normal(entry.name)
-        }
-        saved.built_in_removed |= entry.setting == BUILT_IN
-        saved.library_ids.pop(normal(entry.name), None)
-        if entry.is_assistant:
-            saved.assistants = sorted({*saved.assistants, normal(entry.name)})
-    relocate(saved)
-    configured = [other for other in everything if other.setting and other is not entry]
-    in_use = [*(each.path for each in saved.models.values()), *(other.file.path for other in configured)]
-    drafts = {
-        settings.draft_model,
-        *(each.options.given.get("draft_model") for each in everything if each is not entry),
+
+
+def _drop_from_catalog(saved: SavedCatalog, entry: Entry) -> SavedModel | None:
+    """Returns what the catalog held for the model, if a command had added it."""
+    name = normal(entry.name)
+    stored = saved.models.pop(_stored_spelling(saved.models, entry.name), None)
+    saved.options.pop(_stored_spelling(saved.options, entry.name), None)
+    saved.defaults = {
+        kind: default for kind, default in saved.defaults.items() if normal(default.name) != name
     }
-    if normal(entry.source) in {normal(str(each)) for each in drafts} or entry.file.path.resolve() in {
-        path.resolve() for path in in_use
-    }:
-        return 0
-    # The prompt cache holds conversations. A running server deletes it too.
-    key = processes([entry], settings, None)[entry.name].key
-    shutil.rmtree(settings.prompt_cache_dir / key, ignore_errors=True)
-    repos = {
-        *(each.repo for each in saved.models.values()),
-        *(hub_repository(other.source) for other in configured),
-    }
-    repo = stored.repo if stored else entry.source
-    borrowed = {
-        Path(path).resolve()
-        for other in everything
-        if other is not entry and (path := other.options.given.get("projector"))
-    } | ({settings.projector.resolve()} if settings.projector else set())
-    if entry.file.projector and entry.file.projector.resolve() in borrowed:
-        entry = replace(entry, file=replace(entry.file, projector=None))
-    return _free(entry, repo, last_of_its_repo=repo not in repos)
+    if entry.setting == BUILT_IN:
+        saved.built_in_removed = True
+    saved.library_ids.pop(name, None)
+    if entry.is_assistant:
+        saved.assistants = sorted({*saved.assistants, name})
+    return stored
+
+
+def _file_is_needed(entry: Entry, others: list[Entry], settings: Settings, saved: SavedCatalog) -> bool:
+    """Whether another model uses the entry's file, as its weights or as its draft model."""
+    drafts = {other.options.given.get("draft_model") for other in others}
+    drafts.add(settings.draft_model)
+    if normal(entry.source) in {normal(str(draft)) for draft in drafts}:
+        return True
+    in_use = [model.path for model in saved.models.values()]
+    in_use += [other.file.path for other in others if other.setting]
+    return entry.file.path.resolve() in {path.resolve() for path in in_use}
+
+
+def _named_projectors(entries: list[Entry], settings: Settings) -> set[Path]:
+    projectors = set()
+    for entry in entries:
+        if path := entry.options.given.get("projector"):
+            projectors.add(Path(path).resolve())
+    if settings.projector:
+        projectors.add(settings.projector.resolve())
+    return projectors
 
 
 def _free(entry: Entry, repo: str, *, last_of_its_repo: bool) -> int:
-    store, path, freed = store_in(machine.cache_home()), entry.file.path, 0
+    store = store_in(machine.cache_home())
+    path = entry.file.path
+    freed = 0
     files = set(names.shard_paths(path))
     # A file that the user named directly is theirs, wherever it lies.
     if path.parent == store and Path(entry.source).resolve() != path.resolve():
         freed += entry.file.size
-        for own in (*files, Path(f"{path}.projector"), Path(f"{path}.lora")):
-            own.unlink(missing_ok=True)
+        for file in (*files, Path(f"{path}.projector"), Path(f"{path}.lora")):
+            file.unlink(missing_ok=True)
         if entry.file.projector:
             freed += entry.file.projector.stat().st_size
             entry.file.projector.unlink()
-    if last_of_its_repo:  # Its safetensors, or its side files.
-        listed, side_files = downloads.listed(store, repo), (entry.file.projector, entry.file.head)
+    if last_of_its_repo:  # The repository's safetensors and the model's side files go too.
+        listed = downloads.listed(store, repo)
+        side_files = (entry.file.projector, entry.file.head)
         files |= {file for file in listed if file.suffix.lower() != ".gguf" or file in side_files}
-    return freed + (downloads.delete(store, repo, files) if repo else 0)
+    if repo:
+        freed += downloads.delete(store, repo, files)
+    return freed
 
 
 def _change_options(saved: SavedCatalog, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:
-    name = _own_spelling(saved.options, name)
-    options = {key: value for key, value in saved.options.pop(name, {}).items() if key not in unset} | changes
+    name = _stored_spelling(saved.options, name)
+    earlier = saved.options.pop(name, {})
+    options = {key: value for key, value in earlier.items() if key not in unset}
+    options |= changes
     if options:
         saved.options[name] = options
     if "libraries" in (*changes, *unset):  # A library that is taken off and put on again is looked for anew.
@@ -260,15 +294,17 @@ def _change_options(saved: SavedCatalog, name: str, changes: dict[str, Any], uns
         saved.library_ids[normal(name)] = {library: ids[library] for library in ids.keys() & kept}
 
 
-def _own_spelling(known: Collection[str], name: str) -> str:
-    return next((each for each in known if normal(each) == normal(name)), name)
+def _stored_spelling(known: Collection[str], name: str) -> str:
+    return next((spelling for spelling in known if normal(spelling) == normal(name)), name)
 
 
 def _check_adapter(path: Path, entry: Entry) -> None:
-    adapter, model = read_metadata(path), read_metadata(entry.file.path)
+    adapter = read_metadata(path)
+    model = read_metadata(entry.file.path)
     if adapter.get("adapter.type") != "lora":
         raise HearthError(f"{path} is not a LoRA adapter. llama.cpp's convert_lora_to_gguf.py makes one.")
-    if (family := adapter.get("general.architecture")) != model.get("general.architecture"):
+    family = adapter.get("general.architecture")
+    if family != model.get("general.architecture"):
         raise HearthError(f"{path} is an adapter for {family} models, and {entry.name} is not one.")
 
 

@@ -1,4 +1,4 @@
-"""Finds the model to serve. One that is ready costs a few small reads: no network and no heavy import."""
+"""Finds the model to serve. A ready model costs a few small reads: no network and no heavy import."""
 
 import glob
 import logging
@@ -68,7 +68,8 @@ def with_side_files(model: ModelFile, repo: str, cache_dir: Path, progress: Prog
     def present(model: ModelFile) -> str:
         return " ".join(path.name for path in (model.projector, model.head) if path)
 
-    store, snapshot = store_in(cache_dir), side_files.snapshot_of(model.path)
+    store = store_in(cache_dir)
+    snapshot = side_files.snapshot_of(model.path)
     if (model.projector and model.head) or not (KINDS[model.kind].generates and repo and snapshot):
         return model
     inside = model.path.relative_to(snapshot).as_posix()
@@ -94,9 +95,9 @@ def store_in(cache_dir: Path) -> Path:
 def require_kind(model: ModelFile, kind: str) -> ModelFile:
     if model.kind == kind:
         return model
-    found = KINDS[model.kind]
-    fix = f"Pass it as {found.flag}." if found.flag else "Add it with `python app.py model add`."
-    raise HearthError(f"{model.name} is {found.noun}, and not {KINDS[kind].noun}. {fix}")
+    actual = KINDS[model.kind]
+    fix = f"Pass it as {actual.flag}." if actual.flag else "Add it with `python app.py model add`."
+    raise HearthError(f"{model.name} is {actual.noun}, and not {KINDS[kind].noun}. {fix}")
 
 
 def check_again(model: ModelFile) -> ModelFile:
@@ -170,10 +171,14 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
     except OSError as error:
         raise HearthError(f"Cannot read {error.filename}: {error.strerror}.") from error
     listing = [file.relative_to(path).as_posix() for file in files]
-    if not source.tag and len(several := names.different_models(listing)) > 1:
-        raise HearthError(f"{path} holds several models. Name one of them: {', '.join(several[:10])}.")
-    if not names.models_among(listing) and (found := names.choose_voice(listing, source.tag, str(path))):
-        return _local(Local(path / found), store, embedding, progress)
+    if not source.tag:
+        models = names.different_models(listing)
+        if len(models) > 1:
+            raise HearthError(f"{path} holds several models. Name one of them: {', '.join(models[:10])}.")
+    if not names.models_among(listing):
+        voice_file = names.choose_voice(listing, source.tag, str(path))
+        if voice_file:
+            return _local(Local(path / voice_file), store, embedding, progress)
     sources = [
         file
         for file in files
@@ -181,8 +186,10 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
     ]
     task = prepare.PrepareTask(Local(path.resolve(), source.tag), store, embedding, stamp(sources))
     has_weights = any(file.suffix in (".safetensors", ".gguf") or file.name == "model.bin" for file in files)
-    if not has_weights and (converted := _made_earlier(task)):
-        return converted  # Deleting the weights to free the disk does not outdate their conversion.
+    if not has_weights:
+        converted = _made_earlier(task)
+        if converted:
+            return converted  # Deleting the weights to free the disk does not outdate their conversion.
     if not names.is_ready_whisper(listing):
         chosen = names.choose_file(listing, source.tag, embedding=embedding, location=str(path))
         if chosen:
@@ -193,8 +200,9 @@ def _local(source: Local, store: Path, embedding: bool, progress: ProgressCallba
 def _prepared(task: prepare.PrepareTask, progress: ProgressCallback) -> ModelFile:
     """The file that `task` made last time if it is still sound and current, or else a new one."""
     is_current = read_json(_record_of(task), prepare.VERSION).get("inputs") == task.inputs
-    if is_current and (model := _made_earlier(task)):
-        return model
+    earlier = _made_earlier(task) if is_current else None
+    if earlier:
+        return earlier
     path = prepare.run(task, progress)
     model = _result_of(task, path)
     _remember(_record_of(task), prepare.VERSION, inputs=task.inputs, file=str(path))
@@ -228,13 +236,17 @@ def _remember(path: Path, version: int, **values: str) -> None:
 
 def checked(path: Path, name: str) -> ModelFile:
     shards = names.shard_paths(path)
-    if len(shards) > 1 and (missing := [shard.name for shard in shards if not shard.exists()]):
-        raise HearthError(
-            f"{name} is split into {len(shards)} shards, and {path.parent} lacks {', '.join(missing[:5])}. "
-            "Download every shard into that folder."
-        )
-    metadata, *_ = [read_metadata(shard) for shard in shards]
-    if (count := metadata.get("split.count") or 1) != len(shards):
+    if len(shards) > 1:
+        missing = [shard.name for shard in shards if not shard.exists()]
+        if missing:
+            raise HearthError(
+                f"{name} is split into {len(shards)} shards, and {path.parent} lacks "
+                f"{', '.join(missing[:5])}. Download every shard into that folder."
+            )
+    headers = [read_metadata(shard) for shard in shards]  # Reading a shard's header also checks the shard.
+    metadata = headers[0]
+    count = metadata.get("split.count") or 1
+    if count != len(shards):
         raise HearthError(
             f"{path} is one of {count} shards, but its name does not say so. Keep the shards together "
             "under their own names (NAME-00001-of-0000N.gguf and so on)."

@@ -11,7 +11,7 @@ RUNTIME = "hearthd.runtime.main"
 
 
 def inspect(message: Inspect, keep_going: Callable[[], None] = lambda: None) -> ModelInfo:
-    """It blocks, for about a second. `keep_going` is called meanwhile, and may raise."""
+    """Blocks for about a second. `keep_going` is called meanwhile, and may raise."""
     name = message.spec.file.name
     cause = ""
     deadline = time.monotonic() + message.spec.settings.step_timeout

@@ -7,7 +7,9 @@ from typing import Any
 
 from hearthd.models.header import RANK_POOLING, model_value
 
-WHISPER, PIPER = "whisper-ctranslate2", "piper"  # The architectures of bundle.py's files.
+# The architectures of bundle.py's files.
+WHISPER = "whisper-ctranslate2"
+PIPER = "piper"
 
 
 @dataclass(frozen=True)

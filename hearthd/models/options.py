@@ -47,7 +47,7 @@ NAMES = (*PROCESS, *Own.model_fields, *SAMPLING)
 
 
 class ModelOptions(Own):
-    """`read_options` makes these."""
+    """A model's checked options, as `read_options` returns them."""
 
     given: dict[str, Any] = {}  # All that were set, as JSON.
     settings: dict[str, Any] = {}  # Those of PROCESS that were set.
@@ -57,7 +57,8 @@ class ModelOptions(Own):
         """What the request itself says always wins."""
         asked = request.sampling.model_fields_set
         unset = {name: value for name, value in self.sampling.items() if name not in asked}
-        request = replace(request, sampling=request.sampling.model_copy(update=unset)) if unset else request
+        if unset:
+            request = replace(request, sampling=request.sampling.model_copy(update=unset))
         if self.answer_tokens and request.max_tokens is None:
             request = replace(request, max_tokens=self.answer_tokens)
         if request.prompt is not None:
@@ -65,7 +66,9 @@ class ModelOptions(Own):
         request = replace(request, default_effort=self.reasoning_effort)
         if self.system_prompt and not any(message.role == "system" for message in request.messages):
             request = replace(request, messages=(Message("system", self.system_prompt), *request.messages))
-        return replace(request, stop=self.stop) if self.stop and not request.stop else request
+        if self.stop and not request.stop:
+            request = replace(request, stop=self.stop)
+        return request
 
 
 def read_options(given: Mapping[str, Any], where: str) -> ModelOptions:
@@ -91,14 +94,19 @@ def read_options(given: Mapping[str, Any], where: str) -> ModelOptions:
     settings = {
         name: value.absolute() if isinstance(value, Path) else value for name, value in settings.items()
     }
-    plain = {name: str(value) if isinstance(value, Path) else value for name, value in settings.items()}
-    plain |= {name: "never" if name == "idle_unload" else "auto" for name in plain if plain[name] is None}
+    settings_json = {name: _setting_as_json(name, value) for name, value in settings.items()}
     return ModelOptions.model_construct(
-        given=plain | own | sampling, settings=settings, sampling=sampling, **own
+        given=settings_json | own | sampling, settings=settings, sampling=sampling, **own
     )
 
 
-def _validated(kind: type[BaseModel], given: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+def _setting_as_json(name: str, value: Any) -> Any:
+    if value is None:
+        return "never" if name == "idle_unload" else "auto"
+    return str(value) if isinstance(value, Path) else value
+
+
+def _validated(schema: type[BaseModel], given: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     chosen = {name: given[name] for name in names if name in given}
-    checked = kind.model_validate(chosen)
+    checked = schema.model_validate(chosen)
     return {name: getattr(checked, name) for name in chosen}

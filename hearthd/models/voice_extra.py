@@ -17,7 +17,8 @@ def require(kind: str) -> None:
     steps = []
     if kind in _PROGRAMS and not all(map(find_spec, _MODULES)):
         steps.append(f"Add its packages with `{_command()}`.")
-    if missing := [name for name in _PROGRAMS.get(kind, ()) if not shutil.which(name)]:
+    missing = [name for name in _PROGRAMS.get(kind, ()) if not shutil.which(name)]
+    if missing:
         steps.append(f"Install {' and '.join(missing)}, as with `sudo apt install {' '.join(missing)}`.")
     if steps:
         raise HearthError(
