@@ -62,7 +62,8 @@ class Channel:
 
     def receive(self) -> Any:
         """Raises EOFError once the other side has gone."""
-        return pickle.loads(self._read(*HEADER.unpack(self._read(HEADER.size))))
+        (size,) = HEADER.unpack(self._read(HEADER.size))
+        return pickle.loads(self._read(size))
 
     def has_message(self, seconds: float) -> bool:
         waiter = select.poll()
@@ -72,8 +73,11 @@ class Channel:
     def _read(self, size: int) -> bytearray:
         data = bytearray()
         with contextlib.suppress(ConnectionError):
-            while len(data) < size and (more := self.socket.recv(min(size - len(data), 1 << 20))):
-                data += more
+            while len(data) < size:
+                chunk = self.socket.recv(min(size - len(data), 1 << 20))
+                if not chunk:
+                    break
+                data += chunk
         if len(data) < size:
             raise EOFError
         return data
@@ -143,10 +147,12 @@ def code_version() -> str:
     def checksum(item: Traversable) -> int:
         if item.name.endswith(".py"):
             return zlib.crc32(item.read_bytes())
-        return sum(map(checksum, item.iterdir())) if item.name != "__pycache__" and item.is_dir() else 0
+        if item.name != "__pycache__" and item.is_dir():
+            return sum(map(checksum, item.iterdir()))
+        return 0
 
-    top = find_spec("settings")
-    settings = zlib.crc32(top.loader.get_data(top.origin)) if top else 0  # type: ignore[union-attr]
+    spec = find_spec("settings")
+    settings = zlib.crc32(spec.loader.get_data(spec.origin)) if spec else 0  # type: ignore[union-attr]
     return str(checksum(resources.files("hearthd")) + settings)
 
 
@@ -171,7 +177,7 @@ def relay_log(channel: Channel, level: int) -> None:
 
 
 def die_with_parent(wanted: bool) -> None:
-    """In a child. PR_SET_PDEATHSIG ends even one that is stuck in C and cannot see its channel close."""
+    """Call in a child. PR_SET_PDEATHSIG ends the child even if it is stuck in C, blind to its channel."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if wanted else 0)
 
@@ -181,7 +187,7 @@ def main(module: str, descriptor: str, parent: str, version: str) -> None:
         os._exit(OTHER_VERSION)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # If all are told to stop, the parent ends answers first.
     die_with_parent(True)
-    if os.getppid() == int(parent):  # Otherwise it died before that call.
+    if os.getppid() == int(parent):  # Otherwise the parent died before die_with_parent took effect.
         with contextlib.suppress(EOFError):
             importlib.import_module(module).serve(Channel(socket.socket(fileno=int(descriptor))))
     os._exit(0)  # Without waiting for threads that C or the network may be holding.

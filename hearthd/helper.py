@@ -1,7 +1,7 @@
 """A child process that runs functions for its parent. It starts on first use, and leaves when idle.
 
-Libraries that are large, slow or exposed to anyone's files run in one. A thread would hold the GIL, could
-not be interrupted, and would keep their memory in the server.
+Libraries that are large, slow or exposed to anyone's files run in a helper. A thread would hold the GIL,
+could not be interrupted, and would keep their memory in the server.
 """
 
 import asyncio
@@ -27,7 +27,8 @@ class BlockingHelper:
     """For one thread. `module` has a `serve` that sets the child's limits and then calls `run_calls`."""
 
     def __init__(self, module: str, seconds: float) -> None:
-        self._module, self._seconds = module, seconds
+        self._module = module
+        self._seconds = seconds
         self.child: Child | None = None
 
     def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -52,7 +53,8 @@ class BlockingHelper:
         return reply
 
     def close(self, patience: float = 0.0) -> None:
-        child, self.child = self.child, None
+        child = self.child
+        self.child = None
         if child:
             child.close(patience)
 
@@ -82,7 +84,7 @@ class Helper:
             self._idle = loop.call_later(self._idle_seconds, self._thread.run, self._helper.close)
 
     async def close(self) -> None:
-        """For good. A call that is running is cut short."""
+        """Closes the helper for good. A call that is running is cut short."""
         self._closed = True
         if child := self._helper.child:
             child.process.kill()
@@ -100,4 +102,4 @@ def run_calls(channel: Channel) -> None:
             channel.send(error.copy())
         except Exception as error:
             channel.send(error)
-        del call  # It may hold a large file.
+        del call  # The call's arguments may hold a large file.

@@ -2,7 +2,7 @@
 
 BODY_BYTES = 32 << 20
 BODIES_BYTES = 64 << 20  # Of all requests in flight.
-SMALL_BODY_BYTES = 64 << 10  # These do not count, so that a Stop never waits.
+SMALL_BODY_BYTES = 64 << 10  # Smaller bodies are outside BODIES_BYTES, so that a Stop never waits.
 SMALL_REQUESTS = 512  # In flight, of each kind that is not an answer.
 ATTACHMENT_BYTES = 20 << 20
 HEADER_BYTES = 16384  # Sanic's ceiling
@@ -31,7 +31,7 @@ UNPACKED_BYTES = 256 << 20  # Of a format that is an archive.
 LIBRARY_FILE_BYTES = 100 << 20  # In a folder. An upload is an attachment's size.
 LIBRARIES_A_PERSON = 20  # Of those that they make themselves.
 DECODER_BYTES = 1 << 30  # Of address space, for the process that decodes files.
-DECODER_SECONDS = 30.0  # Of processor time for one file, so that a busy server calls none damaged.
+DECODER_SECONDS = 30.0  # Of processor time for one file, so that a busy server does not call it damaged.
 AUDIO_BYTES = 512 << 20  # Of an app's recording, which goes to the disk as it arrives.
 AUDIO_SECONDS = 3 * 3600
 UTTERANCE_SECONDS = 120  # From the page's microphone, or from Home Assistant.
@@ -47,4 +47,5 @@ HEADER_SECONDS = 30
 BODY_SECONDS = 60
 SEND_SECONDS = 60
 HEARTBEAT_SECONDS = 5
-SILENT_LOAD_SECONDS = 2  # A stream whose model takes longer to load opens, and later errors come in it.
+# If a model takes longer than this to load, the stream opens anyway, and later errors are sent inside it.
+SILENT_LOAD_SECONDS = 2

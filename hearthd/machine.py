@@ -25,14 +25,17 @@ def thread_count(root: Path = Path("/")) -> int:
         return int(performance_cores or _output("/usr/sbin/sysctl", "-n", "hw.physicalcpu") or 1)
     cpus = root / "sys/devices/system/cpu"
     allowed = os.sched_getaffinity(0)
-    # The others would wait for Intel's efficiency cores at every operation. Linux lists the fast ones.
-    allowed = allowed & _cpu_list(_read(root / "sys/devices/cpu_core/cpus")) or allowed
+    # Threads on fast cores would wait for Intel's efficiency cores at every operation.
+    fast_cpus = allowed & _cpu_list(_read(root / "sys/devices/cpu_core/cpus"))
+    allowed = fast_cpus or allowed
     cores = {_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed}
     limits = [len(cores)]
     for group in _cgroups(root, "cpu"):
         version_1 = _read(group / "cpu.cfs_quota_us") + " " + _read(group / "cpu.cfs_period_us")
-        if quota := re.fullmatch(r"(\d+) (\d+)", _read(group / "cpu.max") or version_1):
-            limits.append(int(quota[1]) // int(quota[2]))
+        quota_and_period = _read(group / "cpu.max") or version_1
+        if match := re.fullmatch(r"(\d+) (\d+)", quota_and_period):
+            quota, period = match.groups()
+            limits.append(int(quota) // int(period))
     return max(1, min(limits))
 
 
@@ -51,7 +54,8 @@ def available_memory(root: Path = Path("/")) -> int:
         for cache in ("active_file", "inactive_file"):
             used -= _field(stat, f"total_{cache}") or _field(stat, cache)
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            if (limit := _read(group / name)).isdigit():
+            limit = _read(group / name)
+            if limit.isdigit():
                 limits.append(int(limit) - max(0, used))
     return max(0, min(limits))
 
@@ -79,12 +83,13 @@ def trim_heap() -> None:
 def cpu_features() -> list[str]:
     """Code that is compiled for one CPU can die of an illegal instruction on another with other features."""
     lines = _read(Path("/proc/cpuinfo")).splitlines() or [platform.processor()]
-    return sorted({line for line in lines if line.startswith(("flags", "Features", "isa"))} or lines[:1])
+    features = {line for line in lines if line.startswith(("flags", "Features", "isa"))}
+    return sorted(features) or lines[:1]
 
 
 def gpu_makers(root: Path = Path("/")) -> set[str]:
-    """The makers of the GPUs that have memory of their own. One inside the CPU is rarely faster than it."""
-    found = {"NVIDIA"} if any(root.glob("dev/nvidia[0-9]")) else set()
+    """The makers of the GPUs that have memory of their own. An integrated GPU rarely beats the CPU."""
+    makers = {"NVIDIA"} if any(root.glob("dev/nvidia[0-9]")) else set()
     for device in root.glob("sys/bus/pci/devices/*"):
         with contextlib.suppress(OSError, ValueError):
             maker = _GPU_VENDORS.get((device / "vendor").read_text().strip())
@@ -93,8 +98,8 @@ def gpu_makers(root: Path = Path("/")) -> set[str]:
                 memory.exists() and int(memory.read_text()) < _LEAST_GPU_MEMORY
             )
             if maker and (device / "class").read_text().startswith("0x03") and not built_in:
-                found.add(maker)
-    return found
+                makers.add(maker)
+    return makers
 
 
 def cache_home() -> Path:
@@ -113,15 +118,17 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-            own = Path(path.lstrip("/"))
-            groups += [mount / folder for folder in (own, *own.parents)]
+            group = Path(path.lstrip("/"))
+            groups += [mount / folder for folder in (group, *group.parents)]
     return groups
 
 
 def _cpu_list(text: str) -> set[int]:
-    """Linux writes them like 0-3,8."""
-    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
-    return {cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)}
+    """Parses a list of CPUs as Linux writes it, such as 0-3,8."""
+    cpus: set[int] = set()
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", text):
+        cpus.update(range(int(first), int(last or first) + 1))
+    return cpus
 
 
 def _read(path: Path) -> str:
@@ -133,8 +140,8 @@ def _read(path: Path) -> str:
 
 def _field(path: Path, name: str) -> int:
     """The last number on the line that starts with `name`, or 0."""
-    found = re.search(rf"^{name}\s.*?(\d+)$", _read(path), re.MULTILINE)
-    return int(found[1]) if found else 0
+    match = re.search(rf"^{name}\s.*?(\d+)$", _read(path), re.MULTILINE)
+    return int(match[1]) if match else 0
 
 
 def _output(*command: str) -> str:

@@ -20,7 +20,8 @@ _CHECK_SECONDS = 600
 
 class DailyBackups:
     def __init__(self, database: Database, folder: Path) -> None:
-        self._database, self._folder = database, folder
+        self._database = database
+        self._folder = folder
         self._stopping = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self.problem = ""  # Why the latest try failed.
@@ -48,12 +49,14 @@ class DailyBackups:
     def _write_if_due(self) -> None:
         with self._database.reading() as db:
             (identity,) = db.execute("SELECT value FROM identity").fetchone()
-        if (target := self._folder / f"hearthd-{date.today()}-{identity}.db").exists():
+        target = self._folder / f"hearthd-{date.today()}-{identity}.db"
+        if target.exists():
             return
         # The folder is never made here: if it is missing, its disk may not be mounted.
         write_backup(self._database, target, keep_going=self._check_running)
         earlier = sorted(set(self._folder.glob(f"hearthd-????-??-??-{identity}.db")) - {target})
-        for old in earlier[: 1 - _KEPT]:
+        earlier_kept = _KEPT - 1  # Today's backup counts too.
+        for old in earlier[:-earlier_kept]:
             old.unlink()
         log.info("Wrote a backup to %s", target)
 

@@ -5,7 +5,10 @@ import ctypes
 import gc
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 _COLLECT_SECONDS = 1.0
 _COLLECT_BYTES = 8 << 20
 
@@ -24,20 +27,20 @@ def prepare() -> None:
 class Collector:
     """A request that fails or is cancelled leaves a cycle, through its exception's traceback.
 
-    Python counts objects and not bytes, so it would let hundreds of megabytes of those wait for minutes.
+    Python counts objects and not bytes, so it would let hundreds of megabytes of cycles wait for minutes.
     """
 
     def __init__(self) -> None:
-        self._left = 0  # The bytes of the requests that have ended since the last collection.
+        self._uncollected = 0  # The bytes of the requests that have ended since the last collection.
 
     def collect_soon(self, size: int) -> None:
         loop = asyncio.get_running_loop()
-        if not self._left:
+        if not self._uncollected:
             loop.call_later(_COLLECT_SECONDS, self._collect)
-        self._left += size
-        if self._left > _COLLECT_BYTES:
+        self._uncollected += size
+        if self._uncollected > _COLLECT_BYTES:
             loop.call_soon(self._collect)
 
     def _collect(self) -> None:
-        self._left = 0
+        self._uncollected = 0
         gc.collect()

@@ -34,9 +34,10 @@ _COUNTERS = (
 
 
 class Metrics(Collector):
-    def __init__(self, models: ModelHost) -> None:
-        self._models = models
-        self._registry = registry = CollectorRegistry()
+    def __init__(self, host: ModelHost) -> None:
+        self._host = host
+        registry = CollectorRegistry()
+        self._registry = registry
         registry.register(self)
 
         def seconds(name: str, meaning: str) -> Histogram:
@@ -56,12 +57,14 @@ class Metrics(Collector):
             self._per_token.observe(usage.answer_seconds / (usage.completion_tokens - 1))
 
     def collect(self) -> Iterator[Metric]:
-        host = self._models
-        stats, failed = Stats(), host.past_failures.copy()
+        host = self._host
+        stats = Stats()
+        failed = host.past_failures.copy()
         stats.add_counters(host.past_stats)
         for supervisor in host.supervisors:
             stats.add_counters(supervisor.stats)
-            stats.waiting += len(supervisor.waiters) if supervisor.kind.generates else 0
+            if supervisor.kind.generates:
+                stats.waiting += len(supervisor.waiters)
             failed[supervisor.kind.name] += supervisor.total_failures
         stats.disk_cache_bytes = host.resources.disk_cache_bytes
         failures = CounterMetricFamily(
@@ -91,16 +94,20 @@ class Metrics(Collector):
             "What a loaded model takes of RAM or a device",
             labels=["model", "device"],
         )
-        for each in self._models.supervisors:
-            if not each.retired:
-                loads.add_metric([each.spec.file.name], each.total_loads)
-                for device, size in (each.granted.memory if each.granted else {}).items():
-                    memory.add_metric([each.spec.file.name, device], size)
-        yield from (loads, memory)
+        for supervisor in self._host.supervisors:
+            if supervisor.retired:
+                continue
+            name = supervisor.spec.file.name
+            loads.add_metric([name], supervisor.total_loads)
+            if supervisor.granted:
+                for device, size in supervisor.granted.memory.items():
+                    memory.add_metric([name, device], size)
+        yield loads
+        yield memory
 
     def _process_metrics(self) -> Iterator[Metric]:
-        """The usual ones. Memory and CPU time are those of the web process and the models' together."""
-        clients = [each.client for each in self._models.supervisors if each.client]
+        """The standard process metrics. Memory and CPU time add up the web process and the models'."""
+        clients = [supervisor.client for supervisor in self._host.supervisors if supervisor.client]
         ended_children = os.times().children_user + os.times().children_system
         totals = collections.defaultdict(float, process_cpu_seconds=ended_children)
         for client in clients:

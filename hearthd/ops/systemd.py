@@ -20,14 +20,17 @@ _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}  # As in s
 
 
 def notify(*lines: str) -> None:
-    if not (address := os.environ.get("NOTIFY_SOCKET")):
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
         return
     # A line break in a model's name would start a message of its own.
     message = "\n".join(line.replace("\n", " ") for line in lines).encode(errors="replace")
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
             sock.setblocking(False)
-            sock.sendto(message, "\0" + address[1:] if address.startswith("@") else address)
+            # A leading @ stands for the null byte of an abstract socket's name.
+            destination = "\0" + address[1:] if address.startswith("@") else address
+            sock.sendto(message, destination)
     except OSError as error:
         log.warning("Cannot notify systemd at %s: %s", address, error)
 
@@ -62,7 +65,8 @@ async def wait_for_cache(work: Coroutine[None, None, None], cache_folder: Path) 
     closing = asyncio.create_task(work)
     while not closing.done():
         await asyncio.wait([closing], timeout=_FLUSH_CHECK_SECONDS)
-        if (written := last_write()) != seen:
+        written = last_write()
+        if written != seen:
             seen = written
             notify("STATUS=saving the prompt cache", _MORE_TIME)
     closing.result()
@@ -92,7 +96,8 @@ class _JournalFormatter(logging.Formatter):
 
 def _is_journal(stream: TextIO) -> bool:
     # The variable alone proves nothing: every program of a desktop session inherits it.
-    if not (journal := os.environ.get("JOURNAL_STREAM")):
+    journal = os.environ.get("JOURNAL_STREAM")
+    if not journal:
         return False
     status = os.fstat(stream.fileno())
     return journal == f"{status.st_dev}:{status.st_ino}"

@@ -8,7 +8,7 @@ PLACEHOLDER = "\udbf8"
 UNSEEN = "[A picture was here, which the model cannot see.]"
 UNREAD = "[An attachment was here, which the model cannot read.]"
 MOST_ATTACHMENTS = 64  # In one request. Each page of a scan counts as one.
-TIFF_STARTS = (b"II*\0", b"MM\0*")  # Scanners put many pages in one, so it is a document.
+TIFF_STARTS = (b"II*\0", b"MM\0*")  # A scanner's TIFF holds many pages, so it is a document.
 _RECORDING = re.compile(
     rb"RIFF....WAVE|OggS\0|fLaC[\0\x80]|ID3[\2-\4]\0|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]|\x1aE\xdf\xa3|#!AMR|caff\0"
     rb"|FORM....AIF|\0...ftyp(?!hei|hev|mif|msf|avi)",
@@ -27,7 +27,7 @@ class Page:
 
     text: str
     number: int = 0  # From 1, in a format that has pages.
-    heading: str = ""  # In any other.
+    heading: str = ""  # In a format without pages.
     scan: bool = False
 
 
@@ -73,10 +73,12 @@ class Attachment:
     document: Document | None = field(default=None, repr=False)  # If it has been read already.
 
     def sentence(self, problem: str) -> str:
-        unnamed = "A picture" if self.is_picture else "A file"
-        return f"{f'The file {self.name!r}' if self.name else unnamed} {problem}."
+        if self.name:
+            return f"The file {self.name!r} {problem}."
+        subject = "A picture" if self.is_picture else "A file"
+        return f"{subject} {problem}."
 
 
 def unreadable(problem: str) -> Attachment:
-    """In the newest turn it is refused. In an earlier one it becomes a note, so that the chat can go on."""
+    """This attachment is refused in the newest turn. In earlier turns it is a note, so the chat goes on."""
     return Attachment(b"", False, problem=problem)

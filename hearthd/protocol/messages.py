@@ -28,8 +28,8 @@ class ModelFile:
     size: int  # Of all shards.
     fingerprint: str  # Changes whenever the weights could have.
     kind: str = "chat"  # A name in models/kinds.py.
-    projector: Path | None = None  # One that was found beside it.
-    head: Path | None = None  # Likewise.
+    projector: Path | None = None  # A projector that was found beside the weights.
+    head: Path | None = None  # A draft head that was found beside the weights.
     weights_id: str = ""  # An embedding model's. Unlike the fingerprint, it survives a move or a copy.
 
 
@@ -49,17 +49,20 @@ class ProcessSpec:
 
     @property
     def planning_order(self) -> tuple[bool, bool]:
-        """Those that others are planned around sort first."""
+        """A sort key that puts first the models that others are planned around."""
         return not self.keep_loaded, not self.auxiliary
 
     @property
     def projector(self) -> Path | None:
-        return (self.settings.projector or self.file.projector) if self.settings.picture_tokens else None
+        if not self.settings.picture_tokens:
+            return None
+        return self.settings.projector or self.file.projector
 
     @property
     def may_offload(self) -> bool:
         named = {name.lower() for name in self.settings.device}
-        return self.settings.gpu_layers != 0 and not (named and named <= {"none", "cpu"})
+        cpu_only = bool(named) and named <= {"none", "cpu"}
+        return self.settings.gpu_layers != 0 and not cpu_only
 
     def same_process(self, other: ProcessSpec) -> bool:
         """The file is left out: the alias that names it may change, and its contents are watched."""
@@ -129,7 +132,7 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Aborting:
-    """llama.cpp's last words."""
+    """The reason that llama.cpp gave just before it aborted the process."""
 
     cause: str
 
@@ -186,7 +189,7 @@ class Render(Operation[str]):
 
 @dataclass(frozen=True)
 class Forget(Operation[None]):
-    """Drop all that is cached in a scope. A person's scope takes their chats' with it."""
+    """Drop all that is cached in a scope. A person's scope includes the scopes of their chats."""
 
     runs_model = True
     scope: str
@@ -215,7 +218,10 @@ class BatchTexts(Operation[list[list["array[int]"]]]):
 
 @dataclass(frozen=True)
 class Embed(Operation[list[bytes]]):
-    """Each vector has length one, or is a reranker's score. As JSON, it spares the web process numpy."""
+    """Each result is a unit vector, or a reranker's score.
+
+    Results come already encoded as JSON, so that the web process needs no numpy.
+    """
 
     runs_model = True
     batch: list[array[int]]

@@ -21,8 +21,8 @@ class MemoryLimits:
 
     by_device: Memory  # For all models together. The model's process measures a device that is missing here.
     paged_limit: int  # Of RAM, for a mapped model that is read from the disk as it runs.
-    pinned: Memory = field(default_factory=dict)
-    auxiliary: Memory = field(default_factory=dict)  # Small models' that work with it. Left if possible.
+    pinned: Memory = field(default_factory=dict)  # What the models that are kept loaded take.
+    auxiliary: Memory = field(default_factory=dict)  # What auxiliary models take. Left free if possible.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Layout:
     paged: bool = False  # The weights are larger than RAM, so none is copied out of the mapped file.
     drafter: bool = False  # Whether there is room for its draft model or head.
     projector_in_ram: bool = False  # Although the model is on a GPU.
-    shortlist: bool = False  # Whether there is room for one, if the model would gain from it.
+    shortlist: bool = False  # Whether there is room for a shortlist, if the model would gain from it.
 
 
 @dataclass(frozen=True)

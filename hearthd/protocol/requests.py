@@ -87,16 +87,16 @@ class Message:
 
 def message_of(role: Role, parts: Sequence[str | Attachment], **fields: Any) -> Message:
     """Parts go on lines of their own, but a picture needs no line break."""
-    text, after_picture = "", True
+    text = ""
+    needs_break = False
     for part in parts:
         is_picture = isinstance(part, Attachment) and part.is_picture
-        text += ("" if is_picture or after_picture else "\n") + (
-            part if isinstance(part, str) else PLACEHOLDER
-        )
-        after_picture = is_picture
-    return Message(
-        role, text, attachments=tuple(part for part in parts if isinstance(part, Attachment)), **fields
-    )
+        if needs_break and not is_picture:
+            text += "\n"
+        text += part if isinstance(part, str) else PLACEHOLDER
+        needs_break = not is_picture
+    attachments = tuple(part for part in parts if isinstance(part, Attachment))
+    return Message(role, text, attachments=attachments, **fields)
 
 
 @dataclass(frozen=True)
@@ -140,5 +140,5 @@ class GenerationRequest:
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
     default_effort: Effort | None = None  # The model's own option, for a request that names no effort.
-    template_time: float | None = None  # The moment that the template is told it is. None is now.
+    template_time: float | None = None  # The time that the template sees. None means the present.
     template_kwargs: dict[str, Any] = field(default_factory=dict)

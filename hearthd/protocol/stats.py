@@ -13,10 +13,17 @@ TIERS = ("pool", "ram", "disk")
 CACHE_ENTRY_OVERHEAD = 4096
 
 _INTEGERS = (
-    *("waiting", "running", "ram_cache_bytes", "disk_cache_bytes"),
+    "waiting",
+    "running",
+    "ram_cache_bytes",
+    "disk_cache_bytes",
     "pool_tokens",  # Cells that running jobs hold.
     "prompt_tokens",  # Computed, not reused.
-    *("completion_tokens", "pauses", "drafted_tokens", "accepted_draft_tokens", "encoded_tiles"),
+    "completion_tokens",
+    "pauses",
+    "drafted_tokens",
+    "accepted_draft_tokens",
+    "encoded_tiles",
 )
 _SECONDS = (
     "step_seconds",
