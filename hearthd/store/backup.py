@@ -34,11 +34,13 @@ def summary(path: Path) -> str:
     with closing(connect(path)) as db:
         keys = db.execute("SELECT count(*) FROM keys WHERE NOT revoked").fetchone()[0]
         chats = db.execute("SELECT count(leaf) FROM chats").fetchone()[0] if schema.version_of(db) > 1 else 0
-    return f"{keys} key{'s' * (keys != 1)} and {chats} chat{'s' * (chats != 1)}"
+    key_noun = "key" if keys == 1 else "keys"
+    chat_noun = "chat" if chats == 1 else "chats"
+    return f"{keys} {key_noun} and {chats} {chat_noun}"
 
 
 def working_keys(path: Path) -> dict[str, str] | None:
-    """Their names, by hash. None if the file cannot say."""
+    """The names of the keys that are not revoked, by hash. None if the file cannot be read."""
     with suppress(sqlite3.Error), closing(connect(path)) as db:
         return dict(db.execute("SELECT hash, name FROM keys WHERE NOT revoked ORDER BY name"))
     return None
@@ -57,10 +59,9 @@ def write_backup(
     """
     with copying(database, target.parent) as part:
         with filling(part) as copy, as_owner():
-            database.backups.link(
-                f"{part.name}.link", part
-            )  # So that it is found and removed if this is killed.
-            if database.is_outdated():  # As it is, since the older server may still be running.
+            # The link lets a later run find and remove the unfinished copy if this process is killed.
+            database.backups.link(f"{part.name}.link", part)
+            if database.is_outdated():  # Not migrated, since the older server may still be running.
                 copy.commit()
                 with closing(connect(database.path)) as old:
                     old.backup(copy)
@@ -73,7 +74,7 @@ def write_backup(
 
 
 def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
-    """Returns where the database that it replaced was kept."""
+    """Returns the path where the replaced database was kept, if there was one."""
     with copying(database, database.path.parent) as copy:
         with copy.open("wb") as file:
             shutil.copyfileobj(source, file)
@@ -112,7 +113,7 @@ def copying(database: Database, folder: Path) -> Iterator[Path]:
 
 
 def replace_with(copy: Path, database: Database, old: sqlite3.Connection, reason: str) -> Path:
-    """`old` is from `Database.locked`. So each write is in the file that is kept, or in the new one."""
+    """`old` is from `Database.locked`, so every write lands in either the kept file or the new file."""
     kept = database.backups.keep_copy(old, reason)
     try:
         with closing(connect(copy)) as new:
@@ -132,17 +133,17 @@ def drop_orphans(db: sqlite3.Connection) -> None:
 
 
 def _move_over(copy: Path, database: Database) -> None:
-    """For a file that SQLite cannot write to. Its journal would be played back into the new one."""
+    """Replaces a file that SQLite cannot write to. The old journal goes, or SQLite would replay it."""
     Path(f"{database.path}-journal").unlink(missing_ok=True)
     move_into_place(copy, database.path)
 
 
 def _fault(db: sqlite3.Connection) -> str:
     try:
-        (found,) = db.execute("PRAGMA integrity_check(1)").fetchone()
+        (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
     except sqlite3.DatabaseError as error:
         return str(error)
-    return "" if found == "ok" else str(found).splitlines()[-1]
+    return "" if verdict == "ok" else str(verdict).splitlines()[-1]
 
 
 def _present_catalog(database: Database) -> catalog.SavedCatalog | None:
@@ -198,12 +199,14 @@ def _copy_all(database: Database, copy: sqlite3.Connection, keep_going: Callable
     with database.reading() as db:
         numbers = [number for (number,) in db.execute("SELECT number FROM chats")]
     synced = 0
-    for parts in [*(_chat_in_parts(database, copy, number) for number in numbers), _uploads(database)]:
+    chats = [_chat_in_parts(database, copy, number) for number in numbers]
+    for parts in [*chats, _uploads(database)]:
         for rows in parts:
             keep_going()
             _insert(copy, rows)
-            if (pages := copy.execute("PRAGMA page_count").fetchone()[0]) > synced + _SYNC_PAGES:
-                copy.executescript("BEGIN")  # It commits first.
+            pages = copy.execute("PRAGMA page_count").fetchone()[0]
+            if pages > synced + _SYNC_PAGES:
+                copy.executescript("BEGIN")  # executescript commits the open transaction first.
                 synced = pages
     with database.reading() as db:
         rows = {table: db.execute(f"SELECT * FROM {table}").fetchall() for table in schema.HOUSEHOLD_TABLES}
@@ -213,7 +216,7 @@ def _copy_all(database: Database, copy: sqlite3.Connection, keep_going: Callable
 
 
 def _chat_in_parts(database: Database, copy: sqlite3.Connection, chat: int) -> Iterator[dict[str, list[Any]]]:
-    """Its files one at a time, and then all the rest, from a moment when none of its files was missing."""
+    """Yields a chat's files one at a time, then its other rows, from a moment when no file was uncopied."""
     copied: set[str] = set()
     while True:
         with database.reading() as db:
@@ -225,9 +228,8 @@ def _chat_in_parts(database: Database, copy: sqlite3.Connection, chat: int) -> I
                     ).fetchall()
                 }
             else:
-                columns = {"chats": "number"} | {
-                    each: "chat" for each in schema.CHAT_PARTS if each != "files"
-                }
+                columns = {"chats": "number"}
+                columns |= {table: "chat" for table in schema.CHAT_PARTS if table != "files"}
                 rows = {
                     table: db.execute(f"SELECT * FROM {table} WHERE {column} = ?", (chat,)).fetchall()
                     for table, column in columns.items()

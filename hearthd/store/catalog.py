@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from hearthd.errors import HearthError
 
-SHELF = "shelf.json"  # Where release 1.1 kept this, in the same form.
+SHELF = "shelf.json"  # Where release 1.1 kept the catalog, in the same form.
 
 
 class _Record(BaseModel):
@@ -31,13 +31,14 @@ class SavedDefault(_Record):
 
 
 class SavedCatalog(_Record):
-    revision: int = 0  # Grows with each change, so that a command can tell when the server has taken its own.
+    # Grows with each change, so that a command can tell when the server has read the command's change.
+    revision: int = 0
     models: dict[str, SavedModel] = Field(default_factory=dict)
     options: dict[str, dict[str, Any]] = Field(default_factory=dict)  # Also of models that settings name.
     defaults: dict[str, SavedDefault] = Field(default_factory=dict)
     built_in_removed: bool = False
     # The keys and names below are in the form of `normal`, in models/catalog.py.
-    assistants: list[str] = Field(default_factory=list)  # Every one that there has been.
+    assistants: list[str] = Field(default_factory=list)  # Removed assistants too.
     library_ids: dict[str, dict[str, str]] = Field(default_factory=dict)  # By assistant, then by folded name.
     embedders: dict[str, str] = Field(default_factory=dict)  # The weights that have answered under each name.
 
@@ -48,7 +49,8 @@ def read_catalog(db: sqlite3.Connection) -> SavedCatalog | None:
 
 
 def write_catalog(db: sqlite3.Connection, saved: SavedCatalog) -> None:
-    saved.revision = max(saved.revision + 1, time.time_ns() // 1000)  # So it grows across a restore too.
+    # The clock keeps the revision growing across a restore too.
+    saved.revision = max(saved.revision + 1, time.time_ns() // 1000)
     db.execute("REPLACE INTO catalog VALUES (1, ?)", (saved.model_dump_json(),))
 
 

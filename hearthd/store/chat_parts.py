@@ -21,7 +21,7 @@ class File(BaseModel):
 
 
 class Search(BaseModel):
-    """Where an answer's sources are looked for, and what was found. Kept, it keeps the prompt the same."""
+    """Where an answer's sources are sought, and what was found. Storing this keeps the prompt the same."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -48,7 +48,7 @@ class StoredMessage(BaseModel):
     created: float = Field(0, ge=0, le=8.64e15)  # In milliseconds, as in JavaScript.
     files: list[File] = Field(default_factory=list, max_length=MOST_ATTACHMENTS)
 
-    # The rest are an answer's.
+    # Only answers use the remaining fields.
     reasoning: str = ""
     model: str = ""
     state: str = "done"  # Or writing, stopped, length or failed.
@@ -61,7 +61,7 @@ class StoredMessage(BaseModel):
     dropped: float = 0  # Messages that were left out to fit.
     search: Search | None = None
     think: bool | None = None  # The chat's Think switch, once someone has set it.
-    spoken: bool = False  # It was asked for in Talk.
+    spoken: bool = False  # The answer was asked for in Talk.
 
     def for_another(self, open_libraries: Collection[str]) -> "StoredMessage":
         """A copy for someone who may read only the libraries with these ids. It points to no library."""

@@ -37,7 +37,7 @@ class ChatStore:
 
     def listing(self, query: str = "") -> list[dict[str, Any]]:
         with self._database.reading() as db:
-            found = search.matching(db, self._person, query) if query.strip() else None
+            matches = search.matching(db, self._person, query) if query.strip() else None
             rows = db.execute(
                 "SELECT number, id, title, updated, pinned FROM chats WHERE person = ? AND leaf NOT NULL "
                 "ORDER BY updated DESC",
@@ -46,7 +46,7 @@ class ChatStore:
             return [
                 {"id": chat, "title": title, "updated": updated, "pinned": bool(pinned)}
                 for number, chat, title, updated, pinned in rows
-                if found is None or number in found
+                if matches is None or number in matches
             ]
 
     def used(self) -> int:
@@ -59,32 +59,33 @@ class ChatStore:
 
     def read(self, chat: str) -> Chat | None:
         with self._database.reading() as db:
-            found = self._read(db, chat)
-            return found if found.messages else None
+            stored = self._read(db, chat)
+            return stored if stored.messages else None
 
     def add(self, chat: str, messages: Sequence[StoredMessage]) -> Chat:
         """Adds a branch, or makes one longer, and puts it on show. Returns the chat as it then is."""
         with self._changing(chat, answer_follows=True) as (db, number):
-            whole = self._read(db, chat)
+            stored = self._read(db, chat)
             for message in messages:
-                if message.parent is not None and message.parent not in whole.messages:
+                if message.parent is not None and message.parent not in stored.messages:
                     raise not_found()
-                latest = max((each.created for each in whole.messages.values()), default=0)
+                latest = max((earlier.created for earlier in stored.messages.values()), default=0)
                 # Later than the others, even if the clock was set back.
-                whole.updated = max(round(time.time() * 1000), latest + 1)
+                stored.updated = max(round(time.time() * 1000), latest + 1)
                 # An answer that is carried on keeps its time, which is a part of its prompt.
-                if whole.messages.setdefault(message.id, message) is message:
-                    message.created = whole.updated
+                is_new = stored.messages.setdefault(message.id, message) is message
+                if is_new:
+                    message.created = stored.updated
                     self._put(db, number, message)
-            first = next(iter(whole.messages.values()))
-            whole.title = (
-                whole.title
+            first = next(iter(stored.messages.values()))
+            stored.title = (
+                stored.title
                 or " ".join(first.content.split())[:_TITLE_CHARACTERS]
                 or ", ".join(file.name for file in first.files)[:_TITLE_CHARACTERS]
             )
-            whole.leaf = messages[-1].id
-            self._describe(db, number, whole, messages)
-            return whole
+            stored.leaf = messages[-1].id
+            self._describe(db, number, stored, messages)
+            return stored
 
     def save(self, chat: str, answer: StoredMessage) -> None:
         """An answer that has begun is saved even past the limit, unless a delete or restore took it."""
@@ -98,51 +99,56 @@ class ChatStore:
     def merge(self, incoming: Chat) -> bool:
         """Adds what is missing, and removes nothing. Returns whether the chat gained anything."""
         with self._changing(incoming.id) as (db, number):
-            whole, gained = self._read(db, incoming.id), None
+            stored = self._read(db, incoming.id)
+            gained = None
             for message in incoming.messages.values():
-                old = whole.messages.get(message.id)
+                old = stored.messages.get(message.id)
                 longer = old and message.content != old.content and message.content.startswith(old.content)
                 if not old or longer:
-                    gained = whole.messages[message.id] = message.model_copy(
-                        update={"parent": old.parent} if old else {}
-                    )
+                    gained = message.model_copy(update={"parent": old.parent} if old else {})
+                    stored.messages[message.id] = gained
                     self._put(db, number, gained)
             if gained:
-                whole.pinned |= incoming.pinned
-                whole.title, whole.updated = (
-                    whole.title or incoming.title,
-                    max(whole.updated, incoming.updated),
-                )
-                whole.leaf = (
-                    incoming.leaf if incoming.leaf in whole.messages and not whole.leaf else gained.id
-                )
-                self._describe(db, number, whole, whole.messages.values())
+                stored.pinned |= incoming.pinned
+                stored.title = stored.title or incoming.title
+                stored.updated = max(stored.updated, incoming.updated)
+                if incoming.leaf in stored.messages and not stored.leaf:
+                    stored.leaf = incoming.leaf
+                else:
+                    stored.leaf = gained.id
+                self._describe(db, number, stored, stored.messages.values())
             return gained is not None
 
     def change(self, chat: str, title: str | None, leaf: str | None, pinned: bool | None) -> None:
         with self._database.writing() as db:
-            whole, number = self._read(db, chat), self._number(db, chat)
-            if not number or not whole.messages or (leaf and leaf not in whole.messages):
+            stored = self._read(db, chat)
+            number = self._number(db, chat)
+            if not number or not stored.messages or (leaf and leaf not in stored.messages):
                 raise not_found()
-            whole.title, whole.leaf = title or whole.title, leaf or whole.leaf
-            whole.pinned = whole.pinned if pinned is None else pinned
-            self._describe(db, number, whole, ())
+            stored.title = title or stored.title
+            stored.leaf = leaf or stored.leaf
+            if pinned is not None:
+                stored.pinned = pinned
+            self._describe(db, number, stored, ())
 
     def copy_to(self, other: "ChatStore", chat: str, note: str) -> str:
-        """The branch on show, with its files. Returns the copy's id, which a repeat gets too."""
-        if not (whole := self.read(chat)):
+        """Copies the branch on show, with its files. Returns the copy's id, which a repeat reuses."""
+        original = self.read(chat)
+        if not original:
             raise not_found()
         with other._database.reading() as db:
-            theirs = {library.id for library in read_libraries(db) if library.is_open_to(other._person)}
-        path = [message.for_another(theirs) for message in whole.path(whole.leaf)]
-        copy = hashlib.sha256(f"{self._person} {chat} {whole.leaf}".encode()).hexdigest()[:32]
-        title, files = f"{whole.title[:120]} ({note})", [file for each in path for file in each.files]
+            open_libraries = {
+                library.id for library in read_libraries(db) if library.is_open_to(other._person)
+            }
+        branch = [message.for_another(open_libraries) for message in original.path(original.leaf)]
+        copy = hashlib.sha256(f"{self._person} {chat} {original.leaf}".encode()).hexdigest()[:32]
+        title = f"{original.title[:120]} ({note})"
+        files = [file for message in branch for file in message.files]
+        messages = {message.id: message for message in branch}
         try:
             for file in files:
                 other.add_file(copy, file.name, self.file_data(chat, file.id), picture=file.picture)
-            other.merge(
-                Chat(copy, title, round(time.time() * 1000), whole.leaf, {each.id: each for each in path})
-            )
+            other.merge(Chat(copy, title, round(time.time() * 1000), original.leaf, messages))
         except HearthError:
             for file in files:
                 other.drop_unsent(copy, file.id)
@@ -170,7 +176,7 @@ class ChatStore:
         return file
 
     def abandoned_files(self) -> list[tuple[str, str]]:
-        """Those that were attached long ago and never sent, each with its chat."""
+        """The chat's id and the file's id, for each file that was attached long ago and never sent."""
         with self._database.reading() as db:
             return db.execute(
                 "SELECT chats.id, files.id FROM unsent JOIN files USING (chat, id) JOIN chats ON chat = "
@@ -213,9 +219,11 @@ class ChatStore:
         return Document(tuple(Page(**page) for page in orjson.loads(row[0]))) if row else None
 
     def keep_document(self, chat: str, file: str, document: Document) -> None:
-        """It counts as storage, but is never refused: the file has been let in."""
+        """The text counts as storage, but is never refused, because its file was accepted."""
         with self._database.writing() as db:
-            row = (data := orjson.dumps(document.pages), number := self._number(db, chat), file)
+            data = orjson.dumps(document.pages)
+            number = self._number(db, chat)
+            row = (data, number, file)
             insert = "INSERT OR IGNORE INTO texts SELECT chat, id, ? FROM files WHERE chat = ? AND id = ?"
             if number and db.execute(insert, row).rowcount:
                 self._grow(db, number, len(data))
@@ -252,11 +260,12 @@ class ChatStore:
 
     def _read(self, db: sqlite3.Connection, chat: str) -> Chat:
         number = self._number(db, chat)
-        title, updated, leaf, pinned = db.execute(
+        row = db.execute(
             "SELECT title, updated, leaf, pinned FROM chats WHERE number = ?", (number,)
-        ).fetchone() or ("", 0, None, False)
+        ).fetchone()
+        title, updated, leaf, pinned = row or ("", 0, None, False)
         rows = db.execute("SELECT id, json FROM messages WHERE chat = ? ORDER BY number", (number,))
-        messages = {each: StoredMessage.model_validate_json(text) for each, text in rows}
+        messages = {message_id: StoredMessage.model_validate_json(text) for message_id, text in rows}
         return Chat(chat, title, updated, leaf, messages, bool(pinned))
 
     def _describe(
@@ -274,21 +283,21 @@ class ChatStore:
             "DELETE FROM unsent WHERE chat = ? AND id = ?", [(chat, file.id) for file in message.files]
         )
         text = message.model_dump_json(exclude_defaults=True)
-        number, old_size = (
-            db.execute(
-                "SELECT number, length(CAST(json AS BLOB)) FROM messages WHERE chat = ? AND id = ?",
-                (chat, message.id),
-            ).fetchone()
-            or db.execute(
-                "SELECT count(*) + 1, ? FROM messages WHERE chat = ?", (-ROW_BYTES, chat)
-            ).fetchone()
-        )
+        existing = db.execute(
+            "SELECT number, length(CAST(json AS BLOB)) FROM messages WHERE chat = ? AND id = ?",
+            (chat, message.id),
+        ).fetchone()
+        if existing:
+            number, old_size = existing
+        else:
+            (number,) = db.execute("SELECT count(*) + 1 FROM messages WHERE chat = ?", (chat,)).fetchone()
+            old_size = -ROW_BYTES  # A new message is charged for its row as well as its text.
         db.execute("REPLACE INTO messages VALUES (?, ?, ?, ?)", (chat, number, message.id, text))
         self._grow(db, chat, len(text.encode()) - old_size)
 
     def _files(self, db: sqlite3.Connection, chat: int | None, ids: Sequence[str]) -> list[File]:
         select = "SELECT id, name, picture, length(data) FROM files WHERE chat = ? AND id = ?"
-        rows = [db.execute(select, (chat, each)).fetchone() for each in ids]
+        rows = [db.execute(select, (chat, file_id)).fetchone() for file_id in ids]
         if not all(rows):
             raise HearthError(
                 "An attachment is no longer on the server. Attach it again.", status=404, code="not_found"

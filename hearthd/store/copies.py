@@ -23,7 +23,7 @@ class Backup(NamedTuple):
 
 
 def connect(path: Path, mode: str = "rw") -> sqlite3.Connection:
-    """It never makes the file, which SQLite would do with a mode that others can read."""
+    """Never creates the file, which SQLite would do with a mode that others can read."""
     uri = f"{path.absolute().as_uri()}?mode={mode}"
     return sqlite3.connect(uri, uri=True, timeout=LOCK_SECONDS, isolation_level=None)
 
@@ -43,7 +43,7 @@ def move_into_place(part: Path, target: Path) -> None:
     """The folder is synced too, or a power cut could undo the move."""
     part.replace(target)
     folder = os.open(target.parent, os.O_RDONLY)
-    with suppress(OSError):  # Some network file systems cannot.
+    with suppress(OSError):  # Some network file systems cannot sync a folder.
         os.fsync(folder)
     os.close(folder)
 
@@ -57,7 +57,7 @@ def filling(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def let_shrink(db: sqlite3.Connection) -> None:
-    """Rewrites a file from before format 3, so that it can give freed pages back. It works without, too."""
+    """Rewrites a file from before format 3, so that it can give freed pages back. Failing is harmless."""
     with suppress(sqlite3.OperationalError):
         if not db.execute("PRAGMA auto_vacuum").fetchone()[0]:
             db.executescript("PRAGMA auto_vacuum = 2; VACUUM")
@@ -80,7 +80,8 @@ class BackupFolder:
             for path in [*self._database.parent.glob(f"{_SCRATCH}*"), *self.path.glob(f"{_SCRATCH}*")]:
                 # A link stays while its file is out of reach: on a disk that is not mounted, or root's.
                 with suppress(OSError):
-                    if (file := path.resolve()).name.startswith(_SCRATCH) and file.parent.exists():
+                    file = path.resolve()
+                    if file.name.startswith(_SCRATCH) and file.parent.exists():
                         file.unlink(missing_ok=True)
                         path.unlink()
             yield
@@ -90,7 +91,10 @@ class BackupFolder:
     def keep_copy(self, db: sqlite3.Connection, reason: str) -> Path:
         """Copies the file as it is. `db` is from `locked`."""
         self.path.mkdir(mode=0o700, exist_ok=True)
-        while (copy := self.path / f"{datetime.now():%Y-%m-%d-%H%M%S}-{reason}.db").exists():
+        while True:
+            copy = self.path / f"{datetime.now():%Y-%m-%d-%H%M%S}-{reason}.db"
+            if not copy.exists():
+                break
             time.sleep(0.2)
         with scratch_file(self.path) as part:
             try:
@@ -111,8 +115,9 @@ class BackupFolder:
 
     def latest(self) -> Backup | None:
         """The newest of hearthd's own copies, and of the files that `backup` wrote."""
-        copies = [each for each in self.path.glob("*.db") if not each.name.endswith("damaged.db")]
-        found = [
-            Backup(each.readlink() if each.is_symlink() else each, each.lstat().st_mtime) for each in copies
-        ]
-        return max(found, key=lambda backup: backup.made, default=None)
+        backups = []
+        for path in self.path.glob("*.db"):
+            if not path.name.endswith("damaged.db"):
+                target = path.readlink() if path.is_symlink() else path
+                backups.append(Backup(target, path.lstat().st_mtime))
+        return max(backups, key=lambda backup: backup.made, default=None)

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 NAME = "hearthd.db"
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 _RESERVE_BYTES = 2 << 20
+_FULL_DISK_BYTES = 1 << 16  # With less free space than this, an error is blamed on the disk.
 _SHRINK_PAGES = 128  # In one transaction, whose journal must fit in the reserve.
 
 
@@ -42,7 +43,7 @@ class Database:
         self.path = state_dir / NAME
         self.backups = BackupFolder(self.path)
         self._reserve = state_dir / "reserve"
-        self._writer = threading.Lock()  # SQLite's own wait is by sleeping, for longer and longer.
+        self._writer = threading.Lock()  # SQLite's own lock makes waiters sleep for longer and longer.
 
     def prepare(self) -> "Database":
         """Make the file, or bring it to this version's format."""
@@ -75,14 +76,16 @@ class Database:
         return False
 
     def stamp(self) -> tuple[int, int]:
-        """It changes when the file does, unless that is within one tick of the file system's clock."""
+        """A value that changes when the file does, except within one tick of the file system's clock."""
         with suppress(OSError):
-            return (status := self.path.stat()).st_ctime_ns, status.st_size
+            status = self.path.stat()
+            return status.st_ctime_ns, status.st_size
         return 0, 0
 
     def _import_shelf(self) -> None:
         """Takes in release 1.1's catalog, if its file is there. What the database has already is kept."""
-        if not (path := self.path.with_name(catalog.SHELF)).exists():
+        path = self.path.with_name(catalog.SHELF)
+        if not path.exists():
             return
         with self.backups.maintenance(), suppress(FileNotFoundError):  # Another process may have been first.
             path.stat()
@@ -126,7 +129,7 @@ class Database:
                 yield db
                 more = _shrink(db)
             while more:
-                time.sleep(0.002)  # A writer that waits goes now.
+                time.sleep(0.002)  # Gives a waiting writer its turn.
                 with self.writing() as db:
                     more = _shrink(db)
         finally:
@@ -145,17 +148,19 @@ class Database:
 
     def unusable(self, state: str, *, repair: bool = False) -> HearthError:
         backup = self.backups.latest()
-        fixes = [
-            *(["`python app.py repair` rescues what can still be read"] if repair else []),
-            f"`python app.py restore {backup.path}` brings back the last backup"
-            if backup
-            else "`python app.py restore FILE` brings back a backup",
-            *([] if repair else ["a start without the file begins with no keys and no chats"]),
-        ]
+        fixes = []
+        if repair:
+            fixes.append("`python app.py repair` rescues what can still be read")
+        if backup:
+            fixes.append(f"`python app.py restore {backup.path}` brings back the last backup")
+        else:
+            fixes.append("`python app.py restore FILE` brings back a backup")
+        if not repair:
+            fixes.append("a start without the file begins with no keys and no chats")
         return HearthError(f"{self.path} {state}. {'; '.join(fixes)}.", status=503, code="database_unusable")
 
     def _create(self) -> None:
-        """It appears whole, so that an empty file always means damage and never a first start."""
+        """The file appears complete, so that an empty file always means damage and never a first start."""
         if backup := self.backups.latest():
             log.warning(
                 "%s is missing, so a new one is made, with no keys and no chats. "
@@ -225,7 +230,7 @@ class Database:
         with suppress(OSError):
             if name != "SQLITE_FULL" and not self.path.exists():
                 return self.unusable("has been deleted")
-            if name == "SQLITE_FULL" or shutil.disk_usage(self.path.parent).free < 1 << 16:
+            if name == "SQLITE_FULL" or shutil.disk_usage(self.path.parent).free < _FULL_DISK_BYTES:
                 message = (
                     f"The server's disk is full, so nothing can be saved in {self.path}. Free some space."
                 )

@@ -34,7 +34,7 @@ class KeyCache:
         self.on_person_changed: Callable[[str], object] = lambda person: None  # Their name, rules or PIN.
 
     def find(self, secret: str) -> Key | None:
-        """By its own secret, or its browsers'. Looking up hashes leaks nothing about a key through timing."""
+        """Finds a key by its secret or its browsers' secret. Timing a hash lookup reveals no key."""
         hashed = hash_key(secret)
         return self.keys.get(hashed) or next(
             (key for key in self.keys.values() if key.browser == hashed), None
@@ -45,7 +45,7 @@ class KeyCache:
         return self.people.get(key.person) or Person(key.person, key.name)
 
     async def refresh(self) -> None:
-        """A writer on a slow disk can hold the file for seconds. The keys in hand will do until then."""
+        """A writer on a slow disk can hold the file for seconds. The cached keys serve until then."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE_SECONDS):
                 await self._follower.catch_up()
@@ -73,7 +73,7 @@ class KeyCache:
                 self.on_person_changed(person_id)
 
     def _announce_keys(self) -> None:
-        """Now, and again when the next key expires."""
+        """Calls `on_keys_changed` at once, and again when the next key expires."""
         if self._next_expiry:
             self._next_expiry.cancel()
         expiries = [key.expires for key in self.keys.values() if key.expires and not key.expired]
@@ -83,7 +83,7 @@ class KeyCache:
         self.on_keys_changed()
 
     def refusal_of(self, key: Key | None) -> HearthError:
-        """For a key that has ended, or changed hands."""
+        """The error for a key that was revoked, has expired, or was given to another person."""
         if key and not (key.revoked or key.expired):
             message = "This API key has been given to another person. Send the request again."
             return HearthError(message, status=401, code="invalid_api_key", fields={"key_state": "moved"})

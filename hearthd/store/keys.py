@@ -40,7 +40,7 @@ class Key:
 @dataclass(frozen=True)
 class NewKey:
     name: str
-    secret: str  # It cannot be had again.
+    secret: str  # Only its hash is stored, so it cannot be shown again.
     person: Person
 
 
@@ -50,18 +50,24 @@ def hash_key(secret: str) -> str:
 
 
 def read_keys(db: sqlite3.Connection) -> list[Key]:
-    """Revoked ones too."""
+    """All keys, including revoked ones."""
     rows = db.execute(f"SELECT {', '.join(field.name for field in fields(Key))} FROM keys ORDER BY name")
+    keys = [Key(*row) for row in rows]
     return [
         replace(key, background=bool(key.background), revoked=bool(key.revoked), admin=bool(key.admin))
-        for key in (Key(*row) for row in rows)
+        for key in keys
     ]
 
 
 def made_by(maker: Key, keys: Collection[Key]) -> list[str]:
-    """The names of the keys that it added, or that those did, and that are not revoked."""
-    made = [key for key in keys if key.maker == maker.hash]
-    return [name for key in made for name in ([] if key.revoked else [key.name]) + made_by(key, keys)]
+    """The names of the unrevoked keys that `maker` added, directly or through other keys."""
+    names = []
+    for key in keys:
+        if key.maker == maker.hash:
+            if not key.revoked:
+                names.append(key.name)
+            names += made_by(key, keys)
+    return names
 
 
 class KeyStore:
@@ -80,7 +86,7 @@ class KeyStore:
     def add(
         self, name: str, person: Person | str | None = None, *, numbered: bool = False, **rules: Any
     ) -> NewKey:
-        """Without `person`, or their name, the key is a new person's.
+        """`person` is the key's holder, or the holder's name. Without it, the key gets a new person.
 
         With `numbered`, a taken name gets a number.
         """
@@ -89,14 +95,14 @@ class KeyStore:
         with self._database.writing() as db:
             # A revoked key gives up its name, but stays on record so that no restore can bring it back.
             db.execute("UPDATE keys SET name = hash WHERE name = ? AND revoked", (name,))
-            free = people.free_name(db, "keys", name)
-            if free != name and not numbered:
+            free_name = people.free_name(db, "keys", name)
+            if free_name != name and not numbered:
                 message = f"there is already a key named {name!r}. Revoke it, or pick another name."
                 raise HearthError(message, status=409)
             holder = _person(db, person or people.free_name(db, "people", name), new=not person)
-            row = astuple(Key(free, hash_key(secret), time.time(), person=holder.id, **rules))
+            row = astuple(Key(free_name, hash_key(secret), time.time(), person=holder.id, **rules))
             db.execute(f"INSERT INTO keys VALUES ({', '.join('?' * len(row))})", row)
-        return NewKey(free, secret, holder)
+        return NewKey(free_name, secret, holder)
 
     def change(self, name: str, changes: Mapping[str, Any], person: str | None = None) -> None:
         with self._database.removing() as db:  # A key must be revocable on a full disk.
@@ -119,4 +125,5 @@ def _person(db: sqlite3.Connection, name: Person | str, *, new: bool = False) ->
         if not db.execute("SELECT 1 FROM people WHERE id = ?", (name.id,)).fetchone():
             raise HearthError(f"{name.name} has been removed.", status=404)
         return name
-    return (None if new else people.find_person(db, name)) or people.insert_person(db, name)
+    existing = None if new else people.find_person(db, name)
+    return existing or people.insert_person(db, name)

@@ -44,13 +44,15 @@ class Ledger:
             self._read_ahead[account, date.today().isoformat()] += tokens
 
     def read_today(self) -> list[UsageRow]:
-        """It blocks. Damage in the usage table must not keep the server from serving."""
+        """This call blocks. Damage in the usage table must not keep the server from serving."""
         try:
-            rows, self._unreadable = read_usage(self._database, days=1), False
+            rows = read_usage(self._database, days=1)
+            self._unreadable = False
         except HearthError as error:
             if not self._unreadable:
                 log.warning("Today's usage cannot be read: %s", error)
-            rows, self._unreadable = [], True
+            rows = []
+            self._unreadable = True
         return rows
 
     def catch_up(self, rows: list[UsageRow]) -> None:
@@ -63,7 +65,8 @@ class Ledger:
 
     def record(self, key: Key, usage: Usage, *, requests: int = 1) -> None:
         # A cancelled prompt counts as far as it got.
-        prompt, day = usage.cached_tokens + usage.prefill_tokens, date.today().isoformat()
+        prompt = usage.cached_tokens + usage.prefill_tokens
+        day = date.today().isoformat()
         for account in accounts_of(key.name, key.person):
             self._tokens[account, day] += prompt + usage.completion_tokens
             self._read_ahead[account, day] -= min(self._read_ahead[account, day], usage.cached_tokens)
@@ -87,7 +90,8 @@ class Ledger:
             closing = asyncio.create_task(self._closing.wait())
             await asyncio.wait([closing], timeout=delay)
             closing.cancel()
-            batch, self._unwritten = self._unwritten, defaultdict(Counter)
+            batch = self._unwritten
+            self._unwritten = defaultdict(Counter)
             rows = [
                 UsageRow(name, day, **counts, person=person) for (name, day, person), counts in batch.items()
             ]

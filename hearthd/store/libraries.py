@@ -67,15 +67,16 @@ class LibraryStore:
         library = Library(f"vs_{secrets.token_hex(12)}", name, person, shared, folder, time.time())
         with self._database.writing() as db:
             _check_free(db, library, name)
-            own = sum(each.person == person and not each.folder for each in read_libraries(db))
-            if not folder and own >= limits.LIBRARIES_A_PERSON:
-                raise HearthError(f"You have {own} libraries already. Remove one first.", status=409)
+            owned = sum(other.person == person and not other.folder for other in read_libraries(db))
+            if not folder and owned >= limits.LIBRARIES_A_PERSON:
+                raise HearthError(f"You have {owned} libraries already. Remove one first.", status=409)
             db.execute("INSERT INTO libraries VALUES (?, ?, ?, ?, ?, ?)", tuple(vars(library).values()))
         return library
 
     def change(self, library: Library, name: str, *, shared: bool) -> None:
         with self._database.writing() as db:
-            if name != library.name or shared > library.shared:
+            newly_shared = shared and not library.shared
+            if name != library.name or newly_shared:
                 _check_free(db, library, name)
             db.execute("UPDATE libraries SET name = ?, shared = ? WHERE id = ?", (name, shared, library.id))
 
@@ -103,7 +104,7 @@ class LibraryStore:
             self.drop_index(library_id)
 
     def uploads(self, library: Library) -> dict[str, tuple[float, int]]:
-        """When each was added, and its size."""
+        """When each upload was added, and its size, by name."""
         with self._database.reading() as db:
             select = "SELECT name, added, length(data) FROM uploads WHERE library = ? ORDER BY name"
             return {name: (added, size) for name, added, size in db.execute(select, (library.id,))}
@@ -111,12 +112,13 @@ class LibraryStore:
     def upload_data(self, library: Library, name: str) -> bytes:
         with self._database.reading() as db:
             select = "SELECT data FROM uploads WHERE library = ? AND name = ?"
-            if not (row := db.execute(select, (library.id, name)).fetchone()):
+            row = db.execute(select, (library.id, name)).fetchone()
+            if not row:
                 raise not_found("file")
         return bytes(row[0])
 
     def add_upload(self, library: Library, name: str, data: bytes, quota: int | None) -> None:
-        """It replaces one of the same name."""
+        """An upload of the same name is replaced."""
         with self._database.writing() as db:
             before = used_by(db, library.person or "")
             insert = "REPLACE INTO uploads SELECT id, ?, ?, ? FROM libraries WHERE id = ?"
@@ -131,7 +133,7 @@ class LibraryStore:
 
 
 def _check_free(db: sqlite3.Connection, library: Library, name: str) -> None:
-    """Only among those that its maker can see, or a refusal would tell of another person's."""
+    """Checks only the libraries that its maker can see, or a refusal would reveal another person's."""
     wanted = folded(check_name(name, "library"))
     for other in read_libraries(db):
         if other.id != library.id and other.is_open_to(library.person) and folded(other.name) == wanted:

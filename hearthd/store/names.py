@@ -10,7 +10,7 @@ _NAME = re.compile(r"\w[\w .@'’\u200c\u200d-]{0,63}")  # Persian and Sinhala s
 
 def check_name(name: str, what: str) -> str:
     # Many scripts write their vowels as marks, which \w does not match.
-    letters = "".join("a" if unicodedata.category(each).startswith("M") else each for each in name[:65])
+    letters = "".join("a" if unicodedata.category(char).startswith("M") else char for char in name[:65])
     if not _NAME.fullmatch(letters):
         raise HearthError(
             f"{name[:80]!r} cannot name a {what}: use up to 64 letters, digits, spaces or . @ ' - _"

@@ -40,7 +40,7 @@ class Preferences(BaseModel):
     system: str = Field("", max_length=100_000)
     temperature: float | None = Field(None, ge=0, le=100)
     length: int | None = Field(None, ge=1, le=1 << 24)
-    language: str = Field("", pattern="^[a-z]{0,3}$")  # The one that they speak. Empty is any.
+    language: str = Field("", pattern="^[a-z]{0,3}$")  # The language they speak. Empty is any.
     model: str = Field("", max_length=200)  # For new chats.
 
 
@@ -50,9 +50,9 @@ def check_removable(person: Person, *, api_key_is_set: bool) -> None:
 
 
 def free_name(db: sqlite3.Connection, table: str, name: str) -> str:
-    taken = {each for (each,) in db.execute(f"SELECT name FROM {table}")}
+    taken = {candidate for (candidate,) in db.execute(f"SELECT name FROM {table}")}
     numbered = (f"{name[:58]} {number}" for number in itertools.count(2))
-    return next(each for each in itertools.chain([name], numbered) if each not in taken)
+    return next(candidate for candidate in itertools.chain([name], numbered) if candidate not in taken)
 
 
 def read_people(db: sqlite3.Connection) -> list[Person]:
@@ -64,7 +64,7 @@ def read_people(db: sqlite3.Connection) -> list[Person]:
 
 
 def find_person(db: sqlite3.Connection, name: str) -> Person | None:
-    """Whatever its case, unless two names differ only in that."""
+    """Ignores case, but prefers an exact match when two names differ only in case."""
     alike = [person for person in read_people(db) if folded(person.name) == folded(name)]
     return min(alike, key=lambda person: person.name != name, default=None)
 
@@ -106,7 +106,9 @@ class PeopleStore:
         """How many chats each person has, and the bytes of those and of their uploads."""
         with self._database.reading() as db:
             counts = dict(db.execute("SELECT person, count(leaf) FROM chats GROUP BY person"))
-            return {each.id: (counts.get(each.id, 0), used_by(db, each.id)) for each in read_people(db)}
+            return {
+                person.id: (counts.get(person.id, 0), used_by(db, person.id)) for person in read_people(db)
+            }
 
     def with_private_text(self) -> set[str]:
         """Those who have chats, a library or a system prompt of their own."""
@@ -116,7 +118,7 @@ class PeopleStore:
             return {person for (person,) in db.execute(f"{chatting} UNION {prompting}")}
 
     def names(self) -> dict[str, str]:
-        """By id, with those who have been removed."""
+        """People's names by id, including people who have been removed."""
         with self._database.reading() as db:
             former = "SELECT id, name || ' (removed)' FROM former_people"
             return dict([*db.execute(former), *db.execute("SELECT id, name FROM people")])
@@ -132,7 +134,8 @@ class PeopleStore:
     def change(self, person: Person, rules: Mapping[str, Any], name: str | None = None) -> None:
         with self._database.writing() as db:
             if name is not None and name != person.name:
-                if (other := find_person(db, check_name(name, "person"))) and other.id != person.id:
+                other = find_person(db, check_name(name, "person"))
+                if other and other.id != person.id:
                     raise HearthError(f"there is already a person named {other.name!r}.", status=409)
                 db.execute("UPDATE people SET name = ? WHERE id = ?", (name, person.id))
             _merge(db, "rules", person.id, rules)
@@ -146,7 +149,7 @@ class PeopleStore:
             return _read(db, "preferences", person)
 
     def change_preferences(self, person: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """Only the named ones change, so two devices do not undo each other."""
+        """Only the named preferences change, so two devices do not undo each other."""
         with self._database.writing() as db:
             return _merge(db, "preferences", person, changes)
 
@@ -155,15 +158,18 @@ class PeopleStore:
         with self._database.removing() as db:
             db.execute("UPDATE keys SET revoked = 1 WHERE person = ?", (person.id,))
         libraries = LibraryStore(self._database)
-        for library in [each for each in libraries.every() if each.person == person.id]:
-            libraries.remove(library)
-        numbers = [0]
-        while numbers:  # A few chats at a time, so that others can write in between.
+        for library in libraries.every():
+            if library.person == person.id:
+                libraries.remove(library)
+        done = False
+        while not done:  # A few chats at a time, so that others can write in between.
             with self._database.removing() as db:
                 rows = db.execute("SELECT number FROM chats WHERE person = ? LIMIT 20", (person.id,))
-                for number in (numbers := [number for (number,) in rows]):
+                numbers = [number for (number,) in rows]
+                for number in numbers:
                     chats.erase(db, number)
-                if not numbers:
+                done = not numbers
+                if done:
                     db.execute("DELETE FROM people WHERE id = ?", (person.id,))
 
 

@@ -15,11 +15,10 @@ def used_by(db: sqlite3.Connection, person: str) -> int:
 
 def over_quota(quota: int) -> HearthError:
     size = f"{quota / 2**20:,.1f} MiB" if quota >> 20 else f"{quota >> 10} KiB"
-    message = (
-        f"Your chats and files may take {size}, and there is no room for this. Delete some"
-        if quota
-        else "New messages and files are not kept for you. Use a temporary chat"
-    )
+    if quota:
+        message = f"Your chats and files may take {size}, and there is no room for this. Delete some"
+    else:
+        message = "New messages and files are not kept for you. Use a temporary chat"
     return HearthError(
         f"{message}, or ask the server's owner for more storage.", status=413, code="storage_full"
     )

@@ -45,42 +45,49 @@ def rescue(database: Database) -> Rescue:
 
 
 def _copy_rows(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
-    """Returns whether all were readable. A scan ends at a damaged page, but a row id can jump past it."""
+    """Returns whether every row was read. A scan ends at a damaged page, but a row id can jump past it."""
 
     def insert(row: Any) -> None:
         new.execute(f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
 
-    after, failures, whole = 0, 0, True
+    rowid = 0
+    failures = 0
+    all_readable = True
     while failures < _LONGEST_GAP:
         try:
-            found = old.execute(f"SELECT rowid, * FROM {table} WHERE rowid > ? LIMIT 1", (after,)).fetchone()
+            next_row = old.execute(
+                f"SELECT rowid, * FROM {table} WHERE rowid > ? LIMIT 1", (rowid,)
+            ).fetchone()
         except sqlite3.DatabaseError:
-            after, failures, whole = after + 1, failures + 1, False
+            rowid += 1
+            failures += 1
+            all_readable = False
             with suppress(sqlite3.DatabaseError):
-                for row in old.execute(f"SELECT * FROM {table} WHERE rowid = ?", (after,)):
+                for row in old.execute(f"SELECT * FROM {table} WHERE rowid = ?", (rowid,)):
                     insert(row)
             continue
-        if not found:
+        if not next_row:
             break
-        after, failures = found[0], 0
-        insert(found[1:])
-    return whole
+        rowid = next_row[0]
+        failures = 0
+        insert(next_row[1:])
+    return all_readable
 
 
 def _mend_people(db: sqlite3.Connection) -> list[str]:
-    """Gives every key, chat and library a person again. Returns the names of those that it made.
+    """Gives every key, chat and library a person again. Returns the names of the people it recreated.
 
     Their rules are lost, so they may use no model until the owner has set their hours.
     """
-    (last,) = db.execute("SELECT coalesce(max(rowid), 0) FROM people").fetchone()
+    (last_rowid,) = db.execute("SELECT coalesce(max(rowid), 0) FROM people").fetchone()
     insert = "INSERT OR IGNORE INTO people (id, name, created)"
     db.execute(f"{insert} SELECT person, name, created FROM keys WHERE NOT revoked")
-    # These have no key, or one whose name another person has.
+    # The people still missing have no key, or a key whose name another person has.
     for rows in ("keys WHERE NOT revoked", "chats", "libraries WHERE person NOT NULL"):
         db.execute(f"{insert} SELECT person, 'rescued ' || person, 0 FROM {rows}")
-    closed = json.dumps({"hours": [NOTHING]})
-    db.execute("UPDATE people SET rules = ? WHERE rowid > ?", (closed, last))
-    return [name for (name,) in db.execute("SELECT name FROM people WHERE rowid > ?", (last,))]
+    no_hours = json.dumps({"hours": [NOTHING]})
+    db.execute("UPDATE people SET rules = ? WHERE rowid > ?", (no_hours, last_rowid))
+    return [name for (name,) in db.execute("SELECT name FROM people WHERE rowid > ?", (last_rowid,))]
 
 
 def _mend_chats(db: sqlite3.Connection) -> None:
@@ -88,7 +95,7 @@ def _mend_chats(db: sqlite3.Connection) -> None:
     drop_orphans(db)
     db.execute("DELETE FROM unsent WHERE (chat, id) NOT IN (SELECT chat, id FROM files)")
     for chat, leaf in db.execute("SELECT number, leaf FROM chats").fetchall():
-        files = {each for (each,) in db.execute("SELECT id FROM files WHERE chat = ?", (chat,))}
+        files = {file_id for (file_id,) in db.execute("SELECT id FROM files WHERE chat = ?", (chat,))}
         rows = db.execute("SELECT json FROM messages WHERE chat = ? ORDER BY number", (chat,)).fetchall()
         db.execute("DELETE FROM messages WHERE chat = ?", (chat,))
         kept: list[str] = []

@@ -16,11 +16,13 @@ _SPAN = re.compile(r"(\d{1,2})(?:[:.](\d\d))? ?[-–] ?(\d{1,2})(?:[:.](\d\d))?"
 def _hours(text: str) -> str:
     if text.lower() == NOTHING:
         return NOTHING
-    if not (span := _SPAN.fullmatch(text)):
+    span = _SPAN.fullmatch(text)
+    if not span:
         raise ValueError(f"{text[:40]!r} is not like 07:00-20:30")
-    numbers = [int(part or 0) for part in span.groups()]
-    start, end = (f"{hour:02}:{minute:02}" for hour, minute in (numbers[:2], numbers[2:]))
-    if max(start, end) > "24:00" or max(numbers[1::2]) > 59 or start == end:
+    start_hour, start_minute, end_hour, end_minute = (int(part or 0) for part in span.groups())
+    start = f"{start_hour:02}:{start_minute:02}"
+    end = f"{end_hour:02}:{end_minute:02}"
+    if max(start, end) > "24:00" or max(start_minute, end_minute) > 59 or start == end:
         raise ValueError(f"{text!r} needs two different times of day, like 07:00-20:30")
     return f"{start}-{end}"
 
@@ -28,7 +30,8 @@ def _hours(text: str) -> str:
 def _expiry(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if isinstance(seconds := seconds_in(value), float):
+    seconds = seconds_in(value)
+    if isinstance(seconds, float):
         return time.time() + seconds
     try:
         return datetime.fromisoformat(value).timestamp()
@@ -83,4 +86,4 @@ def _is_within(clock: str, span: str) -> bool:
     start, end = span.split("-")
     if start < end:
         return start <= clock < end
-    return clock >= start or clock < end  # It runs past midnight.
+    return clock >= start or clock < end  # The span runs past midnight.

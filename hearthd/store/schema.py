@@ -68,7 +68,7 @@ MIGRATIONS = (
         # The pages of an attached document, once it has been read.
         """CREATE TABLE texts (
             chat INTEGER NOT NULL, id TEXT NOT NULL, json BLOB NOT NULL, PRIMARY KEY (chat, id))""",
-        # One with no folder holds uploads. One with no person is the household's.
+        # A library with no folder holds uploads. A library with no person is the household's.
         """CREATE TABLE libraries (
             id TEXT PRIMARY KEY, name TEXT NOT NULL, person TEXT REFERENCES people (id),
             shared INTEGER NOT NULL, folder BLOB NOT NULL, created REAL NOT NULL)""",
@@ -88,7 +88,7 @@ def version_of(db: sqlite3.Connection) -> int:
 
 
 def migrate(db: sqlite3.Connection, to: int = VERSION) -> None:
-    """Within the caller's transaction, so that a crash leaves the old format whole."""
+    """Runs within the caller's transaction, so that a crash leaves the old format whole."""
     before = version_of(db)
     for step in MIGRATIONS[before:to]:
         for statement in step:

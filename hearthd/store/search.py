@@ -15,7 +15,7 @@ from typing import Any
 _MOST_WORDS = 16
 # Accents, Hebrew and Arabic vowel points, apostrophes and the emoji selector. Other marks are letters' parts.
 _IGNORED = re.compile("[\u0300-\u036f\u0591-\u05bd\u064b-\u065f'‘’ʼ\ufe0f]")
-_STROKED = "łøđħŧı", "lodhti"  # Unicode does not split these into a letter and a mark.
+_STROKED = str.maketrans("łøđħŧı", "lodhti")  # Unicode does not split these into a letter and a mark.
 # Scripts without spaces, and emoji. A run of these is one word, and a query may match anywhere in it.
 UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2600-\u27bf\u3040-\u9fff\U0001f000-\U0003ffff]+"
@@ -23,9 +23,9 @@ UNSPACED = re.compile(
 
 
 def words_of(text: str) -> list[str]:
-    plain = unicodedata.normalize("NFKD", text.casefold()).translate(str.maketrans(*_STROKED))
+    plain = unicodedata.normalize("NFKD", text.casefold()).translate(_STROKED)
     folded = UNSPACED.sub(r" \g<0> ", _IGNORED.sub("", plain))
-    categories = {ord(each): unicodedata.category(each) for each in set(folded)}
+    categories = {ord(char): unicodedata.category(char) for char in set(folded)}
     breaks = {
         code: " " for code, category in categories.items() if category[0] not in "LNM" and category != "So"
     }
@@ -37,12 +37,12 @@ def index(db: sqlite3.Connection, chat: int, messages: Iterable[dict[str, Any]])
     title, earlier = db.execute(
         "SELECT chats.title, words.text FROM chats LEFT JOIN words ON chat = number WHERE number = ?", (chat,)
     ).fetchone()
-    texts = [
-        text
-        for message in messages
-        for text in (message.get("content", ""), *(file["name"] for file in message.get("files", ())))
-    ]
+    texts = []
+    for message in messages:
+        texts.append(message.get("content", ""))
+        texts.extend(file["name"] for file in message.get("files", ()))
     words = dict.fromkeys([*(earlier or "").split(), *words_of(" ".join(texts))])
+    # Every word follows a space, so that `matching` can look for the start of a word.
     db.execute(
         "REPLACE INTO words VALUES (?, ?, ?)",
         (chat, " ".join(["", *words_of(title)]), " ".join(["", *words])),
@@ -60,8 +60,7 @@ def rebuild(db: sqlite3.Connection) -> None:
 def matching(db: sqlite3.Connection, person: str, query: str) -> set[int]:
     """The person's chats that have a word beginning with each word of the query."""
     parts = [word if UNSPACED.match(word) else f" {word}" for word in words_of(query)[:_MOST_WORDS]]
-    tests = " AND ".join(
-        f"(instr(words.title, ?{at}) OR instr(text, ?{at}))" for at in range(2, len(parts) + 2)
-    )
+    placeholders = [f"?{number}" for number in range(2, len(parts) + 2)]  # ?1 is the person.
+    tests = " AND ".join(f"(instr(words.title, {word}) OR instr(text, {word}))" for word in placeholders)
     select = f"SELECT chat FROM chats JOIN words ON chat = number WHERE person = ?1 AND {tests or 0}"
     return {chat for (chat,) in db.execute(select, (person, *parts))}

@@ -22,7 +22,7 @@ class UsageRow:
 
 
 def read_usage(database: Database, days: int | None) -> list[UsageRow]:
-    """Of the last so many days, today included."""
+    """The usage of the last `days` days, today included, or all usage if `days` is None."""
     today = date.today()
     since = (today - timedelta(min(days, today.toordinal()) - 1)).isoformat() if days else ""
     with database.reading() as db:

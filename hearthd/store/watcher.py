@@ -42,8 +42,8 @@ class Follower:
         self._what = what
         self._read = read
         self._reading: asyncio.Task[None] | None = None
-        self._stamp: object = None  # The file's, when the last finished read began.
-        self._reads_at_stamp = 0  # Only those that succeeded.
+        self._stamp: object = None  # The file's stamp when the last finished read began.
+        self._reads_at_stamp = 0  # A read that raised a HearthError is not counted.
         self._logged_error = ""
 
     def poll(self) -> None:
