@@ -21,6 +21,7 @@ ANY_DEVICE = ""
 TABLES = ("models",)  # Settings that only the TOML file can hold.
 _NOT_SETTINGS = ("CONFIG", "KEY", "URL")  # The last two are for clients in the same shell.
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_UNIT_BYTES = {"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 T = TypeVar("T")
 
 
@@ -29,7 +30,12 @@ def _items(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith('["'):
         value = json.loads(value)
     entries = value if isinstance(value, list | tuple) else [value]
-    parts = [part for entry in entries for part in (entry.split(",") if isinstance(entry, str) else [entry])]
+    parts: list[Any] = []
+    for entry in entries:
+        if isinstance(entry, str):
+            parts.extend(entry.split(","))
+        else:
+            parts.append(entry)
     return [part.strip() if isinstance(part, str) else part for part in parts if str(part).strip()]
 
 
@@ -38,9 +44,11 @@ def _size(value: Any) -> Any:
         value = str(value)
     if value.strip().lower() in ("0", "off", "false"):
         return 0
-    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])i?b?", value.strip().lower())):
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])i?b?", value.strip().lower())
+    if not size:
         raise ValueError("give a size with its unit, like 512M or 4G, or 0 to turn it off")
-    return int(float(size[1]) * 1024 ** ("kmgt".index(size[2]) + 1))
+    number, unit = size.groups()
+    return int(float(number) * _UNIT_BYTES[unit])
 
 
 def _size_in_words(size: int) -> str:
@@ -54,7 +62,7 @@ def seconds_in(value: Any) -> Any:
 
 
 def duration_in_words(seconds: float) -> str:
-    """As `seconds_in` reads it."""
+    """Writes a duration in the form that `seconds_in` reads."""
     unit = next((unit for unit in "dhm" if seconds and not seconds % _UNIT_SECONDS[unit]), "s")
     return f"{seconds / _UNIT_SECONDS[unit]:g}{unit}"
 
@@ -74,7 +82,7 @@ def _memory_limits(value: Any) -> Any:
 
 
 def _origin(text: str) -> str:
-    """As a browser would send it."""
+    """The origin in the form that a browser sends."""
     if text in ("*", "null"):
         return text
     url = urlsplit(text.lower())
@@ -99,7 +107,7 @@ def _web_address(text: str) -> str:
         or not re.fullmatch("[!-~]+", text)
     ):
         raise ValueError(f"{text!r} is not an address like http://localhost:8888")
-    _ = url.port  # It raises if that is no number.
+    _ = url.port  # Reading the port raises if it is not a number.
     return text.replace("q=<query>", "").rstrip("?&")  # As Open WebUI has it written.
 
 
@@ -362,7 +370,7 @@ def load(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
             near = difflib.get_close_matches(name, Settings.model_fields, 1)
             hint = f"Did you mean {near[0]}?" if near else "`python app.py --help` lists them."
             raise HearthError(f"{source} is not a setting. {hint}")
-        # It would pass for 0 or 1.
+        # pydantic would take true or false for the number 1 or 0.
         if isinstance(value, bool) and Settings.model_fields[name].annotation is not bool:
             raise HearthError(f"{source} takes a number or text, not true or false")
     try:

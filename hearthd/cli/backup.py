@@ -19,7 +19,8 @@ from settings import Settings
 
 
 def write(settings: Settings, args: argparse.Namespace) -> None:
-    database, target = Database(settings.state_dir), Path(args.file).expanduser().absolute()
+    database = Database(settings.state_dir)
+    target = Path(args.file).expanduser().absolute()
     if not database.path.exists():
         raise HearthError(f"there is no database in {settings.state_dir}. Give the server's --state-dir.")
     if (
@@ -38,7 +39,8 @@ def write(settings: Settings, args: argparse.Namespace) -> None:
 
 
 def restore(settings: Settings, args: argparse.Namespace) -> None:
-    database, source = Database(settings.state_dir), Path(args.file).expanduser()
+    database = Database(settings.state_dir)
+    source = Path(args.file).expanduser()
     with _explained(f"read {source}"), source.open("rb") as file:
         invocation.become_owner(settings.state_dir)
         invocation.check_server_is_current(database)
@@ -75,7 +77,8 @@ def repair(settings: Settings, _: argparse.Namespace) -> None:
             f"{', '.join(rescued.without_rules)}. They can use no model until you have set "
             "their rules again with `person set NAME`, and --hours among them."
         )
-    if lost and (last := database.backups.latest()):
+    last = database.backups.latest() if lost else None
+    if last:
         print(f"To go back to the last backup instead: {invocation.program()} restore {last.path}")
 
 

@@ -70,9 +70,10 @@ def run(settings: Settings) -> None:
     running = False
     with report.about("port"):
         running = _check_port(report, settings.host, settings.port, tls=settings.only_https)
-        for name in () if running else ("https_port", "wyoming_port"):
-            if port := getattr(settings, name):
-                transport.bind(settings.host, port, flag_of(name)).close()
+        if not running:
+            for name in ("https_port", "wyoming_port"):
+                if port := getattr(settings, name):
+                    transport.bind(settings.host, port, flag_of(name)).close()
     with report.about("TLS"):
         if tls := settings.tls_files:
             load_context(*tls)
@@ -111,14 +112,10 @@ def run(settings: Settings) -> None:
                 "The running server holds its share already, so no plan was made. See `model list`.", "note"
             )
     with report.about("settings"):
-        for name, value in settings:
-            if name in settings.model_fields_set and value is not None:
-                report.say(f"{name} = {'(hidden)' if name == 'api_key' else as_written(name, value)}")
-        report.say("The others have their defaults, which --help gives.")
+        _show_settings(report, settings)
     if count := len(report.problems):
-        raise HearthError(
-            "\n  ".join([f"found {count} problem{'s' if count > 1 else ''}.", *report.problems])
-        )
+        noun = "problem" if count == 1 else "problems"
+        raise HearthError("\n  ".join([f"found {count} {noun}.", *report.problems]))
     print("No problems were found.")
 
 
@@ -127,6 +124,14 @@ def compare_features(built: set[str], cpu: set[str]) -> list[str]:
     if lacking := [name for name, flag in _FEATURES.items() if name in built and flag not in cpu]:
         raise HearthError(f"This build needs {', '.join(lacking)}, which this CPU lacks. {_REBUILD}")
     return [name for name, flag in _FEATURES.items() if name not in built and flag in cpu]
+
+
+def _show_settings(report: Report, settings: Settings) -> None:
+    for name, value in settings:
+        if name in settings.model_fields_set and value is not None:
+            shown = "(hidden)" if name == "api_key" else as_written(name, value)
+            report.say(f"{name} = {shown}")
+    report.say("The others have their defaults, which --help gives.")
 
 
 def _check_port(report: Report, host: str, port: int, *, tls: bool) -> bool:
@@ -148,7 +153,8 @@ def _is_hearthd(host: str, port: int, *, tls: bool) -> bool:
         if tls:
             # The certificate names the server as others see it, and nothing secret is sent.
             context = ssl.create_default_context()
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
             connection = http.client.HTTPSConnection(host, port, timeout=2, context=context)
         with contextlib.closing(connection):
             connection.request("GET", "/", headers={"accept": "application/json"})
@@ -164,7 +170,8 @@ def _check_folder(report: Report, folder: Path) -> None:
     for path in (folder / name for name in ("hearthd.db", "prompt-cache", "models")):
         if path.exists() and not os.access(path, os.R_OK | os.W_OK):
             raise HearthError(f"{path} is another user's. Run: sudo chown -R {os.geteuid()} {folder}")
-    if (free := shutil.disk_usage(nearest).free) < _LOW_DISK:
+    free = shutil.disk_usage(nearest).free
+    if free < _LOW_DISK:
         report.say(f"{folder} has only {in_words(free)} free. Free some space.", "note")
     else:
         report.say(f"{folder}, {in_words(free)} free")
@@ -180,14 +187,11 @@ def _check_database(report: Report, database: Database) -> None:
         raise database.unusable("is empty, though it should hold the keys")
     if fault := backup.damage(database.path):
         raise database.unusable(f"is damaged ({fault})", repair=True)
-    report.say(
-        f"sound, with {backup.summary(database.path)}. "
-        + (
-            f"The last backup is {last.path}, from {moment(last.made)}."
-            if last
-            else "There is no backup yet."
-        )
-    )
+    if last:
+        about_backup = f"The last backup is {last.path}, from {moment(last.made)}."
+    else:
+        about_backup = "There is no backup yet."
+    report.say(f"sound, with {backup.summary(database.path)}. {about_backup}")
     if last and not os.path.lexists(last.path) and os.access(last.path.parent, os.X_OK):
         report.say("That file is gone. `python app.py backup FILE` makes another.", "note")
 
@@ -201,8 +205,10 @@ def _check_cpu(report: Report, threads: int | None) -> None:
     built = native.build_features()
     report.say(f"llama-cpp-python {native.VERSION} uses {' '.join(built) or 'no special features'}")
     cpuinfo = Path("/proc/cpuinfo")
-    if cpuinfo.exists() and (unused := compare_features(set(built), set(cpuinfo.read_text().split()))):
-        report.say(f"The build does not use this CPU's {', '.join(unused)}. {_REBUILD}", "note")
+    if cpuinfo.exists():
+        unused = compare_features(set(built), set(cpuinfo.read_text().split()))
+        if unused:
+            report.say(f"The build does not use this CPU's {', '.join(unused)}. {_REBUILD}", "note")
     if platform.machine() == "x86_64" and "AVX2" not in built:
         report.say("Without AVX2 it is slow. In a virtual machine, set the CPU type to host.", "note")
     cores = machine.thread_count()
@@ -233,16 +239,19 @@ def _check_devices(report: Report, settings: Settings, *, running: bool) -> None
     for device in present:
         memory = "" if device.kind == devices.CPU else f", {in_words(device.free_memory)} free"
         report.say(f"{device.name}: {device.description.strip()}{memory}")
-    if asking_workers and not devices.choose_devices((), present) and (makers := machine.gpu_makers()):
-        report.say(
-            f"This build does not use the {min(makers)} GPU. Set up again with CMAKE_ARGS=auto.", "note"
-        )
-    if asking_workers:
-        devices.choose_devices(settings.device, present)
+    if not asking_workers:
+        return
+    if not devices.choose_devices((), present):
+        makers = machine.gpu_makers()
+        if makers:
+            report.say(
+                f"This build does not use the {min(makers)} GPU. Set up again with CMAKE_ARGS=auto.", "note"
+            )
+    devices.choose_devices(settings.device, present)
 
 
 def _saved_catalog(state_dir: Path) -> SavedCatalog:
-    """It makes and migrates nothing."""
+    """Reads the catalog without creating or migrating the database."""
     if os.path.exists(state_dir / SHELF):  # noqa: PTH110
         return catalog.relocate(read_shelf(state_dir / SHELF))
     with contextlib.suppress(HearthError):  # The check of the database has said why, if that is a problem.

@@ -14,18 +14,14 @@ def main(argv: Sequence[str]) -> None:
     """Each line of output is a stage, a tab and perhaps a percentage."""
 
     def report(loading: Loading) -> None:
-        print(
-            loading.stage,
-            "" if loading.fraction is None else int(100 * loading.fraction),
-            sep="\t",
-            flush=True,
-        )
+        percent = "" if loading.fraction is None else int(100 * loading.fraction)
+        print(loading.stage, percent, sep="\t", flush=True)
 
-    if "run" not in (args := build_parser().parse_args(argv)):
-        settings = config.load(vars(args), os.environ)
-        entries = catalog.from_settings(settings, catalog.read(invocation.open_database(settings)), report)
-        report(
-            Loading(
-                "A model could not be fetched" if any(each.problem for each in entries) else "Models ready"
-            )
-        )
+    args = build_parser().parse_args(argv)
+    if "run" in args:  # The arguments name a command, so no server will start.
+        return
+    settings = config.load(vars(args), os.environ)
+    saved = catalog.read(invocation.open_database(settings))
+    entries = catalog.from_settings(settings, saved, report)
+    failed = any(entry.problem for entry in entries)
+    report(Loading("A model could not be fetched" if failed else "Models ready"))

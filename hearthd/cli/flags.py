@@ -42,12 +42,14 @@ _METAVARS = {
 def add_flags(
     parser: argparse.ArgumentParser, *, only: Collection[str] | None = None, without: Collection[str] = ()
 ) -> None:
-    """Those that are not in `only` are accepted, but left out of the help."""
+    """Settings that are not in `only` are accepted, but left out of the help."""
     grouped = {name for names in _GROUPS.values() for name in names}
     others = tuple(name for name in Settings.model_fields if name not in {*grouped, *TABLES})
     for title, names in (_GROUPS | {"other settings": others}).items():
         group = parser.add_argument_group(title) if only is None else parser
-        for name in [name for name in names if name not in without]:
+        for name in names:
+            if name in without:
+                continue
             details = _flag_details(name)
             if only is not None and name not in only:
                 details["help"] = argparse.SUPPRESS
@@ -55,7 +57,10 @@ def add_flags(
 
 
 def metavar_of(name: str) -> str:
-    return next((word for word, names in _METAVARS.items() if name in names), name.rpartition("_")[2].upper())
+    for metavar, names in _METAVARS.items():
+        if name in names:
+            return metavar
+    return name.rpartition("_")[2].upper()
 
 
 def _flag_details(name: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def install_hint() -> str:
 
 
 def reword(message: str) -> str:
-    """Messages are written for a checkout."""
+    """Messages say `python app.py`, as in a checkout. This puts in the command that the user types."""
     return message.replace("`python app.py ", f"`{program()} ")
 
 
@@ -55,7 +55,7 @@ def check_server_is_current(database: Database) -> None:
 def become_owner(state_dir: Path) -> None:
     """Root acts as the state's owner, so that it leaves no file there that the server cannot use."""
     if owner := _other_owner(state_dir):
-        # `key add` needs it later, when root's own files may be out of reach.
+        # `key add` needs segno later, when root's own files may be out of reach.
         importlib.import_module("segno")
         os.setgroups([])
         os.setgid(owner.st_gid)
@@ -65,7 +65,8 @@ def become_owner(state_dir: Path) -> None:
 @contextlib.contextmanager
 def as_owner(state_dir: Path) -> Iterator[None]:
     """For a command that must be root again afterwards."""
-    owner, group = _other_owner(state_dir), os.getegid()
+    owner = _other_owner(state_dir)
+    group = os.getegid()
     if owner:
         os.setegid(owner.st_gid)
         os.seteuid(owner.st_uid)

@@ -25,19 +25,17 @@ def add(database: Database, args: argparse.Namespace, url: str) -> None:
     given = {"admin": False} | rule_flags.given(args, KeyRules)
     warning = _if_new(database, args.person)
     key = KeyStore(database).add(args.name, args.person, **given)
-    link, person = chat_link(url, key.secret), key.person.name
+    link = chat_link(url, key.secret)
+    person = key.person.name
     if args.json:
-        print(
-            json.dumps(
-                {
-                    "key": key.secret,
-                    "name": args.name,
-                    "link": link,
-                    "admin": given["admin"],
-                    "person": person,
-                }
-            )
-        )
+        fields = {
+            "key": key.secret,
+            "name": args.name,
+            "link": link,
+            "admin": given["admin"],
+            "person": person,
+        }
+        print(json.dumps(fields))
         return
     import segno
 
@@ -47,7 +45,7 @@ def add(database: Database, args: argparse.Namespace, url: str) -> None:
         print(f"{warning}\n")
     if given["admin"]:
         print("It is an admin's key: it opens the owner's view, and may add and remove models.\n")
-    elif not any(each.admin and not each.revoked for each in KeyStore(database).all_keys()):
+    elif not any(stored.admin and not stored.revoked for stored in KeyStore(database).all_keys()):
         command = shlex.join(["key", "set", args.name, "--admin"])
         print(f"No key opens the owner's view yet. If this one is yours: {invocation.program()} {command}\n")
     if not args.person and person != args.name:
@@ -62,7 +60,8 @@ def add(database: Database, args: argparse.Namespace, url: str) -> None:
 
 
 def change(database: Database, args: argparse.Namespace) -> None:
-    if not (given := rule_flags.given(args, KeyRules)) and not args.person:
+    given = rule_flags.given(args, KeyRules)
+    if not given and not args.person:
         raise HearthError("nothing to change. `key set --help` lists the limits.")
     warning = _if_new(database, args.person)
     KeyStore(database).change(args.name, given, args.person)
@@ -70,8 +69,8 @@ def change(database: Database, args: argparse.Namespace) -> None:
 
 
 def _if_new(database: Database, person: str | None) -> str:
-    """A slip in a child's name would otherwise give them a key without their rules."""
-    if not person or any(folded(each.name) == folded(person) for each in PeopleStore(database).everyone()):
+    """A warning if the person is new: a misspelt name would give a child a key without their rules."""
+    if not person or any(folded(known.name) == folded(person) for known in PeopleStore(database).everyone()):
         return ""
     return f"{person} is a new person, with no rules yet. `person list` shows the others."
 

@@ -24,9 +24,7 @@ def add(database: Database, args: argparse.Namespace) -> None:
     folder = Path(os.path.realpath(os.path.expanduser(args.folder)))  # noqa: PTH111
     person = PeopleStore(database).named(args.person) if args.person else None
     state = database.path.parent.resolve()
-    if folder.is_relative_to(state) or (
-        state.is_relative_to(folder) and not any(part[0] == "." for part in state.relative_to(folder).parts)
-    ):
+    if _takes_in(folder, state):
         raise HearthError(
             f"{folder} would take in {state}, which holds everyone's chats. Choose another folder."
         )
@@ -50,20 +48,30 @@ def add(database: Database, args: argparse.Namespace) -> None:
     print(_advice(folder, problem) or "`library list` shows how far it is.")
 
 
+def _takes_in(folder: Path, state: Path) -> bool:
+    """Whether a library of `folder` would read files in `state`. A library skips hidden folders."""
+    if folder.is_relative_to(state):
+        return True
+    if not state.is_relative_to(folder):
+        return False
+    return not any(part.startswith(".") for part in state.relative_to(folder).parts)
+
+
 def show(database: Database, args: argparse.Namespace) -> None:
     from hearthd.documents.index import progress
 
-    store, names = LibraryStore(database), PeopleStore(database).names()
+    store = LibraryStore(database)
+    names = PeopleStore(database).names()
     rows: list[dict[str, Any]] = [
         {
-            "id": each.id,
-            "name": each.name,
-            "person": names.get(each.person or ""),
-            "shared": bool(each.shared),
-            "folder": each.folder.decode(errors="replace") or None,
-            **asdict(progress(store.index_of(each))),
+            "id": library.id,
+            "name": library.name,
+            "person": names.get(library.person or ""),
+            "shared": bool(library.shared),
+            "folder": library.folder.decode(errors="replace") or None,
+            **asdict(progress(store.index_of(library))),
         }
-        for each in store.every()
+        for library in store.every()
     ]
     if args.json:
         print(json.dumps(rows))
@@ -79,21 +87,24 @@ def show(database: Database, args: argparse.Namespace) -> None:
 
 def remove(database: Database, args: argparse.Namespace) -> None:
     store = LibraryStore(database)
-    found = [each for each in store.every() if folded(each.name) == folded(args.name)]
-    if args.person or len(found) > 1:
+    matches = [candidate for candidate in store.every() if folded(candidate.name) == folded(args.name)]
+    if args.person or len(matches) > 1:
         person = PeopleStore(database).named(args.person).id if args.person else None
-        found = [each for each in found if each.person == person]
-    if not found:
+        matches = [candidate for candidate in matches if candidate.person == person]
+    if not matches:
         raise HearthError(
             f"no one library is named {args.name[:80]!r}. See `library list`, and give --person."
         )
-    _confirm(store, library := found[0])
+    library = matches[0]
+    _confirm(store, library)
     store.remove(library)
-    print(f"Removed {library.name} and its index.{' Its folder is as it was.' * bool(library.folder)}")
+    about_folder = " Its folder is as it was." if library.folder else ""
+    print(f"Removed {library.name} and its index.{about_folder}")
 
 
 def _confirm(store: LibraryStore, library: Library) -> None:
-    if (count := len(store.uploads(library))) and sys.stdin.isatty():
+    count = len(store.uploads(library))
+    if count and sys.stdin.isatty():
         answer = input(f"Delete the {count} files that were uploaded to it, for good? [y/N] ")
         if answer.strip().lower() not in ("y", "yes"):
             raise HearthError("nothing was changed.")
@@ -132,4 +143,6 @@ def _advice(folder: Path, problem: str) -> str:
             "The service's sandbox hides that folder. To show it, run `sudo systemctl edit hearthd`, add "
             f'these lines, and restart hearthd:\n[Service]\nBindReadOnlyPaths="-{folder}"'
         )
-    return problem and f"It cannot be read yet: {problem}. Let the server's user read {folder}."
+    if not problem:
+        return ""
+    return f"It cannot be read yet: {problem}. Let the server's user read {folder}."

@@ -28,10 +28,13 @@ _ABOUT = "hearthd: a private language model server for one household. With no co
 
 
 def add_key(settings: Settings, args: argparse.Namespace) -> None:
-    database, status = invocation.open_database(settings), StatusFile(settings.state_dir)
+    database = invocation.open_database(settings)
+    status = StatusFile(settings.state_dir)
     url = settings.public_url or transport.public_url(settings.host, settings.port, tls=settings.only_https)
-    if not {"host", "port", "tls_cert", "public_url"} & vars(args).keys() and (running := status.running()):
-        url = running.url if running.url.startswith("http") else url
+    address_flags = {"host", "port", "tls_cert", "public_url"} & vars(args).keys()
+    running = None if address_flags else status.running()
+    if running and running.url.startswith("http"):
+        url = running.url
     keys.add(database, args, url)
 
 
@@ -70,9 +73,8 @@ class Parser(argparse.ArgumentParser):
         unknown = [flag for flag in given if flag not in self._option_string_actions]
         if unknown and message.startswith(("unrecognized", "argument COMMAND")):
             near = difflib.get_close_matches(unknown[-1], self._option_string_actions, 1)
-            message = f"{unknown[-1]} is not a flag. " + (
-                f"Did you mean {near[0]}?" if near else "See --help."
-            )
+            hint = f"Did you mean {near[0]}?" if near else "See --help."
+            message = f"{unknown[-1]} is not a flag. {hint}"
         self.exit(2, f"hearthd: {message}\n")
 
 
@@ -87,7 +89,7 @@ def build_parser() -> Parser:
     model = top.add_parser("model", help="add, list, set or remove models").add_subparsers(required=True)
     library = top.add_parser("library", help="add, list or remove libraries").add_subparsers(required=True)
 
-    named = {
+    name_help = {
         library: "the library's",
         key: "the key's, such as a device's or an app's",
         person: "the person's",
@@ -95,15 +97,18 @@ def build_parser() -> Parser:
     }
 
     def command(group: "argparse._SubParsersAction[Parser]", words: str, run: Command, text: str) -> Parser:
+        """`words` is the command's name, then any of NAME, FILE, OPTIONS and --json that it takes."""
         name, *arguments = words.split()
         sub = group.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(run=run)
-        shown = ("config", "state_dir", *(("threads", "device") if name == "worker" else ()))
+        shown = ["config", "state_dir"]
+        if name == "worker":
+            shown += ["threads", "device"]
         flags.add_flags(sub, only=shown, without=options.PROCESS if "OPTIONS" in arguments else ())
         if "OPTIONS" in arguments:
             models.add_option_flags(sub)
         if "NAME" in arguments:
-            sub.add_argument("name", metavar="NAME", help=named[group])
+            sub.add_argument("name", metavar="NAME", help=name_help[group])
         if "FILE" in arguments:
             sub.add_argument("file", metavar="FILE")
         if "--json" in arguments:
@@ -120,14 +125,14 @@ def build_parser() -> Parser:
     doctor = command(top, "doctor", run_doctor, "check this machine, the database and the settings")
     doctor.epilog = "Give it the flags that you give the server."
     keys.add_days_flag(command(top, "usage --json", on_store(keys.show_usage), "show usage by key and day"))
-    adding = command(
+    model_add = command(
         model, "add OPTIONS", models.add, "put a model in the catalog, downloading it if need be"
     )
-    adding.add_argument("spec", metavar="SOURCE", help="whatever --model takes, or a name in the catalog")
-    adding.add_argument("--name", help="what requests call it (default: from its source)")
+    model_add.add_argument("spec", metavar="SOURCE", help="whatever --model takes, or a name in the catalog")
+    model_add.add_argument("--name", help="what requests call it (default: from its source)")
     command(model, "list --json", models.show, "list the models")
-    changing = command(model, "set NAME OPTIONS", models.change, "change a model's own options")
-    changing.add_argument(
+    model_set = command(model, "set NAME OPTIONS", models.change, "change a model's own options")
+    model_set.add_argument(
         "--unset", action="append", default=[], metavar="OPTION", help="take an option away"
     )
     command(model, "default NAME", models.make_default, "choose the model that unknown names get")
@@ -135,20 +140,24 @@ def build_parser() -> Parser:
     command(
         model, "forget NAME", models.forget, "free a name that an embedding model or an assistant has used"
     )
-    importing = command(model, "import", models.import_all, "add the models that Ollama and LM Studio have")
-    importing.add_argument("--copy", action="store_true", help="link or copy them, so those programs can go")
-    following = command(
+    model_import = command(
+        model, "import", models.import_all, "add the models that Ollama and LM Studio have"
+    )
+    model_import.add_argument(
+        "--copy", action="store_true", help="link or copy them, so those programs can go"
+    )
+    library_add = command(
         library, "add NAME", on_store(libraries.add), "let chats draw on a folder of documents"
     )
-    following.add_argument("folder", metavar="FOLDER")
-    following.add_argument("--person", help="the one person who can search it (default: everyone)")
+    library_add.add_argument("folder", metavar="FOLDER")
+    library_add.add_argument("--person", help="the one person who can search it (default: everyone)")
     command(
         library, "list --json", on_store(libraries.show), "list the libraries, and what they could not read"
     )
-    leaving = command(
+    library_remove = command(
         library, "remove NAME", on_store(libraries.remove), "remove a library, but not its folder"
     )
-    leaving.add_argument("--person", help="whose, if several have that name")
+    library_remove.add_argument("--person", help="whose, if several have that name")
     command(
         top, "backup FILE", backup.write, "copy people, keys, usage, chats and the models' catalog to a file"
     )

@@ -26,6 +26,7 @@ from hearthd.protocol.messages import ModelInfo
 from hearthd.store.libraries import LibraryStore
 from settings import Settings
 
+_ALIASES = {"pinned": ["--pin"], "libraries": ["--library"]}
 _PREFIX = "option_"  # The same flags before `model` are the server's, and must not be stored.
 
 
@@ -39,7 +40,7 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
             details = {"action": argparse.BooleanOptionalAction}
         elif name in ("stop", "libraries") or (name in options.PROCESS and config.is_list(name)):
             details["action"] = "append"
-        flags = [config.flag_of(name), *{"pinned": ["--pin"], "libraries": ["--library"]}.get(name, [])]
+        flags = [config.flag_of(name), *_ALIASES.get(name, [])]
         text = str(text).replace("the default model", "this model").replace("The default", "This")
         group.add_argument(*flags, dest=_PREFIX + name, default=argparse.SUPPRESS, help=text, **details)
 
@@ -49,11 +50,12 @@ class _View:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._database, self._status_file = invocation.open_database(settings), StatusFile(settings.state_dir)
+        self._database = invocation.open_database(settings)
+        self._status_file = StatusFile(settings.state_dir)
         self.refresh()
 
     def refresh(self) -> None:
-        """It waits until a running server has taken the latest change."""
+        """Waits until a running server has read the latest change."""
         saved = catalog.read(self._database)
         status = self._status_file.running(saved.revision)
         self.served = status is not None and status.revision >= 0
@@ -67,13 +69,13 @@ class _View:
         defaults = catalog.defaults_among(self.entries, saved)
         used = {row["name"]: row["last_used"] for row in self._status_file.last().rows}
         self.rows = [
-            offline_row(each, default=each in defaults, last_used=used.get(each.name))
-            for each in self.entries
+            offline_row(entry, default=entry in defaults, last_used=used.get(entry.name))
+            for entry in self.entries
         ]
         self.limits = ram_limits(self.settings, spare_ram())
 
     def notices(self) -> dict[str, list[str]]:
-        """On each model's libraries, by the model's name."""
+        """The notices about each model's libraries, by the model's name."""
         saved = catalog.read(self._database)
         assistants.record(self._database, self.entries, saved)
         libraries = LibraryStore(self._database).every()
@@ -96,28 +98,31 @@ class _View:
         return catalog_edit.add(self.settings, entry, self.entries, self.limits, repo, must_see=must_see)
 
     def name_for(self, entry: Entry) -> str:
-        """Its own, unless a different model has that."""
-        same = entry.file.path, entry.source
-        others = [each for each in self.entries if not {each.file.path, each.source} & set(same)]
+        """The entry's own name, unless a different model has that name."""
+        identity = {entry.file.path, entry.source}
+        others = [other for other in self.entries if identity.isdisjoint({other.file.path, other.source})]
         return catalog.free_name(entry, others)
 
 
 def add(settings: Settings, args: argparse.Namespace) -> None:
     name = catalog_edit.check_name(args.name) if args.name is not None else None
-    wanted, view = _given_options(args), _View(settings)
+    wanted = _given_options(args)
+    view = _View(settings)
     _fetch_draft_model(wanted, view)
     source = _absolute(args.spec)
     # The name of a model that is already there makes a second name for the same weights.
     known = None if Path(source).is_absolute() else catalog.find_entry(view.entries, source)
     if known and known.file.size:
-        file, own, source = known.file, known.options.given, known.source
+        file = known.file
+        inherited = known.options.given
+        source = known.source
     else:
         with contextlib.closing(ProgressBar()) as bar:
             try:
-                file, own = catalog.locate(source, settings.state_dir, bar.show)
+                file, inherited = catalog.locate(source, settings.state_dir, bar.show)
             except KeyboardInterrupt:
                 raise HearthError("stopped. The same command goes on from here.") from None
-    entry = catalog_edit.with_options(Entry(file, source), own | wanted, f"{{}} of {file.name}")
+    entry = catalog_edit.with_options(Entry(file, source), inherited | wanted, f"{{}} of {file.name}")
     entry = catalog.renamed(entry, name or view.name_for(entry))
     if known:
         view.copy_libraries(known, entry.name)
@@ -129,14 +134,17 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
 
 
 def _fetch_draft_model(given: dict[str, Any], view: _View) -> None:
-    if known := "draft_model" in given and catalog.find_entry(view.entries, given["draft_model"]):
-        given["draft_model"] = known.source
+    if "draft_model" in given:
+        known = catalog.find_entry(view.entries, given["draft_model"])
+        if known:
+            given["draft_model"] = known.source
     with contextlib.closing(ProgressBar()) as bar:
         catalog.fetch_draft_model(given.get("draft_model"), view.settings.state_dir, bar.show)
 
 
 def import_all(settings: Settings, args: argparse.Namespace) -> None:
-    view, found = _View(settings), list(other_stores.everything())
+    view = _View(settings)
+    found = list(other_stores.everything())
     if not found:
         locations = ", ".join(map(str, [*other_stores.ollama_folders(), *other_stores.lm_studio_folders()]))
         raise HearthError(
@@ -151,7 +159,7 @@ def import_all(settings: Settings, args: argparse.Namespace) -> None:
                 catalog.renamed(entry, view.name_for(entry)), model.options, "its {}"
             )
             known = next(
-                (each for each in view.entries if (each.name, each.source) == (entry.name, entry.source)),
+                (other for other in view.entries if (other.name, other.source) == (entry.name, entry.source)),
                 None,
             )
             copied = known and known.file.path.parent == store_in(machine.cache_home())
@@ -160,7 +168,8 @@ def import_all(settings: Settings, args: argparse.Namespace) -> None:
                 continue
             view.put(entry)
             if args.copy:
-                view.put(entry := catalog_edit.own_copy(entry))
+                entry = catalog_edit.own_copy(entry)
+                view.put(entry)
             view.entries.append(entry)
             print(f"Added {entry.name} ({entry.kind}, {in_words(entry.file.size)})", flush=True)
         except HearthError as error:
@@ -189,7 +198,8 @@ def show(settings: Settings, args: argparse.Namespace) -> None:
 
 
 def change(settings: Settings, args: argparse.Namespace) -> None:
-    changes, unset = _given_options(args), [name.lstrip("-").replace("-", "_") for name in args.unset]
+    changes = _given_options(args)
+    unset = [name.lstrip("-").replace("-", "_") for name in args.unset]
     if unknown := [name for name in unset if name not in options.NAMES]:
         raise HearthError(f"--unset: {unknown[0]} is not an option. `model set --help` lists them.")
     if not changes and not unset:
@@ -199,10 +209,9 @@ def change(settings: Settings, args: argparse.Namespace) -> None:
     _fetch_draft_model(changes, view)
     kept = {name: value for name, value in entry.options.given.items() if name not in unset}
     entry = replace(entry, options=options.read_options(kept | changes, "{}"))
-    # A worker that is in use would not answer.
-    if changes.keys() & set(options.PROCESS) - {"idle_unload"} and not (
-        view.served and "rpc" in entry.options.given
-    ):
+    process_options = set(options.PROCESS) - {"idle_unload"}
+    worker_in_use = view.served and "rpc" in entry.options.given  # A busy worker would not answer the check.
+    if changes.keys() & process_options and not worker_in_use:
         catalog_edit.verify(entry, view.settings, view.limits, must_see="projector" in changes)
     catalog_edit.set_options(settings.state_dir, entry.name, changes, unset)
     view.refresh()
@@ -217,7 +226,7 @@ def make_default(settings: Settings, args: argparse.Namespace) -> None:
     catalog_edit.set_default(settings.state_dir, entry)
     view.refresh()
     print(f"{entry.name} is the default {entry.kind} model.")
-    flagged = [each for each in view.entries if each.kind == entry.kind and each.setting.startswith("--")]
+    flagged = [other for other in view.entries if other.kind == entry.kind and other.setting.startswith("--")]
     if flagged and not (len(flagged) == 1 and flagged[0].name == entry.name):
         print(f"When hearthd starts, its {flagged[0].setting} decides instead. Remove that to keep this.")
 
@@ -248,14 +257,15 @@ def _given_options(args: argparse.Namespace) -> dict[str, Any]:
 def _absolute(spec: str) -> str:
     """The catalog is read from other working directories."""
     with contextlib.suppress(HearthError):
-        if isinstance(source := parse(spec), Local):
+        source = parse(spec)
+        if isinstance(source, Local):
             return f"{source.path}:{source.tag}" if source.tag else str(source.path)
     return spec.strip()
 
 
 def _cells(row: dict[str, Any]) -> list[object]:
     memory = ", ".join(f"{in_words(size)} {device}" for device, size in row["memory"].items())
-    own = ", ".join(
+    option_text = ", ".join(
         name if len(str(value)) > 12 or value is True else f"{name}={config.as_written(name, value)}"
         for name, value in row["options"].items()
     )
@@ -267,5 +277,5 @@ def _cells(row: dict[str, Any]) -> list[object]:
         memory or None,
         moment(row["last_used"]),
         row["default"],
-        own or None,
+        option_text or None,
     ]

@@ -17,9 +17,13 @@ def moment(when: float | None, timespec: str = "minutes") -> str | None:
 
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     def cell(value: Any) -> str:
-        return "-" if value is None or value is False else "yes" if value is True else str(value)
+        if value is None or value is False:
+            return "-"
+        return "yes" if value is True else str(value)
 
-    lines = [[head.replace("_", " ") for head in heads], *([cell(value) for value in row] for row in rows)]
+    lines = [[head.replace("_", " ") for head in heads]]
+    for row in rows:
+        lines.append([cell(value) for value in row])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)).rstrip())

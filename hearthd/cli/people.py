@@ -27,18 +27,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def show(database: Database, args: argparse.Namespace) -> None:
-    store, keys = PeopleStore(database), KeyStore(database).all_keys()
+    store = PeopleStore(database)
+    keys = KeyStore(database).all_keys()
     storage = store.storage()
-    people = [
-        {
-            "name": person.name,
-            "created": moment(person.created),
-            "keys": [key.name for key in keys if key.person == person.id and not key.revoked],
-            **dict(zip(("chats", "bytes"), storage.get(person.id, (0, 0)), strict=True)),
-            **dict(person.rules),
-        }
-        for person in store.everyone()
-    ]
+    people = []
+    for person in store.everyone():
+        chats, size = storage.get(person.id, (0, 0))
+        people.append(
+            {
+                "name": person.name,
+                "created": moment(person.created),
+                "keys": [key.name for key in keys if key.person == person.id and not key.revoked],
+                "chats": chats,
+                "bytes": size,
+                **dict(person.rules),
+            }
+        )
     if args.json:
         print(json.dumps(people))
     elif people:
@@ -49,9 +53,11 @@ def show(database: Database, args: argparse.Namespace) -> None:
 
 def change(database: Database, args: argparse.Namespace) -> None:
     store = PeopleStore(database)
-    if not (given := rule_flags.given(args, PersonRules)) and args.rename is None and not args.no_pin:
+    given = rule_flags.given(args, PersonRules)
+    if not given and args.rename is None and not args.no_pin:
         raise HearthError("nothing to change. `person set --help` lists the rules.")
-    store.change(person := store.named(args.name), given, args.rename)
+    person = store.named(args.name)
+    store.change(person, given, args.rename)
     if args.no_pin:
         store.set_pin(person, "")
     print(f"Changed {args.rename or args.name}.")
@@ -66,36 +72,33 @@ def change(database: Database, args: argparse.Namespace) -> None:
 
 def remove(settings: Settings, database: Database, args: argparse.Namespace) -> None:
     store = PeopleStore(database)
-    person, running = store.named(args.name), StatusFile(settings.state_dir).running()
+    person = store.named(args.name)
+    running = StatusFile(settings.state_dir).running()
     check_removable(person, api_key_is_set=bool(settings.api_key or (running and running.has_api_key)))
-    chats = store.storage().get(person.id, (0, 0))[0]
-    if (
-        chats
-        and sys.stdin.isatty()
-        and input(f"Delete {person.name}'s {chats} chats for good? [y/N] ").strip().lower()
-        not in ("y", "yes")
-    ):
-        raise HearthError("nothing was changed.")
+    chats, _ = store.storage().get(person.id, (0, 0))
+    if chats and sys.stdin.isatty():
+        answer = input(f"Delete {person.name}'s {chats} chats for good? [y/N] ")
+        if answer.strip().lower() not in ("y", "yes"):
+            raise HearthError("nothing was changed.")
     store.remove(person)
     cache.forget(settings.prompt_cache_dir, person.id)
-    print(f"Removed {person.name}, with their keys and {chats} chat{'s' * (chats != 1)}.")
+    noun = "chat" if chats == 1 else "chats"
+    print(f"Removed {person.name}, with their keys and {chats} {noun}.")
 
 
 def _row(person: dict[str, Any]) -> list[object]:
     def shown(name: str) -> str:
         value = person[name]
-        text = (
-            "fixed"
-            if name == "system_prompt"
-            else ",".join(value)
-            if isinstance(value, list | tuple)
-            else value
-        )
-        return f"{name.replace('_', '-')}={text}"
+        if name == "system_prompt":
+            value = "fixed"
+        elif isinstance(value, list | tuple):
+            value = ",".join(value)
+        return f"{name.replace('_', '-')}={value}"
 
     quota = "" if person["storage"] is None else f" of {person['storage'] / 2**20:.0f}M"
     given = [shown(name) for name in PersonRules.model_fields if person[name] and name not in _BY_DEFAULT]
-    given += ["no-web-search"] * (not person["web_search"])
+    if not person["web_search"]:
+        given.append("no-web-search")
     return [
         person["name"],
         ", ".join(person["keys"]) or None,

@@ -17,7 +17,7 @@ from settings import Settings
 
 log = logging.getLogger(__name__)
 
-PORT = 50052  # llama.cpp's usual one.
+PORT = 50052  # llama.cpp's usual port.
 
 
 def run(settings: Settings, host: str, port: int) -> None:
@@ -32,7 +32,8 @@ def run(settings: Settings, host: str, port: int) -> None:
     lent = lent or [device for device in present if device.kind == devices.CPU]
     threads = settings.threads or machine.thread_count()
 
-    text, size = ctypes.c_char_p, ctypes.c_size_t
+    text = ctypes.c_char_p
+    size = ctypes.c_size_t
     serve = native.ggml("ggml_backend_rpc_start_server", None, text, text, size, size, ctypes.c_void_p)
     pointers = (ctypes.c_void_p * len(lent))(*(device.pointer for device in lent))
     arguments = (f"{host}:{port}".encode(), None, threads, len(lent), pointers)
