@@ -18,16 +18,17 @@ _SKIPPED_ENDS = (b"~", b".tmp", b".part", b".crdownload", b"Thumbs.db", b"deskto
 class Listing:
     """Paths are relative, and are bytes because a name need not be valid text. The folder itself is b""."""
 
-    files: dict[bytes, str] = field(default_factory=dict)  # Each one's stamp, which changes when it does.
-    folders: dict[bytes, str] = field(default_factory=dict)  # Which disk each one is on.
+    files: dict[bytes, str] = field(default_factory=dict)  # A stamp that changes when the file does.
+    folders: dict[bytes, str] = field(default_factory=dict)  # Which disk each folder is on.
     empty: list[bytes] = field(default_factory=list)
     unreadable: dict[bytes, str] = field(default_factory=dict)  # Folders, each with the reason.
-    touched: int = 0  # It changes with any file's permissions.
+    touched: int = 0  # The sum of the files' ctimes, which changes with any file's permissions.
 
 
 def list_folder(root: bytes, private: Collection[bytes] = ()) -> Listing:
     """The `private` folders, given by their whole paths, are left out with all that is in them."""
-    listing, waiting = Listing(), [b""]
+    listing = Listing()
+    waiting = [b""]
     while waiting:
         folder = waiting.pop()
         if os.path.normpath(os.path.join(root, folder)) in private:
@@ -35,13 +36,14 @@ def list_folder(root: bytes, private: Collection[bytes] = ()) -> Listing:
             continue
         try:
             status = os.stat(os.path.join(_unmoved(root), folder))
-            with os.scandir(os.path.join(root, folder)) as found:
-                entries = [each for each in found if not _is_skipped(each.name)]
+            with os.scandir(os.path.join(root, folder)) as scan:
+                entries = [entry for entry in scan if not _is_skipped(entry.name)]
         except OSError as error:
             listing.unreadable[folder] = str(error.strerror)
             continue
         listing.folders[folder] = f"{status.st_dev} {0 if folder else status.st_ino}"
-        listing.empty += [] if entries else [folder]
+        if not entries:
+            listing.empty.append(folder)
         for entry in entries:
             path = os.path.join(folder, entry.name)
             with suppress(FileNotFoundError):
@@ -50,7 +52,7 @@ def list_folder(root: bytes, private: Collection[bytes] = ()) -> Listing:
 
 
 def read_file(root: bytes, path: bytes) -> bytes:
-    """A HearthError is the file's own fault, and follows its name in a sentence. An OSError may pass."""
+    """A HearthError is the file's own fault, worded to follow its name. An OSError may be temporary."""
     descriptor = os.open(_unmoved(root), os.O_RDONLY | os.O_DIRECTORY)
     try:
         for part in path.split(b"/"):
@@ -73,7 +75,7 @@ def read_file(root: bytes, path: bytes) -> bytes:
 
 
 def _unmoved(root: bytes) -> bytes:
-    """It had no link in it when it was added, and one put there since could lead anywhere."""
+    """The root's path had no link when the library was added. A link put there since could lead anywhere."""
     if os.path.realpath(root) != root:
         raise OSError(errno.EACCES, "It has been replaced by a link")
     return root
@@ -95,4 +97,4 @@ def _add(listing: Listing, waiting: list[bytes], root: bytes, path: bytes, entry
         listing.files[path] = f"{status.st_mtime_ns} {status.st_size}"
         listing.touched += status.st_ctime_ns
     elif entry.is_symlink() and not os.path.realpath(entry.path).startswith(os.path.realpath(root) + b"/"):
-        listing.files[path] = "0 0"  # So that it is named among those that were not read.
+        listing.files[path] = "0 0"  # So that the link is listed among the unread files.

@@ -31,16 +31,22 @@ def to_markdown(text: str) -> str:
 
 
 def _repeat_below(row: Tag) -> None:
-    """Markdown has no cell that spans rows, and without it the next row's would slide into wrong columns."""
+    """Markdown has no cell that spans rows, so such a cell is repeated to keep the columns aligned."""
     for column, cell in _cells(row):
-        if (rows := _span(cell, "rowspan")) > 1 and (below := row.find_next_sibling("tr")):
-            (again := copy.copy(cell))["rowspan"] = str(rows - 1)
+        rows = _span(cell, "rowspan")
+        if rows <= 1:
+            continue
+        if below := row.find_next_sibling("tr"):
+            repeated = copy.copy(cell)
+            repeated["rowspan"] = str(rows - 1)
             later = (below.index(other) for start, other in _cells(below) if start >= column)
-            below.insert(next(later, len(below)), again)
+            below.insert(next(later, len(below)), repeated)
 
 
 def _cells(row: Tag) -> list[tuple[int, Tag]]:
-    cells, column = [], 0
+    """The row's cells, each with the column where it starts."""
+    cells = []
+    column = 0
     for cell in row.find_all(("td", "th"), recursive=False):
         cells.append((column, cell))
         column += _span(cell, "colspan")
@@ -48,4 +54,5 @@ def _cells(row: Tag) -> list[tuple[int, Tag]]:
 
 
 def _span(cell: Tag, name: str) -> int:
-    return int(value) if (value := str(cell.get(name))).isdecimal() else 1
+    value = str(cell.get(name))
+    return int(value) if value.isdecimal() else 1

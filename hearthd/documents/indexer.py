@@ -27,19 +27,21 @@ def serve(channel: Channel) -> None:
 def scan(
     path: Path, files: bytes | Listing, private: Collection[bytes], seen: bytes
 ) -> tuple[bytes, list[tuple[bytes, str]] | None]:
-    """`files` is a folder, or uploads. Returns their digest and, unless it is `seen`, those to read."""
+    """`files` is a folder, or uploads. Returns their digest and, unless that is `seen`, the files to read."""
     listing = list_folder(files, private) if isinstance(files, bytes) else files
-    if (digest := hashlib.sha256(pickle.dumps(listing)).digest()) == seen and path.exists():
+    digest = hashlib.sha256(pickle.dumps(listing)).digest()
+    if digest == seen and path.exists():
         return digest, None  # The index is left shut, so that its disk can sleep.
     with index.writing(path) as library:
-        removed, waiting = library.take(listing), library.waiting()
+        removed = library.take(listing)
+        waiting = library.waiting()
         if removed:
             library.purge()
     return digest, waiting
 
 
 def add(path: Path, file: bytes, stamp: str, folder: bytes, data: bytes | None) -> bool:
-    """Returns whether it replaced any text. `data` is an upload's."""
+    """Indexes a file, and returns whether any text was replaced. `data` is given for an upload."""
     name = index.name_of(file)
     kind = mimetypes.guess_type(f"file{Path(name).suffix}")[0] or ""
     try:
@@ -79,7 +81,7 @@ def check(path: Path) -> None:
 def swap_vectors(
     path: Path, embedder: str, numbers: Sequence[int], vectors: Sequence[bytes], count: int
 ) -> dict[int, str]:
-    """Stores these, and returns the next passages that have none."""
+    """Stores these vectors, and returns the next passages that have none."""
     with index.writing(path) as library:
         if numbers:
             library.put_vectors(numbers, vectors)

@@ -18,7 +18,7 @@ _REFUSALS = (
 
 
 async def search_web(address: str, question: str) -> list[tuple[str, str, str]]:
-    """Each result's title, address and text. An error's words follow "because"."""
+    """Each result's title, address and text. An error's message is worded to follow "because"."""
     # To SearXNG a word that begins with one of these picks an engine or a language, or asks for a redirect.
     words = " ".join(word.lstrip("!:?<") for word in question[:_QUESTION_CHARACTERS].split())
     try:
@@ -35,17 +35,22 @@ async def search_web(address: str, question: str) -> list[tuple[str, str, str]]:
     if status != 200:
         raise HearthError(dict(_REFUSALS).get(status, f"the search engine gave status {status}"))
     try:
-        found = [
-            tuple(" ".join(str(each.get(name) or "").split()) for name in ("title", "url", "content"))
-            for each in orjson.loads(body)["results"]
+        results = [
+            (_field(result, "title"), _field(result, "url"), _field(result, "content"))
+            for result in orjson.loads(body)["results"]
         ]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise HearthError("the search engine does not answer as SearXNG does") from None
-    return [(title, link, text) for title, link, text in found if link.startswith(("http://", "https://"))]
+    return [(title, link, text) for title, link, text in results if link.startswith(("http://", "https://"))]
+
+
+def _field(result: dict[str, object], name: str) -> str:
+    """A field of a search result, as one line of text."""
+    return " ".join(str(result.get(name) or "").split())
 
 
 async def _fetch(url: httpx2.URL) -> tuple[int, bytes]:
-    """The status, and as much of the body as any true answer has."""
+    """The status, and as much of the body as a real SearXNG reply can have."""
     request = httpx2.Request("GET", url, headers={"Accept-Encoding": "identity"})
     body = b""
     # A bare transport follows no redirect, and uses no proxy that the environment names for downloads.
