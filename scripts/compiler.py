@@ -74,7 +74,7 @@ def install_command(need: str) -> str:
 
 
 def missing_compiler() -> str | None:
-    """The name of the one that is not there, of C and C++."""
+    """The name of the C or C++ compiler that is missing, if either is."""
     for variable, usual in (("CC", ["cc", "gcc", "clang"]), ("CXX", ["c++", "g++", "clang++"])):
         names = os.environ.get(variable, "").split()[:1] or usual
         if not any(shutil.which(name) for name in names):
@@ -98,7 +98,7 @@ def job_count() -> int:
 
 
 class Status:
-    """What goes on at once. A terminal gets one line that changes, and a log file a line for each change."""
+    """Shows concurrent tasks. A terminal gets one line that changes, and a log gets a line per change."""
 
     def __init__(self) -> None:
         self._parts: dict[str, str] = {}
@@ -106,7 +106,8 @@ class Status:
 
     def show(self, part: str, text: str, percent: int | None = None) -> None:
         step = 1 if self._live else 10
-        text += "" if percent is None else f": {percent // step * step}%"
+        if percent is not None:
+            text += f": {percent // step * step}%"
         if self._parts.get(part) != text:
             self._parts[part] = text
             line = " | ".join(self._parts.values())[: shutil.get_terminal_size().columns - 1]
@@ -121,7 +122,8 @@ def run_build(
     command: list[str], log: Path, variables: dict[str, str] | None = None, status: Status | None = None
 ) -> None:
     environment = {"CMAKE_BUILD_PARALLEL_LEVEL": str(job_count()), **os.environ, **(variables or {})}
-    status, shown = status or Status(), 0
+    status = status or Status()
+    shown = 0
     build = subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     )
@@ -131,7 +133,8 @@ def run_build(
             match = PROGRESS.match(line)
             percent = 100 * int(match[1]) // max(1, int(match[2] or 100)) if match else 0
             if percent > shown:
-                status.show("build", "Compiling", shown := percent)
+                shown = percent
+                status.show("build", "Compiling", percent)
     status.end_line()
     if build.returncode:
         raise SetupError(f"{first_error(log)}\nThe build failed. Its whole log is in {log}")

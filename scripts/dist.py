@@ -48,12 +48,13 @@ def build_script(wheel: Path) -> Path:
 
 
 def build_portable(folder: Path, name: str) -> Path:
-    level, python = portable.LEVELS[name], Path(sys.executable)
+    level = portable.LEVELS[name]
+    python = Path(sys.executable)
     wheel = setup.build_wheel(python, level.cmake_args, level.cpu)
     target = folder / f"hearthd-portable-{name}.zip"
     os.environ.update(zig.toolchain(python, level.cpu))
     with tempfile.TemporaryDirectory() as scratch:
-        library = Path(scratch, portable.KERNELS) if name != "x86-64-v2" else None  # They need AVX2.
+        library = Path(scratch, portable.KERNELS) if name != "x86-64-v2" else None  # Kernels need AVX2.
         if library:
             kernels.compile_to(library, [os.environ["CXX"]])
         portable.pack(target, name, wheel, library, kernels.sources_digest())
@@ -77,7 +78,8 @@ def main() -> None:
     wheel = build_wheel(folder)
     made = [build_script(wheel), wheel]
     try:
-        made += [build_portable(folder, args.portable)] if args.portable else []
+        if args.portable:
+            made.append(build_portable(folder, args.portable))
     except (SetupError, HearthError) as error:
         sys.exit(str(error))
     for path in made:

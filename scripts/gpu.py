@@ -32,27 +32,27 @@ def choose(root: Path = Path("/")) -> Choice:
     if not makers:
         return Choice()
     # The vendors' installers leave their tools off PATH, and so does sudo.
-    path = os.pathsep.join(
-        [
-            os.environ.get("PATH", ""),
-            *(str(root / each) for each in ("usr/local/cuda/bin", "opt/cuda/bin", "opt/rocm/bin")),
-        ]
-    )
+    vendor_folders = [str(root / folder) for folder in ("usr/local/cuda/bin", "opt/cuda/bin", "opt/rocm/bin")]
+    path = os.pathsep.join([os.environ.get("PATH", ""), *vendor_folders])
     skipped: list[str] = []
 
     def chosen(name: str, cmake_args: str) -> Choice:
         return Choice(cmake_args, " ".join([*skipped, f"Building for {name}."]) if skipped else "")
 
-    if "NVIDIA" in makers and (nvcc := _newest("nvcc", path)):
-        if nvcc[0] >= _OLDEST_CUDA:
-            return chosen("CUDA", f"-DGGML_CUDA=ON -DCMAKE_CUDA_COMPILER={shlex.quote(nvcc[1])}")
-        skipped.append("{} is older than CUDA {}.{}.".format(nvcc[1], *_OLDEST_CUDA))
-    if "AMD" in makers and (hip := _newest("hipconfig", path)):
-        if hip[0] >= _OLDEST_ROCM:
+    nvcc = _newest("nvcc", path) if "NVIDIA" in makers else None
+    if nvcc:
+        version, file = nvcc
+        if version >= _OLDEST_CUDA:
+            return chosen("CUDA", f"-DGGML_CUDA=ON -DCMAKE_CUDA_COMPILER={shlex.quote(file)}")
+        skipped.append("{} is older than CUDA {}.{}.".format(file, *_OLDEST_CUDA))
+    hip = _newest("hipconfig", path) if "AMD" in makers else None
+    if hip:
+        version, _ = hip
+        if version >= _OLDEST_ROCM:
             return chosen("ROCm", "-DGGML_HIP=ON")
         skipped.append("This ROCm is older than {}.{}.".format(*_OLDEST_ROCM))
     if shutil.which("glslc", path=path) and (root / "usr/include/vulkan/vulkan.h").exists():
-        if any(any(root.glob(each)) for each in _SPIRV_HEADERS):
+        if any(any(root.glob(pattern)) for pattern in _SPIRV_HEADERS):
             return chosen("Vulkan", "-DGGML_VULKAN=ON")
         skipped.append("Vulkan lacks SPIRV-Headers.")
     maker = "NVIDIA" if "NVIDIA" in makers else min(makers)
@@ -65,11 +65,11 @@ def choose(root: Path = Path("/")) -> Choice:
 
 
 def _newest(program: str, path: str) -> tuple[tuple[int, ...], str] | None:
-    """Its version and its file. A distribution's old one often comes before the vendor's on PATH."""
-    found = []
+    """The newest version of a program, and its file. A distribution's old copy is often first on PATH."""
+    installs = []
     for file in filter(None, (shutil.which(program, path=folder) for folder in path.split(os.pathsep))):
         with contextlib.suppress(OSError):
-            said = subprocess.run([file, "--version"], capture_output=True, text=True).stdout
-            if version := re.search(r"(?:^|release )(\d+)\.(\d+)", said):
-                found.append((tuple(map(int, version.groups())), file))
-    return max(found, key=lambda each: each[0], default=None)
+            output = subprocess.run([file, "--version"], capture_output=True, text=True).stdout
+            if match := re.search(r"(?:^|release )(\d+)\.(\d+)", output):
+                installs.append((tuple(map(int, match.groups())), file))
+    return max(installs, key=lambda install: install[0], default=None)

@@ -20,9 +20,11 @@ _FASTER = {"x86-64-v3": _V3, "x86-64-v4": f"{_V3} -DGGML_AVX512=ON"} if platform
 
 
 def main() -> None:
-    if (gpu := os.environ.get("GPU", "")) not in _GPU_FLAGS:
+    gpu = os.environ.get("GPU", "")
+    if gpu not in _GPU_FLAGS:
         raise SetupError("GPU must be cuda, vulkan or empty.")
-    venv, plainest = ROOT / ".venv", portable.LEVELS[portable.levels_here()[-1]]
+    venv = ROOT / ".venv"
+    plainest = portable.LEVELS[portable.levels_here()[-1]]
     os.environ["CMAKE_ARGS"] = f"{plainest.cmake_args} {_GPU_FLAGS[gpu]}"
     setup.update(venv, [ROOT / "requirements.txt"], voice=os.environ.get("VOICE", "0") not in ("", "0"))
     python = str(venv / "bin/python")
@@ -36,7 +38,8 @@ def main() -> None:
         options = f"-DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_COMMON=OFF -DCMAKE_SKIP_RPATH=ON {flags}".split()
         compiler.run_build(["cmake", "-S", str(source), "-B", str(folder), *options], log)
         compiler.run_build(["cmake", "--build", str(folder), "--target", "ggml-cpu"], log)
-        (target := libraries / "glibc-hwcaps" / level).mkdir(parents=True)
+        target = libraries / "glibc-hwcaps" / level
+        target.mkdir(parents=True)
         shutil.copy(next(folder.glob("bin/libggml-cpu.so.?")), target)
 
 

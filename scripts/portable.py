@@ -25,8 +25,8 @@ _X86_OPTIONS = ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")
 class Level:
     machine: str
     cpu: str  # In Zig's words.
-    features: tuple[str, ...]  # In Linux's.
-    options: tuple[str, ...] = ()  # In llama.cpp's.
+    features: tuple[str, ...]  # As Linux names them.
+    options: tuple[str, ...] = ()  # As llama.cpp names them.
 
     @property
     def cmake_args(self) -> str:

@@ -98,8 +98,10 @@ def fetching(
     lines = (line for file in requirements for line in file.read_text().splitlines())
     wanted = [line for line in lines if line[:1].isalpha() and not line.startswith("llama-cpp-python")]
     code = "import sys; from hearthd.cli.fetch import main; main(sys.argv[1:])"
-    steps = [str(python), "-m", "pip", "install", "--quiet", *wanted], [str(python), "-c", code, *arguments]
-    script = f"{shlex.join(steps[0])} >/dev/null && echo && exec {shlex.join(steps[1])}"
+    install_packages = shlex.join([str(python), "-m", "pip", "install", "--quiet", *wanted])
+    fetch_models = shlex.join([str(python), "-c", code, *arguments])
+    # The empty line from `echo` tells `relay` that pip has finished.
+    script = f"{install_packages} >/dev/null && echo && exec {fetch_models}"
     status.show("fetch", "Installing packages")
     quiet = subprocess.DEVNULL
     process = subprocess.Popen(
@@ -137,7 +139,7 @@ def create_venv(venv: Path) -> None:
 
 
 def can_use_zig() -> bool:
-    """Where there is no compiler and the user has named none."""
+    """Zig is used on Linux when there is no compiler and the user has named none."""
     named = os.environ.get("CC") or os.environ.get("CXX")
     return sys.platform == "linux" and bool(compiler.missing_compiler()) and not named
 
@@ -169,7 +171,8 @@ def update_binding(python: Path, state: dict[str, str], meanwhile: Meanwhile | N
     after = dict(state)
     cmake_args = wanted_flags(after)
     # A build that exists serves, whichever compiler made it. A GPU's toolkit needs the system's own.
-    usual, by_zig = wheel_folder(cmake_args), wheel_folder(cmake_args, "native")
+    usual = wheel_folder(cmake_args)
+    by_zig = wheel_folder(cmake_args, "native")
     if present != native.version() or state.get("wheel") not in (usual.name, by_zig.name):
         zig_cpu = "native" if can_use_zig() and not cmake_args and not any(usual.glob("*.whl")) else ""
         say(f"Installing llama-cpp-python {native.version()} with CMAKE_ARGS={shlex.quote(cmake_args)}")
@@ -213,16 +216,15 @@ def update(
 
     `serving` holds the arguments of a server that starts next, whose models are fetched during a build.
     """
-    python, record = venv / "bin" / "python", venv / "hearthd-setup.json"
+    python = venv / "bin" / "python"
+    record = venv / "hearthd-setup.json"
     state: dict[str, str] = json.loads(record.read_text()) if record.exists() else {}
     if not installed(python, "pip"):
         create_venv(venv)
         state = {name: state[name] for name in ("cmake_args", "chosen", "voice") if name in state}
     if voice or "voice" in state:
-        state["voice"], requirements = (
-            "wanted",
-            [*requirements, requirements[0].with_stem("requirements-voice")],
-        )
+        state["voice"] = "wanted"
+        requirements = [*requirements, requirements[0].with_stem("requirements-voice")]
     scratch = Path(tempfile.mkdtemp())
     try:
         # The binding goes first. Otherwise pip would compile its own, untrimmed.
@@ -239,11 +241,11 @@ def update(
             state.update(wheel="portable", cmake_args="")
             prebuilt = "--prebuilt", str(scratch / portable.KERNELS), sources
         else:
-            update_binding(
-                python, state, None if serving is None else partial(fetching, python, requirements, serving)
-            )
+            meanwhile = None if serving is None else partial(fetching, python, requirements, serving)
+            update_binding(python, state, meanwhile)
         for file in requirements:
-            name, key = os.path.relpath(file, venv.parent), digest(file.read_text())
+            name = os.path.relpath(file, venv.parent)
+            key = digest(file.read_text())
             if state.get(name) != key:
                 say(f"Installing the packages in {name}. It takes about a minute.")
                 install(python, "-r", file)

@@ -20,7 +20,7 @@ _GLIBC = "2.28"
 
 
 def toolchain(python: Path, cpu: str = "native") -> dict[str, str]:
-    """The variables that make CMake and the kernels' build use it. `python` must have pip."""
+    """The variables that make CMake and the kernels' build use Zig. `python` must have pip."""
     home = native.build_home() / f"zig-{VERSION}"
     program = home / "ziglang" / "zig"
     if not program.exists():
@@ -35,9 +35,8 @@ def toolchain(python: Path, cpu: str = "native") -> dict[str, str]:
         ]
         if subprocess.run([python, "-m", "pip", "install", *options, f"ziglang=={VERSION}"]).returncode:
             raise SetupError("pip could not fetch the compiler: see its message above.")
-    target = f"{platform.machine()}-linux-" + (
-        f"gnu.{_GLIBC}" if platform.libc_ver()[0] == "glibc" else "musl"
-    )
+    libc = f"gnu.{_GLIBC}" if platform.libc_ver()[0] == "glibc" else "musl"
+    target = f"{platform.machine()}-linux-{libc}"
     # Zig keeps debugging symbols unless told not to, and those of its C++ library unless it strips.
     # They would be most of the build.
     compiling = f"-target {target} -mcpu={cpu} -g0 -s -w"

@@ -98,7 +98,8 @@ def units(root: Path) -> list[str]:
 
 def install(root: Path, args: argparse.Namespace) -> None:
     check_python()
-    code, staged = root / HOME / "code", root / HOME / "code.new"
+    code = root / HOME / "code"
+    staged = root / HOME / "code.new"
     # All that is slow or likely to fail comes first, while the old version still serves.
     stage_code(staged)
     flags = setup.update(root / HOME / "venv", [staged / "requirements.txt"], args.portable, voice=args.voice)
@@ -159,7 +160,8 @@ def uninstall(root: Path, *, purge: bool) -> None:
     for file in (SERVICE, SOCKET, GPU, COMMAND):
         (root / file).unlink(missing_ok=True)
     remove_if_empty((root / GPU).parent)  # The owner's own drop-ins stay.
-    for folder in (HOME, *(DATA if purge else ())):
+    folders = [HOME, *DATA] if purge else [HOME]
+    for folder in folders:
         if (root / folder).is_symlink():
             print(f"/{folder} is a link, so it was left. Delete what it points to yourself.")
         elif (root / folder).exists():
@@ -187,7 +189,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.purge and args.action == "install":
         parser.error("--purge goes with uninstall")
-    root, args.portable = args.root.absolute(), args.portable and args.portable.absolute()
+    root = args.root.absolute()
+    if args.portable:
+        args.portable = args.portable.absolute()
     os.chdir("/")  # `python -m pip` would import from the current folder, which others may write in.
     os.umask(0o022)
     try:
