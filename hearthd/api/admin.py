@@ -19,6 +19,7 @@ from hearthd.http.stream import json_reply
 from hearthd.models import assistants, catalog_edit
 from hearthd.models.catalog import Entry
 from hearthd.models.fetch import downloads
+from hearthd.models.options import read_options
 from hearthd.protocol.requests import Effort
 from hearthd.store.keys import Key, KeyStore
 from hearthd.store.names import check_name, folded
@@ -199,7 +200,9 @@ async def save_assistant(request: Request) -> HTTPResponse:
     if body.model:
         name = body.name.strip()
         base = _base_for(request, name, body.model)
-        entry = replace(base, library_ids=base.library_ids | _picked_libraries(request, body.libraries or []))
+        inherited = {option: value for option, value in base.options.given.items() if option not in unset}
+        ids = base.library_ids | _picked_libraries(request, body.libraries or [])
+        entry = replace(base, options=read_options(inherited, "{}"), library_ids=ids)
         await in_own_thread(
             catalog_edit.add_assistant, state_dir, name, entry, changes, request.all_models.entries
         )

@@ -49,7 +49,8 @@ async def listing(request: Request) -> HTTPResponse:
         libraries = libraries[ids.index(page.after) + 1 :]
     if page.before in ids:
         libraries = [library for library in libraries if ids.index(library.id) < ids.index(page.before)]
-    data = [await _describe(request, library) for library in libraries[: page.limit]]
+    shown = libraries[-page.limit :] if page.before in ids else libraries[: page.limit]
+    data = [await _describe(request, library) for library in shown]
     ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
     return json_reply({"object": "list", "data": data, **ends, "has_more": len(libraries) > page.limit})
 

@@ -75,9 +75,9 @@ def remove(settings: Settings, database: Database, args: argparse.Namespace) -> 
     person = store.named(args.name)
     running = StatusFile(settings.state_dir).running()
     check_removable(person, api_key_is_set=bool(settings.api_key or (running and running.has_api_key)))
-    chats, _ = store.storage().get(person.id, (0, 0))
-    if chats and sys.stdin.isatty():
-        answer = input(f"Delete {person.name}'s {chats} chats for good? [y/N] ")
+    chats, stored_bytes = store.storage().get(person.id, (0, 0))
+    if stored_bytes and sys.stdin.isatty():
+        answer = input(f"Delete {person.name}'s {chats} chats and their uploaded files for good? [y/N] ")
         if answer.strip().lower() not in ("y", "yes"):
             raise HearthError("nothing was changed.")
     store.remove(person)

@@ -303,3 +303,10 @@ def test_sharing_an_older_library_cannot_take_a_shared_ones_name(home):
     shared = second.call("POST", "/libraries", {"name": "Taken", "shared": True}).json()["id"]
     assert first.call("PATCH", f"/libraries/{private}", {"shared": True}).status_code == 409
     second.call("DELETE", f"/libraries/{shared}")
+
+
+def test_a_page_of_vector_stores_can_end_before_a_cursor(home):
+    ann = Device(home)
+    ids = [ann.call("POST", "/libraries", {"name": new_id()}).json()["id"] for _ in range(3)]
+    page = ann.get("/v1/vector_stores", order="asc", before=ids[2], limit=1)
+    assert [store["id"] for store in page["data"]] == [ids[1]]

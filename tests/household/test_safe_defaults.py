@@ -266,3 +266,13 @@ def test_a_share_that_stalls_holds_up_no_key_chat_or_shutdown(start_scripted, ti
         server.process.terminate()
         assert server.process.wait(30) == 0
         assert loading.result().status_code == 503
+
+
+def test_an_assistant_made_from_another_takes_no_library_that_was_left_unticked(home):
+    admin = Device(home, "--admin")
+    name = own_library(admin, {"a.txt": b"Words."})["name"]
+    for assistant, base, libraries in (("First", "tiny", [name]), ("Second", "First", [])):
+        body = {"name": assistant, "model": base, "prompt": "Hi.", "libraries": libraries}
+        admin.call("POST", "/admin/assistants", body).raise_for_status()
+    options = {row["name"]: row["options"] for row in admin.get("/admin/models")["models"]}
+    assert (options["First"].get("libraries"), options["Second"].get("libraries")) == ([name], None)

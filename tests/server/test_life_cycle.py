@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from hearthd.runtime.llama.devices import Device
 from tests.harness import APP, KEY, run_cli, sse_data, user, wait_until
 from tests.server.test_input import CHAT, connect
 from tests.tiny_models import write_tiny
@@ -77,10 +78,11 @@ def send(server, **fields):
 def test_a_disconnect_stops_an_answer_and_a_queued_request(start_scripted, stream, padding):
     server = start_scripted("--parallel", 1, "--queue", 1)
     server.say("x" * 3000, delay=0.05)
+    admin = Device(server, "--admin")
     with send(server, stream=stream, padding="x" * padding):
         wait_until(lambda: server.metric("completion_tokens_total"))
         with send(server, stream=stream, messages=user("never read")):
-            wait_until(lambda: server.metric("waiting") == 1)
+            wait_until(lambda: any(work["queue_position"] for work in admin.get("/admin/work")["work"]))
             busy = server.chat("one too many")
             assert (busy.status_code, busy.headers["retry-after"]) == (503, "2")
         wait_until(lambda: server.metric("waiting") == 0)

@@ -75,7 +75,7 @@ class CompletionBody(Common):
     thinking_budget: int | None = Field(
         None,
         ge=-1,
-        validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "reasoning_budget"),
+        validation_alias=AliasChoices("thinking_budget", "thinking_budget_tokens", "reasoning_budget_tokens"),
     )
     chat_template_kwargs: Json = Field(default_factory=dict)
     modalities: list[str] = Field(default_factory=list)

@@ -24,12 +24,15 @@ def in_place(path: Path, stage: str, progress: ProgressCallback) -> None:
     output = path.with_suffix(".quantized.partial")
     expected_size = size_from(path.stat().st_size)
     output.touch()
+
+    def report(_: object = None) -> None:
+        progress(Loading(stage, min(1.0, output.stat().st_size / expected_size), expected_size))
+
     child = Child(_QUANTIZER)
     try:
+        report()
         child.channel.send((path, output))
-        while not child.channel.has_message(0.2):
-            progress(Loading(stage, min(1.0, output.stat().st_size / expected_size), expected_size))
-        if cause := child.channel.receive():
+        if cause := child.result(str, report):
             raise _failure(stage, cause)
         output.replace(path)
     except EOFError:
