@@ -57,7 +57,7 @@ class Gate:
             size = body_size(request)
             await work.reserve_memory(size if size <= limits.BODY_BYTES else 0)
             await receive_body(request)
-        work.keep_memory(len(request.body))
+        work.shrink_memory_to(len(request.body))
         await self._key_cache.refresh()  # A body may take a minute, in which its key may be revoked.
         work.raise_if_aborted()
 

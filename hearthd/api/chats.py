@@ -168,7 +168,7 @@ async def add_file(request: Request, chat: str) -> HTTPResponse:
     """The body is the file itself."""
     storage = _open(request, chat)
     name, attachment = uploaded(request)
-    request.session.chats.begin(storage)
+    request.session.chats.prepare_to_write(storage)
     file = await asyncio.to_thread(
         storage.store.add_file, chat, name, request.body, picture=attachment.is_picture
     )

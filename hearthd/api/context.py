@@ -20,10 +20,10 @@ class App(sanic.Sanic[sanic.Config, Services]):
         """No middleware or signal runs when a client leaves, and its work must be closed then too."""
         try:
             await super().handle_request(request)
-            if request.ctx.logs_later and request.work.memory:
+            if request.ctx.has_work and request.work.memory:
                 await request.drained()
         finally:
-            if request.ctx.logs_later:
+            if request.ctx.has_work:
                 request.work.close(request.log_outcome)
             # Sanic keeps the request in a context variable, so it lasts as long as the idle connection does.
             request.body = b""
@@ -34,7 +34,7 @@ class Request(BaseRequest[App]):
 
     def begin(self, work: Work) -> None:
         self.work = work
-        self.ctx.logs_later = True
+        self.ctx.has_work = True
 
     def log_outcome(self) -> None:
         refused = self.ctx.error and not self.work.usage

@@ -101,7 +101,7 @@ async def read_file(request: Request, library: str, file: str) -> HTTPResponse:
         data = await libraries.read_from_folder(found, await asyncio.to_thread(indexed_path))
     else:
         data = await asyncio.to_thread(read_upload)
-    request.work.keep_memory(len(data))
+    request.work.shrink_memory_to(len(data))
     return HTTPResponse(data, content_type="application/octet-stream")
 
 

@@ -103,7 +103,7 @@ class Services(SimpleNamespace):
                     await asyncio.sleep(0.05)
         self.host.abandon_jobs()
         await asyncio.gather(*(session.chats.close() for session in self.sessions.values()))
-        await asyncio.gather(self.documents.close(), self.libraries.close())
+        await asyncio.gather(self.documents.close(), self.libraries.close(), self.sources.close())
 
     def _new_session(self) -> Session:
         prompts = ChatPrompts(PeopleStore(self.database), self.documents, self.sources)

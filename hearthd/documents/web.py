@@ -1,12 +1,16 @@
-"""Asks the owner's SearXNG. This is the only address that is fetched: no redirect or result is followed."""
+"""Asks the owner's SearXNG. This is the only address that is fetched: no redirect or result is followed.
+
+It runs in a helper process, so that the web process never holds an HTTP client.
+"""
 
 import asyncio
 import ssl
 
-import httpx2
 import orjson
 
+from hearthd.child import Channel
 from hearthd.errors import HearthError
+from hearthd.helper import run_calls
 
 SECONDS = 8.0
 _REPLY_BYTES = 2 << 20
@@ -17,21 +21,15 @@ _REFUSALS = (
 )
 
 
-async def search_web(address: str, question: str) -> list[tuple[str, str, str]]:
+def serve(channel: Channel) -> None:
+    run_calls(channel)
+
+
+def search_web(address: str, question: str) -> list[tuple[str, str, str]]:
     """Each result's title, address and text. An error's message is worded to follow "because"."""
     # To SearXNG a word that begins with one of these picks an engine or a language, or asks for a redirect.
     words = " ".join(word.lstrip("!:?<") for word in question[:_QUESTION_CHARACTERS].split())
-    try:
-        url = httpx2.URL(address)
-        path = url.path.rstrip("/").removesuffix("/search") + "/search"
-        async with asyncio.timeout(SECONDS):
-            status, body = await _fetch(
-                url.copy_with(path=path).copy_merge_params({"q": words, "format": "json"})
-            )
-    except TimeoutError:
-        raise HearthError("the search engine took too long") from None
-    except (httpx2.HTTPError, httpx2.InvalidURL):
-        raise HearthError("the search engine cannot be reached") from None
+    status, body = asyncio.run(_fetch(address, words))
     if status != 200:
         raise HearthError(dict(_REFUSALS).get(status, f"the search engine gave status {status}"))
     try:
@@ -49,15 +47,26 @@ def _field(result: dict[str, object], name: str) -> str:
     return " ".join(str(result.get(name) or "").split())
 
 
-async def _fetch(url: httpx2.URL) -> tuple[int, bytes]:
-    """The status, and as much of the body as a real SearXNG reply can have."""
-    request = httpx2.Request("GET", url, headers={"Accept-Encoding": "identity"})
+async def _fetch(address: str, words: str) -> tuple[int, bytes]:
+    """The status, and as much of the body as any true answer has."""
+    import httpx2
+
     body = b""
-    # A bare transport follows no redirect, and uses no proxy that the environment names for downloads.
-    async with httpx2.AsyncHTTPTransport(verify=ssl.create_default_context()) as transport:
-        response = await transport.handle_async_request(request)
-        async for chunk in response.aiter_raw():
-            body += chunk
-            if len(body) > _REPLY_BYTES:
-                break
+    try:
+        url = httpx2.URL(address)
+        url = url.copy_with(path=url.path.rstrip("/").removesuffix("/search") + "/search")
+        url = url.copy_merge_params({"q": words, "format": "json"})
+        request = httpx2.Request("GET", url, headers={"Accept-Encoding": "identity"})
+        # A bare transport follows no redirect, and uses no proxy that the environment names for downloads.
+        transport = httpx2.AsyncHTTPTransport(verify=ssl.create_default_context())
+        async with asyncio.timeout(SECONDS), transport:
+            response = await transport.handle_async_request(request)
+            async for chunk in response.aiter_raw():
+                body += chunk
+                if len(body) > _REPLY_BYTES:
+                    break
+    except TimeoutError:
+        raise HearthError("the search engine took too long") from None
+    except (httpx2.HTTPError, httpx2.InvalidURL):
+        raise HearthError("the search engine cannot be reached") from None
     return response.status_code, body

@@ -55,5 +55,5 @@ def finish_reply(request: Request, response: BaseHTTPResponse) -> None:
     if request.ctx.key_name:  # A shared browser must not keep one person's replies for the next.
         response.headers.setdefault("cache-control", "no-store")
     request.ctx.status = response.status
-    if not request.ctx.logs_later:
+    if not request.ctx.has_work:
         log_request(request, response.status)

@@ -23,7 +23,7 @@ class RequestContext(SimpleNamespace):
     status: int | None = None  # None until the reply has begun.
     error: HearthError | None = None  # What it was refused with.
     headers: dict[str, str] = field(default_factory=dict)  # To add to the reply.
-    logs_later: bool = False  # Its line is written when its work has ended, and not with its reply.
+    has_work: bool = False  # If so, its log line is written when that work ends, and not with its reply.
 
 
 class BaseRequest(sanic.Request[A, RequestContext]):

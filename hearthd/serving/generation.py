@@ -55,7 +55,7 @@ class Delta:
         return "".join(piece.text for piece in self.pieces if isinstance(piece, Reasoning))
 
 
-Update = Waiting | Delta | Choice
+StreamItem = Waiting | Delta | Choice  # A Choice comes once, when it has ended.
 
 
 class Generation:
@@ -89,7 +89,7 @@ class Generation:
         work.show_progress(self._describe)
         self._task = asyncio.create_task(self._run(request, scope, work.take_places(request.n)))
         self._task.add_done_callback(self._end_the_rest)
-        work.outlast(self._task)  # The engine says what was used even after a cancel.
+        work.hold_until(self._task)  # The engine says what was used even after a cancel.
 
     @property
     def rate(self) -> float:
@@ -119,7 +119,7 @@ class Generation:
         if self._client and self.state == "running":
             self._client.send(EndReasoning(self._call_id))
 
-    async def updates(self) -> AsyncIterator[Update]:
+    async def updates(self) -> AsyncIterator[StreamItem]:
         """Ends when every choice has, or raises the engine's error."""
         if not self._started.is_set():
             yield self.waiting
@@ -167,7 +167,7 @@ class Generation:
             self._call_id = client.new_id()
             prepared = await work.call_leased(model, client, Prepare(request, scope), self._call_id)
             self.prepared = prepared
-            work.keep_tokens(prepared.prompt_tokens + request.n * prepared.max_tokens)
+            work.shrink_tokens_to(prepared.prompt_tokens + request.n * prepared.max_tokens)
             self.state = "running"
             self.waiting = Waiting(prompt_total=prepared.prompt_tokens)
             self.usage.prompt_tokens = prepared.prompt_tokens
@@ -210,7 +210,7 @@ class Generation:
         outcome = ending.error.code if ending.error else ending.reason
         if not was_running:
             work.record_outcome(outcome)
-            work.keep_tokens(0)
+            work.shrink_tokens_to(0)
             return
         # The choices share one prompt, so its usage comes from the choice that computed it.
         prompt_usage = max((ended.usage for ended in self._endings), key=lambda usage: usage.prefill_tokens)

@@ -30,7 +30,7 @@ class Generator:
         self, work: Work, model: Model, request: GenerationRequest, *, stream: bool, scope: str = ""
     ) -> AsyncIterator[Generation]:
         """Entering raises any refusal, unless a stream's model loads slowly. Leaving cancels the answer."""
-        request = await self._complete(work, model, request)
+        request = await self._with_rules_and_documents(work, model, request)
         generation = Generation(work, model, request, scope or work.caller.person.id, self._metrics)
         try:
             await generation.wait_for_start(limits.SILENT_LOAD_SECONDS if stream else None)
@@ -41,15 +41,17 @@ class Generator:
     async def count_tokens(self, work: Work, model: Model, request: GenerationRequest) -> int:
         """The length of the prompt that `generate` would build, even if that would not fit."""
         _check_length(request)
-        request = await self._complete(work, model, request)
+        request = await self._with_rules_and_documents(work, model, request)
         return await work.call(model, CountTokens(request, work.caller.person.id))
 
     async def render_prompt(self, work: Work, model: Model, request: GenerationRequest) -> str:
         _check_length(request)
-        request = await self._complete(work, model, request)
+        request = await self._with_rules_and_documents(work, model, request)
         return await work.call(model, Render(request, work.caller.person.id))
 
-    async def _complete(self, work: Work, model: Model, request: GenerationRequest) -> GenerationRequest:
+    async def _with_rules_and_documents(
+        self, work: Work, model: Model, request: GenerationRequest
+    ) -> GenerationRequest:
         """Applies the person's rules and the model's options, and makes documents into text."""
         if fixed := work.caller.person.rules.system_prompt:
             prompts = filter(None, (fixed, model.entry.options.system_prompt))

@@ -13,7 +13,7 @@ from itertools import chain, zip_longest
 import orjson
 
 from hearthd.errors import HearthError, unavailable
-from hearthd.helper import HelperEndedError
+from hearthd.helper import Helper, HelperEndedError
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import PLACEHOLDER, Document, Source
@@ -69,6 +69,10 @@ class SourceFinder:
     def __init__(self, libraries: Libraries, host: ModelHost) -> None:
         self._libraries = libraries
         self._host = host
+        self._web = Helper("hearthd.documents.web", seconds=30, idle_seconds=60)
+
+    async def close(self) -> None:
+        await self._web.close()
 
     def may_search_web(self, caller: Caller) -> bool:
         return bool(self._host.settings.search_url) and caller.person.rules.web_search
@@ -155,10 +159,10 @@ class SourceFinder:
         from hearthd.documents import web
 
         try:
-            results = await web.search_web(self._host.settings.search_url or "", question)
-        except HearthError as error:
+            results = await self._web.run(web.search_web, self._host.settings.search_url or "", question)
+        except (HearthError, HelperEndedError) as error:
             log.warning("The web was not searched, because %s.", error)
-            problems.append(f"The web was not searched, because {error.message}.")
+            problems.append(f"The web was not searched, because {str(error).rstrip('.')}.")
             return []
         sources = [
             Source(text[:_WEB_CHARACTERS], name=(title or url)[:200], url=url[:2000])

@@ -100,14 +100,14 @@ class Work:
         self._ledger = ledger
         self._closed = False
         # The work is released after close(), once these futures have finished.
-        self._outlasted: set[asyncio.Future[Any]] = set()
+        self._held_for: set[asyncio.Future[Any]] = set()
         self._on_release: Callable[[], None] | None = None
         self._on_abort: Callable[[], None] | None = None
         self._progress: Callable[[], dict[str, Any]] | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self._outlasted)
+        return bool(self._held_for)
 
     def on_abort(self, stop: Callable[[], None]) -> None:
         self._on_abort = stop
@@ -150,7 +150,7 @@ class Work:
         result = client.call(operation, call_id)
         self.calls[model.kind] += 1
         result.add_done_callback(done)
-        self.outlast(result)
+        self.hold_until(result)
         if operation.runs_model:
             return await result
         # A prompt thread cannot be stopped, so its call counts against the person even if the caller leaves.
@@ -175,9 +175,9 @@ class Work:
 
         await self._in_flight.until(may_go)
 
-    def outlast(self, future: asyncio.Future[Any]) -> None:
+    def hold_until(self, future: asyncio.Future[Any]) -> None:
         """Keeps the work's reservations until `future` is done, even if the caller has left."""
-        self._outlasted.add(future)
+        self._held_for.add(future)
         future.add_done_callback(self._finished)
 
     def close(self, on_release: Callable[[], None] | None = None) -> None:
@@ -236,7 +236,7 @@ class Work:
             await self._in_flight.until(may_go)
             self.memory += size
 
-    def keep_memory(self, size: int) -> None:
+    def shrink_memory_to(self, size: int) -> None:
         """Shrinks the reservation, once the real size is known."""
         if size < self.memory:
             self.memory = size if size > limits.SMALL_BODY_BYTES else 0
@@ -261,7 +261,7 @@ class Work:
         await self._in_flight.until(may_go)
         self.tokens = most
 
-    def keep_tokens(self, most: int) -> None:
+    def shrink_tokens_to(self, most: int) -> None:
         self.tokens = most
         self._in_flight.wake()
 
@@ -282,14 +282,14 @@ class Work:
         else:
             self._ledger.record(self.caller.key, usage, requests=int(not self.charged))
         self.charged = True
-        self.keep_tokens(0)
+        self.shrink_tokens_to(0)
 
     def _finished(self, future: asyncio.Future[Any]) -> None:
-        self._outlasted.remove(future)
+        self._held_for.remove(future)
         self._release_if_done()
 
     def _release_if_done(self) -> None:
-        if not self._closed or self._outlasted:
+        if not self._closed or self._held_for:
             return
         self._in_flight.release(self)
         if self._on_release:

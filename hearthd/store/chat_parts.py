@@ -31,7 +31,7 @@ class Search(BaseModel):
 
     done: bool = False
     sources: list[Source] = Field(default_factory=list)
-    excerpted: list[str] = Field(default_factory=list)  # The names of attachments that did not go whole.
+    excerpted: list[str] = Field(default_factory=list)  # The names of the attachments that were searched.
     would_fit: bool = False  # Asking again with `whole` would send more.
     problems: list[str] = Field(default_factory=list)
 

@@ -1,6 +1,5 @@
 """Web results as sources, from a real searx and from engines that misbehave. All are on loopback."""
 
-import asyncio
 import json
 import os
 import shutil
@@ -52,14 +51,14 @@ def test_an_engine_that_misbehaves_is_named(engine, monkeypatch, reply, cause):
     engine.reply = reply
     monkeypatch.setattr(web, "SECONDS", 0.5 if reply[2] else 30)
     with pytest.raises(HearthError, match=cause):
-        asyncio.run(web.search_web(engine.url, "tides"))
+        web.search_web(engine.url, "tides")
     assert len(engine.asked) == 1
 
 
 @pytest.mark.parametrize("results", [[], [TIDES | {"url": "javascript:alert(1)"}]])
 def test_no_result_is_no_error(engine, results):
     engine.reply = 200, json.dumps({"results": results}).encode(), 0
-    assert asyncio.run(web.search_web(engine.url, "tides")) == []
+    assert web.search_web(engine.url, "tides") == []
 
 
 @pytest.mark.slow
@@ -116,7 +115,7 @@ def test_a_real_searx(engine, tmp_path):
     def search():
         assert searx.poll() is None
         try:
-            return asyncio.run(web.search_web(f"http://127.0.0.1:{port}/search", "!o high tide"))
+            return web.search_web(f"http://127.0.0.1:{port}/search", "!o high tide")
         except HearthError as error:
             assert "cannot be reached" in error.message
 

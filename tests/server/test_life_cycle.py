@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from hearthd.runtime.llama.devices import Device
 from tests.harness import APP, KEY, run_cli, sse_data, user, wait_until
+from tests.household.kit import Device
 from tests.server.test_input import CHAT, connect
 from tests.tiny_models import write_tiny
 

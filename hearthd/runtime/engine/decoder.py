@@ -81,7 +81,7 @@ class Decoder:
 
     def _choose(self, logits: Logits) -> int:
         guide = self._job.guide
-        invited = guide.invited()
+        invited = guide.invited()  # Tokens that the mask leaves out, but that stand if sampled without it.
         if invited is not None:
             free_choice = self.sampler.sample(logits, None)
             if invited[free_choice]:

@@ -91,10 +91,11 @@ def _tidy(node: Schema) -> Schema:
 
 
 def choices_of(items: Any, root: Schema) -> list[Any] | None:
-    """The values that an array's items may have, if they are listed."""
+    """The values that an array's items may have, if those are an enum of only strings or only integers."""
     if isinstance(items, dict) and items.keys() - _ANNOTATIONS == {"$ref"}:
         items = _defined(items["$ref"], root)
-    if not isinstance(items, dict) or items.keys() - _ANNOTATIONS - {"type"} != {"enum"}:
+    is_plain_enum = isinstance(items, dict) and (items.keys() - _ANNOTATIONS - {"type"}) == {"enum"}
+    if not is_plain_enum:
         return None
     values = items["enum"]
     all_strings = all(isinstance(value, str) for value in values)

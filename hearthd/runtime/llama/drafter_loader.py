@@ -80,7 +80,7 @@ class DrafterLoader:
                 needs = footprint.breakdown(context, with_weights=bool(self._path))[0]
             shortlist = self._placement.shortlist_bytes(model, layout) if self._has_own_logits else 0
             return total([needs, {RAM: shortlist}])
-        return {}
+        return {}  # `_tolerantly` has swallowed a failure, and there will be no drafter.
 
     def load(self, target: Context, params: Any, layout: Layout) -> drafters.DraftModel | None:
         for model in self._dry_loaded.values():

@@ -34,7 +34,7 @@ class Audience(Protocol):
 
     def is_watched(self, chat: str) -> bool: ...
 
-    def stop_reading(self, chat: str) -> None: ...
+    def cancel_read_ahead(self, chat: str) -> None: ...
 
 
 class Answer:
@@ -61,10 +61,11 @@ class Answer:
         self.message = new[-1]  # Its state is "writing" until its last save has been tried.
         self.waiting = Waiting()
         self.unsaved = ""  # Why the finished answer is not on the disk yet.
-        self.stored = asyncio.create_task(asyncio.to_thread(storage.store.add, storage.chat, new))
+        # Each task waits for the one before: store the question, write the answer, and save its final state.
+        self.question_stored = asyncio.create_task(asyncio.to_thread(storage.store.add, storage.chat, new))
         self._running = asyncio.create_task(self._run())
-        self._saving = asyncio.create_task(self._save_when_ended())
-        storage.work.outlast(self._running)
+        self._final_save = asyncio.create_task(self._save_when_ended())
+        storage.work.hold_until(self._running)
 
     async def stop(self) -> None:
         """Returns when the model has been told to stop."""
@@ -79,7 +80,7 @@ class Answer:
         """Stops the answer, and returns after one last try to save it."""
         self._abandoned.set()
         await self.stop()
-        await asyncio.wait([self._saving])
+        await asyncio.wait([self._final_save])
 
     async def _save_when_ended(self) -> None:
         try:
@@ -91,14 +92,16 @@ class Answer:
                     await asyncio.wait_for(self._abandoned.wait(), _SAVE_SECONDS)
             self.message = ended
         except Exception as error:
-            if not self.stored.exception():  # A failure to store is reported by the request that asked.
+            if (
+                not self.question_stored.exception()
+            ):  # A failure to store is reported by the request that asked.
                 log.error("An answer failed", exc_info=error)
         finally:
             self._audience.ended(self._chat)
 
     async def _run(self) -> StoredMessage:
         """Writes the answer, and returns the message in its final state."""
-        chat = await self.stored
+        chat = await self.question_stored
         message = self.message
         self._audience.changed(self._chat)
         writing = asyncio.create_task(self._write([*chat.path(message.parent), message]))
@@ -106,7 +109,7 @@ class Answer:
         stopping.add_done_callback(lambda _: writing.cancel())
         await self._save_while_writing(writing, message)
         stopping.cancel()
-        self._audience.stop_reading(self._chat)
+        self._audience.cancel_read_ahead(self._chat)
         return self._final_message(writing, message)
 
     async def _save_while_writing(
@@ -144,7 +147,10 @@ class Answer:
         storage = self._storage
         message = self.message
         thinking = thinking_for(self._model, think=message.think, spoken=message.spoken)
-        request = await self._prompts.request_for(storage, self._model, path, thinking=thinking)
+        is_new = not (message.content or message.reasoning)  # One that is carried on keeps its sources.
+        request = await self._prompts.request_for(
+            storage, self._model, path, thinking=thinking, to_source=message if is_new else None
+        )
         earlier_tokens = message.tokens
         if message.search:
             self._audience.changed(self._chat)
@@ -157,7 +163,7 @@ class Answer:
                     self.waiting = update
                 elif isinstance(update, Delta):
                     # Stopped any sooner, the read-ahead would lose a picture that it had half encoded.
-                    self._audience.stop_reading(self._chat)
+                    self._audience.cancel_read_ahead(self._chat)
                     message.content += update.text
                     message.reasoning += update.reasoning
                 message.tokens = earlier_tokens + generation.tokens

@@ -41,7 +41,7 @@ async def files_of(
     kept = _newest_files(turns)
     await storage.work.reserve_memory(sum(file.size for file in kept))
     most_tokens = int(model.context * _SHARE_OF_CONTEXT)
-    room_in_chat = most_tokens
+    room_in_chat = most_tokens  # No limit: below zero, it means that older documents are searched too.
     dropped_turns = next((turn.dropped for turn in reversed(turns) if turn.context), 0)
     questions = [(index, turn) for index, turn in enumerate(turns) if turn.role == "user"]
     for index, turn in reversed(questions):

@@ -110,11 +110,11 @@ class LiveChats:
             self._prompts.check_allowed(storage.work.caller, answer)
             fresh_start = {"state": "writing", "code": "", "error": "", "model": model.name}
             new.append(answer.model_copy(update=fresh_start))
-            self.begin(storage)
+            self.prepare_to_write(storage)
             running = Answer(storage, model, new, self, self._prompts, self._generator)
             self._answers[storage.chat] = running
         if running:
-            await asyncio.shield(running.stored)
+            await asyncio.shield(running.question_stored)
 
     async def running_answer(self, storage: ChatStorage, answer_id: str | None) -> Answer | None:
         """The answer that is being written in the chat. If `answer_id` is given, it must match."""
@@ -144,23 +144,23 @@ class LiveChats:
                 await generation.collect()
             return generation.prepared.prompt_tokens
 
-        self.stop_reading()
-        self.begin(storage)
+        self.cancel_read_ahead()
+        self.prepare_to_write(storage)
         task = asyncio.create_task(read())
         self._reading[storage.chat] = task
-        storage.work.outlast(task)
+        storage.work.hold_until(task)
         try:
             await asyncio.wait([task])
         finally:
             if self._reading.get(storage.chat) is task:
-                self.stop_reading(storage.chat)
+                self.cancel_read_ahead(storage.chat)
         return None if task.cancelled() else task.result()
 
     async def drop_unsent(self, storage: ChatStorage, file: str) -> bool:
         """Deletes a file, unless a message holds it. Returns whether it was deleted."""
         if not await asyncio.to_thread(storage.store.drop_unsent, storage.chat, file):
             return False
-        self.stop_reading(storage.chat)
+        self.cancel_read_ahead(storage.chat)
         await self._host.forget(unsent_of(storage.scope))  # It may have been read ahead.
         return True
 
@@ -186,7 +186,7 @@ class LiveChats:
     def is_watched(self, chat: str) -> bool:
         return any(watcher.chat == chat for watcher in self._watchers)
 
-    def stop_reading(self, chat: str | None = None) -> None:
+    def cancel_read_ahead(self, chat: str | None = None) -> None:
         for reading_chat in list(self._reading):
             if chat in (None, reading_chat):
                 self._reading.pop(reading_chat).cancel()
@@ -195,7 +195,7 @@ class LiveChats:
         """A running answer stops at once, but is kept until the chat is gone, since deleting may fail."""
         self._erasing.append(storage.chat)
         try:
-            self.stop_reading(storage.chat)
+            self.cancel_read_ahead(storage.chat)
             if answer := self._answers.get(storage.chat):
                 await answer.stop()
             # The cache goes first: a crash between the two leaves a chat that can be deleted again.
@@ -208,7 +208,7 @@ class LiveChats:
         self.changed(storage.chat)
         return found
 
-    def begin(self, storage: ChatStorage) -> None:
+    def prepare_to_write(self, storage: ChatStorage) -> None:
         """Call it before adding to a chat. Work in a chat that is being deleted would refill the cache."""
         if storage.chat in self._erasing:
             raise not_found()
@@ -253,7 +253,7 @@ class LiveChats:
                 watcher.stale = set()
                 update: dict[str, Any] = dict.fromkeys(stale, True)
                 if "chat" in stale:
-                    work.keep_memory(0)
+                    work.shrink_memory_to(0)
                     update["chat"] = await self.read(storage)
                     if "chat" in watcher.stale:  # It changed again meanwhile.
                         watcher.stale |= stale
@@ -270,7 +270,7 @@ class LiveChats:
                 grew = update.get("content") or update.get("reasoning")
                 yield update
                 update.clear()  # An open page holds no copy of its chat.
-                work.keep_memory(0)
+                work.shrink_memory_to(0)
                 if self._closed:
                     return
                 if grew:

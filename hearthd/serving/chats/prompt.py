@@ -98,16 +98,24 @@ class ChatPrompts:
         self._sources = sources
 
     async def request_for(
-        self, storage: ChatStorage, model: Model, path: Sequence[StoredMessage], *, thinking: bool | None
+        self,
+        storage: ChatStorage,
+        model: Model,
+        path: Sequence[StoredMessage],
+        *,
+        thinking: bool | None,
+        to_source: StoredMessage | None = None,
     ) -> GenerationRequest:
-        """`path` ends with a question, or with its answer. An empty answer is given its sources here."""
+        """`path` ends with a question, or with its answer.
+
+        `to_source` is that answer, if it needs sources. They are searched for, and put in its `search`.
+        """
         work = storage.work
         turns = _usable(path, model)
         wanted_whole = {message.parent or "" for message in path if message.search and message.search.whole}
         files = await files_of(self._documents, storage, model, turns, wanted_whole)
-        last = path[-1]
-        if last.role == "assistant" and not (last.content or last.reasoning):
-            last.search = await self._search(work, model, turns, files, last.search or Search())
+        if to_source:
+            to_source.search = await self._search(work, model, turns, files, to_source.search or Search())
 
         notes = Notes(work.caller, path)
         messages = await asyncio.to_thread(_conversation, path, turns, files, notes)
