@@ -171,7 +171,7 @@ class ChatModel:
         if history.tokens[: len(computed)] == computed:
             return None
         return Job(
-            scope,  # In place of a person, so that nobody's share is charged for it.
+            scope,  # As the person too, so that nobody's share is charged for it.
             history.tokens,
             0,
             request.sampling,

@@ -19,8 +19,8 @@ from hearthd.runtime.output import syntaxes
 from hearthd.runtime.output.bans import BannedStrings, SortedVocab
 from hearthd.runtime.output.constraints import Constraints
 from hearthd.runtime.output.guide import OutputGuide
-from hearthd.runtime.output.matcher import StringMatcher
 from hearthd.runtime.output.spec import OutputSpec, Start
+from hearthd.runtime.output.text_buffer import StringMatcher
 from hearthd.runtime.picture_reader import Picture, PictureReader
 from hearthd.runtime.prompt import thinking, trim
 from hearthd.runtime.prompt.builder import Prompt, PromptBuilder

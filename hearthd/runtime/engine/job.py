@@ -6,12 +6,37 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hearthd.errors import HearthError
 from hearthd.protocol.requests import Sampling
 from hearthd.protocol.updates import Finished, FinishReason, PrefillProgress, Queued, Usage
-from hearthd.runtime.engine.guide import Guide
 from hearthd.runtime.engine.tiles import Tile
+
+
+class Guide(Protocol):
+    """Called on the engine thread, so each call must be quick. An exception fails this answer alone."""
+
+    def is_free(self) -> bool:
+        """Whether the next token is sure to have no mask."""
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        """One flag per token of the vocabulary: may it come next? None allows all."""
+
+    def invited(self) -> NDArray[np.bool_] | None:
+        """Further tokens that may come next, but only if the model picks one with no mask at all."""
+
+    def forced(self) -> Sequence[int]:
+        """Tokens that must come next. The engine may feed them through `take` without sampling."""
+
+    def likely(self) -> Sequence[int] | None:
+        """Tokens that will probably come next, to be checked like any draft. None while unconstrained."""
+
+    def take(self, token: int) -> bool:
+        """Record the next token of the answer, end tokens included. True ends the answer."""
 
 
 @dataclass(frozen=True, slots=True)

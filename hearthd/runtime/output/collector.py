@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from hearthd.protocol.updates import CallArguments, CallStart, Piece, Reasoning, Text
 from hearthd.runtime.grammar.marker_characters import MarkerCharacters
-from hearthd.runtime.output.matcher import StringMatcher
+from hearthd.runtime.output.text_buffer import StringMatcher
 
 
 class PieceCollector:

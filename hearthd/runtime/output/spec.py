@@ -8,9 +8,9 @@ from hearthd.runtime.grammar.compiler import Grammar
 from hearthd.runtime.grammar.marker_characters import MarkerCharacters
 from hearthd.runtime.llama.vocab import Vocab
 from hearthd.runtime.output.bans import BannedStrings
-from hearthd.runtime.output.matcher import StringMatcher
 from hearthd.runtime.output.reasoning import ReasoningTags
 from hearthd.runtime.output.syntaxes.base import Syntax, Tools
+from hearthd.runtime.output.text_buffer import StringMatcher
 
 if TYPE_CHECKING:
     from hearthd.runtime.grammar.validation import Validator
