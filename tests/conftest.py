@@ -15,6 +15,9 @@ from tests.tiny_models import write_tiny
 # Hundreds of processes start, and each would compile all of hearthd again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+# With more workers than cores, llama.cpp's threads would spend minutes spinning for one that is not running.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
 ORIGIN = "https://chat.example.org"
 
 
