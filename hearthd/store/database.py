@@ -140,7 +140,9 @@ class Database:
         """A connection that keeps all others out until the block ends, unless the file is beyond use."""
         with closing(connect(self.path)) as db:
             try:
-                db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; ROLLBACK")
+                # The mode is set last. In it, SQLite would keep a read lock while it waits for a writer,
+                # and that writer could then never commit.
+                db.executescript("BEGIN EXCLUSIVE; PRAGMA locking_mode = EXCLUSIVE; ROLLBACK")
             except sqlite3.DatabaseError as error:
                 if not error.sqlite_errorname.startswith(_DAMAGE):
                     raise

@@ -73,6 +73,24 @@ def test_each_acknowledged_message_is_in_the_restored_file_or_in_the_one_it_repl
     assert sent and sent <= chats_in(kept) | chats_in(home.state_dir / "hearthd.db")
 
 
+def test_locking_the_file_lets_a_write_under_way_finish_and_then_keeps_others_out(tmp_path):
+    database, _ = household(tmp_path)
+
+    def lock():
+        with database.locked() as db, closing(sqlite3.connect(database.path, timeout=0)) as other:
+            with pytest.raises(sqlite3.OperationalError, match="locked"):
+                other.execute("SELECT * FROM people")
+            return db.execute("SELECT name FROM people").fetchall()
+
+    with ThreadPoolExecutor(1) as pool, database.writing() as db:
+        db.execute("UPDATE people SET name = 'renamed'")
+        locking = pool.submit(lock)
+        time.sleep(0.3)  # Lets it begin to wait. The test passes whether it has or not.
+        db.execute("PRAGMA busy_timeout = 3000")
+        db.commit()
+    assert locking.result() == [("renamed",)]
+
+
 def test_chats_change_during_a_backup_and_each_is_copied_whole(tmp_path):
     database, store = household(tmp_path)
     for chat in "abc":
