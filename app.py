@@ -143,7 +143,7 @@ def serve(settings: Settings) -> None:
             log.warning("There is no key yet. Make one with: %s key add NAME --admin", invocation.program())
         else:
             first_key = store.add(FIRST_PERSON, admin=store.is_unused())
-            print(keys.welcome(url, first_key.secret), flush=True)
+            print(keys.welcome(app.ctx.database, url, first_key), flush=True)
     heap.prepare()
     app.run(
         sock=sock, ssl=tls, protocol=connections.Protocol, single_process=True, motd=False, access_log=False

@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from hearthd import limits
 from hearthd.api.context import Request
 from hearthd.api.routes import is_public
-from hearthd.errors import HearthError, too_many
+from hearthd.errors import HearthError, signed_out, too_many
 from hearthd.http.receiving import body_size, receive_body, vouch_for
 from hearthd.http.trust import Trust
 from hearthd.serving.admission import Admission, rate_limit_wait
@@ -17,12 +17,18 @@ from hearthd.serving.pins import is_unlocked
 from hearthd.serving.work import Purpose
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import hash_key
+from hearthd.store.sign_ins import SIGN_IN_PREFIX
 
 _WRONG_KEYS_PER_MINUTE = 10
 _ADDRESSES_WATCHED = 4096
 _PUBLIC_BODY_BYTES = 1024  # Nobody without a key may fill memory.
 _PAGE_ROUTES = ("chats", "me", "admin", "libraries", "voice")
-_OPEN_WHILE_LOCKED = (("GET", "/me"), ("POST", "/me/unlock"), ("POST", "/me/browser-key"))
+_OPEN_WHILE_LOCKED = (
+    ("GET", "/me"),
+    ("POST", "/me/unlock"),
+    ("POST", "/me/browser-key"),
+    ("POST", "/me/invitation"),
+)
 
 
 class Gate:
@@ -74,7 +80,7 @@ class Gate:
                 is_stand_in = hash_key(secret) != key.hash
                 needs_pin = is_stand_in or _is_page_route(request)
                 locked = needs_pin and not is_unlocked(person, key, request.headers.get("x-unlock", ""))
-                return Caller(key, person, locked=locked)
+                return Caller(key, person, locked=locked, sign_in=self._key_cache.find_sign_in(secret))
         if known:
             raise self._throttled(request, self._key_cache.refusal_of(next(iter(known))))
         note = ""
@@ -83,6 +89,8 @@ class Gate:
             if objection is None:
                 return trusted_caller(self._key_cache, request.ip, admin=self._trust.admin)
             note = f" The request is not trusted by its address, because {objection}."
+        if any(secret.startswith(SIGN_IN_PREFIX) for secret in offered):
+            raise self._throttled(request, signed_out())
         if offered:
             message = f"The API key is wrong. The owner makes keys with `key add`.{note}"
             raise self._throttled(request, HearthError(message, status=401, code="invalid_api_key"))

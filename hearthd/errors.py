@@ -64,6 +64,11 @@ def not_found(what: str = "chat") -> HearthError:
     return HearthError(f"There is no such {what}. It may have been deleted.", status=404, code="not_found")
 
 
+def signed_out() -> HearthError:
+    message = "This browser has signed out. Open a new link."
+    return HearthError(message, status=401, code="invalid_api_key", fields={"key_state": "signed_out"})
+
+
 def unavailable(message: str, code: str, retry_after: int = 5) -> HearthError:
     return HearthError(message, status=503, code=code, retry_after=retry_after)
 

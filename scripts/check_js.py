@@ -11,10 +11,9 @@ from scripts.native import ROOT
 PACKAGES = ("@biomejs/biome@2.6.12", "typescript@5.9.3")
 # These are older than the checks. Every other file is checked, so this list only ever gets shorter.
 UNCHECKED = """
-    accounts admin admin-models admin-people admin-usage api backup capture chat composer connection
-    dialogs dom files import import-files import-others invitation libraries local-chats main markdown
-    message microphone notices picker pin read-ahead rules sanitize search-in sending settings-dialog
-    share sidebar sign-in sources speaker storage transcript voice words
+    admin admin-models admin-people admin-usage backup capture dom files
+    import import-files import-others
+    libraries markdown microphone sanitize sources speaker words
 """
 _TSC_FLAGS = ("--noEmit", "--strict", "--allowJs", "--checkJs", "--target", "es2023", "--module", "preserve")
 
@@ -45,7 +44,8 @@ def main() -> None:
     unchecked = {f"hearthd/web/{name}.js" for name in UNCHECKED.split()}
     everything = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("hearthd/web/*.js")}
     files = sorted(everything - unchecked)
-    lint = subprocess.run([tools / "biome", "lint", "--error-on-warnings", *files], cwd=ROOT)
+    tests = sorted(ROOT.glob("tests/web/*.js"))
+    lint = subprocess.run([tools / "biome", "lint", "--error-on-warnings", *files, *tests], cwd=ROOT)
     errors = type_errors(tools / "tsc", files, unchecked)
     if errors or lint.returncode:
         sys.exit("\n".join(errors) or 1)

@@ -9,9 +9,11 @@ from urllib.parse import unquote
 from pydantic import Field
 from sanic import HTTPResponse
 
+from hearthd import machine
 from hearthd.api.common.answering import name_in
 from hearthd.api.context import Request
-from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of
+from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of, way_back
+from hearthd.cli import invocation
 from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
@@ -19,6 +21,7 @@ from hearthd.http.stream import json_reply
 from hearthd.models import assistants, catalog_edit
 from hearthd.models.catalog import Entry
 from hearthd.models.fetch import downloads
+from hearthd.models.find import store_in
 from hearthd.models.options import read_options
 from hearthd.protocol.requests import Effort
 from hearthd.store.keys import Key, KeyStore
@@ -65,6 +68,7 @@ async def people(request: Request) -> HTTPResponse:
                 "bytes": size,
                 "pin": bool(person.pin),
                 "may_add_key": _may_add_key(request, person, private),
+                "way_back": way_back(request, person),
             }
         )
     daily = request.app.ctx.daily_backups
@@ -75,7 +79,9 @@ async def people(request: Request) -> HTTPResponse:
     }
     settings = request.settings
     server = {"trusts_a_network": bool(settings.trust_network), "searches_the_web": bool(settings.search_url)}
-    return json_reply({"people": listed, "backup": backup, **server})
+    own_key = request.caller.key.name
+    undo_expiry = invocation.command(settings, "key", "set", own_key, "--expires", "never")
+    return json_reply({"people": listed, "backup": backup, "undo_expiry": undo_expiry, **server})
 
 
 async def change_person(request: Request, person: str) -> HTTPResponse:
@@ -118,7 +124,7 @@ async def add_key(request: Request) -> HTTPResponse:
             message = (
                 f"A key for {person.name} would open their chats and settings, so an admin cannot make one "
                 "here. They can add a device themselves, in Settings. If they have lost every key, run "
-                "`key add NAME --person PERSON` on the server."
+                f"this on the server: {way_back(request, person)}"
             )
             raise HearthError(message, status=403, code="private_chats")
     if not person and any(folded(other.name) == folded(name) for other in key_cache.people.values()):
@@ -126,8 +132,13 @@ async def add_key(request: Request) -> HTTPResponse:
         raise HearthError(message, status=409, param="name")
     check_name(name, "key" if person else "person")
     fields: dict[str, Any] = {"admin": body.admin, "maker": request.caller.key.hash}
-    new = await key_cache.change(KeyStore(database).add, name, person, numbered=True, **fields)
-    return json_reply(invitation(request, body, new))
+    store = KeyStore(database)
+    is_anothers = person and person.id != request.caller.person.id
+    unopened = keys_of(request, person.id) if person and is_anothers else []
+    new = await key_cache.change(store.add, name, person, numbered=True, link_only=body.link_only, **fields)
+    for key in unopened:  # Or the admin could keep one link, and hand over the other.
+        await key_cache.change(store.revoke, key.name)
+    return json_reply(await invitation(request, body, new))
 
 
 async def change_key(request: Request, name: str) -> HTTPResponse:
@@ -163,7 +174,7 @@ async def models(request: Request) -> HTTPResponse:
             "models": [row | {"notices": notices[row["name"]]} for row in request.all_models.rows()],
             "used": memory.used,
             "limits": limits,
-            "unfinished": await in_own_thread(downloads.unfinished_bytes),
+            "unfinished": await in_own_thread(downloads.unfinished_bytes, store_in(machine.cache_home())),
         }
     )
 
@@ -182,7 +193,7 @@ async def unload(request: Request) -> HTTPResponse:
 
 
 async def discard_downloads(_: Request) -> HTTPResponse:
-    await in_own_thread(downloads.discard_unfinished)
+    await in_own_thread(downloads.discard_unfinished, store_in(machine.cache_home()))
     return json_reply({})
 
 
@@ -256,8 +267,9 @@ async def work(request: Request) -> HTTPResponse:
 
 def _may_add_key(request: Request, person: Person, private: set[str]) -> bool:
     """An admin may not make a key that would open another person's text, stored already or yet to come."""
-    keys = request.app.ctx.key_cache.keys.values()
-    in_use = person.id in private or any(key.person == person.id and not key.revoked for key in keys)
+    key_cache = request.app.ctx.key_cache
+    keys = [key for key in key_cache.keys.values() if key.person == person.id and not key.revoked]
+    in_use = person.id in private or any(map(key_cache.is_claimed, keys))
     return person.id == request.caller.person.id or not in_use
 
 

@@ -16,6 +16,7 @@ from hearthd.errors import HearthError, not_found
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import Frames, event, json_reply, write_stream
 from hearthd.serving.chats.answer import Answer
+from hearthd.serving.chats.files import check
 from hearthd.serving.chats.prompt import Ask, Draft
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
 from hearthd.store.chat_parts import Chat, Id, StoredMessage
@@ -173,6 +174,15 @@ async def add_file(request: Request, chat: str) -> HTTPResponse:
         storage.store.add_file, chat, name, request.body, picture=attachment.is_picture
     )
     return json_reply(file.model_dump())
+
+
+async def check_file(request: Request, chat: str, file: str) -> HTTPResponse:
+    """Reads an uploaded file, so that the page can say what is wrong with it before it is sent."""
+    storage = _open(request, chat)
+    model = request.allowed_models.choose(read_object(request).get("model"), "chat")
+    (stored_file,) = await asyncio.to_thread(storage.store.files, chat, [file])
+    await request.work.reserve_memory(stored_file.size)
+    return json_reply({"unread": await check(request.app.ctx.documents, storage, model, stored_file)})
 
 
 async def read_file(request: Request, chat: str, file: str) -> HTTPResponse:

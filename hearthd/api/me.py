@@ -9,10 +9,11 @@ from sanic import HTTPResponse
 
 from hearthd import limits
 from hearthd.api.context import Request
-from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of
+from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of, way_back
 from hearthd.errors import HearthError
 from hearthd.http.body import read_object, validate
 from hearthd.http.stream import json_reply
+from hearthd.serving.chats.prompt import takes_own_prompt
 from hearthd.serving.chats.storage import stored_chats
 from hearthd.store.keys import KeyStore
 from hearthd.store.people import SHARED, PeopleStore, Preferences
@@ -41,9 +42,10 @@ async def describe(request: Request) -> HTTPResponse:
             "name": caller.person.name,
             "key": None if caller.by_address else caller.key.name,
             "admin": caller.key.admin and not caller.by_address,
+            "last_admin": _way_back_of_last_admin(request),
             "keys": [describe_key(request, key) for key in keys_of(request, caller.person.id)],
             "preferences": Preferences.model_validate(saved).model_dump(),
-            "fixed_system_prompt": bool(rules.system_prompt),
+            "fixed_system_prompt": not _has_own_prompt(request),
             "storage": {"used": used, "limit": 0 if caller.by_address else rules.storage},
             "url": request.app.ctx.url,
             "https_port": request.app.ctx.https_port,
@@ -64,6 +66,28 @@ async def describe(request: Request) -> HTTPResponse:
             ],
         }
     )
+
+
+def _way_back_of_last_admin(request: Request) -> str | None:
+    """If no other key opens the owner's view, the command that would make one."""
+    caller = request.caller
+    key_cache = request.app.ctx.key_cache
+    if caller.by_address or not caller.key.admin:
+        return None
+    for key in key_cache.keys.values():
+        works = not key.revoked and not key.expired and key_cache.is_claimed(key)
+        if works and key.admin and key.hash != caller.key.hash:
+            return None
+    return way_back(request, caller.person, admin=True)
+
+
+def _has_own_prompt(request: Request) -> bool:
+    """Whether About you is given to any model that the person may use."""
+    person = request.caller.person
+    models = [model for model in request.allowed_models.in_order() if model.kind == "chat"]
+    if not models:
+        return not person.rules.system_prompt
+    return any(takes_own_prompt(person, model) for model in models)
 
 
 async def change_preferences(request: Request) -> HTTPResponse:
@@ -100,9 +124,9 @@ async def add_device(request: Request) -> HTTPResponse:
     }
     store = KeyStore(request.app.ctx.database)
     new = await request.app.ctx.key_cache.change(
-        store.add, body.name.strip(), person, numbered=True, **inherited
+        store.add, body.name.strip(), person, numbered=True, link_only=body.link_only, **inherited
     )
-    return json_reply(invitation(request, body, new))
+    return json_reply(await invitation(request, body, new))
 
 
 async def revoke_device(request: Request, name: str) -> HTTPResponse:

@@ -17,6 +17,7 @@ from hearthd.api import (
     page,
     pins,
     rerank,
+    sign_ins,
     status,
     vector_stores,
 )
@@ -43,6 +44,8 @@ def is_public(request: Request) -> bool:
     """The only requests that need no key."""
     if request.method in ("GET", "HEAD"):
         return request.path in ("/", "/health") or request.path.startswith("/web/")
+    if request.method == "POST":
+        return request.path in ("/sign-in", "/sign-out")  # Each has a secret of its own in its body.
     return request.method == "OPTIONS"
 
 
@@ -151,12 +154,18 @@ def add_routes(app: App) -> None:
     add("POST /chats/<chat>/files", chats.add_file)
     add("GET /chats/<chat>/files/<file>", chats.read_file)
     add("DELETE /chats/<chat>/files/<file>", chats.drop_file)
+    add("POST /chats/<chat>/files/<file>/check", chats.check_file, "tokenizer")
     add("GET /chats/<chat>/speech/<message>", _speech("page:read_aloud"), "voice")
     add("POST /voice/load", _speech("page:load"), "voice")
     add("POST /voice/transcript", _speech("page:transcript"), "voice")
     add("POST /markdown", page.markdown)
 
     # The page's person, and their libraries.
+    add("POST /sign-in", sign_ins.sign_in)
+    add("POST /sign-out", sign_ins.sign_out)
+    add("POST /me/invitation", sign_ins.invite_own_browser)
+    add("POST /me/handover", sign_ins.leave_draft)
+    add("DELETE /me/handover", sign_ins.take_draft)
     add("GET /me", me.describe)
     add("PATCH /me/preferences", me.change_preferences)
     add("POST /me/keys", me.add_device)

@@ -5,6 +5,7 @@ import contextlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import Any
 
 from hearthd.api.stored_responses import ResponseStore
 from hearthd.hosting.host import ModelHost
@@ -28,7 +29,6 @@ from hearthd.serving.sources import SourceFinder
 from hearthd.store.database import Database
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.ledger import Ledger
-from hearthd.store.libraries import Library
 from hearthd.store.people import PeopleStore
 from hearthd.store.watcher import DatabaseWatcher
 from settings import Settings
@@ -52,6 +52,7 @@ class Session:
 
     chats: LiveChats
     pin_tries: PinTries = field(default_factory=PinTries)
+    handover: dict[str, Any] | None = None  # The draft of a browser that is on its way to HTTPS.
     kobold: defaultdict[str, KoboldHistory] = field(default_factory=lambda: defaultdict(KoboldHistory))
 
 
@@ -90,8 +91,9 @@ class Services(SimpleNamespace):
 
         self.key_cache.on_keys_changed = self.admission.abort_ended_keys
         self.key_cache.on_person_removed = self._forget_person
-        self.key_cache.on_person_changed = self._tell_devices
-        self.libraries.on_changed = self._tell_of_library
+        self.key_cache.on_household_changed = self._tell_pages
+        self.libraries.on_changed = self._tell_pages
+        self.lifecycle.on_models_changed = self._tell_pages
 
     async def end_answers(self) -> None:
         """Stops all answers, and waits for the engines to end them. A large model's step may take a while."""
@@ -119,10 +121,7 @@ class Services(SimpleNamespace):
             self._forgetting.add(task)  # asyncio holds a task only weakly.
             task.add_done_callback(self._forgetting.remove)
 
-    def _tell_devices(self, person_id: str) -> None:
-        if session := self.sessions.get(person_id):
+    def _tell_pages(self) -> None:
+        """Each open page then asks again who its person is, and what they may use."""
+        for session in self.sessions.values():
             session.chats.announce("me")
-
-    def _tell_of_library(self, library: Library) -> None:
-        for person_id in filter(library.is_open_to, self.sessions):
-            self._tell_devices(person_id)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,17 @@ def program() -> str:
     if not name.startswith("hearthd"):
         return "python app.py"
     return f"uv run {name}" if "UV" in os.environ else f"python {name}"
+
+
+def command(settings: Settings, *words: str) -> str:
+    """A command for this server's state, which runs as it stands from any folder."""
+    if service := os.environ.get("INVOKED_AS"):
+        return f"{service} {shlex.join(words)}"
+    app = Path(__file__).resolve().parents[2] / "app.py"
+    # The one-file build has no app.py of its own, and is started as it was this time.
+    script = app if app.is_file() and program() == "python app.py" else Path(sys.argv[0]).resolve()
+    start = ["uv", "run"] if program().startswith("uv ") else [sys.executable]
+    return shlex.join([*start, str(script), *words, "--state-dir", str(settings.state_dir.absolute())])
 
 
 def install_hint() -> str:

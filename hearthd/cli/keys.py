@@ -9,10 +9,11 @@ from hearthd.cli import invocation, rule_flags
 from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
-from hearthd.store.keys import Key, KeyStore, made_by
+from hearthd.store.keys import Key, KeyStore, NewKey, made_by
 from hearthd.store.names import folded
 from hearthd.store.people import PeopleStore
 from hearthd.store.rules import KeyRules
+from hearthd.store.sign_ins import INVITATION_DAYS, SignInStore, link_to
 from hearthd.store.usage import read_usage, totals
 
 
@@ -25,7 +26,7 @@ def add(database: Database, args: argparse.Namespace, url: str) -> None:
     given = {"admin": False} | rule_flags.given(args, KeyRules)
     warning = _if_new(database, args.person)
     key = KeyStore(database).add(args.name, args.person, **given)
-    link = chat_link(url, key.secret)
+    link = _link(database, url, key)
     person = key.person.name
     if args.json:
         fields = {
@@ -40,7 +41,8 @@ def add(database: Database, args: argparse.Namespace, url: str) -> None:
     import segno
 
     whose = args.name if person == args.name else f"{args.name}, which belongs to {person}"
-    print(f"The key for {whose}, shown only this once:\n\n  {key.secret}\n\nChat link:\n\n  {link}\n")
+    print(f"The key for {whose}, for apps, shown only this once:\n\n  {key.secret}\n")
+    print(f"A link that signs one browser in, within {INVITATION_DAYS} days:\n\n  {link}\n")
     if warning:
         print(f"{warning}\n")
     if given["admin"]:
@@ -122,24 +124,23 @@ def add_days_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def chat_link(url: str, secret: str) -> str:
-    # Browsers do not send a fragment, so the key stays out of proxies' logs.
-    return f"{url}/#key={secret}"
+def _link(database: Database, url: str, key: NewKey) -> str:
+    return link_to(url, SignInStore(database).invite(key.hash))
 
 
-def welcome(url: str, secret: str) -> str:
+def welcome(database: Database, url: str, key: NewKey) -> str:
     return f"""
 Your first API key, shown only this once:
 
-  {secret}
+  {key.secret}
 
-Chat in a browser:
+Chat in a browser. This link works once, and the page takes the key too:
 
-  {chat_link(url, secret)}
+  {_link(database, url, key)}
 
 Or, once the model has loaded:
 
-  curl {url}/v1/chat/completions -H 'Authorization: Bearer {secret}' \
+  curl {url}/v1/chat/completions -H 'Authorization: Bearer {key.secret}' \
 -d '{{"messages": [{{"role": "user", "content": "Hello"}}]}}'
 """
 

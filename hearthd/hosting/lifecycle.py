@@ -35,6 +35,7 @@ class Lifecycle:
         self.host = host
         self._settings = host.settings
         self.failure: str | None = None
+        self.on_models_changed: Callable[[], None] = lambda: None
         self._started_at = time.time()
         self._database = database
         self._status_file = StatusFile(host.settings.state_dir)
@@ -162,6 +163,7 @@ class Lifecycle:
         saved = await in_own_thread(catalog.read, self._database)
         if saved != self._saved:
             await self._serve(saved)
+            self.on_models_changed()
             await self._tend()
 
     async def _tend(self) -> None:

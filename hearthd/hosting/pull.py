@@ -58,18 +58,16 @@ class Pull:
         file, _ = catalog.locate(self._source, settings.state_dir, self._report)
         source = self._damaged.entry.source if self._damaged else self._name
         entry = catalog.renamed(Entry(file, source), self._name)
-        self._report(Loading("Checking that it runs here"))
-        catalog_edit.add(settings, entry, others, limits, self._source.repo, self._keep_going)
+        # From here on the model is added even if nobody waits, or its files would take room unseen.
+        self._reports.append(Loading("Checking that it runs here"))
+        catalog_edit.add(settings, entry, others, limits, self._source.repo, self._host.check_running)
 
     def _report(self, loading: Loading) -> None:
-        self._keep_going()
+        self._host.check_running()
+        if self._abandoned:
+            raise HearthError("The download was stopped.")
         last = self._reports[-1]
         if (loading.stage, loading.size) == (last.stage, last.size):
             self._reports[-1] = loading
         else:
             self._reports.append(loading)
-
-    def _keep_going(self) -> None:
-        self._host.check_running()
-        if self._abandoned:
-            raise HearthError("The download was stopped.")

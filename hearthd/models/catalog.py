@@ -12,6 +12,7 @@ from typing import Any, Self
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import names, other_stores
+from hearthd.models.fetch import downloads
 from hearthd.models.files import ProgressCallback, relocated
 from hearthd.models.find import (
     DEFAULT,
@@ -149,7 +150,10 @@ def locate(
                 error.message += other_stores.NOT_IN_OLLAMA
             raise
         file = find(progress)
-    return with_side_files(file, hub_repository(spec), machine.cache_home(), progress), {}
+    repo = hub_repository(spec)
+    file = with_side_files(file, repo, machine.cache_home(), progress)
+    downloads.finish(store_in(machine.cache_home()), repo)
+    return file, {}
 
 
 def _looks_like_ollama_name(spec: str) -> bool:

@@ -23,16 +23,17 @@ from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import MemoryLimits
 from hearthd.store.catalog import SavedCatalog, SavedDefault, SavedModel
 from hearthd.store.database import Database
-from hearthd.store.names import folded
+from hearthd.store.names import folded, marks_as_letters
 from settings import Settings
 
-_NAME = re.compile(r"\w[\w.:/+@()\[\] -]{0,199}")
+_NAME = re.compile(r"\w[\w.:/+@()\[\] '’&!?#\u200c\u200d–-]{0,199}")
 
 
 def check_name(name: str) -> str:
-    if not _NAME.fullmatch(name) or name != name.strip():
+    if not _NAME.fullmatch(marks_as_letters(name)) or name != name.strip():
         raise HearthError(
-            f"{name!r} cannot name a model. Use letters, digits, spaces and . : / + @ - _", param="name"
+            f"{name!r} cannot name a model. Use letters, digits, spaces and . : / + @ ' & ! ? # - _",
+            param="name",
         )
     return name.removesuffix(":latest")
 

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from datetime import datetime
 
 from hearthd import limits
-from hearthd.errors import HearthError, busy, too_many
+from hearthd.errors import HearthError, busy, signed_out, too_many
 from hearthd.hosting.host import ModelHost
 from hearthd.ops.heap import Collector
 from hearthd.serving.caller import AllowedModels, Caller
@@ -67,6 +67,11 @@ class Admission:
             key = self._key_cache.keys.get(work.caller.key.hash)
             if not key or key.revoked or key.expired or key.person != work.caller.person.id:
                 work.abort(self._key_cache.refusal_of(key))
+                continue
+            # An answer belongs to the server, and outlasts the sign-in that asked for it. A stream does not.
+            sign_in = work.caller.sign_in
+            if work.purpose == "watch" and sign_in and sign_in.hash not in self._key_cache.sign_ins:
+                work.abort(signed_out())
 
     def _count_request(self, work: Work) -> None:
         for account in work.accounts:

@@ -50,6 +50,13 @@ async def with_documents_read(
     )
 
 
+def unread_parts(document: Document, model: Model) -> list[str]:
+    """What a reader of the file would see and this model will not get."""
+    if document.scans and not model.sees:
+        return [f"{document.scans} of its pages, which are scans"]
+    return [] if document.characters or document.scans else ["all of it, since it holds no text"]
+
+
 class _Expander:
     """Replaces placeholders with files' text, newest first, and counts down what the request may hold."""
 

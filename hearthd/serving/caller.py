@@ -8,6 +8,7 @@ from hearthd.hosting.model import Model
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import Key
 from hearthd.store.people import Person
+from hearthd.store.sign_ins import SignIn
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Caller:
     # Trusted without a key. An address is not an identity, so such a caller gets no stored chats.
     by_address: bool = False
     locked: bool = False  # Their PIN is needed for this request, and has not been given.
+    sign_in: SignIn | None = None  # If a browser sent that in place of the key.
 
     def require_key(self) -> None:
         if self.by_address:
@@ -46,7 +48,12 @@ class AllowedModels:
         self._names = person.rules.models
 
     def allows(self, model: Model) -> bool:
-        return not self._names or any(self._host.named(name) is model for name in self._names)
+        """Whoever may chat can also speak and search, unless the rule names models for that too."""
+        named = [self._host.named(name) for name in self._names]
+        if not named or model in named:
+            return True
+        named_kinds = {other.kind for other in named if other}
+        return "chat" in named_kinds and model.kind not in named_kinds
 
     def in_order(self) -> list[Model]:
         return list(filter(self.allows, self._host.in_order()))

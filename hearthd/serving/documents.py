@@ -6,12 +6,13 @@ from pathlib import Path
 
 from cachetools import LRUCache
 
-from hearthd.errors import shutting_down
+from hearthd.errors import HearthError, shutting_down
 from hearthd.helper import Helper, HelperEndedError
-from hearthd.protocol.attachments import Document, is_recording
+from hearthd.protocol.attachments import Attachment, Document, is_recording
 from hearthd.serving.work import Work
 
 _IDLE_SECONDS = 5
+_CHECKED_PIXELS = 64 * 64
 _REMEMBERED_CHARACTERS = 4 << 20
 _ENTRY_CHARACTERS = 4096  # Added to each document's size, so that empty documents count too.
 
@@ -47,6 +48,15 @@ class DocumentReader:
         if remember and not was_forgotten and _size_of(document) <= self._known.maxsize:
             self._known[key] = document
         return document
+
+    async def check_picture(self, work: Work, picture: Attachment) -> None:
+        """Raises if it cannot be decoded."""
+        from hearthd.documents import decoder
+
+        try:
+            await self._decoder_of(work.caller.person.id).run(decoder.read_picture, picture, _CHECKED_PIXELS)
+        except HelperEndedError:
+            raise HearthError(picture.sentence(decoder.CRASHED), code="invalid_attachment") from None
 
     async def forget(self, person: str) -> None:
         for key in [key for key in self._known if key[0] == person]:

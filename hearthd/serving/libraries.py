@@ -29,7 +29,7 @@ class Libraries:
         self, database: Database, watcher: DatabaseWatcher, host: ModelHost, admission: Admission
     ) -> None:
         self.store = LibraryStore(database)
-        self.on_changed: Callable[[Library], None] = lambda _: None
+        self.on_changed: Callable[[], None] = lambda: None
         self._host = host
         self._admission = admission
         self._follower = watcher.follow("libraries", self._reread)
@@ -97,13 +97,11 @@ class Libraries:
             every = await asyncio.to_thread(self.store.every)
             if every == self._every or self._host.stopping:
                 return
-            changed = set(every) ^ set(self._every or ())
             self._every = every
             if self._indexing:  # First, or it might write to an index that has just been removed.
                 await self._indexing.close()
             self._indexing = self._start_indexing(every) if every else None
-            for library in changed:
-                self.on_changed(library)
+            self.on_changed()
             await asyncio.to_thread(self.store.sweep)
 
     def files_changed(self) -> None:

@@ -88,6 +88,7 @@ def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
             if not (schema.version_of(db) and is_database(copy)):
                 raise HearthError(f"{name} is no backup of hearthd. Nothing was changed.")
             schema.migrate(db)
+            db.execute("DELETE FROM sign_ins WHERE expires NOT NULL")  # These links may have been used since.
             _merge_catalogs(db, _present_catalog(database))
             db.commit()
             let_shrink(db)
@@ -98,6 +99,7 @@ def restore(database: Database, source: BinaryIO, name: str) -> Path | None:
             with filling(copy) as db:
                 _keep_revocations(old, db)
                 _keep_restrictions(old, db)
+                _keep_sign_ins(old, db)
             return replace_with(copy, database, old, "damaged" if _fault(old) else "before-restore")
 
 
@@ -173,11 +175,24 @@ def _keep_revocations(present: sqlite3.Connection, restored: sqlite3.Connection)
                 (key_hash, created),
             )
     with suppress(sqlite3.Error):
-        identity = "SELECT value FROM identity"
-        if present.execute(identity).fetchone() == restored.execute(identity).fetchone():
+        if _is_backup_of(present, restored):
             # Release 1.2 forgot a revoked key when a later one took its name.
             later_keys = present.execute("SELECT name, created FROM keys").fetchall()
             restored.executemany("UPDATE keys SET revoked = 1 WHERE name = ? AND created < ?", later_keys)
+
+
+def _keep_sign_ins(present: sqlite3.Connection, restored: sqlite3.Connection) -> None:
+    """A restore signs no browser in or out."""
+    with suppress(sqlite3.Error):
+        if _is_backup_of(present, restored):
+            rows = present.execute("SELECT * FROM sign_ins").fetchall()
+            restored.execute("DELETE FROM sign_ins")
+            _insert(restored, {"sign_ins": rows})
+
+
+def _is_backup_of(present: sqlite3.Connection, restored: sqlite3.Connection) -> bool:
+    identity = "SELECT value FROM identity"
+    return bool(present.execute(identity).fetchone() == restored.execute(identity).fetchone())
 
 
 def _keep_restrictions(present: sqlite3.Connection, restored: sqlite3.Connection) -> None:

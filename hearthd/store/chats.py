@@ -114,7 +114,7 @@ class ChatStore:
                 stored.updated = max(stored.updated, incoming.updated)
                 if incoming.leaf in stored.messages and not stored.leaf:
                     stored.leaf = incoming.leaf
-                else:
+                elif gained not in stored.path(stored.leaf):  # Or the turns after it would go out of sight.
                     stored.leaf = gained.id
                 self._describe(db, number, stored, stored.messages.values())
             return gained is not None
@@ -141,7 +141,9 @@ class ChatStore:
                 library.id for library in read_libraries(db) if library.is_open_to(other._person)
             }
         branch = [message.for_another(open_libraries) for message in original.path(original.leaf)]
-        copy = hashlib.sha256(f"{self._person} {chat} {original.leaf}".encode()).hexdigest()[:32]
+        # An answer that has been carried on makes a new copy, since the other may have replied to the first.
+        version = f"{self._person} {chat} {original.leaf} {len(branch[-1].content)}"
+        copy = hashlib.sha256(version.encode()).hexdigest()[:32]
         title = f"{original.title[:120]} ({note})"
         files = [file for message in branch for file in message.files]
         messages = {message.id: message for message in branch}

@@ -12,6 +12,7 @@ from hearthd.store.database import Database
 from hearthd.store.keys import Key, hash_key, read_keys
 from hearthd.store.ledger import Ledger
 from hearthd.store.people import SHARED, Person, read_people
+from hearthd.store.sign_ins import SignIn, read_sign_ins
 from hearthd.store.watcher import DatabaseWatcher
 
 P = ParamSpec("P")
@@ -28,17 +29,28 @@ class KeyCache:
         self._fixed = [Key(SHARED, hash_key(api_key), person=SHARED)] if api_key else []
         self._follower = watcher.follow("keys", self._reread)
         self._next_expiry: asyncio.TimerHandle | None = None
-        self.keys, self.people = self._read()
+        self.keys, self.people, self.sign_ins = self._read()  # By hash, by id and by hash.
         self.on_keys_changed: Callable[[], object] = lambda: None  # Also called when a key expires.
         self.on_person_removed: Callable[[str], object] = lambda person: None
-        self.on_person_changed: Callable[[str], object] = lambda person: None  # Their name, rules or PIN.
+        self.on_household_changed: Callable[[], object] = lambda: None  # Any person, key or sign-in.
 
     def find(self, secret: str) -> Key | None:
-        """Finds a key by its secret or its browsers' secret. Timing a hash lookup reveals no key."""
+        """Finds a key by its secret, a sign-in's or its stand-in's. Timing a hash lookup reveals no key."""
+        if sign_in := self.find_sign_in(secret):
+            return self.keys.get(sign_in.key)
         hashed = hash_key(secret)
         return self.keys.get(hashed) or next(
             (key for key in self.keys.values() if key.browser == hashed), None
         )
+
+    def find_sign_in(self, secret: str) -> SignIn | None:
+        sign_in = self.sign_ins.get(hash_key(secret))
+        return None if not sign_in or sign_in.is_invitation else sign_in
+
+    def is_claimed(self, key: Key) -> bool:
+        """False while the key's only link has not been opened, so that nobody can use the key."""
+        sign_ins = (sign_in for sign_in in self.sign_ins.values() if not sign_in.is_invitation)
+        return key.has_secret or any(sign_in.key == key.hash for sign_in in sign_ins)
 
     def person_of(self, key: Key) -> Person:
         """A trusted address has no entry, and so no rules."""
@@ -60,17 +72,16 @@ class KeyCache:
         await self._follower.reload()
 
     async def _reread(self) -> None:
-        keys, people = await asyncio.to_thread(self._read)
+        household = await asyncio.to_thread(self._read)
         self._ledger.catch_up(await asyncio.to_thread(self._ledger.read_today))
+        has_changed = household != (self.keys, self.people, self.sign_ins)
         earlier_people = self.people
-        self.keys = keys
-        self.people = people
+        self.keys, self.people, self.sign_ins = household
         self._announce_keys()
-        for person_id, earlier in earlier_people.items():
-            if person_id not in people:
-                self.on_person_removed(person_id)
-            elif people[person_id] != earlier:
-                self.on_person_changed(person_id)
+        for person_id in earlier_people.keys() - self.people.keys():
+            self.on_person_removed(person_id)
+        if has_changed:
+            self.on_household_changed()
 
     def _announce_keys(self) -> None:
         """Calls `on_keys_changed` at once, and again when the next key expires."""
@@ -96,9 +107,10 @@ class KeyCache:
         message = f"{cause}. Ask the server's owner for a new one."
         return HearthError(message, status=401, code="invalid_api_key", fields=fields)
 
-    def _read(self) -> tuple[dict[str, Key], dict[str, Person]]:
+    def _read(self) -> tuple[dict[str, Key], dict[str, Person], dict[str, SignIn]]:
         with self._database.reading() as db:
             valid = ("", *(key.hash for key in self._fixed))
             stored = [key if key.api_key in valid else replace(key, revoked=True) for key in read_keys(db)]
             keys = {key.hash: key for key in [*self._fixed, *stored]}
-            return keys, {person.id: person for person in read_people(db)}
+            people = {person.id: person for person in read_people(db)}
+            return keys, people, {sign_in.hash: sign_in for sign_in in read_sign_ins(db)}

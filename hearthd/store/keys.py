@@ -14,6 +14,8 @@ from hearthd.store.database import Database
 from hearthd.store.names import check_name
 from hearthd.store.people import Person
 
+_NO_SECRET = "link-"  # Begins the `hash` of a key that only a link opens. No secret has such a hash.
+
 
 @dataclass(frozen=True)
 class Key:
@@ -36,11 +38,16 @@ class Key:
     def expired(self) -> bool:
         return self.expires is not None and self.expires <= time.time()
 
+    @property
+    def has_secret(self) -> bool:
+        return not self.hash.startswith(_NO_SECRET)
+
 
 @dataclass(frozen=True)
 class NewKey:
     name: str
-    secret: str  # Only its hash is stored, so it cannot be shown again.
+    secret: str  # Only its hash is stored, so it cannot be shown again. Empty if only a link opens the key.
+    hash: str
     person: Person
 
 
@@ -70,6 +77,18 @@ def made_by(maker: Key, keys: Collection[Key]) -> list[str]:
     return names
 
 
+def change_key(
+    db: sqlite3.Connection, name: str, changes: Mapping[str, Any], person: str | None = None
+) -> None:
+    key = next((key for key in read_keys(db) if key.name == name and not key.revoked), None)
+    if not key:
+        raise HearthError(f"there is no key named {name[:80]!r}. `key list` shows the names.", status=404)
+    moved = replace(key, person=_person(db, person).id, api_key="") if person else key
+    row = astuple(replace(moved, **changes))
+    db.execute(f"REPLACE INTO keys VALUES ({', '.join('?' * len(row))})", row)
+    people.drop_if_bare(db, key.person)
+
+
 class KeyStore:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -84,14 +103,21 @@ class KeyStore:
             return not db.execute("SELECT 1 FROM keys UNION ALL SELECT 1 FROM usage LIMIT 1").fetchone()
 
     def add(
-        self, name: str, person: Person | str | None = None, *, numbered: bool = False, **rules: Any
+        self,
+        name: str,
+        person: Person | str | None = None,
+        *,
+        numbered: bool = False,
+        link_only: bool = False,
+        **rules: Any,
     ) -> NewKey:
         """`person` is the key's holder, or the holder's name. Without it, the key gets a new person.
 
         With `numbered`, a taken name gets a number.
         """
         check_name(name, "key")
-        secret = "hd-" + secrets.token_hex(24)
+        secret = "" if link_only else "hd-" + secrets.token_hex(24)
+        key_hash = hash_key(secret) if secret else _NO_SECRET + secrets.token_hex(24)
         with self._database.writing() as db:
             # A revoked key gives up its name, but stays on record so that no restore can bring it back.
             db.execute("UPDATE keys SET name = hash WHERE name = ? AND revoked", (name,))
@@ -100,21 +126,13 @@ class KeyStore:
                 message = f"there is already a key named {name!r}. Revoke it, or pick another name."
                 raise HearthError(message, status=409)
             holder = _person(db, person or people.free_name(db, "people", name), new=not person)
-            row = astuple(Key(free_name, hash_key(secret), time.time(), person=holder.id, **rules))
+            row = astuple(Key(free_name, key_hash, time.time(), person=holder.id, **rules))
             db.execute(f"INSERT INTO keys VALUES ({', '.join('?' * len(row))})", row)
-        return NewKey(free_name, secret, holder)
+        return NewKey(free_name, secret, key_hash, holder)
 
     def change(self, name: str, changes: Mapping[str, Any], person: str | None = None) -> None:
         with self._database.removing() as db:  # A key must be revocable on a full disk.
-            key = next((key for key in read_keys(db) if key.name == name and not key.revoked), None)
-            if not key:
-                raise HearthError(
-                    f"there is no key named {name[:80]!r}. `key list` shows the names.", status=404
-                )
-            moved = replace(key, person=_person(db, person).id, api_key="") if person else key
-            row = astuple(replace(moved, **changes))
-            db.execute(f"REPLACE INTO keys VALUES ({', '.join('?' * len(row))})", row)
-            people.drop_if_bare(db, key.person)
+            change_key(db, name, changes, person)
 
     def revoke(self, name: str) -> None:
         self.change(name, {"revoked": True})

@@ -5,15 +5,20 @@ import unicodedata
 
 from hearthd.errors import HearthError
 
-_NAME = re.compile(r"\w[\w .@'’\u200c\u200d-]{0,63}")  # Persian and Sinhala spell with those joiners.
+# Persian and Sinhala spell with the two joiners.
+_NAME = re.compile(r"\w[\w .@'’&+!?:#/\u200c\u200d–-]{0,63}")
+
+
+def marks_as_letters(name: str) -> str:
+    """For matching a name. Many scripts write their vowels as marks, which are not word characters."""
+    return "".join("a" if unicodedata.category(char).startswith("M") else char for char in name)
 
 
 def check_name(name: str, what: str) -> str:
-    # Many scripts write their vowels as marks, which \w does not match.
-    letters = "".join("a" if unicodedata.category(char).startswith("M") else char for char in name[:65])
-    if not _NAME.fullmatch(letters):
+    if not _NAME.fullmatch(marks_as_letters(name[:65])):
         raise HearthError(
-            f"{name[:80]!r} cannot name a {what}: use up to 64 letters, digits, spaces or . @ ' - _"
+            f"{name[:80]!r} cannot name a {what}: use up to 64 letters, digits, spaces or "
+            ". @ ' & + ! ? : # / - _"
         )
     return name
 

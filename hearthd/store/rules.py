@@ -10,21 +10,44 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from settings import Many, Size, seconds_in, unless
 
 NOTHING = "none"  # As a person's only model or span of hours, it allows none. An empty list allows all.
-_SPAN = re.compile(r"(\d{1,2})(?:[:.](\d\d))? ?[-–] ?(\d{1,2})(?:[:.](\d\d))?")
+_TIME = re.compile(r"(?P<hour>\d{1,2})(?:[:.h](?P<minute>\d\d)?)? ?(?:(?P<half>[ap])\.?m\.?)?")
+_BETWEEN = re.compile(r" ?[-–] ?| to ")
+_DAY = 24 * 60
 
 
 def _hours(text: str) -> str:
-    if text.lower() == NOTHING:
+    """A span of hours as it is stored, like 07:00-20:30."""
+    text = text.lower()
+    if text == NOTHING:
         return NOTHING
-    span = _SPAN.fullmatch(text)
-    if not span:
-        raise ValueError(f"{text[:40]!r} is not like 07:00-20:30")
-    start_hour, start_minute, end_hour, end_minute = (int(part or 0) for part in span.groups())
-    start = f"{start_hour:02}:{start_minute:02}"
-    end = f"{end_hour:02}:{end_minute:02}"
-    if max(start, end) > "24:00" or max(start_minute, end_minute) > 59 or start == end:
+    times = [_TIME.fullmatch(part) for part in _BETWEEN.split(text)]
+    start, end = times if len(times) == 2 else (None, None)
+    if not start or not end:
+        raise ValueError(f"{text[:40]!r} is not like 07:00-20:30 or 7am-8pm")
+    if not any(map(_is_of_24_hours, (start, end))) and not (start["half"] and end["half"]):
+        raise ValueError(f"{text!r} could be morning or afternoon. Write it like 4pm-7pm or 16:00-19:00")
+    minutes = [_minutes(start), _minutes(end)]
+    if max(minutes) > _DAY or minutes[0] == minutes[1]:
         raise ValueError(f"{text!r} needs two different times of day, like 07:00-20:30")
-    return f"{start}-{end}"
+    return "-".join(f"{minute // 60:02}:{minute % 60:02}" for minute in minutes)
+
+
+def _is_of_24_hours(time_of_day: re.Match[str]) -> bool:
+    """Whether it is plainly on the 24-hour clock, as 16, 04 and 11:00 are taken to be."""
+    hour = time_of_day["hour"]
+    has_four_digits = len(hour) == 2 and time_of_day["minute"]
+    return not time_of_day["half"] and bool(int(hour) > 12 or hour.startswith("0") or has_four_digits)
+
+
+def _minutes(time_of_day: re.Match[str]) -> int:
+    hour = int(time_of_day["hour"])
+    minute = int(time_of_day["minute"] or 0)
+    half = time_of_day["half"]
+    if minute > 59 or (half and not 1 <= hour <= 12):
+        raise ValueError(f"{time_of_day[0]!r} is no time of day. Write it like 07:00-20:30")
+    if half:
+        hour = hour % 12 + (12 if half == "p" else 0)
+    return 60 * hour + minute
 
 
 def _expiry(value: Any) -> Any:

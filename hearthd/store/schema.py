@@ -76,9 +76,23 @@ MIGRATIONS = (
             library TEXT NOT NULL, name TEXT NOT NULL, added REAL NOT NULL, data BLOB NOT NULL,
             PRIMARY KEY (library, name))""",
     ),
+    (
+        # A row that expires is an invitation. store/sign_ins.py explains the columns.
+        """CREATE TABLE sign_ins (
+            hash TEXT PRIMARY KEY, key TEXT NOT NULL, browser TEXT NOT NULL, expires REAL)""",
+    ),
 )
 VERSION = len(MIGRATIONS)
-HOUSEHOLD_TABLES = ("people", "former_people", "keys", "usage", "catalog", "identity", "libraries")
+HOUSEHOLD_TABLES = (
+    "people",
+    "former_people",
+    "keys",
+    "sign_ins",
+    "usage",
+    "catalog",
+    "identity",
+    "libraries",
+)
 CHAT_PARTS = ("messages", "files", "texts", "unsent", "words")  # Their `chat` is a number in `chats`.
 
 

@@ -1,15 +1,14 @@
 // The owner's view of the catalog: add, load and remove models, and the memory that they hold.
 
-import { call, events, lostConnection, request } from "./api.js";
-import { connection, refreshModels } from "./connection.js";
 import { ask, checkbox, confirm, field, listRow } from "./dialogs.js";
 import { button, el, iconButton, sizeInWords } from "./dom.js";
+import { lostConnection } from "./failures.js";
 
 const STATES = { ready: "loaded", stopped: "not loaded", starting: "loading", waiting: "waiting for room" };
 
 const thinks = ({ features }) => features.includes("thinking");
 
-async function add(refresh, again = "") {
+async function add(session, refresh, again = "") {
   const stage = el("small", { role: "status" });
   const bar = el("progress", { hidden: true });
   const abort = new AbortController();
@@ -19,17 +18,17 @@ async function add(refresh, again = "") {
     spellcheck: false,
     placeholder: "owner/name:Q4_K_M",
   });
-  await ask("Add a model", [name, bar, stage], "Download", async (fields) => {
+  await ask(session, "Add a model", [name, bar, stage], "Download", async (fields) => {
     stage.textContent = "Keep this open. A download that is cut short goes on from there next time.";
     let last;
     try {
-      const response = await request(
+      const response = await session.api.request(
         "POST",
         "/api/pull",
         { model: fields.model.value },
         { signal: abort.signal },
       );
-      for await (last of events(response)) {
+      for await (last of session.api.events(response)) {
         bar.hidden = !last.total;
         if (last.total) bar.value = last.completed / last.total;
         stage.textContent =
@@ -41,16 +40,15 @@ async function add(refresh, again = "") {
     if (last?.status !== "success") throw lostConnection();
   });
   abort.abort();
-  refreshModels();
   refresh();
 }
 
-function editAssistant(model, all, refresh) {
+function editAssistant(session, model, all, refresh) {
   const bases = all.filter(({ kind, problem }) => kind === "chat" && !problem);
   const choice = el("select", { name: "model" }, ...bases.map(({ name }) => el("option", {}, name)));
   const prompt = { rows: 5, required: true, placeholder: "You help with homework. Give hints, not answers." };
   const has = model?.options.libraries ?? [];
-  const names = new Set([...connection.me.libraries.map(({ name }) => name), ...has]);
+  const names = new Set([...session.me.libraries.map(({ name }) => name), ...has]);
   const boxes = [...names].map((name) =>
     checkbox(`Answers from ${name}`, "library", has.includes(name), name),
   );
@@ -71,7 +69,7 @@ function editAssistant(model, all, refresh) {
     !model && field("Its name", "name", "", { required: true, placeholder: "Homework helper" }),
     !model && el("label", {}, "Its model", choice),
     field("What it should do", "prompt", model?.options.system_prompt, prompt, "textarea"),
-    connection.models.some(thinks) && el("label", {}, "It thinks before it answers", thinking),
+    session.models.some(thinks) && el("label", {}, "It thinks before it answers", thinking),
     ...boxes,
     el(
       "small",
@@ -79,7 +77,7 @@ function editAssistant(model, all, refresh) {
       "Everyone can pick it, unless their rules name other models. Apps ask for it by its name.",
     ),
   ];
-  ask(model?.name ?? "New assistant", parts, "Save", async (fields) => {
+  ask(session, model?.name ?? "New assistant", parts, "Save", async (fields) => {
     const body = {
       name: model?.name ?? fields.name.value,
       model: fields.model?.value,
@@ -87,29 +85,29 @@ function editAssistant(model, all, refresh) {
       reasoning_effort: fields.reasoning_effort?.value,
       libraries: [...names].filter((_, at) => boxes[at].firstChild.checked),
     };
-    await call("POST", "/admin/assistants", body).then(refreshModels).then(refresh);
+    await session.api.call("POST", "/admin/assistants", body).then(refresh);
   });
 }
 
-async function remove(name, refresh) {
-  const { people } = await call("GET", "/admin/people").catch(() => ({ people: [] }));
+async function remove(session, name, refresh) {
+  const { people } = await session.api.call("GET", "/admin/people").catch(() => ({ people: [] }));
   const stranded = people.filter(({ rules }) => rules.models.join() === name).map((person) => person.name);
   const warning = stranded.length
     ? ` It is the only one that ${stranded.join(" and ")} may use. Change their rules too.`
     : "";
   const text = `What hearthd downloaded for it is deleted, unless another name uses it. Your own files are not.${warning}`;
-  confirm(`Remove ${name}?`, text, "Remove", () =>
-    call("DELETE", "/api/delete", { model: name }).then(refreshModels).then(refresh),
+  confirm(session, `Remove ${name}?`, text, "Remove", () =>
+    session.api.call("DELETE", "/api/delete", { model: name }).then(refresh),
   );
 }
 
-function row(model, refresh) {
+function row(session, model, refresh) {
   const { name, state } = model;
   const change = (verb) => async (event) => {
     event.target.disabled = true;
-    await call("POST", `/admin/models/${verb}`, { model: name }, { seconds: 600 }).catch((error) =>
-      confirm(name, error.message),
-    );
+    await session.api
+      .call("POST", `/admin/models/${verb}`, { model: name }, { seconds: 600 })
+      .catch((error) => confirm(session, name, error.message));
     refresh();
   };
   const memory = Object.entries(model.memory).map(([device, size]) => `${sizeInWords(size)} of ${device}`);
@@ -127,14 +125,14 @@ function row(model, refresh) {
     state === "ready"
       ? button("Unload", change("unload"))
       : state === "stopped" && button("Load", change("load")),
-    model.problem_code === "damaged_model" && button("Download again", () => add(refresh, name)),
+    model.problem_code === "damaged_model" && button("Download again", () => add(session, refresh, name)),
     model.options.system_prompt &&
-      iconButton("edit", `Edit ${name}`, () => editAssistant(model, [], refresh)),
-    iconButton("delete", `Remove ${name}`, () => remove(name, refresh)),
+      iconButton("edit", `Edit ${name}`, () => editAssistant(session, model, [], refresh)),
+    iconButton("delete", `Remove ${name}`, () => remove(session, name, refresh)),
   );
 }
 
-function draw(reply, refresh) {
+function draw(session, reply, refresh) {
   const meter = ([device, limit]) => {
     const used = reply.used[device] ?? 0;
     const text = `${device}: ${sizeInWords(used)} of ${sizeInWords(limit)} in use`;
@@ -144,19 +142,19 @@ function draw(reply, refresh) {
     el(
       "div",
       { className: "buttons" },
-      button("New assistant", () => editAssistant(null, reply.models, refresh)),
-      button("Add a model", () => add(refresh), "primary"),
+      button("New assistant", () => editAssistant(session, null, reply.models, refresh)),
+      button("Add a model", () => add(session, refresh), "primary"),
     ),
     ...Object.entries(reply.limits).map(meter),
     el(
       "ul",
       { className: "list" },
-      ...reply.models.map((model) => row(model, refresh)),
+      ...reply.models.map((model) => row(session, model, refresh)),
       reply.unfinished &&
         listRow(
           "Unfinished downloads",
           `${sizeInWords(reply.unfinished)}. Adding the model again goes on from there.`,
-          button("Discard", () => call("DELETE", "/admin/downloads").then(refresh, refresh)),
+          button("Discard", () => session.api.call("DELETE", "/admin/downloads").then(refresh, refresh)),
         ),
     ),
   ];

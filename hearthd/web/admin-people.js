@@ -1,10 +1,8 @@
 // The owner's view of people and their keys.
 
-import { call } from "./api.js";
-import { connection } from "./connection.js";
-import { ask, changedFields, checkbox, confirm, field, keysMadeBy, listRow } from "./dialogs.js";
+import { ask, changedFields, checkbox, command, confirm, field, keysMadeBy, listRow } from "./dialogs.js";
 import { button, counted, el, iconButton, sizeInWords } from "./dom.js";
-import { linkStart, showInvitation } from "./invitation.js";
+import { invite, suggestedName } from "./invitation.js";
 
 const LIMITS = {
   tokens_per_day: "Tokens a day",
@@ -24,14 +22,11 @@ const limitsInWords = (rules) =>
 
 const joined = (...parts) => parts.flat().filter(Boolean).join(" · ");
 // As 2030-01-31, in the household's time zone. The two hours allow for a change to or from summer time.
-const day = (seconds) =>
-  new Date((seconds + connection.me.utc_offset + (seconds % 900 ? 0 : 7200)) * 1000)
-    .toISOString()
-    .slice(0, 10);
-const wayBack = (name) => `On the server, this makes them a new link: key add NAME --person "${name}"`;
+const day = (session, seconds) =>
+  new Date((seconds + session.me.utc_offset + (seconds % 900 ? 0 : 7200)) * 1000).toISOString().slice(0, 10);
 
-function zoneWarning() {
-  const [{ timeZone }, offset] = [Intl.DateTimeFormat().resolvedOptions(), connection.me.utc_offset];
+function zoneWarning(session) {
+  const [{ timeZone }, offset] = [Intl.DateTimeFormat().resolvedOptions(), session.me.utc_offset];
   if (offset === undefined || offset === -60 * new Date().getTimezoneOffset()) return "";
   const clock = new Date(Date.now() + offset * 1000).toISOString().slice(11, 16);
   return `The server’s clock says ${clock}, and hours go by it. If this device is right, start the server with --time-zone ${timeZone}.`;
@@ -39,36 +34,16 @@ function zoneWarning() {
 
 const warning = (text) => text && el("p", { className: "problem" }, text);
 
-function addKey(person, refresh) {
-  const parts = [
-    field(
-      person ? "The device or app" : "Their name",
-      "given",
-      person ? `${person.name.replace(/[()]/g, "")} app` : "",
-      { required: true },
-    ),
-    checkbox("An admin, who can open this view", "admin", false),
-  ];
-  ask(
-    person ? `A key for ${person.name}` : "Add a person or an app",
-    parts,
-    "Make a QR code",
-    async (fields) => {
-      const body = {
-        name: fields.given.value,
-        person: person?.id,
-        admin: fields.admin.checked,
-        link: linkStart(),
-      };
-      showInvitation(await call("POST", "/admin/keys", body));
-      refresh();
-    },
-  );
+function addKey(session, person) {
+  const form = person
+    ? { title: `Add a device for ${person.name}`, label: "Its name", name: suggestedName(person.name) }
+    : { title: "Add a person or an app", label: "Their name", name: "" };
+  invite(session, { ...form, path: "/admin/keys", person: person?.id, offersAdmin: true });
 }
 
-async function editPerson({ id, name, rules, pin }, server, refresh) {
+async function editPerson(session, { id, name, rules, pin }, server, refresh) {
   const { trusts_a_network: trustsANetwork, searches_the_web: searchesTheWeb } = server;
-  const served = (await call("GET", "/admin/models").catch(() => ({ models: [] }))).models.map(
+  const served = (await session.api.call("GET", "/admin/models").catch(() => ({ models: [] }))).models.map(
     (model) => model.name,
   );
   const boxes = [...new Set([...served, ...rules.models])].map((each) =>
@@ -86,8 +61,8 @@ async function editPerson({ id, name, rules, pin }, server, refresh) {
       ...limitFields(rules),
       field("Room for chats", "storage", room, { placeholder: "No limit" }),
     ),
-    field("Hours", "hours", rules.hours.join(", "), { placeholder: "Any time, or like 07:00-20:30" }),
-    warning(zoneWarning()),
+    field("Hours", "hours", rules.hours.join(", "), { placeholder: "Any time, or like 7am-8:30pm" }),
+    warning(zoneWarning(session)),
     field(
       "Fixed system prompt",
       "system_prompt",
@@ -101,21 +76,21 @@ async function editPerson({ id, name, rules, pin }, server, refresh) {
     searchesTheWeb && checkbox("May search the web", "web_search", rules.web_search),
     pin && checkbox("Take off their PIN, which they have forgotten", "no_pin", false),
   ];
-  ask(`Rules for ${name}`, parts, "Save", async (fields) => {
+  ask(session, `Rules for ${name}`, parts, "Save", async (fields) => {
     const { no_pin: noPin, ...changes } = changedFields(fields);
     if ("models" in changes)
       changes.models = boxes
         .map((box) => box.firstChild)
         .filter((box) => box.checked)
         .map((box) => box.value);
-    await call("PATCH", `/admin/people/${encodeURIComponent(id)}`, changes);
-    if (noPin) await call("DELETE", `/admin/people/${encodeURIComponent(id)}/pin`);
+    await session.api.call("PATCH", `/admin/people/${encodeURIComponent(id)}`, changes);
+    if (noPin) await session.api.call("DELETE", `/admin/people/${encodeURIComponent(id)}/pin`);
     refresh();
   });
 }
 
-function keyRow(key, person, refresh) {
-  const own = key.name === connection.me.key;
+function keyRow(session, key, person, server, refresh) {
+  const own = key.name === session.me.key;
   const path = `/admin/keys/${encodeURIComponent(key.name)}`;
   const edit = () => {
     const parts = [
@@ -123,29 +98,34 @@ function keyRow(key, person, refresh) {
         "div",
         { className: "pair" },
         ...limitFields(key),
-        field("Expires", "expires", key.expires && day(key.expires), { type: "date" }),
+        field("Expires", "expires", key.expires && day(session, key.expires), { type: "date" }),
       ),
       checkbox("Background: it yields to people who are waiting", "background", key.background),
       checkbox("An admin’s key", "admin", key.admin),
     ];
-    ask(`Limits of the key ${key.name}`, parts, "Save", async (fields) => {
+    ask(session, `Limits of the key ${key.name}`, parts, "Save", async (fields) => {
       const changes = changedFields(fields);
-      const text = `You are using this key. From that day on, only the server can let you in again: key set "${key.name}" --expires never`;
-      if (own && changes.expires && !(await confirm("Lock yourself out?", text, "Go on")))
+      const text = "You are using this key. From that day on, only this command on the server lets you in:";
+      const warned = [el("p", {}, text), command(server.undo_expiry)];
+      if (own && changes.expires && !(await ask(session, "Lock yourself out?", warned, "Go on")))
         throw new Error("Nothing was changed.");
-      await call("PATCH", path, changes).then(refresh);
+      await session.api.call("PATCH", path, changes).then(refresh);
     });
   };
-  const last =
-    person.keys.length === 1 && person.chats
-      ? ` It is their last key, and this view cannot make another. ${wayBack(person.name)}`
-      : "";
-  const text = `It stops working at once. The person’s chats are kept.${keysMadeBy(key)}${last}`;
+  const last = person.keys.length === 1 && person.chats;
+  const warned = [
+    el("p", {}, `It stops working at once. The person’s chats are kept.${keysMadeBy(key)}`),
+    last && el("p", {}, "It is their last key, and only this command on the server makes another:"),
+    last && command(person.way_back),
+  ];
   const revoke = () =>
-    confirm(`Revoke ${key.name}?`, text, "Revoke", () => call("DELETE", path).then(refresh));
-  const expiry = key.expires && `${key.expired ? "expired" : "expires"} ${day(key.expires)}`;
+    ask(session, `Revoke ${key.name}?`, warned, "Revoke", () =>
+      session.api.call("DELETE", path).then(refresh),
+    );
+  const expiry = key.expires && `${key.expired ? "expired" : "expires"} ${day(session, key.expires)}`;
   const note = joined(
     own && "this device",
+    !key.claimed && "its link has not been opened",
     key.admin && "admin",
     key.background && "background",
     expiry,
@@ -159,12 +139,12 @@ function keyRow(key, person, refresh) {
   );
 }
 
-function card(person, server, refresh) {
+function card(session, person, server, refresh) {
   const { name, rules, keys } = person;
   const text = `Their keys stop working, and their ${counted(person.chats, "chat")} will be gone for good.`;
   const remove = () =>
-    confirm(`Remove ${name}?`, text, "Remove", () =>
-      call("DELETE", `/admin/people/${encodeURIComponent(person.id)}`).then(refresh),
+    confirm(session, `Remove ${name}?`, text, "Remove", () =>
+      session.api.call("DELETE", `/admin/people/${encodeURIComponent(person.id)}`).then(refresh),
     );
   const note = joined(
     `${counted(person.chats, "chat")}, ${sizeInWords(person.bytes)}`,
@@ -174,20 +154,21 @@ function card(person, server, refresh) {
     rules.system_prompt && "fixed system prompt",
     !rules.web_search && "no web search",
     person.pin && "PIN",
-    !keys.length && !person.may_add_key && !name.startsWith("(") && `no key. ${wayBack(name)}`,
   );
+  const isShutOut = !keys.length && !person.may_add_key && !name.startsWith("(");
   const head = listRow(
     name,
     note,
-    person.may_add_key && button("Add key", () => addKey(person, refresh)),
-    button("Rules", () => editPerson(person, server, refresh)),
-    person.id !== connection.me.id && iconButton("delete", `Remove ${name}`, remove),
+    person.may_add_key && button("Add a device", () => addKey(session, person)),
+    button("Rules", () => editPerson(session, person, server, refresh)),
+    person.id !== session.me.id && iconButton("delete", `Remove ${name}`, remove),
   );
   return el(
     "ul",
     { className: "list card", ariaLabel: name },
     head,
-    ...keys.map((key) => keyRow(key, person, refresh)),
+    isShutOut && listRow("No key. This command on the server makes a link:", command(person.way_back)),
+    ...keys.map((key) => keyRow(session, key, person, server, refresh)),
   );
 }
 
@@ -201,13 +182,13 @@ function backupInWords({ made, daily, problem }) {
 
 export const people = {
   path: "/admin/people",
-  draw: (reply, refresh) => [
+  draw: (session, reply, refresh) => [
     el(
       "div",
       { className: "buttons" },
-      button("Add a person", () => addKey(null, refresh), "primary"),
+      button("Add a person", () => addKey(session, null), "primary"),
     ),
-    ...reply.people.map((person) => card(person, reply, refresh)),
+    ...reply.people.map((person) => card(session, person, reply, refresh)),
     el(
       "p",
       { className: "quiet" },

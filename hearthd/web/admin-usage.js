@@ -10,7 +10,7 @@ const short = (number) => number.toLocaleString(undefined, { notation: "compact"
 const dayName = (day) =>
   new Date(`${day}T12:00`).toLocaleDateString(undefined, { day: "numeric", month: "short" });
 
-function draw({ today, days: count, usage: rows }) {
+function draw(_, { today, days: count, usage: rows }) {
   if (!rows.length) return [el("p", { className: "quiet" }, "Nobody has used the models yet.")];
   const days = Array.from({ length: count }, (_, at) =>
     new Date(Date.parse(today) - (count - 1 - at) * 86_400_000).toISOString().slice(0, 10),

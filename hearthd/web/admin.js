@@ -3,7 +3,6 @@
 import { models } from "./admin-models.js";
 import { people } from "./admin-people.js";
 import { usage } from "./admin-usage.js";
-import { call } from "./api.js";
 import { listRow } from "./dialogs.js";
 import { button, counted, el, iconButton } from "./dom.js";
 
@@ -22,7 +21,7 @@ function stateOf({ work, loading, queue_position: place, prompt_done: done, prom
 const now = {
   path: "/admin/work",
   polls: true,
-  draw({ work }) {
+  draw(_, { work }) {
     const row = (each) =>
       listRow(`${each.person} · ${stateOf(each)}`, `${each.model} · key ${each.key} · ${each.seconds} s`);
     return [
@@ -33,10 +32,15 @@ const now = {
   },
 };
 
-// Each has a `path` to read, and `draw(reply, refresh)`.
+// Each has a `path` to read, and `draw(session, reply, refresh)`.
 const TABS = { People: people, Usage: usage, Models: models, Now: now };
 
-export function openAdmin() {
+// For someone who is no longer an admin.
+function closeWithLaterDialogs(dialog) {
+  for (let later = dialog; later; later = later.nextElementSibling) later.close();
+}
+
+export function openAdmin(session) {
   const panel = el("section", { role: "tabpanel" });
   const problem = el("p", { className: "problem", role: "alert" });
   const tabs = Object.keys(TABS).map((name) =>
@@ -65,18 +69,17 @@ export function openAdmin() {
     const tab = shown;
     clearTimeout(timer);
     try {
-      const reply = document.hidden ? drawn : await call("GET", tab.path);
+      const reply = document.hidden ? drawn : await session.api.call("GET", tab.path);
       if (tab !== shown) return;
       problem.textContent = "";
       // Drawing the same again would take the focus from a button.
       if (force || JSON.stringify(reply) !== JSON.stringify(drawn))
-        panel.replaceChildren(...tab.draw((drawn = reply), refresh).filter(Boolean));
+        panel.replaceChildren(...tab.draw(session, (drawn = reply), refresh).filter(Boolean));
     } catch (error) {
       problem.textContent = error.message;
-      if (error.code === "sign-in") return;
     }
     clearTimeout(timer);
-    if (shown.polls && dialog.open) timer = setTimeout(() => refresh(false), POLL_MS);
+    if (shown.polls && dialog.open) timer = session.after(POLL_MS, () => refresh(false));
   }
 
   function choose(name) {
@@ -86,8 +89,10 @@ export function openAdmin() {
     refresh();
   }
 
-  dialog.onclose = () => dialog.remove();
-  document.body.append(dialog);
+  if (session.root.querySelector("#admin")) return; // A second tap, while the first was loading this file.
+  const closed = new Promise((resolve) => (dialog.onclose = resolve)).then(() => dialog.remove());
+  session.watchServer(() => (session.me.admin ? refresh(false) : closeWithLaterDialogs(dialog)), closed);
+  session.root.append(dialog);
   dialog.showModal();
   choose("People");
 }

@@ -1,173 +1,226 @@
-// Every request to the server, and the words for each way that one can fail.
+// Every request to the server.
 
-import { account } from "./accounts.js";
-import { inPlainWords } from "./words.js";
+/** @import { Credentials } from "./types.js" */
+import {
+  asFailure,
+  diagnose,
+  Failure,
+  fromError,
+  fromResponse,
+  lostConnection,
+  notAnswering,
+  notHearthd,
+} from "./failures.js";
+
+/**
+ * @typedef {object} Options
+ * @property {AbortSignal} [signal]
+ * @property {number} [seconds] The longest wait for the reply's headers.
+ * @property {boolean} [keepalive]
+ */
 
 const REPLY_SECONDS = 20;
-const SILENT_SECONDS = 15; // A live stream has a heartbeat every five.
-const NEW_LINK = "Ask whoever runs this server for a new link.";
-const NO_KEY = "Open your link to sign in. Whoever runs this server can give you one.";
+const HEARTBEAT_SECONDS = 5;
+const MISSED_HEARTBEATS = 3;
 
-export class Failure extends Error {
-  // `code` is the server's, or "sign-in" where that dialog has the fix, or "network".
-  constructor(message, code, retryAfter = 2) {
-    super(message);
-    Object.assign(this, { code, retryAfter });
+/**
+ * Once its signal has aborted, a client's promises never settle. So whatever was waiting on behalf of a
+ * person who has left goes no further, and no caller needs to check.
+ */
+export class Client {
+  #credentials;
+  #signal;
+  #onShutOut;
+  /** @type {Set<AbortController>} */
+  #waiting = new Set();
+
+  /**
+   * @param {() => Credentials} credentials
+   * @param {AbortSignal} signal
+   * @param {() => void} onShutOut Called when the server refuses the key, or asks for a PIN.
+   */
+  constructor(credentials, signal, onShutOut = () => {}) {
+    this.#credentials = credentials;
+    this.#signal = signal;
+    this.#onShutOut = onShutOut;
+    signal.addEventListener("abort", () => {
+      for (const request of this.#waiting) request.abort();
+    });
   }
-}
 
-export const lostConnection = () => new Failure("The connection to the server was lost.", "network");
+  /**
+   * @template T
+   * @param {Promise<T>} promise
+   * @returns {Promise<T>}
+   */
+  guard(promise) {
+    return promise.finally(() => this.#signal.aborted && new Promise(() => {}));
+  }
 
-export const notHearthd = (server) =>
-  new Failure(`${server} does not answer as hearthd does. Check the server’s address.`, "sign-in");
-
-// `seconds` bounds the wait for the reply's headers. `as` is a server and a key that are not signed in yet.
-export async function request(
-  method,
-  path,
-  body,
-  { signal, keepalive, seconds = REPLY_SECONDS, as = account } = {},
-) {
-  const { server, key, unlock } = as;
-  if (!server) throw new Failure("Sign in with your hearthd server’s address and your key.", "sign-in");
-  const isFile = body instanceof Blob;
-  const headers = key && path !== "/health" ? { authorization: `Bearer ${key}` } : {};
-  if (unlock && headers.authorization) headers["x-unlock"] = unlock;
-  if (body) headers["content-type"] = isFile ? body.type || "application/octet-stream" : "application/json";
-  const limit = new AbortController();
-  const timer = setTimeout(() => limit.abort(), seconds * 1000);
-  if (signal?.aborted) limit.abort();
-  signal?.addEventListener("abort", () => limit.abort());
-  let response;
-  try {
-    const options = { method, headers, body: isFile ? body : JSON.stringify(body), signal: limit.signal };
-    response = await fetch(server + path, { ...options, keepalive, redirect: "error" });
-  } catch {
-    if (signal?.aborted) throw lostConnection();
-    throw limit.signal.aborted ? notAnswering(server) : await diagnose(server);
-  } finally {
+  /**
+   * @param {string} method
+   * @param {string} path
+   * @param {object} [body] A file, or what is sent as JSON.
+   * @param {Options} [options]
+   */
+  async request(method, path, body, { signal, keepalive, seconds = REPLY_SECONDS } = {}) {
+    if (this.#signal.aborted) await this.guard(Promise.resolve());
+    const credentials = this.#credentials();
+    const { server } = credentials;
+    if (!server) throw new Failure("Sign in with your hearthd server’s address and your key.", "address");
+    const limit = new AbortController();
+    const timer = setTimeout(() => limit.abort(), seconds * 1000);
+    if (signal?.aborted) limit.abort();
+    signal?.addEventListener("abort", () => limit.abort());
+    this.#waiting.add(limit);
+    const sending = fetch(server + path, {
+      method,
+      headers: headersFor(path === "/health" ? { server, key: "" } : credentials, body),
+      body: body instanceof Blob ? body : JSON.stringify(body),
+      signal: limit.signal,
+      keepalive,
+      redirect: "error",
+    });
+    const response = await this.guard(sending.catch(() => null));
     clearTimeout(timer);
+    this.#waiting.delete(limit);
+    if (response?.ok) return response;
+    if (response) throw this.#noted(await this.guard(fromResponse(response, credentials)));
+    if (signal?.aborted) throw lostConnection();
+    throw limit.signal.aborted ? notAnswering(server) : await this.guard(diagnose(server));
   }
-  if (!response.ok) throw await refusal(response, server, key);
-  return response;
-}
 
-// The reply's JSON.
-export async function call(method, path, body, options) {
-  const response = await request(method, path, body, options);
-  return response.json().catch((error) => {
-    throw error instanceof SyntaxError ? notHearthd((options?.as ?? account).server) : lostConnection();
-  });
-}
+  /**
+   * The reply's JSON.
+   * @param {string} method
+   * @param {string} path
+   * @param {object} [body]
+   * @param {Options} [options]
+   */
+  async call(method, path, body, options) {
+    const response = await this.request(method, path, body, options);
+    return this.guard(response.json()).catch((error) => {
+      throw error instanceof SyntaxError ? notHearthd(this.#credentials().server) : lostConnection();
+    });
+  }
 
-// Repeats an attempt for as long as the network, or another of `codes`, is what fails it.
-export async function persist(attempt, signal, codes = ["network"]) {
-  for (;;) {
+  /** @param {string} path */
+  async file(path) {
+    const response = await this.request("GET", path);
+    return this.guard(response.blob()).catch(() => Promise.reject(lostConnection()));
+  }
+
+  /**
+   * Yields the JSON of each event or line. Throws the error that a stream ends with.
+   * @param {Response} response
+   */
+  async *events(response) {
+    const body = /** @type {ReadableStream} */ (response.body);
+    const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+    const cancel = () => reader.cancel().catch(() => {});
+    let unfinished = "";
+    let missed = 0;
+    // Counting ticks, and not reading the clock, forgives a device that slept.
+    const watchdog = setInterval(() => {
+      missed += 1;
+      if (missed > MISSED_HEARTBEATS) cancel();
+    }, HEARTBEAT_SECONDS * 1000);
+    const stop = () => {
+      clearInterval(watchdog);
+      cancel();
+      this.#signal.removeEventListener("abort", stop);
+    };
+    this.#signal.addEventListener("abort", stop);
     try {
-      return await attempt();
-    } catch (error) {
-      if (!codes.includes(error.code) || signal?.aborted) throw error;
-      await pause(error.retryAfter, signal);
+      for (;;) {
+        const piece = await this.guard(reader.read().catch(() => null));
+        if (!piece || piece.done) return;
+        missed = 0;
+        unfinished += piece.value;
+        if (!piece.value.includes("\n")) continue;
+        const lines = unfinished.split("\n");
+        unfinished = lines.pop() ?? "";
+        for (const line of lines.filter((each) => /^(data: )?\{/.test(each))) {
+          const event = JSON.parse(line.slice(line.indexOf("{")));
+          if (event.error) throw this.#noted(fromError(event.error, this.#credentials()));
+          yield event;
+        }
+      }
+    } finally {
+      stop();
     }
   }
-}
 
-const notAnswering = (server) => new Failure(`${server} is not answering. Is hearthd running?`, "network");
-
-// A browser reports all of these alike. A request that needs no CORS tells them apart.
-async function diagnose(server) {
-  const probe = (mode) =>
-    fetch(`${server}/health`, { mode, signal: AbortSignal.timeout(4000) }).then(Boolean, () => false);
-  if (!navigator.onLine) return new Failure("This device is offline.", "network");
-  if (await probe("cors")) return lostConnection();
-  if (await probe("no-cors")) {
-    // A proxy's own error page has no CORS headers either, and the browser hides which of the two it was.
-    const fix = `start hearthd with --cors-origin ${location.origin}`;
-    const text = `${server} answers, but not in a way that this page may read.`;
-    return new Failure(`${text} If a proxy is in front, hearthd may be down. Otherwise, ${fix}`, "network");
-  }
-  if (location.protocol === "https:" && server.startsWith("http:")) {
-    const fix = `Open ${server} itself, or give hearthd HTTPS with --tls-cert and --tls-key.`;
-    return new Failure(
-      `This page is on HTTPS, and browsers block its calls to plain HTTP. ${fix}`,
-      "sign-in",
-    );
-  }
-  return new Failure(`Cannot reach ${server}. Check that hearthd is running, and your network.`, "network");
-}
-
-function oldKey({ key_state: state, person_removed: removed }) {
-  if (state === "expired") return `Your key has expired. ${NEW_LINK} Your chats are kept.`;
-  const ended = `Your key no longer works. ${NEW_LINK}`;
-  if (removed) return `${ended} The server holds no chats of yours now.`;
-  return state === "revoked" ? `${ended} Your chats are kept.` : ended;
-}
-
-const refusedKey = (key, error) =>
-  Object.assign(new Failure(key ? oldKey(error ?? {}) : NO_KEY, "sign-in"), { keyRefused: true });
-
-async function refusal(response, server, key) {
-  const body = (await response.json().catch(() => null)) ?? {};
-  const { code = body.status, message = typeof body.error === "string" && body.error } = body.error ?? {};
-  const wait = Number(response.headers.get("retry-after")) || 2;
-  if (response.status === 401 || code === "too_many_wrong_keys") return refusedKey(key, body.error);
-  if (code === "loading") {
-    const stage = [body.stage, body.progress && `${Math.round(body.progress * 100)}%`]
-      .filter(Boolean)
-      .join(", ");
-    return new Failure(`The model is still loading${stage && ` (${stage})`}.`, code, wait);
-  }
-  if (code === "server_busy") return new Failure("The server is busy.", code, wait);
-  if (code === "shutting_down" || code === "stopping")
-    return new Failure("The server is restarting.", "network");
-  if (message)
-    return Object.assign(new Failure(inPlainWords({ message, code, cause: body.error.cause }), code, wait), {
-      param: body.error.param,
-      reason: body.error.reason,
-      file: body.error.file,
-    });
-  return response.status >= 500 ? notAnswering(server) : notHearthd(server);
-}
-
-// Yields the JSON of each event or line. Throws the error that a stream ends with.
-export async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let buffer = "";
-  let silent = 0;
-  // Counting ticks, not reading the clock, forgives a device that slept.
-  const watchdog = setInterval(() => (silent += 5) > SILENT_SECONDS && reader.cancel(), 5000);
-  try {
+  /**
+   * Repeats an attempt for as long as the network, or another of `codes`, is what fails it.
+   * @template T
+   * @param {() => Promise<T>} attempt
+   * @param {AbortSignal} [signal]
+   */
+  async persist(attempt, signal, codes = ["network"]) {
     for (;;) {
-      const { value, done } = await reader.read().catch(() => ({ done: true }));
-      if (done) return;
-      silent = 0;
-      buffer += value;
-      if (!value.includes("\n")) continue;
-      const lines = buffer.split("\n");
-      buffer = lines.pop();
-      for (const line of lines.filter((each) => /^(data: )?\{/.test(each))) {
-        const event = JSON.parse(line.slice(line.indexOf("{")));
-        if (event.error?.code === "invalid_api_key") throw refusedKey(account.key, event.error);
-        if (event.error)
-          throw new Failure(
-            inPlainWords(typeof event.error === "string" ? { message: event.error } : event.error),
-            event.error.code,
-          );
-        yield event;
+      try {
+        return await attempt();
+      } catch (error) {
+        const failure = asFailure(error);
+        if (!codes.includes(failure.code) || signal?.aborted) throw failure;
+        await this.pause(failure.retryAfter, signal);
       }
     }
-  } finally {
-    clearInterval(watchdog);
-    reader.cancel().catch(() => {});
+  }
+
+  /**
+   * Ends early if the signal aborts or the network comes back.
+   * @param {number} seconds
+   * @param {AbortSignal} [signal]
+   */
+  pause(seconds, signal) {
+    const over = new AbortController();
+    const waiting = new Promise((resolve) => {
+      setTimeout(resolve, seconds * 1000);
+      addEventListener("online", resolve, { signal: over.signal });
+      signal?.addEventListener("abort", resolve, { signal: over.signal });
+    });
+    return this.guard(waiting.then(() => over.abort()));
+  }
+
+  /** @param {Failure} failure */
+  #noted(failure) {
+    if (isShutOut(failure)) this.#onShutOut();
+    return failure;
   }
 }
 
-// Ends early if the signal aborts or the network comes back.
-export function pause(seconds, signal) {
-  const over = new AbortController();
-  return new Promise((resolve) => {
-    setTimeout(resolve, seconds * 1000);
-    addEventListener("online", resolve, { signal: over.signal });
-    signal?.addEventListener("abort", resolve, { signal: over.signal });
-  }).then(() => over.abort());
+export const isShutOut = (/** @type {Failure} */ failure) => ["key", "pin_needed"].includes(failure.code);
+
+/**
+ * @param {Credentials} credentials
+ * @param {object} [body]
+ */
+function headersFor({ key, unlock }, body) {
+  const headers = new Headers();
+  if (key) headers.set("authorization", `Bearer ${key}`);
+  if (key && unlock) headers.set("x-unlock", unlock);
+  if (body instanceof Blob) headers.set("content-type", body.type || "application/octet-stream");
+  else if (body) headers.set("content-type", "application/json");
+  return headers;
+}
+
+/**
+ * Gives a function that runs `work`. Calls that come while it runs are served by one more run afterwards.
+ * @param {() => Promise<unknown>} work
+ */
+export function oneAtATime(work) {
+  /** @type {Promise<unknown>} */
+  let latest = Promise.resolve();
+  let isWaiting = false;
+  const run = () => {
+    isWaiting = false;
+    return work();
+  };
+  return () => {
+    if (!isWaiting) latest = latest.then(run, run);
+    isWaiting = true;
+    return latest;
+  };
 }

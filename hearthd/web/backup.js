@@ -1,6 +1,5 @@
 // Exports chats as one JSON file, with their attachments, and sends such a chat back. It holds no settings, keys or HTML.
 
-import { call } from "./api.js";
 import { counted, download } from "./dom.js";
 import { fileData, upload } from "./files.js";
 
@@ -46,20 +45,20 @@ function fromBase64(data) {
 }
 
 // A file's `data` is base64, or a function that fetches it. Gives whether the server gained anything.
-export async function sendChat(chat) {
+export async function sendChat(api, chat) {
   const [url, uploaded] = [`/chats/${chat.id}`, []];
   try {
     for (const { files = [] } of chat.messages) {
       for (const [at, { name, picture, data }] of files.entries()) {
         const content = typeof data === "string" ? fromBase64(data) : await data();
-        files[at] = await upload(url, new Blob([content], { type: picture ? "image/*" : "" }), name);
+        files[at] = await upload(api, url, new Blob([content], { type: picture ? "image/*" : "" }), name);
         uploaded.push(files[at].id);
       }
     }
-    return (await call("POST", "/chats", chat)).gained;
+    return (await api.call("POST", "/chats", chat)).gained;
   } catch (error) {
     // They would fill the person's storage unseen. The server keeps any that a message holds.
-    for (const id of uploaded) await call("DELETE", `${url}/files/${id}`).catch(() => {});
+    for (const id of uploaded) await api.call("DELETE", `${url}/files/${id}`).catch(() => {});
     throw error;
   }
 }
@@ -85,12 +84,12 @@ export function saveFile(pieces) {
   return `Exported ${counted(pieces.length, "chat")}.`;
 }
 
-export async function exportChats() {
+export async function exportChats(api) {
   const pieces = [];
-  for (const { id } of (await call("GET", "/chats")).chats) {
-    const chat = clean(await call("GET", `/chats/${id}`));
+  for (const { id } of (await api.call("GET", "/chats")).chats) {
+    const chat = clean(await api.call("GET", `/chats/${id}`));
     for (const file of chat.messages.flatMap(({ files }) => files ?? [])) {
-      file.data = await base64(await fileData(`/chats/${id}`, file));
+      file.data = await api.guard(base64(await fileData(api, `/chats/${id}`, file)));
     }
     pieces.push(new Blob([JSON.stringify(chat)]));
   }

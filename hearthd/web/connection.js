@@ -1,126 +1,155 @@
-// The one stream from the server. It tells of the chat on show, and finds its way back when it is cut.
+// The one stream from the server. It tells of the chat on show and of all else that changes, and finds its
+// way back when it is cut.
 
-import { account, isLoopback, noteIdentity } from "./accounts.js";
-import { Failure, call, events, lostConnection, notHearthd, pause, request } from "./api.js";
-import { button } from "./dom.js";
-import { notify } from "./notices.js";
+/** @import { Chat } from "./chat.js" */
+/** @import { Session } from "./session.js" */
+/** @import { Status, StoredChat } from "./types.js" */
+import { isShutOut } from "./api.js";
+import { pendingIn } from "./asking.js";
+import { newChatId } from "./chat.js";
+import { asFailure, lostConnection } from "./failures.js";
 
-// `me` is the server's /me, once it has answered.
-export const connection = { ready: false, me: null, models: [] };
+/**
+ * @typedef {object} Update
+ * @property {StoredChat | null} [chat]
+ * @property {string} [content]
+ * @property {string} [reasoning]
+ * @property {Status} [status]
+ * @property {boolean} [me]
+ * @property {boolean} [list]
+ */
 
-export const canStore = () => connection.me?.storage.limit !== 0;
-export const announce = (name, detail) => dispatchEvent(new CustomEvent(name, { detail }));
+export class Connection {
+  #session;
+  #newest = new AbortController();
+  /** @type {AbortController | null} It stays open until the newest has begun, so no change falls between. */
+  #live = null;
+  /** Called when only the answer that is being written has changed. */
+  onProgress = () => {};
 
-// On a small machine that also runs the server, the model pays for each frame.
-export const paintInterval = () =>
-  isLoopback(account.server) && navigator.hardwareConcurrency <= 4 ? 400 : 80;
-
-export async function refreshMe() {
-  await connection.changingPin; // Until then this tab lacks the new PIN's token.
-  const me = await call("GET", "/me");
-  if (me?.locked) {
-    noteIdentity(me);
-    throw new Failure("Enter your PIN to go on.", "pin_needed");
+  /** @param {Session} session */
+  constructor(session) {
+    this.#session = session;
+    const reconnect = () => {
+      this.#live?.abort();
+      this.#live = null;
+      this.restart();
+    };
+    session.listen(document, "visibilitychange", reconnect);
+    session.listen(window, "online", reconnect);
   }
-  if (!me?.preferences) throw notHearthd(account.server);
-  noteIdentity((connection.me = me));
-  announce("me");
-}
 
-let modelsTimer;
-
-// While the server's first model loads, chats can be read already.
-export async function refreshModels() {
-  clearTimeout(modelsTimer);
-  try {
-    const { data } = await call("GET", "/v1/models");
-    connection.models = data.filter(({ kind }) => kind === "chat");
-    connection.listener = data.find(({ kind }) => kind === "transcription");
-    connection.voice = data.find(({ kind }) => kind === "speech");
-    notify("loading");
-    announce("models");
-  } catch (error) {
-    if (error.code !== "loading") return;
-    const progress = await call("GET", "/health").then(
-      () => null,
-      (failure) => failure.message,
-    );
-    notify("loading", progress);
-    modelsTimer = setTimeout(refreshModels, 1000);
+  get isLive() {
+    return this.#live !== null;
   }
-}
 
-let watched = null;
-let running = new AbortController();
+  /** A hidden tab has no stream, since browsers allow only six connections to a server. */
+  restart() {
+    if (this.#newest !== this.#live) this.#newest.abort();
+    this.#newest = new AbortController();
+    if (!document.hidden) this.#follow(this.#session.chat, this.#newest);
+  }
 
-export function watch(chat, receive) {
-  watched = { chat, receive };
-  restart();
-}
-
-// A hidden tab lets go of its stream: browsers allow only six connections to a server.
-function restart() {
-  running.abort();
-  running = new AbortController();
-  if (watched && !document.hidden) follow(watched, running.signal);
-}
-
-async function follow({ chat, receive }, signal) {
-  for (let failures = 0; !signal.aborted; failures++) {
-    try {
-      if (!connection.ready) await refreshMe();
-      const response = await request("GET", `/chats/${chat}/events`, undefined, { signal });
-      for await (const news of events(response)) {
+  /**
+   * @param {Chat} chat
+   * @param {AbortController} stream
+   */
+  async #follow(chat, stream) {
+    const session = this.#session;
+    const { api } = session;
+    const { signal } = stream;
+    const path = `/chats/${chat.local ? newChatId(true) : chat.id}/events`;
+    for (let failures = 0; stream === this.#newest; failures++) {
+      try {
+        for await (const update of api.events(await api.request("GET", path, undefined, { signal }))) {
+          if (signal.aborted) return;
+          failures = 0;
+          if (this.#live !== stream) this.#begin(stream);
+          this.#take(chat, update);
+        }
+        throw lostConnection();
+      } catch (error) {
         if (signal.aborted) return;
-        failures = 0;
-        if (!connection.ready) setReady();
-        if (news.me) refreshMe().then(refreshModels, reconnect); // Their rules or PIN may have changed.
-        if (news.list) announce("chats");
-        receive(news);
+        const failure = asFailure(error);
+        if (this.#live !== stream) this.#live?.abort();
+        this.#live = null;
+        // One failure is often only a blink, and the next try succeeds.
+        if (failures && !isShutOut(failure)) session.notify("connection", `${failure.message} Trying again…`);
+        await api.pause(Math.min(0.3 + failures, 5), signal);
       }
-      throw lostConnection();
-    } catch (error) {
-      if (signal.aborted) return;
-      if (!(error instanceof Failure)) reportError(error);
-      // A stream also ends like this when its key is given to another person. Asking again tells which it was.
-      const askAgain = (error.keyRefused || error.code === "pin_needed") && connection.ready;
-      connection.ready = false;
-      if (askAgain) continue;
-      if (error.keyRefused || error.code === "pin_needed") announce("locked-out");
-      if (error.code === "pin_needed") {
-        announce("locked");
-        return announce("connection");
-      }
-      const needsKey = error.code === "sign-in";
-      // One failure is often only a blink, and the next try succeeds.
-      if (needsKey)
-        notify(
-          "connection",
-          error.message,
-          button("Sign in", () => announce("sign-in")),
-        );
-      else if (failures) notify("connection", `${error.message} Trying again…`);
-      // Retrying a wrong key would only get this address throttled.
-      if (needsKey) return announce("connection");
-      await pause(Math.min(0.3 + failures, 5), signal);
     }
   }
-}
 
-function setReady() {
-  connection.ready = true;
-  notify("connection");
-  refreshModels();
-  announce("chats");
-  announce("connection");
-}
+  /** @param {AbortController} stream */
+  #begin(stream) {
+    const session = this.#session;
+    const earlier = this.#live;
+    this.#live = stream;
+    if (earlier) return earlier.abort();
+    // Anything may have changed while there was no stream.
+    session.notify("connection");
+    session.refresh();
+    session.list.refresh();
+    session.outbox.hurry();
+  }
 
-// Much may have changed while there was no stream.
-function reconnect() {
-  connection.ready &&= document.hidden;
-  restart();
+  /**
+   * @param {Chat} chat
+   * @param {Update} update
+   */
+  #take(chat, update) {
+    const session = this.#session;
+    if (update.me) session.refresh();
+    if (update.list) session.list.refresh();
+    if (chat !== session.chat || chat.local) return;
+    chat.status = update.status ?? chat.status;
+    if (update.chat !== undefined) return this.#takeChat(chat, update.chat);
+    if (!update.status || !chat.writing) return;
+    chat.writing.content += update.content;
+    chat.writing.reasoning += update.reasoning;
+    this.onProgress();
+  }
+
+  /**
+   * @param {Chat} chat
+   * @param {StoredChat | null} stored
+   */
+  #takeChat(chat, stored) {
+    const session = this.#session;
+    const { drafts } = session;
+    const wasDeleted = !stored && !chat.isEmpty;
+    const isUnknown = !stored && !chat.loaded;
+    if (wasDeleted) chat.arriving = null;
+    if (chat.writing && !stored?.writing) session.refreshRules();
+    if (stored && drafts.isBlank(chat.id)) {
+      // A message of this chat's has arrived that this browser no longer knew of.
+      drafts.noLongerBlank(chat.id);
+      if (!location.hash.startsWith("#chat=")) return session.navigate();
+    }
+    chat.take(stored, Boolean(drafts.get(chat.id).edit));
+    if (wasDeleted || isUnknown) this.#afterLoss(chat, wasDeleted);
+    session.changed();
+  }
+
+  /**
+   * An address may name a chat that the server does not have. It stays open if this browser has text for it.
+   * @param {Chat} chat
+   * @param {boolean} wasDeleted
+   */
+  #afterLoss(chat, wasDeleted) {
+    const session = this.#session;
+    const { drafts } = session;
+    const { content, edit } = drafts.get(chat.id);
+    if (wasDeleted || edit) {
+      const typed = [edit?.content, content].filter(Boolean).join("\n\n");
+      drafts.change(chat.id, { content: typed, files: [], edit: undefined });
+    }
+    if (drafts.hasText(chat.id) || pendingIn(session)) {
+      if (wasDeleted)
+        session.tell("gone", "That chat has been deleted. What you typed is kept for a new one.");
+      return;
+    }
+    session.goTo(chat.temporary ? "#temporary" : "");
+    if (chat.temporary) session.tell("gone", "That temporary chat has ended. This is a new one.");
+  }
 }
-document.addEventListener("visibilitychange", reconnect);
-addEventListener("online", reconnect);
-addEventListener("account", reconnect);
-addEventListener("focus", () => connection.ready && refreshModels());

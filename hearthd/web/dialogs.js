@@ -1,44 +1,44 @@
-// Dialogs that are made when they are needed.
+// Dialogs, and the fields and lists in them.
 
-import { button, el } from "./dom.js";
+/** @import { Screen } from "./screen.js" */
+import { button, copyButton, el } from "./dom.js";
 
-// `save` gets the form's fields. If it throws, the dialog stays and shows why. Gives whether it was saved.
-export function ask(title, parts, verb, save = () => {}) {
-  // A second tap, while the first was waiting for the server.
-  if ([...document.querySelectorAll("dialog[open]")].some(({ ariaLabel }) => ariaLabel === title))
-    return Promise.resolve(false);
+/** @typedef {HTMLElement | string | number | false | null | undefined} Part What is empty or false is left out. */
+
+/**
+ * Gives whether the dialog was saved, once it has closed.
+ * @param {Screen} screen
+ * @param {string} title
+ * @param {Part[]} parts
+ * @param {string} [verb] The name of the button that saves. Without one, the dialog only shows something.
+ * @param {(fields: any) => unknown} [save] If it throws, the dialog stays and shows why.
+ * @returns {Promise<boolean>}
+ */
+export function ask(screen, title, parts, verb, save) {
+  const open = [...screen.root.querySelectorAll("dialog[open]")];
+  const isSecondTap = open.some(({ ariaLabel }) => ariaLabel === title);
+  if (isSecondTap || screen.signal.aborted) return Promise.resolve(false);
   const problem = el("p", { className: "problem", role: "alert" });
   const cancel = button(verb ? "Cancel" : "Done", () => dialog.close());
   const accept = verb && el("button", { className: "primary" }, verb);
-  const form = el(
-    "form",
-    {},
-    el("h2", {}, title),
-    ...parts,
-    problem,
-    el("div", { className: "buttons" }, cancel, accept),
-  );
+  const buttons = el("div", { className: "buttons" }, cancel, accept);
+  const form = el("form", {}, el("h2", { dir: "auto" }, title), ...parts, problem, buttons);
   const dialog = el("dialog", { ariaLabel: title }, form);
   cancel.autofocus = !form.querySelector("input, textarea");
-  form.onsubmit = async (event) => {
+  form.onsubmit = async (/** @type {Event} */ event) => {
     event.preventDefault();
+    if (!accept) return;
     accept.disabled = true;
     problem.textContent = "";
     try {
-      await save(form.elements);
+      await save?.(form.elements);
       dialog.close("saved");
     } catch (error) {
-      // The message goes under the field that the server names, so `reason` leaves that name out.
-      const culprit = form.elements.namedItem(error.param?.split(".")[0] ?? "")?.closest?.("label");
-      const text = error.reason ?? error.message;
-      problem.textContent = error.reason ? text[0].toUpperCase() + text.slice(1) : text;
-      if (culprit) (culprit.closest(".pair") ?? culprit).after(problem);
-      else form.lastChild.before(problem);
-      problem.scrollIntoView({ block: "nearest" });
+      showProblem(form, problem, /** @type {Error} */ (error));
     }
     accept.disabled = false;
   };
-  document.body.append(dialog);
+  screen.root.append(dialog);
   dialog.showModal();
   return new Promise((resolve) => {
     dialog.onclose = () => {
@@ -48,38 +48,89 @@ export function ask(title, parts, verb, save = () => {}) {
   });
 }
 
-export const confirm = (title, text, verb, act) => ask(title, [el("p", {}, text)], verb, act);
-
-// For a dialog that revokes a key.
-export const keysMadeBy = ({ made }) =>
-  made?.length ? ` It added these keys, which will still work: ${made.join(", ")}.` : "";
-
-export const field = (label, name, value, properties = {}, tag = "input") =>
-  el(
-    "label",
-    {},
-    label,
-    el(tag, { name, defaultValue: value ?? "", autocomplete: "off", dir: "auto", ...properties }),
-  );
-
-export const checkbox = (label, name, checked, value = "on") =>
-  el(
-    "label",
-    { className: "check" },
-    el("input", { type: "checkbox", name, value, defaultChecked: checked }),
-    label,
-  );
-
-// What the user has changed, and nothing else, so that another device's changes stand.
-export function changedFields(fields) {
-  const isBox = (each) => each.type === "checkbox";
-  const changed = [...fields].filter(
-    (each) =>
-      each.name && (isBox(each) ? each.checked !== each.defaultChecked : each.value !== each.defaultValue),
-  );
-  return Object.fromEntries(changed.map((each) => [each.name, isBox(each) ? each.checked : each.value]));
+/**
+ * The message goes under the field that the server names, so it takes the `reason`, which lacks that name.
+ * @param {HTMLFormElement} form
+ * @param {HTMLElement} problem
+ * @param {Error & { param?: string, reason?: string }} error
+ */
+function showProblem(form, problem, { message, param, reason }) {
+  const culprit = form.elements.namedItem(param?.split(".")[0] ?? "");
+  const label = culprit instanceof Element ? culprit.closest("label") : null;
+  problem.textContent = reason ? reason[0].toUpperCase() + reason.slice(1) : message;
+  if (label) (label.closest(".pair") ?? label).after(problem);
+  else form.lastChild?.before(problem);
+  problem.scrollIntoView({ block: "nearest" });
 }
 
-// A name with a note under it, and its buttons.
+/**
+ * @param {Screen} screen
+ * @param {string} title
+ * @param {string} text
+ * @param {string} [verb]
+ * @param {() => unknown} [act]
+ */
+export const confirm = (screen, title, text, verb, act) => ask(screen, title, [el("p", {}, text)], verb, act);
+
+/**
+ * For a dialog that revokes a key.
+ * @param {{ made: string[] }} key
+ */
+export const keysMadeBy = ({ made }) =>
+  made.length ? ` It added these keys, which will still work: ${made.join(", ")}.` : "";
+
+/**
+ * @param {string} label
+ * @param {string} name
+ * @param {unknown} value
+ */
+export function field(label, name, value, properties = {}, tag = "input") {
+  const input = el(tag, { name, defaultValue: value ?? "", autocomplete: "off", dir: "auto", ...properties });
+  return el("label", {}, label, input);
+}
+
+/**
+ * @param {Part} label
+ * @param {string} name
+ * @param {boolean} checked
+ */
+export function checkbox(label, name, checked, value = "on") {
+  const input = el("input", { type: "checkbox", name, value, defaultChecked: checked });
+  return el("label", { className: "check" }, input, label);
+}
+
+/**
+ * What the person has changed, and nothing else, so that another device's changes stand.
+ * @param {Iterable<HTMLInputElement>} fields
+ * @returns {Record<string, any>}
+ */
+export function changedFields(fields) {
+  /** @type {Record<string, string | boolean>} */
+  const changed = {};
+  for (const { name, type, checked, defaultChecked, value, defaultValue } of fields) {
+    if (name && type === "checkbox" && checked !== defaultChecked) changed[name] = checked;
+    if (name && type !== "checkbox" && value !== defaultValue) changed[name] = value;
+  }
+  return changed;
+}
+
+/**
+ * A name with a note under it, and its buttons.
+ * @param {Part} name
+ * @param {Part} note
+ * @param {Part[]} buttons
+ * @returns {HTMLElement}
+ */
 export const listRow = (name, note, ...buttons) =>
   el("li", {}, el("div", {}, el("span", { dir: "auto" }, name), note && el("small", {}, note)), ...buttons);
+
+/**
+ * @param {string} label
+ * @param {string} text
+ */
+export function copyable(label, text) {
+  const copy = copyButton(`Copy ${label}`, () => text);
+  return el("div", { className: "copyable" }, el("code", { ariaLabel: label }, text), copy);
+}
+
+export const command = (/** @type {string} */ text) => copyable("command", text);

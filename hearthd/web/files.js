@@ -1,26 +1,22 @@
 // Attachments: sending one to the server, and showing one that is there.
 
-import { call, persist, request } from "./api.js";
 import { button, download, el, icon, sizeInWords } from "./dom.js";
-import { complain } from "./notices.js";
 
 const SMALL_BYTES = 1 << 20;
 const LONGEST_SIDE = 2048; // More than any model's budget, and a tenth of a phone photo's bytes.
 export const MOST_BYTES = 20 << 20;
 export const MOST_FILES = 64; // In one message.
 
-const addresses = new Map();
-
-export async function upload(holderUrl, blob, name, signal) {
+export async function upload(api, holderUrl, blob, name, signal) {
   if (blob.size > MOST_BYTES)
     throw Object.assign(new Error(`${name} is over ${sizeInWords(MOST_BYTES)}. Send a smaller file.`), {
       file: name,
     });
   const path = `${holderUrl}/files?name=${encodeURIComponent(name)}`;
-  return persist(() => call("POST", path, blob, { signal, seconds: 600 }), signal);
+  return api.persist(() => api.call("POST", path, blob, { signal, seconds: 600 }), signal);
 }
 
-export const fileData = async (chatUrl, file) => (await request("GET", `${chatUrl}/files/${file.id}`)).blob();
+export const fileData = (api, chatUrl, file) => api.file(`${chatUrl}/files/${file.id}`);
 
 // A picture that this browser cannot decode goes as it is. The server reads more formats.
 export async function scaledDown(file) {
@@ -44,17 +40,23 @@ export async function scaledDown(file) {
 
 export const chip = (name, note) => [icon("file"), el("span", { dir: "auto" }, name), el("small", {}, note)];
 
-export function fileView(chatUrl, file) {
-  const save = () => fileData(chatUrl, file).then((blob) => download(blob, file.name), complain);
+export function fileView(session, chatUrl, file) {
+  const save = () =>
+    fileData(session.api, chatUrl, file).then((blob) => download(blob, file.name), session.complain);
   const node = Object.assign(button("", save, "file"), { title: file.name });
   node.append(...chip(file.name, sizeInWords(file.size)));
-  if (file.picture) showPicture(node, chatUrl, file).catch(() => addresses.delete(file.id));
+  if (file.picture) showPicture(session, node, chatUrl, file).catch(() => session.pictures.delete(file.id));
   return node;
 }
 
-async function showPicture(node, chatUrl, file) {
-  if (!addresses.has(file.id)) addresses.set(file.id, fileData(chatUrl, file).then(URL.createObjectURL));
-  const picture = el("img", { src: await addresses.get(file.id), alt: file.name });
+async function showPicture(session, node, chatUrl, file) {
+  const { api, pictures } = session;
+  if (!pictures.has(file.id))
+    pictures.set(
+      file.id,
+      fileData(api, chatUrl, file).then((blob) => session.addressOf(blob)),
+    );
+  const picture = el("img", { src: await pictures.get(file.id), alt: file.name });
   await picture.decode();
   node.className = "picture";
   node.onclick = () => node.classList.toggle("large");

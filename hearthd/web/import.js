@@ -63,7 +63,7 @@ function inWords(missed) {
 }
 
 // It reads the file twice, so that a damaged one imports nothing.
-export async function importChats(file, showProgress) {
+export async function importChats(api, file, showProgress) {
   let [total, done, gained] = [0, 0, 0];
   try {
     for await (const _ of chatsIn(file, () => {}))
@@ -79,7 +79,7 @@ export async function importChats(file, showProgress) {
   for await (const chat of chatsIn(file, miss)) {
     showProgress(`Importing chat ${++done} of ${total}…`);
     try {
-      if (chat.messages.length) gained += await sendChat(chat);
+      if (chat.messages.length) gained += await sendChat(api, chat);
       else miss("chat with no messages", chat.title);
     } catch (error) {
       if (!ONE_CHATS_FAULTS.includes(error.code))

@@ -1,7 +1,6 @@
 // The dialogs for libraries: picking them for a chat, seeing how far they are, and filling one's own.
 
-import { call } from "./api.js";
-import { refreshMe } from "./connection.js";
+import { choicesOf, pick } from "./choices.js";
 import { ask, checkbox, confirm, field, listRow } from "./dialogs.js";
 import { button, counted, el, iconButton, setText, sizeInWords } from "./dom.js";
 import { upload } from "./files.js";
@@ -20,46 +19,47 @@ function inWords({ listed, problem, files, waiting, failed, passages, embedded }
 }
 
 // Draws again whenever something has changed, until `closed` settles. Gives a way to ask at once.
-function follow(closed, draw) {
+function follow(session, closed, draw) {
   let [timer, over, drawn] = [0, false, ""];
   const refresh = async () => {
-    const reply = await call("GET", "/libraries").catch(() => null);
+    const reply = await session.api.call("GET", "/libraries").catch(() => null);
     if (reply && !over && drawn !== (drawn = JSON.stringify(reply))) draw(reply);
     clearTimeout(timer);
-    if (!over) timer = setTimeout(refresh, POLL_MS);
+    if (!over) timer = session.after(POLL_MS, refresh);
   };
   closed.then(() => (over = true));
   refresh();
   return refresh;
 }
 
-export async function pickLibraries(picked, save) {
-  const { libraries, embeds } = await call("GET", "/libraries");
+export async function pickLibraries(session) {
+  const picked = choicesOf(session).libraries;
+  const { libraries, embeds } = await session.api.call("GET", "/libraries");
   const boxes = libraries.map((each) => {
     const label = el("span", { dir: "auto" }, each.name, " ", el("small", {}, inWords(each, embeds)));
     return checkbox(label, "library", picked.includes(each.id), each.id);
   });
   const ticked = () => boxes.map((box) => box.firstChild).filter((box) => box.checked);
-  ask("Answer from", [el("div", { className: "choices" }, ...boxes)], "Use these", () =>
-    save(ticked().map((box) => box.value)),
+  ask(session, "Answer from", [el("div", { className: "choices" }, ...boxes)], "Use these", () =>
+    pick(session, { libraries: ticked().map((box) => box.value) }),
   );
 }
 
-function editLibrary(library, then) {
+function editLibrary(session, library, then) {
   const parts = [
     field("Its name", "name", library?.name, { required: true, placeholder: "Manuals" }),
     checkbox("Everyone in the household can search it, and open its files", "shared", library?.shared),
   ];
-  ask(library ? `Change ${library.name}` : "New library", parts, "Save", async (fields) => {
+  ask(session, library ? `Change ${library.name}` : "New library", parts, "Save", async (fields) => {
     const body = { name: fields.name.value, shared: fields.shared.checked };
     const made = await (library
-      ? call("PATCH", `/libraries/${library.id}`, body)
-      : call("POST", "/libraries", body));
+      ? session.api.call("PATCH", `/libraries/${library.id}`, body)
+      : session.api.call("POST", "/libraries", body));
     then(made);
   });
 }
 
-function openLibrary({ id, name, own }) {
+function openLibrary(session, { id, name, own }) {
   const url = `/libraries/${id}`;
   const [state, sending] = [el("p", { role: "status" }), el("small", { role: "status" })];
   const [refused, list] = [el("p", { className: "problem" }), el("ul", { className: "list choices" })];
@@ -69,7 +69,7 @@ function openLibrary({ id, name, own }) {
     input.value = refused.textContent = "";
     for (const [at, file] of files.entries()) {
       sending.textContent = `Sending ${at + 1} of ${files.length}…`;
-      await upload(url, file, file.name).catch(({ message, file: named }) =>
+      await upload(session.api, url, file, file.name).catch(({ message, file: named }) =>
         refused.append(named ? `${message} ` : `${file.name}: ${message} `),
       );
       refresh();
@@ -83,27 +83,37 @@ function openLibrary({ id, name, own }) {
       {},
       button("Add files", () => input.click(), "primary"),
     );
-  const refresh = follow(ask(name, [state, add, input, sending, refused, list]), ({ libraries, embeds }) => {
-    const now = libraries.find((each) => each.id === id);
-    setText(state, now ? inWords(now, embeds) : "This library has been removed.");
-    const problems = new Map((now?.problems ?? []).map(([file, problem]) => [file, `It ${problem}.`]));
-    const row = (file) => {
-      const remove = () => call("DELETE", `${url}/files/${file.id}`).then(refresh);
-      const asking = () =>
-        confirm(`Delete ${file.name}?`, "It leaves the server, and is no longer searched.", "Delete", remove);
-      const note = problems.get(file.name) ?? sizeInWords(file.size);
-      return listRow(file.name, note, iconButton("delete", `Delete ${file.name}`, asking));
-    };
-    list.replaceChildren(
-      ...(own && now ? now.uploads.map(row) : [...problems].map((each) => listRow(...each))),
-    );
-    list.hidden = !list.children.length;
-  });
+  const refresh = follow(
+    session,
+    ask(session, name, [state, add, input, sending, refused, list]),
+    ({ libraries, embeds }) => {
+      const now = libraries.find((each) => each.id === id);
+      setText(state, now ? inWords(now, embeds) : "This library has been removed.");
+      const problems = new Map((now?.problems ?? []).map(([file, problem]) => [file, `It ${problem}.`]));
+      const row = (file) => {
+        const remove = () => session.api.call("DELETE", `${url}/files/${file.id}`).then(refresh);
+        const asking = () =>
+          confirm(
+            session,
+            `Delete ${file.name}?`,
+            "It leaves the server, and is no longer searched.",
+            "Delete",
+            remove,
+          );
+        const note = problems.get(file.name) ?? sizeInWords(file.size);
+        return listRow(file.name, note, iconButton("delete", `Delete ${file.name}`, asking));
+      };
+      list.replaceChildren(
+        ...(own && now ? now.uploads.map(row) : [...problems].map((each) => listRow(...each))),
+      );
+      list.hidden = !list.children.length;
+    },
+  );
 }
 
-export function openLibraries() {
+export function openLibraries(session) {
   const list = el("ul", { className: "list" });
-  const changed = () => Promise.all([refresh(), refreshMe()]).catch(() => {});
+  const changed = () => refresh();
   const row = (library, embeds) => {
     const { id, name, own, shared, maker } = library;
     const whose = own
@@ -116,20 +126,20 @@ export function openLibraries() {
           ? "Everyone’s"
           : "Only yours";
     const remove = () =>
-      confirm(`Remove ${name}?`, "Its files are deleted from the server.", "Remove", () =>
-        call("DELETE", `/libraries/${id}`).then(changed),
+      confirm(session, `Remove ${name}?`, "Its files are deleted from the server.", "Remove", () =>
+        session.api.call("DELETE", `/libraries/${id}`).then(changed),
       );
     return listRow(
       name,
       `${whose} · ${inWords(library, embeds)}`,
-      (own || library.problems.length > 0) && button("Files", () => openLibrary(library)),
-      own && iconButton("edit", `Change ${name}`, () => editLibrary(library, changed)),
+      (own || library.problems.length > 0) && button("Files", () => openLibrary(session, library)),
+      own && iconButton("edit", `Change ${name}`, () => editLibrary(session, library, changed)),
       own && iconButton("delete", `Remove ${name}`, remove),
     );
   };
-  const add = () => editLibrary(null, (made) => changed().then(() => openLibrary(made)));
+  const add = () => editLibrary(session, null, (made) => changed().then(() => openLibrary(session, made)));
   const about = el("small", {}, "Pick libraries under the message box, and answers draw on their documents.");
-  const refresh = follow(ask("Libraries", [about, list]), ({ libraries, embeds }) =>
+  const refresh = follow(session, ask(session, "Libraries", [about, list]), ({ libraries, embeds }) =>
     list.replaceChildren(
       ...libraries.map((each) => row(each, embeds)),
       listRow("", "", button("New library", add)),

@@ -1,28 +1,38 @@
 // The chats that release 1.0 kept in this browser. They stay there until someone asks to move them.
 
-import { account } from "./accounts.js";
-import { call } from "./api.js";
+/** @import { Chat } from "./chat.js" */
+/** @import { Session } from "./session.js" */
+/** @import { Message } from "./types.js" */
 import { clean, saveFile, sendChat } from "./backup.js";
-import { announce, canStore, connection } from "./connection.js";
 import { ask, checkbox } from "./dialogs.js";
 import { button, counted, el } from "./dom.js";
-import { complain, notify } from "./notices.js";
-import { recall, remember } from "./storage.js";
+import { openPeople } from "./people.js";
 
+/** @typedef {{ id: string, title: string, leaf: string, updated: number, messages: Message[] }} LocalChat */
+
+/**
+ * @param {IDBRequest} request
+ * @returns {Promise<any>}
+ */
 const result = (request) =>
   new Promise((resolve, reject) => {
     request.onsuccess = () => resolve(request.result);
     request.onerror = () => reject(request.error);
   });
 
-// Gives `none` where the browser has no such database, and makes none.
-async function transact(mode, none, work) {
+/**
+ * Gives null where the browser has no such database, and makes none.
+ * @template T
+ * @param {IDBTransactionMode} mode
+ * @param {(chats: IDBObjectStore, messages: IDBObjectStore) => Promise<T>} work
+ */
+async function transact(mode, work) {
   const request = indexedDB.open("hearthd");
-  request.onupgradeneeded = () => request.transaction.abort();
+  request.onupgradeneeded = () => request.transaction?.abort();
   const database = await result(request).catch((error) =>
     error.name === "AbortError" ? null : Promise.reject(error),
   );
-  if (!database) return none;
+  if (!database) return null;
   try {
     const transaction = database.transaction(["chats", "messages"], mode);
     return await work(transaction.objectStore("chats"), transaction.objectStore("messages"));
@@ -31,125 +41,171 @@ async function transact(mode, none, work) {
   }
 }
 
-let everything;
-
-const otherTabs = new BroadcastChannel("hearthd.local-chats");
-otherTabs.onmessage = () => {
-  everything = undefined;
-  announce("local-chats");
-};
-
-// Read once, in one transaction, so that searching them is quick.
-function readAll() {
-  return (everything ??= transact("readonly", [], async (chats, messages) => {
-    const byId = new Map((await result(chats.getAll())).map((chat) => [chat.id, { ...chat, messages: [] }]));
-    for (const message of (await result(messages.getAll())).sort((a, b) => a.created - b.created)) {
-      const earlier = byId.get(message.chat)?.messages;
-      // A message that could not be saved left its children without a parent.
-      earlier?.push({
-        ...message,
-        parent: earlier.some(({ id }) => id === message.parent) ? message.parent : null,
-      });
-    }
-    return [...byId.values()].filter((chat) => chat.messages.length).sort((a, b) => b.updated - a.updated);
-  }).catch((error) => {
-    if (error.name !== "SecurityError")
-      complain(new Error("The older chats in this browser cannot be read just now."));
-    return [];
-  }));
+/**
+ * @param {IDBObjectStore} chatStore
+ * @param {IDBObjectStore} messageStore
+ */
+async function readAll(chatStore, messageStore) {
+  /** @type {Map<string, LocalChat>} */
+  const chats = new Map();
+  for (const chat of await result(chatStore.getAll())) chats.set(chat.id, { ...chat, messages: [] });
+  /** @type {(Message & { chat: string })[]} */
+  const messages = await result(messageStore.getAll());
+  for (const message of messages.sort((a, b) => a.created - b.created)) {
+    const earlier = chats.get(message.chat)?.messages ?? [];
+    // A message that could not be saved left its children without a parent.
+    const hasParent = earlier.some(({ id }) => id === message.parent);
+    earlier.push({ ...message, parent: hasParent ? message.parent : null });
+  }
+  return [...chats.values()].filter((chat) => chat.messages.length).sort((a, b) => b.updated - a.updated);
 }
 
+/**
+ * As the server's search does.
+ * @param {string} text
+ */
 const fold = (text) =>
   text
     .normalize("NFKD")
     .replace(/[\p{M}'‘’ʼ]/gu, "")
     .toLowerCase()
-    .replace(/[łøđħŧı]/g, (letter) => "lodhti"["łøđħŧı".indexOf(letter)]); // As the server's search does.
+    .replace(/[łøđħŧı]/g, (letter) => "lodhti"["łøđħŧı".indexOf(letter)]);
 
-export async function listLocalChats(query) {
-  const words = fold(query).split(/\s+/).filter(Boolean);
-  const textOf = (chat) =>
-    (chat.text ??= fold([chat.title, ...chat.messages.map(({ content }) => content)].join("\n")));
-  return (await readAll()).filter((chat) => words.every((word) => textOf(chat).includes(word)));
-}
+export class LocalChats {
+  #session;
+  /** @type {{ chat: LocalChat, text: string }[]} */
+  #all = [];
+  #reading;
+  #otherTabs = new BroadcastChannel("hearthd.local-chats");
 
-export const readLocalChat = async (id) => (await readAll()).find((chat) => chat.id === id);
-
-export async function deleteLocalChat(id) {
-  await transact("readwrite", null, (chats, messages) => {
-    chats.delete(id);
-    return result(messages.delete(IDBKeyRange.bound([id], [id, []])));
-  });
-  everything = everything.then((all) => all.filter((chat) => chat.id !== id));
-  otherTabs.postMessage(id);
-}
-
-export function oldPreferences() {
-  const { system, temperature, length } = recall("localStorage", "settings") ?? {};
-  const given = Object.entries({ system, temperature, length }).filter(([, value]) => value || value === 0);
-  return given.length ? Object.fromEntries(given) : null;
-}
-
-// On a shared device they may be several people's, so each can be left out.
-export async function openMove(only) {
-  if (!connection.me?.key || !canStore()) return announce("sign-in");
-  const { name } = connection.me;
-  const chats = (await readAll()).filter(({ id }) => !only || id === only);
-  const preferences = !only && oldPreferences();
-  const boxes = chats.map((chat) => checkbox(chat.title, "", true));
-  const parts = [
-    el(
-      "p",
-      {},
-      `What you move appears on all of ${name}’s devices, and leaves this browser. Untick whatever is someone else’s.`,
-    ),
-    chats.length && el("div", { className: "choices" }, ...boxes),
-    preferences &&
-      checkbox("This browser’s system prompt, temperature and output length", "preferences", !chats.length),
-    chats.length &&
-      button("Export a copy first", () => saveFile(chats.map((chat) => JSON.stringify(clean(chat))))),
-  ];
-  await ask(`Move to ${name}?`, parts, "Move", async (fields) => {
-    for (const chat of chats.filter((_, at) => boxes[at].firstChild.checked)) {
-      if (!(await readLocalChat(chat.id))) continue; // Another tab has moved it meanwhile.
-      await sendChat(clean(chat));
-      await deleteLocalChat(chat.id);
-      if (location.hash === `#local=${encodeURIComponent(chat.id)}`)
-        location.replace(`#chat=${encodeURIComponent(chat.id)}`);
-    }
-    if (!fields.preferences?.checked) return;
-    await call("PATCH", "/me/preferences", preferences);
-    remember("localStorage", "settings", null);
-    notify("local");
-  });
-  announce("chats");
-}
-
-export async function offerToMove(shown) {
-  const asked = `asked.${account.slot}`;
-  if (shown.local) {
-    const text =
-      "This chat is kept only in this browser. To go on with it, move it to your chats on the server.";
-    return notify(
-      "local",
-      text,
-      button("Move", () => openMove(shown.id), "primary"),
-    );
+  /** @param {Session} session */
+  constructor(session) {
+    this.#session = session;
+    this.#reading = this.#read();
+    this.#otherTabs.onmessage = () => {
+      this.#reading = this.#read();
+      if (session.chat.local) session.navigate();
+    };
+    session.signal.addEventListener("abort", () => this.#otherTabs.close());
   }
-  notify("local");
-  const count = (await readAll()).length;
-  if (!connection.me?.key || !canStore() || recall("localStorage", asked) || !(count || oldPreferences()))
-    return;
-  const answered = () => {
-    remember("localStorage", asked, true);
-    notify("local");
-  };
-  const what = count ? counted(count, "chat") : "settings";
-  const choose = button("Choose…", () => (answered(), openMove()));
-  notify(
-    "local",
-    `This browser has ${what} from before. Move them to ${connection.me.name}?`,
-    choose,
-    button("Not now", answered),
-  );
+
+  /** They are read at once, so that searching them is quick. */
+  async #read() {
+    const chats = await transact("readonly", readAll).catch((error) => {
+      if (error.name !== "SecurityError")
+        this.#session.tell("error", "The older chats in this browser cannot be read just now.");
+    });
+    const textOf = (/** @type {LocalChat} */ chat) =>
+      [chat.title, ...chat.messages.map(({ content }) => content)].join("\n");
+    this.#all = (chats ?? []).map((chat) => ({ chat, text: fold(textOf(chat)) }));
+    this.#session.changed();
+  }
+
+  /** @param {string} query */
+  matching(query) {
+    const words = fold(query).split(/\s+/);
+    return this.#all.filter(({ text }) => words.every((word) => text.includes(word))).map(({ chat }) => chat);
+  }
+
+  /** @param {string} id */
+  #find(id) {
+    return this.#all.find(({ chat }) => chat.id === id)?.chat;
+  }
+
+  /** @param {Chat} chat */
+  async open(chat) {
+    const session = this.#session;
+    await session.api.guard(this.#reading);
+    const stored = this.#find(chat.id);
+    if (session.chat !== chat) return;
+    if (!stored) return session.goTo("");
+    chat.take(stored);
+    session.changed();
+  }
+
+  /** @param {string} id */
+  async remove(id) {
+    const removing = transact("readwrite", (chats, messages) => {
+      chats.delete(id);
+      return result(messages.delete(IDBKeyRange.bound([id], [id, []])));
+    });
+    await this.#session.api.guard(removing);
+    this.#all = this.#all.filter(({ chat }) => chat.id !== id);
+    this.#otherTabs.postMessage(id);
+    this.#session.changed();
+  }
+
+  #oldPreferences() {
+    const { system, temperature, length } = this.#session.accounts.disk.get("settings") ?? {};
+    const given = Object.entries({ system, temperature, length }).filter(([, value]) => value || value === 0);
+    return given.length ? Object.fromEntries(given) : null;
+  }
+
+  offerToMove() {
+    const session = this.#session;
+    const { accounts, chat, me } = session;
+    if (chat.local) {
+      const text =
+        "This chat is kept only in this browser. To go on with it, move it to your chats on the server.";
+      return session.notify(
+        "local",
+        text,
+        button("Move", () => this.openMove(session.chat.id), "primary"),
+      );
+    }
+    const asked = `asked.${session.slot}`;
+    const hasAny = this.#all.length || this.#oldPreferences();
+    if (!hasAny || !session.canStore || accounts.disk.get(asked)) return session.notify("local");
+    const answered = () => {
+      accounts.disk.set(asked, true);
+      session.changed();
+    };
+    const choose = button("Choose…", () => {
+      answered();
+      this.openMove();
+    });
+    const what = this.#all.length ? counted(this.#all.length, "chat") : "settings";
+    const text = `This browser has ${what} from before. Move them to ${me.name}?`;
+    session.notify("local", text, choose, button("Not now", answered));
+  }
+
+  /**
+   * On a shared device they may be several people's, so each can be left out.
+   * @param {string} [only] An id.
+   */
+  openMove(only) {
+    const session = this.#session;
+    if (!session.canStore) return openPeople(session);
+    const { name } = session.me;
+    const chats = this.matching("").filter(({ id }) => !only || id === only);
+    const preferences = !only && this.#oldPreferences();
+    const boxes = chats.map((chat) => checkbox(chat.title, "", true));
+    const exportCopy = () => saveFile(chats.map((chat) => JSON.stringify(clean(chat))));
+    const text = `What you move appears on all of ${name}’s devices, and leaves this browser. Untick whatever is someone else’s.`;
+    const parts = [
+      el("p", {}, text),
+      chats.length && el("div", { className: "choices" }, ...boxes),
+      preferences &&
+        checkbox("This browser’s system prompt, temperature and output length", "preferences", !chats.length),
+      chats.length && button("Export a copy first", exportCopy),
+    ];
+    ask(session, `Move to ${name}?`, parts, "Move", async (fields) => {
+      for (const chat of chats.filter((_, at) => boxes[at].firstChild.checked)) await this.#move(chat);
+      if (!preferences || !fields.preferences.checked) return;
+      await session.api.call("PATCH", "/me/preferences", preferences);
+      session.accounts.disk.set("settings", null);
+      session.changed();
+    });
+  }
+
+  /** @param {LocalChat} chat */
+  async #move(chat) {
+    const session = this.#session;
+    await this.#reading;
+    if (!this.#find(chat.id)) return; // Another tab has moved it meanwhile.
+    await sendChat(session.api, clean(chat));
+    await this.remove(chat.id);
+    if (session.chat.local && session.chat.id === chat.id)
+      session.goTo(`#chat=${encodeURIComponent(chat.id)}`);
+  }
 }

@@ -1,42 +1,14 @@
 // Shows Markdown, which the server renders. While an answer arrives, plain words are appended here,
 // and only the unfinished block goes to the server, when it has gained some markup.
 
-import { call } from "./api.js";
-import { connection, paintInterval } from "./connection.js";
 import { el, setText } from "./dom.js";
 import { sanitize } from "./sanitize.js";
 
 const MARKUP = /[\n*_`~[\])<>|#\\$]|$/;
 const PATIENCE_MS = 1500; // Then text is shown raw, not held back for the server.
 const RETRY_MS = 2000;
-const REMEMBERED = 500;
 
 const unixLines = (text) => text.replace(/\r\n?/g, "\n"); // As the server counts lines.
-
-const wholes = new Map(); // HTML by text.
-let queue = Promise.resolve();
-
-// Gives null if trying again may help, and false if the server will never render this.
-async function render(text) {
-  if (!connection.ready) return null;
-  try {
-    const reply = await call("POST", "/markdown", { text });
-    return typeof reply.settled === "string" && reply;
-  } catch (error) {
-    return ["too_large", "too_complex"].includes(error.code) ? false : null;
-  }
-}
-
-// One at a time, so that a long chat does not flood the server.
-function renderWhole(text, isWanted) {
-  return (queue = queue.then(async () => {
-    if (!isWanted() || wholes.has(text)) return wholes.get(text);
-    const reply = await render(text);
-    if (reply === null) return undefined;
-    if (wholes.size >= REMEMBERED) wholes.delete(wholes.keys().next().value);
-    return wholes.set(text, reply && reply.settled + reply.rest).get(text);
-  }));
-}
 
 // Code and tables are replaced as they grow, and must stay where the reader has scrolled them.
 function keepingScroll(node, change) {
@@ -58,8 +30,10 @@ export class Markdown {
   #asking = false;
   #failed = false;
   #finished = null; // The whole text, once it is no longer streaming.
+  #renderer;
 
-  constructor() {
+  constructor(renderer) {
+    this.#renderer = renderer;
     this.#showRest([]);
   }
 
@@ -77,7 +51,8 @@ export class Markdown {
 
     // Colours can wait longer than held-back text, and a long block is asked for less often.
     const pause =
-      (plain < pending.length ? 1 : 4) * (200 + paintInterval()) + (this.#rendered - this.#settled) / 5;
+      (plain < pending.length ? 1 : 4) * (200 + this.#renderer.paintInterval) +
+      (this.#rendered - this.#settled) / 5;
     const wanted = plain < pending.length || pending.includes("\n");
     if (wanted && waited > (this.#failed ? RETRY_MS : pause) && !this.#asking) this.#ask();
   }
@@ -86,17 +61,16 @@ export class Markdown {
     if (this.#finished === message.content) return;
     const text = (this.#finished = message.content);
     setText(this.#pending, unixLines(text).slice(this.#rendered).trimEnd());
-    // Release 1.0 stored the HTML too, so its chats can be read with no server.
-    const known = wholes.get(text) ?? (connection.ready ? undefined : message.html);
+    const known = this.#renderer.wholes.get(text);
     if (known || !text) return this.#showWhole(known || "");
     if (!this.node.contains(this.#pending)) this.node.replaceChildren(el("p", { className: "plain" }, text));
     const isWanted = () => this.#finished === text && this.node.isConnected;
     for (let failures = 0; text; failures++) {
-      const html = await renderWhole(text, isWanted);
+      const html = await this.#renderer.renderWhole(text, isWanted);
       if (html && isWanted()) this.#showWhole(html);
       if (html !== undefined || !isWanted()) return;
       await new Promise((resolve) =>
-        setTimeout(resolve, connection.ready ? RETRY_MS * Math.min(failures + 1, 15) : RETRY_MS),
+        setTimeout(resolve, navigator.onLine ? RETRY_MS * Math.min(failures + 1, 15) : RETRY_MS),
       );
     }
   }
@@ -128,7 +102,7 @@ export class Markdown {
     const text = this.#text.slice(this.#settled).trimEnd();
     this.#asking = true;
     this.#askedAt = performance.now();
-    const reply = await render(text);
+    const reply = await this.#renderer.render(text);
     this.#asking = false;
     this.#failed = !reply;
     if (!reply || this.isFinished) return;

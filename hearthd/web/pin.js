@@ -1,36 +1,39 @@
-// A person's PIN. The browser then holds only a stand-in for their key, which the PIN unlocks.
+// A person's PIN. It buys a token, without which this browser's sign-in does nothing.
 
-import { account, allAccounts, amend, startAfresh } from "./accounts.js";
-import { call } from "./api.js";
-import { announce, connection, refreshMe } from "./connection.js";
+/** @import { Door } from "./door.js" */
+/** @import { Session } from "./session.js" */
 import { ask, field } from "./dialogs.js";
 import { button, el } from "./dom.js";
+import { Failure } from "./failures.js";
+import { openPeople } from "./people.js";
 
 const FORGOTTEN =
   "If you forget it, whoever runs this server can take it off, in the owner’s view or on the server.";
 
+/**
+ * @param {string} label
+ * @param {string} name
+ */
 const pinField = (label, name, required = true) =>
   field(label, name, "", { type: "password", inputMode: "numeric", required, dir: "ltr" });
 
-export function askForPin() {
+/** @param {Door} door */
+export function askForPin(door) {
   const parts = [
     pinField("PIN", "pin"),
     el("small", {}, FORGOTTEN),
-    button("I am someone else", () => announce("sign-in")),
+    button("I am someone else", () => openPeople(door)),
   ];
-  return ask(`${account.name}’s PIN`, parts, "Unlock", async ({ pin }) => {
-    amend(account, await call("POST", "/me/unlock", { pin: pin.value }));
-    announce("account");
+  return ask(door, `${door.accounts.current.name}’s PIN`, parts, "Unlock", async ({ pin }) => {
+    const { unlock } = await door.api.call("POST", "/me/unlock", { pin: pin.value });
+    door.accounts.amend(door.slot, { unlock });
+    door.tab.toDoor();
   });
 }
 
-export function lock() {
-  amend({ ...account }, { unlock: "" });
-  startAfresh();
-}
-
-export function changePin() {
-  const has = connection.me.pin;
+/** @param {Session} session */
+export function changePin(session) {
+  const has = session.me.pin;
   const parts = [
     el("p", {}, "A browser asks for it when someone switches to you. Your apps do not."),
     has && pinField("Your PIN now", "pin"),
@@ -38,26 +41,18 @@ export function changePin() {
     pinField("The same again", "again", !has),
     el("small", {}, FORGOTTEN),
   ];
-  return ask("Your PIN", parts, "Save", async (fields) => {
-    if (fields.new.value !== fields.again.value)
-      throw Object.assign(new Error("The two are not the same."), { param: "again" });
-    const saving = call("POST", "/me/pin", { pin: fields.pin?.value, new: fields.new.value });
-    connection.changingPin = saving.then(
-      ({ unlock }) => amend(account, { unlock: fields.new.value && unlock }),
-      Boolean,
-    );
-    await saving;
-    await refreshMe();
+  return ask(session, "Your PIN", parts, "Save", async (fields) => {
+    const body = { pin: fields.pin?.value, new: fields.new.value };
+    if (body.new !== fields.again.value)
+      throw new Failure("The two are not the same.", "", { param: "again" });
+    const { accounts, slot } = session;
+    accounts.amend(slot, { pinChanging: Date.now() });
+    try {
+      const { unlock } = await session.api.call("POST", "/me/pin", body);
+      accounts.amend(slot, { pin: Boolean(body.new), unlock: body.new && unlock });
+    } finally {
+      accounts.amend(slot, { pinChanging: undefined });
+    }
+    await session.refresh();
   });
 }
-
-// Each may have set a PIN on another device since they were last here.
-for (const other of allAccounts()) if (other.slot !== account.slot) hideKey(other);
-
-export async function hideKey(whose) {
-  if (!whose.key || whose.key.startsWith("hb-")) return;
-  const reply = await call("POST", "/me/browser-key", {}, { as: whose }).catch(() => null);
-  if (reply?.key) amend(whose, { key: reply.key });
-}
-addEventListener("me", () => connection.me.pin && hideKey(account));
-addEventListener("locked", () => hideKey(account));

@@ -1,50 +1,86 @@
 // While a message is being typed, the server reads what comes before it, so that the answer starts at once.
 
-import { call } from "./api.js";
-import { notify } from "./notices.js";
+/** @import { Session } from "./session.js" */
+import { isBusy, settingsOf } from "./asking.js";
+import { asFailure } from "./failures.js";
 
 const QUIET_MS = 400;
 const LONG_TEXT = 500; // Less is read in a moment anyway.
+const LONGEST_WORD = 40;
 
-let timer;
-let sent = { facts: "", content: "" };
-let running = new AbortController();
+export class ReadAhead {
+  #session;
+  #timer = 0;
+  #running = new AbortController();
+  #sent = { facts: "", content: "" };
+  hasRead = false;
 
-// `draft` has the parent's id, the model, the files' ids and the text so far.
-export function readAhead(chat, draft) {
-  clearTimeout(timer);
-  timer = setTimeout(() => send(chat, draft), QUIET_MS);
-}
-
-// With `handOver`, the server ends it, once the answer has taken what it has read.
-export function stopReading({ handOver = false } = {}) {
-  clearTimeout(timer);
-  if (!handOver) running.abort();
-  sent = { facts: "", content: "" };
-  notify("draft");
-}
-
-async function send(chat, { content, names, ...rest }) {
-  if (!content && !rest.files.length) return stopReading();
-  // The last word may still change.
-  content = content.length < LONG_TEXT ? "" : content.slice(0, -40) + content.slice(-40).replace(/\S+$/, "");
-  const facts = JSON.stringify([chat.id, rest]);
-  const littleNew = content.startsWith(sent.content) && content.length - sent.content.length < LONG_TEXT / 2;
-  if (facts === sent.facts && littleNew) return;
-  stopReading();
-  sent = { facts, content };
-  const { signal } = (running = new AbortController());
-  try {
-    await call("POST", `${chat.url}/read-ahead`, { ...rest, content }, { signal, seconds: 3600 });
-  } catch (error) {
-    // Sending would fail in the same way, so say it now.
-    if (signal.aborted || sent.facts !== facts) return;
-    if (error.code === "context_length_exceeded")
-      notify(
-        "draft",
-        `This is too long for the model${names.length ? `, with ${names.join(", ")}` : ""}. Shorten it.`,
-      );
-    else if (["invalid_attachment", "unsupported_content"].includes(error.code))
-      notify("draft", error.message);
+  /** @param {Session} session */
+  constructor(session) {
+    this.#session = session;
+    session.watch(() => this.soon());
   }
+
+  /** @param {boolean} isSpeaking The person has begun to say a message, so one is coming. */
+  soon(isSpeaking = false) {
+    clearTimeout(this.#timer);
+    this.#timer = this.#session.after(isSpeaking ? 0 : QUIET_MS, () => this.#read());
+  }
+
+  /** The server ends the reading itself, once the answer has taken what it has read. */
+  handOver() {
+    this.#running = new AbortController();
+    this.#stop();
+  }
+
+  #stop() {
+    this.#running.abort();
+    this.#sent = { facts: "", content: "" };
+    this.#session.notify("draft");
+  }
+
+  async #read() {
+    const session = this.#session;
+    const { chat } = session;
+    const draft = session.drafts.get(chat.id);
+    const files = draft.files.filter(({ problem }) => !problem);
+    const isComing = draft.content || files.length || session.voice?.isHearing;
+    const mayRead = session.connection.isLive && chat.loaded && !chat.local && !isBusy(session);
+    if (!isComing || !mayRead) return this.#stop();
+    const { model, think, spoken } = settingsOf(session);
+    const request = { parent: chat.leaf, model, think, spoken, files: files.map(({ id }) => id) };
+    const facts = JSON.stringify([chat.id, request]);
+    const content = settledText(draft.content);
+    const gained = content.startsWith(this.#sent.content)
+      ? content.length - this.#sent.content.length
+      : Infinity;
+    if (facts === this.#sent.facts && gained < LONG_TEXT / 2) return;
+    this.#stop();
+    this.#sent = { facts, content };
+    this.#running = new AbortController();
+    this.hasRead = true;
+    const { signal } = this.#running;
+    try {
+      await session.api.call(
+        "POST",
+        `${chat.url}/read-ahead`,
+        { ...request, content },
+        { signal, seconds: 3600 },
+      );
+    } catch (error) {
+      // Sending would fail in the same way, so say it now.
+      if (asFailure(error).code !== "context_length_exceeded" || this.#sent.facts !== facts) return;
+      const names = files.map(({ name }) => name).join(", ");
+      session.notify("draft", `This is too long for the model${names && `, with ${names}`}. Shorten it.`);
+    }
+  }
+}
+
+/**
+ * The text without its last word, which may still change.
+ * @param {string} text
+ */
+function settledText(text) {
+  if (text.length < LONG_TEXT) return "";
+  return text.slice(0, -LONGEST_WORD) + text.slice(-LONGEST_WORD).replace(/\S+$/, "");
 }

@@ -1,7 +1,6 @@
 // Remember: adds a line to About you, which the model is given in every chat.
 
-import { call } from "./api.js";
-import { refreshMe } from "./connection.js";
+/** @import { Session } from "./session.js" */
 import { ask } from "./dialogs.js";
 import { el } from "./dom.js";
 
@@ -14,23 +13,29 @@ function suggestedLine(message) {
   return [...line].slice(0, LONGEST_SUGGESTION).join("");
 }
 
-/** @param {string} line */
-async function addToAboutYou(line) {
+/**
+ * @param {Session} session
+ * @param {string} line
+ */
+async function addToAboutYou(session, line) {
   // Another device may have changed it since this page was opened.
-  const { preferences } = await call("GET", "/me");
+  const { preferences } = await session.api.call("GET", "/me");
   /** @type {string[]} */
   const lines = preferences.system.trim() ? preferences.system.trimEnd().split("\n") : [];
   if (line && !lines.includes(line)) lines.push(line);
-  await call("PATCH", "/me/preferences", { system: lines.join("\n") });
-  await refreshMe();
+  await session.api.call("PATCH", "/me/preferences", { system: lines.join("\n") });
+  await session.refresh();
 }
 
-/** @param {string} message */
-export function offerToRemember(message) {
+/**
+ * @param {Session} session
+ * @param {string} message
+ */
+export function offerToRemember(session, message) {
   const box = el("textarea", { value: suggestedLine(message), rows: 3, required: true, dir: "auto" });
   const parts = [
     el("label", {}, "The line to add to About you", box),
     el("small", {}, "The model is told this in all your chats. You can change it in Settings."),
   ];
-  return ask("Remember", parts, "Save", () => addToAboutYou(box.value.trim()));
+  return ask(session, "Remember", parts, "Save", () => addToAboutYou(session, box.value.trim()));
 }

@@ -1,6 +1,5 @@
 // What an answer was given to go on. A source is always shown as plain text.
 
-import { request } from "./api.js";
 import { ask } from "./dialogs.js";
 import { button, download, el, icon } from "./dom.js";
 
@@ -13,21 +12,21 @@ const whereIn = (source) =>
       ? `page ${source.page}`
       : (source.heading ?? "");
 
-async function openFile(chat, { library, file, page, ...source }) {
+async function openFile(session, { library, file, page, ...source }) {
   // Only a PDF is shown. Anything else could be a page that runs with this one's keys.
   const tab = /\.pdf$/i.test(source.name) && navigator.pdfViewerEnabled && open();
   try {
-    const holder = library ? `/libraries/${encodeURIComponent(library)}` : chat.url;
-    const blob = await (await request("GET", `${holder}/files/${encodeURIComponent(file)}`)).blob();
+    const holder = library ? `/libraries/${encodeURIComponent(library)}` : session.chat.url;
+    const blob = await session.api.file(`${holder}/files/${encodeURIComponent(file)}`);
     if (!tab) return download(blob, baseName(source));
-    tab.location = `${URL.createObjectURL(new Blob([blob], { type: "application/pdf" }))}#page=${+page || 1}`;
+    tab.location = `${session.addressOf(new Blob([blob], { type: "application/pdf" }))}#page=${+page || 1}`;
   } catch (error) {
     if (tab) tab.close();
     throw error;
   }
 }
 
-async function showPassages(chat, sources) {
+async function showPassages(session, sources) {
   const [first] = sources;
   const link = { href: first.url, target: "_blank", rel: "noreferrer" };
   const parts = [
@@ -40,13 +39,13 @@ async function showPassages(chat, sources) {
     isOnTheWeb(first) && el("a", link, first.url),
   ];
   const leave = () => parts[0].closest("dialog")?.close(); // Back leads away from the chat that it is of.
-  addEventListener("hashchange", leave);
-  await ask(first.name, parts, first.file && "Open the file", () => openFile(chat, first));
+  session.listen(window, "hashchange", leave);
+  await ask(session, first.name, parts, first.file && "Open the file", () => openFile(session, first));
   removeEventListener("hashchange", leave);
 }
 
 // `readWhole` is given if the question can be asked again.
-export function sourceViews(chat, search, readWhole) {
+export function sourceViews(session, search, readWhole) {
   const { sources = [], excerpted = [], problems = [], done, would_fit: wouldFit } = search;
   if (!done) return [];
   const byPlace = new Map();
@@ -55,7 +54,7 @@ export function sourceViews(chat, search, readWhole) {
     byPlace.set(place, [...(byPlace.get(place) ?? []), source]);
   }
   const chips = [...byPlace.values()].map((alike) => {
-    const node = button("", () => showPassages(chat, alike), "file");
+    const node = button("", () => showPassages(session, alike), "file");
     const [name, where] = [baseName(alike[0]), whereIn(alike[0])];
     node.append(
       icon(alike[0].url ? "web" : "file"),

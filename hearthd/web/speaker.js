@@ -1,19 +1,19 @@
 // Plays an answer as the server speaks it.
 
-import { events, lostConnection, pause, request } from "./api.js";
+import { lostConnection } from "./failures.js";
 
 const RATE = 24000;
 
 // Ends when the last of it has been heard, or at once when `signal` aborts.
-export async function play(context, path, signal, began) {
+export async function play(api, context, path, signal, began) {
   const output = new GainNode(context);
   output.connect(context.destination);
   signal.addEventListener("abort", () => output.disconnect());
   let until = 0;
   try {
-    for await (const { type, audio } of events(await request("GET", path, undefined, { signal }))) {
+    for await (const { type, audio } of api.events(await api.request("GET", path, undefined, { signal }))) {
       if (signal.aborted) return;
-      if (type === "speech.audio.done") return await pause(until - context.currentTime, signal);
+      if (type === "speech.audio.done") return await api.pause(until - context.currentTime, signal);
       const samples = new Int16Array(Uint8Array.from(atob(audio), (byte) => byte.charCodeAt()).buffer);
       const buffer = context.createBuffer(1, samples.length, RATE);
       buffer.copyToChannel(

@@ -1,17 +1,19 @@
 // Dictation, reading aloud and spoken conversation. It is loaded only if the server has a model for one.
 
-import { HOME, account } from "./accounts.js";
-import { call, pause, persist } from "./api.js";
-import { addText, currentDraft } from "./composer.js";
-import { connection } from "./connection.js";
-import { ask, field } from "./dialogs.js";
-import { $, button, el, iconButton } from "./dom.js";
+/** @import { Session } from "./session.js" */
+import { isBusy, sendDraft, stop } from "./asking.js";
+import { field } from "./dialogs.js";
+import { button, el, iconButton } from "./dom.js";
+import { PASSING } from "./failures.js";
+import { offerHttps } from "./https.js";
 import { Microphone } from "./microphone.js";
-import { notify, tell } from "./notices.js";
 import { play } from "./speaker.js";
 
+/** @typedef {{ isConversation: boolean, microphone: Microphone, isOpen: boolean }} Listening */
+/** @typedef {{ id: string, stopper: AbortController, hasBegun: boolean }} Reading */
+
 const ECHO_SECONDS = 0.4; // A wireless speaker is this late, and the room still rings.
-const PASSING = ["network", "loading", "server_busy"]; // What was said waits these out.
+/** @type {Record<string, string>} */
 const MICROPHONE_PROBLEMS = {
   NotAllowedError:
     "This page may not use the microphone. Allow that in the browser’s settings for this site.",
@@ -19,175 +21,234 @@ const MICROPHONE_PROBLEMS = {
   NotReadableError: "Another app is using the microphone.",
 };
 
-const dictate = iconButton("microphone", "Dictate", () => toggle("dictation"));
-const talk = iconButton("talk", "Talk", () => toggle("conversation"));
-let chat; // What main.js lets this do.
-let context = null;
-let listening = null; // The microphone, and what it is open for.
-let pending = 0; // Utterances that are with the server. They may outlast the listening.
-let reading = null; // The answer that is being read aloud.
-let inOrder = Promise.resolve();
+export class Voice {
+  #session;
+  #chat;
+  #dictate = iconButton("microphone", "Dictate", () => this.#toggle(false));
+  #talk = iconButton("talk", "Talk", () => this.#toggle(true));
+  /** @type {AudioContext | null} */
+  #context = null;
+  /** @type {Listening | null} */
+  #listening = null;
+  /** @type {Reading | null} */
+  #reading = null;
+  #unwritten = 0; // Utterances that are with the server. They may outlast the listening.
+  #inOrder = Promise.resolve();
+  isHearing = false; // The person has begun to speak, and the words are not in the draft yet.
 
-const query = () => `?language=${connection.me?.preferences.language ?? ""}`;
-export const isConversation = () => listening?.mode === "conversation";
-
-// Browsers allow sound only from a tap, so this must be called in one.
-function wake() {
-  if (navigator.audioSession) navigator.audioSession.type = listening ? "play-and-record" : "playback";
-  (context ??= new AudioContext()).resume();
-}
-
-function show() {
-  dictate.hidden = !connection.listener;
-  talk.hidden = !connection.listener || !connection.voice;
-  dictate.ariaPressed = listening?.mode === "dictation";
-  talk.ariaPressed = isConversation();
-  const waiting = pending ? "Writing it down…" : listening && (listening.open ? "Listening…" : "One moment…");
-  const state = reading ? (reading.began ? "Speaking…" : "Thinking…") : waiting;
-  const buttons = [
-    reading && button(isConversation() ? "Interrupt" : "Stop reading", interrupt),
-    listening && button(isConversation() ? "End" : "Done", () => end({ finish: !isConversation() })),
-  ];
-  if ($("#notice-voice")?.textContent !== [state, ...buttons.map((each) => each?.textContent)].join(""))
-    notify("voice");
-  notify("voice", state, ...buttons.filter(Boolean));
-  if (!listening && !reading) context?.suspend();
-}
-
-async function toggle(mode) {
-  const again = listening?.mode === mode;
-  end({ finish: !isConversation() });
-  if (again) return;
-  if (!isSecureContext) return explainHttps();
-  const session = (listening = { mode });
-  session.microphone = new Microphone({
-    began: chat.readAhead,
-    transcribe: (wav, signal) =>
-      persist(
-        () => call("POST", `/voice/transcript${query()}`, wav, { signal, seconds: 300 }),
-        signal,
-        PASSING,
-      ),
-    heard: (transcript) => heard(session, transcript),
-    lost: () => fail(session, new Error("The microphone was unplugged or switched off.")),
-  });
-  wake();
-  notify("error");
-  show();
-  try {
-    const load = `/voice/load${query()}${isConversation() ? "&speaking=1" : ""}`;
-    call("POST", load, undefined, { seconds: 300 }).catch(
-      (error) => PASSING.includes(error.code) || fail(session, error),
+  /** @param {Session} session */
+  constructor(session) {
+    this.#session = session;
+    this.#chat = session.chat;
+    session.find("#send").before(this.#dictate, this.#talk);
+    session.watch(() => this.#draw());
+    session.signal.addEventListener("abort", () => {
+      this.#end();
+      this.#context?.close();
+    });
+    session.listen(document, "visibilitychange", () => this.#listening && this.#end(!this.isTalking));
+    session.listen(
+      window,
+      "keydown",
+      ({ key }) => key === "Escape" && !session.hasDialog && this.#reading?.stopper.abort(),
     );
-    await session.microphone.open(context);
-    session.open = true;
-    show();
-  } catch (error) {
-    fail(session, error);
   }
-}
 
-function fail(session, error) {
-  if (listening === session) end();
-  tell("error", MICROPHONE_PROBLEMS[error.name] ?? error.message);
-}
+  get isTalking() {
+    return this.#listening?.isConversation ?? false;
+  }
 
-function heard(session, transcript) {
-  const draft = currentDraft(); // Another chat may be open when the text comes.
-  pending++;
-  show();
-  inOrder = inOrder.then(async () => {
-    const { text } = await transcript.catch((error) => fail(session, error) ?? {});
-    pending--;
-    if (text && !document.body.classList.contains("locked")) {
-      addText((/\S$/.test(draft.content) ? " " : "") + text, draft);
-      if (listening === session && isConversation()) $("#composer").requestSubmit();
+  get canSpeak() {
+    return this.#session.modelsOf("speech").length > 0;
+  }
+
+  get #query() {
+    return `?language=${this.#session.me.preferences.language}`;
+  }
+
+  /** Send waits for what is still being said or written down, or it would take half the message. */
+  async sendWhenHeard() {
+    const { chat } = this.#session;
+    if (this.#listening && !this.isTalking) this.#end(true);
+    if (this.#unwritten) await this.#inOrder;
+    if (chat === this.#session.chat) sendDraft(this.#session);
+  }
+
+  /** @param {string} id */
+  answerBegan(id) {
+    if (this.isTalking) this.#readAloud(id);
+  }
+
+  /** @param {string} id */
+  toggleReading(id) {
+    if (this.#reading?.id === id) this.#reading.stopper.abort();
+    else this.#readAloud(id);
+  }
+
+  /** For Settings. */
+  languageField() {
+    const [listener] = this.#session.modelsOf("transcription");
+    if (!listener) return null;
+    const names = new Intl.DisplayNames("en", { type: "language" });
+    const options = listener.languages.map((code) => el("option", { value: code }, names.of(code)));
+    options.sort((a, b) => a.textContent.localeCompare(b.textContent));
+    const label = field(
+      "The language that you speak",
+      "language",
+      this.#session.me.preferences.language,
+      {},
+      "select",
+    );
+    const select = label.lastChild;
+    select.append(el("option", { value: "" }, "Any: it is guessed"), ...options);
+    select.value = select.defaultValue;
+    return label;
+  }
+
+  #draw() {
+    const session = this.#session;
+    if (session.chat !== this.#chat) {
+      this.#chat = session.chat;
+      return this.#end();
     }
-    show();
-  });
-}
-
-// The microphone is deaf meanwhile, so that the page does not hear itself.
-async function readAloud({ url, id }) {
-  reading?.abort.abort();
-  const own = (reading = { id, abort: new AbortController() });
-  const { signal } = own.abort;
-  if (listening) listening.microphone.muted = true;
-  wake();
-  notify("error");
-  show();
-  try {
-    await play(context, `${url}/speech/${id}${query()}`, signal, () => ((own.began = true), show()));
-  } catch (error) {
-    if (!signal.aborted) tell("error", `Reading aloud has stopped. ${error.message}`);
+    const listening = this.#listening;
+    const reading = this.#reading;
+    const canHear = session.modelsOf("transcription").length > 0;
+    this.#dictate.hidden = !canHear;
+    this.#talk.hidden = !canHear || !this.canSpeak;
+    this.#dictate.ariaPressed = Boolean(listening) && !this.isTalking;
+    this.#talk.ariaPressed = this.isTalking;
+    const buttons = [];
+    if (reading) buttons.push(button(this.isTalking ? "Interrupt" : "Stop reading", () => this.#interrupt()));
+    if (listening) buttons.push(button(this.isTalking ? "End" : "Done", () => this.#end(!this.isTalking)));
+    session.notify("voice", this.#state(), ...buttons);
+    if (!listening && !reading && this.#context?.state === "running") this.#context.suspend();
   }
-  if (listening) await pause(ECHO_SECONDS);
-  if (reading !== own) return;
-  reading = null;
-  if (listening) listening.microphone.muted = false;
-  show();
-}
 
-function interrupt() {
-  reading?.abort.abort();
-  if (isConversation()) chat.stop();
-}
+  #state() {
+    if (this.#reading) return this.#reading.hasBegun ? "Speaking…" : "Thinking…";
+    if (this.#unwritten) return "Writing it down…";
+    if (!this.#listening) return "";
+    return this.#listening.isOpen ? "Listening…" : "One moment…";
+  }
 
-function end({ finish = false } = {}) {
-  listening?.microphone.close({ finish });
-  reading?.abort.abort();
-  listening = reading = null;
-  show();
-}
+  /** Browsers allow sound only from a tap, so the first call must be in one. */
+  #wake() {
+    const { audioSession } = /** @type {any} */ (navigator);
+    if (audioSession) audioSession.type = this.#listening ? "play-and-record" : "playback";
+    this.#context ??= new AudioContext();
+    this.#context.resume();
+    this.#session.notify("error");
+    this.#draw();
+    return this.#context;
+  }
 
-function explainHttps() {
-  const { https_port: port, url } = connection.me;
-  const own = port && account.server === HOME && `https://${location.hostname}:${port}`;
-  const secure = own || (url.startsWith("https:") && url);
-  const why = el("p", {}, "Browsers give the microphone only to a secure page, and this one is plain HTTP.");
-  if (!secure)
-    return ask("The microphone needs HTTPS", [
-      why,
-      el("p", {}, "Ask whoever runs this server to start it with --https-port 8443."),
-    ]);
-  const warning =
-    "Your browser may warn you once that the connection is not private, because this server made its own " +
-    "certificate. Choose Advanced or Show Details, and go on. You stay signed in.";
-  ask("The microphone needs HTTPS", [why, own && el("p", {}, warning)], "Open the secure page", () =>
-    location.assign(`${secure}/${account.key && `#key=${encodeURIComponent(account.key)}`}`),
-  );
-}
+  /** @param {boolean} isConversation */
+  async #toggle(isConversation) {
+    const session = this.#session;
+    const { api } = session;
+    const wasOn = this.#listening?.isConversation === isConversation;
+    this.#end(!this.isTalking);
+    if (wasOn) return;
+    if (!isSecureContext) return offerHttps(session);
+    const microphone = new Microphone({
+      began: () => this.#began(),
+      transcribe: (/** @type {Blob} */ wav, /** @type {AbortSignal} */ signal) => {
+        const attempt = () =>
+          api.call("POST", `/voice/transcript${this.#query}`, wav, { signal, seconds: 300 });
+        return api.persist(attempt, signal, PASSING);
+      },
+      heard: (/** @type {Promise<{ text: string }>} */ transcript) => this.#heard(listening, transcript),
+      lost: () => this.#fail(listening, new Error("The microphone was unplugged or switched off.")),
+    });
+    const listening = { isConversation, microphone, isOpen: false };
+    this.#listening = listening;
+    const context = this.#wake();
+    const load = `/voice/load${this.#query}${isConversation ? "&speaking=1" : ""}`;
+    api.call("POST", load, undefined, { seconds: 300 }).catch((error) => {
+      if (!PASSING.includes(error.code)) this.#fail(listening, error);
+    });
+    try {
+      await microphone.open(context);
+      listening.isOpen = true;
+      this.#draw();
+    } catch (error) {
+      this.#fail(listening, /** @type {Error} */ (error));
+    }
+  }
 
-export function languageField() {
-  const names = new Intl.DisplayNames("en", { type: "language" });
-  const choices = connection.listener.languages.map((code) => [code, names.of(code)]);
-  choices.sort(([, one], [, other]) => one.localeCompare(other));
-  const label = field(
-    "The language that you speak",
-    "language",
-    connection.me.preferences.language,
-    {},
-    "select",
-  );
-  const select = label.lastChild;
-  select.append(
-    ...[["", "Any: it is guessed"], ...choices].map(([value, name]) => el("option", { value }, name)),
-  );
-  select.value = select.defaultValue;
-  return label;
-}
+  #began() {
+    this.isHearing = true;
+    this.#session.readAhead.soon(true);
+  }
 
-export function startVoice(given) {
-  if (chat) return;
-  chat = given;
-  $("#send").before(dictate, talk);
-  addEventListener("models", show);
-  addEventListener("read-aloud", ({ detail }) =>
-    reading?.id === detail.id ? reading.abort.abort() : readAloud(detail),
-  );
-  addEventListener("asked", ({ detail }) => (isConversation() ? readAloud(detail) : end({ finish: true })));
-  for (const name of ["hashchange", "locked", "locked-out", "leaving"]) addEventListener(name, () => end());
-  document.addEventListener("visibilitychange", () => listening && end({ finish: !isConversation() }));
-  addEventListener("keydown", ({ key }) => key === "Escape" && !$("dialog[open]") && reading?.abort.abort());
-  show();
+  /**
+   * @param {Listening} listening
+   * @param {Promise<{ text: string }>} transcript
+   */
+  #heard(listening, transcript) {
+    const session = this.#session;
+    const { id: chat } = this.#chat; // Another chat may be open when the text comes.
+    this.#unwritten += 1;
+    this.#draw();
+    this.#inOrder = this.#inOrder.then(async () => {
+      const { text = "" } = (await transcript.catch((error) => this.#fail(listening, error))) ?? {};
+      this.#unwritten -= 1;
+      this.isHearing = false;
+      const { content } = session.drafts.get(chat);
+      if (text) session.drafts.change(chat, { content: content + (/\S$/.test(content) ? " " : "") + text });
+      if (text && this.#listening === listening && this.isTalking) sendDraft(session);
+      session.changed();
+    });
+  }
+
+  /**
+   * The microphone is deaf meanwhile, so that the page does not hear itself.
+   * @param {string} id
+   */
+  async #readAloud(id) {
+    const { api, chat } = this.#session;
+    this.#reading?.stopper.abort();
+    const reading = { id, stopper: new AbortController(), hasBegun: false };
+    const { signal } = reading.stopper;
+    this.#reading = reading;
+    if (this.#listening) this.#listening.microphone.muted = true;
+    const began = () => {
+      reading.hasBegun = true;
+      this.#draw();
+    };
+    await play(api, this.#wake(), `${chat.url}/speech/${id}${this.#query}`, signal, began).catch((error) => {
+      if (!signal.aborted) this.#session.tell("error", `Reading aloud has stopped. ${error.message}`);
+    });
+    if (this.#listening) await api.pause(ECHO_SECONDS);
+    if (this.#reading !== reading) return;
+    this.#reading = null;
+    if (this.#listening) this.#listening.microphone.muted = false;
+    this.#draw();
+  }
+
+  #interrupt() {
+    this.#reading?.stopper.abort();
+    if (this.isTalking && isBusy(this.#session)) stop(this.#session);
+  }
+
+  /**
+   * @param {Listening} listening
+   * @param {Error} error
+   */
+  #fail(listening, error) {
+    if (this.#listening === listening) this.#end();
+    this.#session.tell("error", MICROPHONE_PROBLEMS[error.name] ?? error.message);
+  }
+
+  /** @param {boolean} finish What is being said still counts. */
+  #end(finish = false) {
+    const listening = this.#listening;
+    this.#listening = null;
+    this.isHearing = false;
+    this.#reading?.stopper.abort();
+    this.#reading = null;
+    listening?.microphone.close({ finish });
+    this.#draw();
+  }
 }

@@ -1,7 +1,5 @@
 // Names and messages as someone who does not run the server should read them.
 
-import { account } from "./accounts.js";
-
 const ASK = "Ask whoever runs this server.";
 
 export const USED_UP = "You have used all of today’s share. There is more after midnight.";
@@ -37,8 +35,10 @@ export function friendlyName(id) {
 
 // An admin can act on the server's own words, and gets them.
 // An error has a `cause` where the rest of its message is a command or a flag.
-export function inPlainWords({ message, code, cause }) {
-  if (account.admin) return String(message);
+export function inPlainWords({ message, code, cause = "" }, isAdmin) {
+  if (isAdmin) return String(message);
   if (Object.hasOwn(BY_CODE, code)) return BY_CODE[code];
   return cause ? `${cause} ${ASK}` : String(message);
 }
+
+export const hoursInWords = (spans) => spans.map((span) => span.replace("-", " to ")).join(", and ");

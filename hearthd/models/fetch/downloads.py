@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 from pathlib import Path
+from typing import Literal
 
 from hearthd.models.files import digest, read_json, write_json
 
@@ -11,11 +12,17 @@ UNFINISHED = ".resume"  # Only hearthd makes files with this suffix.
 
 
 def record(store: Path, repo: str, file: Path) -> None:
-    _write(store, repo, {*listed(store, repo), file})
+    """It counts as unfinished until `finish`, since its model may need more files, or converting."""
+    _write(store, repo, {*listed(store, repo), file}, {*listed(store, repo, "unfinished"), file})
 
 
-def listed(store: Path, repo: str) -> set[Path]:
-    return {Path(file) for file in read_json(_note(store, repo), _VERSION).get("files", [])}
+def finish(store: Path, repo: str) -> None:
+    if listed(store, repo, "unfinished"):
+        _write(store, repo, listed(store, repo), set())
+
+
+def listed(store: Path, repo: str, which: Literal["files", "unfinished"] = "files") -> set[Path]:
+    return {Path(file) for file in read_json(_note(store, repo), _VERSION).get(which, [])}
 
 
 def delete(store: Path, repo: str, files: set[Path]) -> int:
@@ -32,32 +39,43 @@ def delete(store: Path, repo: str, files: set[Path]) -> int:
         if not in_use and blob.is_relative_to(snapshots.parent.resolve()):
             blob.unlink(missing_ok=True)
             freed += size
-    _write(store, repo, ours - files)
+    _write(store, repo, ours - files, listed(store, repo, "unfinished") - files)
     return freed
 
 
-def unfinished_bytes() -> int:
-    with contextlib.suppress(OSError):
-        return sum(path.stat().st_size for path in _unfinished())
-    return 0
+def unfinished_bytes(store: Path) -> int:
+    whole = [file for repo in _repos(store) for file in listed(store, repo, "unfinished")]
+    size = 0
+    for path in [*_partial_files(), *whole]:
+        with contextlib.suppress(OSError):
+            size += path.stat().st_size
+    return size
 
 
-def discard_unfinished() -> None:
-    for path in _unfinished():
+def discard_unfinished(store: Path) -> None:
+    for path in _partial_files():
         with contextlib.suppress(OSError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A running download holds this.
             path.unlink()
+    for repo in _repos(store):
+        if files := listed(store, repo, "unfinished"):
+            delete(store, repo, files)
 
 
-def _unfinished() -> list[Path]:
+def _partial_files() -> list[Path]:
     from huggingface_hub import constants
 
     return list(Path(constants.HF_HUB_CACHE).glob(f"models--*/blobs/*{UNFINISHED}"))
+
+
+def _repos(store: Path) -> list[str]:
+    return [read_json(note, _VERSION).get("repo", "") for note in store.glob("downloads/*.json")]
 
 
 def _note(store: Path, repo: str) -> Path:
     return store / "downloads" / f"{digest(repo)}.json"
 
 
-def _write(store: Path, repo: str, files: set[Path]) -> None:
-    write_json(_note(store, repo), _VERSION, repo=repo, files=sorted(map(str, files)))
+def _write(store: Path, repo: str, files: set[Path], unfinished: set[Path]) -> None:
+    lists = {"files": sorted(map(str, files)), "unfinished": sorted(map(str, unfinished))}
+    write_json(_note(store, repo), _VERSION, repo=repo, **lists)

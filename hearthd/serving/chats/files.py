@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hearthd import limits
 from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
-from hearthd.protocol.attachments import MOST_ATTACHMENTS, Attachment, Document
+from hearthd.protocol.attachments import MOST_ATTACHMENTS, PLACEHOLDER, Attachment, Document
 from hearthd.protocol.messages import Tokenize
+from hearthd.protocol.requests import GenerationRequest, Message
+from hearthd.serving.attachments import unread_parts, with_documents_read
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.serving.documents import DocumentReader
 from hearthd.store.chat_parts import File, StoredMessage
@@ -73,6 +75,16 @@ async def files_of(
             if document and tokens and (not goes_whole or may_be_trimmed):
                 files.to_search = {file.id: (file.name, document)} | files.to_search
     return files
+
+
+async def check(reader: DocumentReader, storage: ChatStorage, model: Model, file: File) -> list[str]:
+    """Raises if the model cannot take the file. Otherwise returns what the model will not get of it."""
+    attachment = replace(await _attachment(reader, storage, model, file), name=file.name)
+    if file.picture:
+        await reader.check_picture(storage.work, attachment)
+    question = Message("user", PLACEHOLDER, attachments=(attachment,))
+    await with_documents_read(reader, storage.work, model, GenerationRequest((question,)))
+    return unread_parts(attachment.document, model) if attachment.document else []
 
 
 async def _attachment(reader: DocumentReader, storage: ChatStorage, model: Model, file: File) -> Attachment:

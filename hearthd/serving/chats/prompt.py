@@ -19,7 +19,7 @@ from hearthd.serving.documents import DocumentReader
 from hearthd.serving.sources import SourceFinder, as_prompt
 from hearthd.serving.work import Work
 from hearthd.store.chat_parts import Id, Search, StoredMessage
-from hearthd.store.people import PeopleStore, Preferences
+from hearthd.store.people import PeopleStore, Person, Preferences
 
 # A question that was refused for one of these would be refused again with every later turn.
 _REFUSED = ("context_length_exceeded", "invalid_attachment")
@@ -62,13 +62,11 @@ class Ask(Draft):
             question = known.get(self.question or self.parent or "")
             if not question or question.role != "user" or self.id == question.id:
                 raise not_found("question")
-            wishes = self.model_dump(include={"libraries", "web", "whole"})
-            search = Search(**wishes) if any(wishes.values()) else None
             return StoredMessage(
                 id=self.id,
                 parent=question.id,
                 role="assistant",
-                search=search,
+                search=self._search(None),
                 think=self.think,
                 spoken=self.spoken,
             )
@@ -77,7 +75,16 @@ class Ask(Draft):
             raise not_found("answer")
         if any(message.parent == begun.id for message in known.values()):
             raise HearthError("The chat has gone on from this answer, so it stays as it is.", status=409)
-        return begun.model_copy(update={"think": self.think})
+        keeps_sources = begun.content or begun.reasoning
+        search = begun.search if keeps_sources else self._search(begun.search)
+        return begun.model_copy(update={"think": self.think, "search": search})
+
+    def _search(self, earlier: Search | None) -> Search | None:
+        """Where to look for sources. What this request leaves unsaid is as it was on the `earlier` try."""
+        fields = {"libraries", "web", "whole"}
+        wishes = earlier.model_dump(include=fields) if earlier else {}
+        wishes |= self.model_dump(include=fields, exclude_unset=True)
+        return Search(**wishes) if any(wishes.values()) else None
 
 
 def thinking_for(model: Model, *, think: bool | None, spoken: bool) -> bool | None:
@@ -135,7 +142,7 @@ class ChatPrompts:
 
     def check_allowed(self, caller: Caller, answer: StoredMessage) -> None:
         """An answer that is carried on has its sources already."""
-        wants_web = answer.search and answer.search.web and not answer.content
+        wants_web = answer.search and answer.search.web and not (answer.content or answer.reasoning)
         if wants_web and not self._sources.may_search_web(caller):
             message = "You cannot search the web here. Switch that off, and send it again."
             raise HearthError(message, status=403, code="web_search_not_allowed", param="web")
@@ -174,11 +181,18 @@ def _conversation(
     return messages
 
 
+def takes_own_prompt(person: Person, model: Model) -> bool:
+    """About you could undo a prompt that the owner has fixed, or an assistant that they have prescribed."""
+    is_prescribed = person.rules.models and model.entry.options.system_prompt
+    return not (person.rules.system_prompt or is_prescribed)
+
+
 def _system_prompt(caller: Caller, model: Model, preferences: Preferences) -> str:
-    """If the owner has fixed a prompt for the person, `Generator` adds it, and their own is left out."""
     prompts = []
-    if not caller.person.rules.system_prompt:
-        prompts = [model.entry.options.system_prompt, preferences.system]
+    if not caller.person.rules.system_prompt:  # Otherwise `Generator` adds that, and the model's after it.
+        prompts.append(model.entry.options.system_prompt)
+    if takes_own_prompt(caller.person, model):
+        prompts.append(preferences.system)
     prompts.append(name_note(caller))
     return "\n\n".join(prompt for prompt in prompts if prompt.strip())
 

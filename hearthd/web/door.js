@@ -1,0 +1,120 @@
+// What a tab shows until the server has said who is there: it takes links, asks for PINs and explains refusals.
+
+/** @import { Failure } from "./failures.js" */
+/** @import { Link } from "./links.js" */
+/** @import { Tab } from "./tab.js" */
+/** @import { Account, Me } from "./types.js" */
+import { isLocked } from "./accounts.js";
+import { Client } from "./api.js";
+import { button, counted } from "./dom.js";
+import { asFailure, notHearthd } from "./failures.js";
+import { followLink, tradeKey } from "./links.js";
+import { openPeople, showPerson } from "./people.js";
+import { askForPin } from "./pin.js";
+import { Screen } from "./screen.js";
+
+const summary = (/** @type {Account} */ account) =>
+  `${account.slot} ${isLocked(account)} ${account.invitation}`;
+
+export class Door extends Screen {
+  api = new Client(() => this.accounts.current, this.signal);
+  #triedWith = "";
+
+  /** @param {Tab} tab */
+  constructor(tab) {
+    super(tab, "door");
+    this.find("#person").onclick = () => openPeople(this);
+  }
+
+  /** Whether another tab has signed this person in or out, or unlocked them. */
+  get isOutdated() {
+    return Boolean(this.#triedWith) && this.#triedWith !== summary(this.accounts.current);
+  }
+
+  /**
+   * @param {Link | null} [link]
+   * @param {Failure} [refusal] What the server has just said. Asking again would get this address throttled.
+   */
+  async open(link, refusal) {
+    if (link) return this.#follow(link);
+    this.#triedWith = summary(this.accounts.current);
+    if (refusal) return this.#explain(refusal);
+    for (let failures = 0; ; failures++) {
+      try {
+        return await this.#admit(await whoIsThis(this.api, this.accounts.current.server));
+      } catch (error) {
+        const failure = asFailure(error);
+        if (["key", "address"].includes(failure.code)) return this.#explain(failure);
+        // One failure is often only a blink.
+        if (failures) this.#wait(`${failure.message} Trying again…`);
+        await this.api.pause(Math.min(0.3 + failures, 5));
+      }
+    }
+  }
+
+  /** @param {Link} link */
+  async #follow(link) {
+    try {
+      await followLink(this, link);
+    } catch (error) {
+      this.tab.failedLink = { link, error: asFailure(error) };
+    }
+    if (!this.signal.aborted) this.tab.toDoor();
+  }
+
+  /** @param {Me} me */
+  async #admit(me) {
+    const account = this.accounts.current;
+    if (account.person && account.person !== me.id) {
+      // The key has been given to someone else.
+      this.accounts.forgetDrafts(this.slot);
+      this.accounts.forgetOutbox(this.slot);
+    }
+    this.accounts.amend(this.slot, { person: me.id, name: me.name });
+    await this.api.guard(tradeKey(this.tab, account));
+    if (this.isOutdated) return this.tab.toDoor();
+    if (!me.locked) return this.tab.enter(me);
+    this.accounts.lock(this.slot);
+    this.#triedWith = summary(this.accounts.current);
+    this.#wait(
+      "Enter your PIN to go on.",
+      button("Unlock", () => askForPin(this)),
+    );
+    askForPin(this);
+  }
+
+  /** @param {Failure} failure */
+  #explain(failure) {
+    if (failure.code === "key") this.accounts.forgetDrafts(this.slot);
+    // After any other refusal the same person may come back with a new link, and the messages then go.
+    const isForGood = ["revoked", "signed_out"].includes(failure.keyState);
+    const lost = isForGood ? this.accounts.unsentMessages(this.slot) : 0;
+    if (isForGood) this.accounts.forgetOutbox(this.slot);
+    const text = failure.message + (lost ? ` This browser could not send ${counted(lost, "message")}.` : "");
+    this.#wait(
+      text,
+      button("Sign in", () => openPeople(this), "primary"),
+    );
+  }
+
+  /**
+   * @param {string} text
+   * @param {HTMLElement[]} buttons
+   */
+  #wait(text, ...buttons) {
+    this.notify("connection", text, ...buttons);
+    this.find("#person").hidden = false;
+    showPerson(this, this.accounts.current.key ? this.accounts.current.name : "Sign in");
+  }
+}
+
+/**
+ * @param {Client} api
+ * @param {string} server
+ * @returns {Promise<Me>}
+ */
+async function whoIsThis(api, server) {
+  const me = await api.call("GET", "/me");
+  if (typeof me?.id !== "string") throw notHearthd(server);
+  return me;
+}

@@ -1,0 +1,115 @@
+// The people on this device: switching between them, adding one, and signing out.
+
+/** @import { Door } from "./door.js" */
+/** @import { Screen } from "./screen.js" */
+/** @import { Session } from "./session.js" */
+/** @import { Account, Me } from "./types.js" */
+import { HOME } from "./accounts.js";
+import { ask, checkbox, command, field, listRow } from "./dialogs.js";
+import { button, counted, el, setText } from "./dom.js";
+import { readLink, requireServer, serverField, signIn } from "./links.js";
+
+const nameOf = (/** @type {Account} */ account) => account.name || "Earlier sign-in";
+
+/**
+ * @param {Screen} screen
+ * @param {string} [name]
+ */
+export function showPerson(screen, name = "") {
+  const isKnown = Boolean(screen.accounts.current.key);
+  const initial = isKnown && name.match(/[\p{L}\p{N}]/u)?.[0].toUpperCase();
+  setText(screen.find("#person span"), name || "Earlier sign-in");
+  for (const avatar of screen.root.querySelectorAll(".avatar")) setText(avatar, initial || "?");
+}
+
+/** @param {Door | Session} screen */
+export function openPeople(screen) {
+  const { accounts, tab } = screen;
+  const own = accounts.current;
+  const note = (/** @type {Account} */ { server, slot }) => {
+    const unsent = accounts.unsentMessages(slot);
+    const parts = [server !== HOME && server, unsent && `${counted(unsent, "message")} to send`];
+    return parts.filter(Boolean).join(" · ");
+  };
+  const rows = accounts.all
+    .filter(({ slot }) => slot !== own.slot)
+    .map((other) =>
+      listRow(
+        nameOf(other),
+        note(other),
+        button("Switch", () => tab.switchTo(other.slot)),
+      ),
+    );
+  if (own.key) {
+    const lock = own.pin && own.unlock && button("Lock", () => tab.lock());
+    rows.unshift(
+      listRow(
+        nameOf(own),
+        note(own),
+        lock,
+        button("Sign out", () => openSignOut(screen)),
+      ),
+    );
+  }
+  const label = rows.length ? "Someone else’s link or key" : "Your link or key";
+  const server = serverField(own.server);
+  const warning =
+    "Anyone who uses this browser can switch to a person who has not signed out, unless they have a PIN.";
+  const parts = [
+    rows.length && el("ul", { className: "list" }, ...rows),
+    field(label, "key", "", { autocapitalize: "off", spellcheck: false, required: Boolean(HOME) }),
+    HOME ? el("details", {}, el("summary", {}, "Use another server"), server) : server,
+    el("small", {}, warning),
+  ];
+  ask(screen, rows.length ? "People on this device" : "Sign in", parts, "Sign in", (fields) => {
+    const [pasted, fragment] = fields.key.value.trim().split("#");
+    const link = readLink(fragment ?? "");
+    // A static copy of the page has no server of its own, so the link's is taken.
+    const fallback = link && !HOME ? pasted : "";
+    const address = requireServer(link?.server ?? (fields.server.value || fallback));
+    return signIn(screen, address, link ? link.secret : pasted);
+  });
+  rows[0]?.querySelector("button")?.focus(); // A field would bring up the keyboard.
+}
+
+/** @param {Door | Session} screen */
+function openSignOut(screen) {
+  const account = screen.accounts.current;
+  const me = "me" in screen ? screen.me : null;
+  const key = me?.keys.find(({ name }) => name === me.key);
+  const unsent = screen.accounts.unsentMessages(account.slot);
+  const mayRevoke = key && !key.link_only;
+  const parts = [
+    el("p", {}, "Your chats stay on the server. To sign in here again, you need a new link or your key."),
+    unsent &&
+      el(
+        "p",
+        { className: "problem" },
+        `You will lose ${counted(unsent, "message")} that could not be sent yet.`,
+      ),
+    mayRevoke && checkbox(`Revoke the key “${key.name}”, in apps and on every device`, "revoke", false),
+    ...(me && key ? lastKeyWarning(me, key.link_only) : []),
+  ];
+  ask(screen, "Sign out?", parts, "Sign out", async ({ revoke }) => {
+    // The server ends this session as it revokes the key, so the tab's own client waits for the reply.
+    if (key && revoke?.checked)
+      await screen.tab.clientFor(account).call("DELETE", `/me/keys/${encodeURIComponent(key.name)}`);
+    screen.tab.signOut(account);
+  });
+}
+
+/**
+ * @param {Me} me
+ * @param {boolean} endsAnyway
+ */
+function lastKeyWarning(me, endsAnyway) {
+  const when = endsAnyway ? "Once you have signed out" : "If you revoke it";
+  if (me.last_admin) {
+    const text = `No other key opens the owner’s view. ${when}, only this command on the server makes one:`;
+    return [el("small", {}, text), command(me.last_admin)];
+  }
+  if (me.keys.filter(({ claimed }) => claimed).length > 1) return [];
+  return [
+    el("small", {}, `This is your only key. ${when}, only whoever runs this server can let you in again.`),
+  ];
+}

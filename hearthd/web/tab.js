@@ -1,0 +1,132 @@
+// Decides who this tab is for. Every way of leaving ends the screen on show and goes back to the door.
+
+/** @import { Link } from "./links.js" */
+/** @import { Account, Me } from "./types.js" */
+import { Accounts, isLocked } from "./accounts.js";
+import { Client } from "./api.js";
+import { button } from "./dom.js";
+import { Door } from "./door.js";
+import { Failure } from "./failures.js";
+import { takeLink, tellOfSignOuts, tradeKey } from "./links.js";
+import { Session } from "./session.js";
+import { showSession } from "./views.js";
+
+export class Tab {
+  accounts = new Accounts();
+  /** @type {Door | Session | null} */
+  #screen = null;
+  /** @type {{ link: Link, error: Error } | null} */
+  failedLink = null;
+  signal = new AbortController().signal; // For work that outlasts every screen. It never aborts.
+
+  start() {
+    for (const type of ["focus", "pointerdown", "keydown"])
+      addEventListener(type, () => this.accounts.lockOthers());
+    addEventListener("storage", () => this.#followOtherTabs());
+    document.addEventListener("visibilitychange", () => this.#followOtherTabs());
+    addEventListener("online", () => tellOfSignOuts(this));
+    addEventListener("hashchange", () => {
+      const link = takeLink();
+      if (link) this.toDoor({ link });
+      else if (this.#screen instanceof Session) this.#screen.navigate();
+    });
+    // Back may bring the page out of the browser's memory as it was. It must hold nobody then.
+    addEventListener("pagehide", () => this.#end());
+    addEventListener("pageshow", ({ persisted }) => persisted && this.toDoor());
+    this.toDoor({ link: takeLink() });
+    for (const account of this.accounts.all)
+      if (account.slot !== this.accounts.current.slot) tradeKey(this, account);
+  }
+
+  /** @param {{ link?: Link | null, refusal?: Failure }} reason */
+  toDoor({ link, refusal } = {}) {
+    this.#end();
+    this.accounts.lockOthers();
+    if (link) this.failedLink = null;
+    const door = new Door(this);
+    this.#show(door);
+    door.open(link, refusal);
+    tellOfSignOuts(this);
+  }
+
+  /**
+   * For the door, once the server has said who this is.
+   * @param {Me} me
+   */
+  enter(me) {
+    this.#end();
+    const session = new Session(this, me);
+    this.#show(session);
+    showSession(session);
+    session.start();
+  }
+
+  /** @param {string} slot */
+  switchTo(slot) {
+    this.failedLink = null;
+    if (slot !== this.accounts.current.slot) this.#leave();
+    this.accounts.choose(slot);
+    this.toDoor();
+  }
+
+  lock() {
+    this.#leave();
+    this.accounts.lock(this.accounts.current.slot);
+    this.toDoor();
+  }
+
+  /** @param {Account} account */
+  signOut(account) {
+    if (account.slot === this.accounts.current.slot) this.#leave();
+    this.accounts.remove(account);
+    this.toDoor();
+  }
+
+  /**
+   * For a request that must outlast the screen that makes it.
+   * @param {Account} account
+   */
+  clientFor(account) {
+    return new Client(() => account, this.signal);
+  }
+
+  #leave() {
+    if (this.#screen instanceof Session) {
+      this.#screen.leaveChat();
+      history.replaceState(null, "", location.pathname + location.search);
+    }
+    this.#end();
+  }
+
+  #end() {
+    this.#screen?.end();
+    this.#screen = null;
+  }
+
+  /** @param {Door | Session} screen */
+  #show(screen) {
+    this.#screen = screen;
+    if (!this.failedLink) return;
+    const { link, error } = this.failedLink;
+    const dismiss = () => {
+      this.failedLink = null;
+      screen.notify("link");
+    };
+    const mayPass = error instanceof Failure && error.code === "network";
+    const action = mayPass ? button("Try again", () => this.toDoor({ link })) : button("Dismiss", dismiss);
+    screen.notify("link", error.message, action);
+  }
+
+  #followOtherTabs() {
+    const screen = this.#screen;
+    const account = this.accounts.current;
+    if (screen instanceof Door) {
+      if (screen.isOutdated) this.toDoor();
+    } else if (screen && (account.slot !== screen.slot || isLocked(account))) {
+      this.#leave();
+      this.toDoor();
+    } else {
+      screen?.followStorage();
+    }
+  }
+}
