@@ -7,13 +7,16 @@ from markdown_it.rules_block import StateBlock, blockquote, lheading, list_block
 from markdown_it.rules_inline import StateInline
 from markdown_it.rules_inline.state_inline import Delimiter
 
-_OPERAND_END = re.compile(r"[A-Za-z0-9)\]}²³π]")
-_OPERAND_START = re.compile(r"[A-Za-z0-9(\[{π]|[-.][0-9]")
-_COMPARISON = re.compile(r">[=\d]")
-_NUMBER = re.compile(r"\d+[.)]")
-_YEAR = re.compile(r"\d{4}")
-_RULE = re.compile(r"[-=_]{3,}")
-_TERM = re.compile(r"[-+*]? *[$€£]?\d[\d.,]*")
+_CURRENCY = r"[$¢-¥฿\u20a0-\u20cf]"
+# The start of a number or an amount, in bold or not: 5, -5, (.5), ½, US$ 5.
+NUMBER = re.compile(rf"[*_(]*[-+−±~≈]?(?:[A-Z]{{0,2}}{_CURRENCY} ?-?)?\.?[\d¼-¾⅐-⅞]")
+
+_OPERAND_END = re.compile(rf"[A-Za-z0-9)\]}}²³π%]|{_CURRENCY}")
+_OPERAND_START = re.compile(rf"[A-Za-z0-9(\[{{π]|(?:[-.]|{_CURRENCY})[0-9]")
+_COMPARISON = re.compile(rf">=|>+ *(?!\d+[.)] +\S){NUMBER.pattern}")
+_MARKER = re.compile(r"[-+*]|\d+[.)]")
+_TERM = re.compile(rf"(?:[-+−*×÷/=] *)?{NUMBER.pattern}")
+_UNDERLINE = re.compile(r"-{3,}|={3,}")
 _STARS = re.compile(r"\*+")
 _GLOB = re.compile(r"\*+(?=\.\w|\.\*|/\*)")
 _DUNDER = re.compile(r"__([a-z][a-z0-9_]*|[A-Z][A-Z0-9_]*)__")
@@ -40,9 +43,8 @@ def install(parser: MarkdownIt) -> None:
 
 
 def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A line may begin with a comparison: >=18, or >65."""
-    position = state.bMarks[start] + state.tShift[start]
-    return not _COMPARISON.match(state.src, position) and blockquote(state, start, end, silent)
+    """A line may begin with a comparison: >=18, or > 65. A quoted numbered list is none."""
+    return not _COMPARISON.match(line_at(state, start)) and blockquote(state, start, end, silent)
 
 
 def line_at(state: StateBlock, number: int) -> str:
@@ -52,27 +54,24 @@ def line_at(state: StateBlock, number: int) -> str:
 
 
 def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """No list begins with an answer such as "14400.", with a year, or with a term of a column sum."""
-    above = line_at(state, start - 1)
+    """A marker begins a list if it is the first on its line, has content, and continues no column sum."""
     line = line_at(state, start)
-    below = line_at(state, start + 1)
-    if state.listIndent < 0 and _TERM.fullmatch(line) and not line[0].isdigit():
-        goes_on = _RULE.fullmatch(below) or (_TERM.fullmatch(below) and below[0] != line[0])
-        if line[0] == "+" or _TERM.fullmatch(above) or goes_on:
-            return False
-    has_content = below and state.sCount[start + 1] > state.sCount[start]
-    if state.listIndent < 0 and (_YEAR.match(line) or (_NUMBER.fullmatch(line) and not has_content)):
-        return False
-    return list_block(state, start, end, silent)
+    is_inside_block = state.sCount[start] >= state.blkIndent
+    if not is_inside_block:  # The next item of a list that has begun.
+        return list_block(state, start, end, silent)
+    line_start = state.bMarks[start]
+    follows_marker = state.src[line_start : line_start + state.tShift[start]].strip()
+    has_content_below = line_at(state, start + 1) and state.sCount[start + 1] > state.sCount[start]
+    is_empty = _MARKER.fullmatch(line) and not has_content_below
+    interrupts = silent and state.parentType == "paragraph"
+    continues_sum = interrupts and _TERM.match(line_at(state, start - 1)) and _TERM.match(line)
+    return not (follows_marker or is_empty or continues_sum) and list_block(state, start, end, silent)
 
 
 def _underlined(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """The rule under a column sum does not turn the sum into a heading."""
-    last = start
-    while _TERM.fullmatch(line_at(state, last)):
-        last += 1
-    is_column_sum = last > start + 1 and _RULE.fullmatch(line_at(state, last))
-    return not is_column_sum and lheading(state, start, end, silent)
+    """A heading is one line that begins with no number, so the rule under a column sum makes none."""
+    is_heading = _UNDERLINE.fullmatch(line_at(state, start + 1)) and not _TERM.match(line_at(state, start))
+    return bool(is_heading) and lheading(state, start, min(start + 2, end), silent)
 
 
 def _literal(state: StateInline, silent: bool) -> bool:

@@ -26,6 +26,8 @@ _CLOSERS = {"$$": "$$", "\\[": "\\]"}
 _PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{3,} [A-Za-z]{3,}|[\u3040-\u9fff]")
 _WORD = re.compile(r" [A-Za-z]{3,} ")
 _PRICE = re.compile(r"\d[\d.,]*[kKmM]? \(?[a-z]{2,} ")
+# One amount after the first $ and another before the second, with no variable or command between them.
+_TWO_PRICES = re.compile(r"-?[\d.,]++(?: [A-Za-z]{2,}|[^A-Za-z\\^_{])++(?<=\d)")
 _SIGNS = re.compile(r"[\\^_=+<>]")
 _UNDRAWN = re.compile(r"\\(hline|not)\b")  # Chromium would leave out the line or the stroke.
 _COMMAND = re.compile(r"\\[A-Za-z]")
@@ -60,6 +62,8 @@ def _inline(state: StateInline, silent: bool) -> bool:
 
 def _is_plain_text(kind: str, tex: str) -> bool:
     """Whether the text between delimiters only looks like maths. `kind` names a group of `_INLINE`."""
+    if kind == "dollar" and _TWO_PRICES.fullmatch(tex):
+        return True
     padded = tex != tex.strip()
     if kind == "brackets":
         if not padded and not _SIGNS.search(tex):  # "\[1\]" is a citation.

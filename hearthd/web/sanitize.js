@@ -1,7 +1,10 @@
 // Rebuilds the server's HTML from a short list of tags. The page may be pointed at any server,
 // and this HTML sits beside the keys for the others, so it is not trusted.
 
+import { setDirection } from "./direction.js";
 import { copyButton, el } from "./dom.js";
+
+export { setDirection };
 
 const TAGS = /^(p|br|hr|h[1-6]|ul|ol|li|blockquote|pre|code|span|em|strong|s|a|table|thead|tbody|tr|th|td)$/;
 const CLASSES = /^(t-[\w-]+|align-\w+|task-\w+)$/;
@@ -10,10 +13,6 @@ const MATHS_TAGS =
   /^m(ath|[ino]|text|space|row|frac|sqrt|root|style|padded|phantom|su[bp]|subsup|under|over|underover|t[rd]|table)$/;
 const MATHS_ATTRIBUTES =
   /^(display(style)?|scriptlevel|mathvariant|stretchy|fence|form|accent(under)?|linethickness|[lr]space|m(in|ax)size|width|height|depth|movablelimits|columnalign|notation)$/;
-
-const RIGHT_TO_LEFT = /[\p{sc=Hebrew}\p{sc=Arabic}\p{sc=Syriac}\p{sc=Thaana}\p{sc=Nko}]/u;
-// Among such letters its groups would be drawn in the opposite order.
-const PHONE_NUMBER = /((?:\+\d|\(\d+\)|\b0\d)[\d ()-]{5,}\d)/;
 
 const asIs = { createHTML: (html) => html };
 const inert = window.trustedTypes?.createPolicy("inert", asIs) ?? asIs;
@@ -26,20 +25,6 @@ export function sanitize(html) {
   // Only here: a block takes its direction from its text, but skips children that have their own.
   for (const block of blocks) if (!block.matches(".code")) setDirection(block);
   return blocks;
-}
-
-// Browsers go by the first letter, but a Hebrew sentence may well begin with "iPhone".
-export function setDirection(block) {
-  const [walker, texts] = [document.createTreeWalker(block, NodeFilter.SHOW_TEXT), []];
-  while (walker.nextNode())
-    if (!walker.currentNode.parentElement.closest("code, math")) texts.push(walker.currentNode);
-  const words = texts.flatMap(({ data }) => data.match(/\p{L}[\p{L}\p{M}]*/gu) ?? []);
-  const leftwards = words.filter((word) => RIGHT_TO_LEFT.test(word)).length;
-  block.dir = leftwards && 2 * leftwards >= words.length ? "rtl" : "auto";
-  for (const text of leftwards ? texts : []) {
-    const parts = text.data.split(PHONE_NUMBER);
-    text.replaceWith(...parts.map((part, at) => (at % 2 ? el("bdi", { dir: "ltr" }, part) : part)));
-  }
 }
 
 function rebuild(source, target) {
@@ -69,10 +54,19 @@ function copyOf(source) {
   const node = rebuild(source, tag === "a" ? link(source.getAttribute("href") ?? "") : el(tag));
   if (CLASSES.test(source.className)) node.className = source.className;
   if (tag === "li" && source.value) node.value = source.value;
+  if (tag === "li" && source.dataset.marker) showMarker(node, source.dataset.marker);
   if (tag === "ol") node.start = source.start;
   if (tag === "table") return el("div", { className: "table" }, node);
   if (tag === "pre") return codeBlock(node, source.firstElementChild?.getAttribute("class") ?? "");
   return node;
+}
+
+// As text, the marker takes up room on the item's first line, and is copied with it.
+function showMarker(item, marker) {
+  if (item.firstChild?.data === "\n") item.firstChild.remove();
+  const line = item.firstChild?.matches?.("p, h1, h2, h3, h4, h5, h6") ? item.firstChild : item;
+  line.prepend(el("span", { className: "marker" }, `${marker} `));
+  item.dataset.marker = marker;
 }
 
 function codeBlock(pre, language) {

@@ -73,7 +73,7 @@ def test_maths_lists_and_directions(scripted, open_tab):
     for block in ("ul", "blockquote", "table"):
         expect(tab.log.locator(block)).to_have_css("direction", "rtl")
     expect(tab.log.locator("td br")).to_have_count(1)
-    expect(tab.log.locator(".task-done")).to_have_text("done")
+    expect(tab.log.locator(".task-done")).to_have_text("1. done")
 
 
 def hostile(origin):
