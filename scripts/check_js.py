@@ -12,7 +12,7 @@ PACKAGES = ("@biomejs/biome@2.6.12", "typescript@5.9.3")
 # These are older than the checks. Every other file is checked, so this list only ever gets shorter.
 UNCHECKED = """
     accounts admin admin-models admin-people admin-usage api backup capture chat composer connection
-    dialogs dom files import import-files import-others invitation libraries local-chats main markdown
+    dialogs dom files import-files invitation libraries local-chats main markdown
     message microphone notices picker pin read-ahead rules sanitize search-in sending settings-dialog
     share sidebar sign-in sources speaker storage transcript voice words
 """

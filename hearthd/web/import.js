@@ -1,94 +1,123 @@
-// Imports an export of hearthd, ChatGPT or Open WebUI, a chat at a time. It is loaded only when one is picked.
+// Imports an export of hearthd, ChatGPT or Open WebUI, a chat at a time. It is loaded when one is picked.
+// Whatever an importer does not keep, it counts in the report.
 
-import { DAMAGED, FORMAT, VERSION, clean, sendChat } from "./backup.js";
+import { clean, DAMAGED, FORMAT, sendChat, VERSION } from "./backup.js";
 import { counted } from "./dom.js";
-import { itemsOf, unzip } from "./import-files.js";
-import { fromChatGpt, fromOpenWebUi } from "./import-others.js";
+import { MOST_FILES } from "./files.js";
+import { openArchive } from "./import-archive.js";
+import { fromChatGpt } from "./import-chatgpt.js";
+import { itemsOf } from "./import-files.js";
+import { ownChats } from "./import-hearthd.js";
+import { fromOpenWebUi } from "./import-open-webui.js";
+import { Report } from "./import-report.js";
+
+/** @typedef {import("./import-archive.js").Archive} Archive */
+/** @typedef {import("./import-tree.js").Chat} Chat */
 
 const UNKNOWN =
-  "That is not an export of hearthd, ChatGPT or Open WebUI, or it holds no chats. Choose the file that one of them made.";
+  "That is not an export of hearthd, ChatGPT or Open WebUI, or it holds no chats. " +
+  "Choose the file that one of them made.";
 const NEWER = "That file is from a newer version of this page. Ask whoever runs this server to update it.";
 const ONE_CHATS_FAULTS = ["invalid_request", "invalid_json", "invalid_attachment", "too_large"];
-const NAMED = 5;
+const LONGEST_TITLE = 200; // The server cuts off the rest.
 
 class Refusal extends Error {}
 
-function checked(source) {
-  const chat = clean(source);
-  const files = chat.messages.flatMap((message) => message.files ?? []);
-  if (files.some(({ data }) => typeof data !== "string" || /[^A-Za-z0-9+/=\s]/.test(data)))
-    throw new Error(DAMAGED);
-  return chat;
+/**
+ * The chats of ChatGPT or Open WebUI, unconverted.
+ * @param {Blob} file
+ * @param {Archive | null} archive
+ * @param {string} start The file's first characters.
+ * @returns {AsyncGenerator<any>}
+ */
+async function* foreignChats(file, archive, start) {
+  if (archive) for (const list of archive.lists) yield* itemsOf(await list.open(), 1);
+  else if (start.startsWith("[")) yield* itemsOf(file.stream(), 1);
+  else if (start.startsWith("{")) yield* itemsOf(file.stream(), 0);
 }
 
-async function* ownChats(file, ends) {
-  if (Number(ends.match(/"version":\s*(\d+)/)?.[1]) > VERSION) throw new Refusal(NEWER);
-  const items = itemsOf(file.stream(), 2);
-  let next;
-  while (!(next = await items.next()).done) yield checked(next.value);
-  if (next.value.format !== FORMAT || !(next.value.version >= 1) || next.value.chats?.length !== 0)
-    throw new Error(DAMAGED);
-}
-
-async function* chatsIn(file, miss) {
-  const [members, start] = [await unzip(file), (await file.slice(0, 200).text()).trim()];
+/**
+ * @param {Blob} file
+ * @param {Archive | null} archive
+ * @param {Report} report
+ * @returns {AsyncGenerator<Chat>}
+ */
+async function* chatsIn(file, archive, report) {
+  const start = (await file.slice(0, 200).text()).trim();
   const ends = start + (await file.slice(-200).text()); // A tool that sorts the fields puts `format` last.
-  if (!members && start.startsWith("{") && ends.includes(`"${FORMAT}"`)) return yield* ownChats(file, ends);
-  // A large export of ChatGPT's has several lists. A file's name begins with its id.
-  const lists = members?.filter(({ name }) => /(^|\/)conversations(-\d+)?\.json$/.test(name));
-  if (members ? !lists.length : !/^[[{]/.test(start)) throw new Refusal(UNKNOWN);
-  const assets = new Map(
-    members?.map((each) => [each.name.match(/(?:^|\/)(file[-_][A-Za-z0-9]+)[^/]*$/)?.[1], each]),
-  );
+  if (start.startsWith("{") && ends.includes(`"${FORMAT}"`)) {
+    if (Number(ends.match(/"version":\s*(\d+)/)?.[1]) > VERSION) throw new Refusal(NEWER);
+    return yield* ownChats(file, report);
+  }
   let recognised = false;
-  for (const { open } of lists ?? [{ open: () => file.stream() }]) {
-    for await (const source of itemsOf(await open(), start.startsWith("{") ? 0 : 1)) {
-      recognised ||= Boolean(source.mapping ?? source.chat ?? source.history ?? source.messages);
-      try {
-        yield clean(source.mapping ? fromChatGpt(source, assets, miss) : fromOpenWebUi(source, miss));
-      } catch {
-        miss("chat that could not be read", source.title);
-      }
+  for await (const source of foreignChats(file, archive, start)) {
+    recognised ||= Boolean(source.mapping ?? source.chat ?? source.history ?? source.messages);
+    try {
+      const chat = source.mapping ? fromChatGpt(source, archive, report) : fromOpenWebUi(source, report);
+      yield/** @type {Chat} */ (clean(chat));
+    } catch {
+      report.leftOut("chat that could not be read", source.title);
     }
   }
   if (!recognised) throw new Refusal(UNKNOWN);
 }
 
-function inWords(missed) {
-  const kinds = [...missed].map(([kind, { count, names }]) => {
-    const number = kind.replace(/^\w+/, (noun) => counted(count, noun)).replace(/s that is/, "s that are");
-    return `${number} (${[...names].slice(0, NAMED).join(", ")}${names.size > NAMED ? ", …" : ""})`;
-  });
-  return kinds.length ? ` Left out: ${kinds.join("; ")}.` : "";
-}
-
-// It reads the file twice, so that a damaged one imports nothing.
-export async function importChats(file, showProgress) {
-  let [total, done, gained] = [0, 0, 0];
+/**
+ * Reads the whole file before anything is sent, so that a damaged one imports nothing.
+ * @param {Blob} file
+ * @param {(text: string) => void} showProgress
+ */
+async function check(file, showProgress) {
   try {
-    for await (const _ of chatsIn(file, () => {}))
-      if (++total % 50 === 0) showProgress(`Checking chat ${total}…`);
+    const archive = await openArchive(file);
+    let total = 0;
+    for await (const _ of chatsIn(file, archive, new Report())) {
+      total += 1;
+      if (total % 50 === 0) showProgress(`Checking chat ${total}…`);
+    }
+    return { archive, total };
   } catch (error) {
     throw error instanceof Refusal ? error : new Error(DAMAGED);
   }
-  const missed = new Map();
-  const miss = (kind, name) => {
-    const { count = 0, names = new Set() } = missed.get(kind) ?? {};
-    missed.set(kind, { count: count + 1, names: names.size > NAMED ? names : names.add(name || "Untitled") });
-  };
-  for await (const chat of chatsIn(file, miss)) {
-    showProgress(`Importing chat ${++done} of ${total}…`);
+}
+
+/**
+ * @param {Chat} chat
+ * @param {Report} report
+ */
+function fitToLimits(chat, report) {
+  if ([...chat.title].length > LONGEST_TITLE) report.leftOut("end of a long title", chat.title);
+  for (const { files = [] } of chat.messages)
+    for (const { name } of files.splice(MOST_FILES))
+      report.leftOut(`file beyond the ${MOST_FILES} that a message holds`, name);
+}
+
+/**
+ * @param {Blob} file
+ * @param {(text: string) => void} showProgress
+ * @returns {Promise<string>} What came and what did not.
+ */
+export async function importChats(file, showProgress) {
+  const { archive, total } = await check(file, showProgress);
+  const report = new Report();
+  let done = 0;
+  let gained = 0;
+  for await (const chat of chatsIn(file, archive, report)) {
+    done += 1;
+    showProgress(`Importing chat ${done} of ${total}…`);
+    fitToLimits(chat, report);
     try {
-      if (chat.messages.length) gained += await sendChat(chat);
-      else miss("chat with no messages", chat.title);
+      if (!chat.messages.length) report.leftOut("chat with no messages", chat.title);
+      else if (await sendChat(chat)) gained += 1;
     } catch (error) {
-      if (!ONE_CHATS_FAULTS.includes(error.code))
-        throw new Error(
-          `Imported ${counted(gained, "chat")}, then stopped at “${chat.title}”. ${error.message}`,
-        );
-      miss("chat that the server could not take", chat.title);
+      const { code = "", message } = /** @type {Error & { code?: string }} */ (error);
+      const stopped = `Imported ${counted(gained, "chat")}, then stopped at “${chat.title}”. ${message}`;
+      if (!ONE_CHATS_FAULTS.includes(code)) throw new Error(stopped + report.inWords());
+      report.leftOut("chat that the server could not take", chat.title);
     }
   }
-  const nothing = missed.size ? "Nothing new was imported." : "Everything in that file is already here.";
-  return (gained ? `Imported ${counted(gained, "chat")}.` : nothing) + inWords(missed);
+  for (const name of archive?.unclaimed() ?? []) report.leftOut("file that is in no message", name);
+  const details = report.inWords();
+  if (gained) return `Imported ${counted(gained, "chat")}.${details}`;
+  return details ? `Nothing new was imported.${details}` : "Everything in that file is already here.";
 }
