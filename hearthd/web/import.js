@@ -33,7 +33,7 @@ class Refusal extends Error {}
 async function* foreignChats(file, archive, start) {
   if (archive) for (const list of archive.lists) yield* itemsOf(await list.open(), 1);
   else if (start.startsWith("[")) yield* itemsOf(file.stream(), 1);
-  else if (start.startsWith("{")) yield* itemsOf(file.stream(), 0);
+  else if (start.startsWith("{")) yield JSON.parse(await file.text()); // A single chat.
 }
 
 /**

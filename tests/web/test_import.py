@@ -204,6 +204,11 @@ def test_the_privacy_portals_zip_and_the_names_of_its_pictures(run_import):
     assert outline(stored) == {"now": (None, "", "heron.png")}
 
 
+def test_one_chat_outside_a_list(run_import):
+    _, stored = run_import(conversation("Alone", now=node("root", "user", "Hi")), "Alone")
+    assert outline(stored) == {"now": (None, "Hi")}
+
+
 def test_markers_become_markdown(run_import):
     cite = marker("cite", "turn0search1")
     url = marker("url", "the guide", "turn0search2")
