@@ -11,9 +11,8 @@ from scripts.native import ROOT
 PACKAGES = ("@biomejs/biome@2.6.12", "typescript@5.9.3")
 # These are older than the checks. Every other file is checked, so this list only ever gets shorter.
 UNCHECKED = """
-    admin admin-models admin-people admin-usage backup capture dom files
-    import import-files import-others
-    libraries markdown microphone sanitize sources speaker words
+    admin admin-models admin-people admin-usage backup capture dom files import-files libraries markdown
+    microphone sanitize sources speaker words
 """
 _TSC_FLAGS = ("--noEmit", "--strict", "--allowJs", "--checkJs", "--target", "es2023", "--module", "preserve")
 
