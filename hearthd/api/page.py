@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import zlib
 from functools import cache
 from importlib import resources
 
@@ -12,6 +13,7 @@ from hearthd.errors import HearthError
 from hearthd.http.body import Body, read_object, validate
 
 MARKDOWN_CHARACTERS = 100_000
+_GZIP = 31  # zlib's number for that format.
 
 _TYPES = {
     "css": "text/css; charset=utf-8",
@@ -66,7 +68,10 @@ def _files() -> dict[str, bytes]:
 
 def _reply(request: Request, content: bytes, kind: str) -> HTTPResponse:
     tag = f'"{hashlib.sha256(content).hexdigest()[:20]}"'
-    headers = {"etag": tag, "cache-control": "no-cache"}
+    headers = {"etag": f"W/{tag}", "cache-control": "no-cache"}  # Weak, since it is the same when compressed.
     if tag in request.headers.get("if-none-match", ""):
         return HTTPResponse(status=304, headers=headers)
+    if "gzip" in request.headers.get("accept-encoding", ""):
+        content = zlib.compress(content, wbits=_GZIP)
+        headers["content-encoding"] = "gzip"
     return HTTPResponse(content, headers=headers, content_type=kind)

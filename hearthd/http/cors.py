@@ -38,7 +38,7 @@ def install_cors(app: Sanic[Any, Any], origins: Sequence[str]) -> None:
 
 def _complete(request: Request, response: BaseHTTPResponse) -> None:
     headers = response.headers
-    headers["vary"] = "origin, accept"
+    headers["vary"] = "origin, accept, accept-encoding"
     if request.method == "OPTIONS" and "access-control-allow-origin" in headers:
         # A wildcard would not cover Authorization, and a fixed list breaks with each new SDK header.
         asked = re.findall(r"[\w-]+", request.headers.get("access-control-request-headers", ""), re.ASCII)

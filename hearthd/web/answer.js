@@ -6,7 +6,6 @@
 import { regenerate, resume } from "./asking.js";
 import { button, copyButton, counted, el, icon, iconButton, setText } from "./dom.js";
 import { fileView } from "./files.js";
-import { Markdown } from "./markdown.js";
 import { MessageView } from "./message.js";
 import { friendlyName, inPlainWords } from "./words.js";
 
@@ -66,7 +65,7 @@ export class AnswerView extends MessageView {
     const { url } = this.chat;
     const answerNow = () => session.api.call("POST", `${url}/answer-now`, { id }).catch(session.complain);
     this.#answerNow = button("Answer now", answerNow, "answer-now");
-    this.#markdown = new Markdown(session.renderer);
+    this.#markdown = session.renderer.newView();
     this.#reasoning.ontoggle = () => this.#renderThought();
     const imported = el("div", { className: "files" }, ...files.map((file) => fileView(session, url, file)));
     this.node.append(this.header, this.#dropped, this.#reasoning, this.#markdown.node, imported);
@@ -122,7 +121,7 @@ export class AnswerView extends MessageView {
   /** Most reasoning is never opened, so it is rendered only then. */
   #renderThought() {
     if (!this.#reasoning.open || !this.#wholeThought || this.#isThoughtRendered) return;
-    const markdown = new Markdown(this.session.renderer);
+    const markdown = this.session.renderer.newView();
     this.#isThoughtRendered = true;
     this.#thoughts.replaceChildren(markdown.node);
     markdown.finish({ content: this.#wholeThought });
@@ -135,7 +134,7 @@ export class AnswerView extends MessageView {
   #stream(message, status) {
     if (this.#markdown.isFinished) {
       const finished = this.#markdown;
-      this.#markdown = new Markdown(this.session.renderer);
+      this.#markdown = this.session.renderer.newView();
       finished.node.replaceWith(this.#markdown.node);
     }
     this.#markdown.stream(message.content);

@@ -134,3 +134,13 @@ export function copyable(label, text) {
 }
 
 export const command = (/** @type {string} */ text) => copyable("command", text);
+
+export const FORGOTTEN_PIN =
+  "If you forget it, whoever runs this server can take it off, in the owner’s view or on the server.";
+
+/**
+ * @param {string} label
+ * @param {string} name
+ */
+export const pinField = (label, name, required = true) =>
+  field(label, name, "", { type: "password", inputMode: "numeric", required, dir: "ltr" });

@@ -1,16 +1,16 @@
 // What a tab shows until the server has said who is there: it takes links, asks for PINs and explains refusals.
 
 /** @import { Failure } from "./failures.js" */
-/** @import { Link } from "./links.js" */
+/** @import { Link } from "./sign-ins.js" */
 /** @import { Tab } from "./tab.js" */
 /** @import { Account, Me } from "./types.js" */
 import { isLocked } from "./accounts.js";
 import { Client } from "./api.js";
-import { button, counted } from "./dom.js";
+import { ask, FORGOTTEN_PIN, pinField } from "./dialogs.js";
+import { button, counted, el } from "./dom.js";
 import { asFailure, notHearthd } from "./failures.js";
-import { followLink, tradeKey } from "./links.js";
+import { tradeKey } from "./sign-ins.js";
 import { openPeople, showPerson } from "./people.js";
-import { askForPin } from "./pin.js";
 import { Screen } from "./screen.js";
 
 const summary = (/** @type {Account} */ account) =>
@@ -55,6 +55,7 @@ export class Door extends Screen {
   /** @param {Link} link */
   async #follow(link) {
     try {
+      const { followLink } = await this.load("links");
       await followLink(this, link);
     } catch (error) {
       this.tab.failedLink = { link, error: asFailure(error) };
@@ -78,9 +79,19 @@ export class Door extends Screen {
     this.#triedWith = summary(this.accounts.current);
     this.#wait(
       "Enter your PIN to go on.",
-      button("Unlock", () => askForPin(this)),
+      button("Unlock", () => this.#askForPin()),
     );
-    askForPin(this);
+    this.#askForPin();
+  }
+
+  #askForPin() {
+    const someoneElse = button("I am someone else", () => openPeople(this));
+    const parts = [pinField("PIN", "pin"), el("small", {}, FORGOTTEN_PIN), someoneElse];
+    ask(this, `${this.accounts.current.name}’s PIN`, parts, "Unlock", async ({ pin }) => {
+      const { unlock } = await this.api.call("POST", "/me/unlock", { pin: pin.value });
+      this.accounts.amend(this.slot, { unlock });
+      this.tab.toDoor();
+    });
   }
 
   /** @param {Failure} failure */

@@ -1,6 +1,5 @@
 // The chats that release 1.0 kept in this browser. They stay there until someone asks to move them.
 
-/** @import { Chat } from "./chat.js" */
 /** @import { Session } from "./session.js" */
 /** @import { Message } from "./types.js" */
 import { clean, saveFile, sendChat } from "./backup.js";
@@ -75,22 +74,20 @@ export class LocalChats {
   #session;
   /** @type {{ chat: LocalChat, text: string }[]} */
   #all = [];
-  #reading;
   #otherTabs = new BroadcastChannel("hearthd.local-chats");
 
   /** @param {Session} session */
   constructor(session) {
     this.#session = session;
-    this.#reading = this.#read();
-    this.#otherTabs.onmessage = () => {
-      this.#reading = this.#read();
+    this.#otherTabs.onmessage = async () => {
+      await session.api.guard(this.read());
       if (session.chat.local) session.navigate();
     };
     session.signal.addEventListener("abort", () => this.#otherTabs.close());
   }
 
   /** They are read at once, so that searching them is quick. */
-  async #read() {
+  async read() {
     const chats = await transact("readonly", readAll).catch((error) => {
       if (error.name !== "SecurityError")
         this.#session.tell("error", "The older chats in this browser cannot be read just now.");
@@ -108,19 +105,8 @@ export class LocalChats {
   }
 
   /** @param {string} id */
-  #find(id) {
+  find(id) {
     return this.#all.find(({ chat }) => chat.id === id)?.chat;
-  }
-
-  /** @param {Chat} chat */
-  async open(chat) {
-    const session = this.#session;
-    await session.api.guard(this.#reading);
-    const stored = this.#find(chat.id);
-    if (session.chat !== chat) return;
-    if (!stored) return session.goTo("");
-    chat.take(stored);
-    session.changed();
   }
 
   /** @param {string} id */
@@ -201,8 +187,7 @@ export class LocalChats {
   /** @param {LocalChat} chat */
   async #move(chat) {
     const session = this.#session;
-    await this.#reading;
-    if (!this.#find(chat.id)) return; // Another tab has moved it meanwhile.
+    if (!this.find(chat.id)) return; // Another tab has moved it meanwhile.
     await sendChat(session.api, clean(chat));
     await this.remove(chat.id);
     if (session.chat.local && session.chat.id === chat.id)

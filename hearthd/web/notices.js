@@ -13,7 +13,7 @@ export function showNotices(session) {
   showRules(session);
   showLostChoices(session);
   showBlindness(session);
-  session.localChats.offerToMove();
+  session.localChats?.offerToMove();
   session.notify("unsaved", chat.unsaved && `The last answer is not saved yet. ${chat.unsaved}`);
   const cannotSave = "This browser cannot save, so a reload may lose your draft or sign you out.";
   session.notify("storage", accounts.disk.hasFailed && cannotSave);

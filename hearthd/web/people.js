@@ -4,10 +4,11 @@
 /** @import { Screen } from "./screen.js" */
 /** @import { Session } from "./session.js" */
 /** @import { Account, Me } from "./types.js" */
-import { HOME } from "./accounts.js";
+import { HOME, parseServer } from "./accounts.js";
 import { ask, checkbox, command, field, listRow } from "./dialogs.js";
 import { button, counted, el, setText } from "./dom.js";
-import { readLink, requireServer, serverField, signIn } from "./links.js";
+import { Failure } from "./failures.js";
+import { readLink } from "./sign-ins.js";
 
 const nameOf = (/** @type {Account} */ account) => account.name || "Earlier sign-in";
 
@@ -61,13 +62,14 @@ export function openPeople(screen) {
     HOME ? el("details", {}, el("summary", {}, "Use another server"), server) : server,
     el("small", {}, warning),
   ];
-  ask(screen, rows.length ? "People on this device" : "Sign in", parts, "Sign in", (fields) => {
+  ask(screen, rows.length ? "People on this device" : "Sign in", parts, "Sign in", async (fields) => {
     const [pasted, fragment] = fields.key.value.trim().split("#");
     const link = readLink(fragment ?? "");
     // A static copy of the page has no server of its own, so the link's is taken.
     const fallback = link && !HOME ? pasted : "";
     const address = requireServer(link?.server ?? (fields.server.value || fallback));
-    return signIn(screen, address, link ? link.secret : pasted);
+    const { signIn } = await screen.load("links");
+    await signIn(screen, address, link ? link.secret : pasted);
   });
   rows[0]?.querySelector("button")?.focus(); // A field would bring up the keyboard.
 }
@@ -112,4 +114,20 @@ function lastKeyWarning(me, endsAnyway) {
   return [
     el("small", {}, `This is your only key. ${when}, only whoever runs this server can let you in again.`),
   ];
+}
+
+/** @param {string} example */
+export const serverField = (example) =>
+  field("Server URL", "server", example, {
+    autocapitalize: "off",
+    spellcheck: false,
+    inputMode: "url",
+    placeholder: HOME || "http://192.168.1.20:8080",
+  });
+
+/** @param {string} text */
+export function requireServer(text) {
+  const server = parseServer(text);
+  if (!server) throw new Failure("Give the server’s address, like http://192.168.1.20:8080", "address");
+  return server;
 }

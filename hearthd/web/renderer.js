@@ -3,6 +3,7 @@
 /** @import { Session } from "./session.js" */
 import { isLoopback } from "./accounts.js";
 import { asFailure } from "./failures.js";
+import { Markdown } from "./markdown.js";
 
 const REMEMBERED = 500;
 const LANES = 3; // Requests at once. A browser allows six to a server, and other work needs some.
@@ -20,6 +21,10 @@ export class Renderer {
     // On a small machine that also runs the server, the model pays for each frame.
     const sharesMachine = isLoopback(session.account.server) && navigator.hardwareConcurrency <= 4;
     this.paintInterval = sharesMachine ? 400 : 80;
+  }
+
+  newView() {
+    return new Markdown(this);
   }
 
   /**

@@ -2,13 +2,17 @@
 
 /** @import { Tab } from "./tab.js" */
 import { button, el } from "./dom.js";
+import { Failure } from "./failures.js";
 
 /**
  * The modules that are loaded only when they are needed.
  * @typedef {object} Modules
  * @property {typeof import("./admin.js")} admin
+ * @property {typeof import("./answer.js")} answer
  * @property {typeof import("./import.js")} import
  * @property {typeof import("./libraries.js")} libraries
+ * @property {typeof import("./links.js")} links
+ * @property {typeof import("./local-chats.js")} local-chats
  * @property {typeof import("./remember.js")} remember
  * @property {typeof import("./settings-dialog.js")} settings-dialog
  * @property {typeof import("./sources.js")} sources
@@ -91,7 +95,11 @@ export class Screen {
     const loading = import(`./${name}.js`).catch(() => import(`./${name}.js?${Date.now()}`));
     const module = await loading.catch(() => null);
     if (this.signal.aborted) await new Promise(() => {});
-    if (!module) throw new Error("This needs the server, which is out of reach.");
+    if (!module)
+      throw new Failure(
+        "This needs the server, which is out of reach. If it is back, reload the page.",
+        "network",
+      );
     return module;
   }
 

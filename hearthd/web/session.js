@@ -1,5 +1,6 @@
 // All that belongs to the person who is signed in. Views draw from it, and keep no facts of their own.
 
+/** @import { LocalChats } from "./local-chats.js" */
 /** @import { Tab } from "./tab.js" */
 /** @import { Me, Model } from "./types.js" */
 /** @import { Voice } from "./voice.js" */
@@ -10,7 +11,6 @@ import { ChatList } from "./chat-list.js";
 import { Connection } from "./connection.js";
 import { Drafts } from "./drafts.js";
 import { asFailure } from "./failures.js";
-import { LocalChats } from "./local-chats.js";
 import { Outbox } from "./outbox.js";
 import { ReadAhead } from "./read-ahead.js";
 import { Renderer } from "./renderer.js";
@@ -28,9 +28,12 @@ export class Session extends Screen {
   pictures = new Map();
   /** @type {Voice | null} */
   voice = null; // It is loaded once the server has a model for speech.
+  /** @type {LocalChats | null} */
+  localChats = null; // Only where release 1.0 has left something in this browser.
   /** @type {Set<() => void>} */
   #views = new Set();
   #account;
+  #localChatsLoaded;
   #isBlank = false; // The chat on show is New chat, and nothing has been sent in it.
 
   /**
@@ -51,7 +54,7 @@ export class Session extends Screen {
     this.outbox = new Outbox(this);
     this.attachments = new Attachments(this);
     this.list = new ChatList(this);
-    this.localChats = new LocalChats(this);
+    this.#localChatsLoaded = this.#loadLocalChats();
     this.connection = new Connection(this);
     this.readAhead = new ReadAhead(this);
     this.renderer = new Renderer(this);
@@ -122,7 +125,7 @@ export class Session extends Screen {
     const newId = () => (isTemporary ? newChatId(true) : this.drafts.blankChat());
     this.chat = new Chat(local ?? id ?? newId(), { local: local !== null, isNew });
     this.connection.restart();
-    if (local !== null) this.localChats.open(this.chat);
+    if (local !== null) this.#openLocalChat(this.chat);
     this.changed();
   }
 
@@ -161,6 +164,24 @@ export class Session extends Screen {
   followStorage() {
     if (this.#isBlank && !this.drafts.isBlank(this.chat.id)) this.navigate();
     this.outbox.deliver();
+    this.changed();
+  }
+
+  async #loadLocalChats() {
+    const databases = await indexedDB.databases().catch(() => []);
+    if (!databases.some(({ name }) => name === "hearthd") && !this.accounts.disk.get("settings")) return;
+    const module = await this.load("local-chats").catch(this.complain);
+    this.localChats = module ? new module.LocalChats(this) : null;
+    await this.localChats?.read();
+  }
+
+  /** @param {Chat} chat */
+  async #openLocalChat(chat) {
+    await this.api.guard(this.#localChatsLoaded);
+    const stored = this.localChats?.find(chat.id);
+    if (this.chat !== chat) return;
+    if (!stored) return this.goTo("");
+    chat.take(stored);
     this.changed();
   }
 

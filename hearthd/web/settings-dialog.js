@@ -117,7 +117,7 @@ function transferParts(session, room) {
   };
   const exportAll = async () => {
     const done = await exportChats(session.api);
-    const local = session.localChats.matching("").length;
+    const local = session.localChats?.matching("").length;
     const note = `It leaves out ${counted(local, "chat")} under “Only in this browser”: Move… there has its own export.`;
     return local ? `${done} ${note}` : done;
   };

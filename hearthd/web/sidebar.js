@@ -70,7 +70,7 @@ export class Sidebar {
     const { chat, list, localChats, outbox } = this.#session;
     const unsent = list.unsent();
     const changes = outbox.all.filter(({ kind }) => kind === "change");
-    const local = localChats.matching(list.query);
+    const local = localChats?.matching(list.query) ?? [];
     const small = JSON.stringify([unsent, changes, local.map(({ id }) => id), list.hasFailed, list.answered]);
     const facts = [list.stored, chat, this.#mostRows, list.hasFailed && list.query, small];
     if (this.#isRenaming || facts.every((fact, at) => fact === this.#drawnFrom[at])) return;
@@ -144,7 +144,7 @@ export class Sidebar {
     const nodes = note ? [el("p", {}, note)] : [];
     for (const [at, row] of rows.entries()) {
       if (row.heading !== rows[at - 1]?.heading) {
-        const move = row.kind === "local" && button("Move…", () => this.#session.localChats.openMove());
+        const move = row.kind === "local" && button("Move…", () => this.#session.localChats?.openMove());
         nodes.push(el("h2", {}, row.heading, move));
       }
       nodes.push(this.#rowView(row));
@@ -210,7 +210,7 @@ export class Sidebar {
     const session = this.#session;
     const text = `“${row.title}” will be gone for good${row.kind === "stored" ? ", on all your devices" : ""}.`;
     confirm(session, "Delete this chat?", text, "Delete", async () => {
-      if (row.kind === "local") await session.localChats.remove(row.id);
+      if (row.kind === "local") await session.localChats?.remove(row.id);
       if (row.kind === "stored")
         await session.api.call("DELETE", `/chats/${row.id}`, undefined, { seconds: 120 });
       session.forgetChat(row.id);

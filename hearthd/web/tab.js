@@ -1,13 +1,13 @@
 // Decides who this tab is for. Every way of leaving ends the screen on show and goes back to the door.
 
-/** @import { Link } from "./links.js" */
+/** @import { Link } from "./sign-ins.js" */
 /** @import { Account, Me } from "./types.js" */
 import { Accounts, isLocked } from "./accounts.js";
 import { Client } from "./api.js";
 import { button } from "./dom.js";
 import { Door } from "./door.js";
 import { Failure } from "./failures.js";
-import { takeLink, tellOfSignOuts, tradeKey } from "./links.js";
+import { takeLink, tellOfSignOuts, tradeKey } from "./sign-ins.js";
 import { Session } from "./session.js";
 import { showSession } from "./views.js";
 

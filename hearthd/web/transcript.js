@@ -1,9 +1,9 @@
 // The messages on show. It follows the end unless the reader has scrolled up.
 
+/** @import { AnswerView } from "./answer.js" */
 /** @import { Chat } from "./chat.js" */
 /** @import { Session } from "./session.js" */
 /** @import { Entry, Message } from "./types.js" */
-import { AnswerView } from "./answer.js";
 import { chooseVersion, pendingIn } from "./asking.js";
 import { button, el, iconButton, setText } from "./dom.js";
 import { pendingView, QuestionView } from "./question.js";
@@ -29,6 +29,9 @@ export class Transcript {
   #isHolding = false; // Until the reader scrolls.
   #lastTop = 0;
   #painter = 0;
+  /** @type {typeof AnswerView | null} */
+  #answerClass = null;
+  #isLoading = false;
 
   /** @param {Session} session */
   constructor(session) {
@@ -60,7 +63,9 @@ export class Transcript {
     const { chat } = session;
     if (chat !== this.#chat) this.#clear(chat);
     const pending = pendingIn(session);
-    const path = pending?.body.question ? chat.path(pending.body.parent) : chat.path();
+    if (pending || !chat.isNew || !chat.isEmpty) this.#loadAnswerView();
+    const end = pending?.body.question ? pending.body.parent : chat.leaf;
+    const path = this.#answerClass ? chat.path(end) : [];
     const { edit } = session.drafts.get(chat.id);
     const shown = path.slice(this.#skip(path, edit?.id));
     this.#place(shown);
@@ -73,8 +78,17 @@ export class Transcript {
       view?.drawVersions(versions.length, () => this.#versionSwitch(message, versions));
       view?.draw(message, { isBusy, isLast: message === path.at(-1), edit });
     }
-    session.find("main").classList.toggle("empty", chat.loaded && !path.length && !pending);
+    session.find("main").classList.toggle("empty", chat.loaded && chat.isEmpty && !pending);
     this.#drawContext(path.findLast(({ used }) => used));
+  }
+
+  /** An empty chat needs none of the code for answers. It comes while the first answer is on its way. */
+  async #loadAnswerView() {
+    if (this.#isLoading) return;
+    this.#isLoading = true;
+    const session = this.#session;
+    this.#answerClass = (await session.api.persist(() => session.load("answer"))).AnswerView;
+    this.draw();
   }
 
   /** @param {Chat} chat */
@@ -111,7 +125,8 @@ export class Transcript {
     for (const message of messages.toReversed()) {
       let view = this.#views.get(message.id);
       if (!view) {
-        view = new (message.role === "user" ? QuestionView : AnswerView)(this.#session, message);
+        const View = message.role === "assistant" && this.#answerClass ? this.#answerClass : QuestionView;
+        view = new View(this.#session, message);
         this.#views.set(message.id, view);
         this.#log.insertBefore(view.node, next);
       }
@@ -180,7 +195,7 @@ export class Transcript {
   #paintSoon() {
     const { chat, renderer } = this.#session;
     const view = this.#views.get(chat.writing?.id ?? "");
-    if (view instanceof AnswerView && view.isBlank) this.#paint();
+    if (view && "drawText" in view && view.isBlank) this.#paint();
     else this.#painter ||= this.#session.after(renderer.paintInterval, () => this.#paint());
   }
 
@@ -188,7 +203,7 @@ export class Transcript {
     const { writing, status } = this.#session.chat;
     const view = this.#views.get(writing?.id ?? "");
     this.#painter = 0;
-    if (writing && view instanceof AnswerView) view.drawText(writing);
+    if (writing && view && "drawText" in view) view.drawText(writing);
     if (writing && status?.used) this.#drawContext(status);
   }
 

@@ -112,7 +112,7 @@ def test_it_serves_keeps_its_state_and_stops_cleanly(image, real_model):
         key = json.loads(podman("exec", "hearthd", "hearthd", "key", "add", "owner", "--json"))["key"]
         assert "Paris" in wait_until(lambda: chat().get("choices"), 5)[0]["message"]["content"]
         log = subprocess.run(["podman", *map(str, STORE), "logs", "hearthd"], capture_output=True, text=True)
-        assert "docker exec hearthd hearthd key add" in log.stderr and "#key=" not in log.stdout
+        assert "docker exec hearthd hearthd key add" in log.stderr and "#invitation=" not in log.stdout
         assert f"hearthd's {Kernels().instruction_set} CPU kernels" in log.stderr
         podman("stop", "--time", 60, "hearthd")
         assert podman("inspect", "--format", "{{.State.ExitCode}}", "hearthd") == "0\n"

@@ -14,9 +14,13 @@ def with_pin(server, *flags):
 def test_what_a_browser_stores_opens_nothing_without_the_pin_and_apps_go_on(home):
     home.say("Yes.")
     device, stored, unlock = with_pin(home, "--admin")
+    public = ("/", "/health", "/sign-in", "/sign-out")
     for route in home.http.get("/").json()["routes"]:
         method, path = route.split()
-        if path not in ("/", "/health", "/me", "/me/unlock", "/me/browser-key") and "/web/" not in path:
+        if (
+            path not in (*public, "/me", "/me/unlock", "/me/browser-key", "/me/invitation")
+            and "/web/" not in path
+        ):
             reply = home.http.request(method, path, headers=stored)
             assert reply.status_code == 403 and (method == "HEAD" or "PIN" in reply.text), route
     assert set(home.http.get("/me", headers=stored).json()) == {"id", "name", "locked"}

@@ -13,7 +13,9 @@ import pytest
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models.find import DEFAULT, FALLBACK
+from hearthd.models import catalog
+from hearthd.models.fetch import downloads
+from hearthd.models.find import DEFAULT, FALLBACK, store_in
 from tests.harness import wait_until
 from tests.models.checkpoints import edit_json, write_checkpoint
 from tests.models.stand_in_hub import Hub
@@ -196,6 +198,28 @@ def test_a_stalled_download_can_be_abandoned(hub, find, tmp_path):
     with pytest.raises(InterruptedError):
         find("o/m-GGUF", progress)
     assert psutil.Process().children() == others
+
+
+def test_a_download_that_is_stopped_while_it_converts_is_counted_and_can_be_discarded(
+    hub, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+    folder = write_checkpoint(tmp_path / "model")
+    hub.repos["o/m"] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    store = store_in(machine.cache_home())
+
+    def stop_at_converting(loading):
+        if loading.stage.startswith("Converting"):
+            raise HearthError("Stopped.")
+
+    with pytest.raises(HearthError, match="Stopped"):
+        catalog.locate("o/m", tmp_path / "state", stop_at_converting)
+    assert downloads.unfinished_bytes(store) >= len(hub.repos["o/m"]["model.safetensors"])
+    downloads.discard_unfinished(store)
+    assert not downloads.unfinished_bytes(store) and not list(tmp_path.glob("hf/hub/*/blobs/*"))
+    catalog.locate("o/m", tmp_path / "state", lambda _: None)
+    assert not downloads.unfinished_bytes(store)
 
 
 @pytest.mark.parametrize("whole_service", [False, True])

@@ -160,7 +160,7 @@ REQUESTS = [
         "PATCH /admin/people/(api-key)",
         {
             "name": "(api-key)",
-            "hours": "1-2",
+            "hours": "1am-2am",
             "models": ["tiny"],
             "storage": "1M",
             "system_prompt": "s",

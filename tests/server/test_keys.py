@@ -29,7 +29,8 @@ def test_every_route_but_the_public_ones_needs_a_key(tiny_server):
         response = without_key(tiny_server, method, re.sub("<.*>", "x", path))
         if response.status_code != 401:
             open_routes.add((method, path.split("<")[0]))
-    assert open_routes == {("GET", "/"), ("GET", "/health"), ("GET", "/web/")}
+    sign_ins = {("POST", "/sign-in"), ("POST", "/sign-out")}
+    assert open_routes == {("GET", "/"), ("GET", "/health"), ("GET", "/web/"), *sign_ins}
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_ways_to_send_a_key(tiny_server, headers):
 
 def test_the_first_start_prints_a_key_once_with_a_working_curl_line(start_server, tiny_model):
     server = start_server(tiny_model, "--max-tokens", 3, env={"HEARTHD_API_KEY": None}, name="home")
-    secret = re.search(r"#key=(\S+)", server.log)[1]
+    secret = re.search(r"hd-\w+", server.log)[0]
     line = re.search(r"curl .*", server.log)[0]
     env = os.environ | {"no_proxy": "127.0.0.1"}
     reply = json.loads(subprocess.run(line, shell=True, capture_output=True, env=env, check=True).stdout)
@@ -152,7 +153,7 @@ def test_a_locked_database_does_not_stop_requests(tiny_server):
 
 def test_key_add_shows_a_link_and_a_qr_code(tmp_path):
     output = run_cli("key", "add", "phone", "--state-dir", tmp_path, "--host", "10.1.2.3").stdout
-    assert re.search(r"http://10\.1\.2\.3:8080/#key=hd-\w{48}\n", output)
+    assert re.search(r"http://10\.1\.2\.3:8080/#invitation=hi-\w{48}\n", output)
     assert output.count("█") > 200
 
 

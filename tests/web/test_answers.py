@@ -288,7 +288,7 @@ def test_files_are_attached_pasted_dropped_and_read_ahead(scripted, open_tab):
     }"""
     tab.page.evaluate(give, ["paste", "b.txt", "text/plain"])
     tab.page.evaluate(give, ["drop", "c.png", "image/png"])
-    expect(tab.notices).to_contain_text("cannot see a picture")
+    expect(tab.page.locator("#attached .faulty")).to_contain_text("c.png")
     tab.button("Remove c.png").click()
     tab.page.reload()
     expect(tab.page.locator("#attached li")).to_contain_text(["a.txt", "b.txt"])
@@ -304,6 +304,7 @@ def test_files_are_attached_pasted_dropped_and_read_ahead(scripted, open_tab):
 def test_editing_a_question_can_drop_its_unreadable_file(scripted, open_tab):
     scripted.say("Fine.")
     tab = open_tab(link(scripted))
+    tab.page.route("**/check", lambda route: route.fulfill(json={"unread": []}))  # As if it took too long.
     tab.page.locator("#attach-input").set_input_files(
         {"name": "bad.pdf", "mimeType": "application/pdf", "buffer": b"%PDF-1.7 cut"}
     )

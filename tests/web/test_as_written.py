@@ -6,6 +6,7 @@ import os
 
 from playwright.sync_api import expect
 
+from tests.documents.kit import docx
 from tests.household.kit import Device
 from tests.pictures.kit import noise, write_projector
 from tests.tiny_models import write_tiny
@@ -48,12 +49,29 @@ def test_each_file_that_cannot_be_attached_is_named_when_it_is_picked(scripted, 
     tab.page.locator("#attach-input").set_input_files(
         large + [file(f"note{number}.txt", b"x") for number in range(64)]
     )
-    for named in (
-        "Not attached: note62.txt, note63.txt.",
-        "large0.txt: Your chats",
-        "large1.txt: Your chats",
-    ):
-        expect(tab.notices).to_contain_text(named)
+    expect(tab.notices).to_contain_text("Not attached: note62.txt, note63.txt.")
+    expect(tab.page.locator("#attached .faulty")).to_contain_text(
+        [f"large{at}.txtYour chats" for at in range(2)]
+    )
+
+
+def test_each_damaged_file_is_marked_on_its_chip_even_in_mid_answer(scripted, open_tab):
+    scripted.say("word " * 300, delay=0.05)
+    tab = open_tab(link(scripted))
+    tab.send("hi")
+    expect(tab.answers).to_contain_text("word")
+    picked = [file("good.txt", b"Six"), file("cut.png", noise(1)[:200]), file("cut.pdf", b"%PDF-1.7 cut")]
+    tab.page.locator("#attach-input").set_input_files([*picked, file("blank.docx", docx(""))])
+    marked = tab.page.locator("#attached li:has(> small)")
+    expect(marked).to_contain_text(["'cut.png' is damaged", "'cut.pdf' is damaged", "Not read: all of it"])
+    tab.button("Stop").click()
+    tab.send("What?")
+    expect(tab.notices).to_contain_text("First remove cut.png, cut.pdf.")
+    scripted.say("Yes.")
+    for name in ("cut.png", "cut.pdf"):
+        tab.button(f"Remove {name}").click()
+    tab.ask("What?")
+    expect(tab.answers.last).to_have_text("Yes.")
 
 
 def export_of(*sizes):
@@ -88,14 +106,13 @@ def test_pictures_and_prompts_across_a_change_of_model(start_scripted, open_tab,
     expect(picker.locator("[value=eyes]")).to_have_text("eyes · sees pictures")
     tab.configure(system="y" * 200)
     tab.page.locator("#attach-input").set_input_files(file("a.png", noise(1), "image/png"))
-    tab.send("What is this?")
-    expect(tab.log).to_contain_text("cannot see a picture")
+    expect(tab.page.locator("#attached .faulty")).to_contain_text("cannot see a picture")
 
     picker.select_option("eyes")
+    expect(tab.page.locator("#attached .faulty")).to_have_count(0)
     tab.page.reload()
-    expect(tab.questions).to_have_count(1)
     expect(picker).to_have_value("eyes")
-    tab.ask("And now?")
+    tab.ask("What is this?")
     expect(tab.log.locator(".model").last).to_have_text("eyes")
     [chat] = device.get("/chats")["chats"]
     assert device.settled(chat["id"])["messages"][-1]["used"] > 500
@@ -105,6 +122,8 @@ def test_pictures_and_prompts_across_a_change_of_model(start_scripted, open_tab,
     expect(tab.notices).to_contain_text("cannot see this chat’s pictures. Pick eyes")
     device.set("--models", "eyes")
     expect(picker).to_have_value("eyes")
+    expect(tab.notices).to_contain_text("tiny is not available here, so eyes answers.")
+    tab.button("OK").click()
     expect(tab.notices).to_be_empty()
     device.set("--system-prompt", "z" * 100)
     assert device.ask("ruled", "Hi")["used"] > 400

@@ -93,7 +93,7 @@ def test_two_devices_follow_each_other_and_keep_each_others_settings(scripted, o
     left = open_tab(link(scripted, person))
     left.button("Settings").click()
     left.button("Add a device").click()
-    left.button("Make a QR code").click()
+    left.button("Add").click()
     expect(left.page.get_by_role("img", name="QR code")).to_be_visible()
     right = open_tab(left.page.get_by_label("link", exact=True).inner_text(), locale="en")
     left.button("Done").click()
@@ -158,7 +158,6 @@ def test_a_chat_keeps_the_model_that_was_picked_for_it(start_scripted, open_tab)
     expect(picker).to_be_disabled()
     tab.ask("First")
     server.cli("model", "add", "tiny", "--name", "second", "--ctx", 300)
-    tab.page.evaluate("dispatchEvent(new Event('focus'))")
     expect(picker.locator("option")).to_have_text(["tiny", "second"])
     tab.new_chat()
     picker.select_option("second")
@@ -170,3 +169,23 @@ def test_a_chat_keeps_the_model_that_was_picked_for_it(start_scripted, open_tab)
     expect(picker).to_have_value("tiny")
     tab.new_chat()
     expect(picker).to_have_value("second")
+
+
+def test_a_long_chat_opens_at_its_end_and_all_of_it_can_be_shown(scripted, open_tab):
+    device = Device(scripted)
+    device.store("long", "Long", *(f"text {number}" for number in range(100)))
+    tab = open_tab(link(scripted, device))
+    tab.chats.click()
+    expect(tab.answers.last).to_be_in_viewport()
+    expect(tab.questions.first).to_have_text("text 40")
+    tab.button("Show earlier messages").click()
+    expect(tab.questions).to_have_text([f"text {number}" for number in range(0, 100, 2)])
+    expect(tab.button("Show earlier messages")).to_be_hidden()
+
+
+def test_the_first_load_is_small(scripted, open_tab):
+    tab = open_tab(link(scripted), locale="en")
+    files = {request.url: request for request in tab.requests if request.resource_type != "fetch"}
+    sent = sum(request.sizes()["responseBodySize"] for request in files.values())
+    unpacked = sum(len(request.response().body()) for request in files.values())
+    assert 20_000 < sent < 100_000 and unpacked < 200_000

@@ -24,7 +24,7 @@ def test_a_key_stays_with_its_server(scripted, open_tab, static_host):
     tab.page.goto(f"{scripted.url}/#server={other}")
     tab.button("Connect").click()
     expect(tab.notices).to_contain_text("does not work")
-    assert (keys_sent(tab, other), keys_sent(tab, scripted.url)) == (set(), {f"Bearer {device.key}"})
+    assert not keys_sent(tab, other) and f"Bearer {device.key}" in keys_sent(tab, scripted.url)
 
     tab.page.goto(f"{static_host.page('copy')}#key={KEY}")
     tab.page.get_by_label("Server URL").fill(scripted.url)

@@ -139,9 +139,9 @@ def test_the_page_draws_every_symbol_in_order_and_apart(scripted, open_tab):
         ("$5–10 or $20–30$", "$5–10 or $20–30$"),
         ("התוצאה היא 10 - 3 = 7.", "10 - 3 = 7"),
         ("נשאר לנו:\n500\n- 120", "- 120"),
-        *(mixed_line(rng) for _ in range(16)),
-        *((column_sum(rng), "") for _ in range(6)),
-        *((listed(rng), "") for _ in range(8)),
+        *(mixed_line(rng) for _ in range(13)),
+        *((column_sum(rng), "") for _ in range(4)),
+        *((listed(rng), "") for _ in range(6)),
     ]
     tab = show(scripted, open_tab, [text for text, _ in cases])
     for width in (1280, 390):

@@ -75,7 +75,8 @@ def test_a_parents_other_tab_leaves_no_way_in_and_no_draft(scripted, open_tab):
     tab.page.route("**/me", lambda route: route.abort())
     tab.page.goto(scripted.url)
     expect(tab.notices).to_contain_text("Trying again")
-    assert tab.box.input_value() == "" and "bicycle" not in tab.page.evaluate(STORED)
+    expect(tab.box).to_have_count(0)
+    assert "bicycle" not in tab.page.evaluate(STORED)
 
 
 def test_a_pin_that_is_set_elsewhere_locks_this_browser(scripted, open_tab):
@@ -115,7 +116,7 @@ def test_an_admin_makes_an_assistant_that_apps_can_ask_for_too(start_scripted, o
 def test_pin_save_and_send_a_chat(scripted, open_tab):
     giver, taker, full = Device(scripted), Device(scripted), Device(scripted)
     full.set("--storage", "2K")
-    scripted.say("**Flour**")
+    scripted.say("**Flour**\n```\nmix")
     file = giver.attach("c", "eggs.txt", b"Six " * 200).json()["id"]
     giver.ask("c", "Crêpes", files=[file])
     giver.ask("d", "Newer")
@@ -134,7 +135,7 @@ def test_pin_save_and_send_a_chat(scripted, open_tab):
         tab.in_dialog("Save").click()
     text = saved.value.path().read_text()
     assert text.startswith(f"# Crêpes\n\n## {giver.person}\n\nAttached: eggs.txt\n\nCrêpes\n\n## ")
-    assert text.endswith("\n\n**Flour**\n")
+    assert text.endswith("\n\n**Flour**\n```\nmix\n```\n")
     for whom, said in ((taker, "has a copy"), (full, "has no room"), (taker, "has a copy")):
         row = tab.page.get_by_role("listitem").filter(has=tab.page.get_by_text(whom.person, exact=True))
         row.get_by_role("button").click()
@@ -168,7 +169,8 @@ def test_a_child_sees_their_rules_early_and_no_flag_or_token(scripted, open_tab)
         {"message": "`--help`.pdf is damaged. Send another.", "code": "invalid_attachment"},
     ]
     words = tab.page.evaluate(
-        "async (errors) => errors.map((await import('/web/words.js')).inPlainWords)", errors
+        "(errors) => import('/web/words.js').then((words) => errors.map((e) => words.inPlainWords(e)))",
+        errors,
     )
     assert words == [
         "This server has no embedding model. Ask whoever runs this server.",
@@ -196,7 +198,7 @@ def test_the_owners_forms_warn_and_put_errors_at_their_fields(start_scripted, op
     tab.button(f"Revoke {child.name}").click()
     expect(dialog).to_contain_text("their last key")
     tab.in_dialog("Revoke").click()
-    expect(card).to_contain_text(f'key add NAME --person "{child.person}"')
+    expect(card).to_contain_text(f"app.py key add 'device 1' --person {child.person} --state-dir /")
     tab.page.get_by_role("listitem").filter(has_text="this device").get_by_role("button").click()
     tab.page.get_by_label("Expires").fill("2031-01-31")
     tab.in_dialog("Save").click()
@@ -223,34 +225,4 @@ def test_a_damaged_download_and_a_cancelled_one_are_mended_on_the_page(
     assert "top_k" in server.cli("model", "list", "--json").stdout
     tab.button("Discard").click()
     expect(tab.button("Discard")).to_have_count(0)
-    assert not unfinished.exists()
-
-
-def test_a_message_that_waits_can_be_corrected_and_outlasts_its_tab(scripted, open_tab):
-    scripted.say("Yes.")
-    tab = open_tab(link(scripted))
-    tab.page.route("**/answers", lambda route: route.abort())
-    tab.send("Helo")
-    expect(tab.notices).to_contain_text("Not sent yet")
-    tab.box.fill("Hello")
-    tab.page.close()
-    tab = open_tab(scripted.url)
-    expect(tab.box).to_have_value("Hello")
-    tab.page.route("**/answers", lambda route: route.abort())
-    tab.send("Never mind")
-    expect(tab.notices).to_contain_text("Not sent yet")
-    tab.box.fill("")
-    expect(tab.notices).to_be_empty()
-    tab.send("Hello ther")
-    expect(tab.notices).to_contain_text("Not sent yet")
-    tab.box.fill("Hello you")
-    tab.page.unroute("**/answers")
-    expect(tab.questions).to_have_text(["Hello you"])
-    expect(tab.box).to_have_value("")
-    tab.wait()
-    tab.button("Edit").click()
-    tab.page.get_by_label("Your text").fill("Hello all")
-    tab.page.reload()
-    expect(tab.page.get_by_label("Your text")).to_have_value("Hello all")
-    tab.button("Cancel").click()
-    assert "Hello" not in tab.page.evaluate(STORED)
+    assert not unfinished.exists() and file.exists()

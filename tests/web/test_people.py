@@ -40,42 +40,6 @@ def test_two_people_on_one_tablet(scripted, open_tab):
     assert second.call("GET", "/me").status_code == 200
 
 
-def test_a_tab_that_is_leaving_does_not_start_over(scripted, open_tab):
-    """A second reload on top of the first can crash a Chromium that Playwright drives."""
-    tab = open_tab(link(scripted, Device(scripted)))
-    other = open_tab(scripted.url)
-    tab.page.evaluate("addEventListener('leaving', () => (window.name += 'left '))")  # It outlives a reload.
-    tab.page.evaluate("addEventListener('storage', ({ key }) => console.log(key))")
-    tab.page.route(f"{scripted.url}/", lambda route: None)  # The reload hangs, as on a slow network.
-    other.page.locator("#person").click()
-    other.button("Sign out").click()
-    other.in_dialog("Sign out").click()
-    expect(other.notices).to_contain_text("Open your link")
-    with tab.page.expect_console_message(lambda line: line.text == "later"):
-        other.page.evaluate("localStorage.later = 'another change'")
-    tab.page.unroute_all()
-    expect(tab.notices).to_contain_text("Open your link")
-    assert tab.page.evaluate("window.name") == "left "
-
-
-def test_a_tab_whose_reload_is_stopped_shows_nothing_of_who_signed_out(scripted, open_tab):
-    device = Device(scripted)
-    device.store("old", "Old", "question", "a private answer").raise_for_status()
-    tab = open_tab(link(scripted, device))
-    tab.chats.first.click()
-    expect(tab.log).to_contain_text("a private answer")
-    tab.page.locator("#person").click()
-    tab.button("Sign out").click()
-    tab.page.route(f"{scripted.url}/", lambda route: route.fulfill(status=204))  # As Esc does, it stays put.
-    with tab.page.expect_request(f"{scripted.url}/"):
-        tab.in_dialog("Sign out").click()
-    expect(tab.log).to_be_hidden()
-    expect(tab.box).to_be_hidden()
-    tab.page.unroute_all()
-    tab.page.reload()
-    expect(tab.page.get_by_text("Open your link")).to_be_visible()
-
-
 def test_old_chats_can_be_read_when_no_new_ones_are_kept(scripted, open_tab):
     device = Device(scripted)
     device.store("old", "Old", "question", "the old answer").raise_for_status()
@@ -119,10 +83,11 @@ def test_the_owners_view_on_a_phone(start_scripted, open_tab, hub):
     tab.button("Owner’s view").tap()
     tab.button("Add a person").tap()
     tab.page.get_by_label("Their name").fill("<Kid>")
-    tab.button("Make a QR code").tap()
+    tab.page.get_by_label("It is an app").check()
+    tab.button("Add").tap()
     expect(tab.page.get_by_role("alert").last).to_contain_text("cannot name")
     tab.page.get_by_label("Their name").fill("Kid")
-    tab.button("Make a QR code").tap()
+    tab.button("Add").tap()
     kid = {"authorization": "Bearer " + tab.page.get_by_label("key", exact=True).inner_text()}
     tab.button("Done").tap()
     view.get_by_role("list", name="Kid").get_by_role("button", name="Rules").tap()

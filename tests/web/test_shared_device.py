@@ -31,26 +31,52 @@ def test_back_does_not_give_a_draft_to_the_next_person(scripted, open_tab):
     assert tab.ready().box.input_value() == ""
 
 
-def test_text_typed_before_a_sign_in_goes_to_that_person_and_nobody_after(scripted, open_tab):
-    tab = open_tab(link(scripted)[:-5], ready=False)
-    expect(tab.notices).to_contain_text("cut short")
-    tab.send("typed early")
-    expect(tab.notices).to_contain_text("Not sent.")
-    tab.page.goto(link(scripted))
-    expect(tab.ready().box).to_have_value("typed early")
+def test_a_page_that_back_brings_out_of_memory_holds_nobody(scripted, open_tab):
+    """Playwright switches that memory off, so the test sends the events that come with it."""
+    tab = open_tab(link(scripted))
+    tab.box.fill("a private draft")
+    tab.page.evaluate("dispatchEvent(new PageTransitionEvent('pagehide', { persisted: true }))")
+    expect(tab.box).to_have_count(0)
+    sign_out(open_tab(scripted.url))
+    tab.page.evaluate("dispatchEvent(new PageTransitionEvent('pageshow', { persisted: true }))")
+    expect(tab.notices).to_contain_text("Open your link")
+    assert "private" not in tab.page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+
+
+def test_a_link_opens_nothing_from_the_history_and_says_what_to_do(scripted, open_tab):
+    admin = open_tab(link(scripted, Device(scripted, "--admin")))
+    admin.button("Owner’s view").click()
+    admin.button("Add a person").click()
+    admin.page.get_by_label("Their name").fill("Invited")
+    admin.button("Add").click()
+    first = admin.page.get_by_label("link", exact=True).inner_text()
+    admin.button("Done").click()
+    admin.page.get_by_role("list", name="Invited").get_by_role("button", name="Add a device").click()
+    admin.button("Add").click()
+    second = admin.page.get_by_label("link", exact=True).inner_text()
+    assert first != second and "hd-" not in admin.page.content()
+
+    tab = open_tab(second, locale="en")
+    tab.page.goto(second)  # While it is signed in, the old link is only a way to the page.
+    expect(tab.ready().page.locator("#person")).to_contain_text("Invited")
+    expect(tab.notices).to_be_empty()
     sign_out(tab)
-    expect(tab.box).to_have_value("")
-    assert "typed early" not in tab.page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+    tab.page.goto(second)
+    expect(tab.notices).to_contain_text("A link works only once. For a new one, choose Add a device")
+    expect(admin.page.get_by_role("list", name="Invited")).to_have_count(0)
 
 
-def test_text_typed_while_the_scripts_load_is_kept(scripted, open_tab):
-    tab, held = open_tab(link(scripted)), []
-    tab.page.route("**/main.js", lambda route: held.append(route))
-    tab.page.reload(wait_until="commit")
-    tab.box.fill("on a slow network")
-    tab.until(lambda: held)
-    held[0].continue_()
-    expect(tab.ready().box).to_have_value("on a slow network")
+def test_a_sign_out_with_no_network_reaches_the_server_later(scripted, open_tab):
+    tab = open_tab(link(scripted), locale="en")
+    secret = tab.page.evaluate("JSON.parse(localStorage['hearthd.accounts']).list[0].key")
+    tab.page.context.set_offline(True)
+    tab.page.locator("#person").click()
+    tab.button("Sign out").click()
+    tab.in_dialog("Sign out").click()
+    expect(tab.box).to_have_count(0)
+    assert secret not in tab.page.evaluate("JSON.stringify(localStorage)")
+    tab.page.context.set_offline(False)
+    tab.until(lambda: scripted.http.get("/me", headers={"authorization": f"Bearer {secret}"}).is_error)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +113,8 @@ def test_a_link_for_ones_own_other_device_asks_first(scripted, open_tab):
     tab.page.goto(link(scripted, Device(scripted, person=device.person)))
     expect(tab.page.get_by_role("dialog")).to_contain_text("signed in as you already")
     tab.in_dialog("Cancel").click()
-    assert device.key in tab.page.evaluate("JSON.stringify(localStorage)")
+    tab.ready().button("Settings").click()
+    expect(tab.page.get_by_role("listitem").filter(has_text="this device")).to_contain_text(device.name)
 
 
 def test_a_search_with_no_server_says_so(scripted, open_tab):

@@ -51,6 +51,7 @@ def test_a_library_is_made_picked_and_cited(scripted, open_tab):
     expect(tab.log).to_contain_text("No source fits")
     device.call("DELETE", f"/libraries/{device.get('/me')['libraries'][0]['id']}")
     expect(page.locator("#search-in")).to_be_hidden()
+    expect(tab.notices).to_contain_text("Answers go without it")
 
 
 def test_long_names_hide_no_page_number_and_fit_a_phone(scripted, open_tab):
@@ -108,3 +109,28 @@ def test_the_web_is_searched_only_with_the_switch_on_and_its_text_stays_text(
     tab.in_dialog("Done").click()
     tab.new_chat()
     expect(tab.button("Search the web")).to_have_attribute("aria-pressed", "false")
+
+
+def test_a_switch_that_is_off_stays_off_for_try_again_and_for_another_version(
+    start_scripted, open_tab, engine
+):
+    server = start_scripted("--search-url", engine.url)
+    server.say("At noon.")
+    device = Device(server)
+    question = {"id": "q", "role": "user", "content": "When is high tide?"}
+    failed = {"parent": "q", "role": "assistant", "state": "failed", "search": {"web": True, "done": True}}
+    answers = [failed | {"id": "a", "created": 1}, failed | {"id": "b", "created": 2}]
+    device.call(
+        "POST", "/chats", {"id": "c", "leaf": "b", "messages": [question, *answers]}
+    ).raise_for_status()
+    tab = open_tab(link(server, device))
+    tab.chats.click()
+    switch = tab.button("Search the web")
+    expect(switch).to_have_attribute("aria-pressed", "true")
+    switch.click()
+    tab.button("Previous version").click()
+    expect(tab.log).to_contain_text("1/2")
+    expect(switch).to_have_attribute("aria-pressed", "false")
+    tab.button("Try again").click()
+    expect(tab.answers).to_have_text("At noon.")
+    assert not engine.asked

@@ -7,6 +7,7 @@ from bench.page import FLAGS
 from tests.household.kit import Device
 from tests.speech.kit import COMMAND, port_of, said, silence, wav, words
 from tests.web.tab import link
+from tests.web.test_shared_device import sign_out
 
 
 @pytest.fixture(scope="module")
@@ -103,15 +104,43 @@ def test_a_conversation_is_spoken_and_the_page_does_not_hear_itself(voices, open
 
 def test_plain_http_reads_aloud_and_leads_to_https_for_the_microphone(voices, open_tab):
     voices.say("The garden needs water. " * 20)
-    tab = open_tab(signed_in(voices).replace("127.0.0.1", "home.test"), ignore_https_errors=True)
+    plain = signed_in(voices).replace("127.0.0.1", "home.test")
+    tab = open_tab(plain, ignore_https_errors=True)
     tab.ask("Well?")
     tab.button("Read aloud").click()
     expect(tab.notices).to_contain_text("Speaking…")
     tab.button("Stop reading").click()
     expect(tab.page.locator("#notice-voice")).to_have_count(0)
+    tab.box.fill("And then")
     tab.button("Dictate").click()
     expect(tab.page.get_by_role("dialog")).to_contain_text("may warn you once")
     tab.in_dialog("Open the secure page").click()
     tab.page.wait_for_url(f"https://home.test:{port_of(voices, 'HTTPS')}/**")
     expect(tab.ready().chats).to_have_count(1)
     assert tab.page.evaluate("isSecureContext")
+    expect(tab.box).to_have_value("And then")
+    expect(tab.questions).to_have_text(["Well?"])
+    tab.page.goto(plain.partition("#")[0])
+    sign_out(tab.ready())
+    tab.page.goto(f"https://home.test:{port_of(voices, 'HTTPS')}/")
+    expect(tab.notices).to_contain_text("You have signed out")
+
+
+def test_send_waits_for_what_is_still_being_written_down(voices, open_tab):
+    voices.say("Yes.")
+    tab = open_tab(signed_in(voices))
+    held = []
+    tab.page.route("**/voice/transcript*", lambda route: held.append(route))
+    tab.box.fill("Please")
+    tab.button("Dictate").click()
+    expect(tab.notices).to_contain_text("Writing it down…")
+    tab.button("Send").click()
+    tab.page.unroute_all()
+    expect(tab.questions).to_have_count(1)
+    assert words(tab.questions.inner_text()).startswith(f"please {COMMAND}")
+
+
+def test_someone_with_one_chat_model_can_still_speak(voices, open_tab):
+    child = Device(voices)
+    child.set("--models", "tiny")
+    expect(open_tab(link(voices, child)).button("Talk")).to_be_visible()

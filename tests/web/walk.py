@@ -22,7 +22,7 @@ from tests.web.network import Network
 
 LOOK = Path(__file__).with_name("look.js").read_text().strip().rstrip(";")
 PIN = "2468"
-PATIENCE_SECONDS = 30
+PATIENCE_SECONDS = 8
 
 
 class Person:
@@ -107,7 +107,9 @@ class Walk:
                 self.check()
             self.finish()
         except (AssertionError, Error) as error:
-            raise AssertionError(f"{error}\nAfter {len(self.steps)} steps: {self.steps[-25:]}") from error
+            tabs = [self.look(tab) | {"everything": ""} for tab in self.tabs]
+            story = f"After {len(self.steps)} steps: {self.steps[-25:]}"
+            raise AssertionError("\n".join(map(str, [error, story, *self.errors, *tabs]))) from error
         finally:
             for device in self.devices:
                 device.network.close()
@@ -182,7 +184,9 @@ class Walk:
             assert sent, f"{text!r} was stored, and never sent"
             assert sent.account.person.id == message["person"], f"{text} is in another person's chat"
             assert [other["content"] for other in questions].count(text) == 1, f"{text} was stored twice"
-            assert [file["name"] for file in message.get("files", [])] == sent.files, f"{text} has other files"
+            assert [file["name"] for file in message.get("files", [])] == sent.files, (
+                f"{text} has other files"
+            )
             assert not (sent.begins_chat and message.get("parent")), f"{text} is not in a new chat"
 
     def finish(self):
@@ -231,10 +235,13 @@ class Walk:
             return "sent" if is_taken else "has not loaded" in seen["notices"] or seen["is_busy"]
 
         if self.until(outcome, lambda: f"Enter did nothing: {self.look(tab)['notices']}") == "sent":
-            self.sent[text] = Sent(tab.account, before["files"], not before["messages"], tab.account.is_revoked)
+            self.sent[text] = Sent(
+                tab.account, before["files"], not before["messages"], tab.account.is_revoked
+            )
 
     def stop(self, tab):
-        self.excuse(tab.account)
+        for text in tab.page.locator("#log .pending .bubble").all_inner_texts():
+            self.sent[text].may_be_lost = True
         tab.page.locator("#text").press("Escape")
 
     def attach(self, tab):
@@ -263,7 +270,10 @@ class Walk:
             self.use_row(tab, chats[-1], which)
         else:
             return
-        self.until(lambda: (seen := self.look(tab))["dialogs"] or "out of reach" in seen["notices"], lambda: f"{which} opens nothing")
+        self.until(
+            lambda: (seen := self.look(tab))["dialogs"] or "out of reach" in seen["notices"],
+            lambda: f"{which} opens nothing",
+        )
 
     def search(self, tab):
         box = tab.page.locator("#search")
@@ -271,7 +281,10 @@ class Walk:
 
     def new_chat(self, tab):
         tab.page.locator("#sidebar > a").first.click()
-        self.until(lambda: not (seen := self.look(tab))["messages"] and not seen["is_busy"], lambda: "New chat gives an old one")
+        self.until(
+            lambda: not (seen := self.look(tab))["messages"] and not seen["is_busy"],
+            lambda: "New chat gives an old one",
+        )
 
     def open_chat(self, tab):
         address = self.random.choice(self.look(tab)["chats"] or ["#"])
@@ -321,7 +334,7 @@ class Walk:
         self.open_people(tab)
         tab.page.get_by_role("button", name="Sign out").click()
         tab.page.locator("dialog[open]").last.get_by_role("button", name="Sign out").click()
-        self.excuse(tab.account, for_good=True)
+        self.excuse(tab.account)
         tab.device.accounts.remove(tab.account)
         tab.device.last = None
 
@@ -329,7 +342,7 @@ class Walk:
         if not tab.account.is_revoked:
             tab.account.person.api.call("DELETE", f"/me/keys/{tab.account.key}").raise_for_status()
         tab.account.is_revoked = True
-        self.excuse(tab.account, for_good=True)
+        self.excuse(tab.account)
 
     def get_in(self, tab):
         if not tab.is_signed_in or tab.account.is_revoked:
@@ -385,6 +398,7 @@ class Walk:
 
     def touch(self, tab):
         """Someone is now at this tab, and closes whatever dialogs it has."""
+        tab.page.bring_to_front()
         tab.page.keyboard.press("Shift")
         self.lock_others(tab)
         self.close_dialogs(tab)
@@ -430,10 +444,16 @@ class Walk:
                 return seen
             if tab.device.network.state != "up":
                 return (seen["is_open"] or seen["notices"]) and seen
-            is_right = seen["is_open"] and seen["person"] == tab.account.person.name if tab.is_open else seen["notices"]
+            is_right = (
+                seen["is_open"] and seen["person"] == tab.account.person.name
+                if tab.is_open
+                else seen["notices"]
+            )
             return is_right and seen
 
-        seen = self.until(settled, lambda: f"tab {self.tabs.index(tab)} is stuck: {self.look(tab)['notices']}")
+        seen = self.until(
+            settled, lambda: f"tab {self.tabs.index(tab)} is stuck: {self.look(tab)['notices']}"
+        )
         may_be_unaware = tab.device.network.state != "up" and tab.is_signed_in and not tab.account.is_locked
         return seen | {"is_open": seen["is_open"] and (tab.is_open or may_be_unaware)}
 
@@ -447,12 +467,12 @@ class Walk:
     def marked(self, tab):
         return f"{tab.account.person.marker}-{next(self.numbers)}"
 
-    def excuse(self, account, *, for_good=False):
+    def excuse(self, account):
+        """What waits for a person who has left for good never goes."""
         for sent in self.sent.values():
             sent.may_be_lost |= sent.account is account
         for chat in [chat for chat, renames in self.renames.items() if account in dict(renames)]:
-            if for_good:
-                del self.renames[chat]
+            del self.renames[chat]
 
     def until(self, condition, complaint):
         deadline = time.monotonic() + PATIENCE_SECONDS
