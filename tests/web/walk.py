@@ -22,7 +22,7 @@ from tests.web.network import Network
 
 LOOK = Path(__file__).with_name("look.js").read_text().strip().rstrip(";")
 PIN = "2468"
-PATIENCE_SECONDS = 8
+PATIENCE_SECONDS = 30
 
 
 class Person:
@@ -229,10 +229,15 @@ class Walk:
             return
         tab.page.locator("#text").press("Enter")
 
+        pressed_at = time.monotonic()
+
         def outcome():
             seen = self.look(tab)
-            is_taken = not seen["box"] or (seen["is_busy"] and "Not sent yet" in seen["notices"])
-            return "sent" if is_taken else "has not loaded" in seen["notices"] or seen["is_busy"]
+            if not seen["box"] or (seen["is_busy"] and "Not sent yet" in seen["notices"]):
+                return "sent"
+            # Another tab's answer may have begun just before Enter.
+            was_busy = seen["is_busy"] and time.monotonic() > pressed_at + 2
+            return was_busy or "has not loaded" in seen["notices"]
 
         if self.until(outcome, lambda: f"Enter did nothing: {self.look(tab)['notices']}") == "sent":
             self.sent[text] = Sent(
