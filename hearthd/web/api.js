@@ -80,6 +80,8 @@ export class Client {
       signal: limit.signal,
       keepalive,
       redirect: "error",
+      // Nothing of a person's goes to the disk. And Firefox would hold one tab's stream until another's ends.
+      cache: "no-store",
     });
     const response = await this.guard(sending.catch(() => null));
     clearTimeout(timer);

@@ -5,6 +5,7 @@
   const typed = [...document.querySelectorAll("input, textarea")].map(({ value }) => value);
   return {
     is_page: Boolean(document.querySelector("#notices")),
+    is_hidden: document.hidden,
     is_open: shows("#model"),
     everything: [document.documentElement.outerHTML, location.href, ...typed].join(" "),
     person: textOf("#person span"),

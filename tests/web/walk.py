@@ -115,6 +115,7 @@ class Walk:
                 device.network.close()
 
     def step(self, tab):
+        self.touch(tab)
         seen = self.settle(tab)
         is_online = tab.device.network.state == "up"
         weights = {self.reload: 1, self.back: 1, self.close_tab: 1, self.cut: 1.5 if is_online else 4}
@@ -135,7 +136,7 @@ class Walk:
         (action,) = self.random.choices(list(weights), list(weights.values()))
         self.steps.append(f"{self.devices.index(tab.device)}.{self.tabs.index(tab)} {action.__name__}")
         if seen["is_page"] and action not in (self.revoke, self.cut):
-            self.touch(tab)
+            self.close_dialogs(tab)
         action(tab)
 
     # What is checked.
@@ -148,8 +149,9 @@ class Walk:
         assert not self.errors, self.errors
 
     def check_privacy(self, tab):
-        # A device that is offline cannot know that its key was revoked.
-        is_unaware = tab.device.network.state != "up" and tab.is_signed_in and not tab.account.is_locked
+        # A tab that is offline or out of sight has no stream, and cannot know that its key was revoked.
+        has_no_stream = tab.device.network.state != "up" or self.look(tab)["is_hidden"]
+        is_unaware = has_no_stream and tab.is_signed_in and not tab.account.is_locked
         allowed = tab.account.person if tab.is_open or is_unaware else None
         pattern = "|".join(person.marker for person in self.people if person is not allowed)
 
@@ -388,6 +390,7 @@ class Walk:
         page.on("pageerror", lambda error: self.errors.append(f"{error} {error.stack}"))
         tab = WalkedTab(page, device, device.last)
         self.tabs.append(tab)
+        page.bring_to_front()
         self.visit(tab, device.network.url)
         self.settle(tab)
         return tab
@@ -402,11 +405,11 @@ class Walk:
             account.is_locked |= account.person.has_pin and account is not tab.account
 
     def touch(self, tab):
-        """Someone is now at this tab, and closes whatever dialogs it has."""
+        """Someone is now at this tab."""
         tab.page.bring_to_front()
-        tab.page.keyboard.press("Shift")
-        self.lock_others(tab)
-        self.close_dialogs(tab)
+        if self.look(tab)["is_page"]:
+            tab.page.keyboard.press("Shift")
+            self.lock_others(tab)
 
     def close_dialogs(self, tab):
         tab.page.evaluate("document.querySelectorAll('dialog[open]').forEach((dialog) => dialog.close())")
