@@ -22,13 +22,25 @@ def is_recording(data: bytes) -> bool:
 
 
 @dataclass(frozen=True)
+class Scan:
+    """A picture, or a page of a PDF or a TIFF, that may show text."""
+
+    data: bytes = field(repr=False)
+    number: int = 0  # The page, from 1. A picture has none.
+
+
+@dataclass(frozen=True)
 class Page:
     """A page of a PDF, or else a sheet, a slide or a section."""
 
     text: str
     number: int = 0  # From 1, in a format that has pages.
     heading: str = ""  # In a format without pages.
-    scan: bool = False
+    scan: bool = False  # Its words are in a picture.
+    inner: Scan | None = (
+        None  # That picture, if it lies inside the file and is not a page of the file itself.
+    )
+    unread: str = ""  # What a reader would see here and `text` lacks, such as "2 charts".
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,10 @@ class Document:
     @property
     def characters(self) -> int:
         return sum(len(page.text) for page in self.pages)
+
+    @property
+    def unread(self) -> list[str]:
+        return list(dict.fromkeys(page.unread for page in self.pages if page.unread))
 
     @property
     def scans(self) -> int:
