@@ -36,7 +36,7 @@ const warning = (text) => text && el("p", { className: "problem" }, text);
 
 function addKey(session, person) {
   const form = person
-    ? { title: `Add a device for ${person.name}`, label: "Its name", name: suggestedName(person.name) }
+    ? { title: `A new link or key for ${person.name}`, label: "Its name", name: suggestedName(person.name) }
     : { title: "Add a person or an app", label: "Their name", name: "" };
   invite(session, { ...form, path: "/admin/keys", person: person?.id, offersAdmin: true });
 }
@@ -159,7 +159,9 @@ function card(session, person, server, refresh) {
   const head = listRow(
     name,
     note,
-    person.may_add_key && button("Add a device", () => addKey(session, person)),
+    person.may_add_key && button(keys.length && person.id !== session.me.id ? "Replace link" : "Add a device", () =>
+        addKey(session, person),
+      ),
     button("Rules", () => editPerson(session, person, server, refresh)),
     person.id !== session.me.id && iconButton("delete", `Remove ${name}`, remove),
   );

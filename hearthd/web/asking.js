@@ -109,9 +109,11 @@ export function stop(session) {
   const id = pending?.body.id ?? chat.writing?.id;
   if (!id) return;
   // One that is merely on its way is left to arrive, or its text would be in the chat and in the box.
-  if (pending && outbox.delays.has(chat.id)) outbox.takeBack(pending);
+  const isTakenBack = pending && outbox.delays.has(chat.id);
+  if (isTakenBack) outbox.takeBack(pending);
   // A message that was taken back may have arrived all the same.
-  outbox.add({ kind: "stop", chat: chat.id, name: `stop-${id}`, body: { id } });
+  const takenBack = isTakenBack ? pending : undefined;
+  outbox.add({ kind: "stop", chat: chat.id, name: `stop-${id}`, body: { id }, takenBack });
 }
 
 /**
@@ -120,7 +122,13 @@ export function stop(session) {
  */
 export function chooseVersion(session, message) {
   const { chat, outbox } = session;
+  const { edit } = session.drafts.get(chat.id);
+  const { leaf } = chat;
   chat.choose(message);
+  if (edit && !chat.shows(edit.id)) {
+    chat.leaf = leaf;
+    return session.tell("error", "First submit or cancel your edit, which that version does not have.");
+  }
   if (chat.local) session.changed();
   else outbox.change(chat.id, "leaf", chat.leaf);
 }

@@ -26,6 +26,7 @@ export class Chat {
   /** @type {Entry | null} What the server has just taken, and has not shown yet. */
   arriving = null;
   title = "";
+  wasDeleted = false; // While it was on show.
   unsaved = ""; // Why the server could not save the last answer.
 
   /**
@@ -58,19 +59,20 @@ export class Chat {
 
   /**
    * @param {StoredChat | null} stored
-   * @param {boolean} keepBranch For while a message is being edited, which another device must not take away.
+   * @param {string} [edited] The id of a message that is being edited, which must stay in sight.
    */
-  take(stored, keepBranch = false) {
+  take(stored, edited) {
     this.#messages = new Map();
     this.#children = new Map();
     this.newestAnswer = null;
     for (const sent of stored?.messages ?? []) this.#add({ ...BLANK, ...sent });
     const storedLeaf = stored?.leaf ?? null;
-    if ((storedLeaf !== this.#storedLeaf && !keepBranch) || !this.has(this.leaf)) {
+    if (storedLeaf !== this.#storedLeaf || !this.has(this.leaf)) {
       this.leaf = storedLeaf;
       this.#storedLeaf = storedLeaf;
     }
     if (!this.has(this.leaf)) this.leaf = this.#latestBelow(null);
+    if (edited && this.has(edited) && !this.shows(edited)) this.leaf = this.#latestBelow(edited);
     if (this.has(this.arriving?.body.id)) this.arriving = null;
     this.title = stored?.title ?? "";
     this.writing = this.#messages.get(stored?.writing ?? null) ?? null;
@@ -90,6 +92,11 @@ export class Chat {
     const path = [];
     for (let message = this.message(end); message; message = this.message(message.parent)) path.push(message);
     return path.reverse();
+  }
+
+  /** @param {string} id */
+  shows(id) {
+    return this.path().some((message) => message.id === id);
   }
 
   /** @param {Message} message */

@@ -126,7 +126,7 @@ export class Connection {
       drafts.noLongerBlank(chat.id);
       if (!location.hash.startsWith("#chat=")) return session.navigate();
     }
-    chat.take(stored, Boolean(drafts.get(chat.id).edit));
+    chat.take(stored, drafts.get(chat.id).edit?.id);
     if (wasDeleted || isUnknown) this.#afterLoss(chat, wasDeleted);
     session.changed();
   }
@@ -145,8 +145,7 @@ export class Connection {
       drafts.change(chat.id, { content: typed, files: [], edit: undefined });
     }
     if (drafts.hasText(chat.id) || pendingIn(session)) {
-      if (wasDeleted)
-        session.tell("gone", "That chat has been deleted. What you typed is kept for a new one.");
+      chat.wasDeleted ||= wasDeleted;
       return;
     }
     session.goTo(chat.temporary ? "#temporary" : "");

@@ -22,9 +22,9 @@ export function ask(screen, title, parts, verb, save) {
   const cancel = button(verb ? "Cancel" : "Done", () => dialog.close());
   const accept = verb && el("button", { className: "primary" }, verb);
   const buttons = el("div", { className: "buttons" }, cancel, accept);
-  const form = el("form", {}, el("h2", { dir: "auto" }, title), ...parts, problem, buttons);
+  const form = el("form", {}, el("h2", { dir: "auto", tabIndex: -1 }, title), ...parts, problem, buttons);
   const dialog = el("dialog", { ariaLabel: title }, form);
-  cancel.autofocus = !form.querySelector("input, textarea");
+  (form.querySelector("input:not([hidden]), textarea") ?? cancel).autofocus = true;
   form.onsubmit = async (/** @type {Event} */ event) => {
     event.preventDefault();
     if (!accept) return;

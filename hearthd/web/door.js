@@ -1,7 +1,6 @@
-// What a tab shows until the server has said who is there: it takes links, asks for PINs and explains refusals.
+// What a tab shows until the server has said who is there: it asks for PINs and explains refusals.
 
 /** @import { Failure } from "./failures.js" */
-/** @import { Link } from "./sign-ins.js" */
 /** @import { Tab } from "./tab.js" */
 /** @import { Account, Me } from "./types.js" */
 import { isLocked } from "./accounts.js";
@@ -32,11 +31,9 @@ export class Door extends Screen {
   }
 
   /**
-   * @param {Link | null} [link]
    * @param {Failure} [refusal] What the server has just said. Asking again would get this address throttled.
    */
-  async open(link, refusal) {
-    if (link) return this.#follow(link);
+  async open(refusal) {
     this.#triedWith = summary(this.accounts.current);
     if (refusal) return this.#explain(refusal);
     for (let failures = 0; ; failures++) {
@@ -50,17 +47,6 @@ export class Door extends Screen {
         await this.api.pause(Math.min(0.3 + failures, 5));
       }
     }
-  }
-
-  /** @param {Link} link */
-  async #follow(link) {
-    try {
-      const { followLink } = await this.load("links");
-      await followLink(this, link);
-    } catch (error) {
-      this.tab.failedLink = { link, error: asFailure(error) };
-    }
-    if (!this.signal.aborted) this.tab.toDoor();
   }
 
   /** @param {Me} me */
@@ -106,6 +92,7 @@ export class Door extends Screen {
       text,
       button("Sign in", () => openPeople(this), "primary"),
     );
+    this.find("#person").hidden = !this.accounts.all.length; // With nobody here, it would say the same.
   }
 
   /**

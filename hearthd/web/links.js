@@ -37,13 +37,8 @@ export async function followLink(screen, { secret, server: address, isHandover }
   if (isSignedInThere && current.person !== person.id) {
     const text = `This link is ${person.name}’s. What you write will be kept in their chats.`;
     if (!(await confirm(screen, `Sign in as ${person.name}?`, text, "Sign in"))) return;
-  } else if (isSignedInThere && !isHandover && (await works(screen, current))) {
-    if (!secret.startsWith(INVITATION) && (await isSameKey(screen, current, secret))) return;
-    // Most likely it is the link that this person has just made for another device.
-    const text = "This device is signed in as you already. The link would take the place of that sign-in.";
-    if (!(await confirm(screen, "Use this link here?", text, "Use it"))) return;
   }
-  await signIn(screen, server, secret);
+  await signIn(screen, server, secret, isHandover);
 }
 
 /**
@@ -52,8 +47,16 @@ export async function followLink(screen, { secret, server: address, isHandover }
  * @param {string} server
  * @param {string} secret
  */
-export async function signIn(screen, server, secret) {
+export async function signIn(screen, server, secret, isHandover = false) {
   const { id: person, name } = await whose(screen, server, secret);
+  const known = screen.accounts.all.find((account) => account.server === server && account.person === person);
+  if (known && !isHandover && (await works(screen, known))) {
+    const isBookmark = !secret.startsWith(INVITATION) && (await isSameKey(screen, known, secret));
+    if (isBookmark) return screen.tab.switchTo(known.slot);
+    // Most likely it is the link that this person has just made for another device.
+    const text = "This device is signed in as you already. The link would take the place of that sign-in.";
+    if (!(await confirm(screen, "Use this link here?", text, "Use it"))) return;
+  }
   const credentials = secret.startsWith(INVITATION)
     ? { ...(await accept(clientOf(screen, server), secret)), invitation: secret }
     : { key: secret };

@@ -14,6 +14,8 @@ export function showNotices(session) {
   showLostChoices(session);
   showBlindness(session);
   session.localChats?.offerToMove();
+  const isKept = chat.wasDeleted && chat.isEmpty && session.drafts.hasText(chat.id);
+  session.notify("deleted", isKept && "That chat has been deleted. What you typed is kept for a new one.");
   session.notify("unsaved", chat.unsaved && `The last answer is not saved yet. ${chat.unsaved}`);
   const cannotSave = "This browser cannot save, so a reload may lose your draft or sign you out.";
   session.notify("storage", accounts.disk.hasFailed && cannotSave);
@@ -28,7 +30,9 @@ function showSending(session) {
     session.changed();
   };
   session.notify("refused", refusal && `Not sent. ${refusal}`, button("Dismiss", dismiss));
-  const waiting = outbox.all.filter((entry) => outbox.delays.has(entry.chat) && entry.name !== "leaf");
+  const waiting = outbox.all.filter(
+    ({ chat, kind, name }) => outbox.delays.has(chat) && kind !== "stop" && name !== "leaf",
+  );
   const entry = waiting.find((each) => each.chat === chat.id) ?? waiting.at(0);
   const subject =
     entry?.kind === "ask" && entry.chat !== chat.id ? "A message in another chat is not" : "Not";

@@ -126,7 +126,11 @@ export class Outbox {
     const { api } = this.#session;
     const url = `/chats/${entry.chat}`;
     if (entry.kind === "change") return api.call("PATCH", url, entry.body);
-    if (entry.kind === "stop") return api.call("POST", `${url}/stop`, entry.body);
+    if (entry.kind === "stop") {
+      await api.call("POST", `${url}/stop`, entry.body);
+      if (entry.takenBack && (await this.#hasArrived(entry.takenBack))) this.#removeCopy(entry.takenBack);
+      return;
+    }
     // Perhaps only the reply was lost. A repeat could then be refused, since the first counts against limits.
     if (entry.tried && (await this.#hasArrived(entry))) return;
     if (!this.#holds(entry)) return;
@@ -146,6 +150,17 @@ export class Outbox {
     if (!body.resume || !answer) return Boolean(answer);
     const length = (answer.content ?? "").length + (answer.reasoning ?? "").length;
     return stored.writing === body.id || length > body.length;
+  }
+
+  /**
+   * For a message that was taken back, and had arrived after all. Text that has been changed since stays.
+   * @param {Entry} entry
+   */
+  #removeCopy({ chat, body }) {
+    const { drafts } = this.#session;
+    const { content, files } = drafts.get(chat);
+    if (content !== body.content) return;
+    drafts.change(chat, { content: "", files: files.filter(({ id }) => !body.files.includes(id)) });
   }
 
   /** @param {Entry} entry */

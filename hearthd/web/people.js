@@ -71,7 +71,8 @@ export function openPeople(screen) {
     const { signIn } = await screen.load("links");
     await signIn(screen, address, link ? link.secret : pasted);
   });
-  rows[0]?.querySelector("button")?.focus(); // A field would bring up the keyboard.
+  // The field would bring up the keyboard, and a stray Enter on Sign out could shut someone out.
+  rows[0]?.closest("dialog")?.querySelector("h2")?.focus();
 }
 
 /** @param {Door | Session} screen */
@@ -80,9 +81,11 @@ function openSignOut(screen) {
   const me = "me" in screen ? screen.me : null;
   const key = me?.keys.find(({ name }) => name === me.key);
   const unsent = screen.accounts.unsentMessages(account.slot);
+  const name = nameOf(account);
+  const unknown = `If this is ${name}’s only device, only whoever runs this server can let them in again.`;
   const mayRevoke = key && !key.link_only;
   const parts = [
-    el("p", {}, "Your chats stay on the server. To sign in here again, you need a new link or your key."),
+    el("p", {}, `${name}’s chats stay on the server. To sign in here again takes a new link, or a key.`),
     unsent &&
       el(
         "p",
@@ -91,8 +94,9 @@ function openSignOut(screen) {
       ),
     mayRevoke && checkbox(`Revoke the key “${key.name}”, in apps and on every device`, "revoke", false),
     ...(me && key ? lastKeyWarning(me, key.link_only) : []),
+    !me && el("p", { className: "problem" }, unknown),
   ];
-  ask(screen, "Sign out?", parts, "Sign out", async ({ revoke }) => {
+  ask(screen, `Sign ${name} out?`, parts, "Sign out", async ({ revoke }) => {
     // The server ends this session as it revokes the key, so the tab's own client waits for the reply.
     if (key && revoke?.checked)
       await screen.tab.clientFor(account).call("DELETE", `/me/keys/${encodeURIComponent(key.name)}`);

@@ -201,7 +201,7 @@ export class Session extends Screen {
       me = await this.api.persist(() => this.api.call("GET", "/me"));
     } catch (error) {
       const failure = asFailure(error);
-      return failure.code === "key" ? this.tab.toDoor({ refusal: failure }) : this.complain(failure);
+      return failure.code === "key" ? this.tab.toDoor(failure) : this.complain(failure);
     }
     const { unlock: unlockNow, pinChanging = 0 } = this.account;
     if (me.locked && (unlockNow !== unlock || Date.now() - pinChanging < PIN_CHANGE_MS)) {

@@ -50,9 +50,7 @@ export function openSettings(session) {
   const closed = ask(session, "Settings", parts, "Save", (fields) => save(session, fields));
   session.watchServer(draw, closed);
   session.refresh(); // The server says nothing when only the figures change.
-  const heading = general.closest("dialog")?.querySelector("h2");
-  heading?.setAttribute("tabindex", "-1");
-  heading?.focus(); // A field would bring up the keyboard.
+  general.closest("dialog")?.querySelector("h2")?.focus(); // A field would bring up the keyboard.
 }
 
 /**

@@ -208,7 +208,9 @@ export class Sidebar {
   /** @param {Row} row */
   #remove(row) {
     const session = this.#session;
-    const text = `“${row.title}” will be gone for good${row.kind === "stored" ? ", on all your devices" : ""}.`;
+    const where = row.kind === "stored" ? ", on all your devices" : "";
+    const typed = where && session.drafts.hasText(row.id) ? " So will what you have typed in it." : "";
+    const text = `“${row.title}” will be gone for good${where}.${typed}`;
     confirm(session, "Delete this chat?", text, "Delete", async () => {
       if (row.kind === "local") await session.localChats?.remove(row.id);
       if (row.kind === "stored")

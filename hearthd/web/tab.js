@@ -1,12 +1,13 @@
 // Decides who this tab is for. Every way of leaving ends the screen on show and goes back to the door.
 
+/** @import { Failure } from "./failures.js" */
 /** @import { Link } from "./sign-ins.js" */
 /** @import { Account, Me } from "./types.js" */
 import { Accounts, isLocked } from "./accounts.js";
 import { Client } from "./api.js";
 import { button } from "./dom.js";
 import { Door } from "./door.js";
-import { Failure } from "./failures.js";
+import { asFailure } from "./failures.js";
 import { takeLink, tellOfSignOuts, tradeKey } from "./sign-ins.js";
 import { Session } from "./session.js";
 import { showSession } from "./views.js";
@@ -15,8 +16,8 @@ export class Tab {
   accounts = new Accounts();
   /** @type {Door | Session | null} */
   #screen = null;
-  /** @type {{ link: Link, error: Error } | null} */
-  failedLink = null;
+  /** @type {{ link: Link, failure: Failure } | null} */
+  #failedLink = null;
   signal = new AbortController().signal; // For work that outlasts every screen. It never aborts.
 
   start() {
@@ -25,28 +26,53 @@ export class Tab {
     addEventListener("storage", () => this.#followOtherTabs());
     document.addEventListener("visibilitychange", () => this.#followOtherTabs());
     addEventListener("online", () => tellOfSignOuts(this));
-    addEventListener("hashchange", () => {
+    addEventListener("hashchange", ({ oldURL }) => {
       const link = takeLink();
-      if (link) this.toDoor({ link });
+      if (link && !link.isHandover) history.replaceState(null, "", oldURL);
+      if (link) this.#follow(link);
       else if (this.#screen instanceof Session) this.#screen.navigate();
     });
     // Back may bring the page out of the browser's memory as it was. It must hold nobody then.
     addEventListener("pagehide", () => this.#end());
     addEventListener("pageshow", ({ persisted }) => persisted && this.toDoor());
-    this.toDoor({ link: takeLink() });
+    const link = takeLink();
+    if (link) this.#follow(link);
+    else this.toDoor();
     for (const account of this.accounts.all)
       if (account.slot !== this.accounts.current.slot) tradeKey(this, account);
   }
 
-  /** @param {{ link?: Link | null, refusal?: Failure }} reason */
-  toDoor({ link, refusal } = {}) {
+  /** @param {Failure} [refusal] */
+  toDoor(refusal) {
+    this.#newDoor().open(refusal);
+    tellOfSignOuts(this);
+  }
+
+  #newDoor() {
     this.#end();
     this.accounts.lockOthers();
-    if (link) this.failedLink = null;
     const door = new Door(this);
     this.#show(door);
-    door.open(link, refusal);
-    tellOfSignOuts(this);
+    return door;
+  }
+
+  /**
+   * A session goes on meanwhile, since the link may fail or be declined.
+   * @param {Link} link
+   */
+  async #follow(link) {
+    this.#failedLink = null;
+    const screen = this.#screen instanceof Session ? this.#screen : this.#newDoor();
+    screen.notify("link");
+    try {
+      const { followLink } = await screen.load("links");
+      await followLink(screen, link);
+    } catch (error) {
+      this.#failedLink = { link, failure: asFailure(error) };
+    }
+    if (screen.signal.aborted) return;
+    if (screen instanceof Door) this.toDoor();
+    else this.#show(screen);
   }
 
   /**
@@ -63,7 +89,7 @@ export class Tab {
 
   /** @param {string} slot */
   switchTo(slot) {
-    this.failedLink = null;
+    this.#failedLink = null;
     if (slot !== this.accounts.current.slot) this.#leave();
     this.accounts.choose(slot);
     this.toDoor();
@@ -106,15 +132,15 @@ export class Tab {
   /** @param {Door | Session} screen */
   #show(screen) {
     this.#screen = screen;
-    if (!this.failedLink) return;
-    const { link, error } = this.failedLink;
+    if (!this.#failedLink) return;
+    const { link, failure } = this.#failedLink;
     const dismiss = () => {
-      this.failedLink = null;
+      this.#failedLink = null;
       screen.notify("link");
     };
-    const mayPass = error instanceof Failure && error.code === "network";
-    const action = mayPass ? button("Try again", () => this.toDoor({ link })) : button("Dismiss", dismiss);
-    screen.notify("link", error.message, action);
+    const mayPass = failure.code === "network";
+    const action = mayPass ? button("Try again", () => this.#follow(link)) : button("Dismiss", dismiss);
+    screen.notify("link", failure.message, action);
   }
 
   #followOtherTabs() {

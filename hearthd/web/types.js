@@ -160,6 +160,7 @@
  * @property {Record<string, any>} body
  * @property {StoredFile[]} [files] A question's.
  * @property {string} [editOf] The question of which this one is a new version.
+ * @property {Entry} [takenBack] The message that a Stop has given back to the person.
  * @property {boolean} [tried] An attempt has begun, and may have arrived.
  */
 

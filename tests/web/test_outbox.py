@@ -93,3 +93,39 @@ def test_send_stays_in_reach_on_a_short_screen_with_notices(scripted, device, op
     tab.send("Hello\n" * 8)
     expect(tab.notices.locator(".notice")).to_have_count(2)
     expect(tab.button("Send")).to_be_in_viewport(ratio=1)
+
+
+def test_messages_that_are_sent_beside_an_open_edit_follow_each_other(scripted, device, open_tab):
+    tab = open_tab(link(scripted, device))
+    tab.ask("One")
+    tab.button("Edit").click()
+    tab.ask("Two")
+    tab.ask("Three")
+    tab.button("Cancel").click()
+    tab.page.reload()
+    expect(tab.questions).to_have_text(["One", "Two", "Three"])
+
+
+def test_a_stopped_message_that_had_arrived_is_not_left_in_the_box_too(scripted, device, open_tab):
+    tab = open_tab(link(scripted, device))
+    tab.page.route("**/chats/**", lambda route: route.abort())
+    tab.page.reload()
+    tab.page.route("**/answers", lambda route: (route.fetch(), route.abort()))
+    tab.send("Once")
+    expect(tab.notices).to_contain_text("Not sent yet")
+    tab.button("Stop").click()
+    expect(tab.box).to_have_value("Once")
+    expect(tab.notices).not_to_contain_text("Not sent yet")
+    tab.page.unroute_all()
+    expect(tab.questions).to_have_text(["Once"])
+    expect(tab.box).to_have_value("")
+
+
+def test_a_link_that_is_declined_leaves_a_temporary_chat_as_it_was(scripted, device, open_tab):
+    tab = open_tab(link(scripted, device))
+    tab.page.get_by_role("link", name="Temporary chat").click()
+    expect(tab.page.locator("#title")).to_have_text("Temporary chat")
+    tab.box.fill("Fleeting")
+    tab.page.goto(link(scripted))
+    tab.in_dialog("Cancel").click()
+    expect(tab.box).to_have_value("Fleeting")

@@ -322,6 +322,7 @@ class Walk:
         # A tab takes its person when the page first loads.
         if tab.device.network.state == "up":
             self.tabs.remove(tab)
+            self.touch(self.random.choice(self.tabs))  # Otherwise the browser would choose one.
             tab.page.close()
             self.open_tab(tab.device)
 
@@ -418,7 +419,7 @@ class Walk:
         def has_opened():
             self.close_dialogs(tab)
             with suppress(Error):  # A dialog that asks for a PIN may get in the way.
-                tab.page.locator("#person").click(timeout=1000)
+                tab.page.locator("#person:visible, #notices .primary").first.click(timeout=1000)
             return tab.page.get_by_label("link or key").count()
 
         self.until(has_opened, lambda: "the list of people does not open")
