@@ -9,6 +9,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
 WORKDIR /opt/hearthd
 COPY . .
 ARG VOICE=0
+ARG OCR=0
 # It has no cache mount, because Debian 12's buildah empties the layer when it cleans one up.
 RUN PIP_NO_CACHE_DIR=1 python3 -m scripts.image && python3 -m compileall -q hearthd
 

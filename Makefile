@@ -9,7 +9,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 PYTHON ?= $(shell test -x $(BIN)/python && echo $(BIN)/python || echo python3)
 SETUP = $(PYTHON) -m scripts.setup $(if $(PORTABLE),--portable '$(PORTABLE)')
 
-.PHONY: run test test-slow test-all test-apps test-vm test-container test-gpu lint bench soak dist docs setup voice setup-dev
+.PHONY: run test test-slow test-all test-apps test-vm test-container test-gpu lint bench soak dist docs setup voice ocr setup-dev
 
 run:
 	@$(SETUP) --serving $(ARGS)
@@ -63,9 +63,9 @@ docs: setup
 setup:
 	@$(SETUP)
 
-# Adds the packages for speech.
-voice:
-	@$(PYTHON) -m scripts.setup --voice
+# These add the packages for speech, and for reading scans and photos.
+voice ocr:
+	@$(PYTHON) -m scripts.setup --$@
 
 setup-dev:
 	@$(PYTHON) -m scripts.setup --dev

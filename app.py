@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from hearthd import __version__, child, limits
-from hearthd.cli import invocation, keys
+from hearthd import __version__, child, installed, limits
+from hearthd.cli import keys
 from hearthd.cli import main as command_line
 from hearthd.errors import HearthError
 from hearthd.hosting import cache
@@ -140,7 +140,7 @@ def serve(settings: Settings) -> None:
     store = KeyStore(app.ctx.database)
     if not settings.api_key and not store.all_keys():
         if systemd.output_is_kept():
-            log.warning("There is no key yet. Make one with: %s key add NAME --admin", invocation.program())
+            log.warning("There is no key yet. Make one with: %s key add NAME --admin", installed.program())
         else:
             first_key = store.add(FIRST_PERSON, admin=store.is_unused())
             print(keys.welcome(app.ctx.database, url, first_key), flush=True)

@@ -7,6 +7,7 @@ services:
       dockerfile: Containerfile
       args:
         VOICE: "0"
+        OCR: "0"
         GPU: ""
     ports:
       - "8080:8080"

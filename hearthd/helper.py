@@ -69,6 +69,10 @@ class Helper:
         self._idle: asyncio.TimerHandle | None = None
         self._closed = False
 
+    @property
+    def is_running(self) -> bool:
+        return self._helper.child is not None
+
     async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         def call() -> T:
             if self._closed:

@@ -26,7 +26,8 @@ def main() -> None:
     venv = ROOT / ".venv"
     plainest = portable.LEVELS[portable.levels_here()[-1]]
     os.environ["CMAKE_ARGS"] = f"{plainest.cmake_args} {_GPU_FLAGS[gpu]}"
-    setup.update(venv, [ROOT / "requirements.txt"], voice=os.environ.get("VOICE", "0") not in ("", "0"))
+    extras = [extra for extra in setup.EXTRAS if os.environ.get(extra.upper(), "0") not in ("", "0")]
+    setup.update(venv, [ROOT / "requirements.txt"], extras=extras)
     python = str(venv / "bin/python")
     code = "from hearthd.runtime.llama.kernels import build; build.build_for_any_cpu()"
     subprocess.run([python, "-c", code], check=True)

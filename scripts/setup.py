@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,6 +26,8 @@ from typing import TYPE_CHECKING
 from hearthd import machine
 from scripts import compiler, gpu, native, portable, zig
 from scripts.native import ROOT, SetupError
+
+EXTRAS = {"voice": "speech", "ocr": "the reading of scans and photos"}
 
 if TYPE_CHECKING:
     Meanwhile = Callable[[compiler.Status], contextlib.AbstractContextManager[None]]
@@ -209,7 +211,7 @@ def update(
     requirements: list[Path],
     portable_file: Path | None = None,
     *,
-    voice: bool = False,
+    extras: Collection[str] = (),
     serving: list[str] | None = None,
 ) -> str:
     """Returns the CMAKE_ARGS of the build that is installed, as far as they are known.
@@ -221,10 +223,11 @@ def update(
     state: dict[str, str] = json.loads(record.read_text()) if record.exists() else {}
     if not installed(python, "pip"):
         create_venv(venv)
-        state = {name: state[name] for name in ("cmake_args", "chosen", "voice") if name in state}
-    if voice or "voice" in state:
-        state["voice"] = "wanted"
-        requirements = [*requirements, requirements[0].with_stem("requirements-voice")]
+        state = {name: state[name] for name in ("cmake_args", "chosen", *EXTRAS) if name in state}
+    for extra in EXTRAS:
+        if extra in extras or extra in state:
+            state[extra] = "wanted"
+            requirements = [*requirements, requirements[0].with_stem(f"requirements-{extra}")]
     scratch = Path(tempfile.mkdtemp())
     try:
         # The binding goes first. Otherwise pip would compile its own, untrimmed.
@@ -259,10 +262,17 @@ def update(
     return state.get("cmake_args", "")
 
 
+def add_extra_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(extras=[])
+    for extra, purpose in EXTRAS.items():
+        text = f"add {purpose}, now and at every later set-up"
+        parser.add_argument(f"--{extra}", dest="extras", action="append_const", const=extra, help=text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Bring .venv up to date.")
     parser.add_argument("--dev", action="store_true", help="add the tools for tests and benchmarks")
-    parser.add_argument("--voice", action="store_true", help="add speech, now and at every later set-up")
+    add_extra_flags(parser)
     parser.add_argument("--portable", type=Path, metavar="FILE", help="install this portable build")
     parser.add_argument(
         "--serving", nargs=argparse.REMAINDER, help="fetch these flags' models during a build"
@@ -279,7 +289,7 @@ def main() -> None:
             ROOT / ".venv",
             [ROOT / "requirements.txt", *dev],
             args.portable,
-            voice=args.voice or args.dev,
+            extras=EXTRAS if args.dev else args.extras,
             serving=args.serving,
         )
     except (SetupError, OSError) as error:

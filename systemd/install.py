@@ -28,6 +28,7 @@ CODE = (
     "auth.py",
     "requirements.txt",
     "requirements-voice.txt",
+    "requirements-ocr.txt",
     "scripts",
     "systemd",
 )
@@ -102,7 +103,9 @@ def install(root: Path, args: argparse.Namespace) -> None:
     staged = root / HOME / "code.new"
     # All that is slow or likely to fail comes first, while the old version still serves.
     stage_code(staged)
-    flags = setup.update(root / HOME / "venv", [staged / "requirements.txt"], args.portable, voice=args.voice)
+    flags = setup.update(
+        root / HOME / "venv", [staged / "requirements.txt"], args.portable, extras=args.extras
+    )
     if args.gpu is None and re.search(r"GGML_(CUDA|HIP|VULKAN|SYCL)=(ON|on|1)", flags):
         args.gpu = True  # Or the sandbox would hide the GPU that it was built for.
     run("systemd-sysusers", f"--root={root}", "-", text=ACCOUNT + (GPU_GROUPS if args.gpu else ""))
@@ -178,7 +181,7 @@ def main() -> None:
     parser.add_argument("action", nargs="?", choices=["install", "uninstall"], default="install")
     parser.add_argument("--socket", action=switch, help="let systemd hold the port (default: as before)")
     parser.add_argument("--gpu", action=switch, help="let the service reach GPUs (default: if built for one)")
-    parser.add_argument("--voice", action="store_true", help="add speech, now and at every upgrade")
+    setup.add_extra_flags(parser)
     parser.add_argument("--portable", type=Path, metavar="FILE", help="a portable build, to compile nothing")
     parser.add_argument("--no-start", dest="start", action="store_false", help="to edit the settings first")
     parser.add_argument(

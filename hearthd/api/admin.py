@@ -9,11 +9,10 @@ from urllib.parse import unquote
 from pydantic import Field
 from sanic import HTTPResponse
 
-from hearthd import machine
+from hearthd import installed, machine
 from hearthd.api.common.answering import name_in
 from hearthd.api.context import Request
 from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of, way_back
-from hearthd.cli import invocation
 from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
 from hearthd.http.body import Body, read_object, validate
@@ -80,7 +79,7 @@ async def people(request: Request) -> HTTPResponse:
     settings = request.settings
     server = {"trusts_a_network": bool(settings.trust_network), "searches_the_web": bool(settings.search_url)}
     own_key = request.caller.key.name
-    undo_expiry = invocation.command(settings, "key", "set", own_key, "--expires", "never")
+    undo_expiry = installed.command(settings, "key", "set", own_key, "--expires", "never")
     return json_reply({"people": listed, "backup": backup, "undo_expiry": undo_expiry, **server})
 
 

@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 from pydantic import Field
 
+from hearthd import installed
 from hearthd.api.context import Request
-from hearthd.cli import invocation
 from hearthd.errors import HearthError
 from hearthd.http.body import Body
 from hearthd.store.keys import Key, NewKey, made_by
@@ -46,7 +46,7 @@ def way_back(request: Request, person: Person, *, admin: bool = False) -> str:
     names = (f"device {number}" for number in itertools.count(1))
     name = next(name for name in names if name not in taken)
     flags = ["--admin"] if admin else []
-    return invocation.command(request.settings, "key", "add", name, "--person", person.name, *flags)
+    return installed.command(request.settings, "key", "add", name, "--person", person.name, *flags)
 
 
 def keys_of(request: Request, person: str) -> list[Key]:

@@ -68,16 +68,10 @@ async def add_file(request: Request, library: str) -> HTTPResponse:
     """The body is the file itself."""
     libraries = request.app.ctx.libraries
     own_library = _find_own(request, library)
-    name, attachment = uploaded(request)
-    if attachment.is_picture:
-        raise HearthError(
-            f"{name} is a picture, and a library reads only text.",
-            code="invalid_attachment",
-            fields={"file": name},
-        )
+    wanted_name, _ = uploaded(request)
     quota = request.caller.person.rules.storage
-    await asyncio.to_thread(libraries.store.add_upload, own_library, name, request.body, quota)
-    libraries.files_changed()
+    name = await asyncio.to_thread(libraries.store.add_upload, own_library, wanted_name, request.body, quota)
+    libraries.files_changed(own_library)
     return json_reply({"id": _file_id(name), "name": name, "size": len(request.body)})
 
 
@@ -111,7 +105,7 @@ async def remove_file(request: Request, library: str, file: str) -> HTTPResponse
     await asyncio.to_thread(
         lambda: libraries.store.remove_upload(own_library, _upload_named(request, own_library, file))
     )
-    libraries.files_changed()
+    libraries.files_changed(own_library)
     return json_reply({})
 
 

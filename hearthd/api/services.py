@@ -24,6 +24,7 @@ from hearthd.serving.embedder_names import EmbedderNames
 from hearthd.serving.generation import Generation
 from hearthd.serving.generator import Generator
 from hearthd.serving.libraries import Libraries
+from hearthd.serving.ocr import Ocr
 from hearthd.serving.pins import PinTries
 from hearthd.serving.sources import SourceFinder
 from hearthd.store.database import Database
@@ -79,9 +80,10 @@ class Services(SimpleNamespace):
         self.metrics = Metrics(self.host)
 
         self.admission = Admission(self.host, self.key_cache, self.ledger)
-        self.documents = DocumentReader(settings.state_dir)
+        self.ocr = Ocr(self.host)
+        self.documents = DocumentReader(settings.state_dir, self.ocr)
         self.generator = Generator(self.documents, self.metrics)
-        self.libraries = Libraries(database, self.watcher, self.host, self.admission)
+        self.libraries = Libraries(database, self.watcher, self.host, self.admission, self.ocr)
         self.sources = SourceFinder(self.libraries, self.host)
         self.embedder_names = EmbedderNames(database, self.watcher, self.host)
         self.renderer = Renderer()
@@ -93,7 +95,7 @@ class Services(SimpleNamespace):
         self.key_cache.on_person_removed = self._forget_person
         self.key_cache.on_household_changed = self._tell_pages
         self.libraries.on_changed = self._tell_pages
-        self.lifecycle.on_models_changed = self._tell_pages
+        self.lifecycle.on_models_changed = self._models_changed
 
     async def end_answers(self) -> None:
         """Stops all answers, and waits for the engines to end them. A large model's step may take a while."""
@@ -105,10 +107,12 @@ class Services(SimpleNamespace):
                     await asyncio.sleep(0.05)
         self.host.abandon_jobs()
         await asyncio.gather(*(session.chats.close() for session in self.sessions.values()))
-        await asyncio.gather(self.documents.close(), self.libraries.close(), self.sources.close())
+        await asyncio.gather(
+            self.documents.close(), self.libraries.close(), self.sources.close(), self.ocr.close()
+        )
 
     def _new_session(self) -> Session:
-        prompts = ChatPrompts(PeopleStore(self.database), self.documents, self.sources)
+        prompts = ChatPrompts(PeopleStore(self.database), self.documents, self.sources, self.generator)
         return Session(LiveChats(self.database, self.host, prompts, self.generator))
 
     def _forget_person(self, person_id: str) -> None:
@@ -120,6 +124,10 @@ class Services(SimpleNamespace):
             task: asyncio.Future[object] = asyncio.create_task(step)
             self._forgetting.add(task)  # asyncio holds a task only weakly.
             task.add_done_callback(self._forgetting.remove)
+
+    def _models_changed(self) -> None:
+        self.libraries.models_changed()
+        self._tell_pages()
 
     def _tell_pages(self) -> None:
         """Each open page then asks again who its person is, and what they may use."""

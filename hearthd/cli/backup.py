@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from hearthd import installed
 from hearthd.cli import invocation
 from hearthd.errors import HearthError
 from hearthd.hosting.status import LOCK_NAME
@@ -56,7 +57,7 @@ def restore(settings: Settings, args: argparse.Namespace) -> None:
     if missing:
         print("A backup holds no weights. These commands fetch them, and the models keep their options:")
     for spec, name in missing.items():
-        print(f"  {invocation.program()} {shlex.join(['model', 'add', spec, '--name', name])}")
+        print(f"  {installed.program()} {shlex.join(['model', 'add', spec, '--name', name])}")
 
 
 def repair(settings: Settings, _: argparse.Namespace) -> None:
@@ -79,7 +80,7 @@ def repair(settings: Settings, _: argparse.Namespace) -> None:
         )
     last = database.backups.latest() if lost else None
     if last:
-        print(f"To go back to the last backup instead: {invocation.program()} restore {last.path}")
+        print(f"To go back to the last backup instead: {installed.program()} restore {last.path}")
 
 
 @contextlib.contextmanager

@@ -10,14 +10,14 @@ import ssl
 from collections.abc import Iterator
 from pathlib import Path
 
-from hearthd import __version__, machine
+from hearthd import __version__, extras, machine
 from hearthd.cli.invocation import as_owner, reword
 from hearthd.cli.output import moment
 from hearthd.errors import HearthError
 from hearthd.hosting.memory import leaving_room_for, ram_limits, spare_ram
 from hearthd.http import transport
 from hearthd.http.tls import load_context
-from hearthd.models import catalog, voice_extra
+from hearthd.models import catalog
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import check_again
 from hearthd.models.inspection import inspect
@@ -281,7 +281,7 @@ def _check_models(report: Report, settings: Settings, *, plan: bool) -> None:
             if entry.problem:
                 raise entry.problem
             report.say(f"{names}: {in_words(check_again(entry.file).size)}, in {entry.file.path}")
-            voice_extra.require(entry.kind)
+            extras.require_for(entry.kind)
             if plan:
                 made = inspect(Inspect(spec, leaving_room_for(plans, limits))).plan
                 plans.append((spec, made))

@@ -3,48 +3,28 @@
 import contextlib
 import importlib
 import os
-import shlex
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from hearthd import installed
 from hearthd.errors import HearthError
 from hearthd.hosting.status import StatusFile
 from hearthd.store.database import Database
 from settings import Settings
 
 
-def program() -> str:
-    """What this user types where a checkout's user types `python app.py`."""
-    if service := os.environ.get("INVOKED_AS"):
-        return service
-    name = Path(sys.argv[0]).name
-    if name == "hearthd":
-        return name
-    if not name.startswith("hearthd"):
-        return "python app.py"
-    return f"uv run {name}" if "UV" in os.environ else f"python {name}"
-
-
-def command(settings: Settings, *words: str) -> str:
-    """A command for this server's state, which runs as it stands from any folder."""
-    if service := os.environ.get("INVOKED_AS"):
-        return f"{service} {shlex.join(words)}"
-    app = Path(__file__).resolve().parents[2] / "app.py"
-    # The one-file build has no app.py of its own, and is started as it was this time.
-    script = app if app.is_file() and program() == "python app.py" else Path(sys.argv[0]).resolve()
-    start = ["uv", "run"] if program().startswith("uv ") else [sys.executable]
-    return shlex.join([*start, str(script), *words, "--state-dir", str(settings.state_dir.absolute())])
-
-
 def install_hint() -> str:
-    command = "python3 systemd/install.py" if program() == "python app.py" else f"{program()} install"
+    command = (
+        "python3 systemd/install.py"
+        if installed.program() == "python app.py"
+        else f"{installed.program()} install"
+    )
     return f"`{command} --help` shows how to run hearthd as a systemd service."
 
 
 def reword(message: str) -> str:
     """Messages say `python app.py`, as in a checkout. This puts in the command that the user types."""
-    return message.replace("`python app.py ", f"`{program()} ")
+    return message.replace("`python app.py ", f"`{installed.program()} ")
 
 
 def open_database(settings: Settings) -> Database:

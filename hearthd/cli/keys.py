@@ -5,7 +5,8 @@ import json
 import shlex
 from typing import Any
 
-from hearthd.cli import invocation, rule_flags
+from hearthd import installed
+from hearthd.cli import rule_flags
 from hearthd.cli.output import moment, print_table
 from hearthd.errors import HearthError
 from hearthd.store.database import Database
@@ -49,7 +50,7 @@ def add(database: Database, args: argparse.Namespace, url: str) -> None:
         print("It is an admin's key: it opens the owner's view, and may add and remove models.\n")
     elif not any(stored.admin and not stored.revoked for stored in KeyStore(database).all_keys()):
         command = shlex.join(["key", "set", args.name, "--admin"])
-        print(f"No key opens the owner's view yet. If this one is yours: {invocation.program()} {command}\n")
+        print(f"No key opens the owner's view yet. If this one is yours: {installed.program()} {command}\n")
     if not args.person and person != args.name:
         print(
             f"It does not open the chats of {args.name}. If it should: key set {args.name!r} --person "

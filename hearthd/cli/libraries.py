@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hearthd.cli import invocation
+from hearthd import installed
 from hearthd.cli.output import print_table
 from hearthd.errors import HearthError
 from hearthd.hosting.status import StatusFile
@@ -135,10 +135,16 @@ def _print_problems(row: dict[str, Any]) -> None:
         print(f"  {name!r} {problem}.")
     if row["failed"] > len(row["problems"]):
         print(f"  And {row['failed'] - len(row['problems'])} more.")
+    if row["unread"]:
+        print(f"\nRead only in part in {row['name']}:")
+    for name, unread in row["unread"]:
+        print(f"  {name!r} lacks {unread}.")
+    if row["partly_read"] > len(row["unread"]):
+        print(f"  And {row['partly_read'] - len(row['unread'])} more.")
 
 
 def _advice(folder: Path, problem: str) -> str:
-    if invocation.program() == "sudo hearthd" and any(map(folder.is_relative_to, _HIDDEN_FROM_SERVICE)):
+    if installed.program() == "sudo hearthd" and any(map(folder.is_relative_to, _HIDDEN_FROM_SERVICE)):
         return (
             "The service's sandbox hides that folder. To show it, run `sudo systemctl edit hearthd`, add "
             f'these lines, and restart hearthd:\n[Service]\nBindReadOnlyPaths="-{folder}"'

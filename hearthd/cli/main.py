@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import settings as config
-from hearthd import __version__
+from hearthd import __version__, installed
 from hearthd.cli import backup, flags, invocation, keys, libraries, models, people
 from hearthd.errors import HearthError
 from hearthd.hosting import cache
@@ -80,7 +80,7 @@ class Parser(argparse.ArgumentParser):
 
 def build_parser() -> Parser:
     usage = "%(prog)s [settings] [command]"
-    parser = Parser(invocation.program(), usage, _ABOUT, invocation.install_hint(), allow_abbrev=False)
+    parser = Parser(installed.program(), usage, _ABOUT, invocation.install_hint(), allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"hearthd {__version__}")
     top = parser.add_subparsers(title="commands", metavar="COMMAND", prog=parser.prog)
     flags.add_flags(parser)

@@ -1,5 +1,6 @@
 """The helper process that decodes files. Files come from anyone, so it has limits on memory and time."""
 
+import io
 import logging
 import os
 import resource
@@ -14,7 +15,7 @@ from hearthd import limits
 from hearthd.child import Channel
 from hearthd.errors import HearthError
 from hearthd.helper import run_calls
-from hearthd.protocol.attachments import Attachment, Document
+from hearthd.protocol.attachments import Attachment, Document, Scan
 
 WAIT_SECONDS = 1200  # Processor time is the real limit. This one ends a process that is stuck.
 CRASHED = "is damaged, or takes too much time or memory to read. Save it again, or send a part of it"
@@ -28,14 +29,19 @@ class Pixels:
 
 
 def serve(channel: Channel) -> None:
+    # A model's threads wait for each other, so any core that this takes slows them all.
+    set_limits(address_space=limits.DECODER_BYTES, niceness=5)
+    run_calls(channel)
+
+
+def set_limits(*, address_space: int, niceness: int) -> None:
     if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_AS, (limits.DECODER_BYTES, limits.DECODER_BYTES))
+        resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError):
-        os.nice(5)  # A model's threads wait for each other, so any core that this takes slows them all.
+        os.nice(niceness)
     logging.disable()  # The libraries' complaints quote the file.
     warnings.simplefilter("ignore")
-    run_calls(channel)
 
 
 def read_document(data: bytes, name: str) -> Document:
@@ -44,7 +50,7 @@ def read_document(data: bytes, name: str) -> Document:
     pages = []
     characters = 0
     try:
-        with _limited():
+        with limited():
             for page in pages_of(data, name):
                 characters += len(page.text)
                 if characters > limits.DOCUMENT_CHARACTERS:
@@ -62,15 +68,25 @@ def read_picture(picture: Attachment, most_pixels: int) -> Pixels:
     from hearthd.documents.pictures import open_picture, scaled
 
     try:
-        with _limited():
+        with limited():
             image = scaled(open_picture(picture.data, picture.page, most_pixels), most_pixels)
             return Pixels(image.width, image.height, image.tobytes())
     except HearthError as error:
         raise HearthError(picture.sentence(error.message), code="invalid_attachment") from None
 
 
+def draw_for_ocr(scan: Scan, most_pixels: int) -> bytes:
+    """A JPEG of it. An error's words follow the file's name."""
+    from hearthd.documents.pictures import open_picture, scaled
+
+    with limited():
+        jpeg = io.BytesIO()
+        scaled(open_picture(scan.data, scan.number, most_pixels), most_pixels).save(jpeg, "JPEG", quality=92)
+        return jpeg.getvalue()
+
+
 @contextmanager
-def _limited() -> Iterator[None]:
+def limited() -> Iterator[None]:
     """Limits processor time, and turns every failure into words that can follow the file's name."""
     signal.setitimer(signal.ITIMER_PROF, limits.DECODER_SECONDS)  # Its signal ends the process, even in C.
     try:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,8 +11,19 @@ from dataclasses import dataclass, field
 from hearthd import limits
 from hearthd.errors import HearthError
 
-_SKIPPED_STARTS = (b".", b"~$", b"@eaDir", b"#recycle", b"$RECYCLE", b"lost+found")  # Hidden, and lock files.
-_SKIPPED_ENDS = (b"~", b".tmp", b".part", b".crdownload", b"Thumbs.db", b"desktop.ini")
+FORBIDDEN = "forbidden"  # The stamp of a file that the server may not read.
+
+_SKIPPED = re.compile(
+    # What is hidden, lock files, and the bins, snapshots and thumbnails of Synology, QNAP and Windows.
+    rb"^(\.|~\$|@eadir|@recycle|@recently-snapshot|@__thumb|#recycle|#snapshot|\$recycle|lost\+found$)"
+    rb"|^(system volume information|thumbs\.db|desktop\.ini)$"
+    # Unfinished files, and the second copies that Syncthing, Dropbox, Nextcloud and Synology Drive make.
+    rb"|(~|\.tmp|\.part|\.crdownload)$|\.sync-conflict-|conflicted copy|_conflict([._-]|$)"
+    # Cameras' raw files, and the files that go beside photos.
+    rb"|\.(cr[23w]|nef|nrw|arw|sr[2fw]|dng|raf|orf|rw2|pef|x3f|xmp|aae|pp3|dop|thm|lrv)$",
+    re.IGNORECASE,
+)
+_PICTURE = re.compile(rb"\.(jpe?g|png|webp|gif|hei[cf]|avif|bmp)$", re.IGNORECASE)
 
 
 @dataclass
@@ -20,9 +32,15 @@ class Listing:
 
     files: dict[bytes, str] = field(default_factory=dict)  # A stamp that changes when the file does.
     folders: dict[bytes, str] = field(default_factory=dict)  # Which disk each folder is on.
-    empty: list[bytes] = field(default_factory=list)
-    unreadable: dict[bytes, str] = field(default_factory=dict)  # Folders, each with the reason.
-    touched: int = 0  # The sum of the files' ctimes, which changes with any file's permissions.
+    changed_at: dict[bytes, int] = field(default_factory=dict)  # For each folder.
+    # Folders that could not be listed, each with the reason.
+    unreachable: dict[bytes, str] = field(default_factory=dict)  # Their files may come back.
+    forbidden: dict[bytes, str] = field(default_factory=dict)  # Their files are no longer the library's.
+    is_closed: bool = False  # The library's own folder is forbidden.
+
+
+def is_picture(path: bytes) -> bool:
+    return bool(_PICTURE.search(path))
 
 
 def list_folder(root: bytes, private: Collection[bytes] = ()) -> Listing:
@@ -35,20 +53,45 @@ def list_folder(root: bytes, private: Collection[bytes] = ()) -> Listing:
             listing.folders[folder] = ""
             continue
         try:
-            status = os.stat(os.path.join(_unmoved(root), folder))
-            with os.scandir(os.path.join(root, folder)) as scan:
-                entries = [entry for entry in scan if not _is_skipped(entry.name)]
+            waiting += _list_one(listing, root if folder else _unmoved(root), folder)
+        except PermissionError as error:
+            # A share whose password has lapsed looks the same, so the whole library is only closed.
+            (listing.forbidden if folder else listing.unreachable)[folder] = str(error.strerror)
+            listing.is_closed |= not folder
         except OSError as error:
-            listing.unreadable[folder] = str(error.strerror)
-            continue
-        listing.folders[folder] = f"{status.st_dev} {0 if folder else status.st_ino}"
-        if not entries:
-            listing.empty.append(folder)
-        for entry in entries:
-            path = os.path.join(folder, entry.name)
-            with suppress(FileNotFoundError):
-                _add(listing, waiting, root, path, entry)
+            listing.unreachable[folder] = str(error.strerror)
     return listing
+
+
+def _list_one(listing: Listing, root: bytes, folder: bytes) -> list[bytes]:
+    """Adds the folder and its files, and returns the folders in it."""
+    whole_path = os.path.join(root, folder)
+    status = os.stat(whole_path)
+    if not status.st_mode & 0o444:
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))  # Even to root.
+    with os.scandir(whole_path) as scan:
+        entries = [entry for entry in scan if not _SKIPPED.search(entry.name)]
+    listing.folders[folder] = f"{status.st_dev} {0 if folder else status.st_ino}"
+    listing.changed_at[folder] = status.st_mtime_ns
+    inner = []
+    for entry in entries:
+        path = os.path.join(folder, entry.name)
+        if entry.is_dir(follow_symlinks=False):
+            inner.append(path)
+        elif entry.is_file(follow_symlinks=False):
+            with suppress(FileNotFoundError):
+                listing.files[path] = _stamp(entry)
+        elif entry.is_symlink() and not os.path.realpath(entry.path).startswith(root + b"/"):
+            listing.files[path] = "link"  # So that the link is listed among the unread files.
+    return inner
+
+
+def _stamp(entry: os.DirEntry[bytes]) -> str:
+    status = entry.stat(follow_symlinks=False)
+    is_open_to_all = status.st_mode & stat.S_IROTH
+    if not (is_open_to_all or (status.st_mode & 0o444 and os.access(entry.path, os.R_OK))):
+        return FORBIDDEN
+    return f"{status.st_mtime_ns} {status.st_size}"
 
 
 def read_file(root: bytes, path: bytes) -> bytes:
@@ -79,22 +122,3 @@ def _unmoved(root: bytes) -> bytes:
     if os.path.realpath(root) != root:
         raise OSError(errno.EACCES, "It has been replaced by a link")
     return root
-
-
-def _is_skipped(name: bytes) -> bool:
-    return name.startswith(_SKIPPED_STARTS) or name.endswith(_SKIPPED_ENDS)
-
-
-def _add(listing: Listing, waiting: list[bytes], root: bytes, path: bytes, entry: os.DirEntry[bytes]) -> None:
-    try:
-        status = entry.stat(follow_symlinks=False)
-    except PermissionError as error:  # Its folder can be listed, but not entered.
-        listing.unreadable[os.path.dirname(path)] = str(error.strerror)
-        return
-    if stat.S_ISDIR(status.st_mode):
-        waiting.append(path)
-    elif stat.S_ISREG(status.st_mode):
-        listing.files[path] = f"{status.st_mtime_ns} {status.st_size}"
-        listing.touched += status.st_ctime_ns
-    elif entry.is_symlink() and not os.path.realpath(entry.path).startswith(os.path.realpath(root) + b"/"):
-        listing.files[path] = "0 0"  # So that the link is listed among the unread files.

@@ -1,74 +1,101 @@
-"""The helper processes that keep an index in step with its files. They run only when a core is free."""
+"""The helper process that keeps one library's index in step with its files. It runs when a core is free."""
 
-import hashlib
 import mimetypes
-import os
-import pickle
 import sqlite3
+import time
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
+from hearthd import extras, limits
 from hearthd.child import Channel
 from hearthd.documents import decoder, index
-from hearthd.documents.folders import Listing, list_folder, read_file
+from hearthd.documents.changes import take_listing
+from hearthd.documents.folders import FORBIDDEN, Listing, list_folder, read_file
 from hearthd.errors import HearthError
-from hearthd.protocol.attachments import Document
+from hearthd.helper import run_calls
+from hearthd.protocol.attachments import Document, Scan
 
-_NO_TEXT = "holds no text. If it is a scan, let your scanner or a program like OCRmyPDF add the text"
+_BATCH_SECONDS = 3.0
+_BATCH_CHARACTERS = 2_000_000
+
+
+@dataclass(frozen=True)
+class File:
+    folder: bytes  # The library's. Empty for an upload.
+    path: bytes
+    stamp: str
+    upload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Scanned:
+    waiting: list[tuple[bytes, str]]  # Paths and stamps. The first to read comes last.
+    folders: list[bytes]  # The last to have changed comes first.
 
 
 def serve(channel: Channel) -> None:
-    with suppress(OSError):
-        os.nice(19)
-    decoder.serve(channel)
+    decoder.set_limits(address_space=limits.DECODER_BYTES, niceness=19)
+    run_calls(channel)
 
 
-def scan(
-    path: Path, files: bytes | Listing, private: Collection[bytes], seen: bytes
-) -> tuple[bytes, list[tuple[bytes, str]] | None]:
-    """`files` is a folder, or uploads. Returns their digest and, unless that is `seen`, the files to read."""
+def scan(path: Path, files: bytes | Listing, private: Collection[bytes]) -> Scanned:
+    """`files` is a folder, or uploads."""
     listing = list_folder(files, private) if isinstance(files, bytes) else files
-    digest = hashlib.sha256(pickle.dumps(listing)).digest()
-    if digest == seen and path.exists():
-        return digest, None  # The index is left shut, so that its disk can sleep.
     with index.writing(path) as library:
-        removed = library.take(listing)
-        waiting = library.waiting()
-        if removed:
-            library.purge()
-    return digest, waiting
+        waiting = take_listing(library, listing, has_ocr=extras.is_installed("ocr"))
+    return Scanned(waiting, sorted(listing.changed_at, key=listing.changed_at.__getitem__, reverse=True))
 
 
-def add(path: Path, file: bytes, stamp: str, folder: bytes, data: bytes | None) -> bool:
-    """Indexes a file, and returns whether any text was replaced. `data` is given for an upload."""
-    name = index.name_of(file)
-    kind = mimetypes.guess_type(f"file{Path(name).suffix}")[0] or ""
-    try:
-        if kind.startswith(("image/", "audio/", "video/")) and kind != "image/tiff":
-            raise HearthError("is a picture or a recording, which a library does not read")
-        document = decoder.read_document(read_file(folder, file) if data is None else data, name)
-    except HearthError as error:
-        document = Document(problem=error.message)
-    except OSError as error:
-        with index.writing(path) as library:
-            library.postpone(file, f"cannot be opened: {error.strerror}")
-        if not isinstance(error, PermissionError | FileNotFoundError):  # The next scan would see no change.
-            raise
-        return False
-    if document.scans and not document.characters:
-        document = Document(problem=_NO_TEXT)
-    return put(path, file, stamp, document)
+def add(path: Path, files: Sequence[File]) -> tuple[int, Document | None]:
+    """Indexes the first files in one transaction, and returns how many.
+
+    It stops at a file that has scans. That file is not stored, and is returned for OCR.
+    """
+    began = time.monotonic()
+    has_ocr = extras.is_installed("ocr")
+    results: list[tuple[File, Document | OSError]] = []
+    characters = 0
+    with_scans = None
+    for file in files:
+        try:
+            document = _read(file)
+        except OSError as error:
+            results.append((file, error))
+            continue
+        if document.unrecognized and has_ocr:
+            with_scans = _without_pictures(document)
+            break
+        results.append((file, document))
+        characters += document.characters
+        if characters > _BATCH_CHARACTERS or time.monotonic() - began > _BATCH_SECONDS:
+            break
+    if results:
+        store(path, results)
+    return len(results), with_scans
 
 
-def put(path: Path, file: bytes, stamp: str, document: Document) -> bool:
+def store(path: Path, results: Sequence[tuple[File, Document | OSError]]) -> None:
+    """An OSError may pass, so its file is read again later."""
     with index.writing(path) as library:
-        return library.put(file, stamp, document)
+        for file, result in results:
+            if isinstance(result, OSError):
+                library.postpone(file.path, f"cannot be read just now: {result.strerror}")
+            else:
+                library.put(file.path, file.stamp, _as_indexed(result))
+        library.count_as_read(len(results))
 
 
-def purge(path: Path) -> None:
+def draw(file: File, page: int, pixels: int) -> bytes:
+    data, document = _decoded(file)
+    scanned = document.pages[page]
+    return decoder.draw_for_ocr(scanned.inner or Scan(data, scanned.number), pixels)
+
+
+def purge_if_due(path: Path) -> float | None:
     with index.writing(path) as library:
-        library.purge()
+        return library.purge_if_due()
 
 
 def check(path: Path) -> None:
@@ -76,6 +103,13 @@ def check(path: Path) -> None:
         if library.db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
             raise sqlite3.DatabaseError("it is damaged")
         library.db.execute("INSERT INTO words (words) VALUES ('integrity-check')")
+
+
+def note_stall(path: Path) -> None:
+    """The next scan takes the note away."""
+    with index.writing(path) as library:
+        insert = "INSERT INTO folders VALUES (x'', '', ?1) ON CONFLICT DO UPDATE SET problem = ?1"
+        library.db.execute(insert, ("It does not answer",))
 
 
 def swap_vectors(
@@ -86,3 +120,40 @@ def swap_vectors(
         if numbers:
             library.put_vectors(numbers, vectors)
         return library.to_embed(embedder, count)
+
+
+def _read(file: File) -> Document:
+    kind = mimetypes.guess_type(f"file{Path(index.name_of(file.path)).suffix}")[0] or ""
+    if file.stamp == FORBIDDEN:
+        return Document(problem="may not be read by the server's user")
+    if kind.startswith(("audio/", "video/")):
+        return Document(problem="is a recording, which a library does not read")
+    try:
+        return _decoded(file)[1]
+    except HearthError as error:
+        return Document(problem=error.message)
+
+
+@lru_cache(maxsize=1)  # OCR comes back for each page.
+def _decoded(file: File) -> tuple[bytes, Document]:
+    data = read_file(file.folder, file.path) if file.folder else file.upload
+    return data, decoder.read_document(data, index.name_of(file.path))
+
+
+def _without_pictures(document: Document) -> Document:
+    """They stay in this process, and `draw` finds them again."""
+    pages = [replace(page, inner=page.inner and replace(page.inner, data=b"")) for page in document.pages]
+    return replace(document, pages=tuple(pages))
+
+
+def _as_indexed(document: Document) -> Document:
+    """A file that gave no text at all is listed as not read. A photo of no text is simply passed over."""
+    if document.problem or document.characters:
+        return document
+    if document.unrecognized:
+        fix = f"Reading it needs the ocr extra: {extras.install_command('ocr')}"
+        return replace(document, problem=f"is a scan or a picture. {fix}")
+    if reasons := [page.unread for page in document.pages if page.unread]:
+        return Document(problem=f"holds only {reasons[0]}")
+    is_photo = any(page.scan and not (page.number or page.inner) for page in document.pages)
+    return Document() if is_photo else Document(problem="holds no text")

@@ -1,11 +1,10 @@
-"""Cuts a document into passages, and a text into the terms that a search matches."""
+"""Cuts a document into passages."""
 
 import math
 import re
 from collections.abc import Iterator
 
 from hearthd.protocol.attachments import Document, Source
-from hearthd.store.search import UNSPACED, words_of
 
 PASSAGE_BYTES = 1000  # About 250 tokens in any script, which every embedding model takes.
 _SHORT_BYTES = 300  # A paragraph that is shorter goes with its neighbour.
@@ -27,17 +26,6 @@ def passages_of(document: Document) -> Iterator[Source]:
             head = heads[-1] if heads else ""
             if any(character.isalnum() for character in piece):
                 yield Source(text.strip(), "", page.number, page.heading)
-
-
-def terms_of(text: str) -> list[str]:
-    """A script without spaces is matched by its pairs of characters."""
-    terms = []
-    for word in words_of(text):
-        if UNSPACED.match(word):
-            terms += [word[start : start + 2] for start in range(max(1, len(word) - 1))]
-        else:
-            terms.append(word)
-    return terms
 
 
 def _cut(text: str, breaks: tuple[str, ...]) -> list[str]:

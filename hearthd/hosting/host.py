@@ -123,6 +123,13 @@ class ModelHost:
         await self._describer.wait(_LISTING_PATIENCE_SECONDS)
         return [model for model in self.in_order() if not model.entry.problem]
 
+    async def wait_for_quiet(self, patience: float) -> None:
+        """For background work. Returns when nobody is being answered, or after `patience` seconds."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while self.is_answering:  # noqa: ASYNC110
+                    await asyncio.sleep(0.25)
+
     def rows(self) -> list[dict[str, Any]]:
         return [
             model.row(

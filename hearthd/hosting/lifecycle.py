@@ -81,6 +81,7 @@ class Lifecycle:
             log.exception("Loading failed")
             self.failure = f"loading failed: {error!r}"
         host.on_progress()
+        self.on_models_changed()
         await self.refresh()  # A command may have changed the catalog during the first load.
         while not (host.loading or host.stopping):
             try:

@@ -8,6 +8,7 @@ PLACEHOLDER = "\udbf8"
 UNSEEN = "[A picture was here, which the model cannot see.]"
 UNREAD = "[An attachment was here, which the model cannot read.]"
 MOST_ATTACHMENTS = 64  # In one request. Each page of a scan counts as one.
+_MOST_UNREAD = 8  # Of the kinds, and of a kind's pages, that are named.
 TIFF_STARTS = (b"II*\0", b"MM\0*")  # A scanner's TIFF holds many pages, so it is a document.
 _RECORDING = re.compile(
     rb"RIFF....WAVE|OggS\0|fLaC[\0\x80]|ID3[\2-\4]\0|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]|\x1aE\xdf\xa3|#!AMR|caff\0"
@@ -37,6 +38,7 @@ class Page:
     number: int = 0  # From 1, in a format that has pages.
     heading: str = ""  # In a format without pages.
     scan: bool = False  # Its words are in a picture.
+    recognized: bool = False  # OCR has been over that picture, and `text` is what it found.
     inner: Scan | None = (
         None  # That picture, if it lies inside the file and is not a page of the file itself.
     )
@@ -54,12 +56,32 @@ class Document:
         return sum(len(page.text) for page in self.pages)
 
     @property
+    def unrecognized(self) -> int:
+        """The scans that OCR has not been over."""
+        return sum(page.scan and not page.recognized for page in self.pages)
+
+    @property
     def unread(self) -> list[str]:
-        return list(dict.fromkeys(page.unread for page in self.pages if page.unread))
+        """What a reader of the file would see, and its text lacks. Each kind comes once, with its pages."""
+        places: dict[str, list[str]] = {}
+        for page in self.pages:
+            is_wordless_scan = page.scan and not (page.recognized and page.text)
+            what = page.unread or (is_wordless_scan and ("a scan" if page.number else "a picture"))
+            if what:
+                places.setdefault(what, []).append(str(page.number or ""))
+        return [_with_pages(what, numbers) for what, numbers in places.items()][:_MOST_UNREAD]
 
     @property
     def scans(self) -> int:
         return sum(page.scan for page in self.pages)
+
+
+def _with_pages(what: str, numbers: list[str]) -> str:
+    if not all(numbers):
+        return what if len(numbers) == 1 else f"{what}, in {len(numbers)} places"
+    if len(numbers) > _MOST_UNREAD:
+        return f"{what}, on {len(numbers)} pages"
+    return f"{what}, on page{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"
 
 
 @dataclass(frozen=True)
@@ -73,6 +95,8 @@ class Source:
     library: str = ""  # An id.
     file: str = ""  # An id, in that library or among the chat's files.
     url: str = ""
+    last_page: int = 0  # Of the model's own notes on several pages.
+    unread: str = ""  # What the text of its file lacks.
     score: float = 0.0  # From 0 to 1, during a search. It is not stored.
 
 

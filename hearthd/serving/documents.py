@@ -2,13 +2,17 @@
 
 import asyncio
 import hashlib
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from cachetools import LRUCache
 
+from hearthd import extras
 from hearthd.errors import HearthError, shutting_down
 from hearthd.helper import Helper, HelperEndedError
-from hearthd.protocol.attachments import Attachment, Document, is_recording
+from hearthd.protocol.attachments import Attachment, Document, Scan, is_recording
+from hearthd.serving.ocr import Ocr
 from hearthd.serving.work import Work
 
 _IDLE_SECONDS = 5
@@ -20,19 +24,24 @@ _Key = tuple[str, bytes]  # A person, and a file's digest.
 
 
 class DocumentReader:
-    def __init__(self, scratch_folder: Path) -> None:
+    def __init__(self, scratch_folder: Path, ocr: Ocr) -> None:
+        self._ocr = ocr
+        self._pages_read: dict[str, tuple[int, int]] = {}  # By person, while OCR is reading for them.
         self._scratch_folder = scratch_folder
         self._decoders: dict[str, Helper] = {}
         self._reading: dict[_Key, asyncio.Task[Document]] = {}
+        self._waiting = Counter[_Key]()
         self._known = LRUCache[_Key, Document](_REMEMBERED_CHARACTERS, _size_of)
 
     async def read(self, work: Work, data: bytes, name: str, *, remember: bool) -> Document:
-        """`remember` is for apps, which send a chat's files again with each turn."""
+        """`remember` is for apps, which send a chat's files again with each turn. A picture is one scan."""
         person = work.caller.person.id
         digest = await asyncio.to_thread(lambda: hashlib.sha256(data).digest() + name.encode())
         key = (person, digest)
         decoder = self._decoder_of(person)
         document = self._known.get(key)
+        if document and document.unrecognized and extras.is_installed("ocr"):
+            document = None  # The extra has been added since.
         if not document and is_recording(data):
             from hearthd.serving.speech.transcription import read_voice_note
 
@@ -43,11 +52,15 @@ class DocumentReader:
             await self._wait_for_other_files(key)
             if key not in self._reading:
                 self._reading[key] = asyncio.create_task(self._decode(decoder, key, data, name))
-            document = await asyncio.shield(self._reading[key])
+            document = await self._result_of(key)
         was_forgotten = self._decoders.get(person) is not decoder
         if remember and not was_forgotten and _size_of(document) <= self._known.maxsize:
             self._known[key] = document
         return document
+
+    def pages_read(self, person: str) -> tuple[int, int] | None:
+        """While OCR reads a file of theirs: how many of its scans are done, and how many it has."""
+        return self._pages_read.get(person)
 
     async def check_picture(self, work: Work, picture: Attachment) -> None:
         """Raises if it cannot be decoded."""
@@ -66,6 +79,13 @@ class DocumentReader:
 
     async def close(self) -> None:
         await asyncio.gather(*map(self.forget, list(self._decoders)))
+
+    async def _result_of(self, key: _Key) -> Document:
+        self._waiting += Counter([key])
+        try:
+            return await asyncio.shield(self._reading[key])
+        finally:
+            self._waiting -= Counter([key])
 
     async def _wait_for_other_files(self, key: _Key) -> None:
         """A person's files are read one at a time, or cancelled requests could queue up files without end."""
@@ -86,15 +106,32 @@ class DocumentReader:
     async def _decode(self, helper: Helper, key: _Key, data: bytes, name: str) -> Document:
         from hearthd.documents import decoder
 
+        person, _ = key
+
+        async def draw(index: int, pixels: int) -> bytes:
+            page = document.pages[index]
+            return await helper.run(decoder.draw_for_ocr, page.inner or Scan(data, page.number), pixels)
+
+        def on_page(done: int, total: int) -> None:
+            if not self._waiting[key]:  # A long scan is not finished for someone who has left.
+                raise asyncio.CancelledError
+            self._pages_read[person] = (done, total)
+
         try:
-            return await helper.run(decoder.read_document, data, name)
+            document = await helper.run(decoder.read_document, data, name)
+            return _without_pictures(await self._ocr.read_scans(document, draw, on_page=on_page))
         except HelperEndedError:
-            person, _ = key
             if person not in self._decoders:  # The decoder was closed, so the file is not at fault.
                 raise shutting_down() from None
             return Document(problem=decoder.CRASHED)
         finally:
             del self._reading[key]
+            self._pages_read.pop(person, None)
+
+
+def _without_pictures(document: Document) -> Document:
+    """A picture from inside a file has served once OCR has seen it."""
+    return replace(document, pages=tuple(replace(page, inner=None) for page in document.pages))
 
 
 def _size_of(document: Document) -> int:

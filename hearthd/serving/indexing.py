@@ -1,13 +1,18 @@
-"""Keeps each library's index in step with its files, in the background. All progress is in the index."""
+"""Keeps a library's index in step with its files, in the background. All progress is in the index.
+
+Each library has its own tasks and its own helper process, so a share that stalls holds up no other.
+"""
 
 import asyncio
 import contextlib
 import logging
+import math
 import sqlite3
 import time
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 
 from hearthd import limits
 from hearthd.documents import decoder, indexer
@@ -21,162 +26,242 @@ from hearthd.protocol.messages import BatchTexts
 from hearthd.serving.admission import Admission
 from hearthd.serving.caller import Caller
 from hearthd.serving.embedding import embed_for_search, prefixes_of
+from hearthd.serving.folder_watch import FolderWatch
+from hearthd.serving.ocr import Ocr
 from hearthd.store.keys import Key
 from hearthd.store.libraries import Library, LibraryStore
 from hearthd.store.people import Person
 
 log = logging.getLogger("hearthd.libraries")
 
-_TURN_SECONDS = 5.0  # Of one library's reading or embedding, before the others have theirs.
+_TURN_SECONDS = 5.0  # Of one library's work, before another has its turn.
+_AT_ONCE = 2  # Libraries that are being read.
+_BATCH_FILES = 2000
 _BATCH_PASSAGES = 16
-_UPLOADS_SCAN_FACTOR = 4  # Uploads are scanned this much less often, since a change calls `wake`.
+_POLLS_A_SCAN = 20  # Only a listing finds a file that another machine has changed in its place.
+_POLLS_A_SCAN_UNWATCHED = 3
+_ATTEMPTS = 2  # For a file that ends its reader. The next start of the server tries it again.
 _INDEXER = Caller(Key("", "", background=True), Person("", ""), by_address=True)
 
 
 @dataclass
-class _Followed:
-    library: Library
-    seen: bytes = b""  # The digest of its last listing.
-    scan_at: float = 0.0
-    waiting: list[tuple[bytes, str]] = field(default_factory=list)
-    embedded_by: str = ""  # The embedder that has made vectors for all the library's passages.
-    suspect: bool = False  # The index may be damaged.
-    problem: str = ""  # The last error that was logged.
+class Indexers:
+    """What all the libraries' indexing shares."""
+
+    store: LibraryStore
+    host: ModelHost
+    admission: Admission
+    ocr: Ocr
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_AT_ONCE))
+
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Few helpers run at once. One that overstays, perhaps on a stalled share, is no longer counted."""
+        await self.turns.acquire()
+        with contextlib.ExitStack() as held:
+            held.callback(self.turns.release)
+            timer = asyncio.get_running_loop().call_later(2 * _TURN_SECONDS, held.close)
+            try:
+                yield
+            finally:
+                timer.cancel()
 
 
 class Indexing:
     """Text and vectors have a task each, so that words can be searched while an embedder waits for memory."""
 
-    def __init__(
-        self, libraries: list[Library], store: LibraryStore, host: ModelHost, admission: Admission
-    ) -> None:
-        self._admission = admission
-        self._followed = [_Followed(library) for library in libraries]
-        self._store = store
-        self._host = host
-        # The reader exits soon when idle, which frees the large packages that it has imported.
-        self._scanner = Helper(indexer.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=60)
-        self._reader = Helper(indexer.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=5)
-        self._tasks = [asyncio.create_task(self._repeat(step)) for step in (self._read, self._embed)]
+    def __init__(self, library: Library, shared: Indexers) -> None:
+        self._library = library
+        self._shared = shared
+        self._index = shared.store.index_of(library)
+        self._helper = Helper(indexer.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=3)
+        self._waiting: list[tuple[bytes, str]] = []
+        self._crashes = Counter[tuple[bytes, str]]()
+        self._alone = 0  # So many files are read one by one, to find which of a batch ended the helper.
+        self._scan_at = 0.0
+        self._next_scan_allowed = 0.0
+        self._purge_at: float | None = None
+        self._is_suspect = False  # The index may be damaged.
+        self._logged = ""
+        self._has_files = asyncio.Event()
+        self._has_passages = asyncio.Event()
+        self._watch = FolderWatch(library.folder, self.files_changed) if library.folder else None
+        steps = [self._read, self._embed]
+        if self._watch:
+            steps.append(partial(self._poll, self._watch))
+        self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
 
-    def wake(self) -> None:
-        for followed in self._followed:
-            if not followed.library.folder:
-                followed.scan_at = 0.0
+    def files_changed(self) -> None:
+        self._scan_at = min(self._scan_at, self._next_scan_allowed)
+        self._has_files.set()
+
+    def embedder_changed(self) -> None:
+        self._has_passages.set()
 
     def check(self) -> None:
-        for followed in self._followed:
-            followed.suspect = True
+        self._is_suspect = True
+        self.files_changed()
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(asyncio.wait(self._tasks), self._scanner.close(), self._reader.close())
+        if self._watch:
+            self._watch.close()
+        await asyncio.gather(asyncio.wait(self._tasks), self._helper.close())
 
-    async def _repeat(self, step: Callable[[_Followed], Awaitable[bool]]) -> None:
-        """A step returns whether it has more to do."""
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:
-            busy = [await self._attempt(step, followed) for followed in self._followed]
-            await asyncio.sleep(0 if any(busy) else 0.5)
+            try:
+                await step()
+                continue
+            except (HearthError, HelperEndedError, OSError, sqlite3.Error) as error:
+                if str(error) != self._logged and not self._shared.host.stopping:
+                    log.warning("Indexing the library %s will be tried again: %s", self._library.id, error)
+                self._logged = str(error)
+                if type(error) is sqlite3.DatabaseError:  # The index is damaged, or of another version.
+                    await asyncio.to_thread(self._shared.store.drop_index, self._library.id)
+                    self._scan_at = 0.0
+                    self._has_files.set()
+                    await asyncio.sleep(min(1, limits.SCAN_SECONDS))
+                    continue
+            except Exception:
+                log.exception("Indexing the library %s failed", self._library.id)
+            await asyncio.sleep(limits.SCAN_SECONDS)
 
-    async def _attempt(self, step: Callable[[_Followed], Awaitable[bool]], followed: _Followed) -> bool:
-        try:
-            return await step(followed)
-        except (HearthError, HelperEndedError, OSError, sqlite3.Error) as error:
-            if str(error) != followed.problem and not self._host.stopping:
-                log.warning("Indexing the library %s will be tried again: %s", followed.library.id, error)
-            followed.problem = str(error)
-            followed.seen = b""
-            if type(error) is sqlite3.DatabaseError:  # The index is damaged, or of another version.
-                await asyncio.to_thread(self._store.drop_index, followed.library.id)
-                followed.scan_at = 0.0
-        except Exception:
-            log.exception("Indexing the library %s failed", followed.library.id)
-        await asyncio.sleep(min(limits.SCAN_SECONDS, _TURN_SECONDS))
-        return False
+    async def _poll(self, watch: FolderWatch) -> None:
+        await asyncio.sleep(limits.SCAN_SECONDS)
+        loop = asyncio.get_running_loop()
+        await watch.poll(on_stall=lambda: loop.run_in_executor(None, indexer.note_stall, self._index))
 
-    async def _read(self, followed: _Followed) -> bool:
-        index = self._store.index_of(followed.library)
-        if followed.suspect:
-            followed.suspect = False
-            await self._scanner.run(indexer.check, index)
-        await self._scan_if_due(followed, index)
-        replaced = False
+    async def _read(self) -> None:
+        """Takes one turn, and then waits until there is more to do."""
+        self._has_files.clear()
+        if self._waiting or time.time() >= self._due_at():
+            async with self._shared.turn():
+                await self._take_turn()
+            self._has_passages.set()
+        if not self._waiting:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._has_files.wait(), self._due_at() - time.time())
+
+    def _due_at(self) -> float:
+        return min(self._scan_at, self._purge_at or math.inf)
+
+    async def _take_turn(self) -> None:
+        if self._is_suspect:
+            self._is_suspect = False
+            await self._helper.run(indexer.check, self._index)
+        if time.time() >= self._scan_at:
+            await self._scan()
         began = time.monotonic()
-        while followed.waiting and time.monotonic() - began < _TURN_SECONDS:
-            file, stamp = followed.waiting.pop()
-            replaced |= await self._add_file(followed.library, index, file, stamp)
-            followed.embedded_by = ""
-        if replaced:
-            await self._reader.run(indexer.purge, index)
-        return bool(followed.waiting)
+        while self._waiting and time.monotonic() - began < _TURN_SECONDS:
+            await self._add_files()
+        self._purge_at = await self._helper.run(indexer.purge_if_due, self._index)
 
-    async def _scan_if_due(self, followed: _Followed, index: Path) -> None:
-        library = followed.library
-        now = time.monotonic()
-        if now < followed.scan_at:
-            return
-        factor = 1 if library.folder else _UPLOADS_SCAN_FACTOR
-        followed.scan_at = now + limits.SCAN_SECONDS * factor
-        files = await asyncio.to_thread(self._files_of, library)
-        private = await asyncio.to_thread(self._store.hidden_from, library)
-        followed.seen, waiting = await self._scanner.run(indexer.scan, index, files, private, followed.seen)
-        if waiting is not None:
-            followed.waiting = waiting
-            followed.embedded_by = ""
-
-    async def _add_file(self, library: Library, index: Path, file: bytes, stamp: str) -> bool:
-        """Returns whether the file replaced an earlier version in the index."""
+    async def _scan(self) -> None:
+        began = time.time()
+        is_watched = not self._watch or self._watch.sees_all
+        self._scan_at = began + limits.SCAN_SECONDS * (
+            _POLLS_A_SCAN if is_watched else _POLLS_A_SCAN_UNWATCHED
+        )
         try:
-            data = None
-            if not library.folder:
-                data = await asyncio.to_thread(self._store.upload_data, library, file.decode())
-            return await self._reader.run(indexer.add, index, file, stamp, library.folder, data)
+            files: bytes | Listing = self._library.folder
+            if not files:
+                files = await asyncio.to_thread(self._uploads)
+            private = await asyncio.to_thread(self._shared.store.hidden_from, self._library)
+            scanned = await self._helper.run(indexer.scan, self._index, files, private)
+        except Exception:
+            self._scan_at = 0.0
+            raise
+        self._waiting = scanned.waiting
+        if self._watch:
+            # A folder that is being filled is listed again only after a while, and a large one after longer.
+            self._next_scan_allowed = time.time() + min(10 * (time.time() - began), 2 * limits.SCAN_SECONDS)
+            self._scan_at = max(self._scan_at, self._next_scan_allowed)
+            await self._watch.follow(scanned.folders)
+
+    def _uploads(self) -> Listing:
+        uploads = self._shared.store.uploads(self._library).items()
+        return Listing({name.encode(): f"{added * 1e9:.0f} {size}" for name, (added, size) in uploads})
+
+    async def _add_files(self) -> None:
+        """Reads the next files, as far as the first that has scans."""
+        files = await self._next_files()
+        if not files:
+            return
+        try:
+            count, with_scans = await self._add(files)
         except HelperEndedError:
-            return await self._scanner.run(indexer.put, index, file, stamp, Document(problem=decoder.CRASHED))
+            self._alone = max(self._alone, len(files))
+            if len(files) == 1:
+                self._crashes[self._waiting[-1]] += 1
+            return
+        del self._waiting[len(self._waiting) - count :]
+        self._alone = max(0, self._alone - count)
+        if with_scans:
+            await self._add_with_scans(files[count], with_scans)
+            self._waiting.pop()
+
+    async def _next_files(self) -> list[indexer.File]:
+        folder = self._library.folder
+        if folder:
+            count = 1 if self._alone else _BATCH_FILES
+            return [indexer.File(folder, path, stamp) for path, stamp in reversed(self._waiting[-count:])]
+        path, stamp = self._waiting[-1]
+        try:
+            data = await asyncio.to_thread(self._shared.store.upload_data, self._library, path.decode())
         except HearthError as error:
             if error.status != 404:
                 raise
-            return False  # The file has just been removed.
+            self._waiting.pop()  # It has just been removed.
+            return []
+        return [indexer.File(b"", path, stamp, data)]
 
-    def _files_of(self, library: Library) -> bytes | Listing:
-        if library.folder:
-            return library.folder
-        uploads = self._store.uploads(library).items()
-        stamps = {name.encode(): f"{added * 1e9:.0f} {size}" for name, (added, size) in uploads}
-        return Listing(stamps, {b"": ""})
+    async def _add(self, files: list[indexer.File]) -> tuple[int, Document | None]:
+        if self._crashes[self._waiting[-1]] < _ATTEMPTS:
+            return await self._helper.run(indexer.add, self._index, files)
+        unstamped = indexer.File(b"", files[0].path, "")
+        await self._helper.run(indexer.store, self._index, [(unstamped, Document(problem=decoder.CRASHED))])
+        return 1, None
 
-    async def _embed(self, followed: _Followed) -> bool:
-        model = self._host.defaults.get("embedding")
-        if not model or not followed.seen or followed.embedded_by == model.entry.file.fingerprint:
-            return False
-        path = self._store.index_of(followed.library)
-        embedder = model.entry.file.fingerprint
-        followed.embedded_by = embedder  # Set first, so that a file which comes meanwhile can clear it.
-        began = time.monotonic()
+    async def _add_with_scans(self, file: indexer.File, document: Document) -> None:
+        async def draw(page: int, pixels: int) -> bytes:
+            return await self._helper.run(indexer.draw, file, page, pixels)
+
+        result: Document | OSError
+        try:
+            result = await self._shared.ocr.read_scans(document, draw, background=True)
+        except HearthError as error:
+            self._shared.host.check_running()
+            result = OSError(0, error.message.rstrip("."))
+        except OSError as error:
+            result = error
+        await self._helper.run(indexer.store, self._index, [(file, result)])
+
+    async def _embed(self) -> None:
+        """Makes the vectors that are missing, and then waits until more may be."""
+        await self._has_passages.wait()
+        self._has_passages.clear()
         passages: dict[int, str] = {}
         vectors: list[bytes] = []
+        model = self._shared.host.defaults.get("embedding")
         try:
-            while passages := await self._scanner.run(
-                indexer.swap_vectors, path, embedder, list(passages), vectors, _BATCH_PASSAGES
-            ):
-                if vectors and time.monotonic() - began > _TURN_SECONDS:
+            while model and model is self._shared.host.defaults.get("embedding"):
+                embedder = model.entry.file.fingerprint
+                passages = await self._helper.run(
+                    indexer.swap_vectors, self._index, embedder, list(passages), vectors, _BATCH_PASSAGES
+                )
+                if not passages:
                     break
                 vectors = await self._vectors(model, list(passages.values()))
-        except BaseException:
-            followed.embedded_by = ""
+        except Exception:
+            self._has_passages.set()
             raise
-        if passages:
-            followed.embedded_by = ""
-        return bool(passages)
 
     async def _vectors(self, model: Model, texts: list[str]) -> list[bytes]:
         """Embedding all but stops while people are being answered: each change of model costs them time."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(3 * _TURN_SECONDS):
-                while self._host.is_answering:  # noqa: ASYNC110
-                    await asyncio.sleep(0.25)
+        await self._shared.host.wait_for_quiet(3 * _TURN_SECONDS)
         _, prefix = prefixes_of(model)
         inputs = BatchTexts([prefix + text for text in texts], truncate=True)
-        with contextlib.closing(self._admission.admit(_INDEXER, "indexing")) as work:
+        with contextlib.closing(self._shared.admission.admit(_INDEXER, "indexing")) as work:
             return await embed_for_search(work, model, inputs)

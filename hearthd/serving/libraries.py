@@ -15,6 +15,7 @@ from hearthd.models import assistants
 from hearthd.models.catalog import Entry
 from hearthd.serving.admission import Admission
 from hearthd.serving.caller import Caller
+from hearthd.serving.ocr import Ocr
 from hearthd.store.database import Database
 from hearthd.store.libraries import Library, LibraryStore
 from hearthd.store.watcher import DatabaseWatcher
@@ -26,15 +27,16 @@ if TYPE_CHECKING:
 
 class Libraries:
     def __init__(
-        self, database: Database, watcher: DatabaseWatcher, host: ModelHost, admission: Admission
+        self, database: Database, watcher: DatabaseWatcher, host: ModelHost, admission: Admission, ocr: Ocr
     ) -> None:
         self.store = LibraryStore(database)
         self.on_changed: Callable[[], None] = lambda: None
         self._host = host
         self._admission = admission
+        self._ocr = ocr
         self._follower = watcher.follow("libraries", self._reread)
         self._every: list[Library] | None = None
-        self._indexing: Indexing | None = None
+        self._indexing: dict[Library, Indexing] = {}
         self._folder_threads = defaultdict[str, OwnThread](OwnThread)  # By library.
         self._refreshing = asyncio.Lock()
 
@@ -98,28 +100,38 @@ class Libraries:
             if every == self._every or self._host.stopping:
                 return
             self._every = every
-            if self._indexing:  # First, or it might write to an index that has just been removed.
-                await self._indexing.close()
-            self._indexing = self._start_indexing(every) if every else None
+            # First, or one might write to an index that has just been removed. They all begin afresh, since
+            # a new private folder changes what the others may hold.
+            await self._stop_indexing()
+            self._indexing = self._start_indexing(every) if every else {}
             self.on_changed()
             await asyncio.to_thread(self.store.sweep)
 
-    def files_changed(self) -> None:
-        if self._indexing:
-            self._indexing.wake()
+    def files_changed(self, library: Library) -> None:
+        if indexing := self._indexing.get(library):
+            indexing.files_changed()
+
+    def models_changed(self) -> None:
+        for indexing in self._indexing.values():
+            indexing.embedder_changed()
 
     def check_indexes(self) -> None:
         """Call it after a search has failed. A damaged index is then built again."""
-        if self._indexing:
-            self._indexing.check()
+        for indexing in self._indexing.values():
+            indexing.check()
 
     async def close(self) -> None:
         async with self._refreshing:
-            if self._indexing:
-                await self._indexing.close()
+            await self._stop_indexing()
             await self.searcher.close()
 
-    def _start_indexing(self, every: list[Library]) -> "Indexing":
-        from hearthd.serving.indexing import Indexing
+    def _start_indexing(self, every: list[Library]) -> dict[Library, "Indexing"]:
+        from hearthd.serving.indexing import Indexers, Indexing
 
-        return Indexing(every, self.store, self._host, self._admission)
+        shared = Indexers(self.store, self._host, self._admission, self._ocr)
+        return {library: Indexing(library, shared) for library in every}
+
+    async def _stop_indexing(self) -> None:
+        stopping = self._indexing
+        self._indexing = {}
+        await asyncio.gather(*(indexing.close() for indexing in stopping.values()))

@@ -9,6 +9,7 @@ import sqlite3
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, zip_longest
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import orjson
 
@@ -22,10 +23,16 @@ from hearthd.protocol.requests import GenerationRequest
 from hearthd.serving.caller import Caller
 from hearthd.serving.embedding import embed_for_search, from_0_to_1, prefixes_of
 from hearthd.serving.libraries import Libraries
+from hearthd.serving.questions import leans_on_the_last
 from hearthd.serving.work import Work
 from hearthd.store.chat_parts import Search
 from hearthd.store.libraries import Library
 
+if TYPE_CHECKING:
+    from hearthd.documents.search import Match
+
+P = ParamSpec("P")
+T = TypeVar("T")
 log = logging.getLogger("hearthd.libraries")
 
 _SOURCE_TOKENS = 1000  # For one turn. A processor reads them in a few seconds.
@@ -35,11 +42,27 @@ _QUESTION_CHARACTERS = 1000
 _WEB_CHARACTERS = 600
 _LABEL_BYTES = 30  # What a source's label takes in the prompt, besides the source's name.
 _EARLIER_QUESTION_CHARACTERS = 300
-_LEAST_SCORE = 0.25
 _LEAST_RERANKED = 0.002
-_SHARE_OF_BEST = 0.6
-# Unrelated texts give an embedder's baseline similarity.
-_UNRELATED = ("The second movement opens with a slow theme for horns.", "Whisk two eggs into the flour.")
+_SHARE_OF_BEST = 0.5
+# Texts on many subjects. They show how alike an embedder finds things that are unrelated.
+_UNRELATED = (
+    "The second movement opens with a slow theme for horns.",
+    "Whisk two eggs into the flour.",
+    "Glaciers carve valleys that are wide and flat at the bottom.",
+    "The goalkeeper saved a penalty in the last minute.",
+    "A prime number has exactly two divisors.",
+    "The treaty was signed after three years of war.",
+    "Restart the program, and the new setting takes effect.",
+    "Bees tell each other the way to flowers by dancing.",
+    "The museum has a room of portraits from the old masters.",
+    "Shares fell sharply when the bank raised its rates.",
+    "Turn left at the lights, and follow the river for a mile.",
+    "She knitted a scarf of blue and grey wool.",
+    "The comet will next be visible in seventy years.",
+    "A verb agrees with its subject in number.",
+    "The judge put the hearing off until the spring.",
+    "He plays the villain in the new film.",
+)
 
 # Told only to admit what the sources lack, a model refuses questions that need none.
 _OWN_KNOWLEDGE = "answer a general question from your own knowledge"
@@ -58,8 +81,11 @@ def as_prompt(sources: Sequence[Source]) -> str:
     parts = []
     for number, source in enumerate(sources, 1):
         page = f"page {source.page}" if source.page else ""
+        if source.last_page > source.page:
+            page = f"pages {source.page} to {source.last_page}"
         where = ", ".join(filter(None, (source.name, page, source.heading)))
-        parts.append(f"[Source {number}: {where}]\n{source.text}")
+        lacking = f"\n[Not read in that file: {source.unread}.]" if source.unread else ""
+        parts.append(f"[Source {number}: {where}]\n{source.text}{lacking}")
     return "\n\n".join([*parts, _ENDING])
 
 
@@ -70,6 +96,7 @@ class SourceFinder:
         self._libraries = libraries
         self._host = host
         self._web = Helper("hearthd.documents.web", seconds=30, idle_seconds=60)
+        self._unrelated: dict[str, tuple[bytes, ...]] = {}  # Their vectors, by the embedder's fingerprint.
 
     async def close(self) -> None:
         await self._web.close()
@@ -99,11 +126,14 @@ class SourceFinder:
         asked: Search,
         documents: Mapping[str, tuple[str, Document]] | None = None,
         tokens_taken: int = 0,
+        *,
+        follows_web_search: bool = False,
     ) -> Search | None:
         """`asked`, with as many sources as a turn has room for. None if there is nowhere to search.
 
         `questions` ends with the newest. `documents` are attachments to search, by id and with their names.
         `tokens_taken` counts the attachments that go whole in the same turn.
+        With `follows_web_search`, the question before has left the house already, and may go again.
         """
         libraries, problems = self._libraries.for_turn(work.caller, model, asked.libraries)
         if not (libraries or problems or documents or asked.web):
@@ -113,9 +143,10 @@ class SourceFinder:
         if documents:
             searches.append(self._in_documents(work, documents, queries, has_other_text=bool(tokens_taken)))
         if libraries:
-            searches.append(self._in_libraries(work, libraries, queries))
+            searches.append(self._in_libraries(work, libraries, queries, problems))
         if asked.web and questions[-1].strip():
-            searches.append(self._on_the_web(questions[-1], problems))
+            online = queries[-1] if follows_web_search else questions[-1]
+            searches.append(self._on_the_web(work.caller, online, problems))
         rankings = list(chain.from_iterable(await asyncio.gather(*searches)))
         tokens = min(_SOURCE_TOKENS, (model.context - tokens_taken) // 4)
         sources = await _fit_to_tokens(work, model, _interleaved(rankings), tokens)
@@ -125,7 +156,8 @@ class SourceFinder:
         self, work: Work, libraries: Sequence[Library], queries: Sequence[str], count: int, *, rerank: bool
     ) -> list[list[Source]]:
         """The best passages for each query, however weak."""
-        rankings = await self._candidates(work, libraries, queries, max(count, _CANDIDATES))
+        found = await self._candidates(work, libraries, queries, max(count, _CANDIDATES))
+        rankings = [[match.source for match in matches] for matches in found]
         if rerank:
             rankings = [
                 await self._reranked(work, query, passages) or passages
@@ -134,8 +166,14 @@ class SourceFinder:
         return [passages[:count] for passages in rankings]
 
     async def _in_libraries(
-        self, work: Work, libraries: Sequence[Library], queries: Sequence[str]
+        self, work: Work, libraries: Sequence[Library], queries: Sequence[str], problems: list[str]
     ) -> list[list[Source]]:
+        from hearthd.documents.index import files_to_read
+
+        for library in libraries:
+            waiting = await asyncio.to_thread(files_to_read, self._libraries.store.index_of(library))
+            if waiting != 0:
+                problems.append(f"{library.name} is still being read, so not all of it was searched.")
         candidates = await self._candidates(work, libraries, queries, _CANDIDATES)
         return await self._relevant(work, queries, candidates)
 
@@ -150,16 +188,21 @@ class SourceFinder:
         from hearthd.documents import search
 
         by_words = [search.Query(query[:_QUESTION_CHARACTERS]) for query in queries]
-        *candidates, samples = await self._run(search.in_documents, documents, by_words, _CANDIDATES)
+        candidates = await self._run(search.in_documents, documents, by_words, _CANDIDATES)
         rankings = await self._relevant(work, queries, candidates)
-        # When nothing matches, samples from all over the document are better than no text at all.
-        return rankings if any(rankings) or has_other_text else [samples]
+        if any(rankings) or has_other_text:
+            return rankings
+        # When nothing matches, samples from all over the documents are better than no text at all.
+        return await self._run(search.spread_over, dict(reversed(list(documents.items()))))
 
-    async def _on_the_web(self, question: str, problems: list[str]) -> list[list[Source]]:
+    async def _on_the_web(self, caller: Caller, question: str, problems: list[str]) -> list[list[Source]]:
         from hearthd.documents import web
 
+        rules = caller.person.rules
+        is_looked_after = bool(rules.hours or rules.models or rules.system_prompt or rules.tokens_per_day)
+        address = self._host.settings.search_url or ""
         try:
-            results = await self._web.run(web.search_web, self._host.settings.search_url or "", question)
+            results = await self._web.run(web.search_web, address, question, strict=is_looked_after)
         except (HearthError, HelperEndedError) as error:
             log.warning("The web was not searched, because %s.", error)
             problems.append(f"The web was not searched, because {str(error).rstrip('.')}.")
@@ -173,41 +216,43 @@ class SourceFinder:
 
     async def _candidates(
         self, work: Work, libraries: Sequence[Library], texts: Sequence[str], count: int
-    ) -> list[list[Source]]:
+    ) -> list[list["Match"]]:
         """Searches by words and by vectors, or by words alone if the embedder is missing or fails."""
         from hearthd.documents import search
 
-        queries = [search.Query(text[:_QUESTION_CHARACTERS]) for text in texts]
+        texts = [text[:_QUESTION_CHARACTERS] for text in texts]
+        queries = [search.Query(text) for text in texts]
         if embedder := self._host.defaults.get("embedding"):
-            query_prefix, passage_prefix = prefixes_of(embedder)
-            inputs = [passage_prefix + text for text in _UNRELATED]
-            inputs += [query_prefix + query.text for query in queries]
+            prefix, _ = prefixes_of(embedder)
+            inputs = BatchTexts([prefix + text for text in texts], truncate=True)
             try:
-                vectors = await embed_for_search(work, embedder, BatchTexts(inputs, truncate=True))
+                unrelated = await self._unrelated_vectors(work, embedder)
+                vectors = await embed_for_search(work, embedder, inputs)
             except HearthError as error:
                 log.debug("Searching by words alone: %s", error)
             else:
-                unrelated = tuple(vectors[: len(_UNRELATED)])
                 queries = [
-                    search.Query(query.text, embedder.entry.file.fingerprint, vector, unrelated)
-                    for query, vector in zip(queries, vectors[len(_UNRELATED) :], strict=True)
+                    search.Query(text, embedder.entry.file.fingerprint, vector, unrelated)
+                    for text, vector in zip(texts, vectors, strict=True)
                 ]
         paths = {library.id: self._libraries.store.index_of(library) for library in libraries}
         return await self._run(search.in_libraries, paths, queries, count)
 
+    async def _unrelated_vectors(self, work: Work, embedder: Model) -> tuple[bytes, ...]:
+        fingerprint = embedder.entry.file.fingerprint
+        if fingerprint not in self._unrelated:
+            _, prefix = prefixes_of(embedder)
+            inputs = BatchTexts([prefix + text for text in _UNRELATED], truncate=True)
+            self._unrelated = {fingerprint: tuple(await embed_for_search(work, embedder, inputs))}
+        return self._unrelated[fingerprint]
+
     async def _relevant(
-        self, work: Work, queries: Sequence[str], rankings: Sequence[list[Source]]
+        self, work: Work, queries: Sequence[str], rankings: Sequence[list["Match"]]
     ) -> list[list[Source]]:
-        """Drops passages that score too low, or so far below the best that they would only distract."""
         relevant = []
-        for query, candidates in zip(queries, rankings, strict=True):
-            reranked = await self._reranked(work, query, candidates)
-            passages = reranked or candidates
-            best = passages[0].score if passages else 0.0
-            floor = _LEAST_RERANKED if reranked else _LEAST_SCORE
-            near_best = best / 100 if reranked else best * _SHARE_OF_BEST
-            least = max(floor, near_best)
-            relevant.append([passage for passage in passages if passage.score >= least])
+        for query, matches in zip(queries, rankings, strict=True):
+            reranked = await self._reranked(work, query, [match.source for match in matches])
+            relevant.append(worth_giving(matches, reranked))
         return relevant
 
     async def _reranked(self, work: Work, query: str, passages: list[Source]) -> list[Source] | None:
@@ -228,25 +273,33 @@ class SourceFinder:
         ]
         return sorted(scored, key=lambda passage: -passage.score)
 
-    async def _run(
-        self, function: Callable[..., list[list[Source]]], *arguments: object
-    ) -> list[list[Source]]:
+    async def _run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs `function` in the search process."""
         try:
-            return await self._libraries.searcher.run(function, *arguments)
+            return await self._libraries.searcher.run(function, *args, **kwargs)
         except (HelperEndedError, sqlite3.Error) as error:
             log.warning("A search failed: %s", error)
             self._libraries.check_indexes()
             raise unavailable("The search failed. Try again shortly.", "server_busy") from error
 
 
+def worth_giving(matches: Sequence["Match"], reranked: Sequence[Source] | None = None) -> list[Source]:
+    """Drops passages that do not fit, or lie so far below the best that they would only distract."""
+    fitting = [match.source for match in matches if match.fits]
+    if reranked:
+        least = max(_LEAST_RERANKED, reranked[0].score / 100)
+        # A reranker knows one language and few synonyms, so it does not veto the best match.
+        return [passage for passage in reranked if passage.score >= least] or fitting[:1]
+    return [passage for passage in fitting if passage.score >= _SHARE_OF_BEST * fitting[0].score]
+
+
 def _queries(questions: Sequence[str]) -> list[str]:
-    """The newest question alone, and with the one before it.
+    """The newest question alone, and with the one before it if it may lean on that.
 
     "And when does it end?" means nothing alone, but a new subject must not be buried under the old one.
     """
     newest = questions[-1]
-    if len(questions) == 1:
+    if len(questions) == 1 or not leans_on_the_last(newest):
         return [newest]
     earlier = questions[-2][-_EARLIER_QUESTION_CHARACTERS:]
     return [newest, f"{earlier} {newest}"]

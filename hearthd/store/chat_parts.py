@@ -32,6 +32,8 @@ class Search(BaseModel):
     done: bool = False
     sources: list[Source] = Field(default_factory=list)
     excerpted: list[str] = Field(default_factory=list)  # The names of the attachments that were searched.
+    read_in_parts: list[str] = Field(default_factory=list)  # Those whose sources are the model's notes.
+    unread: list[str] = Field(default_factory=list)  # A sentence on each attachment that was read in part.
     would_fit: bool = False  # Asking again with `whole` would send more.
     problems: list[str] = Field(default_factory=list)
 

@@ -1,5 +1,7 @@
 """Libraries, and the files that people upload to them. These methods block."""
 
+import itertools
+import os
 import secrets
 import sqlite3
 import time
@@ -117,15 +119,24 @@ class LibraryStore:
                 raise not_found("file")
         return bytes(row[0])
 
-    def add_upload(self, library: Library, name: str, data: bytes, quota: int | None) -> None:
-        """An upload of the same name is replaced."""
+    def add_upload(self, library: Library, name: str, data: bytes, quota: int | None) -> str:
+        """Returns the name that it got. Another file of that name stays, and the same file is kept once."""
+        stem, suffix = os.path.splitext(name)  # noqa: PTH122
+        numbered = (f"{stem} ({number}){suffix}" for number in itertools.count(2))
         with self._database.writing() as db:
             before = used_by(db, library.person or "")
-            insert = "REPLACE INTO uploads SELECT id, ?, ?, ? FROM libraries WHERE id = ?"
+            select = "SELECT data = ? FROM uploads WHERE library = ? AND name = ?"
+            while taken := db.execute(select, (data, library.id, name)).fetchone():
+                (is_same_file,) = taken
+                if is_same_file:
+                    return name
+                name = next(numbered)
+            insert = "INSERT INTO uploads SELECT id, ?, ?, ? FROM libraries WHERE id = ?"
             if not db.execute(insert, (name, time.time(), data, library.id)).rowcount:
                 raise not_found("library")
             if quota is not None and used_by(db, library.person or "") > max(before, quota):
                 raise over_quota(quota)
+        return name
 
     def remove_upload(self, library: Library, name: str) -> None:
         with self._database.removing() as db:

@@ -33,7 +33,11 @@ const LEFT_OUT = {
  * @param {Status} status
  * @param {string} [model]
  */
-function waitingInWords({ loading, queue_position: place, prompt_done: done, prompt_total: total }, model) {
+function waitingInWords(status, model) {
+  const { loading, queue_position: place, prompt_done: done, prompt_total: total } = status;
+  const { scans_done: scans = 0, parts_done: parts = 0 } = status;
+  if (status.scans_total) return `Reading scanned page ${scans + 1} of ${status.scans_total}`;
+  if (status.parts_total) return `Reading all of it: part ${parts + 1} of ${status.parts_total}`;
   if (loading) return `Loading ${model ? friendlyName(model) : "the model"}…`;
   if (place) return `Waiting in the queue: number ${place}`;
   return total ? `Reading: ${Math.floor((100 * done) / total)}%` : "Waiting for the server…";

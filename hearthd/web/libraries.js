@@ -90,6 +90,8 @@ function openLibrary(session, { id, name, own }) {
       const now = libraries.find((each) => each.id === id);
       setText(state, now ? inWords(now, embeds) : "This library has been removed.");
       const problems = new Map((now?.problems ?? []).map(([file, problem]) => [file, `It ${problem}.`]));
+      for (const [file, unread] of now?.unread ?? [])
+        problems.set(file, problems.get(file) ?? `Not read: ${unread}.`);
       const row = (file) => {
         const remove = () => session.api.call("DELETE", `${url}/files/${file.id}`).then(refresh);
         const asking = () =>
@@ -132,7 +134,8 @@ export function openLibraries(session) {
     return listRow(
       name,
       `${whose} · ${inWords(library, embeds)}`,
-      (own || library.problems.length > 0) && button("Files", () => openLibrary(session, library)),
+      (own || library.problems.length + library.unread.length > 0) &&
+        button("Files", () => openLibrary(session, library)),
       own && iconButton("edit", `Change ${name}`, () => editLibrary(session, library, changed)),
       own && iconButton("delete", `Remove ${name}`, remove),
     );

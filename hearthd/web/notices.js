@@ -79,5 +79,8 @@ function showBlindness(session) {
   if (!model || canSee(model) || !hasPicture()) return session.notify("blind");
   const seeing = session.modelsOf("chat").find(canSee);
   const fix = seeing ? ` Pick ${nameAmong(session, seeing)} at the top to ask about them.` : "";
-  session.notify("blind", `${nameAmong(session, model)} cannot see this chat’s pictures.${fix}`);
+  session.notify(
+    "blind",
+    `${nameAmong(session, model)} cannot see this chat’s pictures, and gets at most the text in them.${fix}`,
+  );
 }

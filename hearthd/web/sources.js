@@ -1,7 +1,7 @@
 // What an answer was given to go on. A source is always shown as plain text.
 
 import { ask } from "./dialogs.js";
-import { button, download, el, icon } from "./dom.js";
+import { button, counted, download, el, icon } from "./dom.js";
 
 const baseName = ({ name, url }) => (url ? name : name.replace(/^.*\//, ""));
 const isOnTheWeb = ({ url }) => /^https?:\/\//.test(url ?? "") && URL.canParse(url);
@@ -9,7 +9,9 @@ const whereIn = (source) =>
   isOnTheWeb(source)
     ? new URL(source.url).hostname
     : source.page
-      ? `page ${source.page}`
+      ? source.last_page > source.page
+        ? `pages ${source.page} to ${source.last_page}`
+        : `page ${source.page}`
       : (source.heading ?? "");
 
 async function openFile(session, { library, file, page, ...source }) {
@@ -36,6 +38,7 @@ async function showPassages(session, sources) {
       { className: "passage", dir: "auto", tabIndex: 0 },
       sources.map(({ text }) => text).join("\n\n[…]\n\n"),
     ),
+    first.unread && el("small", { dir: "auto" }, `Not read in this file: ${first.unread}.`),
     isOnTheWeb(first) && el("a", link, first.url),
   ];
   const leave = () => parts[0].closest("dialog")?.close(); // Back leads away from the chat that it is of.
@@ -47,7 +50,8 @@ async function showPassages(session, sources) {
 // `readWhole` is given if the question can be asked again.
 export function sourceViews(session, search, readWhole) {
   const { sources = [], excerpted = [], problems = [], done, would_fit: wouldFit } = search;
-  if (!done) return [];
+  const { unread = [], read_in_parts: inParts = [] } = search;
+  if (!done) return unread.map((note) => el("p", {}, note));
   const byPlace = new Map();
   for (const source of sources) {
     const place = JSON.stringify([source.library, source.name, source.url, whereIn(source)]);
@@ -65,7 +69,12 @@ export function sourceViews(session, search, readWhole) {
   });
   const notes = [
     ...problems,
-    excerpted.length && `The model read only passages of ${excerpted.join(", ")}, which is long.`,
+    ...unread,
+    ...excerpted.map((name) => {
+      const count = sources.filter((source) => source.name === name && !source.library).length;
+      return `The model read ${count ? `only ${counted(count, "passage")}` : "nothing"} of ${name}, which is long.`;
+    }),
+    inParts.length && `The model read all of ${inParts.join(", ")} in parts, and answered from its notes.`,
     sources.length ? "Sources:" : "No source fits this question, so the answer has none.",
   ];
   return [

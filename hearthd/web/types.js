@@ -120,6 +120,10 @@
  * @typedef {object} Status
  * @property {boolean} loading
  * @property {number} queue_position
+ * @property {number} [scans_done]
+ * @property {number} [scans_total]
+ * @property {number} [parts_done]
+ * @property {number} [parts_total]
  * @property {number} prompt_done
  * @property {number} prompt_total
  * @property {number} tokens

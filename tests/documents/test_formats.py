@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hearthd.documents import decoder
-from hearthd.documents.passages import PASSAGE_BYTES, passages_of, terms_of
+from hearthd.documents.passages import PASSAGE_BYTES, passages_of
+from hearthd.documents.terms import terms_of
 from hearthd.helper import BlockingHelper
 from hearthd.protocol.attachments import Document, Page
 from tests.documents.kit import docx, epub, odt, pptx, xlsx, zipped
@@ -141,4 +142,4 @@ def test_each_passage_of_a_long_table_has_its_first_row():
 
 
 def test_terms_match_across_case_accents_and_scripts_without_spaces():
-    assert terms_of("ŁÓDŹ's 保証期間") == ["lodzs", "保証", "証期", "期間"]
+    assert terms_of("ŁÓDŹ's 保証期間") == ["lodz", "lodz0", "保証", "証期", "期間"]

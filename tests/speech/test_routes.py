@@ -8,8 +8,8 @@ from pathlib import Path
 import openai
 import pytest
 
+from hearthd import extras
 from hearthd.errors import HearthError
-from hearthd.models import voice_extra
 from tests.harness import ROOT, sse_data
 from tests.household.kit import Device, new_id
 from tests.speech.kit import COMMAND, converted, heard, noise, post, said, samples_of, silence, wav, words
@@ -156,10 +156,10 @@ def test_a_server_without_the_models_names_the_command(tiny_server):
 
 def test_what_is_missing_is_named(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(voice_extra, "find_spec", lambda _: None)
+    monkeypatch.setattr(extras, "find_spec", lambda _: None)
     monkeypatch.setenv("INVOKED_AS", "sudo hearthd")
     with pytest.raises(HearthError, match=r"hearthd install --voice.*apt install ffmpeg espeak-ng"):
-        voice_extra.require("speech")
+        extras.require_for("speech")
 
 
 def test_an_idle_server_imports_none_of_it(tmp_path):

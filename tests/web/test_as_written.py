@@ -119,7 +119,7 @@ def test_pictures_and_prompts_across_a_change_of_model(start_scripted, open_tab,
     assert server.metric("encoded_tiles_total") > 0
 
     picker.select_option(blind)
-    expect(tab.notices).to_contain_text("cannot see this chat’s pictures. Pick eyes")
+    expect(tab.notices).to_contain_text("and gets at most the text in them. Pick eyes")
     device.set("--models", "eyes")
     expect(picker).to_have_value("eyes")
     expect(tab.notices).to_contain_text("tiny is not available here, so eyes answers.")

@@ -75,7 +75,7 @@ def test_a_long_attachment_is_answered_from_passages_which_an_export_keeps(scrip
     tab.page.locator("#attach-input").set_input_files(upload("boiler.pdf", manual()))
     expect(tab.button("Remove boiler.pdf")).to_be_visible()
     tab.ask("When does the warranty end?")
-    expect(tab.log).to_contain_text("The model read only passages of boiler.pdf")
+    expect(tab.log).to_contain_text("The model read only 1 passage of boiler.pdf")
     tab.button("Settings").click()
     with tab.page.expect_download() as saved:
         tab.button("Export").click()

@@ -8,14 +8,13 @@ from typing import Any, Literal
 from pydantic import Field
 from sanic import HTTPResponse
 
-from hearthd import limits
+from hearthd import extras, limits
 from hearthd.api.common.answering import error_body
 from hearthd.api.context import Request
 from hearthd.api.speech.names import chosen
 from hearthd.errors import HearthError
 from hearthd.http.body import Body, validate
 from hearthd.http.stream import Frames, comment, event, json_reply, write_stream
-from hearthd.models import voice_extra
 from hearthd.protocol.speech import Segment, Transcript, TranscriptionOptions
 from hearthd.serving.speech.codecs import decoded, scratch_file
 from hearthd.serving.speech.transcription import transcribe
@@ -68,7 +67,7 @@ async def translate_file(request: Request) -> HTTPResponse | None:
 
 async def _answer(request: Request, *, translate: bool) -> HTTPResponse | None:
     request.all_models.choose("", "transcription")  # Without a model, refuse before a long upload.
-    voice_extra.require("transcription")
+    extras.require_for("transcription")
     from hearthd.http.forms import read_form
 
     folder = request.settings.state_dir

@@ -3,8 +3,9 @@
 import shutil
 from pathlib import Path
 
+from hearthd import extras
 from hearthd.errors import HearthError
-from hearthd.models import names, voice_extra
+from hearthd.models import names
 from hearthd.models.bundle import write_bundle
 from hearthd.models.convert.checkpoint import read_json
 from hearthd.models.convert.importer import blaming
@@ -30,7 +31,7 @@ def convert(
     path: Path, store: Path, name: str, origin: str, inputs_version: object, progress: ProgressCallback
 ) -> Path:
     kind = kind_at(path) or ""
-    voice_extra.require(kind)
+    extras.require_for(kind)
     if kind == "speech":
         name = path.stem
     scratch = store / "import.parts"

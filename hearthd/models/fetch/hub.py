@@ -10,8 +10,9 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from hearthd import extras
 from hearthd.errors import HearthError
-from hearthd.models import names, voice_extra
+from hearthd.models import names
 from hearthd.models.convert import checkpoint, importer, speech
 from hearthd.models.fetch import downloads, resume
 from hearthd.models.files import ProgressCallback, in_words, need_disk
@@ -63,7 +64,7 @@ def _fetch_speech_model(source: Remote, repository: "_Repository") -> Path | Non
     listing = list(repository.sizes)
     folder = repository.folder
     if voice := names.choose_voice(listing, source.tag or source.inside, source.repo):
-        voice_extra.require("speech")
+        extras.require_for("speech")
         repository.download([voice, f"{voice}.json"])
         return folder / voice
     if "config.json" not in listing or names.models_among(listing):
@@ -71,7 +72,7 @@ def _fetch_speech_model(source: Remote, repository: "_Repository") -> Path | Non
     repository.download(["config.json"])
     if not speech.kind_at(folder):
         return None
-    voice_extra.require("transcription")
+    extras.require_for("transcription")
     if names.is_ready_whisper(listing):
         repository.download(list(filter(names.WHISPER_FILES.fullmatch, listing)))
     else:

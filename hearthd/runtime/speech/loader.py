@@ -5,9 +5,8 @@ from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any, Protocol
 
-from hearthd import machine
+from hearthd import extras, machine
 from hearthd.errors import HearthError
-from hearthd.models import voice_extra
 from hearthd.models.bundle import read_bundle
 from hearthd.models.files import in_words
 from hearthd.models.header import read_metadata
@@ -78,7 +77,7 @@ class SpeechLoader:
     def __init__(self, message: Load | Inspect, send: Callable[[object], None]) -> None:
         file = message.spec.file
         limits = message.limits
-        voice_extra.require(file.kind)
+        extras.require_for(file.kind)
         metadata = read_metadata(file.path)
         self._engine, multiple, fixed = _ENGINES[metadata["general.architecture"]]
         needs = int(multiple * file.size) + fixed

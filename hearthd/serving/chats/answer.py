@@ -60,12 +60,25 @@ class Answer:
         self._abandoned = asyncio.Event()
         self.message = new[-1]  # Its state is "writing" until its last save has been tried.
         self.waiting = Waiting()
+        self._parts: tuple[int, int] | None = None
         self.unsaved = ""  # Why the finished answer is not on the disk yet.
         # Each task waits for the one before: store the question, write the answer, and save its final state.
         self.question_stored = asyncio.create_task(asyncio.to_thread(storage.store.add, storage.chat, new))
         self._running = asyncio.create_task(self._run())
         self._final_save = asyncio.create_task(self._save_when_ended())
         storage.work.hold_until(self._running)
+
+    @property
+    def reading(self) -> dict[str, int]:
+        """How far the work on its documents is, before its prompt can be made."""
+        scans = None if self._generation else self._prompts.pages_read(self._storage.work.caller)
+        if self._parts:
+            return dict(zip(("parts_done", "parts_total"), self._parts, strict=True))
+        return dict(zip(("scans_done", "scans_total"), scans, strict=True)) if scans else {}
+
+    def _on_part(self, done: int, total: int) -> None:
+        self._parts = (done, total)
+        self._audience.grew(self._chat)
 
     async def stop(self) -> None:
         """Returns when the model has been told to stop."""
@@ -149,8 +162,14 @@ class Answer:
         thinking = thinking_for(self._model, think=message.think, spoken=message.spoken)
         is_new = not (message.content or message.reasoning)  # One that is carried on keeps its sources.
         request = await self._prompts.request_for(
-            storage, self._model, path, thinking=thinking, to_source=message if is_new else None
+            storage,
+            self._model,
+            path,
+            thinking=thinking,
+            to_source=message if is_new else None,
+            on_part=self._on_part,
         )
+        self._parts = None
         earlier_tokens = message.tokens
         if message.search:
             self._audience.changed(self._chat)

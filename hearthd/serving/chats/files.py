@@ -11,7 +11,7 @@ from hearthd.hosting.model import Model
 from hearthd.protocol.attachments import MOST_ATTACHMENTS, PLACEHOLDER, Attachment, Document
 from hearthd.protocol.messages import Tokenize
 from hearthd.protocol.requests import GenerationRequest, Message
-from hearthd.serving.attachments import unread_parts, with_documents_read
+from hearthd.serving.attachments import needs_text, ocr_advice, shown_scans, unread_parts, with_documents_read
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.serving.documents import DocumentReader
 from hearthd.store.chat_parts import File, StoredMessage
@@ -27,8 +27,8 @@ class ChatFiles:
     parts: dict[str, list[str | Attachment]] = field(default_factory=dict)  # By their question's id.
     to_search: dict[str, tuple[str, Document]] = field(default_factory=dict)  # By id. The newest is last.
     whole_tokens: int = 0  # The tokens of the last question's documents that go whole.
-    # A document of the last question was left to a search only because it is slow to read.
-    would_fit: bool = False
+    newest: list[str] = field(default_factory=list)  # The ids of the last documents that were attached.
+    unread: list[str] = field(default_factory=list)  # A sentence on each of the last question's files.
 
 
 async def files_of(
@@ -51,13 +51,17 @@ async def files_of(
         must_be_quick = model.info.plan.uses_cpu and turn.id not in wanted_whole
         room_in_turn = min(most_tokens, _QUICK_TOKENS) if must_be_quick else most_tokens
         parts = files.parts.setdefault(turn.id, [])
+        files.newest = files.newest or [file.id for file in turn.files if not file.picture]
         for file in turn.files:
             # Compared by identity, since an equal file may be in an older turn too.
             if not any(file is kept_file for kept_file in kept):
                 parts.append(f"[An earlier attachment, {file.name}, is left out.]")
                 continue
             attachment = await _attachment(reader, storage, model, file)
-            document = attachment.document
+            unread = unread_parts(attachment, model)
+            if unread and is_last_question:
+                files.unread.append(f"Not read in {file.name}: {'; '.join(unread)}.")
+            document = None if file.picture else attachment.document
             tokens = await _tokens(storage, model, document, most_tokens) if document else 0
             goes_whole = tokens <= room_in_turn
             if goes_whole:
@@ -67,9 +71,10 @@ async def files_of(
                 if is_last_question:
                     files.whole_tokens += tokens
             else:
-                parts.append(f"[File: {file.name}. It is long, so only passages are shown.]")
-                if is_last_question and must_be_quick and tokens <= most_tokens:
-                    files.would_fit = True
+                lacking = f" Not read: {'; '.join(unread)}." if unread else ""
+                parts.append(
+                    f"[File: {file.name}. It is long, so only the sources below are shown.{lacking}]"
+                )
             # A document that went whole is searched too, once its turn may be trimmed away.
             may_be_trimmed = room_in_chat < 0 or index < dropped_turns
             if document and tokens and (not goes_whole or may_be_trimmed):
@@ -84,21 +89,34 @@ async def check(reader: DocumentReader, storage: ChatStorage, model: Model, file
         await reader.check_picture(storage.work, attachment)
     question = Message("user", PLACEHOLDER, attachments=(attachment,))
     await with_documents_read(reader, storage.work, model, GenerationRequest((question,)))
-    return unread_parts(attachment.document, model) if attachment.document else []
+    unread = unread_parts(attachment, model)
+    needs_ocr = attachment.document and attachment.document.unrecognized
+    if unread and needs_ocr and storage.work.caller.key.admin:
+        unread[-1] += f". {ocr_advice().rstrip('.')}"
+    return unread
 
 
 async def _attachment(reader: DocumentReader, storage: ChatStorage, model: Model, file: File) -> Attachment:
     store = storage.store
     chat = storage.chat
-    document = None if file.picture else await asyncio.to_thread(store.document, chat, file.id)
-    needs_data = not document or (document.scans and model.sees)
+    name = "" if file.picture else file.name
+    if file.picture and not needs_text(file.size, model):
+        return Attachment(await asyncio.to_thread(store.file_data, chat, file.id), True)
+    document = await asyncio.to_thread(store.document, chat, file.id)
+    needs_data = not document or file.picture or shown_scans(document, model)
     data = await asyncio.to_thread(store.file_data, chat, file.id) if needs_data else b""
-    if not (file.picture or document):
-        document = await reader.read(storage.work, data, file.name, remember=False)
-        if not document.problem:
-            with suppress(HearthError):  # On a full disk it is read again next time.
+    if not document:
+        try:
+            document = await reader.read(storage.work, data, name, remember=False)
+        except HearthError:
+            if not (file.picture and model.sees):
+                raise
+            return Attachment(data, True, document=Document())  # The picture itself will do.
+        # One with scans that OCR has not seen is read again next time, when the extra may be there.
+        if not (document.problem or document.unrecognized):
+            with suppress(HearthError):  # So too on a full disk.
                 await asyncio.to_thread(store.keep_document, chat, file.id, document)
-    return Attachment(data, file.picture, "" if file.picture else file.name, document=document)
+    return Attachment(data, file.picture, name, document=document)
 
 
 async def _tokens(storage: ChatStorage, model: Model, document: Document, most: int) -> int:

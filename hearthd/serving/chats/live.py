@@ -49,7 +49,7 @@ def _as_json(chat: Chat, answer: Answer | None) -> dict[str, Any]:
 
 def _status_of(answer: Answer) -> dict[str, Any]:
     figures = answer.message.model_dump(include={"tokens", "used", "context", "dropped"})
-    return asdict(answer.waiting) | figures
+    return asdict(answer.waiting) | answer.reading | figures
 
 
 async def _wait_for_change(watcher: _Watcher) -> None:

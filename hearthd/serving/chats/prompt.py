@@ -1,7 +1,7 @@
 """Turns a draft into messages, and a branch of a stored chat into a request to the model."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -14,10 +14,12 @@ from hearthd.protocol.requests import GenerationRequest, Message, Sampling, mess
 from hearthd.serving.caller import Caller
 from hearthd.serving.chats.files import ChatFiles, files_of
 from hearthd.serving.chats.notes import SPOKEN, Notes, name_note
+from hearthd.serving.chats.parts import PartReader
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.serving.documents import DocumentReader
+from hearthd.serving.generator import Generator
+from hearthd.serving.questions import is_about_the_whole
 from hearthd.serving.sources import SourceFinder, as_prompt
-from hearthd.serving.work import Work
 from hearthd.store.chat_parts import Id, Search, StoredMessage
 from hearthd.store.people import PeopleStore, Person, Preferences
 
@@ -99,7 +101,10 @@ def thinking_for(model: Model, *, think: bool | None, spoken: bool) -> bool | No
 
 
 class ChatPrompts:
-    def __init__(self, people: PeopleStore, documents: DocumentReader, sources: SourceFinder) -> None:
+    def __init__(
+        self, people: PeopleStore, documents: DocumentReader, sources: SourceFinder, generator: Generator
+    ) -> None:
+        self._generator = generator
         self._people = people
         self._documents = documents
         self._sources = sources
@@ -112,17 +117,25 @@ class ChatPrompts:
         *,
         thinking: bool | None,
         to_source: StoredMessage | None = None,
+        on_part: Callable[[int, int], None] = lambda done, total: None,
     ) -> GenerationRequest:
         """`path` ends with a question, or with its answer.
 
         `to_source` is that answer, if it needs sources. They are searched for, and put in its `search`.
+        `on_part` is told how far a document is that has to be read in parts.
         """
         work = storage.work
         turns = _usable(path, model)
+        question = next(message for message in reversed(path) if message.role == "user")
+        has_documents = any(not file.picture for turn in turns for file in turn.files)
+        if to_source and has_documents and is_about_the_whole(question.content):
+            to_source.search = (to_source.search or Search()).model_copy(update={"whole": True})
         wanted_whole = {message.parent or "" for message in path if message.search and message.search.whole}
         files = await files_of(self._documents, storage, model, turns, wanted_whole)
         if to_source:
-            to_source.search = await self._search(work, model, turns, files, to_source.search or Search())
+            to_source.search = await self._search(
+                storage, model, turns, files, to_source.search or Search(), on_part
+            )
 
         notes = Notes(work.caller, path)
         messages = await asyncio.to_thread(_conversation, path, turns, files, notes)
@@ -147,15 +160,42 @@ class ChatPrompts:
             message = "You cannot search the web here. Switch that off, and send it again."
             raise HearthError(message, status=403, code="web_search_not_allowed", param="web")
 
+    def pages_read(self, caller: Caller) -> tuple[int, int] | None:
+        return self._documents.pages_read(caller.person.id)
+
     async def _search(
-        self, work: Work, model: Model, turns: Sequence[StoredMessage], files: ChatFiles, asked: Search
+        self,
+        storage: ChatStorage,
+        model: Model,
+        turns: Sequence[StoredMessage],
+        files: ChatFiles,
+        asked: Search,
+        on_part: Callable[[int, int], None],
     ) -> Search | None:
         questions = [turn.content for turn in turns if turn.role == "user"]
-        search = await self._sources.find(work, model, questions, asked, files.to_search, files.whole_tokens)
-        if not search:
-            return asked if asked.whole else None
-        search.excerpted = [name for name, _ in files.to_search.values()]
-        search.would_fit = files.would_fit
+        in_parts = {file: found for file, found in files.to_search.items() if file in files.newest}
+        to_search = {} if asked.whole else files.to_search
+        was_online = any(turn.search and turn.search.web for turn in turns[-2:-1])
+        search = await self._sources.find(
+            storage.work,
+            model,
+            questions,
+            asked,
+            to_search,
+            files.whole_tokens,
+            follows_web_search=was_online,
+        )
+        if search:
+            search.excerpted = [name for name, _ in to_search.values()]
+            search.would_fit = bool(to_search and in_parts)
+        if asked.whole and in_parts:
+            reader = PartReader(self._generator, storage, model, questions[-1])
+            search = search or asked.model_copy(update={"done": True})
+            search.sources = await reader.notes_on(in_parts, files.whole_tokens, on_part) + search.sources
+            search.read_in_parts = [name for name, _ in in_parts.values()]
+        search = search or (asked if asked.whole or files.unread else None)
+        if search:
+            search.unread = files.unread
         return search
 
 

@@ -13,9 +13,8 @@ from tempfile import SpooledTemporaryFile
 from types import MappingProxyType
 from typing import IO, Any
 
-from hearthd import limits
+from hearthd import extras, limits
 from hearthd.errors import HearthError, disk_full
-from hearthd.models import voice_extra
 from hearthd.protocol.speech import HEARING_RATE, SAMPLE_BYTES, SPEAKING_RATE
 
 BYTES_A_SECOND = HEARING_RATE * SAMPLE_BYTES
@@ -156,7 +155,7 @@ async def _ffmpeg(kind: str, options: str, **streams: Any) -> AsyncIterator[asyn
     try:
         process = await asyncio.create_subprocess_exec(*command, **streams)
     except FileNotFoundError:
-        voice_extra.require(kind)
+        extras.require_for(kind)
         raise
     try:
         yield process
