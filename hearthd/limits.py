@@ -26,6 +26,7 @@ KEYS_A_PERSON = 20  # Of those that they add themselves.
 PICTURE_PIXELS = 64_000_000
 DOCUMENT_PAGES = 1_000
 DOCUMENT_CHARACTERS = 2_000_000
+SPREADSHEET_CELLS = 250_000  # With a value. Each takes over a kilobyte while it is read.
 ALL_DOCUMENTS_CHARACTERS = 4_000_000  # In one request.
 UNPACKED_BYTES = 256 << 20  # Of a format that is an archive.
 LIBRARY_FILE_BYTES = 100 << 20  # In a folder. An upload is an attachment's size.

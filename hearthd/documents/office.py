@@ -1,70 +1,108 @@
-"""Word, Excel, PowerPoint, OpenDocument, RTF and EPUB files as Markdown. For the decoder's process."""
+"""Word, Excel, PowerPoint, OpenDocument, RTF and EPUB files. For the decoder's process.
 
-import io
+anydoc reads a file's body. Each format's module first writes into the body what anydoc would pass over
+there, such as ticks and comments, and gathers what lies outside it.
+"""
+
 import re
-import zipfile
-from functools import partial
+from collections.abc import Iterator
 
 import anydoc
 
 from hearthd import limits
-from hearthd.documents.common import LOCKED, LOWERED, RAISED, SCRIPT
+from hearthd.documents.common import LOCKED, OLE_START, SWELLS, Extras, sections
+from hearthd.documents.inner_pictures import pages_beside, take_pasted
+from hearthd.documents.office_spans import with_spans_repeated
 from hearthd.errors import HearthError
+from hearthd.protocol.attachments import Page
 
-_SWELLS = "swells to too much when it is unpacked. Send a part of it"
-# A run of raised or lowered digits: in Word and Excel, in PowerPoint, and in an EPUB.
-_TO_WORD_TEXT = r'"\s*/>(?:<(?!/?(?:w:)?[rt][ >])[^>]*>)*<(?:w:)?t(?: [^>]*)?>'
-_SCRIPT_STARTS = (
-    r'vertAlign (?:w:)?val="(?P<way>su[pb])\w+' + _TO_WORD_TEXT,
-    r'w:position w:val="(?P<way>-?)[1-9]\d*' + _TO_WORD_TEXT,
-    r' baseline="(?P<way>-?)[1-9]\d*"[^>]*>(?:<(?!/?a:[rt]>)[^>]*>)*<a:t>',
-    r"<(?P<way>su[pb])(?: [^>]*)?>",
-)
-# OpenDocument names a style, which says elsewhere that it is raised or lowered.
-_SCRIPT_STYLE = re.compile(
-    r'<style:style style:name="([^"]+)"[^>]*><style:text-properties [^>]*text-position="(sub|-|super|[1-9])'
-)
+_UNSUPPORTED = "is an archive, or in a format that hearthd cannot read. Save it as a PDF"
+_SPAN = re.compile(rb"vMerge|mergeCell|row[sS]pan|rows-spanned")
 
 
-def to_markdown(data: bytes) -> str:
+def pages_of(data: bytes) -> Iterator[Page]:
+    extras = Extras()
     try:
-        text = anydoc.to_markdown_bytes(_with_scripts_spelt(data) if data.startswith(b"PK") else data)
+        if data.startswith(b"PK"):
+            body = _read_zipped(data, extras)
+        elif data.startswith(OLE_START):
+            body = _read_binary(data, extras)
+        else:
+            from hearthd.documents import office_rtf
+
+            body = _convert(office_rtf.prepare(data, extras), extras)
     except anydoc.EncryptedError:
         raise HearthError(LOCKED) from None
-    except anydoc.ResourceLimitError:
-        raise HearthError(_SWELLS) from None
+    except anydoc.ResourceLimitError as error:
+        if error.limit in ("max_xml_nodes", "max_grid_slots"):
+            raise HearthError("has too many cells or paragraphs. Send a part of it") from None
+        raise HearthError(SWELLS) from None
     except anydoc.UnsupportedError:
-        raise HearthError(
-            "is an archive, or in a format that hearthd cannot read. Save it as a PDF"
-        ) from None
-    return re.sub(r'<a id="[^"]*"></a>\n*', "", text).strip()
+        raise HearthError(_UNSUPPORTED) from None
+    yield from sections(body)
+    yield from pages_beside(body, extras)
 
 
-def _with_scripts_spelt(data: bytes) -> bytes:
-    """anydoc drops raised and lowered formatting, which would make 3² into 32. Unicode can spell both."""
+def _read_zipped(data: bytes, extras: Extras) -> str:
+    from hearthd.documents import office_excel, office_open_document, office_slides, office_word
+    from hearthd.documents.office_package import Package
+    from hearthd.documents.office_text import add_missing
 
-    def spelt(run: re.Match[str], styles: dict[str, str] | None = None) -> str:
-        way = styles.get(run["way"]) if styles else run["way"]
-        if way is None:
-            return run[0]
-        digits = run["digits"].translate(LOWERED if way in ("sub", "-") else RAISED)
-        return run[0].removesuffix(run["digits"]) + digits
+    package = Package(data)
+    match anydoc.format_from_bytes(data):
+        case "docx":
+            expected = office_word.prepare(package, extras)
+        case "pptx":
+            expected = office_slides.prepare(package, extras)
+        case "xlsx":
+            expected = office_excel.prepare(package, extras)
+        case "odt" | "ods" | "odp":
+            expected = office_open_document.prepare(package, extras)
+        case "epub":
+            from hearthd.documents import office_epub
 
-    copy = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(copy, "w") as new:
-        if sum(part.file_size for part in old.infolist()) > limits.UNPACKED_BYTES:
-            raise HearthError(_SWELLS)
-        for part in old.infolist():
-            if part.flag_bits & 1:  # The part is encrypted.
-                raise HearthError(LOCKED)
-            content = old.read(part)
-            if part.filename.endswith(("xml", "html", "htm")):
-                text = content.decode(errors="surrogateescape")
-                for start in _SCRIPT_STARTS:
-                    text = re.sub(f"{start}(?P<digits>{SCRIPT})(?= ?<)", spelt, text)
-                if styles := dict(_SCRIPT_STYLE.findall(text)):
-                    span = f'<text:span text:style-name="(?P<way>[^"]+)">(?P<digits>{SCRIPT})(?= ?<)'
-                    text = re.sub(span, partial(spelt, styles=styles), text)
-                content = text.encode(errors="surrogateescape")
-            new.writestr(part.filename, content)
-    return copy.getvalue()
+            expected = office_epub.prepare(package, extras)
+        case _:
+            expected = []
+    # Repeating spans parses the file again, which doubles the memory that a large sheet takes.
+    has_spans = any(
+        name.endswith("workbook.bin") or _SPAN.search(part) for name, part in package.parts.items()
+    )
+    prepared = package.zipped()
+    body = anydoc.to_markdown_bytes(prepared)
+    if has_spans and "|  |" in body:
+        body = with_spans_repeated(body, anydoc.to_document(prepared))
+    body = _tidied(body, extras)
+    add_missing(expected, body, extras)
+    return body
+
+
+def _read_binary(data: bytes, extras: Extras) -> str:
+    from hearthd.documents import office_binary, office_doc
+
+    streams = office_binary.Streams(data)
+    if streams.read("EncryptedPackage"):
+        raise HearthError(LOCKED)
+    body = _convert(data, extras)
+    if streams.read("WordDocument"):
+        return office_doc.complete(body, streams, extras, lambda marked: _convert(marked, Extras()))
+    office_binary.gather(streams, extras)
+    return body
+
+
+def _convert(data: bytes, extras: Extras) -> str:
+    """For a format that is not zipped, whose pictures only anydoc can find."""
+    markdown = anydoc.to_markdown_bytes(data)
+    if len(markdown) > limits.DOCUMENT_CHARACTERS:
+        return markdown  # It will be refused for its length.
+    document = anydoc.to_document(data)
+    for asset in document.assets:
+        if asset.media_type.startswith("image/"):
+            extras.pictures.append(asset.data)
+        else:
+            extras.unread["embedded file"] += 1
+    return _tidied(with_spans_repeated(markdown, document), extras)
+
+
+def _tidied(markdown: str, extras: Extras) -> str:
+    return take_pasted(re.sub(r'<a id="[^"]*"></a>\n*', "", markdown), extras).strip()

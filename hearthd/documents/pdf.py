@@ -1,15 +1,16 @@
-"""What a PDF's pages hold: text, scans, and the answers on a form. For the decoder's process."""
+"""What a PDF's pages hold: text, scans, and what cannot be given. For the decoder's process."""
 
-import ctypes
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pypdfium2  # type: ignore[import-untyped]
 from pypdfium2 import raw
 
-from hearthd.documents.common import LOCKED, page_numbers
+from hearthd.documents.common import LOCKED, counted, one_line, page_numbers
+from hearthd.documents.pdf_annotations import annotations_of
+from hearthd.documents.pdf_geometry import bounds_on_page, turn_upright
 from hearthd.documents.pdf_text import text_of
 from hearthd.errors import HearthError
 from hearthd.protocol.attachments import Page
@@ -18,16 +19,30 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _STAMP_CHARACTERS = 200  # A scan may have this much text: a scanner's name, a fax's header.
+_MARGIN = 0.12  # Of the page's height. Stamps of any length go there.
+_LOGO_SHARE = 0.03  # Of the page's area.
+_LISTED_PAGES = 5
 
 
 def pages_of(data: bytes) -> Iterator[Page]:
     document = _open(data)
+    pages = []
+    unread: dict[str, list[int]] = {}  # The pages that have each kind.
     for number in page_numbers(len(document)):
-        page = document[number - 1]
-        text = "\n".join(filter(None, [text_of(page.get_textpage()), *_filled_in(page, document.formenv)]))
-        has_little_text = len(" ".join(text.split())) <= _STAMP_CHARACTERS
-        yield Page(text, number, scan=has_little_text and _is_scan(page, text))
-        page.close()
+        page, kinds = _read(document, number)
+        pages.append(page)
+        for kind in dict.fromkeys(kinds):
+            unread.setdefault(kind, []).append(number)
+    # Pages with the same kind share one phrase, so that a long file's list stays short.
+    for page in pages:
+        phrases = [
+            f"{kind} on {_listed(numbers)}" for kind, numbers in unread.items() if page.number in numbers
+        ]
+        yield replace(page, unread="; ".join(phrases))
+    if document.count_attachments():
+        yield Page("", unread=counted(document.count_attachments(), "attached file"))
+    if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
+        yield Page("", unread="an XFA form, which only Adobe's programs show")
 
 
 def render(data: bytes, number: int, pixels: int) -> "Image":
@@ -48,46 +63,51 @@ def _open(data: bytes) -> Any:
     return document
 
 
-def _filled_in(page: Any, form: Any) -> Iterator[str]:
-    """The values of the page's form fields, and text that was typed onto the page."""
-    for index in range(raw.FPDFPage_GetAnnotCount(page)):
-        note = raw.FPDFPage_GetAnnot(page, index)
-        kind = raw.FPDFAnnot_GetSubtype(note)
-        note_value = partial(raw.FPDFAnnot_GetStringValue, note)
-        if kind == raw.FPDF_ANNOT_FREETEXT:
-            yield _string(note_value, b"Contents")
-        elif kind == raw.FPDF_ANNOT_WIDGET and _string(note_value, b"AS") != "Off":
-            if form:
-                value = _string(raw.FPDFAnnot_GetFormFieldValue, form, note)
-                label = _string(raw.FPDFAnnot_GetFormFieldAlternateName, form, note)
-                name = _string(raw.FPDFAnnot_GetFormFieldName, form, note)
-            else:  # Without a form, only a field that is its own widget can be read.
-                value = _string(note_value, b"V")
-                label = _string(note_value, b"TU")
-                name = _string(note_value, b"T")
-            yield f"{label or name}: {value}" if value else ""
-        raw.FPDFPage_CloseAnnot(note)
+def _read(document: Any, number: int) -> tuple[Page, list[str]]:
+    """The page, and the kinds of thing on it that are not in its text."""
+    page = document[number - 1]
+    textpage = turn_upright(page)
+    annotations = annotations_of(page, textpage, document.formenv)
+    found = text_of(page, textpage, annotations.answers)
+    text = "\n".join(filter(None, [found.text, *annotations.comments]))
+    pictures = [bounds_on_page(picture) for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE])]
+    areas = [(right - left) * (top - bottom) for left, bottom, right, top in pictures]
+    covered = sum(areas) / math.prod(page.get_size())
+    is_scan = found.undecoded > len(found.text) / 4 or _is_scan(page, textpage, pictures, covered)
+    unread = annotations.unread
+    if found.undecoded and not is_scan:
+        unread.append("words in an undecodable font")
+    if covered > _LOGO_SHARE and not is_scan and not _has_text_layer(page):
+        unread.append("pictures")
+    page.close()
+    return Page(text, number, scan=is_scan), unread
 
 
-def _string(getter: Callable[..., int], *arguments: object) -> str:
-    size = getter(*arguments, None, 0)
-    buffer = (ctypes.c_ushort * (size // 2))()
-    getter(*arguments, buffer, size)
-    return bytes(buffer).decode("utf-16-le", "replace").rstrip("\0")
-
-
-def _is_scan(page: Any, text: str) -> bool:
+def _is_scan(page: Any, textpage: Any, pictures: list[Any], covered: float) -> bool:
     """With no text, anything that is drawn counts, such as letters that were made into outlines."""
-    if not text:
+    printed = one_line(textpage.get_text_range())
+    if not printed:
         return any(True for _ in page.get_objects())
-    boxes = map(_bounds_on_page, page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
-    covered = sum((right - left) * (top - bottom) for left, bottom, right, top in boxes)
-    return bool(covered > math.prod(page.get_size()) / 3)
+    if len(printed) <= _STAMP_CHARACTERS:
+        return covered > 1 / 3
+    if covered <= 0.6:
+        return False
+    lefts, bottoms, rights, tops = zip(*pictures, strict=True)
+    _, page_bottom, _, page_top = page.get_bbox()
+    margin = _MARGIN * (page_top - page_bottom)
+    bottom = max(min(bottoms), page_bottom + margin)
+    top = min(max(tops), page_top - margin)
+    over_pictures = textpage.get_text_bounded(min(lefts), bottom, max(rights), top)
+    return len(one_line(over_pictures)) <= _STAMP_CHARACTERS
 
 
-def _bounds_on_page(drawn: Any) -> Any:
-    """A scan that was fitted to the paper lies in a form, which has coordinates of its own."""
-    bounds = drawn.get_bounds()
-    while drawn := drawn.container:
-        bounds = drawn.get_matrix().on_rect(*bounds)
-    return bounds
+def _has_text_layer(page: Any) -> bool:
+    """A scanner that recognizes a picture's words lays them over it, unseen."""
+    modes = map(raw.FPDFTextObj_GetTextRenderMode, page.get_objects([raw.FPDF_PAGEOBJ_TEXT]))
+    return raw.FPDF_TEXTRENDERMODE_INVISIBLE in modes
+
+
+def _listed(numbers: list[int]) -> str:
+    if len(numbers) > _LISTED_PAGES:
+        return f"{len(numbers)} pages"
+    return ("page " if len(numbers) == 1 else "pages ") + ", ".join(map(str, numbers))

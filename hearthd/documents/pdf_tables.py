@@ -75,7 +75,7 @@ def _table_at(lines: list[list[Box]], start: int) -> tuple[int, list[_Column]]:
     """The table's end and its columns. It goes on until a line is far below, or would join two columns."""
     columns: list[_Column] = []
     table = (start + 1, columns)
-    if len(lines[start]) <= 1:
+    if len(lines[start]) <= 1 or _is_prose_above(lines[start], lines[start + 1 : start + 2]):
         return table
     bottom = lines[start][0].bottom
     for number in range(start, len(lines)):
@@ -92,6 +92,13 @@ def _table_at(lines: list[list[Box]], start: int) -> tuple[int, list[_Column]]:
         if len(lines[number]) > 1 or number not in columns[0].cells:  # Otherwise it may be prose again.
             table = (number + 1, columns)
     return table
+
+
+def _is_prose_above(line: list[Box], following: list[list[Box]]) -> bool:
+    """Words that were drawn apart look like cells. But they lie close, and over none of the next line's."""
+    below = [cell for row in following for cell in row]
+    aligned = sum(any(cell.gap_to(other) < 0 for other in below) for cell in line)
+    return not any(cell.apart for cell in line) and 2 * aligned < len(line)
 
 
 def _with_line(columns: list[_Column], number: int, line: list[Box]) -> list[_Column]:

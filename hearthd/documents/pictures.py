@@ -2,6 +2,7 @@
 
 import io
 import math
+import zlib
 from contextlib import suppress
 
 from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
@@ -13,6 +14,9 @@ from hearthd.errors import HearthError
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
 _ASPECT = 50  # Encoders refuse a sliver, or round its short side to nothing.
 _PALE = 200  # Of 255. Anything lighter is hard to see on white.
+_JPEG_START = b"\xff\xd8\xff"
+_JPEG_SCAN = b"\xff\xda"
+_JPEG_END = b"\xff\xd9"
 
 
 def open_picture(data: bytes, page: int, most_pixels: int) -> Image.Image:
@@ -21,6 +25,8 @@ def open_picture(data: bytes, page: int, most_pixels: int) -> Image.Image:
 
         return pdf.render(data, page, most_pixels)
     Image.MAX_IMAGE_PIXELS = None  # The limit in `scaled` is lower, and has a better message.
+    if data.startswith(_JPEG_START) and data.rfind(_JPEG_END) < data.rfind(_JPEG_SCAN):
+        data = _with_end_marker(data)
     is_heif = data[4:8] == b"ftyp"
     if is_heif:
         import pi_heif  # type: ignore[import-untyped]
@@ -58,6 +64,19 @@ def scaled(image: Image.Image, most_pixels: int) -> Image.Image:
     ground = Image.new("RGB", size, "black" if alpha and _is_pale_drawing(image, alpha) else "white")
     ground.paste(image, mask=alpha)
     return ground
+
+
+def _with_end_marker(jpeg: bytes) -> bytes:
+    """Some cameras leave the marker out. But a JPEG that was cut short must not get one, or it turns grey.
+
+    A decoder ignores filler after a whole picture, and draws it into one that was cut short.
+    """
+    checksums = set()
+    for filler in (b"", bytes(range(1, 255)) * 4):
+        image = Image.open(io.BytesIO(jpeg + filler + _JPEG_END), formats=["JPEG"])
+        image.draft("RGB", (1000, 1000))
+        checksums.add(zlib.crc32(image.tobytes()))
+    return jpeg + _JPEG_END if len(checksums) == 1 else jpeg
 
 
 def _times(scale: float, size: tuple[int, int]) -> tuple[int, int]:
