@@ -11,7 +11,8 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from hearthd.documents import index
 from hearthd.documents.passages import PASSAGE_BYTES
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _PASSAGES = 100_000
 
 
@@ -99,6 +101,49 @@ def retrieval(home: Household, articles: list[list[str]], questions: list[Questi
             _plain(q.answer) in _plain(a.get("content", "")) for q, a in zip(sample, answers, strict=True)
         ]
         print(f"Right answers {label} sources: {sum(right)} of {asked}", flush=True)
+
+
+def _sources(home: Household, library: str, question: str) -> list[str]:
+    """What the model is given, after every cut-off. The answer is stopped as soon as that is known."""
+    chat = secrets.token_hex(8)
+    body = {"id": chat, "question": secrets.token_hex(8), "content": question, "libraries": [library]}
+    home.post(f"/chats/{chat}/answers", body)
+    while not (search := home.get(f"/chats/{chat}")["messages"][-1]["search"]).get("done"):
+        time.sleep(0.005)
+    home.post(f"/chats/{chat}/stop", {})
+    return [source["text"] for source in search.get("sources", ())]
+
+
+def given(home: Household, articles: list[list[str]], questions: list[Question], _: int) -> None:
+    """By words alone, with a file for each article."""
+    library = add_library(home, "xquad", ["\n\n".join(article) for article in articles])
+    wait_for_index(home, library, vectors=False)
+    hits = [any(map(asked.is_answered_by, _sources(home, library, asked.text))) for asked in questions]
+    print(f"The answer is in the prompt for {statistics.mean(hits):.1%} of {len(hits)} questions")
+
+
+def reworded(home: Household, *_: object) -> None:
+    """Questions that share few words with their notes, and questions that no note bears on."""
+    sets = tomllib.loads(Path(__file__).with_name("reworded.toml").read_text())
+    libraries = {name: add_library(home, name, [note for note, _ in sets[name]["notes"]]) for name in sets}
+    for embedder, names in ((EMBEDDER, ("tuning", "english")), (MULTILINGUAL_EMBEDDER, tuple(sets))):
+        home.command("model", "add", embedder)
+        home.command("model", "default", embedder)
+        time.sleep(5)  # Until the former embedder's vectors have gone.
+        for name in names:
+            library = libraries[name]
+            wait_for_index(home, library, vectors=True)
+            ranked_first = [
+                (note, question)
+                for note, question in sets[name]["notes"]
+                if search(home, library, Question(question, "", 0, ""))[0]["content"][0]["text"] == note
+            ]
+            hits = sum(note in _sources(home, library, question) for note, question in ranked_first)
+            unrelated = [bool(_sources(home, library, question)) for question in sets[name]["unrelated"]]
+            print(
+                f"{embedder}, {name}: {hits} given of {len(ranked_first)} ranked first; "
+                f"{sum(unrelated)} of {len(unrelated)} unrelated questions got a source"
+            )
 
 
 def _plain(text: str) -> str:
@@ -189,15 +234,18 @@ def scale(home: Household, articles: list[list[str]], questions: list[Question],
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (retrieval, manual, scale)}
+    measures: list[Callable[[Household, list[list[str]], list[Question], int], None]]
+    measures = [retrieval, given, reworded, manual, scale]
+    parts = {measure.__name__: measure for measure in measures}
     parser = argparse.ArgumentParser("python -m bench.documents", description=__doc__)
     parser.add_argument("xquad", type=Path)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--answers", type=int, default=100, help="how many questions the model answers")
+    parser.add_argument("--model", default=models.LARGE, help="whose tokens the sources are counted in")
     args = parser.parse_args()
     articles, questions = read_xquad(args.xquad)
     say(hardware())
-    model = models.find_file(models.LARGE)
+    model = models.find_file(args.model)
     for name in [args.only] if args.only else parts:
         with (
             tempfile.TemporaryDirectory() as folder,

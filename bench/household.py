@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from bench.servers import Hearthd, peak_resident
 from scripts import native
@@ -28,6 +29,9 @@ class Household:
 
     def close(self) -> None:
         self._server.stop()
+
+    def processes(self) -> list[psutil.Process]:
+        return self._server.tree()
 
     def peak_megabytes(self) -> list[int]:
         """Of each of its processes."""

@@ -26,12 +26,13 @@ _MOST_WORDS = 32
 _POSTINGS = 80_000  # Rare terms are scored first. Those that no longer fit are too common to matter.
 _CANDIDATES = 100  # From the words, and from the vectors.
 _CHUNK_ROWS = 2048  # Vectors are widened to floats a cache's worth at a time.
+_TYPICAL_PASSAGES = 8  # Of fewer, half may well bear on the question.
 _COMMON_WEIGHT = 0.1
 _ABSENT_WEIGHT = 0.5  # A word that no passage has may only be the asker's own word for the thing.
 _WORDS_WEIGHT = 0.5
 # A passage fits its question if it passes either of these. Missing words do not veto a match in meaning.
 _FITTING_WORDS = 0.25
-_FITTING_DEVIATIONS = 2.5
+_FITTING_NEARNESS = 0.22
 
 _Place = tuple[str, int]  # A library, and a passage's number in its index.
 
@@ -54,7 +55,6 @@ class Match:
 class _Evidence:
     words: float = 0.0  # From 0 to about 1.
     nearness: float | None = None  # From 0, for an unrelated text, to 1.
-    deviations: float = 0.0  # How far its vector stands out from those of unrelated texts.
 
     @property
     def score(self) -> float:
@@ -64,7 +64,7 @@ class _Evidence:
 
     @property
     def fits(self) -> bool:
-        return self.words >= _FITTING_WORDS or self.deviations >= _FITTING_DEVIATIONS
+        return self.words >= _FITTING_WORDS or (self.nearness or 0) >= _FITTING_NEARNESS
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,8 @@ def _best(indexes: Mapping[str, Index], paths: Mapping[str, Path], query: Query,
         if not query.vector or embedder != query.embedder:
             continue
         matching = [number for its_library, number in leading if its_library == library]
-        for number, (nearness, deviations) in _by_vector(paths[library], revision, query, matching).items():
-            found[library, number] = _Evidence(by_words[library, number], nearness, deviations)
+        for number, nearness in _by_vector(paths[library], revision, query, matching).items():
+            found[library, number] = _Evidence(by_words[library, number], nearness)
     matches = []
     for library, number in heapq.nlargest(count, found, lambda place: found[place].score):
         evidence = found[library, number]
@@ -178,8 +178,8 @@ def _odds(passages: int, matching: int) -> float:
     return (max(0, passages - matching) + 0.5) / (matching + 0.5)
 
 
-def _by_vector(path: Path, revision: bytes, query: Query, also: list[int]) -> dict[int, tuple[float, float]]:
-    """The nearness and the deviations of the nearest passages, and of those of `also` that have a vector.
+def _by_vector(path: Path, revision: bytes, query: Query, also: list[int]) -> dict[int, float]:
+    """The nearness of the nearest passages, and of those of `also` that have a vector.
 
     Each embedder has a range of its own, so a passage is judged against unrelated texts.
     """
@@ -193,15 +193,15 @@ def _by_vector(path: Path, revision: bytes, query: Query, also: list[int]) -> di
     products = [rows[start : start + _CHUNK_ROWS].astype("f4") @ vector for start in starts]
     cosines = np.concatenate(products) / lengths
     unrelated = np.array([np.frombuffer(base64.b64decode(encoded), "<f4") for encoded in query.unrelated])
-    chance = unrelated @ vector
-    # Most of a library is unrelated too, and it is in the household's own language and style.
-    baseline = max(float(np.median(chance)), float(np.median(np.concatenate([chance, cosines]))))
-    spread = float((unrelated @ unrelated.T)[np.triu_indices(len(unrelated), 1)].std())
+    baseline = float(np.median(unrelated @ vector))
+    if len(cosines) >= _TYPICAL_PASSAGES:
+        # Most of a library is unrelated too, and it is in the household's own language and style.
+        baseline = max(baseline, float(np.median(cosines)))
     nearest = np.argpartition(-cosines, min(_CANDIDATES, len(rows) - 1))[:_CANDIDATES]
     found = {}
     for row in [*nearest, *np.flatnonzero(np.isin(numbers, also))]:
         above = max(0.0, float(cosines[row]) - baseline)
-        found[int(numbers[row])] = (above / (1.001 - baseline), above / spread)
+        found[int(numbers[row])] = above / (1.001 - baseline)
     return found
 
 

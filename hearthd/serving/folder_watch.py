@@ -86,7 +86,7 @@ class FolderWatch:
 
 def _stamp(path: bytes) -> object:
     try:
-        status = os.stat(path)  # noqa: PTH116
+        status = os.stat(path)
     except OSError as error:
         return error.errno
     return status.st_dev, status.st_ino, status.st_ctime_ns

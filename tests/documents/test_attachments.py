@@ -32,8 +32,33 @@ def test_of_a_long_one_each_question_gets_its_passages(home):
         PRESSURE,
         file["id"],
     )
-    summary = ann.ask(chat, "Summarise this.", files=[file["id"]])
-    assert [page for _, page in places(summary)][:2] == [1, 31]
+
+
+def test_a_summary_of_long_files_is_made_from_every_page_of_each(home):
+    ann = Device(home)
+    chat = new_id()
+    files = [ann.attach(chat, name, manual()).json()["id"] for name in ("a.pdf", "b.pdf")]
+    search = ann.ask(chat, "Summarize these documents.", files=files)["search"]
+    assert search["read_in_parts"] == ["a.pdf", "b.pdf"]
+    for name in ("a.pdf", "b.pdf"):
+        notes = [source for source in search["sources"] if source["name"] == name]
+        pages = {page for note in notes for page in range(note["page"], note["last_page"] + 1)}
+        assert pages == set(range(1, 61))
+
+
+def test_reading_in_parts_shows_progress_and_can_be_stopped(start_scripted):
+    server = start_scripted("--ctx", 2048)
+    server.say("Notes. " * 20, delay=0.02)
+    ann = Device(server)
+    chat = new_id()
+    file = ann.attach(chat, "manual.pdf", manual(300)).json()
+    ann.send(chat, "Summarise this.", files=[file["id"]]).raise_for_status()
+    status = next(news["status"] for news in ann.events(chat) if "parts_total" in news.get("status", {}))
+    total = status["parts_total"]
+    assert status["parts_done"] < total > 10
+    ann.call("POST", f"/chats/{chat}/stop").raise_for_status()
+    wait_until(lambda: not ann.get(f"/chats/{chat}")["writing"])
+    assert server.metric("generated_tokens_total") < 140 * total / 2
 
 
 def test_one_that_is_slow_to_read_goes_whole_when_asked(start_scripted):

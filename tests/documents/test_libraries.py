@@ -52,7 +52,10 @@ def test_a_question_is_answered_with_its_page_and_a_follow_up_reuses_the_cache(h
     assert ("Boiler manual.pdf", 41) in places(second)
     assert home.metric("reused_tokens_total") - cached >= first["used"] - first["tokens"] > len(WARRANTY)
     third = ann.ask(chat, "When is the dog's vaccination?", parent=second["id"], libraries=[library["id"]])
-    assert places(third)[0] == ("letters/vet.txt", None)
+    assert places(third) == [("letters/vet.txt", None)]
+    assert not places(
+        ann.ask(chat, "Who wrote War and Peace?", parent=third["id"], libraries=[library["id"]])
+    )
     assert ann.ask(new_id(), "Who painted the Mona Lisa?", libraries=[library["id"]])["search"] == {
         "libraries": [library["id"]],
         "done": True,
@@ -84,6 +87,10 @@ def test_a_folder_that_is_away_loses_nothing_and_one_that_is_emptied_does(home, 
     folder.mkdir()  # What an unmounted disk leaves.
     wait_until(lambda: "mounted" in library_named(ann, library["name"])["problem"])
     assert found(ann, library, BOILER)[0] == ("Boiler manual.pdf", 41)
+    (folder / "stray.txt").write_text("A scanner wrote this into the mount point.")
+    wait_until(lambda: found(ann, library, "scanner"))
+    assert found(ann, library, BOILER)[0] == ("Boiler manual.pdf", 41)
+    (folder / "stray.txt").unlink()
     assert "out of reach" in home.cli("library", "list").stdout
     (tmp_path / "away").replace(folder)
     wait_until(lambda: not library_named(ann, library["name"])["problem"])
@@ -112,7 +119,6 @@ def test_what_is_not_read_is_named_and_links_lead_nowhere(home, tmp_path):
         "link.txt": ["a", "link"],
         "up": ["a", "link"],
         "locked.pdf": ["locked.", "Remove"],
-        "a.jpg": ["a", "picture"],
     }
     assert "'locked.pdf' is locked" in home.cli("library", "list").stdout and str(folder) not in str(library)
     assert not found(ann, library, "zebra")
@@ -158,10 +164,8 @@ def test_uploads_count_as_storage_can_be_shared_and_go_with_their_person(home):
     library = own_library(ann, {"trip.docx": docx("We sail to quetzalbay on Friday.")}, shared=True)
     files, [upload] = f"/libraries/{library['id']}/files", library["uploads"]
     assert ann.get("/me")["storage"]["used"] > upload["size"]
-    refusals = [
-        ann.call("POST", files, params={"name": "a"}, content=data) for data in (b"x" * 30_000, word("hi"))
-    ]
-    assert [each.json()["error"]["code"] for each in refusals] == ["storage_full", "invalid_attachment"]
+    too_large = ann.call("POST", files, params={"name": "a"}, content=b"x" * 30_000)
+    assert too_large.json()["error"]["code"] == "storage_full"
     assert found(bob, library, "quetzalbay") == [("trip.docx", None)]
     assert bob.call("DELETE", f"{files}/{upload['id']}").status_code == 403
     ann.call("PATCH", f"/libraries/{library['id']}", {"shared": False}).raise_for_status()
@@ -172,6 +176,80 @@ def test_uploads_count_as_storage_can_be_shared_and_go_with_their_person(home):
     wait_until(lambda: found(ann, library, "quetzalbay"))
     assert home.cli("person", "remove", ann.person).returncode == 0
     wait_until(lambda: not on_disk(home, b"quetzalbay"))
+
+
+def test_two_uploads_of_one_name_both_stay(home):
+    ann = Device(home)
+    library = own_library(ann, {"scan.pdf": pdf("The plumber's bill.")})
+    files = f"/libraries/{library['id']}/files"
+    ann.call(
+        "POST", files, params={"name": "scan.pdf"}, content=pdf("The school's letter.")
+    ).raise_for_status()
+    indexed(ann, library["name"], 2)
+    assert found(ann, library, "plumber") == [("scan.pdf", 1)]
+    assert found(ann, library, "school") == [("scan (2).pdf", 1)]
+
+
+def test_a_question_gets_its_passage_in_any_script_and_by_a_code(home):
+    ann = Device(home)
+    notes = {
+        "ko.txt": ("월세는 95만 원이고 매달 25일에 냅니다.", "월세가 얼마예요?"),
+        "ru.txt": ("Запасные ключи лежат у соседки.", "Где запасной ключ?"),
+        "zh.txt": ("我们的房租是每月三千元。", "房租是多少？"),
+        "de.txt": ("Die Versicherungen laufen im März ab.", "Wann läuft die Versicherung ab?"),
+        "a.txt": ("Policy HX-48213-B covers the car.", "What is HX48213B?"),
+        "b.txt": ("Policy HX-48213-C covers the house.", "What is HX48213C?"),
+    }
+    library = own_library(ann, {name: text.encode() for name, (text, _) in notes.items()})
+    for name, (_, question) in notes.items():
+        assert places(ann.ask(new_id(), question, libraries=[library["id"]]))[0] == (name, None)
+
+
+def test_every_passage_of_a_table_has_its_column_names(home):
+    ann = Device(home)
+    rows = "".join(f"2026-03-{row % 28 + 1},Shop {row},{row}.50\n" for row in range(400))
+    library = own_library(ann, {"spending.csv": f"Date,Payee,Amount\n{rows}2026-04-01,Zeppelin,9\n".encode()})
+    [source] = ann.ask(new_id(), "Zeppelin?", libraries=[library["id"]])["search"]["sources"]
+    assert "Payee" in source["text"]
+
+
+def test_what_is_closed_off_leaves_and_what_is_moved_is_found_under_its_new_name(home, tmp_path):
+    ann = Device(home)
+    library = follow(home, ann, papers(tmp_path))
+    (tmp_path / "Boiler manual.pdf").rename(tmp_path / "Heating.pdf")
+    wait_until(lambda: found(ann, library, BOILER)[:1] == [("Heating.pdf", 41)])
+    for closed, words in (("Heating.pdf", "warranty"), ("letters", "aquarium")):
+        (tmp_path / closed).chmod(0)
+        wait_until(lambda words=words: not found(ann, library, words))
+        (tmp_path / closed).chmod(0o755)
+        wait_until(lambda words=words: found(ann, library, words))
+
+
+def test_bins_snapshots_conflicts_and_raw_photos_are_skipped(tmp_path):
+    names = ["@Recycle/a.txt", "@Recently-Snapshot/a.txt", "#snapshot/a.txt", "$Recycle.Bin/a.txt"]
+    names += ["a.sync-conflict-2026.txt", "a (conflicted copy).txt", "a.CR3", "a.xmp", "conflict at work.txt"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("Words.")
+    assert list(folders.list_folder(bytes(tmp_path)).files) == [b"conflict at work.txt"]
+
+
+def test_a_killed_indexer_blames_no_file_and_a_question_meanwhile_is_told(start_scripted, tmp_path):
+    server = start_scripted("--ctx", 4096, env=QUICK)
+    server.say("Yes.")
+    ann = Device(server)
+    (folder := tmp_path / "papers").mkdir()
+    data = manual()
+    for number in range(40):
+        (folder / f"{number}.pdf").write_bytes(data)
+    assert server.cli("library", "add", "Many", folder).returncode == 0
+    library = wait_until(lambda: library_named(ann, "Many"))
+    [indexer] = wait_until(lambda: server.children("hearthd.documents.indexer"))
+    indexer.suspend()
+    [problem] = ann.ask(new_id(), BOILER, libraries=[library["id"]])["search"]["problems"]
+    assert "still being read" in problem
+    indexer.kill()
+    assert not indexed(ann, "Many", 40)["problems"]
 
 
 def test_the_openai_client_lists_and_searches(home, tmp_path):
@@ -263,6 +341,8 @@ def test_real_models_search_by_meaning_and_answer(start_server, real_model, embe
     assert server.cli("model", "add", embedding_model).returncode == 0
     wait_until(lambda: library_named(ann, library["name"])["embedded"] == 62)
     assert found(ann, library, meaning)[0] == ("letters/vet.txt", None)
+    ann.call("PATCH", "/me/preferences", {"length": 1})
+    assert places(ann.ask(new_id(), meaning, libraries=[library["id"]])) == [("letters/vet.txt", None)]
 
     def embedder():
         with sqlite3.connect(server.state_dir / f"index/{library['id']}.db") as db:

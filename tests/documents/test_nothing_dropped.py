@@ -117,6 +117,7 @@ def test_a_mails_photos_and_scans_are_handed_on_and_bad_attachments_are_named(re
     assert "90 €" in text_of(document)
     assert [page.inner for page in document.pages if page.scan] == [Scan(photo), Scan(scan, 1)]
     assert document.unread == [
+        "a picture, in 2 places",  # Until OCR has read them.
         "the picture logo.png",
         "the attachment cut.pdf",
         "the locked attachment locked.pdf",

@@ -25,10 +25,8 @@ def test_only_the_question_leaves_and_only_when_allowed(start_scripted, engine):
     answer = ann.ask(chat, "!!g When is high tide?", parent=first["id"], web=True)
     assert answer["search"]["sources"] == [{"name": "Tides", "url": TIDES["url"], "text": TIDES["content"]}]
     [(query, headers)] = engine.asked
-    assert query == {"q": ["g When is high tide?"], "format": ["json"]} and set(headers) == {
-        "Host",
-        "Accept-Encoding",
-    }
+    assert query == {"q": ["g When is high tide?"], "format": ["json"], "safesearch": ["1"]}
+    assert set(headers) == {"Host", "Accept-Encoding"}
     engine.reply = 403, b"", 0
     refused = ann.ask(new_id(), "And low tide?", web=True)
     assert refused["content"] == "Yes." and "search.formats" in refused["search"]["problems"][0]
@@ -43,6 +41,7 @@ def test_only_the_question_leaves_and_only_when_allowed(start_scripted, engine):
         ((200, b" " * 50, 0.05), "too long"),
         ((302, b"", 0), "status 302"),
         ((429, b"", 0), "limiter"),
+        ((200, b'{"results": [], "unresponsive_engines": [["wikipedia", "timeout"]]}', 0), "did not answer"),
         ((200, b"<html>", 0), "as SearXNG does"),
         ((200, b'{"results": [1]}', 0), "as SearXNG does"),
     ],
@@ -51,14 +50,39 @@ def test_an_engine_that_misbehaves_is_named(engine, monkeypatch, reply, cause):
     engine.reply = reply
     monkeypatch.setattr(web, "SECONDS", 0.5 if reply[2] else 30)
     with pytest.raises(HearthError, match=cause):
-        web.search_web(engine.url, "tides")
+        web.search_web(engine.url, "tides", strict=False)
     assert len(engine.asked) == 1
 
 
 @pytest.mark.parametrize("results", [[], [TIDES | {"url": "javascript:alert(1)"}]])
 def test_no_result_is_no_error(engine, results):
     engine.reply = 200, json.dumps({"results": results}).encode(), 0
-    assert web.search_web(engine.url, "tides") == []
+    assert web.search_web(engine.url, "tides", strict=False) == []
+
+
+def test_an_answer_and_an_infobox_come_before_the_results(engine):
+    box = {
+        "infobox": "Tide",
+        "content": "The sea's rise.",
+        "attributes": [{"label": "Period", "value": "12 h"}],
+    }
+    reply = {"results": [TIDES], "answers": [{"answer": "At 14:02"}], "infoboxes": [box]}
+    engine.reply = 200, json.dumps(reply).encode(), 0
+    texts = [text for _, _, text in web.search_web(engine.url, "tides", strict=False)]
+    assert texts == ["At 14:02", "The sea's rise. Period: 12 h.", TIDES["content"]]
+
+
+def test_a_follow_up_keeps_its_subject_and_a_child_gets_safe_search(start_scripted, engine):
+    server = start_scripted("--search-url", engine.url, "--ctx", 4096)
+    server.say("Yes.")
+    child = Device(server)
+    child.set("--tokens-per-day", "100000")
+    chat = new_id()
+    first = child.ask(chat, "When is high tide in Whitby?", web=True)
+    child.ask(chat, "And tomorrow?", parent=first["id"], web=True)
+    query, _ = engine.asked[-1]
+    assert query["q"] == ["When is high tide in Whitby? And tomorrow?"]
+    assert query["safesearch"] == ["2"]
 
 
 @pytest.mark.slow
@@ -115,7 +139,7 @@ def test_a_real_searx(engine, tmp_path):
     def search():
         assert searx.poll() is None
         try:
-            return web.search_web(f"http://127.0.0.1:{port}/search", "!o high tide")
+            return web.search_web(f"http://127.0.0.1:{port}/search", "!o high tide", strict=False)
         except HearthError as error:
             assert "cannot be reached" in error.message
 

@@ -116,7 +116,8 @@ def test_a_picture_in_a_tool_result_fills_a_schema_and_follow_ups_reuse_it(home)
 def test_a_scan_is_read_by_the_model_that_sees(home):
     messages = asking(file_part(word("PLANET", "PDF"), "scan.pdf"), "What word is in the image?")
     assert "planet" in text_of(home.chat(messages, model="eyes", temperature=0, max_tokens=16)).lower()
-    assert "use a model that can see" in home.chat(messages).json()["error"]["message"]
+    drawing = file_part(saved(Image.new("RGB", (500, 300), "teal"), "PDF"), "scan.pdf")
+    assert "use a model that can see" in home.chat(asking(drawing, QUESTION)).json()["error"]["message"]
 
 
 def test_a_text_model_refuses_a_new_picture_and_is_told_of_an_old_one(home):

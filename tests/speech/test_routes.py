@@ -127,6 +127,8 @@ def test_keys_rules_and_limits_apply(voices, tiny_server):
     assert [post(voices, audio, thrifty, language="en").status_code for _ in range(2)] == [200, 429]
     assert voices.http.post("/v1/audio/speech", json={"input": "Hi"}, headers=thrifty).status_code == 429
     (child := Device(voices)).set("--models", voices.openai.models.list().data[0].id)
+    assert post(voices, audio, child.headers).status_code == 200  # A list of chat models leaves speech alone.
+    child.set("--models", "none")
     assert post(voices, audio, child.headers).status_code == 403
 
 

@@ -4,6 +4,7 @@ llama.cpp splits text by rules that are built in and chosen by name. The wrong r
 works but is subtly worse, so a tokenizer is either recognised exactly or refused.
 """
 
+import base64
 import logging
 import re
 from pathlib import Path
@@ -44,12 +45,14 @@ def write_tokenizer(writer: gguf.GGUFWriter, config: Json, folder: Path) -> None
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     model = tokenizer["model"]
     kind = model.get("type") or ("BPE" if "merges" in model else "WordPiece")
-    if kind != ("WordPiece" if config["model_type"] == "bert" else "BPE"):
+    if kind not in (("WordPiece", "Unigram") if config["model_type"] == "bert" else ("BPE",)):
         raise unsupported(f"{config['model_type']} with a {kind} tokenizer")
     tokens, types = _vocabulary(tokenizer, settings, config["vocab_size"])
     ids = {token: number for number, token in enumerate(tokens)}
     if kind == "WordPiece":
         tokens = _write_word_pieces(writer, tokenizer, tokens, types, ids)
+    elif kind == "Unigram":
+        _write_unigrams(writer, tokenizer, types, ids)
     else:
         if model.get("byte_fallback"):
             _write_sentence_pieces(writer, tokenizer, types, ids)
@@ -68,13 +71,16 @@ def write_tokenizer(writer: gguf.GGUFWriter, config: Json, folder: Path) -> None
 
 def _vocabulary(tokenizer: Json, settings: Json, size: int) -> tuple[list[str], list[TokenType]]:
     """A token for each row of the embedding table, which is often padded."""
-    known = {number: (text, TokenType.NORMAL) for text, number in tokenizer["model"]["vocab"].items()}
+    vocabulary = tokenizer["model"]["vocab"]
+    if isinstance(vocabulary, list):  # Unigram lists each piece with its score.
+        vocabulary = {piece: number for number, (piece, _) in enumerate(vocabulary)}
+    known = {number: (text, TokenType.NORMAL) for text, number in vocabulary.items()}
     added = {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
     added |= {token["id"]: token for token in tokenizer.get("added_tokens", ())}
     for number, token in added.items():
         control = token.get("special") or _MARKER.fullmatch(token["content"])
         known[number] = (token["content"], TokenType.CONTROL if control else TokenType.USER_DEFINED)
-    if any(number >= size for number in tokenizer["model"]["vocab"].values()):
+    if any(number >= size for number in vocabulary.values()):
         raise unsupported("a tokenizer that has more tokens than its model")
     rows = [known.get(number) or (f"[PAD{number}]", TokenType.UNUSED) for number in range(size)]
     return [text for text, _ in rows], [kind for _, kind in rows]
@@ -145,6 +151,36 @@ def _write_sentence_pieces(
     unknown = ids.get(tokenizer["model"].get("unk_token"))
     if unknown is not None:
         writer.add_unk_token_id(unknown)
+
+
+def _write_unigrams(
+    writer: gguf.GGUFWriter, tokenizer: Json, types: list[TokenType], ids: dict[str, int]
+) -> None:
+    """XLM-RoBERTa's tokenizer, which most multilingual embedders use."""
+    match _steps(tokenizer.get("normalizer")) + _steps(tokenizer.get("pre_tokenizer")):
+        case [
+            {"type": "Precompiled", "precompiled_charsmap": charsmap},
+            {"type": "WhitespaceSplit"} | {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "},
+            {"type": "Metaspace", "replacement": "▁"} as spaces,
+        ] if "<s>" in ids and "</s>" in ids:
+            prefix = spaces.get("add_prefix_space", spaces.get("prepend_scheme") != "never")
+        case _:
+            raise unsupported("this tokenizer, as it does not know its pre-tokenizer")
+    scores = [score for _, score in tokenizer["model"]["vocab"]]
+    padding = [0.0] * (len(types) - len(scores))
+    unknown = tokenizer["model"]["unk_id"]
+    types[unknown] = TokenType.UNKNOWN
+    writer.add_tokenizer_model("t5")
+    writer.add_token_scores(scores + padding)
+    writer.add_precompiled_charsmap(base64.b64decode(charsmap))
+    writer.add_add_space_prefix(prefix)
+    writer.add_remove_extra_whitespaces(True)
+    writer.add_unk_token_id(unknown)
+    writer.add_bos_token_id(ids["<s>"])
+    writer.add_eos_token_id(ids["</s>"])
+    writer.add_sep_token_id(ids["</s>"])
+    writer.add_add_bos_token(True)
+    writer.add_add_eos_token(True)
 
 
 def _write_word_pieces(

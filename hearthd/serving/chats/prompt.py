@@ -173,7 +173,7 @@ class ChatPrompts:
         on_part: Callable[[int, int], None],
     ) -> Search | None:
         questions = [turn.content for turn in turns if turn.role == "user"]
-        in_parts = {file: found for file, found in files.to_search.items() if file in files.newest}
+        in_parts = {file: files.to_search[file] for file in files.newest if file in files.to_search}
         to_search = {} if asked.whole else files.to_search
         was_online = any(turn.search and turn.search.web for turn in turns[-2:-1])
         search = await self._sources.find(
