@@ -128,7 +128,7 @@ def reworded(home: Household, *_: object) -> None:
     libraries = {name: add_library(home, name, [note for note, _ in sets[name]["notes"]]) for name in sets}
     for embedder, names in ((EMBEDDER, ("tuning", "english")), (MULTILINGUAL_EMBEDDER, tuple(sets))):
         home.command("model", "add", embedder)
-        home.command("model", "default", embedder)
+        home.command("model", "default", embedder.partition("/")[2])
         time.sleep(5)  # Until the former embedder's vectors have gone.
         for name in names:
             library = libraries[name]

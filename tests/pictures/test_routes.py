@@ -6,6 +6,7 @@ import re
 import llama_cpp
 import psutil
 import pytest
+from PIL import Image
 
 from hearthd.machine import cache_home
 from hearthd.models import side_files
@@ -18,7 +19,7 @@ from hearthd.runtime.vision_loader import VisionLoader
 from settings import Settings
 from tests.dialects.kit import claude, llama
 from tests.harness import SCRIPTED_APP, Server, sse_data, user
-from tests.pictures.kit import asking, b64, file_part, noise, pdf, picture_part, word, write_projector
+from tests.pictures.kit import asking, b64, file_part, noise, pdf, picture_part, saved, word, write_projector
 from tests.server.test_life_cycle import cached
 from tests.server.test_model_process import text_of
 from tests.tiny_models import write_tiny
