@@ -75,21 +75,21 @@ def create_app(settings: Settings) -> "App":
         ctx.lifecycle.start(changed, ctx.url)
         ctx.watcher.start()
         app.add_task(systemd.feed_watchdog(), name="watchdog")
-        if ctx.daily_backups:
-            ctx.daily_backups.start()
+        await ctx.switches.start(app)
 
     @app.before_server_stop
     async def end_jobs(_: App) -> None:
         systemd.notify("STOPPING=1")
         await ctx.end_answers()
+        await ctx.switches.stop_https()
         ctx.watcher.stop()
 
     @app.after_server_stop
     async def free_models(_: App) -> None:
         await ctx.ledger.close()  # First, because saving the cache may be slow enough to be cut short.
         await ctx.renderer.close()
-        if ctx.daily_backups:
-            await ctx.daily_backups.stop()
+        if ctx.switches.daily_backups:
+            await ctx.switches.daily_backups.stop()
         await systemd.wait_for_cache(ctx.lifecycle.close(), settings.prompt_cache_dir)
         # The models may just have saved the prompt cache of a person whom a command has removed.
         ctx.key_cache.on_person_removed = partial(cache.forget, settings.prompt_cache_dir)
@@ -104,7 +104,7 @@ def listen_on_other_ports(app: "App", settings: Settings, certificate: Certifica
     servers: list[Any] = [certificate] if certificate else []
     if certificate and settings.https_port is not None:
         sock = transport.bind(settings.host, settings.https_port, "--https-port")
-        app.ctx.https_port = sock.getsockname()[1]
+        app.ctx.switches.https_port = sock.getsockname()[1]
         servers.append(SecondPort(app, sock, certificate.context))
         log.info("HTTPS is at %s", transport.url_of(sock, tls=True))
     if settings.wyoming_port is not None:

@@ -11,9 +11,10 @@ services:
         GPU: ""
     ports:
       - "8080:8080"
+      # - "8443:8443" # For HTTPS.
     environment:
       HEARTHD_PUBLIC_URL: ${HEARTHD_PUBLIC_URL:-http://localhost:8080} # Where the links of new keys lead.
-      HEARTHD_TIME_ZONE: ${TZ:-UTC}
+      HEARTHD_TIME_ZONE: ${TZ:-}
     volumes:
       - hearthd:/data
     restart: unless-stopped

@@ -117,7 +117,7 @@ def _secret(text: str) -> str:
     return text
 
 
-def _time_zone(name: str) -> str:
+def time_zone_named(name: str) -> str:
     try:
         return zoneinfo.ZoneInfo(name).key
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
@@ -219,7 +219,7 @@ class Settings(BaseModel):
     backup_dir: Location | None = _setting(
         None, "An existing folder that gets a backup each day, and keeps the last seven"
     )
-    time_zone: Annotated[str, AfterValidator(_time_zone)] | None = _setting(
+    time_zone: Annotated[str, AfterValidator(time_zone_named)] | None = _setting(
         None,
         "The household's, like Europe/Berlin: for hours, a day's tokens and the date in chats",
         "the machine's",
@@ -281,6 +281,7 @@ class Settings(BaseModel):
     drafts: bool = _setting(
         True, "Guess ahead: from the chat so far, with a model's head or with a draft model"
     )
+    titles: bool = _setting(True, "Have the model give the page's chats their titles")
     cache_ram: Auto[Size] = _setting(
         None,
         "The prompt cache's size in RAM for all models, like 2G; 0 turns it off",

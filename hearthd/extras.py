@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from hearthd import installed
 from hearthd.errors import HearthError
 
 Extra = Literal["voice", "ocr"]
@@ -36,6 +37,17 @@ def require_for(kind: str) -> None:
         )
 
 
+def missing_for_speech() -> str:
+    """One command that installs all that speech lacks. It is empty if nothing is lacking."""
+    programs = missing_programs("speech")
+    if installed.is_container():
+        return "" if is_installed("voice") and not programs else install_command("voice")
+    steps = [shlex.join(["sudo", "apt", "install", *programs])] if programs else []
+    if not is_installed("voice"):
+        steps.append(install_command("voice"))
+    return " && ".join(steps)
+
+
 def missing_programs(kind: str) -> list[str]:
     return [name for name in _PROGRAMS.get(kind, ()) if not shutil.which(name)]
 
@@ -45,7 +57,7 @@ def install_command(extra: Extra) -> str:
     code = Path(__file__).resolve().parents[1]
     if os.environ.get("INVOKED_AS") == "sudo hearthd":
         return f"sudo hearthd install --{extra}"
-    if os.environ.get("INVOKED_AS", "").startswith("docker"):
+    if installed.is_container():
         wanted = [name for name in ("voice", "ocr") if name == extra or is_installed(name)]
         arguments = " ".join(f"--build-arg {name.upper()}=1" for name in wanted)
         return f"docker compose build {arguments} && docker compose up --detach"

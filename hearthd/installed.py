@@ -20,6 +20,10 @@ def program() -> str:
     return f"uv run {name}" if "UV" in os.environ else f"python {name}"
 
 
+def is_container() -> bool:
+    return os.environ.get("INVOKED_AS", "").startswith("docker")
+
+
 def command(settings: Settings, *words: str) -> str:
     """A command for this server's state, which runs as it stands from any folder."""
     if service := os.environ.get("INVOKED_AS"):

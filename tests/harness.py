@@ -69,7 +69,9 @@ class Server:
         self._log = folder / "server.log"
         defaults = ["--host", "127.0.0.1", "--port", 0, "--threads", 1, "--state-dir", self.state_dir]
         arguments = [*command, *map(str, [*defaults, *(["--model", model] if model else []), *flags])]
-        environment = clean_environment(**{"HEARTHD_API_KEY": KEY, "SCRIPT_FILE": self.script, **(env or {})})
+        # A title's tokens would come, at a time of their own, into what most tests count.
+        variables = {"HEARTHD_API_KEY": KEY, "HEARTHD_TITLES": "off", "SCRIPT_FILE": self.script}
+        environment = clean_environment(**variables | (env or {}))
         with self._log.open("w") as log:
             self.process = subprocess.Popen(arguments, env=environment, cwd=cwd, stdout=log, stderr=log)
         try:

@@ -2,11 +2,9 @@
 
 import asyncio
 import time
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import unquote
 
-from pydantic import Field
 from sanic import HTTPResponse
 
 from hearthd import installed, machine
@@ -15,14 +13,11 @@ from hearthd.api.context import Request
 from hearthd.api.invitations import Invitation, describe_key, invitation, key_named, keys_of, way_back
 from hearthd.errors import HearthError
 from hearthd.hosting.model import Model
-from hearthd.http.body import Body, read_object, validate
+from hearthd.http.body import read_object, validate
 from hearthd.http.stream import json_reply
-from hearthd.models import assistants, catalog_edit
-from hearthd.models.catalog import Entry
+from hearthd.models import catalog_edit
 from hearthd.models.fetch import downloads
 from hearthd.models.find import store_in
-from hearthd.models.options import read_options
-from hearthd.protocol.requests import Effort
 from hearthd.store.keys import Key, KeyStore
 from hearthd.store.names import check_name, folded
 from hearthd.store.people import PeopleStore, Person, check_removable
@@ -37,14 +32,6 @@ _MEMORY_STEP = 64 << 20
 class _NewKey(Invitation):
     person: str = ""  # An id. Without one, the key is a new person's.
     admin: bool = False
-
-
-class _Assistant(Body):
-    name: str
-    model: str = ""
-    prompt: str = Field(min_length=1, max_length=20_000)
-    libraries: list[str] | None = Field(None, max_length=100)
-    reasoning_effort: Effort | Literal[""] | None = None  # An empty string unsets the option.
 
 
 async def people(request: Request) -> HTTPResponse:
@@ -70,7 +57,7 @@ async def people(request: Request) -> HTTPResponse:
                 "way_back": way_back(request, person),
             }
         )
-    daily = request.app.ctx.daily_backups
+    daily = request.app.ctx.switches.daily_backups
     backup = {
         "made": last_backup and last_backup.made,
         "daily": daily is not None,
@@ -196,55 +183,13 @@ async def discard_downloads(_: Request) -> HTTPResponse:
     return json_reply({})
 
 
-async def save_assistant(request: Request) -> HTTPResponse:
-    """A model's second name, with a system prompt. Without `model`, an existing one is changed."""
-    body = validate(_Assistant, read_object(request))
-    changes: dict[str, Any] = {"system_prompt": body.prompt}
-    unset = []
-    for option, value in (("libraries", body.libraries), ("reasoning_effort", body.reasoning_effort)):
-        if value:
-            changes[option] = value
-        elif value is not None:
-            unset.append(option)
-    state_dir = request.settings.state_dir
-    if body.model:
-        name = body.name.strip()
-        base = _base_for(request, name, body.model)
-        inherited = {option: value for option, value in base.options.given.items() if option not in unset}
-        ids = base.library_ids | _picked_libraries(request, body.libraries or [])
-        entry = replace(base, options=read_options(inherited, "{}"), library_ids=ids)
-        await in_own_thread(
-            catalog_edit.add_assistant, state_dir, name, entry, changes, request.all_models.entries
-        )
-    else:
-        entry = _model(request, body.name.strip()).entry
-        added = [name for name in body.libraries or () if name not in entry.options.libraries]
-        ids = _picked_libraries(request, added)
-        await asyncio.to_thread(assistants.bind_libraries, request.app.ctx.database, entry.name, ids)
-        await asyncio.to_thread(catalog_edit.set_options, state_dir, entry.name, changes, unset)
+async def make_default(request: Request) -> HTTPResponse:
+    model = _model(request, name_in(read_object(request)))
+    if model.problem:
+        raise HearthError(f"{model.name} cannot be run. {model.problem}", status=409)
+    await asyncio.to_thread(catalog_edit.set_default, request.settings.state_dir, model.entry)
     await request.app.ctx.lifecycle.refresh()
     return json_reply({})
-
-
-def _base_for(request: Request, assistant: str, model: str) -> Entry:
-    if request.all_models.find(assistant):
-        raise HearthError(
-            f"There is already one named {assistant}. Pick another name.", status=409, param="name"
-        )
-    base = _model(request, model)
-    if not base.supervisor.kind.generates:
-        raise HearthError(f"{base.name} does not chat. Pick another.", param="model")
-    return base.entry
-
-
-def _picked_libraries(request: Request, names: list[str]) -> dict[str, str]:
-    """The ids of the libraries that the admin sees under these names."""
-    visible = request.app.ctx.libraries.open_to(request.caller)
-    ids = {}
-    for name in names:
-        if library := assistants.best_named(name, visible, [request.caller.person.id]):
-            ids[folded(name)] = library.id
-    return ids
 
 
 async def work(request: Request) -> HTTPResponse:

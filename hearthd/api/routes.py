@@ -8,6 +8,7 @@ from sanic import HTTPResponse
 
 from hearthd.api import (
     admin,
+    admin_assistants,
     chats,
     embeddings,
     kobold,
@@ -17,6 +18,7 @@ from hearthd.api import (
     page,
     pins,
     rerank,
+    set_up,
     sign_ins,
     status,
     vector_stores,
@@ -189,12 +191,15 @@ def add_routes(app: App) -> None:
     add("POST /admin/keys", admin.add_key)
     add("PATCH /admin/keys/<name>", admin.change_key)
     add("DELETE /admin/keys/<name>", admin.revoke_key)
+    add("GET /admin/set-up", set_up.describe)
+    add("PATCH /admin/set-up", set_up.change)
     add("GET /admin/usage", admin.usage)
     add("GET /admin/models", admin.models)
     add("POST /admin/models/load", admin.load)
     add("POST /admin/models/unload", admin.unload)
+    add("POST /admin/models/default", admin.make_default)
     add("DELETE /admin/downloads", admin.discard_downloads)
-    add("POST /admin/assistants", admin.save_assistant)
+    add("POST /admin/assistants", admin_assistants.save)
     add("GET /admin/work", admin.work)
 
     app.register_middleware(finish_reply, "response")

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from hearthd.api.stored_responses import ResponseStore
+from hearthd.api.switches import Switches
 from hearthd.hosting.host import ModelHost
 from hearthd.hosting.lifecycle import Lifecycle
 from hearthd.http.connections import Connections
 from hearthd.http.trust import Trust
 from hearthd.markdown.renderer import Renderer
-from hearthd.ops.daily_backups import DailyBackups
 from hearthd.ops.metrics import Metrics
 from hearthd.protocol.updates import Choice, Usage
 from hearthd.serving.admission import Admission
@@ -63,7 +63,6 @@ class Services(SimpleNamespace):
     def __init__(self, settings: Settings, database: Database) -> None:
         self.settings = settings
         self.url = ""  # Where others in the house reach the server.
-        self.https_port: int | None = None
         self.connections = Connections()
         self.trust = Trust(
             settings.trust_network, settings.trust_host, settings.cors_origin, admin=settings.trust_admin
@@ -71,7 +70,7 @@ class Services(SimpleNamespace):
 
         self.database = database
         self.watcher = DatabaseWatcher(database)
-        self.daily_backups = DailyBackups(database, settings.backup_dir) if settings.backup_dir else None
+        self.switches = Switches(settings, database)
         self.ledger = Ledger(database)
         self.key_cache = KeyCache(database, self.watcher, self.ledger, settings.api_key)
 
@@ -93,8 +92,8 @@ class Services(SimpleNamespace):
 
         self.key_cache.on_keys_changed = self.admission.abort_ended_keys
         self.key_cache.on_person_removed = self._forget_person
-        self.key_cache.on_household_changed = self._tell_pages
-        self.libraries.on_changed = self._tell_pages
+        self.key_cache.on_household_changed = self.tell_pages
+        self.libraries.on_changed = self.tell_pages
         self.lifecycle.on_models_changed = self._models_changed
 
     async def end_answers(self) -> None:
@@ -113,7 +112,7 @@ class Services(SimpleNamespace):
 
     def _new_session(self) -> Session:
         prompts = ChatPrompts(PeopleStore(self.database), self.documents, self.sources, self.generator)
-        return Session(LiveChats(self.database, self.host, prompts, self.generator))
+        return Session(LiveChats(self.database, self.host, self.admission, prompts, self.generator))
 
     def _forget_person(self, person_id: str) -> None:
         self.responses.forget(person_id)
@@ -127,9 +126,9 @@ class Services(SimpleNamespace):
 
     def _models_changed(self) -> None:
         self.libraries.models_changed()
-        self._tell_pages()
+        self.tell_pages()
 
-    def _tell_pages(self) -> None:
+    def tell_pages(self) -> None:
         """Each open page then asks again who its person is, and what they may use."""
         for session in self.sessions.values():
             session.chats.announce("me")

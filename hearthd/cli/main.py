@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -19,6 +18,7 @@ from hearthd.hosting.status import StatusFile
 from hearthd.http import transport
 from hearthd.models import options
 from hearthd.ops import systemd
+from hearthd.ops.choices import read_choices, use_time_zone
 from hearthd.store.database import Database
 from settings import Settings
 
@@ -130,6 +130,7 @@ def build_parser() -> Parser:
     )
     model_add.add_argument("spec", metavar="SOURCE", help="whatever --model takes, or a name in the catalog")
     model_add.add_argument("--name", help="what requests call it (default: from its source)")
+    command(model, "suggest --json", models.show_suggestions, "say which models suit this machine")
     command(model, "list --json", models.show, "list the models")
     model_set = command(model, "set NAME OPTIONS", models.change, "change a model's own options")
     model_set.add_argument(
@@ -177,9 +178,7 @@ def main(serve: Callable[[Settings], None], argv: Sequence[str] | None = None) -
     args = build_parser().parse_args(argv)
     try:
         settings = config.load(vars(args), os.environ)
-        if settings.time_zone:  # Every local time in this process and its children is then the household's.
-            os.environ["TZ"] = settings.time_zone
-            time.tzset()
+        use_time_zone(settings.time_zone or read_choices(settings.state_dir).time_zone)
         logging.basicConfig()
         logging.root.handlers[0].setFormatter(systemd.log_formatter())
         logging.getLogger("hearthd").setLevel(settings.log_level.upper())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import settings as config
-from hearthd import machine
+from hearthd import installed, machine
 from hearthd.cli import invocation
 from hearthd.cli.flags import metavar_of
 from hearthd.cli.output import ProgressBar, moment, print_table
@@ -17,12 +17,13 @@ from hearthd.errors import HearthError
 from hearthd.hosting.memory import ram_limits, spare_ram
 from hearthd.hosting.model import offline_row
 from hearthd.hosting.status import StatusFile
-from hearthd.models import assistants, catalog, catalog_edit, options, other_stores
+from hearthd.models import assistants, catalog, catalog_edit, options, other_stores, suggest
 from hearthd.models.catalog import Entry
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import checked, store_in
 from hearthd.models.source import Local, parse
 from hearthd.protocol.messages import ModelInfo
+from hearthd.protocol.plans import RAM
 from hearthd.store.libraries import LibraryStore
 from settings import Settings
 
@@ -195,6 +196,54 @@ def show(settings: Settings, args: argparse.Namespace) -> None:
     for row in rows:
         for sentence in filter(None, [row["problem"], *row["notices"]]):
             print(f"\n{row['name']}: {invocation.reword(sentence)}")
+
+
+def show_suggestions(settings: Settings, args: argparse.Namespace) -> None:
+    view = _View(settings)
+    speed = suggest.cpu_speed(settings.threads or machine.thread_count())
+    defaults = [row["name"] for row in view.rows if row["default"]]
+    rows = suggest.suggestions(speed, view.limits.by_device[RAM], view.entries, defaults)
+    if args.json:
+        print(json.dumps(rows))
+        return
+    chat = [row for row in rows if row["kind"] == "chat"]
+    print_table(
+        ["chat model", "download", "fits", "reads", "writes", "added", "note"], list(map(_speeds, chat))
+    )
+    print("\nSpeeds are estimates for this CPU, in tokens a second. People read about 6.")
+    if not speed.was_quiet:
+        print("The machine was busy while it was timed, so they are too low. Run this again when it is idle.")
+    if machine.gpu_makers():
+        print("A build for this machine's GPU would be faster, and would have its memory too.")
+    print()
+    print_table(
+        ["other model", "download", "added", "note"],
+        [
+            [row["source"], in_words(row["download"]), bool(row["added_as"]), row["note"]]
+            for row in rows
+            if row not in chat
+        ],
+    )
+    best = next((row for row in chat if row["suits"]), None)
+    if best and speed.was_quiet and not best["default"]:
+        print(f"\nThe best that is quick here is {best['name']}. If the hub refuses it, take the next.")
+        if not best["added_as"]:
+            print(" ", installed.command(settings, "model", "add", best["source"], "--name", best["name"]))
+        print(" ", installed.command(settings, "model", "default", best["added_as"] or best["name"]))
+
+
+def _speeds(row: dict[str, Any]) -> list[object]:
+    fits = "yes" if row["fits"] else "no"
+    added = bool(row["added_as"])
+    return [
+        row["source"],
+        in_words(row["download"]),
+        fits,
+        row["reading"],
+        row["writing"],
+        added,
+        row["note"],
+    ]
 
 
 def change(settings: Settings, args: argparse.Namespace) -> None:

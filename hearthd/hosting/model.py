@@ -134,6 +134,7 @@ def _row(
         "state": "failed" if problem else "stopped",
         "last_used": last_used,
         "default": default,
+        "assistant": entry.is_assistant,
         "context": None,
         "memory": {},
         "problem": problem.message if problem else "",

@@ -19,14 +19,17 @@ _REPORT_SECONDS = 0.25
 
 
 class Pull:
-    """The model keeps the name that it was asked for by, as in Ollama. The constructor checks the name."""
+    """Without `save_as`, the model keeps the name that it was asked for by, as in Ollama."""
 
-    def __init__(self, lifecycle: Lifecycle, name: str, damaged: Model | None = None) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, name: str, damaged: Model | None = None, save_as: str = ""
+    ) -> None:
         self._lifecycle = lifecycle
         self._host = lifecycle.host
         self._source = parse_hub_name(damaged.entry.source if damaged else name.strip())
         self._damaged = damaged
-        self._name = catalog_edit.check_name(name.strip().removeprefix("https://"))
+        self._asked_for = catalog_edit.check_name(name.strip().removeprefix("https://"))
+        self._name = catalog_edit.check_name(save_as) if save_as else self._asked_for
         # The latest report of each stage that has not been passed on, so that every bar reaches its end.
         self._reports = deque([Loading(f"Looking for {self._source.repo}")])
         self._abandoned = False
@@ -56,7 +59,7 @@ class Pull:
         if self._damaged:
             catalog_edit.discard_download(self._damaged.entry)
         file, _ = catalog.locate(self._source, settings.state_dir, self._report)
-        source = self._damaged.entry.source if self._damaged else self._name
+        source = self._damaged.entry.source if self._damaged else self._asked_for
         entry = catalog.renamed(Entry(file, source), self._name)
         # From here on the model is added even if nobody waits, or its files would take room unseen.
         self._reports.append(Loading("Checking that it runs here"))

@@ -15,13 +15,12 @@ from hearthd.models import names, other_stores
 from hearthd.models.fetch import downloads
 from hearthd.models.files import ProgressCallback, relocated
 from hearthd.models.find import (
-    DEFAULT,
-    FALLBACK,
     NotFetchedError,
     checked,
     find_model,
     refuse_to_fetch,
     require_kind,
+    source_of_default,
     store_in,
     unchecked,
     with_side_files,
@@ -221,7 +220,7 @@ def _add_built_in(
             mmap=settings.mmap and not settings.mlock,
         )
         if not find_entry(entries, file.name):
-            source = FALLBACK if FALLBACK.endswith(file.name) else DEFAULT
+            source = source_of_default(file)
             file = with_side_files(file, source, machine.cache_home(), progress)
             entries.insert(0, Entry(file, source, setting=BUILT_IN))
 

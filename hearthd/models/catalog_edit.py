@@ -17,7 +17,7 @@ from hearthd.models.files import digest, need_disk
 from hearthd.models.find import checked, store_in
 from hearthd.models.header import read_metadata
 from hearthd.models.inspection import inspect
-from hearthd.models.options import NAMES, read_options
+from hearthd.models.options import NAMES, PROCESS, read_options
 from hearthd.models.processes import processes, settings_for
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import MemoryLimits
@@ -102,6 +102,39 @@ def add_assistant(
     _store(state_dir, entry, others, repo)
     # Unsetting every option first replaces those of an earlier assistant of that name.
     set_options(state_dir, entry.name, entry.options.given, NAMES)
+
+
+def move_assistant(state_dir: Path, entry: Entry, name: str, base: Entry, others: Collection[Entry]) -> None:
+    """Gives an assistant this name, and the weights of `base`. The old name stays reserved."""
+    name = check_name(name)
+    if entry.setting:
+        message = f"{entry.name} is named by the setting {entry.setting}. Change its name or its model there."
+        raise HearthError(message, status=409, code="model_configured")
+    options = entry.options.given
+    if base.file.path != entry.file.path:
+        if not any(other.file.path == entry.file.path and other.name != entry.name for other in others):
+            message = (
+                f"{entry.name} is the only name for its weights, which would be lost. Make a new assistant."
+            )
+            raise HearthError(message, status=409, param="model")
+        # Options for the process, such as an adapter, go with the weights.
+        options = {key: value for key, value in options.items() if key not in PROCESS}
+        options |= {key: value for key, value in base.options.given.items() if key in PROCESS}
+    repo = hub_repository(base.source)
+    if base.setting == BUILT_IN:
+        _store(state_dir, base, others, repo)
+    with changing(Database(state_dir)) as saved:
+        default = saved.defaults.get(entry.kind)
+        libraries = saved.library_ids.get(normal(entry.name), {})
+        earlier = _drop_from_catalog(saved, entry)
+        added = earlier.added if earlier else time.time()
+        saved.models[name] = SavedModel(
+            source=base.source, path=base.file.path, kind=base.kind, added=added, repo=repo
+        )
+        saved.library_ids[normal(name)] = libraries
+        _change_options(saved, name, options, NAMES)
+        if default and normal(default.name) == normal(entry.name):
+            saved.defaults[entry.kind] = SavedDefault(name=name, chosen=default.chosen)
 
 
 def own_copy(entry: Entry) -> Entry:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from hearthd import machine
 from hearthd.errors import HearthError
-from hearthd.models import names, side_files
+from hearthd.models import names, recommended, side_files
 from hearthd.models.fetch import prepare
 from hearthd.models.files import ProgressCallback, digest, read_json, relocated, stamp, write_json
 from hearthd.models.header import read_metadata
@@ -20,8 +20,8 @@ from hearthd.protocol.messages import Loading, ModelFile
 
 log = logging.getLogger("hearthd.models")
 
-DEFAULT = "ggml-org/gemma-4-E2B-it-GGUF"
-FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT = recommended.DEFAULT.source
+FALLBACK = recommended.FALLBACK.source
 _HEADROOM = 1 << 30  # What the default model needs beside its files: context, buffers and the server.
 _LEFT_ON_DISK = 1_300_000_000  # Its per-layer embeddings at four bits, if the file is mapped.
 _CHOICE_VERSION = 1
@@ -57,6 +57,12 @@ def find_model(
     if isinstance(source, Remote):
         return _prepared(prepare.PrepareTask(source, store, embedding), progress)
     return _local(source, store, embedding, progress)
+
+
+def source_of_default(model: ModelFile) -> str:
+    """The repository that the built-in model of this install came from."""
+    repos = (FALLBACK, recommended.EARLIER_DEFAULT_REPO)
+    return next((repo for repo in repos if repo.removesuffix("-GGUF").endswith(model.name)), DEFAULT)
 
 
 def with_side_files(model: ModelFile, repo: str, cache_dir: Path, progress: ProgressCallback) -> ModelFile:
@@ -134,6 +140,8 @@ def _default(store: Path, choice: Path, progress: ProgressCallback, *, mmap: boo
     if reason := read_json(choice, _CHOICE_VERSION).get("reason"):
         log.warning("Using the small model %s, as before. The reason was: %s %s", FALLBACK, reason, undo)
         return _prepared(fallback, progress)
+    if earlier := _made_earlier(prepare.PrepareTask(Remote(recommended.EARLIER_DEFAULT_REPO), store)):
+        return earlier
     try:
         most_bytes = max(0, machine.available_memory() - _HEADROOM + (_LEFT_ON_DISK if mmap else 0))
         return _prepared(prepare.PrepareTask(Remote(DEFAULT), store, most_bytes=most_bytes), progress)

@@ -52,3 +52,10 @@ class Plan:
     @property
     def uses_cpu(self) -> bool:
         return self.layout.gpu_layers < self.layers or self.layout.cpu_experts > 0
+
+
+@dataclass(frozen=True)
+class CpuSpeed:
+    bytes_a_second: float  # Of 4-bit weights that one token is multiplied by, as in writing an answer.
+    multiplications_a_second: float  # With many tokens at once, as in reading a prompt.
+    was_quiet: bool  # No other program took the CPU meanwhile.

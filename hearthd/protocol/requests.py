@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -140,5 +141,5 @@ class GenerationRequest:
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
     default_effort: Effort | None = None  # The model's own option, for a request that names no effort.
-    template_time: float | None = None  # The time that the template sees. None means the present.
+    template_time: datetime | None = None  # The local time that the template sees. None means the present.
     template_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from datetime import datetime
 from typing import get_args
 
 from hearthd import limits
@@ -53,6 +54,8 @@ class Generator:
         self, work: Work, model: Model, request: GenerationRequest
     ) -> GenerationRequest:
         """Applies the person's rules and the model's options, and makes documents into text."""
+        # The time zone may have changed since the model's process started.
+        request = replace(request, template_time=request.template_time or datetime.now())
         if fixed := work.caller.person.rules.system_prompt:
             prompts = filter(None, (fixed, model.entry.options.system_prompt))
             request = _under_system_prompt(request, "\n\n".join(prompts))

@@ -29,6 +29,16 @@ def erase(db: sqlite3.Connection, number: int) -> None:
     db.execute("DELETE FROM chats WHERE number = ?", (number,))
 
 
+def first_words_of(question: StoredMessage) -> str:
+    """A chat's title until it has a better one."""
+    text = " ".join(question.content.split()) or ", ".join(file.name for file in question.files)
+    if len(text) <= _TITLE_CHARACTERS:
+        return text
+    whole_words = text[:_TITLE_CHARACTERS].rpartition(" ")[0]
+    is_unspaced = len(whole_words) < _TITLE_CHARACTERS // 2
+    return (text[: _TITLE_CHARACTERS - 1] if is_unspaced else whole_words) + "…"
+
+
 class ChatStore:
     def __init__(self, database: Database | MemoryDatabase, person: str, quota: int | None) -> None:
         self._database = database
@@ -77,12 +87,7 @@ class ChatStore:
                 if is_new:
                     message.created = stored.updated
                     self._put(db, number, message)
-            first = next(iter(stored.messages.values()))
-            stored.title = (
-                stored.title
-                or " ".join(first.content.split())[:_TITLE_CHARACTERS]
-                or ", ".join(file.name for file in first.files)[:_TITLE_CHARACTERS]
-            )
+            stored.title = stored.title or first_words_of(next(iter(stored.messages.values())))
             stored.leaf = messages[-1].id
             self._describe(db, number, stored, messages)
             return stored
@@ -130,6 +135,15 @@ class ChatStore:
             if pinned is not None:
                 stored.pinned = pinned
             self._describe(db, number, stored, ())
+
+    def retitle(self, chat: str, old: str, new: str) -> None:
+        """Does nothing if the title is no longer `old`, since the person has then given their own."""
+        with self._database.writing() as db:
+            stored = self._read(db, chat)
+            number = self._number(db, chat)
+            if number and stored.title == old:
+                stored.title = new
+                self._describe(db, number, stored, ())
 
     def copy_to(self, other: "ChatStore", chat: str, note: str) -> str:
         """Copies the branch on show, with its files. Returns the copy's id, which a repeat reuses."""

@@ -1,52 +1,45 @@
 // The owner's view of the catalog: add, load and remove models, and the memory that they hold.
 
+import { makeDefault, Progress, showCards } from "./admin-downloads.js";
 import { ask, checkbox, confirm, field, listRow } from "./dialogs.js";
 import { button, el, iconButton, sizeInWords } from "./dom.js";
-import { lostConnection } from "./failures.js";
 
 const STATES = { ready: "loaded", stopped: "not loaded", starting: "loading", waiting: "waiting for room" };
 
 const thinks = ({ features }) => features.includes("thinking");
 
 async function add(session, refresh, again = "") {
-  const stage = el("small", { role: "status" });
-  const bar = el("progress", { hidden: true });
-  const abort = new AbortController();
+  const progress = new Progress();
   const name = field("Its name on Hugging Face", "model", again, {
     required: true,
     autocapitalize: "off",
     spellcheck: false,
     placeholder: "owner/name:Q4_K_M",
   });
-  await ask(session, "Add a model", [name, bar, stage], "Download", async (fields) => {
-    stage.textContent = "Keep this open. A download that is cut short goes on from there next time.";
-    let last;
-    try {
-      const response = await session.api.request(
-        "POST",
-        "/api/pull",
-        { model: fields.model.value },
-        { signal: abort.signal },
-      );
-      for await (last of session.api.events(response)) {
-        bar.hidden = !last.total;
-        if (last.total) bar.value = last.completed / last.total;
-        stage.textContent =
-          last.status + (last.total ? `: ${sizeInWords(last.completed)} of ${sizeInWords(last.total)}` : "");
-      }
-    } finally {
-      bar.hidden = true;
-    }
-    if (last?.status !== "success") throw lostConnection();
+  const pull = (fields) => progress.pull(session, { model: fields.model.value });
+  await ask(session, "Add a model by name", [name, ...progress.parts], "Download", pull);
+  progress.stop();
+  refresh();
+}
+
+async function choose(session, refresh) {
+  const cards = el("div", { className: "cards" }, el("p", { className: "quiet" }, "Looking at this machine…"));
+  showCards(session, cards).catch((error) => cards.replaceChildren(el("p", { className: "problem" }, error.message)));
+  const other = button("Another, by its name", () => {
+    other.closest("dialog").close();
+    add(session, refresh);
   });
-  abort.abort();
+  await ask(session, "Add a model", [cards, other]);
   refresh();
 }
 
 function editAssistant(session, model, all, refresh) {
-  const bases = all.filter(({ kind, problem }) => kind === "chat" && !problem);
-  const choice = el("select", { name: "model" }, ...bases.map(({ name }) => el("option", {}, name)));
-  const prompt = { rows: 5, required: true, placeholder: "You help with homework. Give hints, not answers." };
+  const chats = all.filter(({ kind, problem }) => kind === "chat" && !problem);
+  const plain = chats.filter(({ assistant }) => !assistant);
+  const bases = chats.filter((each) => !each.assistant || !plain.some(({ path }) => path === each.path));
+  const own = bases.find(({ path }) => path === model?.path);
+  const choice = el("select", { name: "model" }, ...bases.map((each) => el("option", { selected: each === own }, each.name)));
+  const prompt = { rows: 5, placeholder: "You help with homework. Give hints, not answers." };
   const has = model?.options.libraries ?? [];
   const names = new Set([...session.me.libraries.map(({ name }) => name), ...has]);
   const boxes = [...names].map((name) =>
@@ -66,8 +59,8 @@ function editAssistant(session, model, all, refresh) {
     ...efforts.map(([value, label]) => el("option", { value, selected: value === effort }, label)),
   );
   const parts = [
-    !model && field("Its name", "name", "", { required: true, placeholder: "Homework helper" }),
-    !model && el("label", {}, "Its model", choice),
+    field("Its name", "name", model?.name, { required: true, placeholder: "Homework helper" }),
+    el("label", {}, "Its model", choice),
     field("What it should do", "prompt", model?.options.system_prompt, prompt, "textarea"),
     session.models.some(thinks) && el("label", {}, "It thinks before it answers", thinking),
     ...boxes,
@@ -79,8 +72,9 @@ function editAssistant(session, model, all, refresh) {
   ];
   ask(session, model?.name ?? "New assistant", parts, "Save", async (fields) => {
     const body = {
-      name: model?.name ?? fields.name.value,
-      model: fields.model?.value,
+      name: fields.name.value,
+      was: model?.name,
+      model: model && choice.value === own?.name ? "" : choice.value,
       prompt: fields.prompt.value,
       reasoning_effort: fields.reasoning_effort?.value,
       libraries: [...names].filter((_, at) => boxes[at].firstChild.checked),
@@ -101,7 +95,7 @@ async function remove(session, name, refresh) {
   );
 }
 
-function row(session, model, refresh) {
+function row(session, model, all, refresh) {
   const { name, state } = model;
   const change = (verb) => async (event) => {
     event.target.disabled = true;
@@ -112,6 +106,7 @@ function row(session, model, refresh) {
   };
   const memory = Object.entries(model.memory).map(([device, size]) => `${sizeInWords(size)} of ${device}`);
   const facts = [
+    model.assistant && "assistant",
     model.default ? `default ${model.kind} model` : model.kind,
     sizeInWords(model.size),
     STATES[state] ?? state,
@@ -125,9 +120,11 @@ function row(session, model, refresh) {
     state === "ready"
       ? button("Unload", change("unload"))
       : state === "stopped" && button("Load", change("load")),
+    !model.default && !model.problem &&
+      button("Make default", () => makeDefault(session, name).then(refresh, (error) => confirm(session, name, error.message))),
     model.problem_code === "damaged_model" && button("Download again", () => add(session, refresh, name)),
-    model.options.system_prompt &&
-      iconButton("edit", `Edit ${name}`, () => editAssistant(session, model, [], refresh)),
+    model.assistant &&
+      iconButton("edit", `Edit ${name}`, () => editAssistant(session, model, all, refresh)),
     iconButton("delete", `Remove ${name}`, () => remove(session, name, refresh)),
   );
 }
@@ -143,13 +140,13 @@ function draw(session, reply, refresh) {
       "div",
       { className: "buttons" },
       button("New assistant", () => editAssistant(session, null, reply.models, refresh)),
-      button("Add a model", () => add(session, refresh), "primary"),
+      button("Add a model", () => choose(session, refresh), "primary"),
     ),
     ...Object.entries(reply.limits).map(meter),
     el(
       "ul",
       { className: "list" },
-      ...reply.models.map((model) => row(session, model, refresh)),
+      ...reply.models.map((model) => row(session, model, reply.models, refresh)),
       reply.unfinished &&
         listRow(
           "Unfinished downloads",

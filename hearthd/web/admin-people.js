@@ -29,7 +29,7 @@ function zoneWarning(session) {
   const [{ timeZone }, offset] = [Intl.DateTimeFormat().resolvedOptions(), session.me.utc_offset];
   if (offset === undefined || offset === -60 * new Date().getTimezoneOffset()) return "";
   const clock = new Date(Date.now() + offset * 1000).toISOString().slice(11, 16);
-  return `The server’s clock says ${clock}, and hours go by it. If this device is right, start the server with --time-zone ${timeZone}.`;
+  return `The server’s clock says ${clock}, and hours go by it. If this device is right, choose ${timeZone} under Set-up.`;
 }
 
 const warning = (text) => text && el("p", { className: "problem" }, text);
@@ -179,7 +179,7 @@ function backupInWords({ made, daily, problem }) {
     made && new Date(made * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
   const last = made ? `The last backup was made on ${when}.` : "There is no backup yet.";
   if (problem) return `${last} Today’s has failed: ${problem}`;
-  return daily ? last : `${last} With --backup-dir, the server makes one each day.`;
+  return daily ? last : `${last} Daily ones are turned on under Set-up.`;
 }
 
 export const people = {

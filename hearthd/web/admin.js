@@ -2,6 +2,7 @@
 
 import { models } from "./admin-models.js";
 import { people } from "./admin-people.js";
+import { askName, setUp } from "./admin-set-up.js";
 import { usage } from "./admin-usage.js";
 import { listRow } from "./dialogs.js";
 import { button, counted, el, iconButton } from "./dom.js";
@@ -33,7 +34,7 @@ const now = {
 };
 
 // Each has a `path` to read, and `draw(session, reply, refresh)`.
-const TABS = { People: people, Usage: usage, Models: models, Now: now };
+const TABS = { "Set-up": setUp, People: people, Usage: usage, Models: models, Now: now };
 
 // For someone who is no longer an admin.
 function closeWithLaterDialogs(dialog) {
@@ -69,7 +70,7 @@ export function openAdmin(session) {
     const tab = shown;
     clearTimeout(timer);
     try {
-      const reply = document.hidden ? drawn : await session.api.call("GET", tab.path);
+      const reply = document.hidden ? drawn : await session.api.call("GET", tab.path, undefined, { seconds: 120 });
       if (tab !== shown) return;
       problem.textContent = "";
       // Drawing the same again would take the focus from a button.
@@ -85,14 +86,15 @@ export function openAdmin(session) {
   function choose(name) {
     shown = TABS[name];
     for (const tab of tabs) tab.ariaSelected = tab.textContent === name;
-    panel.replaceChildren();
+    panel.replaceChildren(name === "Set-up" ? el("p", { className: "quiet" }, "Looking at this machine…") : "");
     refresh();
   }
 
   if (session.root.querySelector("#admin")) return; // A second tap, while the first was loading this file.
   const closed = new Promise((resolve) => (dialog.onclose = resolve)).then(() => dialog.remove());
-  session.watchServer(() => (session.me.admin ? refresh(false) : closeWithLaterDialogs(dialog)), closed);
+  session.watchServer(() => (session.me.admin ? refresh(shown === setUp) : closeWithLaterDialogs(dialog)), closed);
   session.root.append(dialog);
   dialog.showModal();
-  choose("People");
+  choose(session.me.is_setting_up ? "Set-up" : "People");
+  if (session.me.is_setting_up && session.me.name === "owner") askName(session);
 }

@@ -46,6 +46,7 @@
  * @property {boolean} [locked]
  * @property {string | null} key The key's name. A guest has none.
  * @property {boolean} admin
+ * @property {boolean} is_setting_up
  * @property {string | null} last_admin
  * @property {Key[]} keys
  * @property {Preferences} preferences

@@ -23,8 +23,9 @@ export function showSession(session) {
 
   session.find("#person").onclick = () => openPeople(session);
   session.find("#who").onclick = () => openPeople(session);
-  session.find("#open-admin").onclick = () =>
-    session.load("admin").then(({ openAdmin }) => openAdmin(session), session.complain);
+  const openAdmin = () => session.load("admin").then((admin) => admin.openAdmin(session), session.complain);
+  session.find("#open-admin").onclick = openAdmin;
+  session.find("#set-up").onclick = openAdmin;
   session.find("#open-settings").onclick = () => {
     if (!session.me.key) return openPeople(session);
     session.load("settings-dialog").then(({ openSettings }) => openSettings(session), session.complain);
@@ -47,6 +48,7 @@ function drawFrame(session) {
   setText(session.find("#title"), chat.temporary ? "Temporary chat" : title || "New chat");
   session.root.classList.toggle("temporary", chat.temporary);
   session.find("#open-admin").hidden = !me.admin;
+  session.find("#set-up").hidden = !me.is_setting_up;
   showPerson(session, me.key ? me.name : "Guest");
   const who = session.find("#who");
   who.title = me.key ? `Signed in as ${me.name}` : "Guest";

@@ -15,7 +15,8 @@ from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import catalog
 from hearthd.models.fetch import downloads
-from hearthd.models.find import DEFAULT, FALLBACK, store_in
+from hearthd.models.find import DEFAULT, FALLBACK, source_of_default, store_in
+from hearthd.models.recommended import EARLIER_DEFAULT_REPO
 from tests.harness import wait_until
 from tests.models.checkpoints import edit_json, write_checkpoint
 from tests.models.stand_in_hub import Hub
@@ -161,7 +162,7 @@ def test_the_fallback_is_explained_and_remembered(cause, hub, find, tmp_path, mo
 @pytest.mark.parametrize(
     ("free", "mmap", "chosen"),
     [
-        (4.0e9, True, "gemma-4-E2B-it"),
+        (4.0e9, True, "gemma-4-E2B-it-qat"),
         (3.0e9, True, "SmolLM2-360M-Instruct"),  # It would fit without its projector.
         (4.0e9, False, "SmolLM2-360M-Instruct"),  # Its per-layer embeddings cannot stay on disk.
     ],
@@ -176,6 +177,16 @@ def test_the_default_is_fetched_only_if_it_fits_with_its_projector(
     assert find(None, mmap=mmap).name == chosen and len(hub.downloads) == 1
 
 
+def test_an_install_that_has_the_earlier_default_keeps_it(hub, find, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 1 << 40)
+    hub.repos[EARLIER_DEFAULT_REPO] = hub.repos[DEFAULT]
+    earlier = find(EARLIER_DEFAULT_REPO)
+    hub.requests.clear()
+    assert find(None) == earlier
+    assert source_of_default(earlier) == EARLIER_DEFAULT_REPO
+    assert not hub.requests
+
+
 def test_an_outage_is_not_remembered(hub, find, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 1 << 40)
     fallback = find(FALLBACK)
@@ -185,7 +196,7 @@ def test_an_outage_is_not_remembered(hub, find, tmp_path, monkeypatch):
         patch.setenv("HF_ENDPOINT", gone.url)
         assert find(None) == fallback
     assert not (tmp_path / "state/default-model.json").exists()
-    assert find(None).name == "gemma-4-E2B-it"
+    assert find(None).name == "gemma-4-E2B-it-qat"
 
 
 def test_a_stalled_download_can_be_abandoned(hub, find, tmp_path):

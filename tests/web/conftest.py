@@ -32,7 +32,7 @@ def chromium():
 @pytest.fixture(scope="module")  # No wider: Playwright's event loop would break other tests' asyncio.run.
 def browser(chromium):
     """Names under .test lead to loopback but, like a LAN address, are not secure contexts."""
-    expect.set_options(timeout=int(os.environ.get("EXPECT_MS", 30_000)))
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 

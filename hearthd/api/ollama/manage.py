@@ -37,7 +37,8 @@ async def pull(request: Request) -> HTTPResponse | None:
     if is_here and not mendable:
         return HTTPResponse(_SUCCESS, content_type=NDJSON)
     request.caller.require_admin()
-    progress = Pull(request.app.ctx.lifecycle, name, model if mendable else None).run()
+    save_as = str(data.get("save_as") or "")
+    progress = Pull(request.app.ctx.lifecycle, name, model if mendable else None, save_as).run()
 
     async def frames() -> Frames:
         async with contextlib.aclosing(progress):
@@ -50,7 +51,9 @@ async def pull(request: Request) -> HTTPResponse | None:
             async for _ in all_frames:
                 pass
         return json_reply({"status": "success"})
-    await write_stream(request, frames(), lambda error: line({"error": error.message}), NDJSON)
+    await write_stream(
+        request, frames(), lambda error: line({"error": error.message, "code": error.code}), NDJSON
+    )
     return None
 
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import Any
 
 from hearthd.errors import HearthError
@@ -241,7 +240,7 @@ class PromptBuilder:
         if effort is not None and effort != "none":
             variables["reasoning_effort"] = reasoning.nearest_effort(effort, self.capabilities.efforts)
         if request.template_time is not None:
-            variables["strftime_now"] = datetime.fromtimestamp(request.template_time).strftime
+            variables["strftime_now"] = request.template_time.strftime
         return {
             key: self._escaper.mark(value) for key, value in (variables | request.template_kwargs).items()
         }

@@ -51,9 +51,9 @@ class Answer:
     ) -> None:
         self._prompts = prompts
         self._generator = generator
-        self._storage = storage
+        self.storage = storage
         self._chat = storage.chat
-        self._model = model
+        self.model = model
         self._audience = audience
         self._generation: Generation | None = None
         self._stopped = asyncio.Event()
@@ -71,7 +71,7 @@ class Answer:
     @property
     def reading(self) -> dict[str, int]:
         """How far the work on its documents is, before its prompt can be made."""
-        scans = None if self._generation else self._prompts.pages_read(self._storage.work.caller)
+        scans = None if self._generation else self._prompts.pages_read(self.storage.work.caller)
         if self._parts:
             return dict(zip(("parts_done", "parts_total"), self._parts, strict=True))
         return dict(zip(("scans_done", "scans_total"), scans, strict=True)) if scans else {}
@@ -151,19 +151,19 @@ class Answer:
         if not failure:
             return message.model_copy(update=writing.result())
         error = for_the_user(failure)
-        self._storage.work.record_outcome(error.code)
-        words = _words_for(self._storage.work.caller, error)
+        self.storage.work.record_outcome(error.code)
+        words = _words_for(self.storage.work.caller, error)
         return message.model_copy(update={"state": "failed", "code": error.code, "error": words})
 
     async def _write(self, path: list[StoredMessage]) -> dict[str, str]:
         """Returns the message's fields that say how the answer ended."""
-        storage = self._storage
+        storage = self.storage
         message = self.message
-        thinking = thinking_for(self._model, think=message.think, spoken=message.spoken)
+        thinking = thinking_for(self.model, think=message.think, spoken=message.spoken)
         is_new = not (message.content or message.reasoning)  # One that is carried on keeps its sources.
         request = await self._prompts.request_for(
             storage,
-            self._model,
+            self.model,
             path,
             thinking=thinking,
             to_source=message if is_new else None,
@@ -174,7 +174,7 @@ class Answer:
         if message.search:
             self._audience.changed(self._chat)
         async with self._generator.generate(
-            storage.work, self._model, request, stream=True, scope=storage.scope
+            storage.work, self.model, request, stream=True, scope=storage.scope
         ) as generation:
             self._generation = generation
             async for update in generation.updates():
@@ -187,7 +187,7 @@ class Answer:
                     message.reasoning += update.reasoning
                 message.tokens = earlier_tokens + generation.tokens
                 message.used = generation.prepared.prompt_tokens + generation.tokens
-                message.context = self._model.context
+                message.context = self.model.context
                 message.dropped = _dropped_turns(request, generation.prepared.dropped_messages)
                 self._audience.grew(self._chat)
         message.rate = generation.rate
@@ -205,7 +205,7 @@ class Answer:
 
     async def _save(self, message: StoredMessage) -> bool:
         try:
-            await asyncio.to_thread(self._storage.store.save, self._chat, message.model_copy())
+            await asyncio.to_thread(self.storage.store.save, self._chat, message.model_copy())
         except HearthError as error:
             if not self.unsaved:
                 log.warning("An answer is not saved yet: %s", error)

@@ -11,9 +11,11 @@ from hearthd import limits
 from hearthd.errors import HearthError, not_found
 from hearthd.hosting.host import ModelHost
 from hearthd.protocol.scopes import unsent_of
+from hearthd.serving.admission import Admission
 from hearthd.serving.chats.answer import Answer
 from hearthd.serving.chats.prompt import Ask, ChatPrompts, Draft, thinking_for
 from hearthd.serving.chats.storage import CHAT_ID, TEMPORARY, ChatStorage, stored_chats
+from hearthd.serving.chats.titles import Titles
 from hearthd.serving.generator import Generator
 from hearthd.serving.work import Work
 from hearthd.store.chat_parts import Chat
@@ -61,7 +63,12 @@ async def _wait_for_change(watcher: _Watcher) -> None:
 
 class LiveChats:
     def __init__(
-        self, database: Database, host: ModelHost, prompts: ChatPrompts, generator: Generator
+        self,
+        database: Database,
+        host: ModelHost,
+        admission: Admission,
+        prompts: ChatPrompts,
+        generator: Generator,
     ) -> None:
         self._host = host
         self._prompts = prompts
@@ -69,6 +76,7 @@ class LiveChats:
         self._database = database
         self._answers: dict[str, Answer] = {}  # By chat.
         self._reading: dict[str, asyncio.Task[int]] = {}  # At most one read-ahead, by its chat.
+        self._titles = Titles(host, admission, prompts, generator, self.changed)
         self._watchers: set[_Watcher] = set()
         self._temporary: dict[str, asyncio.Task[None]] = {}  # Each temporary chat's expiry timer.
         self._erasing: list[str] = []
@@ -111,6 +119,7 @@ class LiveChats:
             fresh_start = {"state": "writing", "code": "", "error": "", "model": model.name}
             new.append(answer.model_copy(update=fresh_start))
             self.prepare_to_write(storage)
+            self._titles.cancel(storage.chat)
             running = Answer(storage, model, new, self, self._prompts, self._generator)
             self._answers[storage.chat] = running
         if running:
@@ -175,7 +184,13 @@ class LiveChats:
         self.announce("list")
 
     def ended(self, chat: str) -> None:
-        del self._answers[chat]
+        answer = self._answers.pop(chat)
+        if (
+            answer.message.state in ("done", "length")
+            and chat not in self._erasing
+            and not self._host.stopping
+        ):
+            self._titles.start(answer.storage, answer.model)
         self.changed(chat)
 
     def grew(self, chat: str) -> None:
@@ -196,6 +211,7 @@ class LiveChats:
         self._erasing.append(storage.chat)
         try:
             self.cancel_read_ahead(storage.chat)
+            self._titles.cancel(storage.chat)
             if answer := self._answers.get(storage.chat):
                 await answer.stop()
             # The cache goes first: a crash between the two leaves a chat that can be deleted again.
@@ -233,6 +249,7 @@ class LiveChats:
     async def close(self) -> None:
         await asyncio.gather(*(answer.abandon() for answer in list(self._answers.values())))
         self._closed = True
+        self._titles.cancel()
         self.announce("chat")
         for task in self._temporary.values():
             task.cancel()

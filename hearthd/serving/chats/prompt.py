@@ -150,7 +150,7 @@ class ChatPrompts:
             sampling=Sampling() if temperature is None else Sampling(temperature=temperature),
             max_tokens=preferences.length,
             thinking=thinking,
-            template_time=notes.start.timestamp(),
+            template_time=notes.start,
         )
 
     def check_allowed(self, caller: Caller, answer: StoredMessage) -> None:

@@ -1,6 +1,7 @@
 """Runs one ggml operation on given numbers, with whichever kernels are in use."""
 
 import ctypes
+import time
 from typing import Any, Self
 
 import numpy as np
@@ -69,6 +70,14 @@ class Graph:
         ctypes.memmove(_call("ggml_get_data", tensor), data.ctypes.data, data.nbytes)
         return tensor
 
+    def repeated(self, rows: NDArray[np.uint8], times: int, kind: int, columns: int) -> int:
+        """A matrix of these encoded rows, over and over."""
+        tensor = self.operation("new_tensor_2d", kind, columns, times * len(rows))
+        data = _call("ggml_get_data", tensor)
+        for copy in range(times):
+            ctypes.memmove(data + copy * rows.nbytes, rows.ctypes.data, rows.nbytes)
+        return tensor
+
     def operation(self, name: str, *arguments: float) -> int:
         """The tensor that ggml's function of this name makes."""
         result: int = _call(f"ggml_{name}", self._context, *arguments)
@@ -78,6 +87,11 @@ class Graph:
         result = self.operation("flash_attn_ext_rows", q, k, v, mask, cells, 0.125, 0.0, cap)
         _call("ggml_flash_attn_ext_add_sinks", result, sinks)
         return result
+
+    def time(self, result: int, threads: int) -> float:
+        began = time.perf_counter()
+        self.compute(result, threads)
+        return time.perf_counter() - began
 
     def compute(self, result: int, threads: int) -> NDArray[np.float32]:
         graph = _call("ggml_new_graph_custom", self._context, 16, 0)
