@@ -149,4 +149,5 @@ async def _describe(request: Request, library: Library) -> dict[str, Any]:
             {"id": _file_id(name), "name": name, "size": size} for name, (_, size) in uploads.items()
         ],
         **asdict(await progress_of(request, library)),
+        "behind": request.app.ctx.libraries.is_behind(library),
     }

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -18,6 +19,8 @@ from hearthd.store.names import folded
 from hearthd.store.people import PeopleStore
 
 _HIDDEN_FROM_SERVICE = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+
+_LEAST_FREE_BYTES = 1 << 20
 
 
 def add(database: Database, args: argparse.Namespace) -> None:
@@ -81,6 +84,8 @@ def show(database: Database, args: argparse.Namespace) -> None:
         )
         for row in rows:
             _print_problems(row)
+        if shutil.disk_usage(database.path.parent).free < _LEAST_FREE_BYTES:
+            print("\nThe state folder's disk is full, so these may be out of date. Free some of it.")
     else:
         print("There are no libraries. `library add NAME FOLDER` adds one.")
 

@@ -131,7 +131,9 @@ def add(settings: Settings, args: argparse.Namespace) -> None:
     view.refresh()
     print(f"Added {entry.name} ({entry.kind}, {in_words(file.size)}): {plan_in_words(info.plan)}.")
     if entry.kind == "transcription":
-        print("A phone gives its microphone only to HTTPS. Start hearthd with --https-port 8443 for that.")
+        print(
+            "A phone gives its microphone only to HTTPS. Turn it on under Set-up, or with --https-port 8443."
+        )
 
 
 def _fetch_draft_model(given: dict[str, Any], view: _View) -> None:

@@ -18,7 +18,8 @@ _SKIPPED = re.compile(
     rb"^(\.|~\$|@eadir|@recycle|@recently-snapshot|@__thumb|#recycle|#snapshot|\$recycle|lost\+found$)"
     rb"|^(system volume information|thumbs\.db|desktop\.ini)$"
     # Unfinished files, and the second copies that Syncthing, Dropbox, Nextcloud and Synology Drive make.
-    rb"|(~|\.tmp|\.part|\.crdownload)$|\.sync-conflict-|conflicted copy|_conflict([._-]|$)"
+    rb"|(~|\.tmp|\.part|\.crdownload)$|\.sync-conflict-|conflicted copy"
+    rb"|-\d{6}-\d{4}_\w*conflict|_conflict-\d{8}"
     # Cameras' raw files, and the files that go beside photos.
     rb"|\.(cr[23w]|nef|nrw|arw|sr[2fw]|dng|raf|orf|rw2|pef|x3f|xmp|aae|pp3|dop|thm|lrv)$",
     re.IGNORECASE,

@@ -48,32 +48,32 @@ def scan(path: Path, files: bytes | Listing, private: Collection[bytes]) -> Scan
     return Scanned(waiting, sorted(listing.changed_at, key=listing.changed_at.__getitem__, reverse=True))
 
 
-def add(path: Path, files: Sequence[File]) -> tuple[int, Document | None]:
-    """Indexes the first files in one transaction, and returns how many.
+def add(path: Path, files: Sequence[File]) -> tuple[int, list[tuple[bytes, str]]]:
+    """Indexes the first files in one transaction.
 
-    It stops at a file that has scans. That file is not stored, and is returned for OCR.
+    Returns how many it took, and the paths and stamps of those of them that it left for OCR.
     """
     began = time.monotonic()
     has_ocr = extras.is_installed("ocr")
     results: list[tuple[File, Document | OSError]] = []
+    with_scans = []
     characters = 0
-    with_scans = None
     for file in files:
         try:
-            document = _read(file)
+            document = read(file)
         except OSError as error:
             results.append((file, error))
             continue
         if document.unrecognized and has_ocr:
-            with_scans = _without_pictures(document)
-            break
-        results.append((file, document))
+            with_scans.append((file.path, file.stamp))
+        else:
+            results.append((file, document))
         characters += document.characters
         if characters > _BATCH_CHARACTERS or time.monotonic() - began > _BATCH_SECONDS:
             break
     if results:
         store(path, results)
-    return len(results), with_scans
+    return len(results) + len(with_scans), with_scans
 
 
 def store(path: Path, results: Sequence[tuple[File, Document | OSError]]) -> None:
@@ -122,14 +122,14 @@ def swap_vectors(
         return library.to_embed(embedder, count)
 
 
-def _read(file: File) -> Document:
+def read(file: File) -> Document:
     kind = mimetypes.guess_type(f"file{Path(index.name_of(file.path)).suffix}")[0] or ""
     if file.stamp == FORBIDDEN:
         return Document(problem="may not be read by the server's user")
     if kind.startswith(("audio/", "video/")):
         return Document(problem="is a recording, which a library does not read")
     try:
-        return _decoded(file)[1]
+        return _without_pictures(_decoded(file)[1])
     except HearthError as error:
         return Document(problem=error.message)
 

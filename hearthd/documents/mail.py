@@ -164,14 +164,20 @@ def _pages_of_file(file: File, read: Reader, room: int) -> list[Page]:
     if pages == [Page("", scan=True)]:
         return _pages_of_picture(file, name)
     pages = [_within(page, file, name) for page in pages]
-    first = pages[0] if pages else Page("", heading=name)
+    if not pages or pages[0].scan:  # OCR replaces a scan's text.
+        return [_label(name), *pages]
+    first = pages[0]
     return [replace(first, text=f"Attachment: {name}\n\n{first.text}"), *pages[1:]]
+
+
+def _label(name: str) -> Page:
+    return Page(f"Attachment: {name}\n\n", heading=name)
 
 
 def _pages_of_picture(file: File, name: str) -> list[Page]:
     pixels = pixels_in(file.data)
     if pixels and pixels > (_BANNER_PIXELS if file.is_inline else LOGO_PIXELS):
-        return [Page("", heading=name, scan=True, inner=Scan(file.data))]
+        return [_label(name), Page("", heading=name, scan=True, inner=Scan(file.data))]
     if pixels and pixels <= ICON_PIXELS:
         return []
     return [Page("", unread=f"the picture {name}")]
@@ -184,6 +190,7 @@ def _within(page: Page, file: File, name: str) -> Page:
         text=page.text.strip("\n") + "\n\n" if page.text else "",
         heading=f"{name}, {place}" if place else name,
         scan=page.scan,
+        comments=page.comments,
         inner=page.inner or (Scan(file.data, page.number) if page.scan else None),
         unread=f"{page.unread} in {name}" if page.unread else "",
     )

@@ -28,6 +28,9 @@ _LEGIBLE = 0.7
 _LEAST_DENSITY = 0.9
 _MOST_DOUBTFUL_SHARE = 0.4
 _LEAST_LOST_SHARE = 0.15  # Less is mostly rules, logos and bar codes.
+_SENTENCE_ASPECT = 12  # Even one lost line of this length is named.
+# The network has only some of these letters, and drops the others with no sign of doubt.
+_VIETNAMESE = re.compile("[ươ\u1ea0-\u1ef9]")
 _PROSE = re.compile(r"\b[a-z]{3,} [a-z]{3,}\b|[\u3040-\u9fff]{4}")
 
 _ILLEGIBLE = "text that is blurred, handwritten, or in a script that OCR cannot read"
@@ -53,7 +56,8 @@ def read(jpeg: bytes) -> tuple[str, str]:
     found = sum(line.aspect for line in lines)
     lost = found - sum(line.aspect for line in legible)
     has_lost_words = lost > max(6, _LEAST_LOST_SHARE * found)
-    return lay_out_lines(legible, direction), _ILLEGIBLE if has_lost_words else ""
+    has_lost_sentence = any(line.aspect > _SENTENCE_ASPECT and _is_lost(line) for line in lines)
+    return lay_out_lines(legible, direction), _ILLEGIBLE if has_lost_words or has_lost_sentence else ""
 
 
 @cache
@@ -136,11 +140,18 @@ def _read_line(image: Image.Image, corners: Any) -> Line:
 def _legible(lines: list[Line]) -> list[Line]:
     """On a page that is largely in an unknown script, even a sure line may be look-alike letters."""
     long_lines = [line for line in lines if line.aspect > 3 and not _is_number_or_rule(line)]
+    if sum(bool(_VIETNAMESE.search(line.text)) for line in long_lines) > len(long_lines) / 4:
+        return []
     doubtful = sum(line.aspect for line in long_lines if line.confidence < _DOUBTFUL or not _is_filled(line))
     if doubtful > _MOST_DOUBTFUL_SHARE * sum(line.aspect for line in long_lines):
         sure = [line for line in lines if line.confidence > _SURE and _is_filled(line)]
         return [line for line in sure if _PROSE.search(line.text)]
     return [line for line in lines if line.confidence > _LEGIBLE and line.text]
+
+
+def _is_lost(line: Line) -> bool:
+    is_sparse = len(line.text) < line.aspect / 2
+    return (line.confidence <= _LEGIBLE or is_sparse) and not _is_number_or_rule(line)
 
 
 def _is_filled(line: Line) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pypdfium2  # type: ignore[import-untyped]
@@ -21,24 +20,12 @@ if TYPE_CHECKING:
 _STAMP_CHARACTERS = 200  # A scan may have this much text: a scanner's name, a fax's header.
 _MARGIN = 0.12  # Of the page's height. Stamps of any length go there.
 _LOGO_SHARE = 0.03  # Of the page's area.
-_LISTED_PAGES = 5
 
 
 def pages_of(data: bytes) -> Iterator[Page]:
     document = _open(data)
-    pages = []
-    unread: dict[str, list[int]] = {}  # The pages that have each kind.
     for number in page_numbers(len(document)):
-        page, kinds = _read(document, number)
-        pages.append(page)
-        for kind in dict.fromkeys(kinds):
-            unread.setdefault(kind, []).append(number)
-    # Pages with the same kind share one phrase, so that a long file's list stays short.
-    for page in pages:
-        phrases = [
-            f"{kind} on {_listed(numbers)}" for kind, numbers in unread.items() if page.number in numbers
-        ]
-        yield replace(page, unread="; ".join(phrases))
+        yield _read(document, number)
     if document.count_attachments():
         yield Page("", unread=counted(document.count_attachments(), "attached file"))
     if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
@@ -63,8 +50,7 @@ def _open(data: bytes) -> Any:
     return document
 
 
-def _read(document: Any, number: int) -> tuple[Page, list[str]]:
-    """The page, and the kinds of thing on it that are not in its text."""
+def _read(document: Any, number: int) -> Page:
     page = document[number - 1]
     textpage = turn_upright(page)
     annotations = annotations_of(page, textpage, document.formenv)
@@ -80,7 +66,8 @@ def _read(document: Any, number: int) -> tuple[Page, list[str]]:
     if covered > _LOGO_SHARE and not is_scan and not _has_text_layer(page):
         unread.append("pictures")
     page.close()
-    return Page(text, number, scan=is_scan), unread
+    comments = "\n".join(annotations.comments) if is_scan else ""
+    return Page(text, number, scan=is_scan, comments=comments, unread="; ".join(dict.fromkeys(unread)))
 
 
 def _is_scan(page: Any, textpage: Any, pictures: list[Any], covered: float) -> bool:
@@ -105,9 +92,3 @@ def _has_text_layer(page: Any) -> bool:
     """A scanner that recognizes a picture's words lays them over it, unseen."""
     modes = map(raw.FPDFTextObj_GetTextRenderMode, page.get_objects([raw.FPDF_PAGEOBJ_TEXT]))
     return raw.FPDF_TEXTRENDERMODE_INVISIBLE in modes
-
-
-def _listed(numbers: list[int]) -> str:
-    if len(numbers) > _LISTED_PAGES:
-        return f"{len(numbers)} pages"
-    return ("page " if len(numbers) == 1 else "pages ") + ", ".join(map(str, numbers))

@@ -13,6 +13,7 @@ _PREFIX_LETTERS = 5
 _HANGUL = re.compile("[\uac00-\ud7a3]+")
 _HEBREW_PARTICLES = re.compile("^ו?ש?[בלמכ]?ה?(?=[\u05d0-\u05ea]{3})")
 _LETTERS_OR_DIGITS = re.compile(r"\d+|\D+")
+_CODE_LETTER = re.compile(r"\d-?([a-z])\b")  # The B of HX48213B is a word in some languages.
 _SNOWBALL = {"LATIN": "english", "CYRILLIC": "russian", "ARABIC": "arabic", "DEVANAGARI": "hindi"}
 # Published lists for English hold words like "bill" and "home", which a household asks about.
 _ENGLISH = """
@@ -35,6 +36,7 @@ def terms_of(text: str) -> list[str]:
 def question_words(question: str) -> list[QuestionWord]:
     words = list(dict.fromkeys(_words(question)))
     common = max(_common_words(), key=lambda language: sum(word in language for word in words))
+    common -= set(_CODE_LETTER.findall(question.lower()))
     return [QuestionWord(_forms(word), word in common) for word in words]
 
 

@@ -42,6 +42,7 @@ class Page:
     inner: Scan | None = (
         None  # That picture, if it lies inside the file and is not a page of the file itself.
     )
+    comments: str = ""  # The part of a scan's `text` that is not in its picture, and so outlasts OCR.
     unread: str = ""  # What a reader would see here and `text` lacks, such as "2 charts".
 
 
@@ -66,8 +67,11 @@ class Document:
         places: dict[str, list[str]] = {}
         for page in self.pages:
             is_wordless_scan = page.scan and not (page.recognized and page.text)
-            what = page.unread or (is_wordless_scan and ("a scan" if page.number else "a picture"))
-            if what:
+            scan = "a scan with no text" if page.recognized else "a scan"
+            kinds = page.unread.split("; ") if page.unread else []
+            if is_wordless_scan and not kinds:
+                kinds = [scan if page.number else "a picture"]
+            for what in kinds:
                 places.setdefault(what, []).append(str(page.number or ""))
         return [_with_pages(what, numbers) for what, numbers in places.items()][:_MOST_UNREAD]
 

@@ -68,7 +68,7 @@ class Indexers:
 
 
 class Indexing:
-    """Text and vectors have a task each, so that words can be searched while an embedder waits for memory."""
+    """Text, scans and vectors have a task each, so that the slow ones hold up no new file and no removal."""
 
     def __init__(self, library: Library, shared: Indexers) -> None:
         self._library = library
@@ -76,6 +76,7 @@ class Indexing:
         self._index = shared.store.index_of(library)
         self._helper = Helper(indexer.__name__, seconds=decoder.WAIT_SECONDS, idle_seconds=3)
         self._waiting: list[tuple[bytes, str]] = []
+        self._with_scans: dict[tuple[bytes, str], None] = {}  # In order. They wait for OCR.
         self._crashes = Counter[tuple[bytes, str]]()
         self._alone = 0  # So many files are read one by one, to find which of a batch ended the helper.
         self._scan_at = 0.0
@@ -83,10 +84,12 @@ class Indexing:
         self._purge_at: float | None = None
         self._is_suspect = False  # The index may be damaged.
         self._logged = ""
+        self.is_behind = False  # Its index could not be written, so it may hold what has gone.
         self._has_files = asyncio.Event()
+        self._has_scans = asyncio.Event()
         self._has_passages = asyncio.Event()
         self._watch = FolderWatch(library.folder, self.files_changed) if library.folder else None
-        steps = [self._read, self._embed]
+        steps = [self._read, self._read_scans, self._embed]
         if self._watch:
             steps.append(partial(self._poll, self._watch))
         self._tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
@@ -118,6 +121,7 @@ class Indexing:
                 if str(error) != self._logged and not self._shared.host.stopping:
                     log.warning("Indexing the library %s will be tried again: %s", self._library.id, error)
                 self._logged = str(error)
+                self.is_behind |= isinstance(error, sqlite3.OperationalError)
                 if type(error) is sqlite3.DatabaseError:  # The index is damaged, or of another version.
                     await asyncio.to_thread(self._shared.store.drop_index, self._library.id)
                     self._scan_at = 0.0
@@ -157,6 +161,7 @@ class Indexing:
         while self._waiting and time.monotonic() - began < _TURN_SECONDS:
             await self._add_files()
         self._purge_at = await self._helper.run(indexer.purge_if_due, self._index)
+        self.is_behind = False
 
     async def _scan(self) -> None:
         began = time.time()
@@ -173,7 +178,9 @@ class Indexing:
         except Exception:
             self._scan_at = 0.0
             raise
-        self._waiting = scanned.waiting
+        still_there = set(scanned.waiting)
+        self._with_scans = {key: None for key in self._with_scans if key in still_there}
+        self._waiting = [key for key in scanned.waiting if key not in self._with_scans]
         if self._watch:
             # A folder that is being filled is listed again only after a while, and a large one after longer.
             self._next_scan_allowed = time.time() + min(10 * (time.time() - began), 2 * limits.SCAN_SECONDS)
@@ -185,7 +192,6 @@ class Indexing:
         return Listing({name.encode(): f"{added * 1e9:.0f} {size}" for name, (added, size) in uploads})
 
     async def _add_files(self) -> None:
-        """Reads the next files, as far as the first that has scans."""
         files = await self._next_files()
         if not files:
             return
@@ -199,44 +205,80 @@ class Indexing:
         del self._waiting[len(self._waiting) - count :]
         self._alone = max(0, self._alone - count)
         if with_scans:
-            await self._add_with_scans(files[count], with_scans)
-            self._waiting.pop()
+            self._with_scans |= dict.fromkeys(with_scans)
+            self._has_scans.set()
 
     async def _next_files(self) -> list[indexer.File]:
         folder = self._library.folder
         if folder:
             count = 1 if self._alone else _BATCH_FILES
             return [indexer.File(folder, path, stamp) for path, stamp in reversed(self._waiting[-count:])]
-        path, stamp = self._waiting[-1]
+        if upload := await self._file_of(*self._waiting[-1]):
+            return [upload]
+        self._waiting.pop()
+        return []
+
+    async def _file_of(self, path: bytes, stamp: str) -> indexer.File | None:
+        """None for an upload that has just been removed."""
+        if self._library.folder:
+            return indexer.File(self._library.folder, path, stamp)
         try:
             data = await asyncio.to_thread(self._shared.store.upload_data, self._library, path.decode())
         except HearthError as error:
             if error.status != 404:
                 raise
-            self._waiting.pop()  # It has just been removed.
-            return []
-        return [indexer.File(b"", path, stamp, data)]
+            return None
+        return indexer.File(b"", path, stamp, data)
 
-    async def _add(self, files: list[indexer.File]) -> tuple[int, Document | None]:
+    async def _add(self, files: list[indexer.File]) -> tuple[int, list[tuple[bytes, str]]]:
         if self._crashes[self._waiting[-1]] < _ATTEMPTS:
             return await self._helper.run(indexer.add, self._index, files)
-        unstamped = indexer.File(b"", files[0].path, "")
-        await self._helper.run(indexer.store, self._index, [(unstamped, Document(problem=decoder.CRASHED))])
-        return 1, None
+        await self._give_up_on(files[0].path)
+        return 1, []
 
-    async def _add_with_scans(self, file: indexer.File, document: Document) -> None:
+    async def _give_up_on(self, path: bytes) -> None:
+        unstamped = indexer.File(b"", path, "")
+        await self._helper.run(indexer.store, self._index, [(unstamped, Document(problem=decoder.CRASHED))])
+
+    async def _read_scans(self) -> None:
+        """Reads one file that has scans, or waits until there is one."""
+        if not self._with_scans:
+            self._has_scans.clear()
+            await self._has_scans.wait()
+            return
+        key = next(iter(self._with_scans))
+        file = await self._file_of(*key)
+        if file and self._crashes[key] >= _ATTEMPTS:
+            await self._give_up_on(file.path)
+        elif file:
+            async with self._shared.turn():
+                result = await self._with_scans_read(file)
+            if not result:
+                self._crashes[key] += 1
+                return
+            if key in self._with_scans:
+                await self._helper.run(indexer.store, self._index, [(file, result)])
+        self._with_scans.pop(key, None)
+        self._has_passages.set()
+
+    async def _with_scans_read(self, file: indexer.File) -> Document | OSError | None:
+        """None if the file ended one of the processes that read it."""
+
         async def draw(page: int, pixels: int) -> bytes:
+            if (file.path, file.stamp) not in self._with_scans:
+                raise FileNotFoundError  # It has changed or gone meanwhile.
             return await self._helper.run(indexer.draw, file, page, pixels)
 
-        result: Document | OSError
         try:
-            result = await self._shared.ocr.read_scans(document, draw, background=True)
+            document = await self._helper.run(indexer.read, file)
+            return await self._shared.ocr.read_scans(document, draw, background=True)
+        except HelperEndedError:
+            return None
         except HearthError as error:
             self._shared.host.check_running()
-            result = OSError(0, error.message.rstrip("."))
+            return None if error.code == "ocr_failed" else OSError(0, error.message.rstrip("."))
         except OSError as error:
-            result = error
-        await self._helper.run(indexer.store, self._index, [(file, result)])
+            return error
 
     async def _embed(self) -> None:
         """Makes the vectors that are missing, and then waits until more may be."""

@@ -111,6 +111,9 @@ class Libraries:
         if indexing := self._indexing.get(library):
             indexing.files_changed()
 
+    def is_behind(self, library: Library) -> bool:
+        return library in self._indexing and self._indexing[library].is_behind
+
     def models_changed(self) -> None:
         for indexing in self._indexing.values():
             indexing.embedder_changed()

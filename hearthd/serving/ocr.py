@@ -15,8 +15,7 @@ _IDLE_SECONDS = 20
 _WAIT_SECONDS = 600
 _QUIET_PATIENCE_SECONDS = 60
 _GLANCE_PIXELS = 200_000
-_PAPER_LINES = 2  # A photo with fewer at a glance is of something else.
-_PAPER_CHARACTERS = 40  # Less is a shop's sign, or the time on a camera's picture.
+_LEAST_PHOTO_CHARACTERS = 4  # Fewer are mostly shapes that look like letters.
 
 # Draws the document's page of this index as a JPEG of at most so many pixels, in the file's own decoder.
 Draw = Callable[[int, int], Awaitable[bytes]]
@@ -52,7 +51,7 @@ class Ocr:
                 await self._host.wait_for_quiet(_QUIET_PATIENCE_SECONDS)
             self._check_memory()
             try:
-                pages[index] = await self._read_page(pages[index], index, draw)
+                pages[index] = await self._read_page(pages[index], index, draw, glance_first=background)
             except HearthError as error:
                 if error.status != 400:
                     raise
@@ -63,20 +62,23 @@ class Ocr:
                 raise unavailable("Reading a scan was cut short. Try again.", "ocr_failed") from None
         return replace(document, pages=tuple(pages))
 
-    async def _read_page(self, page: Page, index: int, draw: Draw) -> Page:
+    async def _read_page(self, page: Page, index: int, draw: Draw, *, glance_first: bool) -> Page:
+        """`glance_first` is for folders, where most photos are not of paper."""
         from hearthd.documents import ocr_calls
 
         page = replace(page, recognized=True)
         is_photo = not (page.inner.number if page.inner else page.number)
-        if is_photo:
+        if is_photo and glance_first:
             lines = await self._helper.run(ocr_calls.count_lines, await draw(index, _GLANCE_PIXELS))
-            if lines < _PAPER_LINES:
+            if not lines:
                 return page
         reading = await self._helper.run(ocr_calls.read, await draw(index, limits.OCR_PIXELS))
-        if is_photo and len(reading.text) < _PAPER_CHARACTERS and not reading.unread:
-            return page
-        # What the page had as text is drawn on it too, so OCR has read that again.
-        return replace(page, text=reading.text or page.text, unread=reading.unread or page.unread)
+        unread = "; ".join(filter(None, (page.unread, reading.unread)))
+        if len(reading.text) < (_LEAST_PHOTO_CHARACTERS if is_photo else 1):
+            return replace(page, unread=unread)
+        # The rest of the page's own text is drawn on it too, so OCR has read that again.
+        text = "\n".join(filter(None, (reading.text, page.comments)))
+        return replace(page, text=f"{text}\n\n" if page.inner else text, unread=unread)
 
     def _check_memory(self) -> None:
         memory = self._host.memory

@@ -3,13 +3,15 @@
 import re
 
 _WHOLE = re.compile(
-    r"summar|\bsum (it |this |them )?up|\btl;?dr\b|overview|outline|\bgist\b|\brecap|in a nutshell"
+    r"summari[sz]|\bsum (it |this |them )?up|\btl;?dr\b|\bgist\b|in a nutshell"
+    r"|(^\W*|please |\b(an?|me the|quick|short|brief|detailed|full) )(summary|overview|outline|recap)"
     r"|\b(main|key|important) (points?|ideas?|takeaways?|findings|themes?|topics?)"
     r"|\b(whole|entire) (document|file|text|thing|book|report|pdf)|\bwhat('s|’s| is| are) "
     r"(this|these|it|they)( \w+)? (all )?about"
     r"|^\W*what('s|’s| is| are) (in )?(this|these)( (document|file|pdf)s?)?\W*$"
     # German, French, Spanish and Portuguese, Italian, Dutch, Polish, the Nordic languages and Turkish.
-    r"|zusammen(zu)?fass|\bfass.*zusammen|worum geht|überblick|\br[ée]sum[eéi]|\bresumo"
+    r"|zusammen(zu)?fass|\bfass.*zusammen|worum geht|überblick"
+    r"|(?<!my )\brésum|\bresum(en|ir|o|a)\b|^\W*resume"
     r"|de quoi (parle|s'agit)"
     r"|de qué (se )?trata|riass[uo]|samenvat|\bvat .*samen|stre[sś][zćc]|podsum|sammanfatt|opp?summer|özet"
     # Russian and Ukrainian, Chinese, Japanese, Korean, Arabic, Hebrew and Hindi.
@@ -25,12 +27,21 @@ _LEANING = re.compile(
     r"|[那它这這呢]|それ|その|그것|그거|그럼",
     re.IGNORECASE,
 )
+_SEVERAL = re.compile(
+    r"\b(both|all|these|each|them|two|three|(document|file|pdf|attachment)s|beide\w*|alle|deux|tous|ambos|todos"
+    r"|entrambi|tutti|оба|обе|все)\b|两|兩|所有|这些|両方|모두",
+    re.IGNORECASE,
+)
 _SHORT_CHARACTERS = 12
 
 
 def is_about_the_whole(question: str) -> bool:
     """A file that is sent with no question is taken to be for a summary."""
     return not question.strip() or bool(_WHOLE.search(question))
+
+
+def is_about_several(question: str) -> bool:
+    return bool(_SEVERAL.search(question))
 
 
 def leans_on_the_last(question: str) -> bool:

@@ -172,7 +172,11 @@ class SourceFinder:
 
         for library in libraries:
             waiting = await asyncio.to_thread(files_to_read, self._libraries.store.index_of(library))
-            if waiting != 0:
+            if self._libraries.is_behind(library):
+                problems.append(
+                    f"{library.name} may be out of date, since the server's disk is full or failing."
+                )
+            elif waiting != 0:
                 problems.append(f"{library.name} is still being read, so not all of it was searched.")
         candidates = await self._candidates(work, libraries, queries, _CANDIDATES)
         return await self._relevant(work, queries, candidates)

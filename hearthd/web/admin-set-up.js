@@ -67,12 +67,18 @@ function model(session, state) {
   const { suggestions, defaults } = state;
   const current = suggestions.find((each) => each.kind === "chat" && each.default);
   const best = bestChatModel(session, state);
+  if (!defaults.chat) return { title, on: false, text: "The first model is still loading." };
   if (!current) return { title, on: true, text: `You have chosen ${defaults.chat}.` };
   const refused = suggestions.filter((each) => each.kind === "chat" && refusedIn(session).has(each.name));
   const sorry = refused.length
     ? `Hugging Face refused ${refused.map((each) => each.name).join(" and ")}. `
     : "";
-  if (!best || suggestions.indexOf(best) >= suggestions.indexOf(current))
+  const hasBest = !best || suggestions.indexOf(best) >= suggestions.indexOf(current);
+  if (hasBest && !state.was_quiet && !refused.length) {
+    const text = "The machine was too busy to be timed.";
+    return { title, on: false, text, tap: ["Time it again", async () => {}] };
+  }
+  if (hasBest)
     return { title, on: true, text: `${sorry}${defaults.chat} is the best that is quick on this machine.` };
   const text = `${sorry}${best.name} is abler than ${defaults.chat}. ${best.note} ${costInWords(best)}`;
   return {

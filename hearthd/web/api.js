@@ -144,7 +144,10 @@ export class Client {
         unfinished = lines.pop() ?? "";
         for (const line of lines.filter((each) => /^(data: )?\{/.test(each))) {
           const event = JSON.parse(line.slice(line.indexOf("{")));
-          if (event.error) throw this.#noted(fromError(event.error, this.#credentials()));
+          // Ollama's routes give the words alone, with the code beside them.
+          const error =
+            typeof event.error === "string" ? { message: event.error, code: event.code } : event.error;
+          if (error) throw this.#noted(fromError(error, this.#credentials()));
           yield event;
         }
       }

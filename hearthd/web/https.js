@@ -17,7 +17,7 @@ export function offerHttps(session) {
   const own = port && session.account.server === HOME && `https://${location.hostname}:${port}`;
   const secure = own || (url.startsWith("https:") && url);
   if (!secure) {
-    const fix = "Ask whoever runs this server to start it with --https-port 8443.";
+    const fix = "Ask whoever runs this server to turn on HTTPS under Set-up, or with --https-port 8443.";
     return ask(session, TITLE, [el("p", {}, WHY), el("p", {}, fix)]);
   }
   const parts = [el("p", {}, WHY), own && el("p", {}, WARNING)];

@@ -7,7 +7,8 @@ import { upload } from "./files.js";
 
 const POLL_MS = 1500;
 
-function inWords({ listed, problem, files, waiting, failed, passages, embedded }, embeds) {
+function inWords({ listed, behind, problem, files, waiting, failed, passages, embedded }, embeds) {
+  if (behind) return "It cannot be brought up to date, since the server’s disk is full or failing.";
   if (problem) return "Its folder is out of reach. What was read is still searched.";
   if (!listed) return "Looking for its files…";
   if (waiting) return `Reading: ${files - waiting} of ${counted(files, "file")}`;

@@ -46,6 +46,17 @@ def test_a_summary_of_long_files_is_made_from_every_page_of_each(home):
         assert pages == set(range(1, 61))
 
 
+def test_a_summary_of_both_files_takes_in_an_earlier_one_and_a_fact_is_only_searched(home):
+    ann = Device(home)
+    chat = new_id()
+    long = ann.attach(chat, "manual.pdf", manual()).json()["id"]
+    first = ann.ask(chat, "When does the warranty resume, by the summary table?", files=[long])
+    assert "read_in_parts" not in first["search"]
+    short = ann.attach(chat, "note.txt", b"Bins go out on Monday.").json()["id"]
+    both = ann.ask(chat, "Summarize both documents.", files=[short], parent=first["id"])
+    assert both["search"]["read_in_parts"] == ["manual.pdf"]
+
+
 def test_reading_in_parts_shows_progress_and_can_be_stopped(start_scripted):
     server = start_scripted("--ctx", 2048)
     server.say("Notes. " * 20, delay=0.02)

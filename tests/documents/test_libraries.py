@@ -227,11 +227,12 @@ def test_what_is_closed_off_leaves_and_what_is_moved_is_found_under_its_new_name
 
 def test_bins_snapshots_conflicts_and_raw_photos_are_skipped(tmp_path):
     names = ["@Recycle/a.txt", "@Recently-Snapshot/a.txt", "#snapshot/a.txt", "$Recycle.Bin/a.txt"]
-    names += ["a.sync-conflict-2026.txt", "a (conflicted copy).txt", "a.CR3", "a.xmp", "conflict at work.txt"]
+    names += ["a.sync-conflict-2026.txt", "a (conflicted copy).txt", "a.CR3", "a.xmp", "work_conflict.txt"]
+    names += ["a_NAS_Mar-03-101500-2026_Conflict.txt"]
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("Words.")
-    assert list(folders.list_folder(bytes(tmp_path)).files) == [b"conflict at work.txt"]
+    assert list(folders.list_folder(bytes(tmp_path)).files) == [b"work_conflict.txt"]
 
 
 def test_a_killed_indexer_blames_no_file_and_a_question_meanwhile_is_told(start_scripted, tmp_path):

@@ -1,12 +1,18 @@
 """Scans and photos of paper, read by the real OCR models."""
 
+import io
+from email.message import EmailMessage
+
+import pypdf
 import pytest
 from PIL import Image, ImageDraw, ImageFont
+from pypdf.annotations import Text
 
 from hearthd import extras
 from hearthd.documents import index, indexer, ocr
-from tests.documents.kit import found, library_named, places
+from tests.documents.kit import found, indexed, library_named, places
 from tests.documents.test_libraries import follow
+from tests.harness import wait_until
 from tests.household.kit import Device, new_id
 from tests.pictures.kit import asking, b64, file_part, noise, picture_part, saved
 
@@ -31,14 +37,58 @@ def test_a_turned_receipts_lines_keep_their_amounts(turn):
     assert not unread
 
 
-def test_a_script_that_cannot_be_read_is_named_and_not_guessed():
-    image = Image.new("RGB", (900, 300), "white")
+def printed(*lines):
+    image = Image.new("RGB", (1000, 80 + 60 * len(lines)), "white")
     font = ImageFont.truetype("DejaVuSans.ttf", 30)
-    lines = "Договор аренды квартиры\nЖилец платит ежемесячно\nЗалог возвращается при выезде"
-    ImageDraw.Draw(image).multiline_text((40, 40), lines, "black", font, spacing=30)
-    text, unread = ocr.read(saved(image, "JPEG"))
-    assert not text
+    ImageDraw.Draw(image).multiline_text((40, 40), "\n".join(lines), "black", font, spacing=30)
+    return saved(image, "JPEG")
+
+
+ENGLISH = [f"Clause {number} is about the garden." for number in range(1, 9)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "clauses"),
+    [
+        (["Договор аренды квартиры", "Жилец платит ежемесячно", "Залог возвращается при выезде"], 0),
+        (["Thời hạn hợp đồng là một năm", "Tiền thuê được trả hàng tháng"], 0),
+        ([*ENGLISH, "Жилец платит ежемесячно до пятого числа"], 8),
+    ],
+)
+def test_a_script_that_cannot_be_read_is_named_and_not_guessed(lines, clauses):
+    text, unread = ocr.read(printed(*lines))
+    assert [line[:6] for line in text.splitlines() if line] == ["Clause"] * clauses
     assert "script" in unread
+
+
+def test_a_mails_scans_keep_their_names_and_comments_and_a_short_photo_is_read(home):
+    scan = pypdf.PdfWriter(clone_from=io.BytesIO(saved(receipt(), "PDF")))
+    scan.add_annotation(0, Text(rect=(0, 0, 20, 20), text="Already paid"))
+    scan.write(annotated := io.BytesIO())
+    mail = EmailMessage()
+    mail["From"] = "shop@example.org"
+    mail["Subject"] = "Papers"
+    mail.set_content("See these.")
+    mail.add_attachment(annotated.getvalue(), "application", "pdf", filename="scan.pdf")
+    mail.add_attachment(printed("WiFi: Home5G"), "image", "jpeg", filename="photo.jpg")
+    home.chat(asking(file_part(mail.as_bytes(), "a.eml"), "What is here?")).raise_for_status()
+    expected = ["Attachment: scan.pdf", "44.49", "Already paid", "Attachment: photo.jpg", "WiFi: Home5G"]
+    assert sorted(expected, key=home.last_prompt.index) == expected
+
+
+def test_a_long_scan_holds_up_no_other_change_and_stops_when_it_is_deleted(home, tmp_path):
+    (tmp_path / "old.txt").write_text("The plumber comes on Monday.")
+    ann = Device(home)
+    library = follow(home, ann, tmp_path, files=1)
+    receipt().save(tmp_path / ".long.pdf", save_all=True, append_images=[receipt()] * 200)
+    (tmp_path / ".long.pdf").rename(tmp_path / "long.pdf")
+    wait_until(lambda: library_named(ann, library["name"])["files"] == 2)
+    (tmp_path / "old.txt").unlink()
+    (tmp_path / "new.txt").write_text("The roofer comes on Friday.")
+    wait_until(lambda: found(ann, library, "roofer") and not found(ann, library, "plumber"))
+    assert not found(ann, library, "hammer")
+    (tmp_path / "long.pdf").unlink()
+    assert indexed(ann, library["name"], 1)["passages"] == 1
 
 
 def test_a_library_reads_scans_and_photos_and_passes_over_other_pictures(home, tmp_path):

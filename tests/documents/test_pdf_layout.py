@@ -117,7 +117,7 @@ def test_lam_and_alef_in_one_glyph_keep_their_order():
 
 @pytest.mark.parametrize(
     ("top", "height", "is_scan", "unread"),
-    [(70, 800, True, ""), (700, 300, False, "pictures on page 1"), (500, 800, False, "pictures on page 1")],
+    [(70, 800, True, ""), (700, 300, False, "pictures"), (500, 800, False, "pictures")],
     ids=["a long stamp in the margin", "text beside a picture", "text over a picture"],
 )
 def test_a_large_picture_is_a_scan_or_is_named(top, height, is_scan, unread):

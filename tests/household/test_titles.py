@@ -17,7 +17,7 @@ ANSWER = "Bake it for about forty minutes."
         ('**Title:** "Baking Sourdough"\n\nI hope that helps.', "Baking Sourdough"),
         ("Sourdough baking time.", "Sourdough baking time"),
         ("Temps de cuisson du pain", ""),
-        ("Conversation Title", ""),
+        ("Sourdough loaf conversation", ""),
         ("Bake it for about", ""),
         ("You should bake a sourdough loaf for about forty minutes or so", ""),
         ("", ""),

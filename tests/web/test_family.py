@@ -187,7 +187,7 @@ def test_the_owners_forms_warn_and_put_errors_at_their_fields(start_scripted, op
     card, dialog = tab.page.get_by_role("list", name=child.person), tab.page.get_by_role("dialog").last
     expect(card).to_contain_text("expires 2031-01-31")
     card.get_by_role("button", name="Rules").click()
-    for said in ("whoever signs out there has no rules", "--time-zone America/New_York"):
+    for said in ("whoever signs out there has no rules", "America/New_York under Set-up"):
         expect(dialog).to_contain_text(said)
     tab.page.get_by_label("Hours").fill("late")
     tab.in_dialog("Save").click()

@@ -46,6 +46,7 @@ def test_a_page_that_back_brings_out_of_memory_holds_nobody(scripted, open_tab):
 def test_a_link_opens_nothing_from_the_history_and_says_what_to_do(scripted, open_tab):
     admin = open_tab(link(scripted, Device(scripted, "--admin")))
     admin.button("Owner’s view").click()
+    admin.page.get_by_role("tab", name="People").click()
     admin.button("Add a person").click()
     admin.page.get_by_label("Their name").fill("Invited")
     admin.button("Add").click()

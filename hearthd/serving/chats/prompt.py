@@ -18,7 +18,7 @@ from hearthd.serving.chats.parts import PartReader
 from hearthd.serving.chats.storage import ChatStorage
 from hearthd.serving.documents import DocumentReader
 from hearthd.serving.generator import Generator
-from hearthd.serving.questions import is_about_the_whole
+from hearthd.serving.questions import is_about_several, is_about_the_whole
 from hearthd.serving.sources import SourceFinder, as_prompt
 from hearthd.store.chat_parts import Id, Search, StoredMessage
 from hearthd.store.people import PeopleStore, Person, Preferences
@@ -173,8 +173,12 @@ class ChatPrompts:
         on_part: Callable[[int, int], None],
     ) -> Search | None:
         questions = [turn.content for turn in turns if turn.role == "user"]
-        in_parts = {file: files.to_search[file] for file in files.newest if file in files.to_search}
-        to_search = {} if asked.whole else files.to_search
+        meant = list(files.to_search) if is_about_several(questions[-1]) else files.newest
+        meant.sort(key=[file.id for turn in turns for file in turn.files].index)
+        in_parts = {file: files.to_search[file] for file in meant if file in files.to_search}
+        to_search = {
+            file: found for file, found in files.to_search.items() if not (asked.whole and file in in_parts)
+        }
         was_online = any(turn.search and turn.search.web for turn in turns[-2:-1])
         search = await self._sources.find(
             storage.work,
@@ -187,7 +191,7 @@ class ChatPrompts:
         )
         if search:
             search.excerpted = [name for name, _ in to_search.values()]
-            search.would_fit = bool(to_search and in_parts)
+            search.would_fit = bool(in_parts) and not asked.whole
         if asked.whole and in_parts:
             reader = PartReader(self._generator, storage, model, questions[-1])
             search = search or asked.model_copy(update={"done": True})

@@ -28,10 +28,11 @@ _MOST_TOKENS = 24
 _MOST_WORDS = 8
 _MOST_CHARACTERS = 60
 _MOST_TURNS = 4  # A chat that still has no title after two answers keeps its first words.
-_STEM_LETTERS = 4
+_STEM_LETTERS = 3
 _PAUSE_SECONDS = 1.0  # An answer's speech begins within this time, and goes first.
 _QUIET_PATIENCE_SECONDS = 600
 _LABEL = re.compile(r"^\W*(title|titel|titre|título|titolo|название|заголовок|标题)\W*[:：]", re.IGNORECASE)
+_TASK_WORDS = frozenset(("title", "conversation", "message", "subject"))
 _WRAPPING = " \t*#_`\"'“”„«»‘’「」《》.。:"
 
 
@@ -41,10 +42,12 @@ def usable_title(reply: str, question: str, answer: str) -> str:
     title = _LABEL.sub("", first_line).strip(_WRAPPING)
     is_short = len(title) <= _MOST_CHARACTERS and len(title.split()) <= _MOST_WORDS
     answers_again = answer.strip(_WRAPPING).startswith(title)
-    # A title in another language, or about the task of titling, has few of the chat's words.
+    chat = f"{question} {answer}"
+    is_about_the_task = bool(_TASK_WORDS.intersection(words_of(title)).difference(words_of(chat)))
+    # A title in another language has few of the chat's words.
     stems = _stems(title)
-    is_of_this_chat = 2 * len(stems & _stems(f"{question} {answer}")) >= max(1, len(stems))
-    return title if is_short and is_of_this_chat and not answers_again else ""
+    is_of_this_chat = 2 * len(stems & _stems(chat)) >= max(1, len(stems))
+    return title if is_short and is_of_this_chat and not (answers_again or is_about_the_task) else ""
 
 
 def _stems(text: str) -> set[str]:
