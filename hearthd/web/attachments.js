@@ -18,6 +18,7 @@ export class Attachments {
   #uploads = new Set();
   /** @type {Set<string>} */
   #checking = new Set();
+  #queue = Promise.resolve(); // Files go up one at a time, so that they keep their order.
 
   /** @param {Session} session */
   constructor(session) {
@@ -55,10 +56,13 @@ export class Attachments {
     for (const job of jobs) this.#uploads.add(job);
     session.changed();
     for (const job of jobs) {
-      await this.#upload(job, job.file);
-      this.#uploads.delete(job);
-      session.changed();
+      this.#queue = this.#queue.then(async () => {
+        await this.#upload(job, job.file);
+        this.#uploads.delete(job);
+        session.changed();
+      });
     }
+    await this.#queue;
   }
 
   /** @param {Upload} job */

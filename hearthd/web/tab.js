@@ -44,7 +44,9 @@ export class Tab {
 
   /** @param {Failure} [refusal] */
   toDoor(refusal) {
-    this.#newDoor().open(refusal);
+    // Another tab may have signed that person out while their refusal was on its way.
+    const isStillTheirs = this.#screen?.slot === this.accounts.current.slot;
+    this.#newDoor().open(isStillTheirs ? refusal : undefined);
     tellOfSignOuts(this);
   }
 
