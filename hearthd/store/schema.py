@@ -80,9 +80,6 @@ MIGRATIONS = (
         # A row that expires is an invitation. store/sign_ins.py explains the columns.
         """CREATE TABLE sign_ins (
             hash TEXT PRIMARY KEY, key TEXT NOT NULL, browser TEXT NOT NULL, expires REAL)""",
-        # The text of attachments is read again, since more of each file can be read now.
-        "UPDATE chats SET bytes = bytes - (SELECT total(length(json)) FROM texts WHERE chat = number)",
-        "DELETE FROM texts",
     ),
 )
 VERSION = len(MIGRATIONS)

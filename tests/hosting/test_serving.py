@@ -20,6 +20,7 @@ from hearthd.serving.caller import Caller
 from hearthd.serving.documents import DocumentReader
 from hearthd.serving.embedding import embed_for_app
 from hearthd.serving.generator import Generator
+from hearthd.serving.ocr import Ocr
 from hearthd.store.database import Database
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import KeyStore
@@ -60,7 +61,7 @@ def test_background_work_answers_and_embeds_and_is_charged(real_model, embedding
             question = (Message("user", "What is the capital of France?"),)
             request = GenerationRequest(question, sampling=Sampling(temperature=0), max_tokens=12)
             with contextlib.closing(admission.admit(caller, "answer")) as work:
-                async with Generator(DocumentReader(tmp_path), Metrics(host)).generate(
+                async with Generator(DocumentReader(tmp_path, Ocr(host)), Metrics(host)).generate(
                     work, work.allowed_models.choose("", "chat"), request, stream=False
                 ) as generation:
                     [choice] = await generation.collect()

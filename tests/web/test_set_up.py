@@ -4,6 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
+from hearthd import machine
 from hearthd.models import recommended
 from tests.harness import wait_until
 
@@ -18,10 +19,17 @@ def as_if_quick_and_idle(route):
     route.fulfill(json=state | {"was_quiet": True})
 
 
-def test_the_first_link_leads_to_a_name_a_better_model_and_a_time_zone(hub, start_scripted, open_tab):
-    server = start_scripted(
-        "--model", recommended.FALLBACK.source, env={"HEARTHD_API_KEY": None, "TZ": "UTC"}
-    )
+def test_the_first_link_leads_to_a_name_a_better_model_and_a_time_zone(
+    hub, start_scripted, open_tab, tmp_path
+):
+    # With the usual cache, the stand-in hub's file would become this machine's built-in model.
+    cache = tmp_path / "cache/hearthd"
+    cache.mkdir(parents=True)
+    kernels = machine.cache_home() / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (cache / "kernels").symlink_to(kernels)
+    env = {"HEARTHD_API_KEY": None, "TZ": "UTC", "XDG_CACHE_HOME": cache.parent}
+    server = start_scripted("--model", recommended.FALLBACK.source, env=env)
     first_link = wait_until(lambda: re.search(r"http\S+#\S+", server.log))[0]
     tab = open_tab(first_link, timezone_id="Asia/Tokyo", **PHONE)
     page = tab.page
