@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import ipaddress
 import logging
+import os
 import re
 import socket
 import ssl
@@ -12,6 +13,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from hearthd.errors import HearthError
 from hearthd.http import transport
@@ -125,14 +127,26 @@ def own_certificate(settings: Settings) -> Path:
 
 
 def _names(settings: Settings) -> str:
-    machine = socket.gethostname().partition(".")[0]
-    hosts = ["localhost", "127.0.0.1", "::1", machine, f"{machine}.local", *settings.trust_host]
-    hosts.append(transport.public_host(settings.host))
     names = []
-    for host in dict.fromkeys(hosts):
+    for host in dict.fromkeys(_hosts(settings)):
         try:
             names.append(f"IP:{ipaddress.ip_address(host.partition('%')[0])}")
         except ValueError:
             if re.fullmatch(r"[A-Za-z0-9.-]+", host):
                 names.append(f"DNS:{host}")
     return ",".join(names)
+
+
+def _hosts(settings: Settings) -> list[str]:
+    hosts = ["localhost", "127.0.0.1", "::1"]
+    if os.environ.get("INVOKED_AS", "").startswith("docker"):
+        # A container gets a new name and address whenever it is recreated, and no browser uses either.
+        hosts += settings.trust_host
+    else:
+        machine = socket.gethostname().partition(".")[0]
+        hosts += [machine, f"{machine}.local", *settings.trust_host, transport.public_host(settings.host)]
+    if settings.public_url:
+        public_host = urlsplit(settings.public_url).hostname or ""
+        with contextlib.suppress(UnicodeError):  # No browser could look such a name up.
+            hosts.append(public_host.encode("idna").decode())
+    return hosts

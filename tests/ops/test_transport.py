@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import ssl
+import subprocess
 
 import httpx
 import pytest
@@ -57,6 +58,18 @@ def test_https_beside_http_keeps_its_own_certificate_until_it_is_old(start_serve
     os.utime(*(server.state_dir / "tls").iterdir(), (0, 0))
     wait_until(lambda: served_certificate(server) != first)
     assert "Traceback" not in server.log
+
+
+def test_a_recreated_container_keeps_a_certificate_that_names_the_public_url(monkeypatch, tmp_path):
+    monkeypatch.setenv("INVOKED_AS", "docker exec hearthd hearthd")
+    settings = Settings(state_dir=tmp_path, host="0.0.0.0", public_url="https://home.example:8443")
+    certificates = set()
+    for number in (2, 3):
+        monkeypatch.setattr(socket, "gethostname", lambda number=number: f"container{number}")
+        monkeypatch.setattr("hearthd.http.transport._lan_address", lambda number=number: f"172.17.0.{number}")
+        certificates.add(own_certificate(settings))
+    [path] = certificates
+    assert "DNS:home.example" in subprocess.check_output(["openssl", "x509", "-text", "-in", path], text=True)
 
 
 def test_a_given_certificate_is_reloaded_once_it_is_whole(start_server, tiny_model, certificate, tmp_path):
