@@ -1,5 +1,6 @@
 """Finds the speech and the pauses in audio, and makes the spectrogram that Whisper reads."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
@@ -17,18 +18,48 @@ _PAUSE_FRAMES = 20
 _SETTLING_FRAMES = 100  # The detector says nothing of its first 0.75 s, and notices speech a little late.
 _SPEECH = 0.5
 _LOUDEST_GAIN = 30
+_WORD_LENGTHS = (35 * FRAME, 25 * FRAME, 50 * FRAME)
+_STRETCHES = 2  # The loudest sound may be a tap on the microphone.
+_REPEATED_LENGTH = 175 * FRAME
+_REPEATED_SPEECH = 0.9  # Stricter, since a repeated noise has the rhythm of syllables.
 
 
 def speech_start(samples: Samples) -> int | None:
     """The sample at which speech is first noticed. Whisper invents words for silence and for noise."""
+    start = _detect_speech(samples)
+    if start is not None:
+        return start
+    # The detector needs about a second of speech. One short word is enough only when it is repeated.
+    for length in _WORD_LENGTHS:
+        for start in _loudest_stretches(samples, length):
+            repeated = np.resize(samples[start : start + length], _REPEATED_LENGTH)
+            if _detect_speech(repeated, _REPEATED_SPEECH) is not None:
+                return start
+    return None
+
+
+def _detect_speech(samples: Samples, threshold: float = _SPEECH) -> int | None:
     gain = min(_LOUDEST_GAIN, 16000 / max(1, np.abs(samples, dtype=np.int32).max(initial=0)))
     padded = np.pad(samples * gain, _SETTLING_FRAMES * FRAME).astype("<i2")
     frames = padded[: len(padded) // FRAME * FRAME].reshape(-1, FRAME)
     detector = MicroVad()
     for index, frame in enumerate(frames, -_SETTLING_FRAMES):
-        if detector.process_10ms(frame.tobytes()) > _SPEECH:
+        if detector.process_10ms(frame.tobytes()) > threshold:
             return index * FRAME
     return None
+
+
+def _loudest_stretches(samples: Samples, length: int) -> Iterator[int]:
+    """Where the loudest stretches of this length begin. They do not overlap."""
+    padded = np.pad(samples, (1, max(0, length - len(samples))))
+    running_energy = np.cumsum(np.square(padded, dtype=np.int64))
+    energy = running_energy[length:] - running_energy[:-length]
+    for _ in range(_STRETCHES):
+        start = int(energy.argmax())
+        if not energy[start]:
+            return
+        yield start
+        energy[max(0, start - length) : start + length] = 0
 
 
 def before_pause(samples: Samples) -> Samples:

@@ -33,6 +33,17 @@ FORMATS = MappingProxyType(
 # A playlist could name other files on the server, so only containers that hold their own sound are read.
 _CONTAINERS = "wav,w64,mp3,ogg,flac,mov,matroska,aac,amr,caf,aiff,asf,mpeg,mpegts,avi"
 _STATED_LENGTH = re.compile(rb"  Duration: (\d+):(\d+):(\d+)")
+# The mid channel is the sum of left and right, and the side channel is their difference.
+_MID = 0
+_SIDE = 1
+_MID_AND_SIDE = (
+    f"aformat=channel_layouts=stereo:sample_rates={HEARING_RATE},"
+    "pan=stereo|c0=0.5*c0+0.5*c1|c1=0.5*c0-0.5*c1,"
+    "astats=measure_overall=none:measure_perchannel=RMS_level"
+)
+_LEVEL = re.compile(rb"\] RMS level dB: (-inf|-?\d+\.\d+)")
+_CANCELLED_DECIBELS = 6
+_REPORT_BYTES = 4096
 _SPOOLED_BYTES = 1 << 20  # Enough that a spoken command never reaches the disk.
 
 
@@ -83,10 +94,22 @@ def _as_it_is(file: IO[bytes]) -> Recording | None:
 
 
 async def _convert(file: IO[bytes], samples: IO[bytes], most_seconds: int) -> Recording:
+    report = await _decode(file, samples, most_seconds, _MID)
+    levels = [float(level) for level in _LEVEL.findall(report)]
+    if len(levels) == 2 and levels[_SIDE] > levels[_MID] + _CANCELLED_DECIBELS:
+        # One channel is inverted, as with a miswired microphone, so the voice cancels out in their sum.
+        samples.seek(0)
+        samples.truncate()
+        await _decode(file, samples, most_seconds, _SIDE)
+    return Recording(samples, 0, samples.seek(0, 2))
+
+
+async def _decode(file: IO[bytes], samples: IO[bytes], most_seconds: int, channel: int) -> bytes:
+    """Writes the mid or the side channel. Returns the end of ffmpeg's report, which has both their levels."""
     reading = f"-protocol_whitelist file -format_whitelist {_CONTAINERS} -i /dev/stdin -vn"
-    writing = (
-        f"-t {most_seconds + 1} -ac 1 -ar {HEARING_RATE} -f s16le -timelimit {limits.AUDIO_DECODER_SECONDS}"
-    )
+    filters = f"{_MID_AND_SIDE},pan=mono|c0=c{channel}"
+    writing = f"-t {most_seconds + 1} -af {filters} -f s16le -timelimit {limits.AUDIO_DECODER_SECONDS}"
+    ending = b""
     file.seek(0)
     async with _ffmpeg(
         "transcription", f"{reading} {writing}", stdin=file, stdout=samples, stderr=PIPE
@@ -94,6 +117,7 @@ async def _convert(file: IO[bytes], samples: IO[bytes], most_seconds: int) -> Re
         assert process.stderr
         length_checked = False
         while report := await process.stderr.read(1 << 16):
+            ending = (ending + report)[-_REPORT_BYTES:]
             stated = _STATED_LENGTH.search(report)
             if stated and not length_checked:
                 length_checked = True
@@ -104,11 +128,10 @@ async def _convert(file: IO[bytes], samples: IO[bytes], most_seconds: int) -> Re
             if b"No space left" in report:
                 raise disk_full()
         status = await process.wait()
-    size = samples.seek(0, 2)
-    if status or not size:
+    if status or not samples.seek(0, 2):
         message = "That file is damaged, or holds no sound. Send WAV, MP3, M4A, Ogg, WebM or FLAC."
         raise HearthError(message, code="invalid_audio", param="file")
-    return Recording(samples, 0, size)
+    return ending
 
 
 async def encoded(speech: AsyncGenerator[bytes, None], name: str) -> AsyncGenerator[bytes, None]:
