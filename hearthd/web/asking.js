@@ -74,6 +74,22 @@ export function sendDraft(session) {
 }
 
 /**
+ * Stops the answer to a question that was just sent, and asks it again with the draft added.
+ * @param {Session} session
+ * @param {Entry} sent
+ */
+export function extendQuestion(session, sent) {
+  const { chat, drafts } = session;
+  const { id, parent, content } = sent.body;
+  stop(session);
+  // A question that was refused, or could not be delivered, is back in the draft already.
+  if (!chat.has(id) && pendingIn(session)?.body.id !== id) return sendDraft(session);
+  const added = drafts.get(chat.id).content;
+  drafts.change(chat.id, { content: "" });
+  askQuestion(session, { content: `${content} ${added}`, files: sent.files ?? [], parent });
+}
+
+/**
  * @param {Session} session
  * @param {Message} original
  */

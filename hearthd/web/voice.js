@@ -1,7 +1,8 @@
 // Dictation, reading aloud and spoken conversation. It is loaded only if the server has a model for one.
 
 /** @import { Session } from "./session.js" */
-import { isBusy, sendDraft, stop } from "./asking.js";
+/** @import { Entry } from "./types.js" */
+import { extendQuestion, isBusy, sendDraft, stop } from "./asking.js";
 import { field } from "./dialogs.js";
 import { button, el, iconButton } from "./dom.js";
 import { PASSING } from "./failures.js";
@@ -9,7 +10,7 @@ import { offerHttps } from "./https.js";
 import { Microphone } from "./microphone.js";
 import { play } from "./speaker.js";
 
-/** @typedef {{ isConversation: boolean, microphone: Microphone, isOpen: boolean }} Listening */
+/** @typedef {{ isConversation: boolean, microphone: Microphone, isOpen: boolean, isMuted: boolean }} Listening */
 /** @typedef {{ id: string, stopper: AbortController, hasBegun: boolean }} Reading */
 
 const ECHO_SECONDS = 0.4; // A wireless speaker is this late, and the room still rings.
@@ -34,6 +35,12 @@ export class Voice {
   #reading = null;
   #unwritten = 0; // Utterances that are with the server. They may outlast the listening.
   #inOrder = Promise.resolve();
+  #isSpeaking = false; // An utterance has begun, and has not ended.
+  #hasNewWords = false; // Talk has put words in the draft, and has not sent them.
+  /** @type {Entry | null} The spoken question whose answer has made no sound yet. More words join it. */
+  #openQuestion = null;
+  #heldAnswer = ""; // The id of an answer that is not read while the person may be adding to the question.
+  #replacedAnswer = ""; // The id of the answer that such an addition has stopped.
   isHearing = false; // The person has begun to speak, and the words are not in the draft yet.
 
   /** @param {Session} session */
@@ -62,6 +69,10 @@ export class Voice {
     return this.#session.modelsOf("speech").length > 0;
   }
 
+  get #hasMoreToSay() {
+    return this.#isSpeaking || this.#unwritten > 0;
+  }
+
   get #query() {
     return `?language=${this.#session.me.preferences.language}`;
   }
@@ -76,7 +87,9 @@ export class Voice {
 
   /** @param {string} id */
   answerBegan(id) {
-    if (this.isTalking) this.#readAloud(id);
+    if (!this.isTalking || id === this.#replacedAnswer) return;
+    if (id === this.#openQuestion?.body.id && this.#hasMoreToSay) this.#heldAnswer = id;
+    else this.#readAloud(id);
   }
 
   /** @param {string} id */
@@ -161,7 +174,7 @@ export class Voice {
       heard: (/** @type {Promise<{ text: string }>} */ transcript) => this.#heard(listening, transcript),
       lost: () => this.#fail(listening, new Error("The microphone was unplugged or switched off.")),
     });
-    const listening = { isConversation, microphone, isOpen: false };
+    const listening = { isConversation, microphone, isOpen: false, isMuted: false };
     this.#listening = listening;
     const context = this.#wake();
     const load = `/voice/load${this.#query}${isConversation ? "&speaking=1" : ""}`;
@@ -179,7 +192,14 @@ export class Voice {
 
   #began() {
     this.isHearing = true;
+    this.#isSpeaking = true;
     this.#session.readAhead.soon(true);
+    const reading = this.#reading;
+    if (!reading) return;
+    this.#heldAnswer = reading.id;
+    this.#reading = null;
+    reading.stopper.abort();
+    this.#draw();
   }
 
   /**
@@ -189,21 +209,55 @@ export class Voice {
   #heard(listening, transcript) {
     const session = this.#session;
     const { id: chat } = this.#chat; // Another chat may be open when the text comes.
+    this.#isSpeaking = false;
     this.#unwritten += 1;
     this.#draw();
     this.#inOrder = this.#inOrder.then(async () => {
       const { text = "" } = (await transcript.catch((error) => this.#fail(listening, error))) ?? {};
       this.#unwritten -= 1;
-      this.isHearing = false;
+      this.isHearing = this.#hasMoreToSay;
       const { content } = session.drafts.get(chat);
       if (text) session.drafts.change(chat, { content: content + (/\S$/.test(content) ? " " : "") + text });
-      if (text && this.#listening === listening && this.isTalking) sendDraft(session);
+      if (this.#listening === listening && this.isTalking) {
+        if (text) this.#hasNewWords = true;
+        if (!this.#hasMoreToSay) this.#endTurn();
+      }
       session.changed();
     });
   }
 
+  #endTurn() {
+    const session = this.#session;
+    const heldAnswer = this.#heldAnswer;
+    this.#heldAnswer = "";
+    if (!this.#hasNewWords) {
+      if (heldAnswer) this.#readAloud(heldAnswer); // It was only a noise.
+      return;
+    }
+    this.#hasNewWords = false;
+    if (this.#openQuestion) {
+      this.#replacedAnswer = this.#openQuestion.body.id;
+      extendQuestion(session, this.#openQuestion);
+    } else if (isBusy(session)) {
+      return;
+    } else {
+      sendDraft(session);
+    }
+    this.#openQuestion = session.outbox.of(session.chat.id).findLast(({ kind }) => kind === "ask") ?? null;
+  }
+
+  /** @param {boolean} isMuted */
+  #mute(isMuted) {
+    const listening = this.#listening;
+    if (!listening || listening.isMuted === isMuted) return; // Setting it discards what is being said.
+    listening.isMuted = isMuted;
+    listening.microphone.muted = isMuted;
+    this.#isSpeaking = false;
+  }
+
   /**
-   * The microphone is deaf meanwhile, so that the page does not hear itself.
+   * The microphone is deaf meanwhile, so that the page does not hear itself. After a spoken question it
+   * listens until the first sound, since the person may only have paused.
    * @param {string} id
    */
   async #readAloud(id) {
@@ -212,9 +266,11 @@ export class Voice {
     const reading = { id, stopper: new AbortController(), hasBegun: false };
     const { signal } = reading.stopper;
     this.#reading = reading;
-    if (this.#listening) this.#listening.microphone.muted = true;
+    if (id !== this.#openQuestion?.body.id) this.#mute(true);
     const began = () => {
       reading.hasBegun = true;
+      this.#openQuestion = null;
+      this.#mute(true);
       this.#draw();
     };
     await play(api, this.#wake(), `${chat.url}/speech/${id}${this.#query}`, signal, began).catch((error) => {
@@ -223,11 +279,13 @@ export class Voice {
     if (this.#listening) await api.pause(ECHO_SECONDS);
     if (this.#reading !== reading) return;
     this.#reading = null;
-    if (this.#listening) this.#listening.microphone.muted = false;
+    this.#openQuestion = null;
+    this.#mute(false);
     this.#draw();
   }
 
   #interrupt() {
+    this.#openQuestion = null;
     this.#reading?.stopper.abort();
     if (this.isTalking && isBusy(this.#session)) stop(this.#session);
   }
@@ -246,6 +304,10 @@ export class Voice {
     const listening = this.#listening;
     this.#listening = null;
     this.isHearing = false;
+    this.#isSpeaking = false;
+    this.#hasNewWords = false;
+    this.#openQuestion = null;
+    this.#heldAnswer = "";
     this.#reading?.stopper.abort();
     this.#reading = null;
     listening?.microphone.close({ finish });

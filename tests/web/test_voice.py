@@ -25,6 +25,17 @@ def signed_in(server):
     return link(server, device)
 
 
+def expose_microphone(tab):
+    tab.page.evaluate("""() => {
+        const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
+        navigator.mediaDevices.getUserMedia = async (wanted) => (window.stream = await open(wanted));
+    }""")
+
+
+def switch_microphone(tab, *, on):
+    tab.page.evaluate("(on) => { stream.getTracks()[0].enabled = on }", on)
+
+
 def test_without_the_models_there_are_no_buttons_and_no_code(scripted, open_tab):
     scripted.say("Hi.")
     tab = open_tab(link(scripted))
@@ -64,10 +75,7 @@ def test_dictation_outlasts_a_restart_and_stays_with_its_chat(voices, open_tab):
 
 def test_the_button_is_lit_until_the_microphone_is_unplugged(voices, open_tab):
     tab = open_tab(signed_in(voices))
-    tab.page.evaluate("""() => {
-        const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
-        navigator.mediaDevices.getUserMedia = async (wanted) => (window.stream = await open(wanted));
-    }""")
+    expose_microphone(tab)
     accent = tab.button("Send").evaluate("(button) => getComputedStyle(button).backgroundColor")
     tab.button("Dictate").click()
     expect(tab.notices).to_contain_text("Listening…")
@@ -91,8 +99,12 @@ def test_reading_aloud_again_takes_the_last_failure_away(voices, open_tab):
 def test_a_conversation_is_spoken_and_the_page_does_not_hear_itself(voices, open_tab):
     voices.say("Very well. " + "The lights in the kitchen are now off. " * 20)
     tab = open_tab(signed_in(voices))
-    tab.button("Talk").click()
+    expose_microphone(tab)
+    with tab.page.expect_request("**/voice/transcript*"):
+        tab.button("Talk").click()
+    switch_microphone(tab, on=False)  # On a slow machine, the command's repeat would join the question.
     expect(tab.notices).to_contain_text("Speaking…", timeout=90_000)
+    switch_microphone(tab, on=True)
     tab.page.wait_for_timeout(6000)  # The microphone plays the whole command again.
     assert [words(each) for each in tab.questions.all_inner_texts()] == [COMMAND]
     assert [body["spoken"] for body in tab.posted("/answers")] == [True]
@@ -100,6 +112,20 @@ def test_a_conversation_is_spoken_and_the_page_does_not_hear_itself(voices, open
     expect(tab.questions).to_have_count(2)
     tab.button("End").click()
     expect(tab.page.locator("#notice-voice")).to_have_count(0)
+
+
+def test_words_after_a_pause_join_the_question(voices, open_tab):
+    voices.say("Very well. " * 20)
+    tab = open_tab(signed_in(voices))
+    expose_microphone(tab)
+    tab.page.route("**/speech/*", lambda route: None, times=1)  # The first answer is slow to make a sound.
+    tab.button("Talk").click()
+    expect(tab.notices).to_contain_text("Thinking…", timeout=90_000)
+    tab.page.wait_for_event("request", lambda request: "/voice/transcript" in request.url)
+    switch_microphone(tab, on=False)
+    expect(tab.notices).to_contain_text("Speaking…", timeout=90_000)
+    [question] = tab.questions.all_inner_texts()
+    assert words(question).count(COMMAND) >= 2
 
 
 def test_plain_http_reads_aloud_and_leads_to_https_for_the_microphone(voices, open_tab):
