@@ -21,7 +21,7 @@ _LOUDEST_GAIN = 30
 _WORD_LENGTHS = (35 * FRAME, 25 * FRAME, 50 * FRAME)
 _STRETCHES = 2  # The loudest sound may be a tap on the microphone.
 _REPEATED_LENGTH = 175 * FRAME
-_REPEATED_SPEECH = 0.9  # Stricter, since a repeated noise has the rhythm of syllables.
+_REPEATED_SPEECH = 0.8  # Stricter, since a repeated noise has the rhythm of syllables.
 
 
 def speech_start(samples: Samples) -> int | None:

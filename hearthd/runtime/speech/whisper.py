@@ -39,6 +39,8 @@ _REPETITIVE = 2.4
 _UNSURE = -1.0
 _SILENT = 0.6
 _WARMER = (0.4, 0.8)  # Temperatures that may break a loop.
+_USUAL_REPLIES = "Yes. No. On. Off. Stop."
+_SURE = -0.3  # Below this mean log probability, a word is only being forced into those replies.
 
 
 @dataclass(frozen=True)
@@ -101,12 +103,25 @@ class Whisper:
             half = replace(operation, audio=samples[: len(samples) // 2].tobytes(), last=False)
             return self.run(half, go_on, shared=shared)
         whole = attempt.whole
-        if not whole.text.strip() or (whole.no_speech_prob > _SILENT and whole.avg_logprob < _UNSURE):
+        word_count = len(whole.text.split())
+        # For a noise, Whisper writes "you" or "Thank you" with confidence.
+        is_doubtful = whole.avg_logprob < _UNSURE or (word_count <= 2 and whole.text.isascii())
+        if not word_count or (whole.no_speech_prob > _SILENT and is_doubtful):
             return nothing
+        if word_count == 1 and options.language == "en" and not options.prompt:
+            attempt = self._as_reply(attempt, encoded, options)
+            whole = attempt.whole
         words = self._words(encoded, options, whole, operation.start) if options.timestamps == "word" else []
         return Transcript(
             nothing.size, options.language, list(self._segments(attempt, operation.start)), words
         )
+
+    def _as_reply(self, attempt: _Attempt, encoded: Any, options: TranscriptionOptions) -> _Attempt:
+        """A lone word has no context to tell "off" from "of". So it is decoded again, after usual replies."""
+        prompted = self._decode(encoded, replace(options, prompt=_USUAL_REPLIES), attempt.whole.end)
+        is_one_word = len(prompted.whole.text.split()) == 1
+        is_surer = prompted.whole.avg_logprob > max(_SURE, attempt.whole.avg_logprob)
+        return prompted if is_one_word and is_surer else attempt
 
     def _token(self, name: str) -> int:
         token: int = self._tokenizer.token_to_id(f"<|{name}|>")
