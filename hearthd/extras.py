@@ -13,7 +13,15 @@ from hearthd.errors import HearthError
 Extra = Literal["voice", "ocr"]
 
 _MODULES = {
-    "voice": ("ctranslate2", "onnxruntime", "tokenizers", "pymicro_vad", "python_multipart"),
+    "voice": (
+        "ctranslate2",
+        "onnxruntime",
+        "tokenizers",
+        "pymicro_vad",
+        "python_multipart",
+        "babel",
+        "unicode_rbnf",
+    ),
     "ocr": ("rapidocr", "onnxruntime"),
 }
 _PROGRAMS = {"transcription": ("ffmpeg",), "speech": ("ffmpeg", "espeak-ng")}

@@ -65,6 +65,6 @@ class Transcribe(Operation[Transcript]):
 class Speak(Operation[bytes]):
     runs_model = True
     text: str  # A sentence at most.
-    speaker: str  # Of a voice that has several. Any other name gets the first.
+    speaker: str  # Of a voice that has several. Any other name gets its default speaker.
     speed: float
     urgent: bool

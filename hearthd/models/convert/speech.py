@@ -1,7 +1,9 @@
 """Bundles a Whisper model or a Piper voice."""
 
 import shutil
+import subprocess
 from pathlib import Path
+from typing import Any
 
 from hearthd import extras
 from hearthd.errors import HearthError
@@ -16,6 +18,9 @@ from hearthd.models.writing import convert_once
 from hearthd.protocol.messages import Loading
 
 _GPT2_END_OF_TEXT = 50256
+# Piper's espeak-ng gives this word this vowel. Version 1.51 has other rules for Ukrainian, and does not.
+_UKRAINIAN_WORD = "ми"
+_UKRAINIAN_VOWEL = "ɪ"
 
 
 def kind_at(path: Path) -> str | None:
@@ -60,10 +65,7 @@ def _voice(path: Path, scratch: Path, name: str) -> Path:
     config = read_json(description)
     if "phoneme_id_map" not in config:
         raise HearthError(f"{path} is no Piper voice without {description.name} beside it. Download both.")
-    if config.get("phoneme_type", "espeak") not in ("espeak", "PhonemeType.ESPEAK"):
-        raise HearthError(
-            f"{name} does not use espeak-ng's phonemes, which hearthd needs. Choose another voice."
-        )
+    _check_phonemes(config, name)
     metadata = {
         "general.name": name,
         "general.languages": [config.get("language", {}).get("code") or config["espeak"]["voice"]],
@@ -73,6 +75,29 @@ def _voice(path: Path, scratch: Path, name: str) -> Path:
         link.symlink_to(source)
     write_bundle(scratch / "bundle", PIPER, metadata, files)
     return scratch / "bundle"
+
+
+def _check_phonemes(config: dict[str, Any], name: str) -> None:
+    """A voice that gets other phonemes than it was trained on speaks nonsense, and reports no error."""
+    if config.get("phoneme_type", "espeak") not in ("espeak", "PhonemeType.ESPEAK"):
+        raise HearthError(
+            f"{name} does not use espeak-ng's phonemes, which hearthd needs. Choose another voice."
+        )
+    language = config["espeak"]["voice"]
+    if language == "ar":
+        raise HearthError(
+            f"{name} needs the vowels that written Arabic leaves out, and hearthd cannot add them. "
+            "Choose another voice."
+        )
+    command = ["espeak-ng", "-q", "--ipa", "-b", "1", "-v", language, "--stdin"]
+    probe = subprocess.run(command, input=f"{_UKRAINIAN_WORD}\n".encode(), capture_output=True, check=False)
+    if probe.returncode:
+        problem = f"This machine's espeak-ng does not know {language}, the language of {name}."
+    elif language == "uk" and _UKRAINIAN_VOWEL not in probe.stdout.decode(errors="replace"):
+        problem = f"This machine's espeak-ng has older Ukrainian phonemes than {name} needs."
+    else:
+        return
+    raise HearthError(f"{problem} Install a newer espeak-ng, or choose another voice.")
 
 
 def _whisper(folder: Path, scratch: Path, name: str) -> Path:

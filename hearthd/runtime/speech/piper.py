@@ -1,25 +1,18 @@
-"""Speaks with a Piper voice. espeak-ng is GPL, so it runs as a program and is never imported."""
+"""Speaks with a Piper voice."""
 
 import json
 import os
-import re
-import subprocess
-import unicodedata
 from collections.abc import Callable
 
 import numpy as np
 
-from hearthd.errors import HearthError
 from hearthd.protocol.speech import SPEAKING_RATE, Speak
+from hearthd.runtime.speech.normalizer import Normalizer
+from hearthd.runtime.speech.phonemes import phonemes_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Otherwise onnxruntime reports to Microsoft, from its import on.
 import onnxruntime
 
-# espeak-ng drops the punctuation that makes the voice pause or ask. So it gets the text between the marks.
-_PHRASE = re.compile(r"(.+?)(?:([,;:!?])[\"'”’)]*\s+|([,;:.!?])[\"'”’)]*$|$)", re.DOTALL)
-# espeak-ng takes control characters for commands, and double brackets for phonemes.
-_NOT_TEXT = re.compile(r"[\x00-\x1f\[\]]")
-_LANGUAGE_SWITCH = re.compile(r"\([a-z-]+\)")
 _PAUSE_SECONDS = 0.15  # After a sentence.
 # In one run. A number or a row of symbols has very many phonemes, and memory grows with their square.
 _MOST_PHONEMES = 600
@@ -30,6 +23,8 @@ _PEAK = 0.9 * 32767  # Of the 16-bit output.
 class Piper:
     def __init__(self, files: dict[str, bytes], threads: int) -> None:
         self._config = json.loads(files["voice.json"])
+        language = self._config.get("language", {}).get("code") or self._config["espeak"]["voice"]
+        self._normalizer = Normalizer(language)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = _LOG_ERRORS_ONLY
@@ -39,27 +34,14 @@ class Piper:
         self.run(Speak("Hi.", "", 1.0, True), lambda: True, shared=False)  # The first run is slow.
 
     def run(self, operation: Speak, go_on: Callable[[], bool], *, shared: bool) -> bytes | None:
-        known = self._config["phoneme_id_map"]
-        phonemes = [phoneme for phoneme in self._phonemes(operation.text) if phoneme in known]
+        phonemes = phonemes_of(self._normalizer.normalize(operation.text), self._config)
         audio = b""
         for start in range(0, len(phonemes), _MOST_PHONEMES):
             if not go_on():
                 return None
             audio += self._say(phonemes[start : start + _MOST_PHONEMES], operation)
-        pause = _PAUSE_SECONDS / operation.speed if audio and phonemes[-1] in ".!?" else 0
+        pause = _PAUSE_SECONDS / operation.speed if audio and phonemes[-1] in (".", "!", "?") else 0
         return audio + np.zeros(int(pause * SPEAKING_RATE), "<i2").tobytes()
-
-    def _phonemes(self, text: str) -> str:
-        command = ["espeak-ng", "-q", "--ipa", "-b", "1", "-v", self._config["espeak"]["voice"], "--stdin"]
-        phrases = []
-        for words, *marks in _PHRASE.findall(_NOT_TEXT.sub(" ", text).strip()):
-            result = subprocess.run(command, input=f"{words}\n".encode(), capture_output=True, check=False)
-            if result.returncode:
-                cause = result.stderr.decode(errors="replace").strip()
-                raise HearthError(f"espeak-ng failed: {cause}", status=500, code="model_error")
-            if sounds := _LANGUAGE_SWITCH.sub("", result.stdout.decode(errors="replace")).split():
-                phrases.append(" ".join(sounds) + "".join(marks))
-        return unicodedata.normalize("NFD", " ".join(phrases))
 
     def _say(self, phonemes: list[str], operation: Speak) -> bytes:
         config = self._config
@@ -76,7 +58,8 @@ class Piper:
             "scales": np.array(scales, np.float32),
         }
         if config.get("num_speakers", 1) > 1:
-            inputs["sid"] = np.array([config["speaker_id_map"].get(operation.speaker, 0)], np.int64)
+            speaker = config["speaker_id_map"].get(operation.speaker, config.get("default_speaker_id", 0))
+            inputs["sid"] = np.array([speaker], np.int64)
         samples = self._session.run(None, inputs)[0].ravel()
         # Cutting or padding the spectrum changes the rate.
         count = round(len(samples) * SPEAKING_RATE / config["audio"]["sample_rate"])
