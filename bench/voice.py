@@ -1,6 +1,7 @@
 """Measure speech. Its argument is a folder of 16 kHz mono WAV files, each named after its transcript."""
 
 import argparse
+import base64
 import contextlib
 import json
 import os
@@ -18,6 +19,8 @@ from bench.__main__ import hardware, say
 from bench.household import Household
 from bench.prompts import Prose
 from hearthd.models.bundle import read_bundle
+from hearthd.protocol.speech import SAMPLE_BYTES, SPEAKING_RATE
+from hearthd.serving.speech.clauses import ClauseSplitter
 
 VOICE = "rhasspy/piper-voices:en_US-ljspeech-medium"
 _PAUSE, _END = 0.2, 0.7  # Seconds of silence after which the page transcribes, and ends the turn.
@@ -90,59 +93,96 @@ def during_a_paste(home: Household, clips: list[Path]) -> None:
     print(f"In a paste: {statistics.median(ratios):.2f} times its quiet time, {max(ratios):.2f} at worst")
 
 
-def spoken_turn(home: Household, clip: Path, *, overlapped: bool) -> list[float]:
-    """Seconds from the end of speech to the transcript, the first token and the first sound."""
-    chat, answer = f"/chats/{secrets.token_hex(8)}", secrets.token_hex(8)
-    home.http.patch("/me/preferences", json={"system": Prose("voice").notes(answer, 100)}).raise_for_status()
-    if overlapped:
-        home.http.post(f"{chat}/read-ahead", json={"content": "…"}).raise_for_status()
-    time.sleep(2)  # The person talks.
-    ended = time.perf_counter()
-    time.sleep(_PAUSE if overlapped else _END)
+def first_words(home: Household, chat: str) -> tuple[float, float]:
+    """When the answer's first token arrived, and when there was enough text to begin speaking."""
+    splitter = ClauseSplitter("en")
+    first_token = 0.0
+    with home.http.stream("GET", f"{chat}/events") as response:
+        for update in (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: ")):
+            text = update.get("content", "")
+            if stored := update.get("chat"):
+                text = stored["messages"][-1].get("content", "") if not first_token else ""
+                text += "" if stored["writing"] else "\n"
+            if text and not first_token:
+                first_token = time.perf_counter()
+            if any(splitter.add(text)) or splitter.take_phrase():
+                break
+    return first_token, time.perf_counter()
+
+
+def first_sound(home: Household, chat: str, answer: str) -> tuple[float, float]:
+    """When the first sound arrived, and the seconds of silence that a listener would hear after it."""
+    began = 0.0
+    plays_until = 0.0
+    gaps = 0.0
+    with home.http.stream("GET", f"{chat}/speech/{answer}") as response:
+        for line in response.iter_lines():
+            if "speech.audio.delta" not in line:
+                continue
+            now = time.perf_counter()
+            if began:
+                gaps += max(0, now - plays_until)
+            began = began or now
+            audio = base64.b64decode(json.loads(line[6:])["audio"])
+            plays_until = max(plays_until, now) + len(audio) / SAMPLE_BYTES / SPEAKING_RATE
+    return began, gaps
+
+
+def spoken_turn(home: Household, clip: Path) -> dict[str, float]:
+    """The seconds that each part of a turn in Talk takes, with the requests that the page makes."""
+    chat = f"/chats/{secrets.token_hex(8)}"
+    answer = secrets.token_hex(8)
+    home.post(f"{chat}/read-ahead", {"content": "", "spoken": True})
+    time.sleep(1)  # The person talks.
+    speech_ended = time.perf_counter()
+    time.sleep(_PAUSE)
     text = home.http.post("/voice/transcript?language=en", content=clip.read_bytes()).json()["text"]
-    time.sleep(max(0, ended + _END - time.perf_counter()))
-    times = [time.perf_counter() - ended]
-    home.post(f"{chat}/answers", {"id": answer, "question": secrets.token_hex(8), "content": text})
-
-    def first(path: str, sign: str) -> float:
-        with home.http.stream("GET", path) as response:
-            next(line for line in response.iter_lines() if re.match(sign, line))
-        return time.perf_counter() - ended
-
-    with ThreadPoolExecutor(2) as threads:
-        paths, signs = (
-            (f"{chat}/events", f"{chat}/speech/{answer}"),
-            ('data: {(?!"chat").*"content":"[^"]', "data: "),
-        )
-        times += threads.map(first, paths, signs)
+    time.sleep(max(0, speech_ended + _END - time.perf_counter()))
+    asked = time.perf_counter()
+    question = {"id": answer, "question": secrets.token_hex(8), "content": text, "spoken": True}
+    home.post(f"{chat}/answers", question)
+    with ThreadPoolExecutor(1) as thread:
+        words = thread.submit(first_words, home, chat)
+        sound, gaps = first_sound(home, chat, answer)
+    token, clause = words.result()
     home.http.delete(chat)
-    return times
+    return {
+        "silence and transcription": asked - speech_ended,
+        "first token": token - asked,
+        "first words": clause - token,
+        "synthesis": sound - clause,
+        "in all": sound - speech_ended,
+        "later gaps": gaps,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.voice", description=__doc__)
     parser.add_argument("commands", type=Path)
     parser.add_argument("--whisper", default="openai/whisper-small")
+    parser.add_argument("--chat", default=models.REASONING)
+    parser.add_argument("--paste", action="store_true", help="also transcribe during a long prompt")
     parser.add_argument("--peer", metavar="PYTHON", help="an interpreter that has faster-whisper")
     args = parser.parse_args()
     say(hardware())
     clips, whisper = sorted(args.commands.absolute().glob("*.wav")), models.find_file(args.whisper)
     with (
         tempfile.TemporaryDirectory() as folder,
-        contextlib.closing(Household(Path(folder), models.find_file(models.LARGE))) as home,
+        contextlib.closing(Household(Path(folder), models.find_file(args.chat))) as home,
     ):
         for name in (args.whisper, VOICE):
             home.command("model", "add", name)
         home.post("/voice/load?speaking=1", {})
         if args.peer:
             race(home, clips, whisper, args.peer)
-        during_a_paste(home, clips)
-        for label, overlapped in (("One after another", False), ("Overlapped", True)):
-            turns = [spoken_turn(home, clip, overlapped=overlapped) for clip in clips[-5:]]
-            medians = map(statistics.median, zip(*turns, strict=True))
-            print(
-                label + ": the text after {:.2f} s, a token after {:.2f}, sound after {:.2f}".format(*medians)
-            )
+        turns = [spoken_turn(home, clip) for clip in clips[::2]]
+        for part in turns[0]:
+            seconds = [turn[part] for turn in turns]
+            median = statistics.median(seconds)
+            mean = statistics.mean(seconds)
+            print(f"{part}: median {median:.2f} s, mean {mean:.2f}, worst {max(seconds):.2f}", flush=True)
+        if args.paste:
+            during_a_paste(home, clips)
         print("Peak MB of each process:", *home.peak_megabytes())
 
 

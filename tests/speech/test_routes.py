@@ -29,6 +29,10 @@ def test_what_browsers_and_phones_record_is_read_whatever_its_name(voices, shape
     assert heard(voices, converted(wav(said(COMMAND)), *shape.split())) == COMMAND
 
 
+def test_a_voice_is_heard_when_one_channel_is_inverted(voices):
+    assert heard(voices, converted(wav(said(COMMAND)), "flac", "-af", "pan=stereo|c0=c0|c1=-1*c0")) == COMMAND
+
+
 def test_the_times_of_words_and_the_language_are_found(voices):
     options = {"response_format": "verbose_json", "timestamp_granularities": ["word", "segment"]}
     result = transcribe(voices, said(COMMAND) + silence(1), **options)
@@ -108,6 +112,13 @@ def test_speech_is_understood(voices, shape, opening):
     audio = create(model="tts-1", voice="alloy", input=SENTENCE, response_format=shape).content
     assert audio.startswith(opening)
     assert "garden needs water" in heard(voices, audio)
+
+
+def test_amounts_and_markup_sound_like_the_plain_words(voices):
+    def spoken(text):
+        return voices.http.post("/v1/audio/speech", json={"input": text, "response_format": "pcm"}).content
+
+    assert spoken("**Only** $2.50 🎉") == spoken("Only 2 dollars and 50 cents")
 
 
 def test_speech_comes_as_events_and_at_the_speed_asked(voices):

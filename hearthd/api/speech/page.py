@@ -42,6 +42,6 @@ async def read_aloud(request: Request, chat: str, message: str) -> None:
     model = voice_for(work, request.args.get("language", ""))
     async with (
         contextlib.aclosing(chats.follow_text(chats.open(work, chat), message)) as texts,
-        contextlib.aclosing(speak(work, model, texts, Delivery(markdown=True, paced=True))) as speech,
+        contextlib.aclosing(speak(work, model, texts, Delivery(paced=True))) as speech,
     ):
         await write_events(request, speech)

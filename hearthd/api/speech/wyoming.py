@@ -206,7 +206,7 @@ class _Connection:
         with self._work("audio") as work:
             model = chosen_voice(work, voice.name) if voice.name else voice_for(work, voice.language[:2])
             await self._send("audio-start", _SPOKEN)
-            async for audio in speak(work, model, texts, Delivery(voice.speaker, markdown=True)):
+            async for audio in speak(work, model, texts, Delivery(voice.speaker)):
                 for start in range(0, len(audio), _CHUNK_BYTES):
                     await self._send("audio-chunk", _SPOKEN, audio[start : start + _CHUNK_BYTES])
             await self._send("audio-stop", {})

@@ -14,6 +14,7 @@ from hearthd.serving.work import Work
 
 _CHARACTERS_A_TOKEN = 4  # What speaking counts as, in usage and against a day's tokens.
 _URGENT_SECONDS = 5  # With less than this left to play, the listener may soon hear a gap.
+_RUNNING_OUT_SECONDS = 0.5  # With less left to play, speech does not wait for the end of a clause.
 _MOST_AHEAD_SECONDS = 20
 
 
@@ -21,7 +22,6 @@ _MOST_AHEAD_SECONDS = 20
 class Delivery:
     speaker: str = ""
     speed: float = 1.0
-    markdown: bool = False
     paced: bool = False  # Stay only a little ahead of the listener, who may stop the speech.
 
 
@@ -43,14 +43,16 @@ def language_of(voice: Model) -> str:
 
 
 async def all_at_once(text: str) -> AsyncGenerator[str, None]:
-    yield text
+    yield text + "\n"  # The line break shows that the last clause is whole.
 
 
 async def speak(
     work: Work, model: Model, texts: AsyncIterable[str], delivery: Delivery
 ) -> AsyncGenerator[bytes, None]:
     """A text that completes no clause gives empty audio, which can serve as a heartbeat."""
-    splitter = ClauseSplitter(markdown=delivery.markdown)
+    if not language_of(model):  # It is unknown until the voice has been inspected or loaded.
+        await model.load(work.hurried(True))
+    splitter = ClauseSplitter(language_of(model).partition("-")[0])
     plays_until = 0.0
     work.show_progress(lambda: {"model": model.name})
 
@@ -58,7 +60,8 @@ async def speak(
         async for text in texts:
             for clause in splitter.add(text):
                 yield clause
-            yield ""
+            is_running_out = plays_until - time.monotonic() < _RUNNING_OUT_SECONDS
+            yield splitter.take_phrase() if is_running_out else ""
         for clause in splitter.add("\n"):
             yield clause
 
