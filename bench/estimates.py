@@ -31,10 +31,13 @@ _PROMPT_CHARACTERS = 3000
 def cost_of(path: Path) -> Cost:
     metadata = read_metadata(path)
     used = model_value(metadata, "expert_used_count") / (model_value(metadata, "expert_count") or 1)
+    # Layers that use earlier layers' keys are not computed for a prompt.
+    layers = model_value(metadata, "block_count") - model_value(metadata, "attention.shared_kv_layers")
+    computed = tuple(f"blk.{layer}." for layer in range(layers))
     weights = sum(
         math.prod(map(int, tensor.shape)) * (used if "_exps." in tensor.name else 1)
         for tensor in gguf.GGUFReader(path).tensors
-        if tensor.name.startswith("blk.")
+        if tensor.name.startswith(computed)
     )
     return Cost(0, round(bandwidth.bytes_a_token(path)), round(weights))
 

@@ -46,7 +46,7 @@ DEFAULT = Recommended(
     "chat",
     3_700 * _MB,
     "Quick, and sees pictures. It gets 45% of Home Assistant's tasks right.",
-    cost=Cost(3_200 * _MB, 1_300 * _MB, 1_880 * _MB),
+    cost=Cost(3_200 * _MB, 1_300 * _MB, 560 * _MB),  # A prompt skips its last 20 layers.
 )
 # An install that has downloaded the default from here keeps it.
 EARLIER_DEFAULT_REPO = "ggml-org/gemma-4-E2B-it-GGUF"

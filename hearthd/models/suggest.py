@@ -16,8 +16,8 @@ from hearthd.protocol.plans import CpuSpeed
 
 _RECORD_VERSION = 1
 # A whole model's speed, as a share of the bare products'. `python -m bench.estimates` checks them.
-_WRITING_SHARE = 0.85
-_READING_SHARE = 0.75
+_WRITING_SHARE = 0.9
+_READING_SHARE = 0.83
 # In tokens a second. Slower writing falls behind a reader, and slower reading makes sources a long wait.
 _LEAST_WRITING = 10
 _LEAST_READING = 100

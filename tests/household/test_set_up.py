@@ -23,7 +23,7 @@ def best_for(gigabytes_a_second, billions_a_second, gigabytes):
 def test_the_best_model_is_the_ablest_that_fits_and_is_quick():
     assert best_for(60, 1500, 30) == "gemma-4-26B-A4B-it-qat"
     assert best_for(45, 1500, 12) == "Qwen3.5-4B"
-    assert best_for(20, 400, 12) == recommended.DEFAULT.name
+    assert best_for(20, 200, 12) == recommended.DEFAULT.name
     assert best_for(60, 1500, 2) == recommended.FALLBACK.name
     assert best_for(3, 20, 30) == recommended.FALLBACK.name
 
