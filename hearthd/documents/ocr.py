@@ -19,6 +19,7 @@ from hearthd.documents.ocr_layout import Line, along_and_across, lay_out_lines
 
 _FINDING_PIXELS = 1_000_000
 _LINE_PIXELS = 48  # The height at which the network reads.
+_LINE_ASPECT = 3  # What is found in a flower or a face is about as high as it is long.
 _SAMPLE_LINES = 3
 _SURE = 0.97
 _DOUBTFUL = 0.9
@@ -40,7 +41,9 @@ def count_lines(jpeg: bytes) -> int:
     """A glance at a small picture, to tell a photo of paper from any other."""
     image = Image.open(io.BytesIO(jpeg))
     with decoder.limited():
-        return len(_find_lines(image, image.width * image.height))
+        boxes = _find_lines(image, image.width * image.height)
+    sides = (sorted((abs(_step(box[0], box[1])), abs(_step(box[1], box[2])))) for box in boxes)
+    return sum(long > _LINE_ASPECT * short for short, long in sides)
 
 
 def read(jpeg: bytes) -> tuple[str, str]:
