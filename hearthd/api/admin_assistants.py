@@ -77,20 +77,23 @@ async def _change(request: Request, body: _Assistant) -> None:
         await in_own_thread(
             catalog_edit.move_assistant, state_dir, entry, name, base, request.all_models.entries
         )
-        await _rename_in_rules(request, entry.name, name)
+        await _rename_for_people(request, entry.name, name)
     added = [library for library in body.libraries or () if library not in entry.options.libraries]
     await asyncio.to_thread(assistants.bind_libraries, database, name, _picked_libraries(request, added))
     await asyncio.to_thread(catalog_edit.set_options, state_dir, name, changes, unset)
 
 
-async def _rename_in_rules(request: Request, old: str, new: str) -> None:
-    """Or a child who may use only this assistant would be left with none."""
+async def _rename_for_people(request: Request, old: str, new: str) -> None:
+    """In their rules and settings. A child who may use only this assistant would be left with none."""
     key_cache = request.app.ctx.key_cache
     store = PeopleStore(request.app.ctx.database)
     for person in list(key_cache.people.values()):
         models = [new if normal(model) == normal(old) else model for model in person.rules.models]
         if models != list(person.rules.models):
             await key_cache.change(store.change, person, {"models": models})
+        preferences = await asyncio.to_thread(store.preferences, person.id)
+        if preferences.get("model") == old:
+            await asyncio.to_thread(store.change_preferences, person.id, {"model": new})
 
 
 def _free_name(request: Request, name: str, own: Entry | None = None) -> str:

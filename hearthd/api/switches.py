@@ -1,6 +1,7 @@
 """HTTPS, daily backups and the time zone: a setting turns each on, or the owner's view does."""
 
 import asyncio
+import contextlib
 import logging
 from dataclasses import replace
 from typing import Any
@@ -53,7 +54,9 @@ class Switches:
             choices = replace(self.choices, **changes)
             if "time_zone" in changes and self._settings.time_zone:
                 raise HearthError("The setting --time-zone decides that. Change it there.", status=409)
-            if "https_port" in changes and choices.https_port is not None and not self.has_https:
+            if "https_port" in changes and self.has_https:
+                raise HearthError("HTTPS is on already.", status=409)
+            if "https_port" in changes and choices.https_port is not None:
                 await self._start_https(app, choices.https_port)
                 choices = replace(choices, https_port=self.https_port)
             await asyncio.to_thread(write_choices, self._settings.state_dir, choices)
@@ -66,7 +69,8 @@ class Switches:
         # The page cannot name a folder: an admin could pick one that they can read, and so read every chat.
         folder = self._settings.backup_dir or self._settings.state_dir / "daily-backups"
         if not self._settings.backup_dir:
-            folder.mkdir(mode=0o700, exist_ok=True)
+            with contextlib.suppress(OSError):  # The first backup then fails, and says why.
+                folder.mkdir(mode=0o700, exist_ok=True)
         self.daily_backups = DailyBackups(self._database, folder)
         self.daily_backups.start()
 

@@ -227,7 +227,8 @@ def show_suggestions(settings: Settings, args: argparse.Namespace) -> None:
         ],
     )
     best = next((row for row in chat if row["suits"]), None)
-    if best and speed.was_quiet and not best["default"]:
+    has_as_good = best and any(row["default"] for row in chat[: chat.index(best) + 1])
+    if best and speed.was_quiet and not has_as_good:
         print(f"\nThe best that is quick here is {best['name']}. If the hub refuses it, take the next.")
         if not best["added_as"]:
             print(" ", installed.command(settings, "model", "add", best["source"], "--name", best["name"]))

@@ -75,7 +75,7 @@ def suggestions(
 ) -> list[dict[str, Any]]:
     """`memory` is what one model may take, and `defaults` are names. Chat models come first, the best first.
 
-    `suits` marks those that fit and are quick enough. If none is, the quickest that fits is marked.
+    `suits` marks those that fit and are quick enough. The smallest is never too slow.
     """
     others = [model for model in recommended.EVERY if not model.cost]
     rows = []

@@ -1,6 +1,7 @@
 // The owner's view of people and their keys.
 
-import { ask, changedFields, checkbox, command, confirm, field, keysMadeBy, listRow } from "./dialogs.js";
+import { ask, checkbox, command, confirm, field, listRow } from "./dialogs.js";
+import { changedFields, keysMadeBy } from "./settings-forms.js";
 import { button, counted, el, iconButton, sizeInWords } from "./dom.js";
 import { invite, suggestedName } from "./invitation.js";
 

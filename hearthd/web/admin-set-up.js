@@ -79,7 +79,11 @@ function model(session, state) {
     return { title, on: false, text, tap: ["Time it again", async () => {}] };
   }
   if (hasBest)
-    return { title, on: true, text: `${sorry}${defaults.chat} is the best that is quick on this machine.` };
+    return {
+      title,
+      on: true,
+      text: `${sorry}No abler model than ${defaults.chat} is quick on this machine.`,
+    };
   const text = `${sorry}${best.name} is abler than ${defaults.chat}. ${best.note} ${costInWords(best)}`;
   return {
     title,

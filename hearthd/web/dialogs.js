@@ -73,13 +73,6 @@ function showProblem(form, problem, { message, param, reason }) {
 export const confirm = (screen, title, text, verb, act) => ask(screen, title, [el("p", {}, text)], verb, act);
 
 /**
- * For a dialog that revokes a key.
- * @param {{ made: string[] }} key
- */
-export const keysMadeBy = ({ made }) =>
-  made.length ? ` It added these keys, which will still work: ${made.join(", ")}.` : "";
-
-/**
  * @param {string} label
  * @param {string} name
  * @param {unknown} value
@@ -97,21 +90,6 @@ export function field(label, name, value, properties = {}, tag = "input") {
 export function checkbox(label, name, checked, value = "on") {
   const input = el("input", { type: "checkbox", name, value, defaultChecked: checked });
   return el("label", { className: "check" }, input, label);
-}
-
-/**
- * What the person has changed, and nothing else, so that another device's changes stand.
- * @param {Iterable<HTMLInputElement>} fields
- * @returns {Record<string, any>}
- */
-export function changedFields(fields) {
-  /** @type {Record<string, string | boolean>} */
-  const changed = {};
-  for (const { name, type, checked, defaultChecked, value, defaultValue } of fields) {
-    if (name && type === "checkbox" && checked !== defaultChecked) changed[name] = checked;
-    if (name && type !== "checkbox" && value !== defaultValue) changed[name] = value;
-  }
-  return changed;
 }
 
 /**

@@ -3,7 +3,8 @@
 /** @import { Session } from "./session.js" */
 /** @import { Key } from "./types.js" */
 import { exportChats } from "./backup.js";
-import { ask, changedFields, confirm, field, keysMadeBy, listRow } from "./dialogs.js";
+import { ask, confirm, field, listRow } from "./dialogs.js";
+import { changedFields, keysMadeBy } from "./settings-forms.js";
 import { button, counted, el, sizeInWords } from "./dom.js";
 import { invite, suggestedName } from "./invitation.js";
 import { changePin } from "./pin.js";

@@ -63,6 +63,8 @@ def test_https_backups_and_the_time_zone_work_at_once_and_after_a_restart(start_
     owner.server = start_scripted(name="one")
     port = check_that_all_is_on()
     assert owner.server.stop() == 0
+    (server.state_dir / "daily-backups").rename(server.state_dir / "away")
+    (server.state_dir / "daily-backups").symlink_to("/no/such/disk")
     with socket.create_server(("127.0.0.1", port)):
         owner.server = start_scripted("--time-zone", "UTC", name="one")
     me = owner.get("/me")

@@ -20,6 +20,8 @@ ANSWER = "Bake it for about forty minutes."
         ("Sourdough loaf conversation", ""),
         ("Bake it for about", ""),
         ("You should bake a sourdough loaf for about forty minutes or so", ""),
+        ("I should bake a loaf", ""),
+        ("Bake", "Bake"),
         ("", ""),
     ],
 )

@@ -24,6 +24,13 @@ from hearthd.runtime.speech.normalizer import Normalizer
         ("ru_RU", "21 кг и 5 км в 2025 г.", "21 килограмм и 5 километров в 2025 г."),
         ("zh_CN", "温度25°C左右", "温度25摄氏度左右"),
         ("en-gb-x-rp", "£3.50", "3 pounds and 50 pence"),
+        ("en_US", "$2-3 million or $5-10k", "2 to 3 million dollars or 5 to 10 thousand dollars"),
+        ("en_US", "$1.5 Million from 5m users", "1.5 Million dollars from 5 million users"),
+        ("en_US", "325-1000 mg for 1h 30m", "325 to 1000 milligrams for 1 hour 30 minutes"),
+        ("en_US", "1/4-1/2 tsp, due 5/16", "a quarter to half a teaspoon, due 5/16"),
+        ("de_DE", "€5 Millionen für 1/8 l", "5 Millionen Euro für 0,125 Liter"),
+        ("de_DE", "Vom 3.-5. Mai, Maßstab 1:50", "Vom dritten bis zum fünften Mai, Maßstab 1:50"),
+        ("de_DE", "0171-1234567", "0 1 7 1, 1 2 3 4 5 6 7"),
         ("unknown", "5 km", "5 km"),
     ],
 )

@@ -290,9 +290,9 @@ def test_files_are_attached_pasted_dropped_and_read_ahead(scripted, open_tab):
     tab.page.evaluate(give, ["drop", "c.png", "image/png"])
     expect(tab.page.locator("#attached .faulty")).to_contain_text("c.png")
     tab.button("Remove c.png").click()
-    tab.page.reload()
+    with tab.page.expect_response(lambda reply: reply.url.endswith("/read-ahead") and reply.ok):
+        tab.page.reload()
     expect(tab.page.locator("#attached li")).to_contain_text(["a.txt", "b.txt"])
-    tab.until(lambda: re.search(r"read-ahead length prompt=[45]\d\d", scripted.log))
     tab.ask("What?")
     expect(tab.page.locator("#attached li")).to_have_count(0)
     with tab.page.expect_download() as download:

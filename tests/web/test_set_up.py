@@ -47,7 +47,7 @@ def test_the_first_link_leads_to_a_name_a_better_model_and_a_time_zone(
     refusal.get_by_role("button", name="Close").tap()
     expect(better).to_contain_text(f"{recommended.DEFAULT.name} is abler")
     tab.button("Add and use").tap()
-    expect(better).to_contain_text(f"{recommended.DEFAULT.name} is the best")
+    expect(better).to_contain_text(f"No abler model than {recommended.DEFAULT.name}")
 
     tab.button("Use Asia/Tokyo").tap()
     expect(page.get_by_role("listitem", name="Time zone")).to_contain_text("agrees with this device")

@@ -44,7 +44,7 @@ _YEAR = r"(1[1-9]\d\d|20\d\d)(?![\w%°]|[.,:/-]\d)"
 # Four digits before a plural or a unit are more likely a count than a year.
 _COUNTED = r" (?!(?:was|is|has|as)\b)(?:\w+s|m|km|g|kg|ml|W)\b"
 _DAY = r"([12]\d|3[01]|0?[1-9])(?:st|nd|rd|th)?\b"
-_LARGE_SUM = r"([$€£])(\d[\d.,]*)(k|K|m|M|bn|B|\s(?:thousand|[mb]illion|trillion))\b"
+_LARGE_SUM = r"([$€£])(?:(\d[\d.,]*)[-–]\1?)?(\d[\d.,]*)(k|K|m|M|bn|B|\s(?i:thousand|[mb]illion|trillion))\b"
 _TWELVE_HOUR_TIME = rf"(?<![\d:.])\b(1[0-2]|0?[1-9])(?:[:.]([0-5]\d))? ?{_MERIDIEM}"
 _DASH_BETWEEN_TIMES = r"(?<=[AP]-M) ?[-–] ?(?=\d)|(?<=\d) ?[-–] ?(?=\d\d? (?:\w+ ){0,2}[AP]-M)"
 # After a fraction these need "of a", though they are no abbreviations.
@@ -111,7 +111,8 @@ class English(Language):
         return " ".join(filter(None, words))
 
     def _large_sum(self, match: re.Match[str]) -> str:
-        sign, number, scale = match.groups()
+        sign, low, high, scale = match.groups()
+        number = f"{low} to {high}" if low else high
         name = self.currency_name(Decimal(1000), self.currencies[sign])
         return f"{number} {_SCALES.get(scale, scale.strip())} {name}"
 

@@ -23,11 +23,19 @@ _PHONE = (
     r"(?<![\w-])(?:"
     r"\+\d{1,3}(?:[ -]\(?\d{1,4}\)?){3,5}"
     r"|(?:1-)?(?:\(\d{3}\) ?|\d{3}-)\d{3}-\d{4}"
-    r"|(?!\d\d0-[1-9]\d\d0)\d{3}-\d{4}"  # Two round numbers are a range.
+    r"|(?!\d\d[05]-[1-9]\d\d0)\d{3}-\d{4}"  # Two round numbers are a range.
+    r"|0\d{2,4}[-/]\d{4,8}|\d{5}-(?!\d{3}0)\d{4}"  # With an area code, and a long ZIP code.
     r")(?![\w-])"
 )
 _FRACTION_SIGN = "[¼-¾⅐-⅞]"
 _UNMISTAKABLE_UNITS = ("km/h", "m/s", "mph", "kWh", "°C", "°F")  # These need no number before them.
+# Before these, a time is a score or a scale, and 3/4 is a date or a mark.
+_NO_CLOCK_AFTER = re.compile(
+    r"(?i)(maßstab|verhältnis|ergebnis|stand|ball|gewann|verlor|scale|ratio|score)\w*:? $"
+)
+_NO_FRACTION_AFTER = re.compile(r"(?i)\b(on|due|until|till|since|rated?( it)?|scored?|am|vom) $")
+_SCALE_WORD = r"(?: (?i:tausend|million\w*|milliard\w*|millones|milioni|mio\.?|mrd\.?))"
+_COUNTED_IN_MILLIONS = (" followers", " people", " users", " views", " copies", " subscribers")
 _DENOMINATORS = (2, 3, 4, 5, 6, 8, 10, 16)
 
 
@@ -76,8 +84,13 @@ class _Rules:
         rules = (
             (rf"{_START}(?P<year>[12]\d{{3}})[-/](?P<month>\d\d?)[-/](?P<day>\d\d?){_END}", self._iso_date),
             (rf"{_START}(\d\d?)([./-])(\d\d?)\2([12]\d{{3}}|(?<=/)\d\d){_END}", self._local_date),
-            (rf"(?:\b(?i:am|vom|zum|dem|den) )?{_START}(\d\d?)\. (?={month})", self._dotted_day),
-            (_PHONE, self._phone),
+            (rf"(?<=\d)\.{_DASH}(?=\d\d?\. (?:{month}))", self._dotted_days),
+            (rf"(?:\b(?i:am|vom|zum|dem|den) )?{_START}(\d\d?)\. (?={month}|bis zum )", self._dotted_day),
+            (rf"{_PHONE}(?!\s?{unit})", self._phone),
+            (r"\b(\d{1,2}) ?h (\d\d?) ?m\b", lambda match: f"{match[1]} h {match[2]} min"),
+            (rf"(?<=\d/\d){_DASH}(?=\d)", lambda _: f" {language.range_word} "),
+            (rf"{_START}{sign} ?(?P<sum>{number}{_SCALE_WORD})", self._large_sum),
+            (rf"{_START}(?P<sum>{number}{_SCALE_WORD}) ?{sign}", self._large_sum),
             (rf"(?<=:\d\d) ?[-–] ?(?={_CLOCK})", lambda _: f" {language.range_word} "),
             (rf"{_START}{_CLOCK}(?::([0-5]\d))?{_END}(?: (?:{hour_word}|o'clock)\b)?", self._time),
             (rf"{_START}{sign} ?{signed_amounts}{_END}{per}", self._money),
@@ -122,6 +135,9 @@ class _Rules:
             return None
         return self._language.date(date)
 
+    def _dotted_days(self, match: re.Match[str]) -> str:
+        return ". bis zum " if self._language.code == "de" else match[0]
+
     def _dotted_day(self, match: re.Match[str]) -> str:
         """German writes "am 3. Mai". The ordinal's ending depends on the word before it."""
         if self._language.code != "de":
@@ -134,10 +150,17 @@ class _Rules:
         return ", ".join(" ".join(group) for group in re.findall(r"\+?\d+", match[0]))
 
     def _time(self, match: re.Match[str]) -> str:
+        is_duration = match.string[match.end() :].startswith((" Stunden", " Minuten"))
+        if is_duration or _NO_CLOCK_AFTER.search(match.string[: match.start()]):
+            return match[0]
         said = self._language.time(int(match[1]), int(match[2]))
         if seconds := Decimal(match[3] or 0):
             said += f", {self._language.measure(seconds, 'duration-second')}"
         return said
+
+    def _large_sum(self, match: re.Match[str]) -> str:
+        currency = self._language.currencies[match["sign"]]
+        return f"{match['sum']} {self._language.currency_name(Decimal(1000), currency)}"
 
     def _money(self, match: re.Match[str]) -> str:
         language = self._language
@@ -154,16 +177,20 @@ class _Rules:
         if numerator >= denominator or denominator not in _DENOMINATORS:
             return match[0]
         unit = language.fraction_units.get(match["unit"])
+        if not (unit or whole) and _NO_FRACTION_AFTER.search(match.string[: match.start()]):
+            return match[0]
         if isinstance(language, English):
             return language.fraction(whole, numerator, denominator, unit)
         # The CLDR has no names for fractions, but every language can say a decimal.
-        amount = Decimal(str(round(whole + numerator / denominator, 2)))
+        amount = Decimal(str(round(whole + numerator / denominator, 3)))
         return language.measure(amount, unit) if unit else language.digits(amount)
 
     def _measure(self, match: re.Match[str]) -> str:
         language = self._language
         if match["unit"] == "s" and not match["space"] and match["amount"].endswith("0"):
             return match[0]  # A decade, as in "the 90s".
+        if match["unit"] == "m" and match.string[match.end() :].startswith(_COUNTED_IN_MILLIONS):
+            return f"{match[0].removesuffix('m')} million"
         if match["unit"] == "г" and re.fullmatch(r"(19|20)\d\d", match["amount"]):
             return match[0]  # Russian shortens "year" and "gram" alike.
         amount = language.parse(match["amount"])

@@ -33,6 +33,7 @@ _PAUSE_SECONDS = 1.0  # An answer's speech begins within this time, and goes fir
 _QUIET_PATIENCE_SECONDS = 600
 _LABEL = re.compile(r"^\W*(title|titel|titre|título|titolo|название|заголовок|标题)\W*[:：]", re.IGNORECASE)
 _TASK_WORDS = frozenset(("title", "conversation", "message", "subject"))
+_REFUSAL = re.compile(r"(I|I['’]m|Sorry)\b")
 _WRAPPING = " \t*#_`\"'“”„«»‘’「」《》.。:"
 
 
@@ -41,9 +42,12 @@ def usable_title(reply: str, question: str, answer: str) -> str:
     first_line = reply.strip().partition("\n")[0]
     title = _LABEL.sub("", first_line).strip(_WRAPPING)
     is_short = len(title) <= _MOST_CHARACTERS and len(title.split()) <= _MOST_WORDS
-    answers_again = answer.strip(_WRAPPING).startswith(title)
+    plain_answer = answer.strip(_WRAPPING)
+    answers_again = title == plain_answer or (len(title.split()) > 2 and plain_answer.startswith(title))
     chat = f"{question} {answer}"
-    is_about_the_task = bool(_TASK_WORDS.intersection(words_of(title)).difference(words_of(chat)))
+    is_about_the_task = _REFUSAL.match(title) or bool(
+        _TASK_WORDS.intersection(words_of(title)).difference(words_of(chat))
+    )
     # A title in another language has few of the chat's words.
     stems = _stems(title)
     is_of_this_chat = 2 * len(stems & _stems(chat)) >= max(1, len(stems))
