@@ -85,6 +85,7 @@ class Services(SimpleNamespace):
         self.libraries = Libraries(database, self.watcher, self.host, self.admission, self.ocr)
         self.sources = SourceFinder(self.libraries, self.host)
         self.embedder_names = EmbedderNames(database, self.watcher, self.host)
+        self.timing_cpu = asyncio.Lock()  # Two timings at once would each find the machine busy.
         self.renderer = Renderer()
         self.responses = ResponseStore()
         self.sessions = defaultdict[str, Session](self._new_session)  # By person.

@@ -8,7 +8,6 @@ from sanic import HTTPResponse
 
 from hearthd import extras, installed, machine
 from hearthd.api.context import Request
-from hearthd.hosting.host import ModelHost
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import json_reply
 from hearthd.models import suggest
@@ -29,6 +28,7 @@ class _Changes(Body):
 
 
 async def describe(request: Request) -> HTTPResponse:
+    suggested = await _suggested(request)  # First, since the rest may change meanwhile.
     settings = request.settings
     switches = request.app.ctx.switches
     host = request.all_models
@@ -55,7 +55,7 @@ async def describe(request: Request) -> HTTPResponse:
                 "name": settings.time_zone or switches.choices.time_zone,
                 "is_set": settings.time_zone is not None,
             },
-            **await _suggested(host),
+            **suggested,
         }
     )
 
@@ -67,9 +67,14 @@ async def change(request: Request) -> HTTPResponse:
     return json_reply({})
 
 
-async def _suggested(host: ModelHost) -> dict[str, Any]:
-    await host.wait_for_quiet(_QUIET_PATIENCE_SECONDS)
-    speed = await in_own_thread(suggest.cpu_speed, host.settings.threads or machine.thread_count())
+async def _suggested(request: Request) -> dict[str, Any]:
+    host = request.all_models
+    threads = host.settings.threads or machine.thread_count()
+    async with request.app.ctx.timing_cpu:
+        speed = await in_own_thread(suggest.known_cpu_speed, threads)
+        if not speed:
+            await host.wait_for_quiet(_QUIET_PATIENCE_SECONDS)
+            speed = await in_own_thread(suggest.cpu_speed, threads)
     memory = host.memory.limits_for(None).by_device[RAM]
     defaults = [model.name for model in host.defaults.values()]
     return {

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from hearthd import __version__, machine
@@ -25,15 +26,23 @@ _LEAST_READING = 100
 
 def cpu_speed(threads: int) -> CpuSpeed:
     """It is measured once for a machine, which blocks for about a second."""
-    identity = digest(machine.cpu_features(), threads, __version__)
-    record = machine.cache_home() / "speed" / f"{identity}.json"
-    if saved := read_json(record, _RECORD_VERSION).get("speed"):
-        return CpuSpeed(**saved)
+    if known := known_cpu_speed(threads):
+        return known
     speed = measure_cpu(threads)
     if speed.was_quiet:
         with contextlib.suppress(OSError):  # It is then measured again next time.
-            write_json(record, _RECORD_VERSION, speed=asdict(speed))
+            write_json(_record_for(threads), _RECORD_VERSION, speed=asdict(speed))
     return speed
+
+
+def known_cpu_speed(threads: int) -> CpuSpeed | None:
+    saved = read_json(_record_for(threads), _RECORD_VERSION).get("speed")
+    return CpuSpeed(**saved) if saved else None
+
+
+def _record_for(threads: int) -> Path:
+    identity = digest(machine.cpu_features(), threads, __version__)
+    return machine.cache_home() / "speed" / f"{identity}.json"
 
 
 def measure_cpu(threads: int) -> CpuSpeed:

@@ -65,17 +65,22 @@ export function openAdmin(session) {
     panel,
   );
   let shown, drawn, timer;
+  let latest = 0;
+  let mustDraw = false;
 
   async function refresh(force = true) {
     const tab = shown;
+    const request = ++latest;
+    mustDraw ||= force;
     clearTimeout(timer);
     try {
       const reply = document.hidden ? drawn : await session.api.call("GET", tab.path, undefined, { seconds: 120 });
-      if (tab !== shown) return;
+      if (request !== latest) return; // A slow reply must not replace a newer one.
       problem.textContent = "";
       // Drawing the same again would take the focus from a button.
-      if (force || JSON.stringify(reply) !== JSON.stringify(drawn))
+      if (mustDraw || JSON.stringify(reply) !== JSON.stringify(drawn))
         panel.replaceChildren(...tab.draw(session, (drawn = reply), refresh).filter(Boolean));
+      mustDraw = false;
     } catch (error) {
       problem.textContent = error.message;
     }
