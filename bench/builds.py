@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from scripts import compiler, native, setup
+from scripts import compiler, gpu, native, setup
 
 _FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF "
@@ -47,8 +47,7 @@ def _built(name: str, target: str, file: str, flags: str, duration: str) -> Path
         print(f"Compiling {target}, once. It takes about {duration} on two cores.", file=sys.stderr)
         source, log = native.source_tree() / "vendor" / "llama.cpp", folder / "build.log"
         folder.mkdir(exist_ok=True)
-        compiler.run_build(
-            ["cmake", "-S", str(source), "-B", str(folder), *shlex.split(f"{_FLAGS} {flags}")], log
-        )
+        options = [gpu.OLD_VULKAN_HEADERS, *shlex.split(f"{_FLAGS} {flags}")]
+        compiler.run_build(["cmake", "-S", str(source), "-B", str(folder), *options], log)
         compiler.run_build(["cmake", "--build", str(folder), "--target", target], log)
     return result

@@ -124,6 +124,7 @@ def run_build(
     environment = {"CMAKE_BUILD_PARALLEL_LEVEL": str(job_count()), **os.environ, **(variables or {})}
     status = status or Status()
     shown = 0
+    most_steps = 0
     build = subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
     )
@@ -131,8 +132,13 @@ def run_build(
         for line in build.stdout or []:
             file.write(line)
             match = PROGRESS.match(line)
-            percent = 100 * int(match[1]) // max(1, int(match[2] or 100)) if match else 0
-            if percent > shown:
+            if not match:
+                continue
+            steps = int(match[2] or 100)
+            most_steps = max(most_steps, steps)
+            percent = 100 * int(match[1]) // max(1, steps)
+            # A build within the build, such as that of Vulkan's shader compiler, counts its own few steps.
+            if percent > shown and 2 * steps > most_steps:
                 shown = percent
                 status.show("build", "Compiling", percent)
     status.end_line()

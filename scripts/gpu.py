@@ -14,11 +14,16 @@ from pathlib import Path
 from hearthd import machine
 from scripts import compiler
 
+# For every build of llama.cpp. It does nothing unless Vulkan is on and its headers are old.
+OLD_VULKAN_HEADERS = f"-DCMAKE_PROJECT_ggml_INCLUDE={Path(__file__).resolve().with_name('vulkan.cmake')}"
+
 _OLDEST_CUDA = (11, 7)  # Earlier ones cannot compile C++17 with a current GCC's library.
 _OLDEST_ROCM = (6, 3)
 _SPIRV_HEADERS = [
     f"{top}/{middle}/SPIRV-Headers" for top in ("usr", "usr/local") for middle in ("*/cmake", "lib/*/cmake")
 ]
+_SWITCH = re.compile(r"GGML_(CUDA|HIP|VULKAN|SYCL)(?::BOOL)?=(?:ON|1|TRUE|YES)\b", re.IGNORECASE)
+_GPU_FLAG = re.compile(r"-D\w*(CUDA|HIP|VULKAN|SYCL|GPU_TARGETS)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,30 @@ def choose(root: Path = Path("/")) -> Choice:
         f"only the CPU. To use the GPU, run this and then set up again:\n  {command}"
     )
     return Choice(note=" ".join([*skipped, note]))
+
+
+def back_end(cmake_args: str) -> str:
+    """The GPU back end that these flags turn on, such as "cuda". It is empty for a build for the CPU."""
+    match = _SWITCH.search(cmake_args)
+    return match[1].lower() if match else ""
+
+
+def without_gpu(cmake_args: str) -> str:
+    if not back_end(cmake_args):
+        return cmake_args
+    return shlex.join(flag for flag in shlex.split(cmake_args) if not _GPU_FLAG.match(flag))
+
+
+def after_failure(cmake_args: str) -> str:
+    toolkit = back_end(cmake_args)
+    if toolkit in ("cuda", "vulkan"):
+        fix = f"Install the whole toolkit with `{compiler.install_command(toolkit)}`"
+    else:
+        fix = "Install the whole toolkit from the GPU's maker"
+    return (
+        "The build for the GPU failed, so hearthd will use only the CPU. "
+        f"{fix}, and then set up again with CMAKE_ARGS={shlex.quote(cmake_args)}"
+    )
 
 
 def _newest(program: str, path: str) -> tuple[tuple[int, ...], str] | None:

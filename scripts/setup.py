@@ -18,13 +18,15 @@ import subprocess
 import sys
 import tempfile
 import threading
+import zipfile
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hearthd import machine
-from scripts import compiler, gpu, native, portable, zig
+from hearthd.runtime.llama.libraries import CPU_ONLY
+from scripts import compiler, gpu, native, portable, programs, zig
 from scripts.native import ROOT, SetupError
 
 EXTRAS = {"voice": "speech", "ocr": "the reading of scans and photos"}
@@ -60,9 +62,13 @@ def build_wheel(python: Path, cmake_args: str, zig_cpu: str = "", meanwhile: Mea
         if not zig_cpu:
             compiler.require_compiler()
         variables = zig.toolchain(python, zig_cpu) if zig_cpu else {}
-        say("Compiling llama.cpp, once. It takes 5 to 15 minutes on two cores; a GPU build takes longer.")
+        if gpu.back_end(cmake_args):
+            say("Compiling llama.cpp for the GPU, once. It takes 10 to 60 minutes on two cores.")
+        else:
+            say("Compiling llama.cpp, once. It takes 5 to 15 minutes on two cores.")
         # The user's flags come last, so that they win.
-        ours = f"-DCMAKE_PROJECT_llama_cpp_INCLUDE={shlex.quote(str(TRIM))} {FLAGS}"
+        includes = shlex.join([f"-DCMAKE_PROJECT_llama_cpp_INCLUDE={TRIM}", gpu.OLD_VULKAN_HEADERS])
+        ours = f"{includes} {FLAGS}"
         variables["CMAKE_ARGS"] = f"{ours} {variables.get('CMAKE_ARGS', '')} {cmake_args}".strip()
         folder.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -172,23 +178,48 @@ def update_binding(python: Path, state: dict[str, str], meanwhile: Meanwhile | N
         )
     after = dict(state)
     cmake_args = wanted_flags(after)
-    # A build that exists serves, whichever compiler made it. A GPU's toolkit needs the system's own.
-    usual = wheel_folder(cmake_args)
-    by_zig = wheel_folder(cmake_args, "native")
-    if present != native.version() or state.get("wheel") not in (usual.name, by_zig.name):
-        zig_cpu = "native" if can_use_zig() and not cmake_args and not any(usual.glob("*.whl")) else ""
+    cpu_args = gpu.without_gpu(cmake_args)
+    # A GPU build can take an hour to fail, so it is repeated only on request or with another recipe.
+    recipe = wheel_folder(cmake_args).name
+    if "CMAKE_ARGS" not in os.environ and state.get("failed") == recipe:
+        say(gpu.after_failure(cmake_args))
+        cmake_args = cpu_args
+    # A build that exists serves, whichever compiler made it.
+    fitting = (wheel_folder(cmake_args).name, wheel_folder(cmake_args, "native").name)
+    if present != native.version() or state.get("wheel") not in fitting:
         say(f"Installing llama-cpp-python {native.version()} with CMAKE_ARGS={shlex.quote(cmake_args)}")
-        try:
-            wheel = build_wheel(python, cmake_args, zig_cpu, meanwhile)
-        except SetupError as error:
-            if cmake_args and after["chosen"] == "auto":
-                raise SetupError(
-                    f"{error}\nThis was a build for the GPU. For the CPU, set CMAKE_ARGS to nothing."
-                ) from None
-            raise
-        install(python, "--no-deps", "--force-reinstall", wheel)
+        cpu_wheel = build_for_cpu(python, cpu_args, meanwhile)
+        wheel = cpu_wheel
+        if cmake_args != cpu_args:
+            try:
+                wheel = build_wheel(python, cmake_args, meanwhile=meanwhile)
+                after.pop("failed", None)
+            except SetupError as error:
+                say(f"{error}\n{gpu.after_failure(cmake_args)}")
+                after["failed"] = recipe
+                cmake_args = cpu_args
+        install_binding(python, wheel, cpu_only=None if wheel == cpu_wheel else cpu_wheel)
         after["wheel"] = wheel.parent.name
+    state.clear()
     state.update(after, cmake_args=cmake_args)
+
+
+def build_for_cpu(python: Path, cmake_args: str, meanwhile: Meanwhile | None) -> Path:
+    is_built = any(wheel_folder(cmake_args).glob("*.whl"))
+    zig_cpu = "native" if can_use_zig() and not cmake_args and not is_built else ""
+    return build_wheel(python, cmake_args, zig_cpu, meanwhile)
+
+
+def install_binding(python: Path, wheel: Path, cpu_only: Path | None = None) -> None:
+    """The libraries of the wheel `cpu_only` serve when a GPU build cannot load, as without a driver."""
+    install(python, "--no-deps", "--force-reinstall", wheel)
+    folder = python.parents[1] / CPU_ONLY
+    shutil.rmtree(folder, ignore_errors=True)
+    if cpu_only:
+        folder.mkdir(parents=True)
+        with zipfile.ZipFile(cpu_only) as archive:
+            for library in zipfile.Path(archive, "llama_cpp/lib/").iterdir():
+                (folder / library.name).write_bytes(library.read_bytes())
 
 
 def build_kernels(python: Path, code: Path, *prebuilt: str) -> None:
@@ -240,7 +271,7 @@ def update(
                     "This machine has a GPU, which a portable build does not use. CMAKE_ARGS=auto "
                     "builds for it."
                 )
-            install(python, "--no-deps", "--force-reinstall", wheel)
+            install_binding(python, wheel)
             state.update(wheel="portable", cmake_args="")
             prebuilt = "--prebuilt", str(scratch / portable.KERNELS), sources
         else:
@@ -269,6 +300,16 @@ def add_extra_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{extra}", dest="extras", action="append_const", const=extra, help=text)
 
 
+def install_programs(venv: Path, *, compiles: bool, speaks: bool) -> None:
+    packages = programs.missing(programs.SPEECH) if speaks else []
+    if not installed(venv / "bin" / "python", "pip"):
+        packages += programs.for_venv()
+        # Zig would do without root, but GCC's build reads prompts faster.
+        if compiles and compiler.missing_compiler() and (packages or programs.may_install()):
+            packages += programs.missing(programs.COMPILER)
+    programs.install(packages)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Bring .venv up to date.")
     parser.add_argument("--dev", action="store_true", help="add the tools for tests and benchmarks")
@@ -285,6 +326,7 @@ def main() -> None:
             f"{compiler.install_command('python3.11')}\nThen run: make run PYTHON=python3.11"
         )
     try:
+        install_programs(ROOT / ".venv", compiles=not args.portable, speaks="voice" in args.extras)
         update(
             ROOT / ".venv",
             [ROOT / "requirements.txt", *dev],

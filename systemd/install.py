@@ -9,7 +9,6 @@ import compileall
 import errno
 import importlib.util
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +18,7 @@ SOURCE = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(SOURCE))
 sys.dont_write_bytecode = True  # Root must leave no files in someone's checkout.
 
-from scripts import setup  # noqa: E402
+from scripts import gpu, setup  # noqa: E402
 from scripts.native import SetupError  # noqa: E402
 
 CODE = (
@@ -106,7 +105,7 @@ def install(root: Path, args: argparse.Namespace) -> None:
     flags = setup.update(
         root / HOME / "venv", [staged / "requirements.txt"], args.portable, extras=args.extras
     )
-    if args.gpu is None and re.search(r"GGML_(CUDA|HIP|VULKAN|SYCL)=(ON|on|1)", flags):
+    if args.gpu is None and gpu.back_end(flags):
         args.gpu = True  # Or the sandbox would hide the GPU that it was built for.
     run("systemd-sysusers", f"--root={root}", "-", text=ACCOUNT + (GPU_GROUPS if args.gpu else ""))
     run("systemd-tmpfiles", f"--root={root}", "--create", "-", text=FOLDERS)

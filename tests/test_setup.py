@@ -6,11 +6,13 @@ import shlex
 import subprocess
 import sys
 import tarfile
+import zipfile
 from functools import partial
 from pathlib import Path
 
 import pytest
 
+from hearthd.runtime.llama import libraries
 from scripts import compiler, gpu, native, portable, setup, zig
 from scripts.native import ROOT, SetupError
 from tests.harness import wait_until
@@ -26,12 +28,13 @@ case "$1 $3" in
 "-m wheel")
     echo "build${CXX:+-with-$(basename "$(dirname "$CXX")")}" >> "$here/calls"
     case "$CMAKE_ARGS" in *BROKEN*) echo "CMake Error at x:"; echo "  no toolkit"; exit 1 ;; esac
-    for step in 1 2 3 4; do echo "  [$step/4] c++ file$step.cpp"; done
-    echo "$CMAKE_ARGS" > "$(dirname "$last")/binding.whl" ;;
+    for step in 1/8 2/8 1/1 4/8 8/8; do echo "  [$step] c++ file.cpp"; done
+    mkdir -p "$here/llama_cpp/lib" && cd "$here" && echo "$CMAKE_ARGS" > llama_cpp/lib/flags
+    PYTHON -m zipfile -c "$(dirname "$last")/binding.whl" llama_cpp ;;
 "-m install")
     [ -e "$here/offline" ] && exit 1
     basename "$last" >> "$here/calls"
-    case "$last" in *.whl) cp "$last" "$here/flags"; echo VERSION > "$here/version" ;; esac ;;
+    case "$last" in *.whl) cp "$last" "$here/installed.whl"; echo VERSION > "$here/version" ;; esac ;;
 esac
 """
 
@@ -40,7 +43,9 @@ class Checkout:
     def __init__(self, folder):
         self.bin = folder / ".venv" / "bin"
         self.bin.mkdir(parents=True)
-        (self.bin / "python").write_text(FAKE_PYTHON.replace("VERSION", native.version()))
+        (self.bin / "python").write_text(
+            FAKE_PYTHON.replace("VERSION", native.version()).replace("PYTHON", sys.executable)
+        )
         (self.bin / "python").chmod(0o755)
         self.requirements = folder / "requirements.txt"
         self.requirements.write_text("sanic\n")
@@ -52,7 +57,7 @@ class Checkout:
         return (self.bin / "calls").read_text().split()
 
     def flags(self):
-        return shlex.split((self.bin / "flags").read_text())
+        return shlex.split(zipfile.Path(self.bin / "installed.whl", "llama_cpp/lib/flags").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -81,11 +86,11 @@ def bare_debian(monkeypatch):
 
 def test_the_first_run_builds_trimmed_with_progress_and_the_second_does_nothing(checkout, capsys):
     assert checkout.update() == ["build", "binding.whl", "requirements.txt"]
-    include, *flags = checkout.flags()
+    include, _vulkan, *flags = checkout.flags()
     assert "set(LLAMA_BUILD_COMMON OFF)" in Path(include.partition("_INCLUDE=")[2]).read_text()
     assert flags == ["-DMTMD_VIDEO=OFF", "-DGGML_RPC=ON"]
     said = capsys.readouterr().err
-    assert said.index("minutes") < said.index("Compiling: 20%") < said.index("100%")
+    assert said.index("minutes") < said.index("Compiling: 50%") < said.index("100%")
     assert checkout.update() == []
     assert capsys.readouterr().err == ""
 
@@ -107,7 +112,7 @@ def test_another_cpu_rebuilds_with_the_remembered_flags(checkout, monkeypatch):
     checkout.update()
     monkeypatch.delenv("CMAKE_ARGS")
     monkeypatch.setattr(setup.machine, "cpu_features", lambda: ["flags: sse2"])
-    assert checkout.update() == ["build", "binding.whl"]
+    assert checkout.update() == ["build", "build", "binding.whl"]
     assert checkout.flags()[-1] == CUDA
 
 
@@ -138,6 +143,31 @@ def test_a_failed_build_shows_its_cause_and_is_not_remembered(checkout, monkeypa
     assert checkout.update() == []
 
 
+def test_a_failed_gpu_build_leaves_the_cpu_build_and_is_repeated_only_when_asked(
+    checkout, monkeypatch, capsys
+):
+    broken = f"{CUDA} -DCUDA_BROKEN=ON"
+    monkeypatch.setattr(gpu, "choose", lambda: gpu.Choice(broken))
+    assert checkout.update() == ["build", "build", "binding.whl", "requirements.txt"]
+    assert CUDA not in checkout.flags()
+    said = capsys.readouterr().err
+    assert "no toolkit" in said and "only the CPU" in said and compiler.install_command("cuda") in said
+    assert checkout.update() == []
+    assert "only the CPU" in capsys.readouterr().err
+    monkeypatch.setenv("CMAKE_ARGS", "auto")
+    assert checkout.update() == ["build", "binding.whl"]
+
+
+def test_a_gpu_build_keeps_the_cpus_libraries_beside_it(checkout, monkeypatch):
+    spare = checkout.bin.parent / libraries.CPU_ONLY / "flags"
+    monkeypatch.setenv("CMAKE_ARGS", f"-DGGML_NATIVE=OFF {CUDA}")
+    checkout.update()
+    assert "-DGGML_NATIVE=OFF" in spare.read_text() and CUDA not in spare.read_text()
+    monkeypatch.setenv("CMAKE_ARGS", "")
+    checkout.update()
+    assert not spare.exists()
+
+
 def test_changed_requirements_are_installed_even_after_a_failure(checkout):
     checkout.update()
     checkout.requirements.write_text("sanic\norjson\n")
@@ -149,14 +179,14 @@ def test_changed_requirements_are_installed_even_after_a_failure(checkout):
 
 
 def test_without_a_compiler_one_comes_from_pypi_but_a_gpu_build_needs_the_systems(
-    checkout, bare_debian, monkeypatch
+    checkout, bare_debian, monkeypatch, capsys
 ):
     assert checkout.update()[:3] == [f"ziglang=={zig.VERSION}", "build-with-native", "binding.whl"]
     assert "-DGGML_OPENMP=OFF" in checkout.flags()
     assert not {"binding.whl", "requirements.txt"} & set(checkout.update())
     monkeypatch.setenv("CMAKE_ARGS", CUDA)
-    with pytest.raises(SetupError, match=r"compiler.*sudo apt-get install build-essential"):
-        checkout.update()
+    assert "build" not in checkout.update()
+    assert "sudo apt-get install build-essential" in capsys.readouterr().err
 
 
 def plug_in(root, vendor, *tools, address="0000:01:00.0", memory=None):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 
@@ -10,6 +9,7 @@ import pytest
 
 from hearthd.documents import web
 from hearthd.errors import HearthError
+from scripts import programs
 from tests.documents.search_engine import TIDES
 from tests.harness import wait_until
 from tests.household.kit import Device, new_id
@@ -87,8 +87,8 @@ def test_a_follow_up_keeps_its_subject_and_a_child_gets_safe_search(start_script
 
 @pytest.mark.slow
 def test_a_real_searx(engine, tmp_path):
-    if not shutil.which("searx-run") and not os.environ.get("TEST_NEEDS_CHROMIUM"):
-        pytest.skip("Debian's searx is not installed.")
+    if "searx-run" not in programs.for_tests():
+        pytest.skip("Only Debian 12 has a package of searx.")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     fields = {f"{name}_query": name for name in ("results", "url", "title", "content")}

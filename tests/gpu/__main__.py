@@ -18,16 +18,17 @@ from pathlib import Path
 
 import psutil
 
-from bench import builds, models, prompts, servers
+from bench import builds, prompts, servers
 from bench.__main__ import hardware
 from bench.client import Client, connect
 from hearthd import __version__
 from scripts import native
+from tests.gpu import models
 from tests.harness import ROOT, Server
 from tests.ops.test_workers import worker
 from tests.pictures.kit import asking, picture_part, word
 
-FRANCE, PASTE = "What is the capital of France?", prompts.Prose("gpu").paste("paste")
+FRANCE = "What is the capital of France?"
 THREADS = len(os.sched_getaffinity(0))
 LIST_DEVICES = """
 from hearthd.runtime.llama.devices import all_devices, choose_devices
@@ -43,79 +44,89 @@ def gpus():
 
 
 class Checks:
-    def __init__(self, folder, stand_in):
-        self.folder, self.stand_in = folder, stand_in
-        self.flags = ("--rpc", stand_in.address) if stand_in else ()
-        self.devices = ["RPC0"] if stand_in else [name.split()[0] for _, name in gpus()]
-        names = (
-            models.SECOND,
-            models.VISION,
-            "twin:gemma-4-e2b",
-            "twin:gemma-4-e2b-head",
-            "twin:qwen3-30b-a3b",
-        )
-        self.small, self.vision, self.gemma, self.head, self.mixture = map(models.find_file, names)
-        self.peer = builds.llama_server()
+    """Each public method is one check, and returns a line for the report."""
+
+    def __init__(self, folder, inputs, stand_in):
+        self._folder = folder
+        self._inputs = inputs
+        self._stand_in = stand_in
+        self._flags = ("--rpc", stand_in.address) if stand_in else ()
+        self._devices = ["RPC0"] if stand_in else [name.split()[0] for _, name in gpus()]
 
     @contextlib.contextmanager
-    def serving(self, model, *flags):
-        server = Server(
-            self.folder / model.stem, model, "--threads", THREADS, "--ctx", 4096, *self.flags, *flags
-        )
+    def _serving(self, model, *flags):
+        flags = ("--threads", THREADS, "--ctx", 4096, *self._flags, *flags)
+        server = Server(self._folder / model.stem, model, *flags)
+        server.http.timeout = 900
         try:
             yield server
         finally:
             assert server.stop() == 0, server.log[-500:]
 
-    def room(self, size):
-        return "--model-memory", ",".join(
-            f"{name}={int(size / len(self.devices)) >> 20}M" for name in self.devices
-        )
+    def _room_for_all_but(self, share, model):
+        """The flag that leaves the devices too little room for that share of the model's file."""
+        with self._serving(model) as server:
+            size = planned_on_devices(server) - share * model.stat().st_size
+        each = int(size / len(self._devices)) >> 20
+        return "--model-memory", ",".join(f"{name}={each}M" for name in self._devices)
 
-    def in_use(self):
-        if self.stand_in:
-            return psutil.Process(self.stand_in.process.pid).memory_info().rss
+    def _in_use(self):
+        if self._stand_in:
+            return psutil.Process(self._stand_in.process.pid).memory_info().rss
         return -sum(free for free, _ in gpus())
 
     def whole_offload(self):
-        with self.serving(self.small) as server:
+        with self._serving(self._inputs.trained) as server:
             assert "Paris" in answer(server, FRANCE)
-            assert (on := layers(server))[0] == on[1], on
+            offloaded, total = layers(server)
+            assert offloaded == total, plan(server)
+            assert "WARNING" not in server.log, server.log
             return plan(server)
 
     def partial_offload(self):
-        with self.serving(self.small, "--gpu-layers", 15) as server:
-            assert "Paris" in answer(server, FRANCE) and layers(server)[0] == 15
-        with self.serving(self.gemma, *self.room(1.5e9)) as server:
-            assert answer(server, PASTE) and 0 < (on := layers(server))[0] < on[1], plan(server)
+        with self._serving(self._inputs.trained, "--gpu-layers", 15) as server:
+            assert "Paris" in answer(server, FRANCE)
+            assert layers(server)[0] == 15, plan(server)
+        model = self._inputs.dense
+        with self._serving(model, *self._room_for_all_but(0.3, model)) as server:
+            assert answer(server, self._inputs.paste)
+            offloaded, total = layers(server)
+            assert 0 < offloaded < total, plan(server)
             return plan(server)
 
     def experts_in_ram(self):
-        with self.serving(self.mixture, *self.room(0.7 * self.mixture.stat().st_size)) as server:
-            assert answer(server, PASTE) and "experts" in plan(server), plan(server)
+        model = self._inputs.mixture
+        with self._serving(model, *self._room_for_all_but(0.3, model)) as server:
+            assert answer(server, self._inputs.paste)
+            assert "experts" in plan(server), plan(server)
             return plan(server)
 
     def a_picture(self):
-        with self.serving(self.vision) as server:
+        with self._serving(self._inputs.vision) as server:
             said = answer(server, asking(picture_part(word("GARDEN")), "What word is written?"))
             assert "garden" in said.lower(), said
             return plan(server)
 
     def drafts(self):
-        with self.serving(self.gemma, "--draft-model", self.head) as server:
-            assert answer(server, FRANCE) and "drafts with" in server.log
-        with self.serving(self.small, "--draft-model", self.small) as server:
-            assert "drafts with" in server.log and "Paris" in answer(server, FRANCE)
-            answer(server, f"Repeat exactly:\n{PASTE[1]['content'][:900]}", max_tokens=128)
-            right, all_ = (server.metric(f"{name}_tokens_total") for name in ("accepted_draft", "drafted"))
-            assert right > 0
-            return f"{right:.0f} of {all_:.0f} guesses were right"
+        model, head = self._inputs.with_head
+        with self._serving(model, "--draft-model", head) as server:
+            assert answer(server, FRANCE)
+            assert "drafts with" in server.log, server.log
+        trained = self._inputs.trained
+        with self._serving(trained, "--draft-model", trained) as server:
+            assert "drafts with" in server.log, server.log
+            assert "Paris" in answer(server, FRANCE)
+            answer(server, f"Repeat exactly:\n{self._inputs.paste[1]['content'][:900]}", max_tokens=128)
+            accepted = server.metric("accepted_draft_tokens_total")
+            assert accepted > 0
+            return f"{accepted:.0f} of {server.metric('drafted_tokens_total'):.0f} guesses were right"
 
     def the_cache_across_a_restart(self):
+        messages = [{"role": "system", "content": "This chat is kept."}, *self._inputs.paste[1:]]
         replies = []
         for _ in range(2):
-            with self.serving(self.small) as server:
-                replies.append(server.chat(PASTE, temperature=0).json())
+            with self._serving(self._inputs.trained) as server:
+                replies.append(server.chat(messages, temperature=0).json())
         usage = replies[1]["usage"]
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         assert cached > 0.9 * usage["prompt_tokens"], usage
@@ -123,36 +134,45 @@ class Checks:
         return f"{cached} of {usage['prompt_tokens']} tokens came from the disk"
 
     def the_plan_against_real_use(self):
-        before = self.in_use()
-        with self.serving(self.gemma, "--no-drafts") as server:
-            answer(server, prompts.Prose("plan").paste("paste"))
-            planned = server.http.get("/api/ps").json()["models"][0]["size_vram"]
-            used = self.in_use() - before
+        messages = [{"role": "system", "content": "This chat is new."}, *self._inputs.paste[1:]]
+        before = self._in_use()
+        with self._serving(self._inputs.dense, "--no-drafts") as server:
+            answer(server, messages)
+            planned = planned_on_devices(server)
+            used = self._in_use() - before
         said = f"{planned / 1e6:.0f} MB were planned, and {used / 1e6:.0f} used"
         assert 0.6 * planned < used < 1.1 * planned, said
         return said
 
     def against_llama_server(self):
         figures = []
-        for kind, program in ((servers.Hearthd, sys.executable), (servers.LlamaServer, self.peer)):
-            (home := self.folder / kind.__name__).mkdir()
-            server = kind(program, self.gemma, THREADS, home, flags=self.flags)
+        for kind, program in (
+            (servers.Hearthd, sys.executable),
+            (servers.LlamaServer, builds.llama_server()),
+        ):
+            home = self._folder / kind.__name__
+            home.mkdir()
+            server = kind(program, self._inputs.dense, THREADS, home, flags=self._flags)
             try:
                 server.start()
-                figures.append(asyncio.run(race(server)))
+                figures.append(asyncio.run(race(server, self._inputs.paste)))
             finally:
                 server.stop()
         pairs = zip(("writing", "reading"), *figures, strict=True)
         return "; ".join(f"{name} {ours:.0f} tokens/s against {theirs:.0f}" for name, ours, theirs in pairs)
 
 
-async def race(server):
+async def race(server, paste):
     async with connect(server.url, server.key) as http:
         client = Client(http, servers.MODEL_NAME)
         await client.ask(prompts.WARM_UP, 8)
         written = [(await client.ask(chat, 48)).rate for chat in prompts.FOUR_QUESTIONS[:3]]
-        read = await client.ask(PASTE, 2)
+        read = await client.ask(paste, 2)
         return statistics.median(written), read.usage["prompt_tokens"] / read.wait
+
+
+def planned_on_devices(server):
+    return server.http.get("/api/ps").json()["models"][0]["size_vram"]
 
 
 def answer(server, messages, **fields):
@@ -170,16 +190,22 @@ def layers(server):
 
 
 def main():
-    names = [name for name in vars(Checks) if name[0] != "_" and name not in ("serving", "room", "in_use")]
+    names = [name for name in vars(Checks) if not name.startswith("_")]
     parser = argparse.ArgumentParser("make test-gpu ARGS=", description=__doc__)
     parser.add_argument("--worker", action="store_true", help="use a worker on loopback as the device")
+    parser.add_argument(
+        "--small", action="store_true", help="small models and no race, for a software device"
+    )
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    args, failed = parser.parse_args(), False
+    args = parser.parse_args()
+    chosen = [name for name in args.only if not (args.small and name == "against_llama_server")]
+    failed = False
     if not (args.worker or gpus()):
         sys.exit("This build sees no GPU. `python app.py doctor` says why. ARGS=--worker runs without one.")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stand_in = args.worker and stack.enter_context(worker(Path(folder, "worker.log"), threads=THREADS))
-        checks = Checks(Path(folder), stand_in)
+        inputs = models.small(Path(folder)) if args.small else models.full_size()
+        checks = Checks(Path(folder), inputs, stand_in)
         print(
             f"hearthd {__version__}, llama-cpp-python {native.version()} {builds.cmake_args()}\n{hardware()}"
         )
@@ -189,7 +215,7 @@ def main():
             else (f"{name}, {free >> 20} MiB free" for free, name in gpus()),
             sep="\n",
         )
-        for name in args.only:
+        for name in chosen:
             began = time.monotonic()
             try:
                 result = f"ok. {getattr(checks, name)()}"

@@ -43,7 +43,7 @@ def driver(target, tmp_path_factory):
     feature, (compiler, *flags), emulator = TARGETS[target]
     if feature not in " ".join(machine.cpu_features()):
         pytest.skip(f"this CPU lacks {feature}")
-    need(compiler, *emulator, ci_has_them=True)
+    need(compiler, *emulator)
     program, source = tmp_path_factory.mktemp(target) / "driver", Path(__file__).with_name("driver.cpp")
     options = [*build.FLAGS, "-Werror", "-std=c++20", "-pthread", *flags, f"-I{build.SOURCES}"]
     subprocess.run([compiler, *options, source, "-o", program], check=True)
@@ -102,13 +102,13 @@ def test_the_convolution_before_it(x86, driver):
 
 def test_the_plugin_compiles_without_a_warning():
     compiler, *flags = TARGETS["native"][1]
-    need(compiler, ci_has_them=True)
+    need(compiler)
     command = [compiler, *build.FLAGS, "-Werror", *flags, "-fsyntax-only", build.SOURCES / "plugin.cpp"]
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 
 def test_the_mirrored_structures_match_llama_cpps_own(tmp_path):
-    need("c++", ci_has_them=True)
+    need("c++")
 
     def same(ours, theirs, fields):
         return [f"offsetof(ours::{ours}, {a}) == offsetof({theirs}, {b})" for a, b in fields]

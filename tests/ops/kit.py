@@ -1,7 +1,6 @@
 """What systemd would do around the server, and small things that several files need."""
 
 import contextlib
-import os
 import shutil
 import socket
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts import programs
 from tests.harness import wait_until
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
@@ -19,10 +19,16 @@ ACTIVATE = ("/bin/sh", "-c", 'LISTEN_PID=$$ LISTEN_FDS=${LISTEN_FDS:-1} exec "$@
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 
 
-def need(*tools, ci_has_them=False):
+def need(*tools):
     if missing := [tool for tool in tools if not shutil.which(tool)]:
-        assert not (ci_has_them and os.environ.get("CI"))
-        pytest.skip(f"{', '.join(missing)} is not installed")
+        lacking(", ".join(missing))
+
+
+def lacking(what):
+    """On Debian make installs every program, so no test is skipped for want of one."""
+    if programs.has_apt():
+        pytest.fail(f"{what} is not installed. Run the tests with make, which installs it.")
+    pytest.skip(f"{what} is not installed")
 
 
 def run(*command, check=True, **options):

@@ -24,13 +24,6 @@ RELEASE_1_0, RELEASE_1_1 = "d49f827", "6845eb0"
 SUITE = "bookworm"
 PACKAGES = "systemd-sysv,udev,dbus,kmod,sudo,python3-venv,linux-image-cloud-amd64"  # No compiler.
 VOICE_PACKAGES = ("ffmpeg", "espeak-ng", "openssl")
-TOOLS = {
-    "debootstrap": "debootstrap",
-    "qemu-system-x86_64": "qemu-system-x86",
-    "mke2fs": "e2fsprogs",
-    "unshare": "util-linux",
-    "git": "git",
-}
 PLATFORMS = ["linux", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, 37))]
 KIT = "srv/kit"
 # Each would take time from the guest's one slow core.
@@ -50,11 +43,7 @@ def missing():
     found = []
     if os.geteuid() != 0:
         found.append("It needs root, for debootstrap and chroot. Run: sudo make test-vm")
-    # Only root's PATH has these folders.
-    path = None if os.geteuid() == 0 else f"{os.environ['PATH']}:/usr/sbin:/sbin"
-    if lacking := [package for tool, package in TOOLS.items() if not shutil.which(tool, path=path)]:
-        found.append(f"Some tools are missing. Run: sudo apt-get install {' '.join(lacking)}")
-    elif subprocess.run(["git", "cat-file", "-e", RELEASE_1_0], cwd=ROOT, capture_output=True).returncode:
+    if subprocess.run(["git", "cat-file", "-e", RELEASE_1_0], cwd=ROOT, capture_output=True).returncode:
         found.append(f"It needs release 1.0, commit {RELEASE_1_0}. In a clone, run: git fetch --unshallow")
     return found
 

@@ -1,4 +1,3 @@
-import os
 import shutil
 import threading
 from functools import partial
@@ -10,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from bench.page import FLAGS, find_chromium
 from hearthd.errors import HearthError
 from tests.harness import ROOT, SCRIPTED_APP, Server
+from tests.ops.kit import lacking
 from tests.web.tab import Tab
 
 THINKING_TEMPLATE = (
@@ -23,10 +23,8 @@ THINKING_TEMPLATE = (
 def chromium():
     try:
         return find_chromium()
-    except HearthError as error:
-        if os.environ.get("TEST_NEEDS_CHROMIUM"):
-            raise
-        pytest.skip(f"The page's tests were skipped. {error}")
+    except HearthError:
+        lacking("Chromium")
 
 
 @pytest.fixture(scope="module")  # No wider: Playwright's event loop would break other tests' asyncio.run.

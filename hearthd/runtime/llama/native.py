@@ -25,7 +25,8 @@ _OMP_PAUSE_SOFT = 1
 # The first three are what llama.cpp says when a cancel cuts a step short.
 _ROUTINE = re.compile(
     r"failed with error 1$|compute status: 1$|removing memory module entries|"
-    r"n_ctx_train|control-looking|special_eo|full-size SWA|rounding|non-consecutive|default pooling"
+    r"n_ctx_train|control-looking|special_eo|full-size SWA|rounding|non-consecutive|default pooling|"
+    r"over K/V rows"
 )
 
 
