@@ -293,7 +293,9 @@ class Settings(BaseModel):
         "a tenth of free space, up to 20G",
     )
     idle_unload: Annotated[Duration | None, unless("0", "off", "never")] = _setting(
-        None, "How long a model stays loaded with no request, like 5m", "never"
+        None,
+        "How long a model stays loaded with no request, like 5m or never",
+        "never for chat models, and 10m for the others",
     )
     step_timeout: Duration = _setting(
         300, "How long a model's process may make no progress before it is replaced", "5m"

@@ -32,13 +32,17 @@ class Describer:
         self._keep_going = keep_going
         self._task: asyncio.Task[None] | None = None
 
+    @property
+    def is_busy(self) -> bool:
+        return self._task is not None and not self._task.done()
+
     def catch_up(self) -> None:
-        if (not self._task or self._task.done()) and self._undescribed():
+        if not self.is_busy and self._undescribed():
             self._task = asyncio.create_task(self._describe_all())
 
     async def wait(self, seconds: float) -> None:
         self.catch_up()
-        if self._task and not self._task.done():
+        if self._task and self.is_busy:
             await asyncio.wait([self._task], timeout=seconds)
 
     def _undescribed(self) -> list[Supervisor]:

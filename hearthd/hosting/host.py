@@ -71,6 +71,10 @@ class ModelHost:
     def is_answering(self) -> bool:
         return any(not holder.background for supervisor in self.supervisors for holder in supervisor.holders)
 
+    @property
+    def is_busy(self) -> bool:
+        return self._describer.is_busy or any(supervisor.holders for supervisor in self.supervisors)
+
     def in_order(self) -> list[Model]:
         """The default chat model is first, because many clients take the first."""
         defaults = list(self.defaults.values())

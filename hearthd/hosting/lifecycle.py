@@ -1,6 +1,7 @@
 """Loads the first models, keeps the host in step with the catalog, and stops it."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -25,6 +26,8 @@ from hearthd.threads import in_own_thread
 log = logging.getLogger("hearthd.models")
 
 _TICK_SECONDS = 0.5
+_TICKS_AFTER_ACTIVITY = 20  # A model goes on writing its cache after its last answer.
+_IDLE_TICK_SECONDS = 30.0
 _STOP_SECONDS = 5.0
 
 
@@ -83,12 +86,23 @@ class Lifecycle:
         host.on_progress()
         self.on_models_changed()
         await self.refresh()  # A command may have changed the catalog during the first load.
-        while not (host.loading or host.stopping):
+        await self._keep_tending()
+
+    async def _keep_tending(self) -> None:
+        activity = self.host.resources.activity
+        quiet_ticks = 0
+        while not (self.host.loading or self.host.stopping):
+            quiet_ticks = 0 if activity.is_set() or self.host.is_busy else quiet_ticks + 1
+            activity.clear()
             try:
                 await self._tend()
             except Exception:
                 log.exception("Looking after the models failed")
-            await asyncio.sleep(_TICK_SECONDS)
+            if quiet_ticks < _TICKS_AFTER_ACTIVITY:
+                await asyncio.sleep(_TICK_SECONDS)
+                continue
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(activity.wait(), _IDLE_TICK_SECONDS)
 
     def _claim_folder(self) -> None:
         last = self._status_file.last()

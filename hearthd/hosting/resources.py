@@ -50,6 +50,7 @@ class SharedResources:
         self.memory = MemoryPlanner(settings, self.supervisors)
         self._cpu_descriptor = shared_file()
         self._scheduled = False
+        self.activity = asyncio.Event()  # Set whenever a model's state or leases change.
         self._folders: CacheFolders | None = None
         self._dividing = asyncio.Lock()
         self._idle_sizes: dict[str, int] = {}  # Of the folders of models that are not loaded.
@@ -78,6 +79,7 @@ class SharedResources:
         return Proceed(self._budgets.get(supervisor, CacheBudget(0, 0)))
 
     def changed(self) -> None:
+        self.activity.set()
         # The reaction is deferred, so that the requests that this change wakes take their leases first.
         if not self._scheduled:
             self._scheduled = True

@@ -49,6 +49,7 @@ _NEXT = MappingProxyType(
 )
 _LONGEST_BACKOFF = 60.0
 _WATCH_SECONDS = 1.0
+_READY_WATCH_SECONDS = 30.0
 _EXIT_PATIENCE_SECONDS = 30.0  # Without progress, when the server is stopping.
 
 
@@ -173,6 +174,7 @@ class Supervisor:
         self.spec = spec
         if changed:
             self.reset()
+        self._wake()  # The time until it counts as idle may be shorter now.
 
     def reset(self) -> None:
         """Forget the model's plan and failures, which were for other settings."""
@@ -376,9 +378,12 @@ class Supervisor:
         starting = asyncio.create_task(self._bring_up(client, started))
         try:
             while not running.done() and client.killed_because is None:
-                tick = min(_WATCH_SECONDS, self.spec.settings.step_timeout / 4, self.spec.idle_seconds / 2)
-                awaited = [running] if starting.done() else [running, starting]
-                await asyncio.wait(awaited, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
+                changed = asyncio.create_task(self._state_changed.wait())
+                awaited = [running, changed] if starting.done() else [running, changed, starting]
+                await asyncio.wait(
+                    awaited, timeout=self._watch_seconds(), return_when=asyncio.FIRST_COMPLETED
+                )
+                changed.cancel()
                 if starting.done():
                     starting.result()  # Raises if the load failed.
                 if not running.done() and self.state != "waiting":
@@ -388,6 +393,11 @@ class Supervisor:
         finally:
             running.cancel()
             starting.cancel()
+
+    def _watch_seconds(self) -> float:
+        """How long until the process is next checked for a hang, or for being idle."""
+        longest = _READY_WATCH_SECONDS if self.state == "ready" else _WATCH_SECONDS
+        return min(longest, self.spec.settings.step_timeout / 4, self.spec.idle_seconds / 4)
 
     async def _bring_up(self, client: ModelClient, started: float) -> None:
         def advance(state: State) -> None:

@@ -25,6 +25,7 @@ log = logging.getLogger("hearthd")
 _DAYS = 820  # Apple's devices refuse a certificate that lasts over 825 days.
 _RENEW_DAYS = 30
 _CHECK_SECONDS = 2
+_IDLE_CHECK_SECONDS = 300
 
 
 class Certificate:
@@ -36,7 +37,8 @@ class Certificate:
         self._problem = ""
         self._refresh()
         self.context = self._newest
-        self.context.sni_callback = lambda connection, *_: setattr(connection, "context", self._newest)
+        self.context.sni_callback = self._on_handshake
+        self._was_used = asyncio.Event()
 
     async def start(self) -> None:
         self._watching = asyncio.create_task(self._keep_fresh())
@@ -44,10 +46,17 @@ class Certificate:
     async def stop(self) -> None:
         self._watching.cancel()
 
+    def _on_handshake(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        connection.context = self._newest
+        self._was_used.set()
+
     async def _keep_fresh(self) -> None:
         """A pair that is half replaced, or wrong, leaves the earlier one in use."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._was_used.wait(), _IDLE_CHECK_SECONDS)
+            self._was_used.clear()
             try:
                 if await in_own_thread(self._refresh):
                     log.info("Now serving a new certificate")

@@ -16,6 +16,7 @@ from settings import Settings
 # process at a time.
 _DEFAULT_MODELS_ALONE = ("chat_template_file", "lora", "lora_scale", "projector", "rpc", "draft_model")
 _SHAREABLE = ("ctx", "idle_unload")
+_AUXILIARY_IDLE_SECONDS = 600.0  # These models are small, and load again in about a second.
 
 
 def settings_for(entry: Entry, settings: Settings, first_default: Path | None) -> Settings:
@@ -30,6 +31,8 @@ def settings_for(entry: Entry, settings: Settings, first_default: Path | None) -
             changes |= {"tensor_split": (), "gpu_layers": None, "device": device}
     if not KINDS[entry.kind].generates:
         changes["parallel"] = None
+        if "idle_unload" not in settings.model_fields_set:
+            changes["idle_unload"] = _AUXILIARY_IDLE_SECONDS
     changes["ctx"] = context_for(entry, settings)
     return settings.model_copy(update=changes | entry.options.settings)
 

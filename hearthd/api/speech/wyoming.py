@@ -172,7 +172,11 @@ class _Connection:
         most_bytes = min(limits.BODY_BYTES, limits.UTTERANCE_SECONDS * bytes_a_second)
         with self._work("audio") as work, scratch_file(self._ctx.settings.state_dir) as file:
             model = chosen(work, choice.name, "transcription")
-            loading = asyncio.create_task(model.load(work.requester))  # While the person talks.
+            # These load while the person talks. The voice is likely to be wanted for the answer.
+            wanted = [model]
+            with contextlib.suppress(HearthError):
+                wanted.append(voice_for(work, choice.language[:2]))
+            loading = asyncio.gather(*(each.load(work.requester) for each in wanted), return_exceptions=True)
             try:
                 with wave.open(file, "wb") as sound:
                     sound.setparams((audio.channels, audio.width, audio.rate, 0, "NONE", ""))
