@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import ssl
 import subprocess
 from pathlib import Path
 
@@ -10,8 +11,11 @@ import httpx
 import pytest
 
 from hearthd.runtime.llama.kernels.plugin import Kernels
+from tests.documents.test_ocr import receipt
 from tests.harness import ROOT, user, wait_until
 from tests.ops.kit import free_port, need
+from tests.pictures.kit import asking, picture_part, saved
+from tests.speech.kit import VOICE, fetched
 from tests.vm.image import SUITE, cached, home, mirror, run
 
 STORE = ("--root", home() / "containers", "--runroot", "/run/hearthd-test", "--storage-driver", "vfs")
@@ -62,35 +66,21 @@ def image():
     empty = run("buildah", *STORE, "from", "scratch").decode().strip()
     run("buildah", *STORE, "add", empty, base(), "/")
     run("buildah", *STORE, "commit", "--rm", "--timestamp", 0, empty, "localhost/base")
-    options = [
-        "--format",
-        "docker",
-        "--isolation",
-        "chroot",
-        "--layers",
-        "--build-arg",
-        "BASE=localhost/base",
-    ]
+    options = ["--format", "docker", "--isolation", "chroot"]
+    options += [f"--build-arg={argument}" for argument in ("BASE=localhost/base", "VOICE=1", "OCR=1")]
     run("buildah", *STORE, "build", *options, "--tag", "localhost/hearthd", ROOT)
     return "localhost/hearthd"
 
 
 def test_it_serves_keeps_its_state_and_stops_cleanly(image, real_model):
-    port, volume = free_port(), f"data{os.getpid()}"
+    port = free_port()
+    https_port = free_port()
+    volume = f"data{os.getpid()}"
     options = ["--name", "hearthd", "--volume", f"{volume}:/data", "--volume", f"{real_model}:/model.gguf:ro"]
     options += ["--env", f"HEARTHD_PORT={port}", "--cap-drop", "ALL", "--security-opt", "no-new-privileges"]
-    command = (
-        "run",
-        "--detach",
-        "--replace",
-        *APART,
-        *options,
-        image,
-        "--host",
-        "127.0.0.1",
-        "--model",
-        "/model.gguf",
-    )
+    options += ["--volume", f"{fetched(VOICE)}:/voice.gguf:ro"]
+    flags = ("--host", "127.0.0.1", "--model", "/model.gguf", "--https-port", https_port)
+    command = ("run", "--detach", "--replace", *APART, *options, image, *flags)
 
     def is_healthy():
         try:
@@ -98,12 +88,13 @@ def test_it_serves_keeps_its_state_and_stops_cleanly(image, real_model):
         except AssertionError:
             return False
 
-    def chat():
-        body = {"messages": user("What is the capital of France?"), "temperature": 0, "max_tokens": 12}
+    def post(path, **body):
         headers = {"authorization": f"Bearer {key}"}
-        return httpx.post(
-            f"http://127.0.0.1:{port}/v1/chat/completions", json=body, headers=headers, timeout=120
-        ).json()
+        return httpx.post(f"http://127.0.0.1:{port}{path}", json=body, headers=headers, timeout=120)
+
+    def chat():
+        messages = user("What is the capital of France?")
+        return post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=12).json()
 
     try:
         podman(*command)
@@ -114,11 +105,17 @@ def test_it_serves_keeps_its_state_and_stops_cleanly(image, real_model):
         log = subprocess.run(["podman", *map(str, STORE), "logs", "hearthd"], capture_output=True, text=True)
         assert "docker exec hearthd hearthd key add" in log.stderr and "#invitation=" not in log.stdout
         assert f"hearthd's {Kernels().instruction_set} CPU kernels" in log.stderr
+        podman("exec", "hearthd", "hearthd", "model", "add", "/voice.gguf")
+        assert post("/v1/audio/speech", input="Good morning.", response_format="wav").content[:4] == b"RIFF"
+        scan = asking(picture_part(saved(receipt(), "JPEG")), "What is the total?")
+        assert "TOTAL" in post("/apply-template", messages=scan).text
+        certificate = ssl.get_server_certificate(("127.0.0.1", https_port))
         podman("stop", "--time", 60, "hearthd")
         assert podman("inspect", "--format", "{{.State.ExitCode}}", "hearthd") == "0\n"
         podman(*command)
         wait_until(is_healthy)
         assert chat()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+        assert ssl.get_server_certificate(("127.0.0.1", https_port)) == certificate
     finally:
         podman("rm", "--force", "--ignore", "hearthd")
         podman("volume", "rm", "--force", volume)

@@ -124,6 +124,13 @@ def check_stored_chat():
     assert request("GET", f"/chats/dinner/files/{asked['files'][0]['id']}") == (200, LETTER)
 
 
+def check_library(query="warranty", file="boiler.pdf"):
+    [store] = wait_until(lambda: call("GET", "/v1/vector_stores")["data"])
+    path = f"/v1/vector_stores/{store['id']}/search"
+    found = wait_until(lambda: call("POST", path, {"query": query})["data"], 2 * PATIENCE)
+    assert found[0]["filename"] == file
+
+
 def check_owners():
     paths, user = [*STATE.rglob("*"), *CACHE.rglob("*")], pwd.getpwnam("hearthd").pw_uid
     others = [path for path in paths if path.lstat().st_uid != user and path.name != "lost+found"]
@@ -183,11 +190,19 @@ def release_1_1_stores_a_chat_with_a_file():
 
 
 @step(FIRST_BOOT)
+def release_1_2_upgrades_it_and_stores_a_library():
+    run("python3", KIT / "last/hearthd.py", "install", "--portable", KIT / "new/portable.zip")
+    wait_ready()
+    check_stored_chat()
+    hearthd("library", "add", "papers", KIT / "papers")
+    check_library()
+
+
+@step(FIRST_BOOT)
 def the_upgrade_needs_no_compiler():
     began = time.monotonic()
-    result = run(
-        "python3", KIT / "new/hearthd.py", "install", "--voice", "--portable", KIT / "new/portable.zip"
-    )
+    flags = ("--voice", "--ocr", "--portable", KIT / "new/portable.zip")
+    result = run("python3", KIT / "new/hearthd.py", "install", *flags)
     seconds = time.monotonic() - began
     wait_ready()
     assert "compil" not in result.stderr.lower(), result.stderr
@@ -262,13 +277,14 @@ def a_model_is_added():
 
 
 @step(FIRST_BOOT)
-def a_library_is_searched():
-    hearthd("library", "add", "papers", KIT / "papers")
-    [store] = wait_until(lambda: call("GET", "/v1/vector_stores")["data"])
-    found = wait_until(
-        lambda: call("POST", f"/v1/vector_stores/{store['id']}/search", {"query": "warranty"})["data"]
-    )
-    assert found[0]["filename"] == "boiler.pdf"
+def the_library_is_searched():
+    check_library()
+
+
+@step(FIRST_BOOT)
+def a_photo_of_paper_is_read():
+    shutil.copy(KIT / "receipt.jpg", KIT / "papers")
+    check_library("total", "receipt.jpg")
 
 
 @step(FIRST_BOOT)

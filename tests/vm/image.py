@@ -15,12 +15,15 @@ from hearthd.machine import cache_home
 from scripts import portable
 from scripts.setup import digest
 from tests.documents.kit import manual
+from tests.documents.test_ocr import receipt
 from tests.harness import ROOT
 from tests.pictures.kit import noise, write_projector
 from tests.speech.kit import VOICE, fetched
 from tests.tiny_models import write_tiny
 
-RELEASE_1_0, RELEASE_1_1 = "d49f827", "6845eb0"
+RELEASE_1_0 = "d49f827"
+RELEASE_1_1 = "6845eb0"
+RELEASE_1_2 = "92e7ef2"
 SUITE = "bookworm"
 PACKAGES = "systemd-sysv,udev,dbus,kmod,sudo,python3-venv,linux-image-cloud-amd64"  # No compiler.
 VOICE_PACKAGES = ("ffmpeg", "espeak-ng", "openssl")
@@ -136,11 +139,12 @@ def system(base, wheels, requirements):
 
 
 def write_kit(kit, old, dist, build):
-    for folder in ("old", "middle", "new", "eyes", "words", "papers"):
+    for folder in ("old", "middle", "last", "new", "eyes", "words", "papers"):
         (kit / folder).mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("guest.py"), kit)
     shutil.copy(old / "dist/hearthd.py", kit / "old")
     shutil.copy(release(RELEASE_1_1) / "dist/hearthd.py", kit / "middle")
+    shutil.copy(release(RELEASE_1_2) / "dist/hearthd.py", kit / "last")
     shutil.copy(fetched("openai/whisper-tiny"), kit / "whisper.gguf")
     shutil.copy(fetched(VOICE), kit / "voice.gguf")
     (kit / "papers/boiler.pdf").write_bytes(manual())
@@ -149,6 +153,7 @@ def write_kit(kit, old, dist, build):
     write_tiny("sliding", kit / "eyes/eyes-Q8_0.gguf")
     write_projector("qwen2vl_merger", kit / "eyes/mmproj-model-f16.gguf")
     write_tiny("attention", kit / "words/words.gguf")
+    receipt().save(kit / "receipt.jpg")
     (kit / "picture.png").write_bytes(noise(0, (112, 112)))
     Image.open(io.BytesIO(noise(1, (112, 112)))).save(kit / "scan.pdf")
 
@@ -161,8 +166,8 @@ def make(scratch):
     binding, _ = portable.unpack(build, scratch / "portable")
     wheels = wheelhouse(
         binding,
-        [each / "requirements.txt" for each in (old, release(RELEASE_1_1), ROOT)]
-        + [ROOT / "requirements-voice.txt"],
+        [each / "requirements.txt" for each in (old, release(RELEASE_1_1), release(RELEASE_1_2), ROOT)]
+        + [ROOT / "requirements-voice.txt", ROOT / "requirements-ocr.txt"],
     )
     link(system(base, wheels, old / "requirements.txt"), root)
     write_kit(root / KIT, old, dist, build)
