@@ -37,15 +37,18 @@ class Household:
         """Of each of its processes."""
         return [peak_resident(each) // 10**6 for each in self._server.tree()]
 
-    def command(self, *words: str) -> str:
-        state = str(self.folder / "state")
-        program = [sys.executable, str(native.ROOT / "app.py")]
-        return subprocess.check_output(
-            [*program, *words, "--state-dir", state], stderr=subprocess.PIPE, text=True
-        )
+    def command(self, *words: str, check: bool = True) -> str:
+        command = [
+            sys.executable,
+            str(native.ROOT / "app.py"),
+            *words,
+            "--state-dir",
+            str(self.folder / "state"),
+        ]
+        return subprocess.run(command, capture_output=True, text=True, check=check).stdout
 
-    def sign_in_as(self, person: str) -> None:
-        printed = self.command("key", "add", person)
+    def sign_in_as(self, person: str, *flags: str) -> None:
+        printed = self.command("key", "add", person, *flags)
         self.key = re.findall(r"hd-\w+", printed)[0]
         self.http.headers["authorization"] = f"Bearer {self.key}"
 

@@ -94,7 +94,7 @@ class Server:
                 with contextlib.suppress(httpx.HTTPError):
                     if http.get(self.ready_path).status_code == 200:
                         return
-                time.sleep(0.1)
+                time.sleep(0.02)
         raise Unmeasured(f"it did not start: {self.log_tail(400)}")
 
     def log_tail(self, characters: int) -> str:
