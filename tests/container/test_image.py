@@ -108,7 +108,7 @@ def test_it_serves_keeps_its_state_and_stops_cleanly(image, real_model):
         podman("exec", "hearthd", "hearthd", "model", "add", "/voice.gguf")
         assert post("/v1/audio/speech", input="Good morning.", response_format="wav").content[:4] == b"RIFF"
         scan = asking(picture_part(saved(receipt(), "JPEG")), "What is the total?")
-        assert "TOTAL" in post("/apply-template", messages=scan).text
+        assert "44.49" in post("/apply-template", messages=scan).text
         certificate = ssl.get_server_certificate(("127.0.0.1", https_port))
         podman("stop", "--time", 60, "hearthd")
         assert podman("inspect", "--format", "{{.State.ExitCode}}", "hearthd") == "0\n"
