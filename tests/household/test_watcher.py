@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from hearthd.errors import HearthError
+from hearthd.store import watcher as watching
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
 from hearthd.store.watcher import DatabaseWatcher
@@ -69,3 +70,28 @@ def test_a_read_that_fails_is_tried_until_it_succeeds(tmp_path):
         assert succeeded.is_set()
 
     asyncio.run(main())
+
+
+def test_an_idle_watcher_sleeps_until_the_database_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(watching, "_IDLE_POLL_SECONDS", 3600)
+    database = Database(tmp_path).prepare()
+
+    async def main():
+        watcher = DatabaseWatcher(database)
+        loop = asyncio.get_running_loop()
+        key_was_seen = asyncio.Event()
+
+        async def read():
+            if KeyStore(database).all_keys():
+                key_was_seen.set()
+
+        watcher.follow("keys", read)
+        watcher.start()
+        while watcher._next_poll.when() < loop.time() + 60:
+            await asyncio.sleep(0.01)
+        KeyStore(database).add("phone")
+        assert await key_was_seen.wait()
+        watcher.stop()
+
+    asyncio.run(asyncio.wait_for(main(), 30))
