@@ -1,3 +1,3 @@
 """A private language model server for one household."""
 
-__version__ = "1.2.0"
+__version__ = "1.3.0"
