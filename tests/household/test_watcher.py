@@ -9,6 +9,7 @@ from hearthd.store import watcher as watching
 from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
 from hearthd.store.watcher import DatabaseWatcher
+from tests.harness import wait_until
 
 
 @pytest.mark.parametrize("way", ["catch_up", "reload"])
@@ -88,8 +89,7 @@ def test_an_idle_watcher_sleeps_until_the_database_is_written(tmp_path, monkeypa
 
         watcher.follow("keys", read)
         watcher.start()
-        while watcher._next_poll.when() < loop.time() + 60:
-            await asyncio.sleep(0.01)
+        await asyncio.to_thread(wait_until, lambda: watcher._next_poll.when() > loop.time() + 60)
         KeyStore(database).add("phone")
         assert await key_was_seen.wait()
         watcher.stop()
