@@ -24,6 +24,7 @@ _TESTS = {
     **COMPILER,
     **SPEECH,
     "chromium": "chromium",
+    "curl": "curl",
     "git": "git",
     "nginx": "nginx-light",
     "npm": "npm",

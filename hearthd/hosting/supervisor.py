@@ -49,7 +49,7 @@ _NEXT = MappingProxyType(
 )
 _LONGEST_BACKOFF = 60.0
 _WATCH_SECONDS = 1.0
-_READY_WATCH_SECONDS = 30.0
+_SHORTEST_WATCH_SECONDS = 0.05
 _EXIT_PATIENCE_SECONDS = 30.0  # Without progress, when the server is stopping.
 
 
@@ -381,7 +381,7 @@ class Supervisor:
                 changed = asyncio.create_task(self._state_changed.wait())
                 awaited = [running, changed] if starting.done() else [running, changed, starting]
                 await asyncio.wait(
-                    awaited, timeout=self._watch_seconds(), return_when=asyncio.FIRST_COMPLETED
+                    awaited, timeout=self._watch_seconds(client), return_when=asyncio.FIRST_COMPLETED
                 )
                 changed.cancel()
                 if starting.done():
@@ -394,10 +394,16 @@ class Supervisor:
             running.cancel()
             starting.cancel()
 
-    def _watch_seconds(self) -> float:
+    def _watch_seconds(self, client: ModelClient) -> float:
         """How long until the process is next checked for a hang, or for being idle."""
-        longest = _READY_WATCH_SECONDS if self.state == "ready" else _WATCH_SECONDS
-        return min(longest, self.spec.settings.step_timeout / 4, self.spec.idle_seconds / 4)
+        step_timeout = self.spec.settings.step_timeout
+        if self.state != "ready":
+            return min(_WATCH_SECONDS, step_timeout / 4)
+        now = self._now()
+        waiting_since = client.waiting_since(self.stats.progress_at)
+        hung_at = (waiting_since or now) + step_timeout
+        idle_at = self.used_at + self.spec.idle_seconds
+        return max(min(hung_at, idle_at) - now, _SHORTEST_WATCH_SECONDS)
 
     async def _bring_up(self, client: ModelClient, started: float) -> None:
         def advance(state: State) -> None:

@@ -57,8 +57,9 @@ def test_every_template_in_the_archive_renders_or_refuses_plainly():
         rendered.append(name)
         native += [name] * (talk._syntax.name != "generic")
     docs = " ".join((Path(__file__).parents[2] / "docs" / "tested.md").read_text().split())
-    assert f"{len(rendered)} of the {len(names)} render" in docs
-    assert f"{len(native)} of those have native" in docs
+    assert f"has {len(names)} chat templates" in docs
+    assert f"The other {len(rendered)} all render" in docs
+    assert f"{len(native)} of them have their own tool syntax" in docs
 
 
 @pytest.mark.parametrize(("words", "template"), REAL)
