@@ -114,10 +114,11 @@ def _ask(http: httpx.Client, path: str, turns: int) -> None:
     texts = [*(passage[:150] for passage in _PASSAGES[:turns]), question]
     roles = itertools.cycle(("user", "assistant"))
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    items = [message | {"type": "message"} for message in messages]
     prompt = "\n".join(texts)
     bodies: dict[str, dict[str, Any]] = {
         "/v1/chat/completions": {"messages": messages, "max_tokens": 1},
-        "/v1/responses": {"input": messages, "max_output_tokens": 1},
+        "/v1/responses": {"input": items, "max_output_tokens": 1},
         "/v1/messages": {"messages": messages, "max_tokens": 1},
         "/api/chat": {"messages": messages, "stream": False, "options": {"num_predict": 1}},
         "/v1/completions": {"prompt": prompt, "max_tokens": 1},
