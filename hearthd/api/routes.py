@@ -57,7 +57,15 @@ def add_routes(app: App) -> None:
     ) -> None:
         """`purpose` tells the gate which of the caller's limits apply."""
         method, path = route.split()
-        app.add_route(handler, path, [method], name=route, stream=reads_own_body, ctx_purpose=purpose)
+        app.add_route(
+            handler,
+            path,
+            ["GET", "HEAD"] if method == "GET" else [method],
+            name=route,
+            stream=reads_own_body,
+            error_format="json",  # Otherwise Sanic parses the handler's source to guess one.
+            ctx_purpose=purpose,
+        )
 
     # The server itself.
     add("GET /", status.index)
@@ -230,9 +238,11 @@ def _error_body(request: Request, error: HearthError) -> dict[str, Any]:
 
 def _on_error(request: Request, exception: Exception) -> HTTPResponse:
     error = explain(exception)
+    if request.method == "OPTIONS" and error.status in (404, 405):
+        # No route takes OPTIONS, so each preflight ends here. One for an unknown path passes too, or the
+        # browser would hide the real request's 404 behind a CORS failure.
+        return HTTPResponse(status=204, headers=getattr(exception, "headers", {}))
     request.ctx.error = error.copy()  # Without its traceback, which holds the request.
-    if request.method == "OPTIONS" and error.status == 404:
-        return HTTPResponse(status=204)  # Or a browser would hide the 404 behind a CORS failure.
     response = json_reply(_error_body(request, error), error.status)
     response.headers.update(getattr(exception, "headers", {}))
     if error.retry_after is not None:

@@ -24,7 +24,7 @@ async def index(request: Request) -> HTTPResponse:
         f"{method} /{route.path}"
         for route in request.app.router.routes
         for method in route.methods
-        if method not in ("HEAD", "OPTIONS")
+        if method != "HEAD"
     }
     return json_reply({"name": "hearthd", "version": __version__, "routes": sorted(routes)})
 

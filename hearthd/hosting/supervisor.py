@@ -426,7 +426,9 @@ class Supervisor:
         self.failure = None
         self._retry = None
         self.total_loads += 1
-        words = f"{plan_in_words(info.plan)}, with {info.kernels} CPU kernels"
+        words = plan_in_words(info.plan)
+        if info.kernels:
+            words += f", with {info.kernels} CPU kernels"
         log.info("Loaded %s in %.1f s: %s", info.file.name, self.load_seconds, words)
 
     def _check_progress(self, client: ModelClient) -> None:

@@ -27,10 +27,12 @@ def install_cors(app: Sanic[Any, Any], origins: Sequence[str]) -> None:
     app.config.update(
         CORS_ORIGINS=[origin_pattern(origin) for origin in origins],
         CORS_ALWAYS_SEND=False,
-        CORS_MAX_AGE=7200,
-        CORS_METHODS=list(_METHODS),
         CORS_EXPOSE_HEADERS=["retry-after", "x-request-id", "x-dropped-messages", "x-dropped-tokens"],
         HTTP_ALL_METHODS=False,
+        # sanic-ext would add these routes one by one, and compile a router for each, which slows the start.
+        HTTP_AUTO_HEAD=False,
+        HTTP_AUTO_OPTIONS=False,
+        CORS_AUTOMATIC_OPTIONS=False,
     )
     Extend(app, extensions=[HTTPExtension], built_in_extensions=False)
     app.register_middleware(_complete, "response", priority=1)  # After sanic-ext's own.
@@ -44,4 +46,5 @@ def _complete(request: Request, response: BaseHTTPResponse) -> None:
         asked = re.findall(r"[\w-]+", request.headers.get("access-control-request-headers", ""), re.ASCII)
         headers["access-control-allow-headers"] = ", ".join(asked)
         headers["access-control-allow-methods"] = ", ".join(_METHODS)
+        headers["access-control-max-age"] = "7200"
         headers["access-control-allow-private-network"] = "true"

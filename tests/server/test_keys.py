@@ -225,6 +225,7 @@ def test_preflight_needs_no_key_and_echoes_the_headers(tiny_server, path):
     headers = {"access-control-request-method": "POST", "access-control-request-headers": asked}
     reply = without_key(tiny_server, "OPTIONS", path, headers=headers | {"origin": ORIGIN})
     assert (reply.status_code, reply.headers["access-control-allow-headers"]) == (204, asked)
+    assert reply.headers["access-control-max-age"] == "7200"
     reply = without_key(tiny_server, "OPTIONS", path, headers=headers | {"origin": "https://other.test"})
     assert not [name for name in reply.headers if name.startswith("access-control")]
 

@@ -41,40 +41,47 @@ struct BF16 : F32 {
 };
 #endif
 
-// While the first tokens pass, `coming` is the rows to fetch. After that it is null.
-template <class Format, int N> INLINE void multiply(const Tensor *op, int row, int token, const char *coming) {
+// Multiplies the rows from `first` to `end` by N tokens.
+template <class Format, int N> INLINE void multiply(const Tensor *op, int first, int end, int token) {
     const Tensor *w = op->src[0];
     const int columns = w->ne[0];
     const size_t stride = w->nb[1], step_bytes = ROWS * Format::STEP * w->nb[0];
-    const char *weights = w->at(row), *x[N];
-    Floats sums[N][ROWS] = {};
-    UNROLL for (int n = 0; n < N; n++) x[n] = op->src[1]->row(token + n);
-    for (int at = 0; at < columns; at += Format::STEP) {
-        if (coming) {
-            for (size_t line = 0; line < step_bytes; line += 64) prefetch(coming + line);
-            coming += step_bytes;
-        }
-        Floats some[ROWS];
-        UNROLL for (int r = 0; r < ROWS; r++) some[r] = held(Format::weights(weights + r * stride, at));
-        UNROLL for (int n = 0; n < N; n++) {
-            const Floats activations = held(Format::activations(x[n], at));
-            UNROLL for (int r = 0; r < ROWS; r++) sums[n][r] = Format::add(some[r], activations, sums[n][r]);
-        }
-    }
+    // Finding a token's row takes several divisions, so it is done once for all the weights' rows.
+    const char *x[N];
+    char *out[N];
     UNROLL for (int n = 0; n < N; n++) {
-        Floats totals = fold(fold(sums[n][0], sums[n][1]), fold(sums[n][2], sums[n][3]));
-        for (int left = LANES / ROWS; left > 1; left /= 2) totals = fold(totals, totals);
-        memcpy(op->row(token + n) + row * sizeof(float), &totals, ROWS * sizeof(float));
+        x[n] = op->src[1]->row(token + n);
+        out[n] = op->row(token + n);
+    }
+    const char *weights = w->at(first);
+    for (int row = first; row < end; row += ROWS, weights += ROWS * stride) {
+        // The next rows are fetched while the first tokens pass. Later tokens find them in the cache.
+        const char *coming = token ? nullptr : weights + ROWS * stride;
+        Floats sums[N][ROWS] = {};
+        for (int at = 0; at < columns; at += Format::STEP) {
+            if (coming) {
+                for (size_t line = 0; line < step_bytes; line += 64) prefetch(coming + line);
+                coming += step_bytes;
+            }
+            Floats some[ROWS];
+            UNROLL for (int r = 0; r < ROWS; r++) some[r] = held(Format::weights(weights + r * stride, at));
+            UNROLL for (int n = 0; n < N; n++) {
+                const Floats activations = held(Format::activations(x[n], at));
+                UNROLL for (int r = 0; r < ROWS; r++) sums[n][r] = Format::add(some[r], activations, sums[n][r]);
+            }
+        }
+        UNROLL for (int n = 0; n < N; n++) {
+            Floats totals = fold(fold(sums[n][0], sums[n][1]), fold(sums[n][2], sums[n][3]));
+            for (int left = LANES / ROWS; left > 1; left /= 2) totals = fold(totals, totals);
+            memcpy(out[n] + row * sizeof(float), &totals, ROWS * sizeof(float));
+        }
     }
 }
 
 template <class Format> void multiply_panel(const Tensor *op, int first, int end) {
     const int tokens = op->rows();
     for (int token = 0; token < tokens; token += TOKENS)
-        with_constant<TOKENS>(tokens - token, [&](auto count) __attribute__((always_inline)) {
-            for (int row = first; row < end; row += ROWS)
-                multiply<Format, count>(op, row, token, token ? nullptr : op->src[0]->at(row + ROWS));
-        });
+        with_constant<TOKENS>(tokens - token, [&](auto count) __attribute__((always_inline)) { multiply<Format, count>(op, first, end, token); });
 }
 
 inline bool supports(const Tensor *op) {
