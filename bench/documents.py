@@ -22,9 +22,11 @@ from bench.__main__ import hardware, say
 from bench.household import Household
 from hearthd.documents import index
 from hearthd.documents.passages import PASSAGE_BYTES
+from hearthd.models import recommended
 
-EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+EMBEDDER = recommended.ENGLISH_EMBEDDER.source
+MULTILINGUAL_EMBEDDER = recommended.MULTILINGUAL_EMBEDDER.source
+RERANKER = recommended.RERANKER.source
 _PASSAGES = 100_000
 
 
@@ -128,7 +130,7 @@ def reworded(home: Household, *_: object) -> None:
     libraries = {name: add_library(home, name, [note for note, _ in sets[name]["notes"]]) for name in sets}
     for embedder, names in ((EMBEDDER, ("tuning", "english")), (MULTILINGUAL_EMBEDDER, tuple(sets))):
         home.command("model", "add", embedder)
-        home.command("model", "default", embedder.partition("/")[2])
+        home.command("model", "default", embedder.partition("/")[2].removesuffix(":Q8_0"))
         time.sleep(5)  # Until the former embedder's vectors have gone.
         for name in names:
             library = libraries[name]

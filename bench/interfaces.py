@@ -35,9 +35,10 @@ from wyoming.tts import Synthesize
 from bench import builds, models, servers
 from bench.__main__ import hardware, say
 from bench.household import Household
+from hearthd.models import recommended
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+EMBEDDER = recommended.ENGLISH_EMBEDDER.source
+RERANKER = recommended.RERANKER.source
 SPEECH = ("openai/whisper-small", "rhasspy/piper-voices:en_US-ljspeech-medium")
 
 _TEXT = " ".join(" ".join(topics.values()).split())

@@ -88,9 +88,10 @@ CHAT = (
         cost=Cost(17_000 * _MB, 2_200 * _MB, 3_100 * _MB),
     ),
 )
+# These three run nearly twice as fast at Q8_0 as at F16, and rank passages as well.
 ENGLISH_EMBEDDER = Recommended(
     "all-MiniLM-L6-v2",
-    "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/all-MiniLM-L6-v2:Q8_0",
     "embedding",
     92 * _MB,
     "Searches libraries by meaning, in English.",
@@ -98,14 +99,14 @@ ENGLISH_EMBEDDER = Recommended(
 )
 MULTILINGUAL_EMBEDDER = Recommended(
     "paraphrase-multilingual-MiniLM-L12-v2",
-    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2:Q8_0",
     "embedding",
     480 * _MB,
     "Searches libraries by meaning, in 50 languages.",
 )
 RERANKER = Recommended(
     "ms-marco-MiniLM-L6-v2",
-    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2:Q8_0",
     "rerank",
     92 * _MB,
     "Ranks what a search finds more exactly, in English.",
