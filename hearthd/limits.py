@@ -33,6 +33,7 @@ LIBRARY_FILE_BYTES = 100 << 20  # In a folder. An upload is an attachment's size
 LIBRARIES_A_PERSON = 20  # Of those that they make themselves.
 DECODER_BYTES = 1 << 30  # Of address space, for the process that decodes files.
 DECODER_SECONDS = 30.0  # Of processor time for one file, so that a busy server does not call it damaged.
+OCR_SECONDS = 480  # Of processor time for a page. It is long, so that a slow board can finish one.
 OCR_PIXELS = 4_000_000  # A4 at about 200 dots an inch.
 OCR_BYTES = 640 << 20  # What the process for OCR holds at most. It starts only if the models leave that much.
 OCR_ADDRESS_BYTES = 3 << 30

@@ -78,7 +78,8 @@ def back_end(cmake_args: str) -> str:
 def without_gpu(cmake_args: str) -> str:
     if not back_end(cmake_args):
         return cmake_args
-    return shlex.join(flag for flag in shlex.split(cmake_args) if not _GPU_FLAG.match(flag))
+    flags = shlex.split(re.sub(r"(?<!\S)-D\s+", "-D", cmake_args))  # CMake also takes `-D NAME=VALUE`.
+    return shlex.join(flag for flag in flags if not _GPU_FLAG.match(flag))
 
 
 def after_failure(cmake_args: str) -> str:

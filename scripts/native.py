@@ -20,6 +20,10 @@ class SetupError(Exception):
     """A failure whose message names the cause and the fix."""
 
 
+class DownloadError(SetupError):
+    pass
+
+
 def version() -> str:
     pin = re.search(r"^llama-cpp-python==(\S+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
     if pin is None:
@@ -45,7 +49,9 @@ def download_archive(folder: Path, python: str = sys.executable) -> Path:
     options = ["--no-deps", "--no-binary", "llama-cpp-python", "--dest", str(folder), "-r", str(wanted)]
     result = subprocess.run([python, "-m", "pip", "download", *options], capture_output=True, text=True)
     if result.returncode:
-        raise SetupError(f"{result.stderr.strip()}\nCould not download llama-cpp-python {pinned}: see above.")
+        raise DownloadError(
+            f"{result.stderr.strip()}\nCould not download llama-cpp-python {pinned}: see above."
+        )
     return folder / f"llama_cpp_python-{pinned}.tar.gz"
 
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from scripts.compiler import install_command
 from scripts.native import SetupError
 
 # Each is a program or a file, with the Debian package that holds it.
@@ -56,6 +57,14 @@ _JOBS = {
 }
 
 
+def require_current_python() -> None:
+    if sys.version_info[:2] < (3, 11):  # noqa: UP036
+        sys.exit(
+            f"hearthd needs Python 3.11 or newer, and this is {platform.python_version()}. Install it with: "
+            f"{install_command('python3.11')}\nThen run: make run PYTHON=python3.11"
+        )
+
+
 def has_apt() -> bool:
     return shutil.which("apt-get") is not None
 
@@ -81,7 +90,10 @@ def missing(needs: dict[str, str]) -> list[str]:
 
 
 def _is_present(name: str) -> bool:
-    return Path(name).exists() if name.startswith("/") else shutil.which(name) is not None
+    if name.startswith("/"):
+        return Path(name).exists()
+    # Debian puts /usr/sbin on root's PATH alone.
+    return bool(shutil.which(name) or shutil.which(name, path="/usr/sbin"))
 
 
 def may_install() -> bool:
@@ -121,6 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Install the programs that a job needs.")
     parser.add_argument("job", choices=["tests", *_JOBS])
     job = parser.parse_args().job
+    require_current_python()
     needs = for_tests() if job == "tests" else _JOBS[job]
     try:
         install([*for_venv(), *missing(needs)])

@@ -27,7 +27,7 @@ from typing import TYPE_CHECKING
 from hearthd import machine
 from hearthd.runtime.llama.libraries import CPU_ONLY
 from scripts import compiler, gpu, native, portable, programs, zig
-from scripts.native import ROOT, SetupError
+from scripts.native import ROOT, DownloadError, SetupError
 
 EXTRAS = {"voice": "speech", "ocr": "the reading of scans and photos"}
 
@@ -194,6 +194,8 @@ def update_binding(python: Path, state: dict[str, str], meanwhile: Meanwhile | N
             try:
                 wheel = build_wheel(python, cmake_args, meanwhile=meanwhile)
                 after.pop("failed", None)
+            except DownloadError:
+                raise  # The next try may well succeed.
             except SetupError as error:
                 say(f"{error}\n{gpu.after_failure(cmake_args)}")
                 after["failed"] = recipe
@@ -320,11 +322,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     dev = [ROOT / "tests" / "requirements.txt"] if args.dev else []
-    if sys.version_info[:2] < (3, 11):  # noqa: UP036
-        sys.exit(
-            f"hearthd needs Python 3.11 or newer, and this is {platform.python_version()}. Install it with: "
-            f"{compiler.install_command('python3.11')}\nThen run: make run PYTHON=python3.11"
-        )
+    programs.require_current_python()
     try:
         install_programs(ROOT / ".venv", compiles=not args.portable, speaks="voice" in args.extras)
         update(

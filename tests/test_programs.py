@@ -61,3 +61,7 @@ def test_serving_needs_no_root_for_a_compiler_but_takes_one_where_it_may(debian,
     monkeypatch.setattr(programs.os, "geteuid", lambda: 0)
     setup.install_programs(tmp_path / ".venv", compiles=True, speaks=False)
     assert debian.calls()[-1].endswith(" g++")
+
+
+def test_a_program_that_only_root_has_on_its_path_is_not_installed_again(debian):
+    assert programs.missing({"ldconfig": "libc-bin", "ffmpeg": "ffmpeg"}) == ["ffmpeg"]

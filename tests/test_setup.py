@@ -158,6 +158,23 @@ def test_a_failed_gpu_build_leaves_the_cpu_build_and_is_repeated_only_when_asked
     assert checkout.update() == ["build", "binding.whl"]
 
 
+def test_a_download_that_fails_is_not_taken_for_a_failed_gpu_build(checkout, monkeypatch):
+    def offline(*_):
+        raise native.DownloadError("no network")
+
+    checkout.update()
+    monkeypatch.setattr(gpu, "choose", lambda: gpu.Choice(CUDA))
+    with monkeypatch.context() as patch, pytest.raises(native.SetupError, match="no network"):
+        patch.setattr(native, "download_archive", offline)
+        checkout.update()
+    checkout.update()
+    assert CUDA in checkout.flags()
+
+
+def test_the_cpus_build_drops_a_gpu_flag_in_either_spelling():
+    assert gpu.without_gpu("-D GGML_CUDA=ON -DGPU_TARGETS=x -D GGML_NATIVE=OFF") == "-DGGML_NATIVE=OFF"
+
+
 def test_a_gpu_build_keeps_the_cpus_libraries_beside_it(checkout, monkeypatch):
     spare = checkout.bin.parent / libraries.CPU_ONLY / "flags"
     monkeypatch.setenv("CMAKE_ARGS", f"-DGGML_NATIVE=OFF {CUDA}")

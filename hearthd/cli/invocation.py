@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +35,9 @@ def open_database(settings: Settings) -> Database:
     if not database.path.exists() and StatusFile(settings.state_dir).running():
         raise database.unusable("has been deleted")
     check_server_is_current(database)
+    if not database.path.exists():
+        hint = "If the server uses another folder, give this command the same --state-dir or --config."
+        print(f"Making a new database in {settings.state_dir}. {hint}", file=sys.stderr)
     return database.prepare()
 
 

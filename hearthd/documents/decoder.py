@@ -86,9 +86,9 @@ def draw_for_ocr(scan: Scan, most_pixels: int) -> bytes:
 
 
 @contextmanager
-def limited() -> Iterator[None]:
+def limited(seconds: float = limits.DECODER_SECONDS) -> Iterator[None]:
     """Limits processor time, and turns every failure into words that can follow the file's name."""
-    signal.setitimer(signal.ITIMER_PROF, limits.DECODER_SECONDS)  # Its signal ends the process, even in C.
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process, even in C.
     try:
         yield
     except HearthError:

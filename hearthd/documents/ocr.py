@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from hearthd import limits
 from hearthd.documents import decoder
 from hearthd.documents.ocr_layout import Line, along_and_across, lay_out_lines
 
@@ -40,7 +41,7 @@ _ILLEGIBLE = "text that is blurred, handwritten, or in a script that OCR cannot 
 def count_lines(jpeg: bytes) -> int:
     """A glance at a small picture, to tell a photo of paper from any other."""
     image = Image.open(io.BytesIO(jpeg))
-    with decoder.limited():
+    with decoder.limited(limits.OCR_SECONDS):
         boxes = _find_lines(image, image.width * image.height)
     sides = (sorted((abs(_step(box[0], box[1])), abs(_step(box[1], box[2])))) for box in boxes)
     return sum(long > _LINE_ASPECT * short for short, long in sides)
@@ -49,7 +50,7 @@ def count_lines(jpeg: bytes) -> int:
 def read(jpeg: bytes) -> tuple[str, str]:
     """The text, and what was not read."""
     image = Image.open(io.BytesIO(jpeg))
-    with decoder.limited():
+    with decoder.limited(limits.OCR_SECONDS):
         boxes = _find_lines(image, _FINDING_PIXELS)
         if not boxes:
             return "", ""

@@ -41,6 +41,9 @@ async def write_stream(
     headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
     response = await request.respond(headers=headers, content_type=content_type)
     assert response is not None
+    if request.method == "HEAD":
+        await frames.aclose()
+        return  # Sanic sends the headers. It would fail on any further send.
     try:
         async with aclosing(frames):
             async for frame in frames:

@@ -8,6 +8,7 @@ from hearthd.hosting.model import Model
 from hearthd.store.key_cache import KeyCache
 from hearthd.store.keys import Key
 from hearthd.store.people import Person
+from hearthd.store.rules import NOTHING
 from hearthd.store.sign_ins import SignIn
 
 
@@ -78,7 +79,6 @@ class AllowedModels:
         return stand_in
 
     def _refusal(self, name: str) -> HearthError:
-        message = (
-            f"You may not use {name}. The server's owner has allowed you only: {', '.join(self._names)}."
-        )
+        allowed = "no model" if NOTHING in self._names else f"only: {', '.join(self._names)}"
+        message = f"You may not use {name}. The server's owner has allowed you {allowed}."
         return HearthError(message, status=403, code="model_not_allowed", param="model")

@@ -1,5 +1,6 @@
 """Has scanned pages and photos of paper read. One process does that for everyone, a page at a time."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cached_property
@@ -11,8 +12,10 @@ from hearthd.hosting.host import ModelHost
 from hearthd.protocol.attachments import Document, Page
 from hearthd.protocol.plans import RAM
 
+log = logging.getLogger("hearthd")
+
 _IDLE_SECONDS = 20
-_WAIT_SECONDS = 600
+_WAIT_SECONDS = 1200  # Processor time is the real limit. This one ends a process that is stuck.
 _QUIET_PATIENCE_SECONDS = 60
 _GLANCE_PIXELS = 200_000
 _LEAST_PHOTO_CHARACTERS = 4  # Fewer are mostly shapes that look like letters.
@@ -58,7 +61,8 @@ class Ocr:
                 if len(pages) == 1:
                     return Document(problem=error.message)
                 pages[index] = replace(pages[index], recognized=True, unread="a scan that is damaged")
-            except HelperEndedError:
+            except HelperEndedError as ending:
+                log.warning("A scan was not read. %s", ending)
                 raise unavailable("Reading a scan was cut short. Try again.", "ocr_failed") from None
         return replace(document, pages=tuple(pages))
 

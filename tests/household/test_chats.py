@@ -387,3 +387,12 @@ def test_removing_an_unsent_file_keeps_the_chats_cache_and_its_running_answer(ho
     before = home.metric("reused_tokens_total")
     device.ask("c", "And then?", parent=second["id"])
     assert home.metric("reused_tokens_total") - before > first["used"] - 128
+
+
+def test_head_on_a_stream_gets_its_headers_and_nothing_fails(home):
+    device = Device(home)
+    device.store(chat := new_id(), "Title", "Text").raise_for_status()
+    reply = device.call("HEAD", f"/chats/{chat}/events")
+    assert (reply.status_code, reply.headers["content-type"]) == (200, "text/event-stream")
+    assert device.titles() == ["Title"]
+    assert "Traceback" not in home.log

@@ -182,8 +182,6 @@ def release_1_1_stores_a_chat_with_a_file():
     wait_until(lambda: not call("GET", "/chats/dinner")["writing"])
     check_stored_chat()
     assert call("GET", "/chats/dinner")["messages"][1]["used"] > len(LETTER) + 30
-    time.sleep(2)
-    notes["usage"] = json.loads(hearthd("usage", "--json"))
     with (SETTINGS / "hearthd.toml").open("a") as file:
         file.write("https_port = 8443\n")
     notes["settings"] = (SETTINGS / "hearthd.toml").read_text()
@@ -196,6 +194,8 @@ def release_1_2_upgrades_it_and_stores_a_library():
     check_stored_chat()
     hearthd("library", "add", "papers", KIT / "papers")
     check_library()
+    time.sleep(2)
+    notes["usage"] = json.loads(hearthd("usage", "--json"))
 
 
 @step(FIRST_BOOT)
@@ -215,7 +215,8 @@ def all_that_was_stored_is_whole():
     check_stored_chat()
     assert "older" in [model["id"] for model in call("GET", "/v1/models")["data"]]
     rows = json.loads(hearthd("usage", "--json"))
-    assert len(rows) == 2 and all(any(old.items() <= row.items() for row in rows) for old in notes["usage"])
+    assert len(rows) == 2, rows
+    assert all(any(old.items() <= row.items() for row in rows) for old in notes["usage"]), (notes, rows)
     chat()
     # The kid's limit and what counted against it have both come along.
     assert request("POST", "/v1/chat/completions", question(), notes["kid"])[0] == 429
