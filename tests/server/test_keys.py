@@ -11,6 +11,7 @@ from hashlib import sha256
 import httpx
 import pytest
 
+from hearthd.store.database import Database
 from tests.conftest import ORIGIN
 from tests.harness import APP, KEY, clean_environment, run_cli, user, wait_until
 
@@ -157,8 +158,15 @@ def test_key_add_shows_a_link_and_a_qr_code(tmp_path):
     assert output.count("█") > 200
 
 
+def test_a_command_says_so_when_it_makes_a_new_database(tmp_path):
+    first, second = (run_cli("key", "add", name, "--state-dir", tmp_path) for name in ("phone", "tablet"))
+    assert f"Making a new database in {tmp_path}" in first.stderr
+    assert (second.returncode, second.stderr) == (0, "")
+
+
 @pytest.mark.parametrize("unbuffered", [1, None])
 def test_a_command_ends_quietly_when_its_reader_has_left(tmp_path, unbuffered):
+    Database(tmp_path).prepare()
     reader, writer = os.pipe()
     os.close(reader)
     command = [*APP, "key", "add", "phone", "--state-dir", tmp_path]
