@@ -139,7 +139,7 @@ class Checks:
         with self._serving(self._inputs.dense, "--no-drafts") as server:
             answer(server, messages)
             planned = planned_on_devices(server)
-            used = self._in_use() - before
+            used = allocated_by_software_device(server) or self._in_use() - before
         said = f"{planned / 1e6:.0f} MB were planned, and {used / 1e6:.0f} used"
         assert 0.6 * planned < used < 1.1 * planned, said
         return said
@@ -173,6 +173,15 @@ async def race(server, paste):
 
 def planned_on_devices(server):
     return server.http.get("/api/ps").json()["models"][0]["size_vram"]
+
+
+def allocated_by_software_device(server):
+    """Mesa's software device reports the whole machine's free memory, which says little about the model.
+
+    It keeps all that it allocates in one mapped file, so that file is measured. A real GPU has none.
+    """
+    [process] = server.model_processes()
+    return sum(mapping.size for mapping in process.memory_maps() if "allocation fd" in mapping.path)
 
 
 def answer(server, messages, **fields):
