@@ -198,6 +198,24 @@ def test_an_answer_that_is_a_call_without_its_tags_is_a_call(vocab, template):
         assert say(prepared, text).text == text
 
 
+SPACINGS = [
+    '{ "name": "note", "arguments": {"body": "a"}}',
+    '{"name":"note","arguments":{"body": "a"}}',
+    '{\n  "name": "note",\n  "arguments": {"body": "a"}}',
+    '{"name" : "note" , "arguments" : {"body": "a"}}',
+]
+
+
+@pytest.mark.parametrize("call", SPACINGS)
+def test_a_call_without_its_tags_may_have_any_spacing(call):
+    prepared = chat("qwen2", kit.QWEN25).prepare(ask(tools=TOOLS))
+    for script, count in ((call, 1), (f"[\n  {call}\n]", 1), (f"{call}\n{call}", 2)):
+        answer = kit.decode(prepared, script, fallback="}")
+        assert (answer.calls, answer.text) == ([("note", {"body": "a"})] * count, "")
+    undeclared = call.replace("note", "other")
+    assert say(prepared, undeclared).text == undeclared
+
+
 def test_text_that_only_starts_like_a_call_is_text():
     prepared = chat("qwen2").prepare(ask(tools=TOOLS))
     for script in ("Use `<tool_call>`, as in <tool_c", "a b \n"):

@@ -205,27 +205,35 @@ class OutputParser:
     def _untagged_call_begins(self) -> Parsing[bool]:
         """Whether a call begins without its tags. The parser and grammar then go on as if it had them."""
         starts = self._spec.syntax.untagged_starts(self._spec.tools)
-        start = yield from self.buffer.accept(*starts)
-        if start is None:
+        match = yield from self.buffer.peek_with_any_spacing(*starts)
+        if match is None:
             return False
-        following = self.buffer.text
-        if self._call_begins(starts[start]):
+        start, following = match
+        as_written = self.buffer.text
+        # The grammar wants one space before the arguments. If nothing follows yet, the model writes it.
+        self.buffer.text = f" {following.strip()}" if following else ""
+        if self._call_begins(starts[start].rstrip()):
             return True
-        self.buffer.text = start + following
+        self.buffer.text = as_written
         return False
 
     def _untagged_calls(self) -> Parsing[None]:
         """Untagged calls come in a list or on separate lines, so the grammar holds only inside each call."""
         spec = self._spec
-        starts = spec.syntax.untagged_starts(spec.tools)
         while True:
             yield from spec.syntax.read_untagged_call(self.buffer, self.output, spec.tools)
             self.token_mask.paths = {}
-            if not spec.parallel_calls:
+            if not spec.parallel_calls or not (yield from self._another_untagged_call_begins()):
                 return
-            start = yield from self.buffer.until(*starts, "\n\n")
-            if not self._call_begins(starts.get(start)):
-                return
+
+    def _another_untagged_call_begins(self) -> Parsing[bool]:
+        """Drops whatever lies between two calls. A blank line ends the calls."""
+        while (yield from self.buffer.until("{", "\n\n")) == "{":
+            self.buffer.unread("{")
+            if (yield from self._untagged_call_begins()):
+                return True
+            self.buffer.read(1)
+        return False
 
     def _text_before_calls(self, text: str) -> None:
         text = self._blank + text

@@ -18,6 +18,10 @@ def discard(text: str) -> None:
     """The sink for a syntax's own punctuation."""
 
 
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
 class StringMatcher:
     def __init__(self, strings: Iterable[str]) -> None:
         self.strings = sorted(set(strings) - {""})
@@ -90,6 +94,20 @@ class TextBuffer:
                     self.read(len(text))
                     return phrase
             if not any(text.startswith(self.text) for text in spelt):
+                return None
+            yield
+
+    def peek_with_any_spacing(self, *phrases: str) -> Parsing[tuple[str, str] | None]:
+        """The phrase that comes next if white space is ignored, and the text after it. Consumes nothing."""
+        unspaced = {_without_spaces(phrase): phrase for phrase in phrases}
+        while True:
+            text = _without_spaces(self.text)
+            for letters, phrase in unspaced.items():
+                if text.startswith(letters):
+                    positions = [position for position, char in enumerate(self.text) if not char.isspace()]
+                    end = positions[len(letters) - 1] + 1
+                    return phrase, self.text[end:]
+            if not any(letters.startswith(text) for letters in unspaced):
                 return None
             yield
 
