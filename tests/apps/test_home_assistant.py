@@ -84,7 +84,11 @@ def test_assist_switches_an_entity_and_answers_from_a_tools_result(home, trained
         form = {"name": "Assist", "model": model, "llm_hass_api": ["assist"]}
         added = home("add_subentry", add_ollama(home, trained), "conversation", [form])
     else:
-        added = add_llama_cpp(home, trained, trained.openai.models.list().data[0].id)
+        model = trained.openai.models.list().data[0].id
+        entry = add_llama_cpp(home, trained, model)["entry"]
+        # This integration always sends a temperature, so the one in the model's options does not apply.
+        form = {"chat_model": model, "llm_hass_api": ["assist"], "recommended": False, "temperature": 0}
+        added = home("add_subentry", entry, "conversation", [form])
     [agent] = added["entities"]
 
     def say(text):
