@@ -212,7 +212,7 @@ class OutputParser:
         as_written = self.buffer.text
         # The grammar wants one space before the arguments. If nothing follows yet, the model writes it.
         self.buffer.text = f" {following.strip()}" if following else ""
-        if self._call_begins(starts[start].rstrip()):
+        if self._call_begins(starts[start]):
             return True
         self.buffer.text = as_written
         return False

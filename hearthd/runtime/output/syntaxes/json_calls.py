@@ -25,8 +25,9 @@ class JsonCalls(Framed):
         if self.bare or not frame.before_name.endswith(_OBJECT_START):
             return {}
         tagged = written(frame.opening + frame.before_name)
+        up_to_colon = frame.after_name.rstrip()
         return {
-            bracket + _OBJECT_START + name + frame.after_name: tagged + name + frame.after_name
+            bracket + _OBJECT_START + name + up_to_colon: tagged + name + up_to_colon
             for name in tools
             for bracket in ("", "[")
         }
