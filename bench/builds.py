@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from scripts import compiler, gpu, native, setup
+from scripts import compiler, gpu, native
 
 _FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF "
@@ -22,7 +22,7 @@ def cmake_args() -> str:
 
 
 def llama_server() -> str:
-    name = f"llama-server-{setup.digest(flags)}" if (flags := cmake_args()) else "llama-server"
+    name = f"llama-server-{native.digest(flags)}" if (flags := cmake_args()) else "llama-server"
     _built(name, "llama-server", "libggml-rpc.so", flags, "10 minutes")  # Older builds lack it.
     return str(_built(name, "llama-server", "llama-server", flags, "10 minutes"))
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hearthd.errors import HearthError
 from hearthd.runtime.llama.kernels import build as kernels
-from scripts import portable, setup, zig
+from scripts import binding, portable, zig
 from scripts.native import ROOT, SetupError
 
 
@@ -50,7 +50,7 @@ def build_script(wheel: Path) -> Path:
 def build_portable(folder: Path, name: str) -> Path:
     level = portable.LEVELS[name]
     python = Path(sys.executable)
-    wheel = setup.build_wheel(python, level.cmake_args, level.cpu)
+    wheel = binding.build_wheel(python, level.cmake_args, level.cpu)
     target = folder / f"hearthd-portable-{name}.zip"
     os.environ.update(zig.toolchain(python, level.cpu))
     with tempfile.TemporaryDirectory() as scratch:

@@ -4,6 +4,7 @@ The archive holds the matching llama.cpp, so it also gives the tests real templa
 and gives the benchmark a peer with the same kernels.
 """
 
+import hashlib
 import os
 import re
 import subprocess
@@ -22,6 +23,14 @@ class SetupError(Exception):
 
 class DownloadError(SetupError):
     pass
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def version() -> str:

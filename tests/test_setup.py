@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from hearthd.runtime.llama import libraries
-from scripts import compiler, gpu, native, portable, setup, zig
+from scripts import binding, compiler, gpu, native, portable, setup, zig
 from scripts.native import ROOT, SetupError
 from tests.harness import wait_until
 
@@ -111,7 +111,7 @@ def test_another_cpu_rebuilds_with_the_remembered_flags(checkout, monkeypatch):
     monkeypatch.setenv("CMAKE_ARGS", CUDA)
     checkout.update()
     monkeypatch.delenv("CMAKE_ARGS")
-    monkeypatch.setattr(setup.machine, "cpu_features", lambda: ["flags: sse2"])
+    monkeypatch.setattr(binding.machine, "cpu_features", lambda: ["flags: sse2"])
     assert checkout.update() == ["build", "build", "binding.whl"]
     assert checkout.flags()[-1] == CUDA
 
@@ -268,7 +268,7 @@ def test_a_portable_build_is_installed_and_kept_on_a_cpu_that_can_run_it(checkou
     assert checkout.update() == []
     with pytest.raises(SetupError, match="not a portable build"):
         checkout.update(wheel)
-    monkeypatch.setattr(setup.machine, "cpu_features", lambda: ["flags: sse2"])
+    monkeypatch.setattr(binding.machine, "cpu_features", lambda: ["flags: sse2"])
     with pytest.raises(SetupError, match=f"is for {level} CPUs"):
         checkout.update(file)
 

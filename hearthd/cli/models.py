@@ -17,7 +17,7 @@ from hearthd.errors import HearthError
 from hearthd.hosting.memory import ram_limits, spare_ram
 from hearthd.hosting.model import offline_row
 from hearthd.hosting.status import StatusFile
-from hearthd.models import assistants, catalog, catalog_edit, options, other_stores, suggest
+from hearthd.models import assistants, catalog, catalog_edit, options, other_stores, removal, suggest
 from hearthd.models.catalog import Entry
 from hearthd.models.files import in_words, plan_in_words
 from hearthd.models.find import checked, store_in
@@ -286,7 +286,7 @@ def make_default(settings: Settings, args: argparse.Namespace) -> None:
 def remove(settings: Settings, args: argparse.Namespace) -> None:
     view = _View(settings)
     entry = view.named(args.name)
-    freed = catalog_edit.remove(settings, entry, view.entries)
+    freed = removal.remove(settings, entry, view.entries)
     view.refresh()
     print(f"Removed {entry.name}. " + (f"That freed {in_words(freed)}." if freed else "No file was deleted."))
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from hearthd.errors import HearthError
 from hearthd.hosting.lifecycle import Lifecycle
 from hearthd.hosting.model import Model
-from hearthd.models import catalog, catalog_edit
+from hearthd.models import catalog, catalog_edit, removal
 from hearthd.models.catalog import Entry
 from hearthd.models.source import parse_hub_name
 from hearthd.protocol.messages import Loading
@@ -57,7 +57,7 @@ class Pull:
     def _add(self, others: list[Entry], limits: MemoryLimits) -> None:
         settings = self._host.settings
         if self._damaged:
-            catalog_edit.discard_download(self._damaged.entry)
+            removal.discard_download(self._damaged.entry)
         file, _ = catalog.locate(self._source, settings.state_dir, self._report)
         source = self._damaged.entry.source if self._damaged else self._asked_for
         entry = catalog.renamed(Entry(file, source), self._name)

@@ -1,4 +1,4 @@
-"""Adds models to the catalog and removes them, for the commands and for the API. These functions block."""
+"""Adds models to the catalog and changes them, for the commands and for the API. These functions block."""
 
 import re
 import shutil
@@ -11,14 +11,13 @@ from typing import Any
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import assistants, names, other_stores
-from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, normal, read, relocate, renamed
-from hearthd.models.fetch import downloads
+from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, normal, read, renamed
 from hearthd.models.files import digest, need_disk
 from hearthd.models.find import checked, store_in
 from hearthd.models.header import read_metadata
 from hearthd.models.inspection import inspect
 from hearthd.models.options import NAMES, PROCESS, read_options
-from hearthd.models.processes import processes, settings_for
+from hearthd.models.processes import settings_for
 from hearthd.protocol.messages import Inspect, ModelInfo, ProcessSpec
 from hearthd.protocol.plans import MemoryLimits
 from hearthd.store.catalog import SavedCatalog, SavedDefault, SavedModel
@@ -126,7 +125,7 @@ def move_assistant(state_dir: Path, entry: Entry, name: str, base: Entry, others
     with changing(Database(state_dir)) as saved:
         default = saved.defaults.get(entry.kind)
         libraries = saved.library_ids.get(normal(entry.name), {})
-        earlier = _drop_from_catalog(saved, entry)
+        earlier = drop_from_catalog(saved, entry)
         added = earlier.added if earlier else time.time()
         saved.models[name] = SavedModel(
             source=base.source, path=base.file.path, kind=base.kind, added=added, repo=repo
@@ -167,11 +166,6 @@ def _link_or_copy(source: Path, target: Path) -> None:
     except OSError:
         need_disk(target.parent, source.stat().st_size, f"Copying {source.name}")
         Path(shutil.copyfile(source, f"{target}.partial")).replace(target)
-
-
-def discard_download(entry: Entry) -> None:
-    """Deletes a damaged model's download. The model stays in the catalog, with its options."""
-    _free(entry, hub_repository(entry.source), last_of_its_repo=False)
 
 
 def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) -> None:
@@ -222,41 +216,7 @@ def forget_name(state_dir: Path, name: str) -> bool:
     return was_reserved
 
 
-def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> int:
-    """Returns the bytes freed. The entry goes first, so that a crash can leave only a file too many."""
-    _check_removable(entry, everything)
-    with changing(Database(settings.state_dir)) as saved:
-        stored = _drop_from_catalog(saved, entry)
-    relocate(saved)
-    others = [other for other in everything if other is not entry]
-    if _file_is_needed(entry, others, settings, saved):
-        return 0
-    # The prompt cache holds conversations. A running server deletes it too.
-    key = processes([entry], settings, None)[entry.name].key
-    shutil.rmtree(settings.prompt_cache_dir / key, ignore_errors=True)
-    repos_in_use = {model.repo for model in saved.models.values()}
-    repos_in_use |= {hub_repository(other.source) for other in others if other.setting}
-    repo = stored.repo if stored else entry.source
-    projectors_in_use = _named_projectors(others, settings)
-    if entry.file.projector and entry.file.projector.resolve() in projectors_in_use:
-        entry = replace(entry, file=replace(entry.file, projector=None))
-    return _free(entry, repo, last_of_its_repo=repo not in repos_in_use)
-
-
-def _check_removable(entry: Entry, everything: Collection[Entry]) -> None:
-    if entry.setting not in ("", BUILT_IN):
-        raise HearthError(
-            f"{entry.name} is named by the setting {entry.setting}. Take it out there, and restart.",
-            status=409,
-            code="model_configured",
-        )
-    if entry.setting and not any(other.kind == "chat" and other is not entry for other in everything):
-        raise HearthError(
-            f"{entry.name} is served while there is no other chat model. Add one first.", status=409
-        )
-
-
-def _drop_from_catalog(saved: SavedCatalog, entry: Entry) -> SavedModel | None:
+def drop_from_catalog(saved: SavedCatalog, entry: Entry) -> SavedModel | None:
     """Returns what the catalog held for the model, if a command had added it."""
     name = normal(entry.name)
     stored = saved.models.pop(_stored_spelling(saved.models, entry.name), None)
@@ -270,49 +230,6 @@ def _drop_from_catalog(saved: SavedCatalog, entry: Entry) -> SavedModel | None:
     if entry.is_assistant:
         saved.assistants = sorted({*saved.assistants, name})
     return stored
-
-
-def _file_is_needed(entry: Entry, others: list[Entry], settings: Settings, saved: SavedCatalog) -> bool:
-    """Whether another model uses the entry's file, as its weights or as its draft model."""
-    drafts = {other.options.given.get("draft_model") for other in others}
-    drafts.add(settings.draft_model)
-    if normal(entry.source) in {normal(str(draft)) for draft in drafts}:
-        return True
-    in_use = [model.path for model in saved.models.values()]
-    in_use += [other.file.path for other in others if other.setting]
-    return entry.file.path.resolve() in {path.resolve() for path in in_use}
-
-
-def _named_projectors(entries: list[Entry], settings: Settings) -> set[Path]:
-    projectors = set()
-    for entry in entries:
-        if path := entry.options.given.get("projector"):
-            projectors.add(Path(path).resolve())
-    if settings.projector:
-        projectors.add(settings.projector.resolve())
-    return projectors
-
-
-def _free(entry: Entry, repo: str, *, last_of_its_repo: bool) -> int:
-    store = store_in(machine.cache_home())
-    path = entry.file.path
-    freed = 0
-    files = set(names.shard_paths(path))
-    # A file that the user named directly is theirs, wherever it lies.
-    if path.parent == store and Path(entry.source).resolve() != path.resolve():
-        freed += entry.file.size
-        for file in (*files, Path(f"{path}.projector"), Path(f"{path}.lora")):
-            file.unlink(missing_ok=True)
-        if entry.file.projector:
-            freed += entry.file.projector.stat().st_size
-            entry.file.projector.unlink()
-    if last_of_its_repo:  # The repository's safetensors and the model's side files go too.
-        listed = downloads.listed(store, repo)
-        side_files = (entry.file.projector, entry.file.head)
-        files |= {file for file in listed if file.suffix.lower() != ".gguf" or file in side_files}
-    if repo:
-        freed += downloads.delete(store, repo, files)
-    return freed
 
 
 def _change_options(saved: SavedCatalog, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:

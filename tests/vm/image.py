@@ -13,7 +13,7 @@ from PIL import Image
 
 from hearthd.machine import cache_home
 from scripts import portable
-from scripts.setup import digest
+from scripts.native import digest
 from tests.documents.kit import manual
 from tests.documents.test_ocr import receipt
 from tests.harness import ROOT

@@ -13,7 +13,7 @@ from hearthd.errors import HearthError, unavailable
 from hearthd.hosting.pull import Pull
 from hearthd.http.body import Body, read_object, validate
 from hearthd.http.stream import NDJSON, Frames, json_reply, line, write_stream
-from hearthd.models import catalog_edit, other_stores
+from hearthd.models import catalog_edit, other_stores, removal
 from hearthd.models.catalog import hub_repository, normal
 from hearthd.protocol.messages import Loading
 from hearthd.threads import in_own_thread
@@ -80,7 +80,7 @@ async def delete(request: Request) -> HTTPResponse:
     # A source that several names share does not say which is meant.
     if not model or (normal(model.name) != normal(name) and len(by_source) != 1):
         raise models.not_found(name)
-    await in_own_thread(catalog_edit.remove, models.settings, model.entry, models.entries)
+    await in_own_thread(removal.remove, models.settings, model.entry, models.entries)
     await request.app.ctx.lifecycle.refresh()
     return json_reply({"status": "success"})
 
