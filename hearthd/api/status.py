@@ -81,6 +81,7 @@ def _model_entry(request: Request, model: Model) -> dict[str, Any]:
         "features": model.capabilities,
         "thinking_switch": model.info.has_thinking_switch,
         "thinks_first": model.thinks_first,
+        "former_names": model.entry.former_names,
         "state": model.state,
     }
 

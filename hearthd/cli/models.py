@@ -80,11 +80,11 @@ class _View:
         saved = catalog.read(self._database)
         assistants.record(self._database, self.entries, saved)
         libraries = LibraryStore(self._database).every()
-        entries = [catalog.with_library_ids(entry, saved) for entry in self.entries]
+        entries = [catalog.with_assistant_records(entry, saved) for entry in self.entries]
         return {entry.name: assistants.notices(entry, libraries) for entry in entries}
 
     def copy_libraries(self, original: Entry, name: str) -> None:
-        ids = catalog.with_library_ids(original, catalog.read(self._database)).library_ids
+        ids = catalog.with_assistant_records(original, catalog.read(self._database)).library_ids
         assistants.bind_libraries(self._database, name, ids)
 
     def named(self, name: str) -> Entry:

@@ -190,7 +190,7 @@ class Lifecycle:
     async def _serve(self, saved: SavedCatalog) -> None:
         entries = await in_own_thread(catalog.merge, self._configured, self._settings, saved)
         await asyncio.to_thread(assistants.record, self._database, entries, saved)
-        entries = [catalog.with_library_ids(entry, saved) for entry in entries]
+        entries = [catalog.with_assistant_records(entry, saved) for entry in entries]
         self.host.reserve_names(saved.assistants)
         if saved.defaults != self._saved.defaults and not self.host.loading:
             self._passed_over.clear()

@@ -49,6 +49,7 @@ class Entry:
     added: float = 0.0
     problem: HearthError | None = None  # Why its file could not be found.
     library_ids: dict[str, str] = field(default_factory=dict)  # Of `options.libraries`, by folded name.
+    former_names: tuple[str, ...] = ()  # Of an assistant that was renamed. Earlier chats still hold them.
 
     @property
     def name(self) -> str:
@@ -293,8 +294,11 @@ def defaults_among(entries: list[Entry], saved: SavedCatalog) -> list[Entry]:
     return defaults
 
 
-def with_library_ids(entry: Entry, saved: SavedCatalog) -> Entry:
-    return replace(entry, library_ids=dict(saved.library_ids.get(normal(entry.name), {})))
+def with_assistant_records(entry: Entry, saved: SavedCatalog) -> Entry:
+    name = normal(entry.name)
+    library_ids = dict(saved.library_ids.get(name, {}))
+    former_names = tuple(saved.former_names.get(name, ()))
+    return replace(entry, library_ids=library_ids, former_names=former_names)
 
 
 def renamed(entry: Entry, name: str) -> Entry:

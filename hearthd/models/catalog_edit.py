@@ -125,12 +125,14 @@ def move_assistant(state_dir: Path, entry: Entry, name: str, base: Entry, others
     with changing(Database(state_dir)) as saved:
         default = saved.defaults.get(entry.kind)
         libraries = saved.library_ids.get(normal(entry.name), {})
+        former_names = {entry.name, *saved.former_names.get(normal(entry.name), ())} - {name}
         earlier = drop_from_catalog(saved, entry)
         added = earlier.added if earlier else time.time()
         saved.models[name] = SavedModel(
             source=base.source, path=base.file.path, kind=base.kind, added=added, repo=repo
         )
         saved.library_ids[normal(name)] = libraries
+        saved.former_names[normal(name)] = sorted(former_names)
         _change_options(saved, name, options, NAMES)
         if default and normal(default.name) == normal(entry.name):
             saved.defaults[entry.kind] = SavedDefault(name=name, chosen=default.chosen)
@@ -227,6 +229,7 @@ def drop_from_catalog(saved: SavedCatalog, entry: Entry) -> SavedModel | None:
     if entry.setting == BUILT_IN:
         saved.built_in_removed = True
     saved.library_ids.pop(name, None)
+    saved.former_names.pop(name, None)
     if entry.is_assistant:
         saved.assistants = sorted({*saved.assistants, name})
     return stored

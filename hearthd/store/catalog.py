@@ -40,6 +40,7 @@ class SavedCatalog(_Record):
     # The keys and names below are in the form of `normal`, in models/catalog.py.
     assistants: list[str] = Field(default_factory=list)  # Removed assistants too.
     library_ids: dict[str, dict[str, str]] = Field(default_factory=dict)  # By assistant, then by folded name.
+    former_names: dict[str, list[str]] = Field(default_factory=dict)  # By assistant, as they were spelt.
     embedders: dict[str, str] = Field(default_factory=dict)  # The weights that have answered under each name.
 
 

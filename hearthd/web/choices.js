@@ -20,7 +20,8 @@ export function choicesOf(session) {
   const picks = picksOf(session);
   const last = chat.newestAnswer;
   const models = session.modelsOf("chat"); // The server lists its default first.
-  const named = (/** @type {string} */ name) => models.find(({ id }) => id === name);
+  const named = (/** @type {string} */ name) =>
+    models.find(({ id }) => id === name) ?? models.find((model) => model.former_names.includes(name));
   const wantedModel = picks.model || last?.model || me.preferences.model;
   const wantedLibraries = picks.libraries ?? last?.search?.libraries ?? [];
   const libraries = wantedLibraries.filter((id) => me.libraries.some((library) => library.id === id));

@@ -72,6 +72,7 @@
  * @property {string[]} languages
  * @property {boolean} thinking_switch
  * @property {boolean} thinks_first
+ * @property {string[]} former_names
  */
 
 /** @typedef {{ id: string, name: string, picture: boolean, size: number }} StoredFile */

@@ -113,6 +113,25 @@ def test_an_admin_makes_an_assistant_that_apps_can_ask_for_too(start_scripted, o
     expect(tab.page.get_by_role("dialog").last).to_contain_text(f"the only one that {child.person} may use")
 
 
+def test_a_chat_stays_with_its_assistant_through_two_new_names(start_scripted, open_tab):
+    server = start_scripted()
+    server.say("Yes.")
+    owner = Device(server, "--admin")
+    assistant = {"name": "Tutor", "model": "tiny", "prompt": "Give hints."}
+    owner.call("POST", "/admin/assistants", assistant).raise_for_status()
+    owner.ask("homework", "Help?", model="Tutor")
+    tab = open_tab(link(server, owner))
+    tab.chats.first.click()
+    picker = tab.page.locator("#model")
+    expect(picker).to_have_value("Tutor")
+    for was, name in (("Tutor", "Coach"), ("Coach", "Guide")):
+        owner.call("POST", "/admin/assistants", assistant | {"was": was, "name": name}).raise_for_status()
+        expect(picker).to_have_value(name)
+    expect(tab.notices).to_be_empty()
+    tab.ask("And now?")
+    assert owner.settled("homework")["messages"][-1]["model"] == "Guide"
+
+
 def test_pin_save_and_send_a_chat(scripted, open_tab):
     giver, taker, full = Device(scripted), Device(scripted), Device(scripted)
     full.set("--storage", "2K")
