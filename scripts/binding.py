@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import platform
 import shlex
@@ -141,3 +142,20 @@ def install_binding(python: Path, wheel: Path, cpu_only: Path | None = None) -> 
         with zipfile.ZipFile(cpu_only) as archive:
             for library in zipfile.Path(archive, "llama_cpp/lib/").iterdir():
                 (folder / library.name).write_bytes(library.read_bytes())
+    link_copies(python.parents[1])
+
+
+def link_copies(venv: Path) -> None:
+    """A wheel cannot hold links, so it brings each library six times: under three names, in two folders."""
+    folders = ("lib/python*/site-packages/llama_cpp/lib", "lib/python*/site-packages/lib", CPU_ONLY)
+    libraries = [library for folder in folders for library in venv.glob(f"{folder}/lib*")]
+    originals: dict[bytes, Path] = {}
+    for library in filter(Path.is_file, libraries):
+        with library.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").digest()
+        original = originals.setdefault(content, library)
+        if not library.samefile(original):
+            link = library.with_name(f".{library.name}")
+            with contextlib.suppress(OSError):  # Some file systems have no hard links. The copy then stays.
+                link.hardlink_to(original)
+                link.replace(library)

@@ -175,6 +175,25 @@ def test_the_cpus_build_drops_a_gpu_flag_in_either_spelling():
     assert gpu.without_gpu("-D GGML_CUDA=ON -DGPU_TARGETS=x -D GGML_NATIVE=OFF") == "-DGGML_NATIVE=OFF"
 
 
+def test_copies_of_a_library_take_room_once(tmp_path):
+    contents = {
+        "llama_cpp/lib/libllama.so": "llama",
+        "llama_cpp/lib/libllama.so.1": "llama",
+        "lib/libllama.so": "llama",
+        "llama_cpp/lib/libggml.so": "ggml",
+        "lib/libggml.so": "GGML",
+    }
+    packages = tmp_path / "lib/python3.11/site-packages"
+    for name, text in contents.items():
+        (packages / name).parent.mkdir(parents=True, exist_ok=True)
+        (packages / name).write_text(text)
+    binding.link_copies(tmp_path)
+    binding.link_copies(tmp_path)
+    files = {str(path.relative_to(packages)): path for path in packages.rglob("*") if path.is_file()}
+    assert {name: path.read_text() for name, path in files.items()} == contents
+    assert len({path.stat().st_ino for path in files.values()}) == 3
+
+
 def test_a_gpu_build_keeps_the_cpus_libraries_beside_it(checkout, monkeypatch):
     spare = checkout.bin.parent / libraries.CPU_ONLY / "flags"
     monkeypatch.setenv("CMAKE_ARGS", f"-DGGML_NATIVE=OFF {CUDA}")
