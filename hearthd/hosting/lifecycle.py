@@ -102,7 +102,8 @@ class Lifecycle:
                 await asyncio.sleep(_TICK_SECONDS)
                 continue
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(activity.wait(), _IDLE_TICK_SECONDS)
+                async with asyncio.timeout(_IDLE_TICK_SECONDS):
+                    await activity.wait()
 
     def _claim_folder(self) -> None:
         last = self._status_file.last()

@@ -55,7 +55,8 @@ class Certificate:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._was_used.wait(), _IDLE_CHECK_SECONDS)
+                async with asyncio.timeout(_IDLE_CHECK_SECONDS):
+                    await self._was_used.wait()
             self._was_used.clear()
             try:
                 if await in_own_thread(self._refresh):

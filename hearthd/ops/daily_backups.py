@@ -44,7 +44,8 @@ class DailyBackups:
                     log.error("Today's backup is not made yet: %s", error)
                 self.problem = str(error)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), _CHECK_SECONDS)
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    await self._stopping.wait()
 
     def _write_if_due(self) -> None:
         with self._database.reading() as db:

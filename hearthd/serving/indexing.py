@@ -146,7 +146,8 @@ class Indexing:
             self._has_passages.set()
         if not self._waiting:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_files.wait(), self._due_at() - time.time())
+                async with asyncio.timeout(self._due_at() - time.time()):
+                    await self._has_files.wait()
 
     def _due_at(self) -> float:
         return min(self._scan_at, self._purge_at or math.inf)

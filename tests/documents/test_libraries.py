@@ -1,15 +1,20 @@
 """Libraries, through the commands and real HTTP."""
 
+import asyncio
 import json
 import os
 import sqlite3
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from hearthd.documents import folders
+from hearthd.serving.indexing import Indexers, Indexing
+from hearthd.store.database import Database
+from hearthd.store.libraries import Library, LibraryStore
 from tests.documents.conftest import QUICK
 from tests.documents.kit import WARRANTY, docx, found, indexed, library_named, manual, papers, places
 from tests.harness import ROOT, wait_until
@@ -251,6 +256,24 @@ def test_a_killed_indexer_blames_no_file_and_a_question_meanwhile_is_told(start_
     assert "still being read" in problem
     indexer.kill()
     assert not indexed(ann, "Many", 40)["problems"]
+
+
+def test_indexing_stops_when_it_is_closed_just_as_a_file_changes(tmp_path):
+    store = LibraryStore(Database(tmp_path / "state").prepare())
+    host = SimpleNamespace(defaults={}, stopping=False)
+    library = Library("vs_1", "Notes", None, False, b"", 0.0)
+
+    async def close_after(turns_of_the_loop):
+        indexing = Indexing(library, Indexers(store, host, None, None))
+        async with asyncio.timeout(30):
+            await indexing._has_passages.wait()  # It is set when the first listing is done.
+            indexing.files_changed()
+            for _ in range(turns_of_the_loop):
+                await asyncio.sleep(0)
+            await indexing.close()
+        return all(task.cancelled() for task in indexing._tasks)
+
+    assert all(asyncio.run(close_after(turns)) for turns in range(3))
 
 
 def test_the_openai_client_lists_and_searches(home, tmp_path):

@@ -102,7 +102,8 @@ class Answer:
                 self.message = ended
                 self._audience.changed(self._chat)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._abandoned.wait(), _SAVE_SECONDS)
+                    async with asyncio.timeout(_SAVE_SECONDS):
+                        await self._abandoned.wait()
             self.message = ended
         except Exception as error:
             if (
