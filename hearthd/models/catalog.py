@@ -220,10 +220,11 @@ def _add_built_in(
             progress=refuse_to_fetch if has_chat else progress,
             mmap=settings.mmap and not settings.mlock,
         )
+        source = source_of_default(file)
         if not find_entry(entries, file.name):
-            source = source_of_default(file)
             file = with_side_files(file, source, machine.cache_home(), progress)
             entries.insert(0, Entry(file, source, setting=BUILT_IN))
+        downloads.finish(store_in(machine.cache_home()), hub_repository(source))
 
 
 def without_downloads(settings: Settings, saved: SavedCatalog) -> list[Entry]:

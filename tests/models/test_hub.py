@@ -1,11 +1,13 @@
 """The real hub client against a stand-in hub."""
 
+import fcntl
 import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -18,6 +20,7 @@ from hearthd.models.fetch import downloads
 from hearthd.models.find import DEFAULT, FALLBACK, source_of_default, store_in
 from hearthd.models.recommended import EARLIER_DEFAULT_REPO
 from tests.harness import wait_until
+from tests.household.kit import Device
 from tests.models.checkpoints import edit_json, write_checkpoint
 from tests.models.stand_in_hub import Hub
 from tests.tiny_models import write_tiny
@@ -231,6 +234,31 @@ def test_a_download_that_is_stopped_while_it_converts_is_counted_and_can_be_disc
     assert not downloads.unfinished_bytes(store) and not list(tmp_path.glob("hf/hub/*/blobs/*"))
     catalog.locate("o/m", tmp_path / "state", lambda _: None)
     assert not downloads.unfinished_bytes(store)
+
+
+def test_discarding_spares_a_model_that_is_being_prepared(hub, find, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+    folder = write_checkpoint(tmp_path / "model")
+    hub.repos["o/m"] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    store = store_in(tmp_path / "cache")
+    store.mkdir(parents=True)
+    with ThreadPoolExecutor() as pool, (store / "import.lock").open("w") as another_conversion:
+        fcntl.flock(another_conversion, fcntl.LOCK_EX)
+        preparing = pool.submit(find, "o/m")
+        wait_until(lambda: any(file.suffix == ".safetensors" for file in downloads.listed(store, "o/m")))
+        files = downloads.listed(store, "o/m")
+        downloads.discard_unfinished(store)
+        assert all(file.exists() for file in files)
+    assert preparing.result().path.exists()
+
+
+def test_the_built_in_model_is_no_unfinished_download(hub, start_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    owner = Device(start_server(None), "--admin")
+    [file] = (tmp_path / "hf").rglob("*.gguf")
+    assert owner.get("/admin/models")["unfinished"] == 0
+    owner.call("DELETE", "/admin/downloads").raise_for_status()
+    assert file.exists()
 
 
 @pytest.mark.parametrize("whole_service", [False, True])

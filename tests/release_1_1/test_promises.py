@@ -76,7 +76,7 @@ def test_a_household_opens_whole(start_server, tiny_model, tmp_path, source):
 
 def test_every_route_answers_with_every_field_that_it_had(start_server, tiny_model, tmp_path):
     old = recorded("surface")
-    run_cli("model", "add", surface.RERANKER, "--state-dir", tmp_path / "home/state")
+    run_cli("model", "add", surface.RERANKER, "--state-dir", tmp_path / "home/state").check_returncode()
     server = start_server(tiny_model, *surface.MODEL_FLAGS, name="home")
     new = surface.replies(server, old["routes"], Device(server, "--admin"))
     assert len(old["replies"]) > 90

@@ -62,9 +62,10 @@ def test_a_household_opens_whole(start_server, tiny_model, tmp_path, source):
     assert "Be exact." in server.last_prompt and "4471" not in server.last_prompt
 
 
-def test_every_route_answers_with_every_field_that_it_had(start_server, tiny_model):
+def test_every_route_answers_with_every_field_that_it_had(start_server, tiny_model, tmp_path):
     old = recorded("surface")
-    server = start_server(tiny_model, "--max-tokens", 4)
+    own_caches = {"XDG_CACHE_HOME": tmp_path / "cache", "HF_HOME": tmp_path / "hf"}  # It discards downloads.
+    server = start_server(tiny_model, "--max-tokens", 4, env=own_caches)
     assert set(old["routes"]) <= set(server.http.get("/").json()["routes"])
     new = surface.replies(Device(server, "--admin"), Device(server).get("/me")["id"])
     assert len(old["replies"]) > 20

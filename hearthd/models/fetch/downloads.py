@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +19,13 @@ def record(store: Path, repo: str, file: Path) -> None:
 
 def finish(store: Path, repo: str) -> None:
     if listed(store, repo, "unfinished"):
-        _write(store, repo, listed(store, repo), set())
+        with contextlib.suppress(OSError):  # A full disk must not stop a start, and the next one tries again.
+            _write(store, repo, listed(store, repo), set())
+
+
+def in_use(store: Path, repo: str) -> contextlib.AbstractContextManager[None]:
+    """Keeps every process from discarding the repository's unfinished files until the block ends."""
+    return _locked(store, repo, fcntl.LOCK_SH)
 
 
 def listed(store: Path, repo: str, which: Literal["files", "unfinished"] = "files") -> set[Path]:
@@ -35,8 +42,8 @@ def delete(store: Path, repo: str, files: set[Path]) -> int:
         file.unlink(missing_ok=True)
         snapshots = next(folder for folder in file.parents if folder.name == "snapshots")
         # Another snapshot may link to the same blob. A blob outside this repository's folder is shared too.
-        in_use = any(other.resolve() == blob for other in snapshots.rglob("*"))
-        if not in_use and blob.is_relative_to(snapshots.parent.resolve()):
+        is_shared = any(other.resolve() == blob for other in snapshots.rglob("*"))
+        if not is_shared and blob.is_relative_to(snapshots.parent.resolve()):
             blob.unlink(missing_ok=True)
             freed += size
     _write(store, repo, ours - files, listed(store, repo, "unfinished") - files)
@@ -58,8 +65,18 @@ def discard_unfinished(store: Path) -> None:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A running download holds this.
             path.unlink()
     for repo in _repos(store):
-        if files := listed(store, repo, "unfinished"):
-            delete(store, repo, files)
+        with contextlib.suppress(BlockingIOError), _locked(store, repo, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            if files := listed(store, repo, "unfinished"):
+                delete(store, repo, files)
+
+
+@contextlib.contextmanager
+def _locked(store: Path, repo: str, operation: int) -> Iterator[None]:
+    path = _note(store, repo).with_suffix(".lock")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        fcntl.flock(file, operation)
+        yield
 
 
 def _partial_files() -> list[Path]:
