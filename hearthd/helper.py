@@ -30,13 +30,11 @@ class BlockingHelper:
         self._module = module
         self._seconds = seconds
         self.child: Child | None = None
+        self.is_retired = False  # Any thread may set it. No call begins after that.
 
     def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Raises what the function raised."""
-        if not self.child or self.child.process.poll() is not None:
-            self.close()
-            self.child = Child(self._module)
-        child = self.child
+        child = self._running_child()
         child.channel.send(partial(function, *args, **kwargs))
         try:
             if not child.channel.has_message(self._seconds):
@@ -51,6 +49,17 @@ class BlockingHelper:
         if isinstance(reply, Exception):
             raise reply
         return reply
+
+    def _running_child(self) -> Child:
+        if self.is_retired:
+            raise shutting_down()
+        if not self.child or self.child.process.poll() is not None:
+            self.close()
+            self.child = Child(self._module)
+        if self.is_retired:  # It was set while the child started, so its setter found no child to kill.
+            self.close()
+            raise shutting_down()
+        return self.child
 
     def close(self, patience: float = 0.0) -> None:
         child = self.child
@@ -67,21 +76,15 @@ class Helper:
         self._thread = OwnThread()
         self._idle_seconds = idle_seconds
         self._idle: asyncio.TimerHandle | None = None
-        self._closed = False
 
     @property
     def is_running(self) -> bool:
         return self._helper.child is not None
 
     async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        def call() -> T:
-            if self._closed:
-                raise shutting_down()
-            return self._helper.run(function, *args, **kwargs)
-
         loop = asyncio.get_running_loop()
         try:
-            return await self._thread.run(call)
+            return await self._thread.run(partial(self._helper.run, function, *args, **kwargs))
         finally:
             if self._idle:
                 self._idle.cancel()
@@ -89,7 +92,7 @@ class Helper:
 
     async def close(self) -> None:
         """Closes the helper for good. A call that is running is cut short."""
-        self._closed = True
+        self._helper.is_retired = True
         if child := self._helper.child:
             child.process.kill()
             # A process that waits for a stalled disk may not die at once.

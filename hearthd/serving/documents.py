@@ -36,9 +36,9 @@ class DocumentReader:
     async def read(self, work: Work, data: bytes, name: str, *, remember: bool) -> Document:
         """`remember` is for apps, which send a chat's files again with each turn. A picture is one scan."""
         person = work.caller.person.id
+        decoder = self._decoder_of(person)  # Before any wait, so that `forget` finds it.
         digest = await asyncio.to_thread(lambda: hashlib.sha256(data).digest() + name.encode())
         key = (person, digest)
-        decoder = self._decoder_of(person)
         document = self._known.get(key)
         if document and document.unrecognized and extras.is_installed("ocr"):
             document = None  # The extra has been added since.

@@ -11,7 +11,10 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from hearthd import helper
+from hearthd.child import Child
 from hearthd.documents import folders
+from hearthd.errors import HearthError
 from hearthd.serving.indexing import Indexers, Indexing
 from hearthd.store.database import Database
 from hearthd.store.libraries import Library, LibraryStore
@@ -274,6 +277,24 @@ def test_indexing_stops_when_it_is_closed_just_as_a_file_changes(tmp_path):
         return all(task.cancelled() for task in indexing._tasks)
 
     assert all(asyncio.run(close_after(turns)) for turns in range(3))
+
+
+def test_a_helper_that_is_closed_while_its_child_starts_runs_nothing(monkeypatch, tmp_path):
+    async def main():
+        loop = asyncio.get_running_loop()
+        closing = helper.Helper("hearthd.documents.indexer", seconds=30, idle_seconds=30)
+
+        def start_and_be_closed(module):
+            asyncio.run_coroutine_threadsafe(closing.close(), loop).result()
+            return Child(module)
+
+        monkeypatch.setattr(helper, "Child", start_and_be_closed)
+        with pytest.raises(HearthError, match="shutting down"):
+            await closing.run(os.mkdir, tmp_path / "written")
+        assert not closing.is_running
+
+    asyncio.run(main())
+    assert not (tmp_path / "written").exists()
 
 
 def test_the_openai_client_lists_and_searches(home, tmp_path):

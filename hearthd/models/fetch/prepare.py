@@ -7,13 +7,12 @@ download at once.
 import logging
 import signal
 import threading
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from hearthd.child import Channel, Child, describe_exit, die_with_parent, relay_log
 from hearthd.errors import HearthError
-from hearthd.models.fetch import downloads
 from hearthd.models.files import ProgressCallback
 from hearthd.models.source import Local, Remote
 from hearthd.protocol.messages import Loading
@@ -75,21 +74,13 @@ def serve(channel: Channel) -> None:
         threading.Thread(target=stop_when_abandoned, args=(threading.get_ident(),), daemon=True).start()
         die_with_parent(False)  # That thread ends this process instead.
         try:
-            with _files_kept(task):
-                path = _prepare(task, channel.send)
-            channel.send(path)
+            channel.send(_prepare(task, channel.send))
         except HearthError as error:
             channel.send(error)
         except OSError as error:
             fix = f"Check the free space and permissions of {task.store} and of the Hugging Face cache."
             channel.send(HearthError(f"Cannot prepare {task.name}: {error}. {fix}", code="disk_error"))
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-
-
-def _files_kept(task: PrepareTask) -> AbstractContextManager[None]:
-    if isinstance(task.source, Local):
-        return nullcontext()
-    return downloads.in_use(task.store, task.source.repo)
 
 
 def _prepare(task: PrepareTask, progress: ProgressCallback) -> Path:
