@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -155,12 +156,14 @@ async def models(request: Request) -> HTTPResponse:
     notices = {
         entry.name: request.app.ctx.libraries.notices_for(entry) for entry in request.all_models.entries
     }
+    store = store_in(machine.cache_home())
+    unfinished = await in_own_thread(downloads.unfinished_bytes, store, _served_files(request))
     return json_reply(
         {
             "models": [row | {"notices": notices[row["name"]]} for row in request.all_models.rows()],
             "used": memory.used,
             "limits": limits,
-            "unfinished": await in_own_thread(downloads.unfinished_bytes, store_in(machine.cache_home())),
+            "unfinished": unfinished,
         }
     )
 
@@ -178,9 +181,13 @@ async def unload(request: Request) -> HTTPResponse:
     return json_reply({})
 
 
-async def discard_downloads(_: Request) -> HTTPResponse:
-    await in_own_thread(downloads.discard_unfinished, store_in(machine.cache_home()))
+async def discard_downloads(request: Request) -> HTTPResponse:
+    await in_own_thread(downloads.discard_unfinished, store_in(machine.cache_home()), _served_files(request))
     return json_reply({})
+
+
+def _served_files(request: Request) -> set[Path]:
+    return {path for entry in request.all_models.entries for path in entry.paths}
 
 
 async def make_default(request: Request) -> HTTPResponse:

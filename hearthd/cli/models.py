@@ -63,7 +63,12 @@ class _View:
         if status and self.served:
             self.rows = status.rows
             self.entries = [Entry.from_json(row) for row in self.rows]
-            self.settings = self.settings.model_copy(update={"model_memory": status.model_memory})
+            the_servers = {
+                "model_memory": status.model_memory,
+                "draft_model": status.draft_model,
+                "projector": Path(status.projector) if status.projector else None,
+            }
+            self.settings = self.settings.model_copy(update=the_servers)
             self.limits = ram_limits(self.settings, status.spare_ram)
             return
         self.entries = catalog.without_downloads(self.settings, saved)
@@ -286,7 +291,7 @@ def make_default(settings: Settings, args: argparse.Namespace) -> None:
 def remove(settings: Settings, args: argparse.Namespace) -> None:
     view = _View(settings)
     entry = view.named(args.name)
-    freed = removal.remove(settings, entry, view.entries)
+    freed = removal.remove(view.settings, entry, view.entries)
     view.refresh()
     print(f"Removed {entry.name}. " + (f"That freed {in_words(freed)}." if freed else "No file was deleted."))
 

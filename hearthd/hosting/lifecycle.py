@@ -212,6 +212,10 @@ class Lifecycle:
         status = replace(self._published, revision=self._saved.revision, rows=self.host.rows())
         if not self.host.loading and status != self._published:
             self._published = replace(
-                status, spare_ram=self.host.memory.spare(), model_memory=self._settings.model_memory
+                status,
+                spare_ram=self.host.memory.spare(),
+                model_memory=self._settings.model_memory,
+                draft_model=self._settings.draft_model,
+                projector=str(self._settings.projector or ""),
             )
             await asyncio.to_thread(self._status_file.write, self._published)

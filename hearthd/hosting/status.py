@@ -22,6 +22,8 @@ class Status:
     rows: list[dict[str, Any]] = field(default_factory=list)  # As `model list --json` shows them.
     spare_ram: int = 0
     model_memory: dict[str, int] = field(default_factory=dict)
+    draft_model: str = ""  # These two are the server's settings. A command must not delete their files.
+    projector: str = ""
     has_api_key: bool = False
     url: str = ""
 

@@ -1,6 +1,7 @@
 """Every model that a server offers: those that the settings name, and those that commands have added."""
 
 import contextlib
+import glob
 import logging
 import math
 import re
@@ -15,6 +16,8 @@ from hearthd.models import names, other_stores
 from hearthd.models.fetch import downloads
 from hearthd.models.files import ProgressCallback, relocated
 from hearthd.models.find import (
+    DEFAULT,
+    FALLBACK,
     NotFetchedError,
     checked,
     find_model,
@@ -68,6 +71,12 @@ class Entry:
         """Whether the model needs a download or a conversion, which the next start will do."""
         return self.problem is not None and self.problem.code == "model_not_ready"
 
+    @property
+    def paths(self) -> list[Path]:
+        """Its shards, and the side files that it has or names. This touches no disk."""
+        side_files = (self.file.projector, self.file.head, self.options.given.get("projector"))
+        return [*names.shard_paths(self.file.path), *(Path(path) for path in side_files if path)]
+
     def missing(self) -> HearthError:
         return HearthError(f"{self.file.path} is missing. Add the model again.", code="model_missing")
 
@@ -95,9 +104,18 @@ def read(database: Database) -> SavedCatalog:
 
 
 def relocate(saved: SavedCatalog) -> SavedCatalog:
+    store = store_in(machine.cache_home())
     for model in saved.models.values():
-        model.path = relocated(model.path, store_in(machine.cache_home()))
+        model.path = _newest_conversion(relocated(model.path, store), store)
     return saved
+
+
+def _newest_conversion(path: Path, store: Path) -> Path:
+    """Converting a source again, under any name, replaces the file that was made from it before."""
+    converted = re.fullmatch(r"(.+-[0-9a-f]{8})-[0-9a-f]{8}\.gguf", path.name)
+    if not converted or path.parent != store or path.exists():
+        return path
+    return next(store.glob(f"{glob.escape(converted[1])}-????????.gguf"), path)
 
 
 @contextlib.contextmanager
@@ -134,7 +152,13 @@ def locate(
     spec: str | Remote, state_dir: Path, progress: ProgressCallback, *, embedding: bool = False
 ) -> tuple[ModelFile, dict[str, Any]]:
     """A model's file and the options that come with it. What is on this machine wins over a download."""
+    with downloads.lock_to_fetch(store_in(machine.cache_home()), hub_repository(spec)):
+        return _locate(spec, state_dir, progress, embedding=embedding)
 
+
+def _locate(
+    spec: str | Remote, state_dir: Path, progress: ProgressCallback, *, embedding: bool
+) -> tuple[ModelFile, dict[str, Any]]:
     def find(progress: ProgressCallback) -> ModelFile:
         cache = machine.cache_home()
         return find_model(spec, cache_dir=cache, state_dir=state_dir, progress=progress, embedding=embedding)
@@ -211,8 +235,13 @@ def _add_built_in(
 ) -> None:
     """Puts the built-in model first in `entries`. It is downloaded only if there is no other chat model."""
     has_chat = _has_chat(entries, saved)
+    store = store_in(machine.cache_home())
     # A household that has been using the built-in model keeps it when it adds a second.
-    with contextlib.suppress(NotFetchedError):
+    with (
+        contextlib.suppress(NotFetchedError),
+        downloads.lock_to_fetch(store, hub_repository(DEFAULT)),
+        downloads.lock_to_fetch(store, hub_repository(FALLBACK)),
+    ):
         file = find_model(
             None,
             cache_dir=machine.cache_home(),
@@ -224,7 +253,7 @@ def _add_built_in(
         if not find_entry(entries, file.name):
             file = with_side_files(file, source, machine.cache_home(), progress)
             entries.insert(0, Entry(file, source, setting=BUILT_IN))
-        downloads.finish(store_in(machine.cache_home()), hub_repository(source))
+        downloads.finish(store, hub_repository(source))
 
 
 def without_downloads(settings: Settings, saved: SavedCatalog) -> list[Entry]:

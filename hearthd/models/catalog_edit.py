@@ -132,6 +132,7 @@ def move_assistant(state_dir: Path, entry: Entry, name: str, base: Entry, others
             source=base.source, path=base.file.path, kind=base.kind, added=added, repo=repo
         )
         saved.library_ids[normal(name)] = libraries
+        _take_over_name(saved, name)
         saved.former_names[normal(name)] = sorted(former_names)
         _change_options(saved, name, options, NAMES)
         if default and normal(default.name) == normal(entry.name):
@@ -193,6 +194,7 @@ def _store(state_dir: Path, entry: Entry, others: Collection[Entry], repo: str) 
         saved.models[name] = SavedModel(
             source=entry.source, path=entry.file.path, kind=entry.kind, added=added, repo=repo
         )
+        _take_over_name(saved, name)
         _change_options(saved, name, entry.options.given, ())
         for other in saved.models.keys() & lost:
             saved.models[other].path = entry.file.path
@@ -233,6 +235,12 @@ def drop_from_catalog(saved: SavedCatalog, entry: Entry) -> SavedModel | None:
     if entry.is_assistant:
         saved.assistants = sorted({*saved.assistants, name})
     return stored
+
+
+def _take_over_name(saved: SavedCatalog, name: str) -> None:
+    """Chats under this name no longer belong to an assistant that once had it."""
+    for assistant, former_names in saved.former_names.items():
+        saved.former_names[assistant] = [former for former in former_names if former != name]
 
 
 def _change_options(saved: SavedCatalog, name: str, changes: dict[str, Any], unset: Collection[str]) -> None:

@@ -1,17 +1,17 @@
 """Removes a model, and deletes the files that no other model needs. These functions block."""
 
+import contextlib
 import shutil
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 from hearthd import machine
 from hearthd.errors import HearthError
 from hearthd.models import names
-from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, normal, relocate
+from hearthd.models.catalog import BUILT_IN, Entry, changing, hub_repository, locate, relocate
 from hearthd.models.catalog_edit import drop_from_catalog
 from hearthd.models.fetch import downloads
-from hearthd.models.find import store_in
+from hearthd.models.find import NotFetchedError, refuse_to_fetch, store_in
 from hearthd.models.processes import processes
 from hearthd.store.catalog import SavedCatalog
 from hearthd.store.database import Database
@@ -25,7 +25,8 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
         stored = drop_from_catalog(saved, entry)
     relocate(saved)
     others = [other for other in everything if other is not entry]
-    if _file_is_needed(entry, others, settings, saved):
+    needed = _files_needed(others, settings, saved)
+    if entry.file.path.resolve() in needed:
         return 0
     # The prompt cache holds conversations. A running server deletes it too.
     key = processes([entry], settings, None)[entry.name].key
@@ -33,15 +34,13 @@ def remove(settings: Settings, entry: Entry, everything: Collection[Entry]) -> i
     repos_in_use = {model.repo for model in saved.models.values()}
     repos_in_use |= {hub_repository(other.source) for other in others if other.setting}
     repo = stored.repo if stored else entry.source
-    projectors_in_use = _named_projectors(others, settings)
-    if entry.file.projector and entry.file.projector.resolve() in projectors_in_use:
-        entry = replace(entry, file=replace(entry.file, projector=None))
-    return _free(entry, repo, last_of_its_repo=repo not in repos_in_use)
+    with downloads.lock_to_delete(store_in(machine.cache_home()), repo) as is_locked:
+        return _free(entry, repo, needed, last_of_its_repo=is_locked and repo not in repos_in_use)
 
 
 def discard_download(entry: Entry) -> None:
     """Deletes a damaged model's download. The model stays in the catalog, with its options."""
-    _free(entry, hub_repository(entry.source), last_of_its_repo=False)
+    _free(entry, hub_repository(entry.source), needed=(), last_of_its_repo=False)
 
 
 def _check_removable(entry: Entry, everything: Collection[Entry]) -> None:
@@ -57,44 +56,36 @@ def _check_removable(entry: Entry, everything: Collection[Entry]) -> None:
         )
 
 
-def _file_is_needed(entry: Entry, others: list[Entry], settings: Settings, saved: SavedCatalog) -> bool:
-    """Whether another model uses the entry's file, as its weights or as its draft model."""
-    drafts = {other.options.given.get("draft_model") for other in others}
-    drafts.add(settings.draft_model)
-    if normal(entry.source) in {normal(str(draft)) for draft in drafts}:
-        return True
-    in_use = [model.path for model in saved.models.values()]
-    in_use += [other.file.path for other in others if other.setting]
-    return entry.file.path.resolve() in {path.resolve() for path in in_use}
-
-
-def _named_projectors(entries: list[Entry], settings: Settings) -> set[Path]:
-    projectors = set()
-    for entry in entries:
-        if path := entry.options.given.get("projector"):
-            projectors.add(Path(path).resolve())
+def _files_needed(others: list[Entry], settings: Settings, saved: SavedCatalog) -> set[Path]:
+    """What the other models use. One file goes by many sources and paths, so these are resolved."""
+    paths = [path for other in others for path in other.paths]
+    paths += [model.path for model in saved.models.values()]
     if settings.projector:
-        projectors.add(settings.projector.resolve())
-    return projectors
+        paths.append(settings.projector)
+    drafts = {settings.draft_model, *(other.options.given.get("draft_model") for other in others)}
+    for draft in drafts - {None, "", "none"}:
+        with contextlib.suppress(HearthError, NotFetchedError):
+            file, _ = locate(str(draft), settings.state_dir, refuse_to_fetch)
+            paths.append(file.path)
+    return {path.resolve() for path in paths}
 
 
-def _free(entry: Entry, repo: str, *, last_of_its_repo: bool) -> int:
+def _free(entry: Entry, repo: str, needed: Collection[Path], *, last_of_its_repo: bool) -> int:
     store = store_in(machine.cache_home())
     path = entry.file.path
     freed = 0
     files = set(names.shard_paths(path))
     # A file that the user named directly is theirs, wherever it lies.
     if path.parent == store and Path(entry.source).resolve() != path.resolve():
-        freed += entry.file.size
-        for file in (*files, Path(f"{path}.projector"), Path(f"{path}.lora")):
-            file.unlink(missing_ok=True)
-        if entry.file.projector:
-            freed += entry.file.projector.stat().st_size
-            entry.file.projector.unlink()
+        own_files = {*files, Path(f"{path}.projector"), Path(f"{path}.lora"), entry.file.projector}
+        for file in own_files:
+            if file and file.exists() and file.resolve() not in needed:
+                freed += file.stat().st_size
+                file.unlink()
     if last_of_its_repo:  # The repository's safetensors and the model's side files go too.
         listed = downloads.listed(store, repo)
         side_files = (entry.file.projector, entry.file.head)
         files |= {file for file in listed if file.suffix.lower() != ".gguf" or file in side_files}
     if repo:
-        freed += downloads.delete(store, repo, files)
+        freed += downloads.delete(store, repo, {file for file in files if file.resolve() not in needed})
     return freed

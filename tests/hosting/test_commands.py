@@ -146,6 +146,35 @@ def test_a_projector_that_another_model_names_outlasts_its_own(model, hub, tiny_
     assert "file is missing" in model("default", "own", fails=True)
 
 
+@pytest.mark.slow
+def test_a_projector_outlasts_its_model_while_another_in_its_folder_uses_it(model, hub, tiny_model, tmp_path):
+    hub.repos["o/m-GGUF"]["mmproj-m-F16.gguf"] = write_projector("gemma3", tmp_path / "p.gguf").read_bytes()
+    model("add", "o/m-GGUF")
+    [projector] = tmp_path.glob("hf/hub/*/snapshots/*/mmproj-*")
+    other = write_tiny("sliding", projector.with_name("m-Q8_0.gguf"))
+    model("add", other, "--name", "other")
+    assert "freed" in model("remove", "m")
+    assert projector.exists()
+
+
+@pytest.mark.slow
+def test_removing_spares_the_running_servers_draft_model_under_another_source(model, start, hub, tiny_model):
+    start(tiny_model, "--draft-model", "o/m-GGUF")
+    model("add", "hf.co/o/m-GGUF:Q4_K_M", "--name", "small")
+    assert "No file was deleted" in model("remove", "small")
+
+
+@pytest.mark.slow
+def test_a_model_takes_the_conversion_that_replaced_its_own(model, tmp_path):
+    folder = write_checkpoint(tmp_path / "source")
+    model("add", folder, "--name", "first")
+    before = model.rows()["first"]["path"]
+    (folder / "config.json").write_text((folder / "config.json").read_text() + "\n")
+    model("add", f"{folder}:Q8_0", "--name", "second")
+    rows = model.rows()
+    assert before != rows["first"]["path"] == rows["second"]["path"]
+
+
 def add_to_ollama(folder, name, **layers):
     listed = []
     (folder / "blobs").mkdir(parents=True, exist_ok=True)

@@ -229,33 +229,39 @@ def test_a_download_that_is_stopped_while_it_converts_is_counted_and_can_be_disc
 
     with pytest.raises(HearthError, match="Stopped"):
         catalog.locate("o/m", tmp_path / "state", stop_at_converting)
-    assert downloads.unfinished_bytes(store) >= len(hub.repos["o/m"]["model.safetensors"])
-    downloads.discard_unfinished(store)
-    assert not downloads.unfinished_bytes(store) and not list(tmp_path.glob("hf/hub/*/blobs/*"))
+    assert downloads.unfinished_bytes(store, served=()) >= len(hub.repos["o/m"]["model.safetensors"])
+    downloads.discard_unfinished(store, served=())
+    assert not downloads.unfinished_bytes(store, served=()) and not list(tmp_path.glob("hf/hub/*/blobs/*"))
     catalog.locate("o/m", tmp_path / "state", lambda _: None)
-    assert not downloads.unfinished_bytes(store)
+    assert not downloads.unfinished_bytes(store, served=())
 
 
-def test_discarding_spares_a_model_that_is_being_prepared(hub, find, tmp_path, monkeypatch):
+def test_discarding_spares_a_model_that_is_being_prepared(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf/hub"))
     folder = write_checkpoint(tmp_path / "model")
     hub.repos["o/m"] = {path.name: path.read_bytes() for path in folder.iterdir()}
-    store = store_in(tmp_path / "cache")
+    store = store_in(machine.cache_home())
     store.mkdir(parents=True)
     with ThreadPoolExecutor() as pool, (store / "import.lock").open("w") as another_conversion:
         fcntl.flock(another_conversion, fcntl.LOCK_EX)
-        preparing = pool.submit(find, "o/m")
+        preparing = pool.submit(catalog.locate, "o/m", tmp_path / "state", lambda _: None)
         wait_until(lambda: any(file.suffix == ".safetensors" for file in downloads.listed(store, "o/m")))
         files = downloads.listed(store, "o/m")
-        downloads.discard_unfinished(store)
+        downloads.discard_unfinished(store, served=())
         assert all(file.exists() for file in files)
-    assert preparing.result().path.exists()
+    model, _ = preparing.result()
+    assert model.path.exists()
 
 
-def test_the_built_in_model_is_no_unfinished_download(hub, start_server, tmp_path, monkeypatch):
+def test_a_served_model_is_no_unfinished_download(hub, start_server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     owner = Device(start_server(None), "--admin")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf/hub"))
     [file] = (tmp_path / "hf").rglob("*.gguf")
+    store = store_in(machine.cache_home())
+    assert not downloads.unfinished_bytes(store, served=())
+    downloads.record(store, "o/stopped-at-its-projector", file)
     assert owner.get("/admin/models")["unfinished"] == 0
     owner.call("DELETE", "/admin/downloads").raise_for_status()
     assert file.exists()

@@ -130,6 +130,8 @@ def test_a_chat_stays_with_its_assistant_through_two_new_names(start_scripted, o
     expect(tab.notices).to_be_empty()
     tab.ask("And now?")
     assert owner.settled("homework")["messages"][-1]["model"] == "Guide"
+    owner.call("POST", "/admin/assistants", assistant).raise_for_status()
+    assert owner.get("/v1/models/Guide")["former_names"] == ["Coach"]
 
 
 def test_pin_save_and_send_a_chat(scripted, open_tab):

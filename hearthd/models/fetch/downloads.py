@@ -2,7 +2,7 @@
 
 import contextlib
 import fcntl
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -21,11 +21,6 @@ def finish(store: Path, repo: str) -> None:
     if listed(store, repo, "unfinished"):
         with contextlib.suppress(OSError):  # A full disk must not stop a start, and the next one tries again.
             _write(store, repo, listed(store, repo), set())
-
-
-def in_use(store: Path, repo: str) -> contextlib.AbstractContextManager[None]:
-    """Keeps every process from discarding the repository's unfinished files until the block ends."""
-    return _locked(store, repo, fcntl.LOCK_SH)
 
 
 def listed(store: Path, repo: str, which: Literal["files", "unfinished"] = "files") -> set[Path]:
@@ -50,33 +45,52 @@ def delete(store: Path, repo: str, files: set[Path]) -> int:
     return freed
 
 
-def unfinished_bytes(store: Path) -> int:
-    whole = [file for repo in _repos(store) for file in listed(store, repo, "unfinished")]
+def unfinished_bytes(store: Path, served: Collection[Path]) -> int:
+    whole = {file for repo in _repos(store) for file in listed(store, repo, "unfinished")}
     size = 0
-    for path in [*_partial_files(), *whole]:
+    for path in [*_partial_files(), *whole.difference(served)]:
         with contextlib.suppress(OSError):
             size += path.stat().st_size
     return size
 
 
-def discard_unfinished(store: Path) -> None:
+def discard_unfinished(store: Path, served: Collection[Path]) -> None:
+    """A file can be served though its download was stopped, as when only its projector was still to come."""
     for path in _partial_files():
         with contextlib.suppress(OSError), path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A running download holds this.
             path.unlink()
     for repo in _repos(store):
-        with contextlib.suppress(BlockingIOError), _locked(store, repo, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            if files := listed(store, repo, "unfinished"):
+        with lock_to_delete(store, repo) as is_locked:
+            files = listed(store, repo, "unfinished").difference(served)
+            if is_locked and files:
                 delete(store, repo, files)
 
 
+def lock_to_fetch(store: Path, repo: str) -> contextlib.AbstractContextManager[bool]:
+    """Until the block ends, no process deletes the files that a model is being made from."""
+    return _lock(store, repo, fcntl.LOCK_SH)
+
+
+def lock_to_delete(store: Path, repo: str) -> contextlib.AbstractContextManager[bool]:
+    """Gives False, without waiting, while a model is being fetched from the repository."""
+    return _lock(store, repo, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 @contextlib.contextmanager
-def _locked(store: Path, repo: str, operation: int) -> Iterator[None]:
+def _lock(store: Path, repo: str, operation: int) -> Iterator[bool]:
     path = _note(store, repo).with_suffix(".lock")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
-        fcntl.flock(file, operation)
-        yield
+    is_free = True
+    with contextlib.ExitStack() as held:
+        try:
+            if repo:
+                path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+                fcntl.flock(held.enter_context(path.open("a+b")), operation)
+        except BlockingIOError:
+            is_free = False
+        except OSError:
+            pass  # A store that is full or read-only must still serve its models, and give them up.
+        yield is_free
 
 
 def _partial_files() -> list[Path]:
