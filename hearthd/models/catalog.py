@@ -152,7 +152,7 @@ def locate(
     spec: str | Remote, state_dir: Path, progress: ProgressCallback, *, embedding: bool = False
 ) -> tuple[ModelFile, dict[str, Any]]:
     """A model's file and the options that come with it. What is on this machine wins over a download."""
-    with downloads.lock_to_fetch(store_in(machine.cache_home()), hub_repository(spec)):
+    with _lock_to_fetch(spec, progress):
         return _locate(spec, state_dir, progress, embedding=embedding)
 
 
@@ -178,6 +178,14 @@ def _locate(
     file = with_side_files(file, repo, machine.cache_home(), progress)
     downloads.finish(store_in(machine.cache_home()), repo)
     return file, {}
+
+
+def _lock_to_fetch(
+    spec: str | Remote, progress: ProgressCallback
+) -> contextlib.AbstractContextManager[object]:
+    if progress is refuse_to_fetch:
+        return contextlib.nullcontext()  # A command that only looks, like `doctor`, must write nothing.
+    return downloads.lock_to_fetch(store_in(machine.cache_home()), hub_repository(spec))
 
 
 def _looks_like_ollama_name(spec: str) -> bool:
@@ -235,12 +243,11 @@ def _add_built_in(
 ) -> None:
     """Puts the built-in model first in `entries`. It is downloaded only if there is no other chat model."""
     has_chat = _has_chat(entries, saved)
-    store = store_in(machine.cache_home())
     # A household that has been using the built-in model keeps it when it adds a second.
     with (
         contextlib.suppress(NotFetchedError),
-        downloads.lock_to_fetch(store, hub_repository(DEFAULT)),
-        downloads.lock_to_fetch(store, hub_repository(FALLBACK)),
+        _lock_to_fetch(DEFAULT, progress),
+        _lock_to_fetch(FALLBACK, progress),
     ):
         file = find_model(
             None,
@@ -253,7 +260,7 @@ def _add_built_in(
         if not find_entry(entries, file.name):
             file = with_side_files(file, source, machine.cache_home(), progress)
             entries.insert(0, Entry(file, source, setting=BUILT_IN))
-        downloads.finish(store, hub_repository(source))
+        downloads.finish(store_in(machine.cache_home()), hub_repository(source))
 
 
 def without_downloads(settings: Settings, saved: SavedCatalog) -> list[Entry]:
