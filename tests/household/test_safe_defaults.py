@@ -15,23 +15,15 @@ from hearthd.store.database import Database
 from hearthd.store.keys import KeyStore
 from hearthd.store.libraries import LibraryStore
 from hearthd.store.people import PeopleStore
-from tests.documents.conftest import QUICK
+from tests.documents import conftest
 from tests.documents.kit import found, indexed, library_named
 from tests.documents.test_libraries import own_library
-from tests.harness import SCRIPTED_APP, Server, run_cli, wait_until
+from tests.harness import run_cli, wait_until
 from tests.household.kit import Device, new_id
 from tests.models.checkpoints import write_checkpoint
 
-
-@pytest.fixture(scope="module")
-def home(tmp_path_factory, tiny_model):
-    running = Server(
-        tmp_path_factory.mktemp("home"), tiny_model, "--ctx", 4096, command=SCRIPTED_APP, env=QUICK
-    )
-    running.say("Yes.")
-    yield running
-    assert running.stop() == 0
-    assert "Traceback" not in running.log
+shared_server = conftest.shared_server
+home = conftest.home
 
 
 def code_of(reply):
