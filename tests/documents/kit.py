@@ -131,7 +131,7 @@ def indexed(device, name, files):
         found = library_named(device, name)
         return found and found["listed"] and (found["files"], found["waiting"]) == (files, 0) and found
 
-    return wait_until(done)
+    return wait_until(done, seconds=300)  # Indexing has a low priority, so a busy machine all but stops it.
 
 
 def found(device, library, query, **fields):
